@@ -1,0 +1,137 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"tailscale.com/ipn"
+	"tailscale.com/tsnet"
+	"tailscale.com/types/logger"
+	"tailscale.com/util/set"
+)
+
+const (
+	// resetGrace lets the resets of open connections leave before WireGuard closes.
+	resetGrace = 250 * time.Millisecond
+	// logoutRetry spaces the attempts to tell an unreachable control server.
+	logoutRetry = 2 * time.Second
+)
+
+// starting bounds the CPU-heavy part of starting, so that hundreds of devices do not starve the heartbeat.
+// Their logins still run side by side.
+var starting = make(chan struct{}, 8)
+
+// device is one member of a tailnet.
+type device struct {
+	id       deviceID
+	settings settings
+	server   *tsnet.Server
+	emit     func(event)
+
+	ctx           context.Context // ends when the device must stop
+	stop          context.CancelFunc
+	logoutWanted  context.Context
+	requestLogout context.CancelFunc
+
+	tcpPorts    atomic.Pointer[set.Set[uint16]]
+	udpPorts    chan []uint16 // holds the latest set that has not been applied
+	connections atomic.Int64
+}
+
+func newDevice(s settings, c command, emit func(event)) *device {
+	d := &device{id: c.Device, settings: s, emit: emit, udpPorts: make(chan []uint16, 1)}
+	d.ctx, d.stop = context.WithCancel(context.Background())
+	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
+	// Ephemeral stays unset, as it logs out on every stop. AdvertiseTags stays
+	// unset, as Headscale refuses it beside a key. The key carries both.
+	d.server = &tsnet.Server{
+		Dir:        filepath.Join(s.dir, fmt.Sprint(c.Device)),
+		Hostname:   c.Hostname,
+		ControlURL: c.ControlURL,
+		AuthKey:    c.AuthKey,
+		UserLogf:   logger.Discard, // prints login URLs
+		Store: newStore(c.State, func(state map[string][]byte) {
+			emit(event{Event: eventState, Device: d.id, State: state})
+		}),
+	}
+	if s.verbose {
+		d.server.Logf = logger.WithPrefix(log.Printf, c.Hostname+": ")
+	}
+	d.listen(nil, nil)
+	d.server.RegisterFallbackTCPHandler(d.acceptTCP)
+	return d
+}
+
+func (d *device) listen(tcp, udp []uint16) {
+	d.tcpPorts.Store(new(set.SetOf(tcp)))
+	select {
+	case <-d.udpPorts:
+	default:
+	}
+	d.udpPorts <- udp
+}
+
+// run lasts from the device's start until it is off the tailnet again.
+func (d *device) run() {
+	defer d.emit(event{Event: eventStopped, Device: d.id})
+	defer os.RemoveAll(d.server.Dir)
+
+	select {
+	case starting <- struct{}{}:
+	case <-d.ctx.Done():
+		return
+	}
+	err := d.server.Start()
+	<-starting
+	if err == nil {
+		defer d.server.Close()
+		go d.listenUDP()
+		err = d.follow()
+	}
+	if d.ctx.Err() == nil && err != nil {
+		d.report(status{Phase: phaseFailed, Message: err.Error()})
+	}
+	<-d.ctx.Done()
+	if d.connections.Load() > 0 {
+		time.Sleep(resetGrace)
+	}
+}
+
+// follow reports the device's status until it is stopped or logged out.
+func (d *device) follow() error {
+	client, err := d.server.LocalClient()
+	if err != nil {
+		return err
+	}
+	watching, stopWatching := context.WithCancel(d.ctx)
+	defer stopWatching()
+	defer context.AfterFunc(d.logoutWanted, stopWatching)()
+
+	_, noProfile := d.server.Store.ReadState(ipn.CurrentProfileStateKey)
+	err = watchStatus(watching, client, noProfile != nil, d.report)
+	if d.logoutWanted.Err() == nil {
+		return err
+	}
+	for client.Logout(d.ctx) != nil {
+		select {
+		case <-d.ctx.Done():
+			return nil
+		case <-time.After(logoutRetry):
+		}
+	}
+	d.report(status{Phase: phaseLoggedOut})
+	return nil
+}
+
+func (d *device) report(s status) {
+	if key := d.server.AuthKey; key != "" {
+		s.Message = strings.ReplaceAll(s.Message, key, "[key]") // a server may quote it
+	}
+	d.emit(event{Event: eventStatus, Device: d.id, Status: &s})
+}

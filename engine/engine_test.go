@@ -1,0 +1,95 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/waiter"
+	"tailscale.com/health/healthmsg"
+	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnstate"
+)
+
+func TestFramesCarryAStreamWhole(t *testing.T) {
+	sent := make([]byte, 5*bufferSize+17)
+	rand.NewChaCha8([32]byte{}).Read(sent)
+	var wire, received bytes.Buffer
+	if err := packStream(&wire, bytes.NewReader(sent)); err != nil {
+		t.Fatal(err)
+	}
+	if err := unpackStream(&received, bufio.NewReaderSize(iotest.HalfReader(&wire), 1000)); err != nil {
+		t.Fatal(err)
+	}
+	if !bytes.Equal(sent, received.Bytes()) {
+		t.Fatal("the stream changed on the way")
+	}
+}
+
+func TestABrokenStreamDoesNotLookFinished(t *testing.T) {
+	var wire, received bytes.Buffer
+	broken := io.MultiReader(strings.NewReader("half"), iotest.ErrReader(errPeerLost))
+	if err := packStream(&wire, broken); !errors.Is(err, errPeerLost) {
+		t.Fatalf("packing gave %v", err)
+	}
+	if err := unpackStream(&received, bufio.NewReader(&wire)); err == nil || received.String() != "half" {
+		t.Fatalf("unpacking gave %q, %v", received.String(), err)
+	}
+}
+
+func TestNetstackStillHasTheFieldsWeRead(t *testing.T) {
+	events := new(waiter.Queue)
+	conn, err := newTailnetConn(gonet.NewTCPConn(events, nil))
+	if err != nil || conn.events != events {
+		t.Fatalf("got %+v, %v", conn, err)
+	}
+}
+
+func TestTheStoreReportsOnlyChanges(t *testing.T) {
+	var saves []map[string][]byte
+	s := newStore(map[string][]byte{"a": []byte("1")}, func(state map[string][]byte) { saves = append(saves, state) })
+	s.WriteState("a", []byte("1"))
+	s.WriteState("b", []byte("2"))
+	s.WriteState("a", nil)
+	if len(saves) != 2 || len(saves[0]) != 2 || len(saves[1]) != 1 {
+		t.Fatalf("saved %q", saves)
+	}
+	if _, err := s.ReadState("a"); err != ipn.ErrStateNotExist {
+		t.Fatalf("a deleted key gave %v", err)
+	}
+}
+
+func TestOnlyARealRefusalCostsTheIdentity(t *testing.T) {
+	for name, c := range map[string]struct {
+		state   ipn.State
+		authURL string
+		health  []string
+		login   login
+		want    phase
+	}{
+		"first login under way":   {state: ipn.NeedsLogin, login: login{registering: true}, want: phaseStarting},
+		"key refused":             {state: ipn.NeedsLogin, login: login{true, "invalid key"}, want: phaseRefused},
+		"registration throttled":  {state: ipn.NeedsLogin, login: login{true, "node registration rate limited"}, want: phaseStarting},
+		"server fault on restart": {state: ipn.NoState, login: login{false, "database is locked"}, want: phaseStarting},
+		"device unknown":          {state: ipn.NoState, authURL: "https://login.test/a", want: phaseRefused},
+		"node key expired":        {state: ipn.NeedsLogin, want: phaseRefused},
+		"error, then success":     {state: ipn.Running, login: login{false, "invalid key"}, want: phaseRunning},
+		"unapproved":              {state: ipn.NeedsMachineAuth, want: phaseNeedsApproval},
+		"unsigned":                {state: ipn.Running, health: []string{healthmsg.LockedOut}, want: phaseNeedsSignature},
+	} {
+		now := &ipnstate.Status{
+			BackendState: c.state.String(), AuthURL: c.authURL, Health: c.health,
+			Self: &ipnstate.PeerStatus{}, TailscaleIPs: []netip.Addr{netip.MustParseAddr("100.64.0.1")},
+		}
+		if got := summarize(now, c.login); got.Phase != c.want || strings.Contains(got.Message, "login.test") {
+			t.Errorf("%s: got %+v, want %s", name, got, c.want)
+		}
+	}
+}

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"encoding/json"
+	"io"
+	"net/netip"
+	"sync"
+)
+
+// Commands and events are JSON, one to a line. src/proxy/engine/protocol.rs is
+// the other end. Both ship in one image, so the format has no version.
+
+// deviceID names one run of a device. The proxy never uses one twice.
+type deviceID uint64
+
+const (
+	opStart     = "start"
+	opListen    = "listen" // replaces the set of open ports
+	opLogout    = "logout"
+	opStop      = "stop"
+	opHeartbeat = "heartbeat" // the engine exits unless another comes in time
+)
+
+type command struct {
+	Op          string            `json:"op"`
+	Device      deviceID          `json:"device"`
+	Hostname    string            `json:"hostname"`
+	ControlURL  string            `json:"controlUrl"`
+	AuthKey     string            `json:"authKey"`
+	State       map[string][]byte `json:"state"`
+	TCP         []uint16          `json:"tcp"`
+	UDP         []uint16          `json:"udp"`
+	ValidMillis int64             `json:"validMillis"`
+}
+
+const (
+	eventState   = "state" // the whole store, to be saved
+	eventStatus  = "status"
+	eventStopped = "stopped"
+)
+
+type event struct {
+	Event  string            `json:"event"`
+	Device deviceID          `json:"device"`
+	State  map[string][]byte `json:"state,omitempty"`
+	Status *status           `json:"status,omitempty"`
+}
+
+type phase string
+
+const (
+	phaseStarting       phase = "Starting"
+	phaseRunning        phase = "Running"
+	phaseRefused        phase = "Refused"
+	phaseNeedsApproval  phase = "NeedsApproval"
+	phaseNeedsSignature phase = "NeedsSignature"
+	phaseLoggedOut      phase = "LoggedOut"
+	phaseFailed         phase = "Failed"
+)
+
+type status struct {
+	Phase     phase        `json:"phase"`
+	Message   string       `json:"message,omitempty"`
+	ID        string       `json:"id,omitempty"`
+	DNSName   string       `json:"dnsName,omitempty"`
+	Addresses []netip.Addr `json:"addresses,omitempty"`
+}
+
+// greeting is the first frame on each connection to the proxy's socket.
+type greeting struct {
+	Device   deviceID       `json:"device"`
+	Protocol string         `json:"protocol"`
+	Client   netip.AddrPort `json:"client"`
+	Dialed   netip.AddrPort `json:"dialed"`
+}
+
+func newEmitter(w io.Writer) func(event) {
+	var mu sync.Mutex
+	encoder := json.NewEncoder(w)
+	return func(e event) {
+		mu.Lock()
+		defer mu.Unlock()
+		// A write fails only when the proxy is gone, which also ends the commands.
+		_ = encoder.Encode(e)
+	}
+}

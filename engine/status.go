@@ -1,0 +1,96 @@
+package main
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"strings"
+
+	"tailscale.com/client/local"
+	"tailscale.com/health/healthmsg"
+	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnstate"
+)
+
+// watchStatus calls report with each change of a device's status.
+func watchStatus(ctx context.Context, client *local.Client, registering bool, report func(status)) error {
+	bus, err := client.WatchIPNBus(ctx, ipn.NotifyInitialState|ipn.NotifyNoNetMap)
+	if err != nil {
+		return err
+	}
+	defer bus.Close()
+
+	var last status
+	login := login{registering: registering}
+	for {
+		notice, err := bus.Next()
+		if err != nil {
+			return err
+		}
+		if notice.ErrMessage != nil {
+			login.lastError = *notice.ErrMessage
+		}
+		now, err := client.StatusWithoutPeers(ctx)
+		if err != nil {
+			return err
+		}
+		if now.HaveNodeKey && len(now.TailscaleIPs) > 0 {
+			login.registering = false
+		}
+		if next := summarize(now, login); !reflect.DeepEqual(next, last) {
+			last = next
+			report(next)
+		}
+	}
+}
+
+// login is what the status itself does not tell about logging in.
+type login struct {
+	registering bool   // the device has no profile yet, and depends on its auth key
+	lastError   string // the control server's last complaint
+}
+
+// summarize reduces Tailscale's status to what the proxy acts on. A refusal
+// costs the device its identity, so a mere error counts as one only while there
+// is no identity to lose: servers report their own faults the same way.
+func summarize(now *ipnstate.Status, login login) status {
+	s := status{Phase: phaseStarting}
+	if now.Self != nil && len(now.TailscaleIPs) > 0 {
+		s.ID = string(now.Self.ID)
+		s.DNSName = strings.TrimSuffix(now.Self.DNSName, ".")
+		s.Addresses = now.TailscaleIPs
+	}
+	throttled := strings.Contains(login.lastError, "rate limited")
+	switch {
+	case now.BackendState == ipn.NeedsMachineAuth.String():
+		s.Phase = phaseNeedsApproval
+	case hasWarning(now, healthmsg.LockedOut):
+		s.Phase = phaseNeedsSignature
+		s.Message = "tailscale lock sign " + now.Self.PublicKey.String()
+	case now.BackendState == ipn.Running.String():
+		s.Phase = phaseRunning
+	case now.BackendState == ipn.Stopped.String():
+		s.Phase, s.Message = phaseFailed, login.lastError
+	case login.registering && login.lastError != "" && !throttled:
+		s.Phase, s.Message = phaseRefused, login.lastError
+	case now.AuthURL != "", !login.registering && now.BackendState == ipn.NeedsLogin.String():
+		s.Phase, s.Message = phaseRefused, "the control server asks for a new login"
+	default:
+		s.Message = loginWarning(now)
+	}
+	return s
+}
+
+func hasWarning(now *ipnstate.Status, text string) bool {
+	return slices.ContainsFunc(now.Health, func(warning string) bool { return strings.Contains(warning, text) })
+}
+
+// loginWarning tells why the control server cannot be reached, if it is known.
+func loginWarning(now *ipnstate.Status) string {
+	for _, warning := range now.Health {
+		if _, cause, found := strings.Cut(warning, "The last login error was: "); found {
+			return cause
+		}
+	}
+	return ""
+}

@@ -1,0 +1,49 @@
+package main
+
+import (
+	"bytes"
+	"maps"
+	"sync"
+
+	"tailscale.com/ipn"
+)
+
+// store keeps a device's state in memory and hands a copy over at each change.
+// It never waits for the save: Tailscale writes while holding its main lock, so
+// a slow API server would stall the device.
+type store struct {
+	mu      sync.Mutex
+	values  map[string][]byte
+	changed func(map[string][]byte)
+}
+
+func newStore(saved map[string][]byte, changed func(map[string][]byte)) *store {
+	values := map[string][]byte{}
+	maps.Copy(values, saved)
+	return &store{values: values, changed: changed}
+}
+
+func (s *store) ReadState(key ipn.StateKey) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	value, ok := s.values[string(key)]
+	if !ok {
+		return nil, ipn.ErrStateNotExist
+	}
+	return value, nil
+}
+
+func (s *store) WriteState(key ipn.StateKey, value []byte) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if bytes.Equal(s.values[string(key)], value) {
+		return nil
+	}
+	if len(value) == 0 {
+		delete(s.values, string(key))
+	} else {
+		s.values[string(key)] = bytes.Clone(value)
+	}
+	s.changed(maps.Clone(s.values))
+	return nil
+}

@@ -1,0 +1,97 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+)
+
+// acceptTCP decides on each SYN. A port that is not open gets a reset, never
+// netstack's default of a forward to the pod's loopback.
+func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
+	if d.ctx.Err() != nil || !d.tcpPorts.Load().Contains(dialed.Port()) {
+		return nil, true
+	}
+	return func(conn net.Conn) {
+		d.connections.Add(1)
+		defer d.connections.Add(-1)
+		defer conn.Close()
+		if peer, err := newTailnetConn(conn); err == nil {
+			peer.keepAlive(d.settings.keepalive)
+			if d.handOver(peer, greeting{Device: d.id, Protocol: "TCP", Client: client, Dialed: dialed}) != nil {
+				peer.reset()
+			}
+		}
+	}, true
+}
+
+// greet opens a connection to the proxy and says whom it is for.
+func (d *device) greet(g greeting) (net.Conn, error) {
+	payload, err := json.Marshal(g)
+	if err != nil {
+		return nil, err
+	}
+	proxy, err := net.Dial("unix", d.settings.socket)
+	if err != nil {
+		return nil, err
+	}
+	if err := writeFrame(proxy, payload); err != nil {
+		proxy.Close()
+		return nil, err
+	}
+	return proxy, nil
+}
+
+// handOver joins a client to the proxy. It returns nil once both sides have
+// sent their FIN, and an error as soon as either breaks off.
+func (d *device) handOver(peer tailnetConn, g greeting) error {
+	proxy, err := d.greet(g)
+	if err != nil {
+		return err
+	}
+	defer proxy.Close()
+
+	ctx, abort := context.WithCancelCause(d.ctx)
+	defer abort(nil)
+	defer peer.onFailure(func() { abort(errPeerLost) })()
+
+	sent := make(chan struct{})
+	received := make(chan struct{})
+	go func() {
+		defer close(sent)
+		// When the proxy stops reading, what it wrote before is still delivered.
+		if err := packStream(proxy, peer); err != nil && !errors.Is(err, syscall.EPIPE) {
+			abort(err)
+		}
+	}()
+	go func() {
+		frames := bufio.NewReaderSize(proxy, bufferSize)
+		if err := unpackStream(peer, frames); err != nil {
+			abort(err)
+			return
+		}
+		peer.CloseWrite()
+		close(received)
+		frames.Peek(1) // returns when the proxy hangs up
+		if !peer.finished() {
+			abort(errProxyLeft)
+		}
+	}()
+	for _, direction := range []chan struct{}{sent, received} {
+		select {
+		case <-direction:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
+var (
+	errPeerLost  = errors.New("the client reset the connection or stopped answering")
+	errProxyLeft = errors.New("the proxy hung up before the client had finished")
+)
