@@ -1,0 +1,333 @@
+# Generated from src/crd by `tailport crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: tailnethosts.tailport.dev
+spec:
+  group: tailport.dev
+  names:
+    categories:
+    - tailport
+    kind: TailnetHost
+    plural: tailnethosts
+    shortNames:
+    - th
+    singular: tailnethost
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.proxy.dnsName
+      name: DNS name
+      type: string
+    - jsonPath: .status.proxy.addresses[0]
+      name: Address
+      type: string
+    - jsonPath: .status.ports
+      name: Ports
+      type: string
+    - jsonPath: .status.proxy.holder.replica
+      name: Replica
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A name on a tailnet, and its routes. The operator makes these from ConfigMaps
+          and Services.
+        properties:
+          spec:
+            description: |-
+              Only the operator writes this. A proxy can write any part of the status, so all that limits or
+              authorises the operator is kept here.
+            properties:
+              controlServer:
+                description: Set if the host is not on the installation's tailnet.
+                nullable: true
+                properties:
+                  apiURL:
+                    description: The base of its API, where that differs.
+                    pattern: ^(https?://[^\s@]+)?$
+                    type: string
+                  credentialsSecret:
+                    description: The Secret with the credentials, in the operator's namespace.
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  loginServer:
+                    description: The control server's URL. The default is Tailscale's.
+                    pattern: ^(https?://[^\s@]+)?$
+                    type: string
+                required:
+                - credentialsSecret
+                type: object
+              deviceID:
+                description: The device that the control server lists with the host's machine key.
+                nullable: true
+                type: string
+              group:
+                description: The ProxyGroup that carries it.
+                type: string
+              hostname:
+                description: The name that the host asks the tailnet for.
+                type: string
+              key:
+                description: >-
+                  The host's latest auth key. The key itself is in the identity Secret until it
+                  is used.
+                nullable: true
+                properties:
+                  expiresAt:
+                    description: >-
+                      Time is a wrapper around time.Time which supports correct marshaling to YAML
+                      and JSON.  Wrappers are provided for many of the factory methods that the time
+                      package offers.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  generation:
+                    description: Counts the keys, so that a report about an old one can be told apart.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  id:
+                    nullable: true
+                    type: string
+                  issuedAt:
+                    description: >-
+                      Time is a wrapper around time.Time which supports correct marshaling to YAML
+                      and JSON.  Wrappers are provided for many of the factory methods that the time
+                      package offers.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  limiterFullAt:
+                    description: >-
+                      When the group's limiter has its whole burst back, as of this host's last
+                      reissue. A restart resumes from it.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  machineKey:
+                    description: The public half of the machine key. Only a device that has it is ours.
+                    type: string
+                required:
+                - generation
+                - machineKey
+                type: object
+              logOut:
+                description: Asks the proxy to log the device out, because there is no API to delete it with.
+                type: boolean
+              main:
+                default: false
+                description: Whether a main ConfigMap claims it.
+                type: boolean
+              owner:
+                description: The namespace that the host belongs to.
+                type: string
+              routes:
+                items:
+                  properties:
+                    addresses:
+                      description: "Where connections go: the ClusterIP, or the ready endpoints of a headless Service."
+                      items:
+                        type: string
+                      type: array
+                    allowedClients:
+                      description: If set, the only address ranges that clients may come from.
+                      items:
+                        type: string
+                      type: array
+                    backend:
+                      description: The Service and its port.
+                      type: string
+                    externalName:
+                      description: >-
+                        Where connections go for an ExternalName Service, as name:port. It is resolved
+                        for each one.
+                      nullable: true
+                      type: string
+                    port:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    problem:
+                      nullable: true
+                      type: string
+                    protocol:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                    proxyProtocol:
+                      description: The version of the PROXY header that a backend is sent.
+                      enum:
+                      - v1
+                      - v2
+                      - null
+                      nullable: true
+                      type: string
+                    source:
+                      description: The object that claims the route.
+                      type: string
+                  required:
+                  - backend
+                  - port
+                  - protocol
+                  - source
+                  type: object
+                type: array
+              tags:
+                items:
+                  type: string
+                type: array
+              unclaimedSince:
+                description: >-
+                  Since when nothing has claimed the host. It is deleted when deviceRetention has
+                  passed.
+                format: date-time
+                nullable: true
+                type: string
+            required:
+            - group
+            - hostname
+            - owner
+            - tags
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              ports:
+                description: The routes' ports, in short.
+                type: string
+              proxy:
+                description: What the proxy says of the host.
+                nullable: true
+                properties:
+                  addresses:
+                    items:
+                      type: string
+                    type: array
+                  deviceID:
+                    nullable: true
+                    type: string
+                  dnsName:
+                    description: The name that the control server really gave.
+                    nullable: true
+                    type: string
+                  holder:
+                    description: The replica that runs the host.
+                    nullable: true
+                    properties:
+                      group:
+                        type: string
+                      id:
+                        description: The pod's UID, a slash, and a nonce that is new each time it joins the group.
+                        type: string
+                      replica:
+                        type: string
+                    required:
+                    - group
+                    - id
+                    - replica
+                    type: object
+                  keyGeneration:
+                    description: The generation of the key that login is about.
+                    format: int32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  login:
+                    enum:
+                    - Stopped
+                    - NeedsKey
+                    - Starting
+                    - Running
+                    - Refused
+                    - NeedsApproval
+                    - NeedsSignature
+                    - LoggedOut
+                    - Failed
+                    type: string
+                  message:
+                    nullable: true
+                    type: string
+                  observedGeneration:
+                    description: The generation of the spec whose routes are in force.
+                    format: int64
+                    nullable: true
+                    type: integer
+                required:
+                - login
+                type: object
+            type: object
+        required:
+        - spec
+        title: TailnetHost
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,256 @@
+# Generated from src/crd by `tailport crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: proxygroups.tailport.dev
+spec:
+  group: tailport.dev
+  names:
+    categories:
+    - tailport
+    kind: ProxyGroup
+    plural: proxygroups
+    singular: proxygroup
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.type
+      name: Type
+      type: string
+    - jsonPath: .spec.replicas
+      name: Replicas
+      type: integer
+    - jsonPath: .status.hosts
+      name: Hosts
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A pool of proxy pods that carries tailnet hosts.
+        properties:
+          spec:
+            description: A pool of proxy pods that carries tailnet hosts.
+            properties:
+              allowExternalBackends:
+                default: false
+                description: >-
+                  Whether those namespaces may expose ExternalName and selectorless Services,
+                  which can point anywhere.
+                type: boolean
+              allowedNamespaces:
+                description: >-
+                  The namespaces that may use the group, besides the operator's. An empty
+                  selector is all of them.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              allowedTags:
+                description: The tags that those namespaces may ask for, besides the group's own.
+                items:
+                  pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
+                  type: string
+                type: array
+              controlServer:
+                description: Puts the group on another tailnet than the installation's.
+                nullable: true
+                properties:
+                  apiURL:
+                    description: The base of its API, where that differs.
+                    pattern: ^(https?://[^\s@]+)?$
+                    type: string
+                  credentialsSecret:
+                    description: The Secret with the credentials, in the operator's namespace.
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  loginServer:
+                    description: The control server's URL. The default is Tailscale's.
+                    pattern: ^(https?://[^\s@]+)?$
+                    type: string
+                required:
+                - credentialsSecret
+                type: object
+                x-kubernetes-validations:
+                - message: controlServer cannot change; make a new group
+                  rule: self == oldSelf
+              drainSeconds:
+                default: 20
+                description: >-
+                  How long a pod that is told to stop keeps serving hosts that have open
+                  connections.
+                format: int32
+                maximum: 86400.0
+                minimum: 0.0
+                type: integer
+              ephemeral:
+                default: false
+                description: >-
+                  Whether the control server may drop devices that stay offline. It applies to
+                  devices made from now on.
+                type: boolean
+              replicas:
+                default: 2
+                description: The number of proxy pods. At 0 the hosts stop, and keep their identities.
+                format: int32
+                maximum: 100.0
+                minimum: 0.0
+                type: integer
+              tags:
+                description: The tags of hosts that name none. The default is the installation's defaultTags.
+                items:
+                  pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
+                  type: string
+                type: array
+              type:
+                description: >-
+                  What the group carries. An ingress group takes traffic from the tailnet to
+                  Services.
+                enum:
+                - ingress
+                type: string
+                x-kubernetes-validations:
+                - message: type cannot change; make a new group
+                  rule: self == oldSelf
+            required:
+            - type
+            type: object
+            x-kubernetes-validations:
+            - message: controlServer cannot be added or removed; make a new group
+              rule: has(self.controlServer) == has(oldSelf.controlServer)
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              hosts:
+                default: 0
+                description: How many hosts the group carries.
+                format: int32
+                minimum: 0.0
+                type: integer
+              namespace:
+                default: ""
+                description: The namespace of the installation that runs the group.
+                type: string
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              readyReplicas:
+                default: 0
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: ProxyGroup
+        type: object
+        x-kubernetes-validations:
+        - message: the name must be a DNS label of at most 43 characters
+          rule: self.metadata.name.matches('^[a-z0-9-]{1,43}$')
+    served: true
+    storage: true
+    subresources:
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+      status: {}

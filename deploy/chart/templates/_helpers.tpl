@@ -1,0 +1,116 @@
+{{/* A cluster has one installation, so names do not depend on the release. Those with a dot cannot clash with a group's. */}}
+
+{{- define "tailport.labels" -}}
+app.kubernetes.io/name: tailport
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "tailport.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* A dict as a container's env. */}}
+{{- define "tailport.envList" -}}
+{{- range $name, $value := . }}
+- {name: {{ $name }}, value: {{ $value | toString | quote }}}
+{{- end }}
+{{- end }}
+
+{{- define "tailport.proxyTemplate" -}}
+{{- $proxy := .Values.proxy -}}
+{{- $env := include "tailport.envList" (dict
+  "TAILPORT_LOG_LEVEL" .Values.logLevel
+  "TAILPORT_LEASE_DURATION" $proxy.leaseDuration
+  "TAILPORT_REBALANCE_AFTER" $proxy.rebalanceAfter
+  "TAILPORT_KEEPALIVE" $proxy.keepalive
+  "TAILPORT_UDP_IDLE_TIMEOUT" $proxy.udpIdleTimeout
+  "TAILPORT_MAX_CONNECTIONS_PER_HOST" (int $proxy.maxConnectionsPerHost)
+  "TAILPORT_MAX_CONNECTIONS" (int $proxy.maxConnections)
+  "TAILPORT_UPLOAD_LOGS" $proxy.uploadLogs
+) | fromYamlArray -}}
+{{- dict
+  "image" (include "tailport.image" .)
+  "imagePullPolicy" .Values.image.pullPolicy
+  "imagePullSecrets" .Values.imagePullSecrets
+  "resources" $proxy.resources
+  "env" (concat $env $proxy.env)
+  | toJson -}}
+{{- end }}
+
+{{/* The pod of the operator and of each hook. Takes root, serviceAccount and args. */}}
+{{- define "tailport.pod" -}}
+{{- $values := .root.Values -}}
+serviceAccountName: {{ .serviceAccount }}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+{{- with $values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with $values.operator.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- with $values.operator.tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+containers:
+  - name: {{ first .args }}
+    image: {{ include "tailport.image" .root | quote }}
+    imagePullPolicy: {{ $values.image.pullPolicy }}
+    args: {{ toJson .args }}
+    resources: {{ toJson $values.operator.resources }}
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+    env:
+      - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+      - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+      {{- include "tailport.envList" (dict
+        "TCP_SERVICES_CONFIGMAP" $values.tcpServicesConfigMap
+        "UDP_SERVICES_CONFIGMAP" $values.udpServicesConfigMap
+        "TAILPORT_LOG_LEVEL" $values.logLevel
+        "TAILPORT_LOGIN_SERVER" $values.loginServer
+        "TAILPORT_API_URL" $values.apiURL
+        "TAILPORT_CREDENTIALS_SECRET" $values.credentialsSecret
+        "TAILPORT_DEFAULT_TAGS" (join "," $values.defaultTags)
+        "TAILPORT_SHARED_HOSTNAME" $values.sharedHostname
+        "TAILPORT_DEVICE_RETENTION" $values.deviceRetention
+        "TAILPORT_RECLAIM_NAMES" $values.reclaimNames
+        "TAILPORT_RECLAIM_AFTER" $values.reclaimAfter
+        "TAILPORT_WATCH_NAMESPACES" (join "," $values.watchNamespaces)
+        "TAILPORT_COMPAT_TUNACK" $values.compat.tunack
+        "TAILPORT_MIRROR_TCP" $values.mirror.tcp
+        "TAILPORT_MIRROR_UDP" $values.mirror.udp
+        "TAILPORT_MIRROR_CREATE" $values.mirror.create
+        "TAILPORT_RESYNC_PERIOD" $values.operator.resyncPeriod
+        "TAILPORT_LEADER_LEASE_DURATION" $values.operator.leaderElection.leaseDuration
+        "TAILPORT_LEADER_RENEW_DEADLINE" $values.operator.leaderElection.renewDeadline
+        "TAILPORT_LEADER_RETRY_PERIOD" $values.operator.leaderElection.retryPeriod
+        "TAILPORT_PROXY_TEMPLATE" (include "tailport.proxyTemplate" .root)
+      ) | trim | nindent 6 }}
+      {{- range $values.operator.env }}
+      - {{ toJson . }}
+      {{- end }}
+{{- end }}
+
+{{/* A Role or ClusterRole, and its binding. Takes root, name, serviceAccount, rules, and namespace or annotations if any. */}}
+{{- define "tailport.grant" -}}
+{{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") -}}
+{{- $metadata := merge (pick . "name" "namespace" "annotations") (dict "labels" (include "tailport.labels" .root | fromYaml)) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .serviceAccount }}, namespace: {{ .root.Release.Namespace | quote }}}
+{{- end }}

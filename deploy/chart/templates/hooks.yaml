@@ -1,0 +1,50 @@
+{{- define "tailport.hook" }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: tailport-{{ first .args }}
+  namespace: {{ .root.Release.Namespace | quote }}
+  labels: {{- include "tailport.labels" .root | nindent 4 }}
+  annotations: {{- toYaml .annotations | nindent 4 }}
+spec:
+  activeDeadlineSeconds: {{ .deadline }}
+  backoffLimit: 2
+  template:
+    metadata:
+      labels:
+        {{- include "tailport.labels" .root | nindent 8 }}
+        app.kubernetes.io/component: {{ first .args }}
+    spec:
+      restartPolicy: Never
+      {{- include "tailport.pod" . | nindent 6 }}
+{{- end }}
+
+{{- $tidy := dict "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+
+{{- /* Helm deletes the operator before the groups, so this cleans up in its place. */}}
+{{- $timeout := int .Values.uninstall.timeoutSeconds }}
+{{- include "tailport.hook" (dict
+  "root" . "serviceAccount" "tailport" "deadline" (add $timeout 120)
+  "args" (list "uninstall" (print "--devices=" .Values.uninstall.devices) (printf "--timeout=%ds" $timeout))
+  "annotations" (merge (dict "helm.sh/hook" "pre-delete") $tidy)
+) }}
+
+{{- /* Helm never upgrades what is in crds/. The right to do so lasts only as long as the Job. */}}
+{{- $first := merge (dict "helm.sh/hook" "pre-upgrade" "helm.sh/hook-weight" "-1") $tidy }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tailport.crds
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tailport.labels" . | nindent 4 }}
+  annotations: {{- toYaml $first | nindent 4 }}
+{{- include "tailport.grant" (dict
+  "root" . "name" "tailport.crds" "serviceAccount" "tailport.crds" "annotations" $first
+  "rules" "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [proxygroups.tailport.dev, tailnethosts.tailport.dev], verbs: [create, patch]}"
+) }}
+{{- include "tailport.hook" (dict
+  "root" . "serviceAccount" "tailport.crds" "deadline" 240 "args" (list "crds" "--apply")
+  "annotations" (merge (dict "helm.sh/hook" "pre-upgrade") $tidy)
+) }}

@@ -1,0 +1,68 @@
+{{- define "tailport.clusterRules" }}
+- {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
+- {apiGroups: [tailport.dev], resources: [proxygroups/status], verbs: [update]}
+# Their labels, for allowedNamespaces.
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+{{- end }}
+
+{{- define "tailport.sourceRules" }}
+- {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
+- {apiGroups: [""], resources: [services/status], verbs: [patch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+{{- end }}
+
+{{- define "tailport.ownRules" }}
+- {apiGroups: [tailport.dev], resources: [tailnethosts], verbs: [get, list, watch, create, update, delete, deletecollection]}
+- {apiGroups: [tailport.dev], resources: [tailnethosts/status], verbs: [update]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
+- {apiGroups: [""], resources: [configmaps], verbs: [create]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+# Each group's workload.
+- {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch, deletecollection]}
+- {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, deletecollection]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, deletecollection]}
+- {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [list, watch, create, patch, deletecollection]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
+# Setting an owner on an object that exists takes the right to delete it.
+- {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
+# Its own token, for workload identity federation.
+- {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
+# The uninstall Job stops the operator.
+- {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tailport], verbs: [patch]}
+{{- end }}
+
+{{- define "tailport.configMapRules" }}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .name | quote }}], verbs: {{ toJson .verbs }}}
+{{- if .create }}
+- {apiGroups: [""], resources: [configmaps], verbs: [create]}
+{{- end }}
+{{- end }}
+
+{{- $operator := dict "root" . "serviceAccount" "tailport" }}
+{{- include "tailport.grant" (merge (dict "name" "tailport" "rules" (include "tailport.clusterRules" .)) $operator) }}
+{{- include "tailport.grant" (merge (dict "name" "tailport" "namespace" .Release.Namespace "rules" (include "tailport.ownRules" .)) $operator) }}
+
+{{- $sources := merge (dict "name" "tailport.sources" "rules" (include "tailport.sourceRules" .)) $operator }}
+{{- if .Values.watchNamespaces }}
+{{- range append .Values.watchNamespaces .Release.Namespace | join "," | lower | splitList "," | uniq }}
+{{- include "tailport.grant" (merge (dict "namespace" .) $sources) }}
+{{- end }}
+{{- else }}
+{{- include "tailport.grant" $sources }}
+{{- end }}
+
+{{- /* The ConfigMaps that values name may stand in any namespace. */}}
+{{- $read := dict "verbs" (list "list" "watch") }}
+{{- $write := dict "verbs" (list "list" "watch" "update") "create" .Values.mirror.create }}
+{{- $named := dict "mirror-tcp" (list .Values.mirror.tcp $write) "mirror-udp" (list .Values.mirror.udp $write) }}
+{{- if .Values.watchNamespaces }}
+{{- $named = merge $named (dict "tcp" (list .Values.tcpServicesConfigMap $read) "udp" (list .Values.udpServicesConfigMap $read)) }}
+{{- end }}
+{{- range $purpose, $entry := $named }}
+{{- with first $entry }}
+{{- $parts := prepend (splitList "/" .) $.Release.Namespace | reverse }}
+{{- $rules := include "tailport.configMapRules" (merge (dict "name" (first $parts)) (last $entry)) }}
+{{- include "tailport.grant" (merge (dict "name" (print "tailport." $purpose) "namespace" (index $parts 1) "rules" $rules) $operator) }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,85 @@
+//! The flags of `tailport proxy`.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Outcome, Pod, client, duration, period};
+use crate::proxy::{self, Limits, Settings};
+use crate::runtime;
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pod: Pod,
+    /// The operator's namespace
+    #[arg(long, env = "POD_NAMESPACE")]
+    namespace: String,
+    /// The pod's UID
+    #[arg(long, env = "POD_UID")]
+    pod_uid: String,
+    /// The address at which the other replicas reach this one
+    #[arg(long, env = "POD_IP")]
+    pod_ip: IpAddr,
+    /// The ProxyGroup
+    #[arg(long, env = "TAILPORT_GROUP")]
+    group: String,
+    /// The control server's URL, if it is not Tailscale's
+    #[arg(long, env = "TAILPORT_LOGIN_SERVER", default_value = "")]
+    login_server: String,
+    /// PEM certificates to trust as well
+    #[arg(long, env = "TAILPORT_CA", hide_env_values = true)]
+    ca: Option<String>,
+    /// Upload the devices' logs to Tailscale, which a tailnet with network flow logs demands
+    #[arg(long, env = "TAILPORT_UPLOAD_LOGS")]
+    upload_logs: bool,
+    /// How long the others wait for a silent replica before they take its hosts
+    #[arg(long, env = "TAILPORT_LEASE_DURATION", default_value = "8s", value_parser = period)]
+    lease_duration: Duration,
+    /// How long to keep serving hosts with open connections after SIGTERM
+    #[arg(long, env = "TAILPORT_DRAIN", default_value = "20s", value_parser = duration)]
+    drain: Duration,
+    /// How long a host must be idle before it goes back to its preferred replica
+    #[arg(long, env = "TAILPORT_REBALANCE_AFTER", default_value = "5m", value_parser = period)]
+    rebalance_after: Duration,
+    /// The silence after which a client or backend is probed. A dead one is dropped after twice this
+    #[arg(long, env = "TAILPORT_KEEPALIVE", default_value = "2m", value_parser = period)]
+    keepalive: Duration,
+    /// The silence after which a UDP session ends
+    #[arg(long, env = "TAILPORT_UDP_IDLE_TIMEOUT", default_value = "1m", value_parser = period)]
+    udp_idle_timeout: Duration,
+    /// The most TCP connections, and the most UDP sessions, that a host may have
+    #[arg(long, env = "TAILPORT_MAX_CONNECTIONS_PER_HOST", default_value_t = 8192)]
+    max_connections_per_host: usize,
+    /// The most connections and sessions of all hosts together
+    #[arg(long, env = "TAILPORT_MAX_CONNECTIONS", default_value_t = 32768)]
+    max_connections: usize,
+}
+
+impl Run {
+    pub async fn run(self) -> Outcome {
+        let settings = Settings {
+            namespace: self.namespace,
+            group: self.group,
+            pod_name: self.pod.pod_name,
+            pod_uid: self.pod_uid,
+            pod_ip: self.pod_ip,
+            listen: self.pod.listen,
+            login_server: self.login_server.trim().trim_end_matches('/').to_owned(),
+            ca: self.ca,
+            upload_logs: self.upload_logs,
+            // A Lease holds whole seconds, and the siblings must not count fewer than this replica does.
+            lease_duration: Duration::from_secs(self.lease_duration.as_secs()),
+            drain: self.drain,
+            rebalance_after: self.rebalance_after,
+            limits: Limits {
+                per_host: self.max_connections_per_host,
+                per_pod: self.max_connections,
+                keepalive: self.keepalive.min(Duration::from_hours(9)), // the kernel's limit
+                udp_idle: self.udp_idle_timeout,
+            },
+        };
+        Ok(proxy::run(client().await?, settings, runtime::shutdown_signal()?).await?)
+    }
+}

@@ -1,0 +1,30 @@
+//! The API server: caches, guarded writes, Events and leader election.
+
+mod apply;
+mod cache;
+mod election;
+mod events;
+mod write;
+
+use std::fmt::Debug;
+
+use kube::Resource;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use apply::apply;
+pub use cache::{Cache, Scope};
+pub use election::{Election, ElectionTiming};
+pub use events::{Events, Notice, Standing};
+pub use write::{Error, call, create, delete, each, replace, update_status};
+
+/// A built-in or custom resource with a Rust type.
+pub trait Object:
+    Resource<DynamicType = ()> + Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static>
+    Object for K
+{
+}

@@ -1,0 +1,37 @@
+//! Server-side apply, only on change.
+
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+
+use super::{Cache, Error, Object, call};
+use crate::crd::names;
+use crate::model::digest;
+
+/// A digest of what was last applied. It shows a field that is no longer wanted, which a comparison cannot.
+const APPLIED: &str = "tailport.dev/applied";
+
+/// Applies `wanted` unless the cached object already has all of it. Tampering is thus repaired.
+pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, mut wanted: K) -> Result<(), Error> {
+    let fingerprint = format!("{:016x}", digest(&[&json!(wanted).to_string()]));
+    wanted.annotations_mut().insert(APPLIED.to_owned(), fingerprint);
+    let name = wanted.name_any();
+    if cache.get(wanted.meta().namespace.as_deref(), &name).is_some_and(|live| contains(&json!(*live), &json!(wanted)))
+    {
+        return Ok(());
+    }
+    call(api.patch(&name, &PatchParams::apply(names::OPERATOR).force(), &Patch::Apply(&wanted))).await.map(drop)
+}
+
+/// Whether `live` is `wanted` with, at most, more fields.
+fn contains(live: &Value, wanted: &Value) -> bool {
+    match (live, wanted) {
+        (Value::Object(live), Value::Object(wanted)) => {
+            wanted.iter().all(|(key, wanted)| live.get(key).is_some_and(|live| contains(live, wanted)))
+        }
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| contains(live, wanted))
+        }
+        _ => live == wanted,
+    }
+}

@@ -1,0 +1,158 @@
+//! Watched objects, and a signal when they change.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use kube::core::error_boundary::InvalidObject;
+use kube::core::{DeserializeGuard, NamespaceResourceScope};
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::watcher::{Config, Event, watcher};
+use kube::{Api, Client, Resource, ResourceExt};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::Object;
+use crate::runtime::{Backoff, Changes};
+
+/// Short, so that a watch whose connection died silently is soon replaced.
+const WATCH_SECONDS: u32 = 60;
+
+/// The objects that one watch covers.
+pub struct Scope<K: Object> {
+    // Guarded, because one undecodable object would fail every list.
+    api: Api<DeserializeGuard<K>>,
+    config: Config,
+}
+
+impl<K: Object> Scope<K> {
+    pub fn cluster(client: &Client) -> Self {
+        Self { api: Api::all(client.clone()), config: Config::default().timeout(WATCH_SECONDS) }
+    }
+
+    pub fn namespace(client: &Client, namespace: &str) -> Self
+    where
+        K: Resource<Scope = NamespaceResourceScope>,
+    {
+        Self { api: Api::namespaced(client.clone(), namespace), ..Self::cluster(client) }
+    }
+
+    pub fn labels(self, selector: &str) -> Self {
+        Self { config: self.config.labels(selector), ..self }
+    }
+
+    pub fn fields(self, selector: &str) -> Self {
+        Self { config: self.config.fields(selector), ..self }
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        self.fields(&format!("metadata.name={name}"))
+    }
+}
+
+/// Its watches end when it is dropped.
+pub struct Cache<K: Object> {
+    stores: Vec<Store<K>>,
+    changed: watch::Sender<()>,
+    _watches: JoinSet<()>,
+}
+
+impl<K: Object> Cache<K> {
+    pub fn of(scopes: impl IntoIterator<Item = Scope<K>>) -> Self {
+        Self::filtered(scopes, |_| true)
+    }
+
+    /// `prepare` may drop fields that nobody reads, and tells whether a change to this object is worth a signal.
+    pub fn filtered(
+        scopes: impl IntoIterator<Item = Scope<K>>,
+        prepare: impl Fn(&mut K) -> bool + Clone + Send + 'static,
+    ) -> Self {
+        let (changed, mut watches) = (watch::Sender::new(()), JoinSet::new());
+        let start = |scope| {
+            let writer = Writer::default();
+            let store = writer.as_reader();
+            watches.spawn(follow(scope, writer, prepare.clone(), changed.clone()));
+            store
+        };
+        Self { stores: scopes.into_iter().map(start).collect(), changed, _watches: watches }
+    }
+
+    /// Waits for the first list. Before it, a missing object means nothing.
+    pub async fn listed(&self) {
+        for store in &self.stores {
+            // The writer lives as long as the cache does.
+            let _ = store.wait_until_ready().await;
+        }
+    }
+
+    pub fn all(&self) -> Vec<Arc<K>> {
+        self.stores.iter().flat_map(Store::state).collect()
+    }
+
+    pub fn get(&self, namespace: Option<&str>, name: &str) -> Option<Arc<K>> {
+        let mut reference = ObjectRef::new(name);
+        reference.namespace = namespace.map(str::to_owned);
+        self.stores.iter().find_map(|store| store.get(&reference))
+    }
+}
+
+impl<K: Object> Changes for Cache<K> {
+    fn changes(&self) -> BoxStream<'static, ()> {
+        self.changed.changes()
+    }
+}
+
+async fn follow<K: Object>(
+    scope: Scope<K>,
+    mut writer: Writer<K>,
+    prepare: impl Fn(&mut K) -> bool,
+    changed: watch::Sender<()>,
+) {
+    let kind = K::kind(&());
+    let store = writer.as_reader();
+    let mut backoff = Backoff::quick();
+    let mut events = pin!(watcher(scope.api, scope.config));
+    while let Some(event) = events.next().await {
+        let mut matters = true;
+        let mut open = |DeserializeGuard::<K>(decoded)| {
+            let complain =
+                |bad: InvalidObject| tracing::warn!(name = bad.metadata.name, "ignoring a {kind} that cannot be read");
+            let mut object = decoded.map_err(complain).ok()?;
+            object.meta_mut().managed_fields = None;
+            matters = prepare(&mut object);
+            Some(object)
+        };
+        let event = match event {
+            Ok(Event::Init) => Some(Event::Init),
+            Ok(Event::InitDone) => Some(Event::InitDone),
+            Ok(Event::InitApply(object)) => open(object).map(Event::InitApply),
+            Ok(Event::Apply(object)) => open(object).map(Event::Apply),
+            Ok(Event::Delete(object)) => open(object).map(Event::Delete),
+            Err(error) => {
+                tracing::warn!(%error, "watching {kind} objects");
+                backoff.wait().await;
+                None
+            }
+        };
+        let Some(event) = event else { continue };
+        let signal = match &event {
+            Event::Init | Event::InitApply(_) => None,
+            Event::Apply(object) => Some(matters && differs(store.get(&ObjectRef::from_obj(object)), object)),
+            Event::InitDone | Event::Delete(_) => Some(matters),
+        };
+        writer.apply_watcher_event(&event);
+        if let Some(signal) = signal {
+            backoff.reset();
+            changed.send_if_modified(|()| signal);
+        }
+    }
+}
+
+fn differs<K: Object>(old: Option<Arc<K>>, new: &K) -> bool {
+    old.map(Arc::unwrap_or_clone).is_none_or(|mut old| {
+        old.meta_mut().resource_version = new.resource_version();
+        old != *new
+    })
+}

@@ -1,0 +1,138 @@
+//! Kubernetes Events. They are posted from a queue, so that one that fails never holds up a loop.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ObjectMeta;
+use kube::{Api, Client};
+use tokio::sync::mpsc;
+
+use super::{Error, Object, create};
+use crate::crd::names;
+use crate::model::{Problem, shorten};
+use crate::runtime::Backoff;
+
+const QUEUE: usize = 2000;
+const MESSAGE_LIMIT: usize = 1000;
+/// The API server keeps an Event for an hour, and a problem that lasts must stay in sight.
+const REPEAT_AFTER: Duration = Duration::from_mins(50);
+const PER_SOURCE: usize = 100;
+
+#[derive(Clone)]
+pub struct Notice {
+    about: ObjectReference,
+    warning: bool,
+    reason: String,
+    message: String,
+}
+
+impl Notice {
+    pub fn normal(about: &impl Object, reason: &str, message: impl Into<String>) -> Self {
+        Self { about: about.object_ref(&()), warning: false, reason: reason.to_owned(), message: message.into() }
+    }
+
+    pub fn warning(about: &impl Object, reason: &str, message: impl Into<String>) -> Self {
+        Self { warning: true, ..Self::normal(about, reason, message) }
+    }
+
+    /// A Warning for each problem, up to a limit for each source and then one for the rest.
+    pub fn of_problems(problems: &[Problem]) -> Vec<Self> {
+        let mut counts = HashMap::<&str, usize>::new();
+        let mut notices = Vec::new();
+        for problem in problems {
+            let source = &problem.source;
+            let count = counts.entry(&source.uid).or_default();
+            *count += 1;
+            let (reason, message) = match count.checked_sub(PER_SOURCE + 1) {
+                None => (problem.fault.reason, problem.to_string()),
+                Some(0) => (
+                    "TooManyProblems",
+                    format!("more than {PER_SOURCE} entries have a problem; mend those shown to see the rest"),
+                ),
+                Some(_) => continue,
+            };
+            let about = ObjectReference {
+                api_version: Some("v1".to_owned()),
+                kind: Some(format!("{:?}", source.kind)),
+                namespace: Some(source.namespace.clone()),
+                name: Some(source.name.clone()),
+                uid: Some(source.uid.clone()),
+                ..ObjectReference::default()
+            };
+            notices.push(Self { about, warning: true, reason: reason.to_owned(), message });
+        }
+        notices
+    }
+
+    fn into_event(self, namespace: &str) -> Event {
+        let now = Timestamp::now();
+        let name = format!("{}.{:x}", names::OPERATOR, now.as_nanosecond());
+        Event {
+            metadata: ObjectMeta { name: Some(name), namespace: Some(namespace.to_owned()), ..ObjectMeta::default() },
+            involved_object: self.about,
+            type_: Some(if self.warning { "Warning" } else { "Normal" }.to_owned()),
+            reason: Some(self.reason),
+            message: Some(shorten(&self.message, MESSAGE_LIMIT)),
+            source: Some(EventSource { component: Some(names::OPERATOR.to_owned()), host: None }),
+            first_timestamp: Some(Time(now)),
+            last_timestamp: Some(Time(now)),
+            count: Some(1),
+            ..Event::default()
+        }
+    }
+}
+
+pub struct Events(mpsc::Sender<Notice>);
+
+impl Events {
+    /// Events are posted only while the returned future runs.
+    pub fn new(client: Client) -> (Self, impl Future<Output = ()>) {
+        let (sender, mut queue) = mpsc::channel::<Notice>(QUEUE);
+        let posting = async move {
+            while let Some(notice) = queue.recv().await {
+                // Events about a cluster-scoped object belong in the default namespace.
+                let namespace = notice.about.namespace.clone().unwrap_or_else(|| "default".to_owned());
+                let (api, event) = (Api::namespaced(client.clone(), &namespace), notice.into_event(&namespace));
+                let mut backoff = Backoff::quick();
+                while let Err(Error::Unavailable(_)) = create(&api, &event).await {
+                    backoff.wait().await;
+                }
+            }
+        };
+        (Self(sender), posting)
+    }
+
+    /// Also logs it. Returns false if the queue is full.
+    pub fn post(&self, notice: Notice) -> bool {
+        let Ok(slot) = self.0.try_reserve() else { return false };
+        let Notice { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &notice;
+        if *warning {
+            tracing::warn!(kind, namespace, name, reason, "{message}");
+        } else {
+            tracing::info!(kind, namespace, name, reason, "{message}");
+        }
+        slot.send(notice);
+        true
+    }
+}
+
+/// Notices that hold for as long as their cause does. Each is posted when it appears, and not at every pass.
+#[derive(Default)]
+pub struct Standing(HashMap<(Option<String>, String), Instant>);
+
+impl Standing {
+    pub fn update(&mut self, events: &Events, notices: impl IntoIterator<Item = Notice>) {
+        let before = std::mem::take(&mut self.0);
+        for notice in notices {
+            let key = (notice.about.uid.clone(), notice.message.clone());
+            let recent =
+                before.get(&key).or(self.0.get(&key)).copied().filter(|posted| posted.elapsed() < REPEAT_AFTER);
+            if let Some(posted) = recent.or_else(|| events.post(notice).then(Instant::now)) {
+                self.0.insert(key, posted);
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Calls with a deadline, and writes that cannot land on an object other than the one that was read.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::{Api, ResourceExt};
+
+use super::Object;
+use crate::crd::names;
+
+/// The client has no read time-out of its own.
+const DEADLINE: Duration = Duration::from_secs(15);
+const SIDE_BY_SIDE: usize = 8;
+const CONFLICT_RETRIES: usize = 5;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// What was read is out of date. Read again, and decide again.
+    #[error("{0}")]
+    Stale(String),
+    /// The API server said no, and will again until someone changes something.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the API server did not answer: {0}")]
+    Unavailable(String),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => match status.code {
+                404 | 409 => Self::Stale(status.message),
+                429 | 500.. => Self::Unavailable(status.message),
+                _ => Self::Refused(status.message),
+            },
+            // The reply could be a Secret.
+            kube::Error::SerdeError(_) => Self::Unavailable("its reply could not be read".to_owned()),
+            other => Self::Unavailable(other.to_string()),
+        }
+    }
+}
+
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    let reply = tokio::time::timeout(DEADLINE, Box::pin(request)).await;
+    Ok(reply.map_err(|_| Error::Unavailable(format!("waited {DEADLINE:?}")))??)
+}
+
+fn as_us() -> PostParams {
+    PostParams { field_manager: Some(names::OPERATOR.to_owned()), dry_run: false }
+}
+
+pub async fn create<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
+    call(api.create(&as_us(), object)).await
+}
+
+/// A compare-and-swap on the object's `resourceVersion`.
+pub async fn replace<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
+    call(api.replace(&object.name_any(), &as_us(), object)).await
+}
+
+/// Deletes exactly this version of this object. One that is already gone is a success.
+pub async fn delete<K: Object>(api: &Api<K>, object: &K) -> Result<(), Error> {
+    let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
+    call(api.delete_opt(&object.name_any(), &DeleteParams::background().preconditions(preconditions))).await.map(drop)
+}
+
+/// Changes a status that has several writers, if `change` changes anything. After a conflict `change` is
+/// shown the live object, so it must check there all that it depends on.
+pub async fn update_status<K: Object>(api: &Api<K>, object: &K, change: impl Fn(&mut K)) -> Result<K, Error> {
+    let name = object.name_any();
+    let mut current = object.clone();
+    for _ in 0..CONFLICT_RETRIES {
+        let mut next = current.clone();
+        change(&mut next);
+        if next == current {
+            return Ok(current);
+        }
+        match call(api.replace_status(&name, &as_us(), &next)).await {
+            Err(Error::Stale(_)) => current = call(api.get(&name)).await?,
+            written => return written,
+        }
+        if current.uid() != object.uid() {
+            break;
+        }
+    }
+    Err(Error::Stale(format!("{name} was replaced, or keeps changing")))
+}
+
+/// Does all the jobs, a few at a time, whatever becomes of the others. Returns the first error.
+pub async fn each<F: Future<Output = Result<(), Error>>>(jobs: impl IntoIterator<Item = F>) -> Result<(), Error> {
+    stream::iter(jobs).buffer_unordered(SIDE_BY_SIDE).fold(Ok(()), async |so_far, outcome| so_far.and(outcome)).await
+}

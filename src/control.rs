@@ -1,0 +1,139 @@
+//! The control server's API: Tailscale's, or Headscale's. Nothing here knows Kubernetes.
+
+mod credentials;
+mod headscale;
+mod http;
+mod tailscale;
+#[cfg(test)]
+mod tests;
+mod token;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use secrecy::SecretString;
+
+pub use credentials::{Credentials, ca_of};
+pub use token::IdentityTokens;
+
+use self::credentials::Login;
+use self::headscale::Headscale;
+use self::http::Http;
+use self::tailscale::Tailscale;
+use self::token::Bearer;
+use crate::model::{Device, Presence, Tags};
+
+const TAILSCALE_API: &str = "https://api.tailscale.com";
+
+/// Typed by what can be done about it. No message holds a key or a token.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// It may pass by itself.
+    #[error("the control server's API is failing: {reason}")]
+    Unavailable { reason: String, throttled: bool, retry_after: Option<Duration> },
+    #[error("the control server rejects the credentials: {0}")]
+    Unauthorized(String),
+    #[error("the credentials lack a permission: {0}")]
+    Forbidden(String),
+    #[error("the control server refuses the tags: {0}")]
+    TagsRefused(String),
+    /// No such thing, or no such API: a wrong base URL answers the same way.
+    #[error("no Tailscale or Headscale API answers at {0}")]
+    NotFound(String),
+    #[error("the control server refuses the request: {0}")]
+    Rejected(String),
+    #[error("the credentials cannot be used: {0}")]
+    Unusable(String),
+}
+
+pub struct KeyRequest<'a> {
+    pub hostname: &'a str,
+    pub tags: &'a Tags,
+    pub ephemeral: bool,
+    pub lifetime: Duration,
+}
+
+/// A single-use, pre-authorised key.
+pub struct AuthKey {
+    pub id: String,
+    pub secret: SecretString,
+    pub expires: Option<SystemTime>,
+}
+
+#[async_trait]
+pub trait ControlPlane: Send + Sync {
+    async fn create_key(&self, request: &KeyRequest<'_>) -> Result<AuthKey, Error>;
+    /// Headscale 0.27 finds a key only by its secret.
+    async fn revoke_key(&self, id: &str, secret: &SecretString) -> Result<(), Error>;
+    async fn devices(&self) -> Result<Vec<Device>, Error>;
+    async fn get_device(&self, id: &str) -> Result<Device, Error>;
+    async fn send_delete(&self, id: &str) -> Result<(), Error>;
+    async fn rename(&self, id: &str, name: &str) -> Result<(), Error>;
+    async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error>;
+
+    /// A live read. A 404 counts as "gone" only if a list shows that the real API sent it.
+    async fn device(&self, id: &str) -> Result<Option<Device>, Error> {
+        match self.get_device(id).await {
+            Err(Error::NotFound(_)) => Ok(self.devices().await?.into_iter().find(|device| device.id == id)),
+            found => found.map(Some),
+        }
+    }
+
+    /// Succeeds only if the device is gone afterwards. A token that may not delete can also get a 404.
+    async fn delete(&self, id: &str) -> Result<(), Error> {
+        match self.send_delete(id).await {
+            Err(Error::NotFound(_)) => match self.device(id).await? {
+                None => Ok(()),
+                Some(_) => Err(Error::Forbidden(format!("device {id} is listed, but deleting it answers 404"))),
+            },
+            deleted => deleted,
+        }
+    }
+}
+
+/// What the credentials give.
+#[derive(Clone)]
+pub enum Access {
+    Api(Arc<dyn ControlPlane>),
+    KeyOnly(SecretString),
+}
+
+/// Makes the client that fits. For an API key, that takes asking the server which API it has.
+pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials) -> Result<Access, Error> {
+    let Credentials { login, ca, headscale_user } = credentials;
+    let http = |bearer| Http::new(&api_base(login_server, api_url), ca.as_deref(), bearer).map(Arc::new);
+    match login {
+        Login::AuthKey(key) => Ok(Access::KeyOnly(key)),
+        Login::Client(grant) => Ok(Access::Api(Arc::new(Tailscale(http(Bearer::granted(grant))?)))),
+        Login::ApiKey(key) => {
+            let http = http(Bearer::Fixed(key))?;
+            let v2 = Tailscale(Arc::clone(&http));
+            match v2.devices().await {
+                Err(Error::NotFound(_)) => Ok(Access::Api(Arc::new(Headscale { http, user: headscale_user }))),
+                answer => answer.map(|_| Access::Api(Arc::new(v2))),
+            }
+        }
+    }
+}
+
+/// The URL that `/api/...` is added to.
+fn api_base(login_server: &str, api_url: &str) -> String {
+    let given =
+        [api_url, login_server].into_iter().map(|url| url.trim().trim_end_matches('/')).find(|url| !url.is_empty());
+    match given {
+        None | Some("https://controlplane.tailscale.com" | "https://login.tailscale.com") => TAILSCALE_API.to_owned(),
+        Some(url) => {
+            ["/api/v2", "/api/v1"].iter().find_map(|suffix| url.strip_suffix(suffix)).unwrap_or(url).to_owned()
+        }
+    }
+}
+
+/// A time that may be absent, null or empty.
+fn parse_time(text: Option<&str>) -> Option<SystemTime> {
+    text?.parse::<jiff::Timestamp>().ok().filter(|time| time.as_second() > 0).map(SystemTime::from)
+}
+
+fn presence(online: bool, last_seen: Option<&str>) -> Presence {
+    if online { Presence::Online } else { parse_time(last_seen).map_or(Presence::Unknown, Presence::OfflineSince) }
+}

@@ -1,0 +1,144 @@
+//! Headscale's API v1, for 0.27 to 0.29.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::http::Http;
+use super::{AuthKey, ControlPlane, Error, KeyRequest, parse_time, presence};
+use crate::model::{Device, Tags, quote};
+
+pub struct Headscale {
+    pub http: Arc<Http>,
+    /// A name or an id. 0.27 makes no key without a user.
+    pub user: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct WireUsers {
+    users: Vec<WireUser>,
+}
+
+#[derive(Deserialize)]
+struct WireUser {
+    id: String,
+    name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireCreated {
+    pre_auth_key: WireKey,
+}
+
+#[derive(Deserialize)]
+struct WireKey {
+    id: String,
+    key: SecretString,
+    expiration: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct WireNodes {
+    nodes: Vec<WireNode>,
+}
+
+#[derive(Deserialize)]
+struct WireOneNode {
+    node: WireNode,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireNode {
+    id: String,
+    given_name: String,
+    machine_key: String,
+    /// From 0.28.
+    tags: Option<Vec<String>>,
+    /// Up to 0.27.
+    forced_tags: Option<Vec<String>>,
+    #[serde(default)]
+    online: bool,
+    last_seen: Option<String>,
+}
+
+impl From<WireNode> for Device {
+    fn from(wire: WireNode) -> Self {
+        Self {
+            id: wire.id,
+            name: wire.given_name.to_ascii_lowercase(),
+            machine_key: wire.machine_key,
+            tags: Tags::from_checked(wire.tags.iter().chain(&wire.forced_tags).flatten()),
+            presence: presence(wire.online, wire.last_seen.as_deref()),
+        }
+    }
+}
+
+impl Headscale {
+    /// Looked up each time, since ids change when the database is rebuilt.
+    async fn user_id(&self) -> Result<Option<String>, Error> {
+        let Some(wanted) = &self.user else { return Ok(None) };
+        let WireUsers { users } = self.http.get(&["v1", "user"]).await?;
+        let user =
+            users.iter().find(|user| user.name == *wanted).or_else(|| users.iter().find(|user| user.id == *wanted));
+        user.map(|user| Some(user.id.clone()))
+            .ok_or_else(|| Error::Unusable(format!("Headscale has no user {}", quote(wanted))))
+    }
+}
+
+#[async_trait]
+impl ControlPlane for Headscale {
+    async fn create_key(&self, request: &KeyRequest<'_>) -> Result<AuthKey, Error> {
+        let expiration = Timestamp::now().checked_add(request.lifetime).unwrap_or(Timestamp::MAX);
+        let body = json!({
+            "user": self.user_id().await?,
+            "reusable": false,
+            "ephemeral": request.ephemeral,
+            "aclTags": request.tags.to_vec(),
+            "expiration": expiration.to_string(),
+        });
+        let created: WireCreated = match self.http.post(&["v1", "preauthkey"], &body).await {
+            // Headscale answers 500 for this, like a passing fault.
+            Err(Error::Unavailable { reason, .. }) if self.user.is_none() && reason.contains("user not found") => {
+                return Err(Error::Unusable(format!(
+                    "this Headscale needs the name of a user in the key `user`: {reason}"
+                )));
+            }
+            reply => reply?.parse()?,
+        };
+        let key = created.pre_auth_key;
+        Ok(AuthKey { id: key.id, secret: key.key, expires: parse_time(key.expiration.as_deref()) })
+    }
+
+    /// Expired and not deleted, since a node reads "ephemeral" from its key. Each version ignores the others' fields.
+    async fn revoke_key(&self, id: &str, secret: &SecretString) -> Result<(), Error> {
+        let body = json!({"id": id, "user": self.user_id().await?, "key": secret.expose_secret()});
+        self.http.post(&["v1", "preauthkey", "expire"], &body).await.map(drop)
+    }
+
+    async fn devices(&self) -> Result<Vec<Device>, Error> {
+        let list: WireNodes = self.http.get(&["v1", "node"]).await?;
+        Ok(list.nodes.into_iter().map(Device::from).collect())
+    }
+
+    async fn get_device(&self, id: &str) -> Result<Device, Error> {
+        self.http.get::<WireOneNode>(&["v1", "node", id]).await.map(|reply| reply.node.into())
+    }
+
+    async fn send_delete(&self, id: &str) -> Result<(), Error> {
+        self.http.delete(&["v1", "node", id]).await
+    }
+
+    async fn rename(&self, id: &str, name: &str) -> Result<(), Error> {
+        self.http.post(&["v1", "node", id, "rename", name], &json!({})).await.map(drop)
+    }
+
+    async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error> {
+        self.http.post(&["v1", "node", id, "tags"], &json!({"tags": tags.to_vec()})).await.map(drop)
+    }
+}

@@ -1,0 +1,150 @@
+//! HTTP as both APIs speak it: deadlines, authentication, and errors fit to show.
+
+use std::time::{Duration, SystemTime};
+
+use jiff::fmt::rfc2822::DateTimeParser;
+use reqwest::header::RETRY_AFTER;
+use reqwest::redirect::Policy;
+use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode, Url};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Error;
+use super::token::Bearer;
+use crate::model::{quote, shorten};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
+
+pub struct Http {
+    client: Client,
+    base: Url,
+    bearer: Bearer,
+}
+
+pub struct Reply {
+    url: String,
+    body: String,
+}
+
+impl Reply {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        // Neither the body nor serde's account of it is shown, as it may hold a key.
+        serde_json::from_str(&self.body)
+            .map_err(|_| Error::NotFound(format!("{} (the reply is not in its format)", self.url)))
+    }
+}
+
+impl Http {
+    pub fn new(base: &str, ca: Option<&str>, bearer: Bearer) -> Result<Self, Error> {
+        let url = Url::parse(base).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let base = url.ok_or_else(|| Error::Unusable(format!("{} is not a URL; write https://<host>", quote(base))))?;
+        let roots = ca.map(|pem| Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|roots| !roots.is_empty()));
+        let roots =
+            roots.map(|roots| roots.ok_or_else(|| Error::Unusable("ca.crt holds no PEM certificate".to_owned())));
+        let client = Client::builder()
+            .user_agent(concat!("tailport/", env!("CARGO_PKG_VERSION")))
+            .timeout(DEADLINE)
+            .redirect(Policy::none()) // would carry the secret in a form to another host
+            .tls_certs_merge(roots.transpose()?.unwrap_or_default())
+            .build()
+            .map_err(|error| Error::Unusable(with_causes(&error)))?;
+        Ok(Self { client, base, bearer })
+    }
+
+    /// Each part of `path` is escaped, so an id cannot lead to another endpoint.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().push("api").extend(path);
+        }
+        self.client.request(method, url)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, Error> {
+        self.authorized(|| self.request(Method::GET, path)).await?.parse()
+    }
+
+    pub async fn post(&self, path: &[&str], body: &(impl Serialize + Sync)) -> Result<Reply, Error> {
+        self.authorized(|| self.request(Method::POST, path).json(body)).await
+    }
+
+    pub async fn delete(&self, path: &[&str]) -> Result<(), Error> {
+        self.authorized(|| self.request(Method::DELETE, path)).await.map(drop)
+    }
+
+    async fn authorized(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, Error> {
+        let mut may_renew = true;
+        loop {
+            let token = self.bearer.token(self).await?;
+            match self.send(request().bearer_auth(token.expose_secret()), &token).await {
+                Err(Error::Unauthorized(_)) if may_renew && self.bearer.discard().await => may_renew = false,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// `secret` is what the request proves itself with, which the server might quote back.
+    pub async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
+        let unreachable = |error: reqwest::Error| {
+            if error.is_builder() {
+                return Error::Unusable(
+                    "a value holds characters that cannot be sent; check it for inner line ends".to_owned(),
+                );
+            }
+            Error::Unavailable { reason: with_causes(&error), throttled: false, retry_after: None }
+        };
+        let response = request.send().await.map_err(unreachable)?;
+        let (status, url) = (response.status(), response.url().to_string());
+        let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| parse_retry_after(value.to_str().ok()?));
+        let body = response.text().await.map_err(unreachable)?;
+        if status.is_success() {
+            return Ok(Reply { url, body });
+        }
+        let reason = format!("{} {}", status.as_u16(), scrub(&message_in(&body), secret));
+        let about_tags = reason.contains("requested tags") || reason.contains("assign tag");
+        Err(match status {
+            StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN if about_tags => Error::TagsRefused(reason),
+            StatusCode::UNAUTHORIZED => Error::Unauthorized(reason),
+            StatusCode::FORBIDDEN => Error::Forbidden(reason),
+            StatusCode::NOT_FOUND => Error::NotFound(format!("{url} ({reason})")),
+            _ if status.is_redirection() => Error::NotFound(format!("{url} ({status})")),
+            StatusCode::TOO_MANY_REQUESTS => Error::Unavailable { reason, throttled: true, retry_after },
+            _ if status.is_server_error() => {
+                Error::Unavailable { reason, throttled: retry_after.is_some(), retry_after }
+            }
+            _ => Error::Rejected(reason),
+        })
+    }
+}
+
+fn with_causes(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+/// The server's own words, in whichever field this server keeps them.
+fn message_in(body: &str) -> String {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    ["message", "error_description", "detail", "error"]
+        .iter()
+        .find_map(|field| json[field].as_str())
+        .unwrap_or(body)
+        .to_owned()
+}
+
+fn scrub(message: &str, secret: &SecretString) -> String {
+    let message = message.replace(secret.expose_secret(), "[secret]");
+    let words = message
+        .split_whitespace()
+        .map(|word| if word.contains("tskey-") || word.contains("hskey-") { "[secret]" } else { word });
+    shorten(&words.collect::<Vec<_>>().join(" "), 300)
+}
+
+/// Seconds, or a date.
+fn parse_retry_after(value: &str) -> Option<Duration> {
+    let until_date =
+        || SystemTime::from(DateTimeParser::new().parse_timestamp(value).ok()?).duration_since(SystemTime::now()).ok();
+    Some(value.trim().parse().map(Duration::from_secs).ok().or_else(until_date)?.min(LONGEST_RETRY_AFTER))
+}

@@ -1,0 +1,93 @@
+//! Tailscale's API v2, which Headscale has too from 0.30.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use secrecy::SecretString;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::http::Http;
+use super::{AuthKey, ControlPlane, Error, KeyRequest, parse_time, presence};
+use crate::model::{Device, Tags};
+
+const DESCRIPTION_LIMIT: usize = 50;
+
+pub struct Tailscale(pub Arc<Http>);
+
+#[derive(Deserialize)]
+struct WireKey {
+    id: String,
+    key: SecretString,
+    expires: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct WireDevices {
+    devices: Vec<WireDevice>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireDevice {
+    node_id: String,
+    /// A whole DNS name from Tailscale, and one label from Headscale.
+    name: String,
+    machine_key: Option<String>,
+    tags: Option<Vec<String>>,
+    connected_to_control: Option<bool>,
+    last_seen: Option<String>,
+}
+
+impl From<WireDevice> for Device {
+    fn from(wire: WireDevice) -> Self {
+        // Headscale has no such field, and gives a time only for a device that is offline.
+        let online = wire.connected_to_control.unwrap_or(wire.last_seen.is_none());
+        Self {
+            id: wire.node_id,
+            name: wire.name.split('.').next().unwrap_or_default().to_ascii_lowercase(),
+            machine_key: wire.machine_key.unwrap_or_default(),
+            tags: Tags::from_checked(wire.tags.iter().flatten()),
+            presence: presence(online, wire.last_seen.as_deref()),
+        }
+    }
+}
+
+#[async_trait]
+impl ControlPlane for Tailscale {
+    async fn create_key(&self, request: &KeyRequest<'_>) -> Result<AuthKey, Error> {
+        let create = json!({"reusable": false, "preauthorized": true, "ephemeral": request.ephemeral, "tags": request.tags.to_vec()});
+        let body = json!({
+            "description": format!("tailport {}", request.hostname).chars().take(DESCRIPTION_LIMIT).collect::<String>(),
+            "expirySeconds": request.lifetime.as_secs(),
+            "capabilities": {"devices": {"create": create}},
+        });
+        let key: WireKey = self.0.post(&["v2", "tailnet", "-", "keys"], &body).await?.parse()?;
+        Ok(AuthKey { id: key.id, secret: key.key, expires: parse_time(key.expires.as_deref()) })
+    }
+
+    async fn revoke_key(&self, id: &str, _secret: &SecretString) -> Result<(), Error> {
+        self.0.delete(&["v2", "tailnet", "-", "keys", id]).await
+    }
+
+    async fn devices(&self) -> Result<Vec<Device>, Error> {
+        let list: WireDevices = self.0.get(&["v2", "tailnet", "-", "devices"]).await?;
+        Ok(list.devices.into_iter().map(Device::from).collect())
+    }
+
+    async fn get_device(&self, id: &str) -> Result<Device, Error> {
+        self.0.get::<WireDevice>(&["v2", "device", id]).await.map(Device::from)
+    }
+
+    async fn send_delete(&self, id: &str) -> Result<(), Error> {
+        self.0.delete(&["v2", "device", id]).await
+    }
+
+    async fn rename(&self, id: &str, name: &str) -> Result<(), Error> {
+        self.0.post(&["v2", "device", id, "name"], &json!({"name": name})).await.map(drop)
+    }
+
+    async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error> {
+        self.0.post(&["v2", "device", id, "tags"], &json!({"tags": tags.to_vec()})).await.map(drop)
+    }
+}

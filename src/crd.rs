@@ -1,0 +1,36 @@
+//! The custom resources, the identity Secret's format, and the names of things.
+
+pub mod conditions;
+mod identity;
+pub mod names;
+mod proxy_group;
+#[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
+mod tailnet_host;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+};
+use kube::CustomResourceExt;
+
+pub use identity::{EngineState, Identity, StoredIdentity};
+pub use proxy_group::{ControlServer, ProxyGroup, ProxyGroupStatus};
+pub use tailnet_host::{Holder, KeyRecord, Login, ProxyReport, Route, TailnetHost, TailnetHostSpec};
+
+pub fn definitions() -> [CustomResourceDefinition; 2] {
+    [ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {
+        let versions = definition.spec.versions.iter_mut();
+        versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(use_known_formats);
+        definition
+    })
+}
+
+/// The API server warns about Rust's unsigned formats at every apply.
+fn use_known_formats(schema: &mut JSONSchemaProps) {
+    if schema.format.as_ref().is_some_and(|format| format.starts_with("uint")) {
+        schema.format = Some("int32".to_owned());
+    }
+    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(use_known_formats);
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        use_known_formats(item);
+    }
+}

@@ -1,0 +1,71 @@
+//! Status conditions.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use crate::model::{Fault, shorten};
+
+pub const READY: &str = "Ready";
+/// On a TailnetHost: its key and device are as they should be.
+pub const DEVICE_SYNCED: &str = "DeviceSynced";
+/// On a ProxyGroup: the credentials work.
+pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
+/// On a ProxyGroup: no host is waiting for the key limiter.
+pub const KEYS_AVAILABLE: &str = "KeysAvailable";
+
+const MESSAGE_LIMIT: usize = 2000;
+
+/// What a condition says, without its type and times.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub holds: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn yes(reason: &str, message: impl Into<String>) -> Self {
+        Self { holds: true, reason: reason.to_owned(), message: message.into() }
+    }
+
+    pub fn no(reason: &str, message: impl Into<String>) -> Self {
+        Self { holds: false, ..Self::yes(reason, message) }
+    }
+}
+
+impl From<&Fault> for Verdict {
+    fn from(fault: &Fault) -> Self {
+        Self::no(fault.reason, &fault.message)
+    }
+}
+
+pub fn get(conditions: &[Condition], kind: &str) -> Option<Verdict> {
+    let found = conditions.iter().find(|condition| condition.type_ == kind)?;
+    Some(Verdict { holds: found.status == "True", reason: found.reason.clone(), message: found.message.clone() })
+}
+
+/// Sets a condition. Its time moves only with its truth, so setting the same twice changes nothing.
+pub fn set(conditions: &mut Vec<Condition>, kind: &str, verdict: &Verdict, generation: Option<i64>, now: Timestamp) {
+    let mut next = Condition {
+        type_: kind.to_owned(),
+        status: if verdict.holds { "True" } else { "False" }.to_owned(),
+        reason: verdict.reason.clone(),
+        message: shorten(&verdict.message, MESSAGE_LIMIT),
+        observed_generation: generation,
+        last_transition_time: Time(now),
+    };
+    match conditions.iter_mut().find(|condition| condition.type_ == kind) {
+        Some(current) => {
+            if current.status == next.status {
+                next.last_transition_time = current.last_transition_time.clone();
+            }
+            *current = next;
+        }
+        None => conditions.push(next),
+    }
+}
+
+/// A time as messages give it.
+pub fn spell(time: Timestamp) -> String {
+    format!("{time:.0}")
+}

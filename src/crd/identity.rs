@@ -1,0 +1,149 @@
+//! The identity Secret: the engine's state under its own keys, and the auth key until it is used.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::names;
+use crate::model::MachineKey;
+
+const FORMAT: u32 = 1;
+const FORMAT_ANNOTATION: &str = "tailport.dev/format";
+const OWNER_ANNOTATION: &str = "tailport.dev/owner";
+const AUTH_KEY: &str = "tailport-auth-key";
+
+// Tailscale's own store keys.
+const MACHINE_KEY: &str = "_machinekey";
+const PROFILES: &str = "_profiles";
+const CURRENT_PROFILE: &str = "_current-profile";
+
+pub type EngineState = BTreeMap<String, ByteString>;
+
+/// What stands under an identity Secret's name.
+pub enum StoredIdentity {
+    Missing,
+    /// A Secret of another type, which is never read, changed, granted or deleted.
+    Foreign,
+    /// Written by a later release.
+    TooNew,
+    Present(Identity),
+}
+
+impl StoredIdentity {
+    pub fn read(secret: Option<&Secret>) -> Self {
+        let Some(secret) = secret else { return Self::Missing };
+        let format = secret.annotations().get(FORMAT_ANNOTATION).and_then(|format| format.parse::<u32>().ok());
+        if secret.type_.as_deref() != Some(Identity::SECRET_TYPE) {
+            return Self::Foreign;
+        }
+        if format > Some(FORMAT) {
+            return Self::TooNew;
+        }
+        let mut state = secret.data.clone().unwrap_or_default();
+        let auth_key = state.remove(AUTH_KEY).and_then(|key| String::from_utf8(key.0).ok()).map(SecretString::from);
+        Self::Present(Identity { owner: Identity::owner_of(secret).map(str::to_owned), auth_key, state })
+    }
+
+    pub fn present(&self) -> Option<&Identity> {
+        if let Self::Present(identity) = self { Some(identity) } else { None }
+    }
+}
+
+#[derive(Clone)]
+pub struct Identity {
+    /// The namespace whose host this is. After a restore it keeps others from inheriting the device.
+    pub owner: Option<String>,
+    pub auth_key: Option<SecretString>,
+    pub state: EngineState,
+}
+
+impl Identity {
+    pub const SECRET_TYPE: &str = "tailport.dev/identity";
+
+    pub fn unregistered(owner: &str, machine_key: &MachineKey, auth_key: SecretString) -> Self {
+        let state = EngineState::from([(MACHINE_KEY.to_owned(), ByteString(machine_key.to_stored()))]);
+        Self { owner: Some(owner.to_owned()), auth_key: Some(auth_key), state }
+    }
+
+    pub fn owner_of(secret: &Secret) -> Option<&str> {
+        secret.annotations().get(OWNER_ANNOTATION).map(String::as_str)
+    }
+
+    pub fn machine_key(&self) -> Option<MachineKey> {
+        MachineKey::from_stored(&self.state.get(MACHINE_KEY)?.0)
+    }
+
+    /// The public machine key, if the identity can get onto the tailnet with it.
+    pub fn usable_as(&self) -> Option<String> {
+        self.machine_key().filter(|_| self.is_registered() || self.auth_key.is_some()).map(|key| key.public())
+    }
+
+    /// Whether the profile that follows a login is all there.
+    pub fn is_registered(&self) -> bool {
+        let is_record = |key: &str| {
+            let record =
+                self.state.get(key).and_then(|value| serde_json::from_slice::<serde_json::Map<_, _>>(&value.0).ok());
+            record.is_some_and(|record| !record.is_empty())
+        };
+        let current = self.state.get(CURRENT_PROFILE).and_then(|name| str::from_utf8(&name.0).ok());
+        current.is_some_and(is_record) && is_record(PROFILES)
+    }
+
+    /// The Secret that holds this. What others added to the metadata of an `existing` one stays.
+    ///
+    /// It has no owner reference, so that it can be retained, backed up and restored.
+    pub fn to_secret(&self, tailnet_host: &str, existing: Option<&Secret>) -> Secret {
+        let fresh = || ObjectMeta { name: Some(names::identity_secret(tailnet_host)), ..ObjectMeta::default() };
+        let mut metadata = existing.map_or_else(fresh, |secret| secret.metadata.clone());
+        let annotations = metadata.annotations.get_or_insert_default();
+        annotations.insert(FORMAT_ANNOTATION.to_owned(), FORMAT.to_string());
+        annotations.extend(self.owner.clone().map(|owner| (OWNER_ANNOTATION.to_owned(), owner)));
+        let mut data = self.state.clone();
+        data.extend(self.auth_key.iter().map(|key| (AUTH_KEY.to_owned(), ByteString(key.expose_secret().into()))));
+        Secret { metadata, type_: Some(Self::SECRET_TYPE.to_owned()), data: Some(data), ..Secret::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Format 1, which every later release must open. The machine key is Alice's from RFC 7748.
+    fn stored(format: &str, profile: &str) -> Secret {
+        let data = [
+            ("_machinekey", "privkey:77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a"),
+            ("_current-profile", "profile-1a2b"),
+            ("_profiles", r#"{"1a2b": {"Key": "profile-1a2b"}}"#),
+            ("profile-1a2b", profile),
+        ];
+        let data: EngineState =
+            data.into_iter().map(|(key, value)| (key.to_owned(), ByteString(value.into()))).collect();
+        let metadata = json!({"annotations": {"tailport.dev/format": format, "tailport.dev/owner": "data"}});
+        serde_json::from_value(json!({"metadata": metadata, "type": "tailport.dev/identity", "data": data})).unwrap()
+    }
+
+    #[test]
+    fn format_1_opens_and_is_written_back_unchanged() {
+        let secret = stored("1", r#"{"WantRunning": true}"#);
+        let StoredIdentity::Present(identity) = StoredIdentity::read(Some(&secret)) else { panic!("not read") };
+        assert_eq!(
+            identity.usable_as().unwrap(),
+            "mkey:8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a"
+        );
+        assert_eq!(identity.owner.as_deref(), Some("data"));
+        assert_eq!(identity.to_secret("db", Some(&secret)), secret);
+    }
+
+    #[test]
+    fn damage_and_later_formats_are_told_apart() {
+        assert_eq!(StoredIdentity::read(Some(&stored("1", "garbage"))).present().unwrap().usable_as(), None);
+        assert!(matches!(StoredIdentity::read(Some(&stored("2", "{}"))), StoredIdentity::TooNew));
+        assert!(matches!(StoredIdentity::read(Some(&Secret::default())), StoredIdentity::Foreign));
+    }
+}

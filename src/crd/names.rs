@@ -1,0 +1,40 @@
+//! Labels, annotations and object names.
+
+pub const PREFIX: &str = "tailport.dev/";
+pub const TUNACK_PREFIX: &str = "tunack.dahus.io/";
+
+// What users write.
+pub const SERVICES_LABEL: &str = "tailport.dev/services";
+pub const PROXY_GROUP: &str = "tailport.dev/proxy-group";
+pub const TAGS: &str = "tailport.dev/tags";
+pub const HOST_PROXY_GROUP_PREFIX: &str = "proxy-group.tailport.dev/";
+pub const HOST_TAGS_PREFIX: &str = "tags.tailport.dev/";
+pub const EXPOSE: &str = "tailport.dev/expose";
+pub const HOSTNAME: &str = "tailport.dev/hostname";
+pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
+pub const LOAD_BALANCER_CLASS: &str = "tailport.dev/tailnet";
+
+// What tailport writes.
+pub const GROUP_LABEL: &str = "tailport.dev/group";
+pub const MIRRORED: &str = "tailport.dev/mirrored";
+pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
+pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
+
+/// The operator's Deployment, its Lease, and its name as a field manager.
+pub const OPERATOR: &str = "tailport";
+
+/// A group's StatefulSet, and each object that goes with it.
+pub fn workload(group: &str) -> String {
+    format!("tailport-{group}")
+}
+
+/// A replica's pod and its Lease.
+pub fn replica(group: &str, ordinal: i32) -> String {
+    format!("{}-{ordinal}", workload(group))
+}
+
+pub fn identity_secret(tailnet_host: &str) -> String {
+    format!("{IDENTITY_PREFIX}{tailnet_host}")
+}
+
+pub const IDENTITY_PREFIX: &str = "tailport-id-";

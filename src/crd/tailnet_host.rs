@@ -1,0 +1,202 @@
+//! TailnetHost, the whole contract between the operator and the proxies.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::ControlServer;
+use crate::model::{Protocol, ProxyProtocol};
+
+/// Only the operator writes this. A proxy can write any part of the status, so all that limits or
+/// authorises the operator is kept here.
+#[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "tailport.dev",
+    version = "v1alpha1",
+    kind = "TailnetHost",
+    doc = "A name on a tailnet, and its routes. The operator makes these from ConfigMaps and Services.",
+    namespaced,
+    shortname = "th",
+    category = "tailport",
+    derive = "PartialEq",
+    status = "TailnetHostStatus",
+    printcolumn(name = "DNS name", type_ = "string", json_path = ".status.proxy.dnsName"),
+    printcolumn(name = "Address", type_ = "string", json_path = ".status.proxy.addresses[0]"),
+    printcolumn(name = "Ports", type_ = "string", json_path = ".status.ports"),
+    printcolumn(name = "Replica", type_ = "string", json_path = ".status.proxy.holder.replica"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TailnetHostSpec {
+    /// The name that the host asks the tailnet for.
+    pub hostname: String,
+    /// The ProxyGroup that carries it.
+    pub group: String,
+    pub tags: Vec<String>,
+    /// The namespace that the host belongs to.
+    pub owner: String,
+    /// Whether a main ConfigMap claims it.
+    #[serde(default)]
+    pub main: bool,
+    /// Set if the host is not on the installation's tailnet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_server: Option<ControlServer>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<Route>,
+    /// Since when nothing has claimed the host. It is deleted when deviceRetention has passed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unclaimed_since: Option<Time>,
+    /// Asks the proxy to log the device out, because there is no API to delete it with.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub log_out: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<KeyRecord>,
+    /// The device that the control server lists with the host's machine key.
+    #[serde(rename = "deviceID", skip_serializing_if = "Option::is_none")]
+    pub device_id: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    pub protocol: Protocol,
+    pub port: u16,
+    /// The object that claims the route.
+    pub source: String,
+    /// The Service and its port.
+    pub backend: String,
+    /// Where connections go: the ClusterIP, or the ready endpoints of a headless Service.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// Where connections go for an ExternalName Service, as name:port. It is resolved for each one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy_protocol: Option<ProxyProtocol>,
+    /// If set, the only address ranges that clients may come from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed_clients: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+impl Route {
+    /// A route that leads nowhere keeps its port closed.
+    pub fn is_open(&self) -> bool {
+        !self.addresses.is_empty() || self.external_name.is_some()
+    }
+}
+
+/// The host's latest auth key. The key itself is in the identity Secret until it is used.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyRecord {
+    /// Counts the keys, so that a report about an old one can be told apart.
+    pub generation: u32,
+    /// The public half of the machine key. Only a device that has it is ours.
+    pub machine_key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issued_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Time>,
+    /// When the group's limiter has its whole burst back, as of this host's last reissue. A restart resumes from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limiter_full_at: Option<Time>,
+}
+
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TailnetHostStatus {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The routes' ports, in short.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub ports: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<ProxyReport>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+/// What the proxy says of the host.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProxyReport {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+    pub login: Login,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The generation of the key that login is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_generation: Option<u32>,
+    /// The generation of the spec whose routes are in force.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    #[serde(rename = "deviceID", skip_serializing_if = "Option::is_none")]
+    pub device_id: Option<String>,
+    /// The name that the control server really gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_name: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+}
+
+/// The replica that runs the host.
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub group: String,
+    pub replica: String,
+    /// The pod's UID, a slash, and a nonce that is new each time it joins the group.
+    pub id: String,
+}
+
+impl Holder {
+    pub fn pod_uid(id: &str) -> &str {
+        id.split_once('/').map_or(id, |(uid, _nonce)| uid)
+    }
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Login {
+    Stopped,
+    NeedsKey,
+    #[default]
+    Starting,
+    Running,
+    Refused,
+    NeedsApproval,
+    NeedsSignature,
+    LoggedOut,
+    Failed,
+}
+
+impl TailnetHost {
+    pub fn is_claimed(&self) -> bool {
+        self.spec.unclaimed_since.is_none()
+    }
+
+    pub fn report(&self) -> Option<&ProxyReport> {
+        self.status.as_ref()?.proxy.as_ref()
+    }
+
+    pub fn holder(&self) -> Option<&Holder> {
+        self.report()?.holder.as_ref()
+    }
+
+    /// The login state, if the proxy has reported one for the current key.
+    pub fn login(&self) -> Option<Login> {
+        let generation = self.spec.key.as_ref().map(|key| key.generation);
+        self.report().filter(|report| report.key_generation == generation).map(|report| report.login)
+    }
+
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+}

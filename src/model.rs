@@ -1,0 +1,11 @@
+//! Validated types. Nothing here knows Kubernetes.
+
+mod claim;
+mod device;
+mod names;
+mod target;
+
+pub use claim::{Claim, Fault, Problem, Source, SourceKind, Wish};
+pub use device::{Device, MachineKey, Presence};
+pub use names::{Hostname, Tags, digest, parse_label, parse_port, quote, shorten};
+pub use target::{Protocol, ProxyProtocol, ServicePort, Target};

@@ -1,0 +1,86 @@
+//! What sources ask for, and what they are told when they cannot have it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{Hostname, Protocol, ProxyProtocol, Tags, Target, quote};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SourceKind {
+    ConfigMap,
+    Service,
+}
+
+/// An object that makes claims. Of two sources, the older is the lesser.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub created: SystemTime,
+    pub kind: SourceKind,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    /// Whether it is a main ConfigMap.
+    pub main: bool,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {}/{}", self.kind, self.namespace, self.name)
+    }
+}
+
+/// A source's wish for a route.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub source: Arc<Source>,
+    /// The ConfigMap key, annotation or Service port that it comes from.
+    pub key: String,
+    pub host: Hostname,
+    pub protocol: Protocol,
+    pub port: u16,
+    /// An error if the route is known but the rest could not be read.
+    pub wish: Result<Wish, Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    pub target: Target,
+    pub proxy_protocol: Option<ProxyProtocol>,
+    /// CIDR ranges. None means everyone.
+    pub allowed_clients: Vec<String>,
+    pub group: Option<String>,
+    pub tags: Option<Tags>,
+}
+
+/// A cause and its fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// One word, for Events and conditions.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn invalid(message: String) -> Self {
+        Self::new("InvalidEntry", message)
+    }
+}
+
+/// A fault in one key of a source.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub source: Arc<Source>,
+    pub key: String,
+    pub fault: Fault,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", quote(&self.key), self.fault.message)
+    }
+}

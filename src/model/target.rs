@@ -1,0 +1,158 @@
+//! Where a route leads.
+
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{parse_label, parse_port, quote};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
+
+    /// As Kubernetes spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|protocol| protocol.name().eq_ignore_ascii_case(name.trim()))
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The version of the PROXY header that a backend is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyProtocol {
+    V1,
+    V2,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ServicePort {
+    Number(u16),
+    Name(String),
+}
+
+impl FromStr for ServicePort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.bytes().any(|byte| byte.is_ascii_alphabetic()) {
+            parse_label("port name", text).map(Self::Name)
+        } else {
+            parse_port(text).map(Self::Number)
+        }
+    }
+}
+
+impl fmt::Display for ServicePort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+/// One port of a Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub namespace: String,
+    pub service: String,
+    pub port: ServicePort,
+}
+
+impl Target {
+    /// Reads `[<namespace>/]<service>:<port>`. The Service may also be written as its DNS name, in any cluster domain.
+    pub fn parse(text: &str, default_namespace: &str) -> Result<Self, String> {
+        let Some((service, port)) = text.split_once(':') else {
+            return Err(format!("{} has no port; write [<namespace>/]<service>:<port>", quote(text.trim())));
+        };
+        let (prefix, dns_name) = service.split_once('/').map_or((None, service), |(prefix, rest)| (Some(prefix), rest));
+        let mut labels = dns_name.trim().trim_end_matches('.').split('.');
+        let service = parse_label("Service name", labels.next().unwrap_or_default())?;
+        let [prefix, suffix] =
+            [prefix, labels.next()].map(|label| label.map(|label| parse_label("namespace", label)).transpose());
+        if labels.next().is_some_and(|label| !label.eq_ignore_ascii_case("svc")) {
+            return Err(format!(
+                "{} is not a Service's name; for a host outside the cluster, make an ExternalName Service",
+                quote(dns_name)
+            ));
+        }
+        let namespace = match (prefix?, suffix?) {
+            (Some(prefix), Some(suffix)) if prefix != suffix => {
+                return Err(format!("it names two namespaces, {prefix} and {suffix}; keep one"));
+            }
+            (prefix, suffix) => prefix.or(suffix).unwrap_or_else(|| default_namespace.to_owned()),
+        };
+        Ok(Self { namespace, service, port: port.parse()? })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}:{}", self.namespace, self.service, self.port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_gives_the_same_target() {
+        for text in [
+            "data/db:5432",
+            "db:5432",
+            " Data / DB : 5432\r\n",
+            "db.data:5432",
+            "db.data.svc:5432",
+            "db.data.svc.cluster.local:5432",
+            "db.data.svc.corp.example.:05432",
+            "data/db.data:5432",
+        ] {
+            assert_eq!(
+                Target::parse(text, "data").map(|target| target.to_string()).as_deref(),
+                Ok("data/db:5432"),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn errors_name_the_cause() {
+        for (text, cause) in [
+            ("data/db", "has no port"),
+            ("data/db:", "not a port"),
+            ("data/db:0", "1 to 65535"),
+            ("data/db:70000", "1 to 65535"),
+            ("data/db:-1", "1 to 65535"),
+            ("/db:80", "namespace"),
+            ("a/b/c:80", "Service name"),
+            ("a/db.b:80", "two namespaces"),
+            ("db.example.com:80", "ExternalName"),
+        ] {
+            let error = Target::parse(text, "data").unwrap_err();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The settings and caches that the loops share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, PodStatus, Secret, Service};
+use kube::api::ObjectMeta;
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
+
+use super::Error;
+use super::metrics::Metrics;
+use crate::cluster::{Cache, Events, Object, Scope};
+use crate::crd::{Identity, ProxyGroup, TailnetHost, names};
+use crate::model::Protocol;
+use crate::plan::device;
+use crate::plan::routes::Policy;
+use crate::plan::workload::ProxyTemplate;
+use crate::source::{self, Reader};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConfigMapName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ConfigMapName {
+    pub fn scope(&self, client: &Client) -> Scope<ConfigMap> {
+        Scope::namespace(client, &self.namespace).named(&self.name)
+    }
+
+    pub fn empty(&self) -> ConfigMap {
+        let metadata = ObjectMeta {
+            name: Some(self.name.clone()),
+            namespace: Some(self.namespace.clone()),
+            ..ObjectMeta::default()
+        };
+        ConfigMap { metadata, ..ConfigMap::default() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Settings {
+    pub policy: Policy,
+    /// The users' main ConfigMaps, which are created if they are missing.
+    pub main_config_maps: Vec<(Protocol, ConfigMapName)>,
+    /// The chart's, of the same rank.
+    pub chart_config_maps: Vec<(Protocol, ConfigMapName)>,
+    pub mirrors: Vec<(Protocol, ConfigMapName)>,
+    pub create_mirrors: bool,
+    /// Empty for all namespaces. Otherwise it has the operator's too.
+    pub watch_namespaces: BTreeSet<String>,
+    pub tunack: bool,
+    pub device_retention: Duration,
+    pub reclaim_after: Option<Duration>,
+    pub resync: Duration,
+    pub proxy: ProxyTemplate,
+}
+
+pub struct Context<'a> {
+    pub client: Client,
+    pub settings: &'a Settings,
+    pub metrics: &'a Metrics,
+    pub events: Events,
+    pub groups: Cache<ProxyGroup>,
+    pub hosts: Cache<TailnetHost>,
+    pub identities: Cache<Secret>,
+    pub pods: Cache<Pod>,
+    pub services: Cache<Service>,
+}
+
+impl<'a> Context<'a> {
+    /// Returns once the caches have listed, but for the Services, which only some loops wait for.
+    pub async fn start(
+        client: &Client,
+        settings: &'a Settings,
+        metrics: &'a Metrics,
+        events: Events,
+    ) -> Result<Self, Error> {
+        let namespace = &settings.policy.namespace;
+        let context = Self {
+            groups: Cache::of([Scope::cluster(client)]),
+            hosts: Cache::of([Scope::namespace(client, namespace)]),
+            identities: Cache::of([
+                Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE))
+            ]),
+            pods: Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod),
+            services: Cache::filtered(watched(client, settings), trim_service),
+            client: client.clone(),
+            settings,
+            metrics,
+            events,
+        };
+        tokio::join!(
+            context.groups.listed(),
+            context.hosts.listed(),
+            context.identities.listed(),
+            context.pods.listed()
+        );
+        for group in context.groups.all() {
+            let runner = group.status.as_ref().map(|status| &status.namespace);
+            if let Some(other) = runner.filter(|runner| !runner.is_empty() && *runner != namespace) {
+                return Err(Error::SecondInstallation { group: group.name_any(), namespace: other.clone() });
+            }
+        }
+        Ok(context)
+    }
+
+    pub fn namespace(&self) -> &'a str {
+        &self.settings.policy.namespace
+    }
+
+    /// The API for a kind, in the operator's namespace.
+    pub fn api<K: Object + Resource<Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), self.namespace())
+    }
+
+    pub fn identity_of(&self, host: &TailnetHost) -> Option<Arc<Secret>> {
+        self.identities.get(Some(self.namespace()), &names::identity_secret(&host.name_any()))
+    }
+
+    pub fn deadline_of(&self, host: &TailnetHost) -> Option<Timestamp> {
+        let group_is_going = self.groups.get(None, &host.spec.group).is_some_and(|group| group.is_going());
+        device::deadline(host, self.settings.device_retention, group_is_going)
+    }
+
+    /// What the Services ask for.
+    pub fn read_services(&self, services: &[Arc<Service>]) -> Reader<'a> {
+        let mut reader = Reader::new(&self.settings.policy.shared_host, self.settings.tunack);
+        for service in services {
+            reader.read_service(service);
+        }
+        reader
+    }
+}
+
+/// One scope for the cluster, or one for each watched namespace.
+pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(
+    client: &Client,
+    settings: &Settings,
+) -> Vec<Scope<K>> {
+    if settings.watch_namespaces.is_empty() {
+        return vec![Scope::cluster(client)];
+    }
+    settings.watch_namespaces.iter().map(|namespace| Scope::namespace(client, namespace)).collect()
+}
+
+pub fn by_name<K: Object>(cache: &Cache<K>) -> BTreeMap<String, Arc<K>> {
+    cache.all().into_iter().map(|object| (object.name_any(), object)).collect()
+}
+
+fn trim_pod(pod: &mut Pod) -> bool {
+    pod.spec = None;
+    pod.status = pod.status.take().map(|status| PodStatus { conditions: status.conditions, ..PodStatus::default() });
+    true
+}
+
+fn trim_service(service: &mut Service) -> bool {
+    service.metadata.labels = None;
+    service.metadata.owner_references = None;
+    service.annotations_mut().retain(|key, _| source::is_read(key));
+    true
+}

@@ -1,0 +1,318 @@
+//! The keys, identities and devices of one tailnet's hosts.
+//!
+//! A step is decided from the caches, then again from live reads, and is taken only if both agree.
+
+mod limiter;
+mod link;
+mod steps;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+use tokio::time::Instant;
+
+use self::limiter::Limiter;
+use self::link::Link;
+use self::steps::{Failure, Job};
+use super::context::Context;
+use super::metrics::count;
+use super::tailnets::{Board, TailnetReport};
+use crate::cluster::{self, Error, Notice, Standing};
+use crate::crd::conditions::{self, DEVICE_SYNCED, Verdict};
+use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
+use crate::plan::device::{self, Cause, Facts, Step};
+use crate::runtime::{Backoff, Wake, reconcile};
+
+/// Steps taken side by side in one pass.
+const BATCH: usize = 16;
+/// How often deadlines are looked at.
+const TICK: Duration = Duration::from_secs(5);
+
+/// A step that must wait, after a failure or for the limiter.
+struct Pause {
+    /// The pause ends early if the step or the tags change.
+    about: (Step, Vec<String>),
+    until: Instant,
+    verdict: Option<Verdict>,
+    next_key: Option<Timestamp>,
+    backoff: Backoff,
+}
+
+struct Devices<'a> {
+    context: &'a Context<'a>,
+    board: &'a Board,
+    link: Link<'a>,
+    limiter: Limiter,
+    hosts: Vec<Arc<TailnetHost>>,
+    machine_keys: BTreeSet<String>,
+    /// By machine key.
+    registered_at: HashMap<String, Timestamp>,
+    /// By host.
+    pauses: HashMap<String, Pause>,
+    standing: Standing,
+}
+
+pub async fn run(context: &Context<'_>, server: ControlServer, board: &Board) {
+    let link = Link::watch(context, server).await;
+    let wake = Wake::on(&[link.secret(), &context.hosts, &context.identities, &context.groups]);
+    let mut devices = Devices {
+        context,
+        board,
+        link,
+        limiter: Limiter::default(),
+        hosts: Vec::new(),
+        machine_keys: BTreeSet::new(),
+        registered_at: HashMap::new(),
+        pauses: HashMap::new(),
+        standing: Standing::default(),
+    };
+    reconcile("devices", wake, TICK, async || devices.pass().await).await;
+}
+
+impl Devices<'_> {
+    async fn pass(&mut self) -> Result<Option<Duration>, Error> {
+        if self.link.reload() {
+            self.pauses.clear();
+        }
+        self.publish();
+        self.gather();
+        let needs_fresh_list = self.due().iter().any(|(_, step)| relies_on_list(step));
+        self.link.refresh(needs_fresh_list).await;
+
+        let due = self.due();
+        let more = due.len() > BATCH || !needs_fresh_list && due.iter().any(|(_, step)| relies_on_list(step));
+        let batch = due.into_iter().filter(|(_, step)| needs_fresh_list || !relies_on_list(step)).take(BATCH);
+        let verified = join_all(batch.map(|(host, step)| self.verify(host, step))).await;
+        let mut jobs = Vec::new();
+        for job in verified {
+            jobs.extend(job?.and_then(|job| self.permit(job)));
+        }
+        let outcomes = join_all(jobs.iter().map(|job| job.run(self.context, &self.link, &self.machine_keys))).await;
+        for (job, outcome) in jobs.iter().zip(outcomes) {
+            self.note(job, outcome);
+        }
+        self.publish();
+        self.report().await?;
+        Ok(if more { Some(Duration::from_millis(100)) } else { self.next_wake() })
+    }
+
+    fn gather(&mut self) {
+        let (context, now) = (self.context, Timestamp::now());
+        self.hosts = context.hosts.all();
+        self.hosts.retain(|host| self.link.serves(host));
+        // Those that have waited longest for a key go first, so a looping host starves no other.
+        self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
+        self.machine_keys =
+            self.hosts.iter().filter_map(|host| Some(host.spec.key.as_ref()?.machine_key.clone())).collect();
+
+        self.registered_at.retain(|key, _| self.machine_keys.contains(key));
+        for host in self.hosts.iter().filter(|host| host.spec.device_id.is_none()) {
+            let identity = StoredIdentity::read(context.identity_of(host).as_deref());
+            if let Some(key) =
+                identity.present().filter(|identity| identity.is_registered()).and_then(Identity::usable_as)
+            {
+                self.registered_at.entry(key).or_insert(now);
+            }
+        }
+        let names: BTreeSet<_> = self.hosts.iter().map(|host| host.name_any()).collect();
+        self.pauses.retain(|name, _| names.contains(name));
+        self.limiter.retain(|group| context.groups.get(None, group).is_some());
+    }
+
+    fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
+        let (deadline, now) = (self.context.deadline_of(host), Timestamp::now());
+        let Some(listing) = self.link.listing() else {
+            // Nothing is known of the tailnet. A host that never had a key has nothing there.
+            let nothing_to_clean = host.spec.key.is_none() && secret.is_none();
+            return match deadline.map(|deadline| deadline <= now) {
+                Some(true) if nothing_to_clean => Step::Retire,
+                None if host.spec.device_id.is_none() => Step::Look,
+                Some(true) => Step::Look,
+                _ => Step::Rest(None),
+            };
+        };
+        device::decide(&Facts {
+            host,
+            identity: &StoredIdentity::read(secret),
+            listing,
+            machine_keys: &self.machine_keys,
+            registered_at: host.spec.key.as_ref().and_then(|key| self.registered_at.get(&key.machine_key)).copied(),
+            deadline,
+            reclaim_after: self.context.settings.reclaim_after,
+            now,
+        })
+    }
+
+    fn steps(&self) -> impl Iterator<Item = (&Arc<TailnetHost>, Step)> {
+        self.hosts.iter().map(|host| (host, self.decide(host, self.context.identity_of(host).as_deref())))
+    }
+
+    fn pause_of(&self, host: &TailnetHost, step: &Step) -> Option<&Pause> {
+        self.pauses.get(&host.name_any()).filter(|pause| pause.about.0 == *step && pause.about.1 == host.spec.tags)
+    }
+
+    fn due(&self) -> Vec<(Arc<TailnetHost>, Step)> {
+        let is_due = |(host, step): &(&Arc<TailnetHost>, Step)| {
+            !matches!(step, Step::Rest(_))
+                && self.pause_of(host, step).is_none_or(|pause| pause.until <= Instant::now())
+        };
+        self.steps().filter(is_due).map(|(host, step)| (Arc::clone(host), step)).collect()
+    }
+
+    /// Reads the host and its Secret live, and keeps the step if they call for it too.
+    async fn verify(&self, cached: Arc<TailnetHost>, step: Step) -> Result<Option<Job>, Error> {
+        let needs_no_api = step == Step::Retire && cached.spec.key.is_none();
+        if step == Step::Look || self.link.trouble().is_some() && !needs_no_api {
+            return Ok(None);
+        }
+        let name = cached.name_any();
+        let Some(host) = cluster::call(self.context.api::<TailnetHost>().get_opt(&name)).await? else {
+            return Ok(None);
+        };
+        let secret = cluster::call(self.context.api::<Secret>().get_opt(&names::identity_secret(&name))).await?;
+        let live = self.decide(&host, secret.as_ref());
+        // The cache holds only identities, so only a live read finds another Secret in the way.
+        let obstacle = matches!(StoredIdentity::read(secret.as_ref()), StoredIdentity::Foreign) && host.is_claimed();
+        let job = Job { host, secret, step, limiter_full_at: None, obstacle: None };
+        Ok(match live {
+            Step::Rest(verdict) if obstacle => Some(Job { obstacle: verdict, ..job }),
+            live => (live == job.step && job.host.uid() == cached.uid()).then_some(job),
+        })
+    }
+
+    /// Asks the limiter, before anything is deleted.
+    fn permit(&mut self, mut job: Job) -> Option<Job> {
+        let group = job.host.spec.group.clone();
+        if let Some(verdict) = job.obstacle.take() {
+            self.pause(&job, Some(verdict), None);
+            return None;
+        }
+        let Step::Issue(cause) = job.step else { return Some(job) };
+        if cause == Cause::NewHost {
+            let wait = self.limiter.first_key(&group).err();
+            return wait.map(|wait| self.pause(&job, None, Some(wait))).map_or(Some(job), |_| None);
+        }
+        let members = self.hosts.iter().filter(|host| host.spec.group == group);
+        let replicas =
+            self.context.groups.get(None, &group).and_then(|group| group.spec.replicas.try_into().ok()).unwrap_or(0);
+        let burst = members.clone().filter(|host| host.is_claimed()).count().max(replicas);
+        let recorded = members.filter_map(|host| Some(host.spec.key.as_ref()?.limiter_full_at.as_ref()?.0)).max();
+        let now = Timestamp::now();
+        match self.limiter.reissue(&group, burst, recorded, now) {
+            Ok(full_at) => Some(Job { limiter_full_at: Some(full_at), ..job }),
+            Err(wait) => {
+                count(&self.context.metrics.keys_delayed, &group);
+                let next_key = now.checked_add(wait + Duration::from_secs(1)).unwrap_or(now);
+                let detail = job
+                    .host
+                    .report()
+                    .and_then(|report| report.message.as_ref())
+                    .map_or(String::new(), |said| format!(" ({said})"));
+                let message = format!(
+                    "the host needs a new key, as {}{detail}; the group may issue the next at {}",
+                    cause.explain(),
+                    conditions::spell(next_key)
+                );
+                self.pause(&job, Some(Verdict::no("KeyRateLimited", message)), Some(wait)).next_key = Some(next_key);
+                None
+            }
+        }
+    }
+
+    /// Pauses a step for `wait`, or else for longer each time.
+    fn pause(&mut self, job: &Job, verdict: Option<Verdict>, wait: Option<Duration>) -> &mut Pause {
+        let earlier = self.pause_of(&job.host, &job.step).map(|pause| pause.backoff.clone());
+        let mut backoff = earlier.unwrap_or(Backoff::new(Duration::from_millis(500), Duration::from_mins(1)));
+        let until = Instant::now() + wait.unwrap_or_else(|| backoff.delay());
+        let pause =
+            Pause { about: (job.step.clone(), job.host.spec.tags.clone()), until, verdict, next_key: None, backoff };
+        self.pauses.entry(job.host.name_any()).insert_entry(pause).into_mut()
+    }
+
+    fn note(&mut self, job: &Job, outcome: Result<(), Failure>) {
+        match outcome {
+            // If the step turns out to have had no effect, it is not taken again in a tight loop.
+            Ok(()) | Err(Failure::Cluster(Error::Stale(_))) => {
+                self.pause(job, None, None);
+            }
+            Err(Failure::Cluster(error)) => {
+                self.pause(job, Some(Verdict::no("KubernetesError", error.to_string())), None);
+            }
+            Err(Failure::Control(error)) => {
+                let fault = self.link.explain(&error, &job.host.spec.tags);
+                self.link.heed(&error);
+                self.pause(job, Some(Verdict::from(&fault)), None);
+            }
+        }
+    }
+
+    /// Writes each host's DeviceSynced. A host with nothing to do is not marked when the API fails.
+    async fn report(&mut self) -> Result<(), Error> {
+        let mut verdicts = Vec::new();
+        let mut waiting = BTreeSet::new();
+        for (host, step) in self.steps() {
+            let pause = self.pause_of(host, &step);
+            waiting.extend(pause.map(|_| host.name_any()));
+            let verdict = match step {
+                Step::Rest(verdict) => verdict,
+                _ => self.link.trouble().map(Verdict::from).or_else(|| pause?.verdict.clone()),
+            };
+            verdicts.extend(verdict.map(|verdict| (Arc::clone(host), verdict)));
+        }
+        self.pauses.retain(|name, _| waiting.contains(name));
+
+        let troubled = verdicts.iter().filter(|(_, verdict)| !verdict.holds);
+        self.standing.update(
+            &self.context.events,
+            troubled.map(|(host, verdict)| Notice::warning(&**host, &verdict.reason, &verdict.message)),
+        );
+        let api = self.context.api();
+        cluster::each(verdicts.iter().map(async |(host, verdict)| {
+            let set = |host: &mut TailnetHost| {
+                conditions::set(
+                    &mut host.status.get_or_insert_default().conditions,
+                    DEVICE_SYNCED,
+                    verdict,
+                    None,
+                    Timestamp::now(),
+                );
+            };
+            cluster::update_status(&api, &**host, set).await.map(drop)
+        }))
+        .await
+    }
+
+    fn publish(&self) {
+        let group_of =
+            |name: &String| Some(self.context.hosts.get(Some(self.context.namespace()), name)?.spec.group.clone());
+        let mut next_keys = BTreeMap::new();
+        for (group, time) in self.pauses.iter().filter_map(|(name, pause)| Some((group_of(name)?, pause.next_key?))) {
+            next_keys.entry(group).and_modify(|latest| *latest = time.max(*latest)).or_insert(time);
+        }
+        let report = TailnetReport { next_keys, ..self.link.report() };
+        self.board.send_if_modified(|board| board.insert(self.link.tailnet(), report.clone()) != Some(report));
+    }
+
+    fn next_wake(&self) -> Option<Duration> {
+        let now = Timestamp::now();
+        let deadlines =
+            self.hosts.iter().filter_map(|host| self.context.deadline_of(host)?.duration_since(now).try_into().ok());
+        let pauses = self.pauses.values().filter_map(|pause| pause.until.checked_duration_since(Instant::now()));
+        let looking = self.steps().any(|(_, step)| step == Step::Look).then_some(Duration::from_secs(1));
+        deadlines.chain(pauses).chain(looking).min()
+    }
+}
+
+/// Whether a step may only be taken on a list that was read after its cause was seen.
+fn relies_on_list(step: &Step) -> bool {
+    match step {
+        Step::Issue(cause) => *cause != Cause::NewHost,
+        Step::Look | Step::Retag(_) | Step::Rename(_) | Step::Reclaim(_) | Step::Retire => true,
+        Step::Rest(_) | Step::Adopt(_) | Step::RecordOwner | Step::Confirm(_) | Step::LogOut => false,
+    }
+}

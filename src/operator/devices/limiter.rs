@@ -1,0 +1,145 @@
+//! How fast each group gets keys.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use governor::clock::{Clock, DefaultClock};
+use governor::middleware::{NoOpMiddleware, StateInformationMiddleware};
+use governor::state::{InMemoryState, NotKeyed};
+use governor::{Quota, RateLimiter};
+use jiff::Timestamp;
+
+const REISSUE_PERIOD: Duration = Duration::from_secs(30);
+/// First keys have a wider limit, so that a hundred new hosts do not wait fifty minutes.
+const FIRST_KEY_PERIOD: Duration = Duration::from_millis(200);
+const FIRST_KEY_BURST: usize = 100;
+
+type Governor<C, M> = RateLimiter<NotKeyed, InMemoryState, C, M>;
+
+struct Reissues<C: Clock> {
+    burst: usize,
+    governor: Governor<C, StateInformationMiddleware>,
+    full_at: Option<Timestamp>,
+}
+
+pub struct Limiter<C: Clock = DefaultClock> {
+    clock: C,
+    first_keys: HashMap<String, Governor<C, NoOpMiddleware<C::Instant>>>,
+    reissues: HashMap<String, Reissues<C>>,
+}
+
+impl<C: Clock + Default> Default for Limiter<C> {
+    fn default() -> Self {
+        Self { clock: C::default(), first_keys: HashMap::new(), reissues: HashMap::new() }
+    }
+}
+
+impl<C: Clock + Clone> Limiter<C> {
+    /// Takes a permit, or tells how long to wait for one.
+    pub fn first_key(&mut self, group: &str) -> Result<(), Duration> {
+        let fresh = || RateLimiter::direct_with_clock(quota(FIRST_KEY_PERIOD, FIRST_KEY_BURST), self.clock.clone());
+        let permit = self.first_keys.entry(group.to_owned()).or_insert_with(fresh).check();
+        permit.map_err(|refusal| refusal.wait_time_from(self.clock.now()))
+    }
+
+    /// Takes a permit and tells when the whole burst is back, or tells how long to wait.
+    ///
+    /// `recorded` is the latest such time from before, so that a restart grants no fresh burst.
+    pub fn reissue(
+        &mut self,
+        group: &str,
+        burst: usize,
+        recorded: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Result<Timestamp, Duration> {
+        let mut reissues = match self.reissues.remove(group) {
+            Some(reissues) if reissues.burst == burst => reissues,
+            resized => self.resume(burst, resized.and_then(|old| old.full_at).max(recorded), now),
+        };
+        let permit = reissues.governor.check().map_err(|refusal| refusal.wait_time_from(self.clock.now()));
+        let full_at = permit.map(|state| {
+            let spent = state.quota().burst_size().get().saturating_sub(state.remaining_burst_capacity());
+            now.checked_add(REISSUE_PERIOD * spent).unwrap_or(now)
+        });
+        reissues.full_at = full_at.ok().or(reissues.full_at);
+        self.reissues.insert(group.to_owned(), reissues);
+        full_at
+    }
+
+    fn resume(&self, burst: usize, full_at: Option<Timestamp>, now: Timestamp) -> Reissues<C> {
+        let governor =
+            RateLimiter::direct_with_clock(quota(REISSUE_PERIOD, burst), self.clock.clone()).with_middleware();
+        let debt = full_at.and_then(|time| Duration::try_from(time.duration_since(now)).ok()).unwrap_or_default();
+        let spent = usize::try_from(debt.as_millis().div_ceil(REISSUE_PERIOD.as_millis())).unwrap_or(burst);
+        for _ in 0..spent.min(burst.max(1)) {
+            let _ = governor.check();
+        }
+        Reissues { burst, governor, full_at }
+    }
+
+    pub fn retain(&mut self, exists: impl Fn(&str) -> bool) {
+        self.first_keys.retain(|group, _| exists(group));
+        self.reissues.retain(|group, _| exists(group));
+    }
+}
+
+fn quota(period: Duration, burst: usize) -> Quota {
+    let burst = u32::try_from(burst).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MIN);
+    Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MIN)).allow_burst(burst)
+}
+
+#[cfg(test)]
+mod tests {
+    use governor::clock::FakeRelativeClock;
+
+    use super::*;
+
+    /// The seconds at which a host that asks every second gets a key.
+    fn grants(seconds: i64, burst_at: impl Fn(i64) -> usize, restarts_at: impl Fn(i64) -> bool) -> Vec<i64> {
+        let mut limiter = Limiter::<FakeRelativeClock>::default();
+        let (mut recorded, mut grants) = (None, Vec::new());
+        for second in 0..seconds {
+            if restarts_at(second) {
+                limiter = Limiter::default();
+            }
+            if let Ok(full_at) =
+                limiter.reissue("group", burst_at(second), recorded, Timestamp::from_second(second).unwrap())
+            {
+                recorded = Some(full_at);
+                grants.push(second);
+            }
+            limiter.clock.advance(Duration::from_secs(1));
+        }
+        grants
+    }
+
+    #[test]
+    fn a_burst_and_then_one_every_thirty_seconds() {
+        assert_eq!(grants(100, |_| 3, |_| false), [0, 1, 2, 30, 60, 90]);
+    }
+
+    #[test]
+    fn restarts_never_add_keys_or_stop_them() {
+        for period in [1, 7, 29, 45] {
+            let grants = grants(600, |_| 3, |second| second % period == 0);
+            assert!(grants.iter().zip(0..).all(|(second, earlier)| earlier < 3 + second / 30), "{period}: {grants:?}");
+            assert!(grants.len() >= 12, "{period}: {grants:?}");
+        }
+    }
+
+    #[test]
+    fn growth_adds_only_the_difference() {
+        assert_eq!(grants(25, |second| if second < 10 { 2 } else { 4 }, |_| false), [0, 1, 10, 11]);
+    }
+
+    #[test]
+    fn groups_are_apart_and_a_deleted_one_is_forgotten() {
+        let mut limiter = Limiter::<FakeRelativeClock>::default();
+        let ask = |limiter: &mut Limiter<_>, group| limiter.reissue(group, 1, None, Timestamp::UNIX_EPOCH).is_ok();
+        assert!(ask(&mut limiter, "a") && !ask(&mut limiter, "a") && ask(&mut limiter, "b"));
+        assert_eq!((0..200).filter(|_| limiter.first_key("a").is_ok()).count(), 100);
+        limiter.retain(|group| group == "b");
+        assert!(ask(&mut limiter, "a") && !ask(&mut limiter, "b"));
+    }
+}

@@ -1,0 +1,31 @@
+//! The Ready condition of TailnetHosts.
+
+use jiff::Timestamp;
+
+use super::context::Context;
+use crate::cluster;
+use crate::crd::TailnetHost;
+use crate::crd::conditions::{self, READY};
+use crate::plan::readiness;
+use crate::runtime::{Wake, reconcile};
+
+pub async fn run(context: &Context<'_>) {
+    let api = context.api();
+    let wake = Wake::on(&[&context.hosts, &context.pods, &context.groups]);
+    reconcile("host status", wake, context.settings.resync, async || {
+        let hosts = context.hosts.all();
+        let update = async |host| cluster::update_status(&api, host, |host| judge(context, host)).await.map(drop);
+        cluster::each(hosts.iter().map(|host| update(host))).await.map(|()| None)
+    })
+    .await;
+}
+
+fn judge(context: &Context, host: &mut TailnetHost) {
+    let pod = host.holder().and_then(|holder| context.pods.get(Some(context.namespace()), &holder.replica));
+    let Some(ready) = readiness::of_host(host, pod.as_deref(), context.deadline_of(host)) else { return };
+    let (ports, generation) = (readiness::ports_of(host), host.metadata.generation);
+    let status = host.status.get_or_insert_default();
+    status.ports = ports;
+    status.observed_generation = generation;
+    conditions::set(&mut status.conditions, READY, &ready, generation, Timestamp::now());
+}

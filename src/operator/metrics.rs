@@ -1,0 +1,57 @@
+//! The operator's Prometheus metrics.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use prometheus_client::encoding::{EncodeLabelSet, text};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+pub struct Group {
+    pub group: String,
+}
+
+#[derive(Default)]
+pub struct Metrics {
+    pub leader: Gauge,
+    pub keys_issued: Family<Group, Counter>,
+    pub keys_delayed: Family<Group, Counter>,
+    pub devices_deleted: Family<Group, Counter>,
+}
+
+pub fn count(family: &Family<Group, Counter>, group: &str) {
+    family.get_or_create(&Group { group: group.to_owned() }).inc();
+}
+
+impl Metrics {
+    pub fn routes(&self) -> Router {
+        let mut registry = Registry::with_prefix("tailport");
+        registry.register("leader", "Whether this operator leads", self.leader.clone());
+        registry.register("keys_issued", "Auth keys given to hosts", self.keys_issued.clone());
+        registry.register(
+            "keys_delayed",
+            "Times that the limiter made a host wait for a key",
+            self.keys_delayed.clone(),
+        );
+        registry.register("devices_deleted", "Devices deleted from the tailnet", self.devices_deleted.clone());
+        let registry = Arc::new(registry);
+        let scrape = async move || {
+            let mut body = String::new();
+            let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
+            ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
+        };
+        Router::new().route("/metrics", get(scrape))
+    }
+
+    /// Drops the series of a group that is gone.
+    pub fn forget(&self, group: &str) {
+        for family in [&self.keys_issued, &self.keys_delayed, &self.devices_deleted] {
+            family.remove(&Group { group: group.to_owned() });
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Keeps Services' port annotations as lines in another ingress controller's ConfigMaps.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+
+use super::context::Context;
+use crate::cluster::{self, Cache, Error, Notice, Standing};
+use crate::model::{Claim, Fault, Problem};
+use crate::plan::mirror;
+use crate::runtime::{Wake, reconcile};
+
+pub async fn run(context: &Context<'_>) {
+    let mirrors = &context.settings.mirrors;
+    if mirrors.is_empty() {
+        return;
+    }
+    let config_maps = Cache::of(mirrors.iter().map(|(_, name)| name.scope(&context.client)));
+    tokio::join!(config_maps.listed(), context.services.listed());
+    let mut standing = Standing::default();
+    reconcile("mirror", Wake::on(&[&config_maps, &context.services]), context.settings.resync, async || {
+        let (writes, problems) = plan(context, &config_maps);
+        standing.update(&context.events, Notice::of_problems(&problems));
+        cluster::each(writes.iter().map(|config_map| write(context, config_map))).await.map(|()| None)
+    })
+    .await;
+}
+
+fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, Vec<Problem>) {
+    let claims = context.read_services(&context.services.all()).claims;
+    let service_of = |claim: &Claim| context.services.get(Some(&claim.source.namespace), &claim.source.name);
+    let (mut writes, mut problems) = (Vec::new(), Vec::new());
+    for (protocol, name) in &context.settings.mirrors {
+        let existing = config_maps.get(Some(&name.namespace), &name.name);
+        if existing.is_none() && !context.settings.create_mirrors {
+            let advice = format!(
+                "it is not mirrored, because ConfigMap {}/{} does not exist; create it, or set the value mirror.create",
+                name.namespace, name.name
+            );
+            let fault = Fault::new("NotMirrored", advice);
+            let problem = |claim: &Claim| Problem {
+                source: Arc::clone(&claim.source),
+                key: claim.key.clone(),
+                fault: fault.clone(),
+            };
+            problems.extend(mirror::candidates(&claims, *protocol).map(problem));
+            continue;
+        }
+        let current = existing.as_deref().cloned().unwrap_or_else(|| name.empty());
+        let (wanted, refused) = mirror::plan(&current, *protocol, &claims, service_of, context.namespace());
+        problems.extend(refused);
+        if existing.as_deref() != Some(&wanted) {
+            writes.push(wanted);
+        }
+    }
+    (writes, problems)
+}
+
+async fn write(context: &Context<'_>, config_map: &ConfigMap) -> Result<(), Error> {
+    let api = Api::namespaced(context.client.clone(), config_map.metadata.namespace.as_deref().unwrap_or_default());
+    if config_map.metadata.uid.is_some() {
+        cluster::replace(&api, config_map).await
+    } else {
+        cluster::create(&api, config_map).await
+    }
+    .map(drop)
+}

@@ -1,0 +1,181 @@
+//! ConfigMaps and Services to TailnetHosts. Each pass plans from all that there is, so a deletion
+//! needs no event and no finalizer, and a restart forgets nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{Api, ResourceExt};
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use super::context::{Context, by_name, watched};
+use crate::cluster::{self, Cache, Error, Notice, Scope, Standing};
+use crate::crd::{Identity, TailnetHost, TailnetHostSpec, names};
+use crate::model::{Problem, Source, Target};
+use crate::plan::backend::{Catalog, ServiceKey, key_of, service_of};
+use crate::plan::routes::{self, Plan, Snapshot};
+use crate::runtime::{Backoff, Wake, reconcile};
+use crate::source::{Rank, Reader};
+
+/// How each source fared in the last plan.
+#[derive(Default, PartialEq)]
+pub struct Outcome {
+    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+    pub problems: Vec<Problem>,
+}
+
+/// None until there has been a plan.
+pub type Outcomes = watch::Sender<Option<Arc<Outcome>>>;
+
+struct Inputs {
+    main: Cache<ConfigMap>,
+    teams: Cache<ConfigMap>,
+    namespaces: Cache<Namespace>,
+    slices: Cache<EndpointSlice>,
+    /// The Services that routes lead to. Endpoints change all the time, and only theirs are worth a pass.
+    backends: Arc<RwLock<BTreeSet<ServiceKey>>>,
+}
+
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
+    let inputs = Inputs::watch(context);
+    let Inputs { main, teams, namespaces, slices, .. } = &inputs;
+    tokio::join!(main.listed(), teams.listed(), namespaces.listed(), slices.listed(), context.services.listed());
+    let wake = Wake::on(&[
+        main,
+        teams,
+        namespaces,
+        slices,
+        &context.services,
+        &context.groups,
+        &context.hosts,
+        &context.identities,
+    ]);
+    let mut standing = Standing::default();
+    let planning = reconcile("routes", wake, context.settings.resync, async || {
+        let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
+        standing.update(&context.events, Notice::of_problems(&problems));
+        let outcome = Some(Arc::new(Outcome { granted, problems }));
+        outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
+        let api = context.api();
+        cluster::each(hosts.into_iter().map(|(name, spec)| write_host(&api, snapshot.hosts.get(&name), name, spec)))
+            .await?;
+        Ok::<_, Error>(None)
+    });
+    tokio::join!(planning, create_main_config_maps(context, main));
+}
+
+impl Inputs {
+    fn watch(context: &Context) -> Self {
+        let (client, settings) = (&context.client, context.settings);
+        let backends = Arc::<RwLock<BTreeSet<ServiceKey>>>::default();
+        let wanted = Arc::clone(&backends);
+        let trim_slice = move |slice: &mut EndpointSlice| {
+            slice.metadata.annotations = None;
+            slice.metadata.owner_references = None;
+            for endpoint in &mut slice.endpoints {
+                (endpoint.target_ref, endpoint.node_name, endpoint.hints) = (None, None, None);
+            }
+            service_of(slice).is_some_and(|service| wanted.read().contains(&service))
+        };
+        let trim_namespace = |namespace: &mut Namespace| {
+            namespace.metadata.annotations = None;
+            true
+        };
+        let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
+        Self {
+            main: Cache::of(main.map(|(_, name)| name.scope(client))),
+            teams: Cache::of(watched(client, settings).into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
+            namespaces: Cache::filtered([Scope::cluster(client)], trim_namespace),
+            slices: Cache::filtered(watched(client, settings), trim_slice),
+            backends,
+        }
+    }
+
+    fn plan(&self, context: &Context) -> (Plan, Snapshot) {
+        let settings = context.settings;
+        let services = context.services.all();
+        let mut reader = context.read_services(&services);
+        self.read_config_maps(context, &mut reader);
+        let hosts = by_name(&context.hosts);
+
+        // Set before the slices are read, so that no change falls between the two.
+        let claimed = reader.claims.iter().filter_map(|claim| Some(key_of(&claim.wish.as_ref().ok()?.target)));
+        let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
+        *self.backends.write() =
+            claimed.chain(kept.filter_map(|route| Some(key_of(&Target::parse(&route.backend, "").ok()?)))).collect();
+
+        let snapshot = Snapshot {
+            groups: by_name(&context.groups),
+            hosts,
+            namespace_labels: self
+                .namespaces
+                .all()
+                .iter()
+                .map(|namespace| (namespace.name_any(), namespace.labels().clone()))
+                .collect(),
+            identity_owners: context
+                .identities
+                .all()
+                .iter()
+                .filter_map(|secret| owner_entry(secret, context.namespace()))
+                .collect(),
+            catalog: Catalog::new(&services, &self.slices.all(), &settings.watch_namespaces),
+        };
+        let mut plan = routes::plan(reader.claims, reader.unreadable, &settings.policy, &snapshot, Timestamp::now());
+        plan.problems.extend(reader.problems);
+        // The caches have no order, and messages that list problems must not change by themselves.
+        plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+        (plan, snapshot)
+    }
+
+    fn read_config_maps(&self, context: &Context, reader: &mut Reader) {
+        let names = context.settings.main_config_maps.iter().chain(&context.settings.chart_config_maps);
+        let mut read = BTreeSet::new();
+        for (protocol, config_map) in
+            names.filter_map(|(protocol, name)| Some((*protocol, self.main.get(Some(&name.namespace), &name.name)?)))
+        {
+            reader.read_config_map(&config_map, Rank::Main(protocol));
+            read.insert(config_map.uid());
+        }
+        for config_map in self.teams.all().iter().filter(|config_map| !read.contains(&config_map.uid())) {
+            reader.read_config_map(config_map, Rank::Team);
+        }
+    }
+}
+
+/// An identity that names no owner is the operator's, so that no tenant can inherit it.
+fn owner_entry(secret: &Secret, operator_namespace: &str) -> Option<(String, String)> {
+    let host = secret.metadata.name.as_deref()?.strip_prefix(names::IDENTITY_PREFIX)?;
+    Some((host.to_owned(), Identity::owner_of(secret).unwrap_or(operator_namespace).to_owned()))
+}
+
+async fn write_host(
+    api: &Api<TailnetHost>,
+    current: Option<&Arc<TailnetHost>>,
+    name: String,
+    spec: TailnetHostSpec,
+) -> Result<(), Error> {
+    match current {
+        Some(host) if host.spec == spec => Ok(()),
+        Some(host) => {
+            cluster::replace(api, &TailnetHost { metadata: host.metadata.clone(), spec, status: None }).await.map(drop)
+        }
+        None => cluster::create(api, &TailnetHost::new(&name, spec)).await.map(drop),
+    }
+}
+
+/// So that there is something to `kubectl edit`.
+async fn create_main_config_maps(context: &Context<'_>, cache: &Cache<ConfigMap>) {
+    let names = context.settings.main_config_maps.iter().map(|(_, name)| name);
+    for name in names
+        .filter(|name| name.namespace == context.namespace() && cache.get(Some(&name.namespace), &name.name).is_none())
+    {
+        let mut backoff = Backoff::quick();
+        while let Err(Error::Unavailable(_)) = cluster::create(&context.api(), &name.empty()).await {
+            backoff.wait().await;
+        }
+    }
+}

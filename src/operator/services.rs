@@ -1,0 +1,86 @@
+//! The status of exposed Services. Nothing else of a Service is ever written.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::context::{Context, by_name};
+use super::routes::{Outcome, Outcomes};
+use crate::cluster::{self, Error};
+use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
+use crate::crd::{TailnetHost, conditions};
+use crate::model::Problem;
+use crate::plan::readiness;
+use crate::runtime::{Wake, reconcile};
+use crate::source::is_our_load_balancer;
+
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
+    let wake = Wake::on(&[outcomes, &context.services, &context.hosts]);
+    reconcile("Service status", wake, context.settings.resync, async || {
+        let outcome = outcomes.borrow().clone();
+        match outcome {
+            Some(outcome) => report(context, &outcome).await.map(|()| None),
+            None => Ok(None),
+        }
+    })
+    .await;
+}
+
+#[derive(Default)]
+struct Exposure<'a> {
+    hosts: Vec<&'a TailnetHost>,
+    problems: Vec<&'a Problem>,
+}
+
+/// Services that the outcome does not mention lose what was written on them.
+pub async fn report(context: &Context<'_>, outcome: &Outcome) -> Result<(), Error> {
+    let hosts = by_name(&context.hosts);
+    let mut exposures = HashMap::<&str, Exposure>::new();
+    for (source, names) in &outcome.granted {
+        exposures
+            .entry(&source.uid)
+            .or_default()
+            .hosts
+            .extend(names.iter().filter_map(|name| hosts.get(name).map(AsRef::as_ref)));
+    }
+    for problem in &outcome.problems {
+        exposures.entry(&problem.source.uid).or_default().problems.push(problem);
+    }
+    let services = context.services.all();
+    let exposure_of = |service: &Service| exposures.get(service.metadata.uid.as_deref()?);
+    cluster::each(services.iter().map(|service| write_status(context, service, exposure_of(service)))).await
+}
+
+async fn write_status(context: &Context<'_>, service: &Service, exposure: Option<&Exposure<'_>>) -> Result<(), Error> {
+    let current = service.status.clone().unwrap_or_default();
+    let current = (
+        current.conditions.unwrap_or_default(),
+        current.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
+    );
+    let (mut conditions, mut ingress) = current.clone();
+    let standing = exposure.map(|exposure| readiness::of_service(&exposure.hosts, &exposure.problems));
+    match &standing {
+        Some((verdict, _)) => {
+            conditions::set(&mut conditions, SERVICE_CONDITION, verdict, service.metadata.generation, Timestamp::now());
+        }
+        None => conditions.retain(|condition| condition.type_ != SERVICE_CONDITION),
+    }
+    if is_our_load_balancer(service) {
+        ingress = standing.map(|(_, ingress)| ingress).unwrap_or_default();
+    }
+    if (&conditions, &ingress) == (&current.0, &current.1) {
+        return Ok(());
+    }
+    // The lists are replaced whole, so the version guards what others have put in them.
+    let patch = json!({
+        "metadata": {"resourceVersion": service.resource_version()},
+        "status": {"conditions": conditions, "loadBalancer": {"ingress": ingress}},
+    });
+    let api = Api::<Service>::namespaced(context.client.clone(), &service.namespace().unwrap_or_default());
+    let as_us = PatchParams { field_manager: Some(OPERATOR.to_owned()), ..PatchParams::default() };
+    cluster::call(api.patch_status(&service.name_any(), &as_us, &Patch::Merge(patch))).await.map(drop)
+}

@@ -1,0 +1,132 @@
+//! `tailport uninstall`, which Helm runs before it deletes the release. Helm removes the operator before
+//! the groups, so nobody else would be there to clean up, or to take their finalizers off.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::context::{Context, Settings};
+use super::metrics::Metrics;
+use super::routes::Outcome;
+use super::{Error, groups, services, tailnets};
+use crate::cluster::{self, Events, Object, call};
+use crate::crd::{ProxyGroup, TailnetHost, names};
+use crate::runtime::Backoff;
+
+const POLL: Duration = Duration::from_millis(250);
+const OPERATOR_PODS: &str = "app.kubernetes.io/name=tailport,app.kubernetes.io/component=operator";
+
+/// Identities whose devices could not be deleted within `patience` are kept, so that a new installation finds them.
+pub async fn uninstall(
+    client: Client,
+    settings: Settings,
+    delete_devices: bool,
+    patience: Duration,
+) -> Result<(), Error> {
+    let deadline = Instant::now() + patience;
+    let settings = Settings { device_retention: Duration::ZERO, ..settings };
+    let metrics = Metrics::default();
+    let (events, _never_posted) = Events::new(client.clone());
+    let context = Context::start(&client, &settings, &metrics, events).await?;
+
+    let _ = timeout_at(deadline, retry(async || stop_operator(&context).await)).await;
+    if delete_devices && timeout_at(deadline, Box::pin(retire_hosts(&context))).await.is_err() {
+        for host in context.hosts.all() {
+            tracing::warn!(
+                host = host.name_any(),
+                device = host.spec.device_id,
+                "out of time: the device and its identity Secret stay"
+            );
+        }
+    }
+    context.services.listed().await;
+    retry(async || sweep(&context).await).await;
+    Ok(())
+}
+
+/// The Job's own deadline bounds this.
+async fn retry(mut step: impl AsyncFnMut() -> Result<(), cluster::Error>) {
+    let mut backoff = Backoff::quick();
+    while let Err(error) = step().await {
+        tracing::warn!(%error, "trying again");
+        backoff.wait().await;
+    }
+}
+
+async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
+    let none = Patch::Merge(json!({"spec": {"replicas": 0}}));
+    match call(context.api::<Deployment>().patch_scale(names::OPERATOR, &PatchParams::default(), &none)).await {
+        Ok(_) | Err(cluster::Error::Stale(_)) => {}
+        Err(error) => return Err(error),
+    }
+    while !call(context.api::<Pod>().list_metadata(&ListParams::default().labels(OPERATOR_PODS)))
+        .await?
+        .items
+        .is_empty()
+    {
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Unclaims every host, and lets the usual loops do the rest.
+async fn retire_hosts(context: &Context<'_>) {
+    let api = context.api::<TailnetHost>();
+    let unclaim = async |host: &TailnetHost| {
+        let mut host = host.clone();
+        (host.spec.routes, host.spec.unclaimed_since) = (Vec::new(), Some(Time(Timestamp::now())));
+        cluster::replace(&api, &host).await.map(drop)
+    };
+    let emptied = async {
+        while let hosts = context.hosts.all()
+            && !hosts.is_empty()
+        {
+            let _ = cluster::each(hosts.iter().filter(|host| host.is_claimed()).map(|host| unclaim(host))).await;
+            sleep(POLL).await;
+        }
+    };
+    let board = watch::Sender::default();
+    tokio::select! {
+        () = emptied => {}
+        () = tailnets::run(context, &board) => {}
+    }
+}
+
+/// Removes what the operator made. Users' ConfigMaps and ProxyGroups stay.
+async fn sweep(context: &Context<'_>) -> Result<(), cluster::Error> {
+    async fn delete_all<K: Object + Resource<Scope = NamespaceResourceScope>>(
+        context: &Context<'_>,
+        labels: &str,
+    ) -> Result<(), cluster::Error> {
+        let api = context.api::<K>();
+        call(api.delete_collection(&DeleteParams::background(), &ListParams::default().labels(labels))).await.map(drop)
+    }
+    delete_all::<TailnetHost>(context, "").await?;
+    delete_all::<StatefulSet>(context, names::GROUP_LABEL).await?;
+    delete_all::<PodDisruptionBudget>(context, names::GROUP_LABEL).await?;
+    delete_all::<Lease>(context, names::GROUP_LABEL).await?;
+    delete_all::<RoleBinding>(context, names::GROUP_LABEL).await?;
+    delete_all::<Role>(context, names::GROUP_LABEL).await?;
+    delete_all::<ServiceAccount>(context, names::GROUP_LABEL).await?;
+    call(context.api::<Lease>().delete_opt(names::OPERATOR, &DeleteParams::default())).await?;
+    services::report(context, &Outcome::default()).await?;
+
+    let api = Api::<ProxyGroup>::all(context.client.clone());
+    for group in call(api.list(&ListParams::default())).await? {
+        let group = cluster::update_status(&api, &group, |group| group.status = None).await?;
+        groups::set_finalizer(&api, &group, false).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! From a Service's port to the addresses that a proxy dials.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{self as core, Service, ServiceSpec};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::ResourceExt;
+
+use crate::model::{Fault, Protocol, ServicePort, Target};
+
+/// Namespace and name.
+pub type ServiceKey = (String, String);
+
+pub fn service_of(slice: &EndpointSlice) -> Option<ServiceKey> {
+    Some((slice.namespace()?, slice.labels().get("kubernetes.io/service-name")?.clone()))
+}
+
+/// Whether a Service can lead outside its namespace.
+pub fn is_external(service: &Service) -> bool {
+    let has_selector = |spec: &ServiceSpec| spec.selector.as_ref().is_some_and(|selector| !selector.is_empty());
+    service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName") || !has_selector(spec))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Backend {
+    Addresses(Vec<SocketAddr>),
+    /// `name:port`.
+    ExternalName(String),
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    services: BTreeMap<ServiceKey, Arc<Service>>,
+    slices: BTreeMap<ServiceKey, Vec<Arc<EndpointSlice>>>,
+    /// Empty if all are watched.
+    watched_namespaces: BTreeSet<String>,
+}
+
+impl Catalog {
+    pub fn new(
+        services: &[Arc<Service>],
+        slices: &[Arc<EndpointSlice>],
+        watched_namespaces: &BTreeSet<String>,
+    ) -> Self {
+        let mut catalog = Self { watched_namespaces: watched_namespaces.clone(), ..Self::default() };
+        for service in services {
+            catalog.services.insert((service.namespace().unwrap_or_default(), service.name_any()), Arc::clone(service));
+        }
+        for (service, slice) in slices.iter().filter_map(|slice| Some((service_of(slice)?, slice))) {
+            catalog.slices.entry(service).or_default().push(Arc::clone(slice));
+        }
+        catalog
+    }
+
+    pub fn is_external(&self, target: &Target) -> bool {
+        self.services.get(&key_of(target)).is_some_and(|service| is_external(service))
+    }
+
+    pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Backend, Fault> {
+        let key = key_of(target);
+        let (namespace, name) = &key;
+        let Some(spec) = self.services.get(&key).and_then(|service| service.spec.as_ref()) else {
+            let advice = if self.watched_namespaces.is_empty() || self.watched_namespaces.contains(namespace) {
+                format!("Service {namespace}/{name} does not exist; create it, or correct the name")
+            } else {
+                format!("tailport cannot see Service {namespace}/{name}; add {namespace} to the value watchNamespaces")
+            };
+            return Err(Fault::new("ServiceNotFound", advice));
+        };
+        let external_name = spec.external_name.as_ref().filter(|_| spec.type_.as_deref() == Some("ExternalName"));
+        // An ExternalName is only a DNS alias, so it need not list its ports.
+        if let (Some(host), ServicePort::Number(port), None) = (external_name, &target.port, &spec.ports) {
+            return Ok(Backend::ExternalName(format!("{host}:{port}")));
+        }
+        let port = find_port(spec, target, protocol)?;
+        if let Some(host) = external_name {
+            return Ok(Backend::ExternalName(format!("{host}:{}", port.port)));
+        }
+        let cluster_ip = spec.cluster_ip.as_deref().and_then(|address| socket_address(address, port.port));
+        let addresses = cluster_ip.map_or_else(|| self.ready_endpoints(&key, spec, port), |address| vec![address]);
+        if addresses.is_empty() {
+            let advice =
+                format!("headless Service {namespace}/{name} has no ready endpoint; check its selector and its pods");
+            return Err(Fault::new("NoEndpoints", advice));
+        }
+        Ok(Backend::Addresses(addresses))
+    }
+
+    fn ready_endpoints(&self, key: &ServiceKey, spec: &ServiceSpec, port: &core::ServicePort) -> Vec<SocketAddr> {
+        // A dual-stack pod stands in a slice of each family, and must count once.
+        let family =
+            spec.ip_families.as_ref().filter(|_| spec.selector.is_some()).and_then(|families| families.first());
+        let slices = self.slices.get(key).into_iter().flatten();
+        let mut addresses = BTreeSet::new();
+        for slice in slices.filter(|slice| family.is_none_or(|family| *family == slice.address_type)) {
+            let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
+            let number =
+                slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref())).and_then(|port| port.port);
+            let endpoints = slice.endpoints.iter();
+            let ready =
+                endpoints.filter(|endpoint| endpoint.conditions.as_ref().and_then(|state| state.ready) != Some(false));
+            addresses.extend(ready.filter_map(|endpoint| socket_address(endpoint.addresses.first()?, number?)));
+        }
+        addresses.into_iter().collect()
+    }
+}
+
+pub fn key_of(target: &Target) -> ServiceKey {
+    (target.namespace.clone(), target.service.clone())
+}
+
+fn socket_address(address: &str, port: i32) -> Option<SocketAddr> {
+    Some(SocketAddr::new(address.parse::<IpAddr>().ok()?, port.try_into().ok()?))
+}
+
+pub fn find_port<'a>(
+    spec: &'a ServiceSpec,
+    target: &Target,
+    protocol: Protocol,
+) -> Result<&'a core::ServicePort, Fault> {
+    let ports = spec.ports.as_deref().unwrap_or_default();
+    let protocol_of = |port: &'a core::ServicePort| port.protocol.as_deref().unwrap_or("TCP");
+    let is_meant = |port: &&core::ServicePort| match &target.port {
+        ServicePort::Number(number) => port.port == i32::from(*number),
+        ServicePort::Name(name) => port.name.as_ref() == Some(name),
+    };
+    if let Some(port) = ports.iter().filter(is_meant).find(|port| protocol_of(port) == protocol.name()) {
+        return Ok(port);
+    }
+    let Target { namespace, service, port } = target;
+    let cause = match ports.iter().find(is_meant) {
+        Some(other) => format!("has port {port} only for {}", protocol_of(other)),
+        None => format!("has no port {port}"),
+    };
+    let describe = |port: &core::ServicePort| {
+        port.name.as_ref().map_or(port.port.to_string(), |name| format!("{} ({name})", port.port))
+    };
+    let usable: Vec<_> =
+        ports.iter().filter(|port| protocol_of(port) == protocol.name()).take(10).map(describe).collect();
+    let fix = if usable.is_empty() {
+        format!("add a {protocol} port to it")
+    } else {
+        format!("use one of its {protocol} ports: {}", usable.join(", "))
+    };
+    Err(Fault::new("PortNotFound", format!("Service {namespace}/{service} {cause}; {fix}")))
+}

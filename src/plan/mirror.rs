@@ -1,0 +1,69 @@
+//! Services' port annotations as lines of another ingress controller's ConfigMap.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use kube::ResourceExt;
+
+use super::backend::{find_port, is_external};
+use crate::model::{Claim, Fault, Problem, Protocol};
+use crate::source::mirrored::{self, Lines};
+use crate::source::port_annotation;
+
+/// Those of the Services' claims that come from a port annotation.
+pub fn candidates(claims: &[Claim], protocol: Protocol) -> impl Iterator<Item = &Claim> {
+    claims.iter().filter(move |claim| claim.protocol == protocol && port_annotation(&claim.key, true).is_some())
+}
+
+/// The ConfigMap as it should be, and why some annotations are not in it.
+pub fn plan(
+    current: &ConfigMap,
+    protocol: Protocol,
+    claims: &[Claim],
+    service_of: impl Fn(&Claim) -> Option<Arc<Service>>,
+    operator_namespace: &str,
+) -> (ConfigMap, Vec<Problem>) {
+    let before = mirrored::ours(current);
+    let mut theirs = current.data.clone().unwrap_or_default();
+    theirs.retain(|key, _| !before.contains_key(key));
+    let place = format!("ConfigMap {}/{}", current.namespace().unwrap_or_default(), current.name_any());
+
+    let line_in_force = |claim: &Claim| {
+        let prefix = format!("{}/{}:", claim.source.namespace, claim.source.name);
+        before.get(&claim.port.to_string()).filter(|line| line.starts_with(&prefix))
+    };
+    let mut claims: Vec<_> = candidates(claims, protocol).collect();
+    claims.sort_by_key(|claim| (line_in_force(claim).is_none(), &claim.source));
+
+    let mut ours = Lines::new();
+    let mut problems = Vec::new();
+    for claim in claims {
+        let Some(service) = service_of(claim) else { continue };
+        let has_port = |target| service.spec.as_ref().is_some_and(|spec| find_port(spec, target, protocol).is_ok());
+        let line = match &claim.wish {
+            Ok(wish) => has_port(&wish.target).then(|| wish.target.to_string()),
+            Err(_) => line_in_force(claim).cloned(),
+        };
+        // The routes loop reports what is wrong with the annotation itself.
+        let Some(line) = line else { continue };
+        let key = claim.port.to_string();
+        let obstacle = match ours.get(&key).or(theirs.get(&key)).map(|other| other.trim()) {
+            _ if is_external(&service) && claim.source.namespace != operator_namespace => {
+                "an ExternalName or selectorless Service can point anywhere; give it a selector".to_owned()
+            }
+            Some(other) if other != line => format!("port {key} there already leads to {other}; use another port"),
+            _ => {
+                ours.insert(key, line);
+                continue;
+            }
+        };
+        let fault = Fault::new("NotMirrored", format!("it is not written to {place}, because {obstacle}"));
+        problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
+    }
+
+    let mut next = current.clone();
+    mirrored::record(&mut next, &ours);
+    theirs.extend(ours);
+    next.data = Some(theirs).filter(|data| !data.is_empty());
+    (next, problems)
+}

@@ -1,0 +1,73 @@
+//! Which replica runs which host. Each replica decides for itself, from the same facts.
+
+use std::time::Duration;
+
+use super::roster::Seat;
+use crate::crd::{Login, TailnetHost};
+use crate::model::digest;
+
+/// Whether a host should be running in the group.
+pub fn belongs_in(host: &TailnetHost, group: &str) -> bool {
+    let to_log_out = host.spec.log_out && !matches!(host.login(), Some(Login::LoggedOut));
+    host.spec.group == group && (host.is_claimed() || to_log_out)
+}
+
+/// Rendezvous hashing, so that a replica that comes or goes moves only its own share of the hosts.
+pub fn preferred<'a>(host: &str, replicas: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    replicas.into_iter().max_by_key(|replica| digest(&[replica, host]))
+}
+
+/// The replicas that can take hosts.
+pub fn takers<'a>(seats: &'a [Seat], group: &'a str) -> impl Iterator<Item = &'a str> + Clone {
+    seats
+        .iter()
+        .filter(move |seat| seat.group == group && seat.holder.is_some() && !seat.draining)
+        .map(|seat| seat.replica.as_str())
+}
+
+/// Whether no other replica can be running the host. `seats` must have been read after `host`.
+pub fn is_free(host: &TailnetHost, seats: &[Seat], my_id: &str) -> bool {
+    host.holder()
+        .is_none_or(|holder| holder.id == my_id || !seats.iter().any(|seat| seat.holder.as_ref() == Some(&holder.id)))
+}
+
+/// How a replica stands when it is told to stop.
+#[derive(Clone, Copy)]
+pub struct Drain {
+    pub overdue: bool,
+    pub has_successor: bool,
+    pub all_idle: bool,
+}
+
+/// Whether a draining replica gives a host up now. With no successor an early release would only lengthen the outage.
+pub fn hands_over(drain: Drain, idle_for: Option<Duration>) -> bool {
+    drain.overdue || drain.all_idle || drain.has_successor && idle_for.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_spread_evenly_and_a_new_replica_takes_only_its_share() {
+        let replicas = ["r-0", "r-1", "r-2", "r-3"];
+        let mut moved = 0;
+        for host in (0..2000).map(|number| format!("host{number}")) {
+            let (before, after) = (preferred(&host, replicas[..3].to_vec()), preferred(&host, replicas));
+            if before != after {
+                assert_eq!(after, Some("r-3"));
+                moved += 1;
+            }
+        }
+        assert!((430..570).contains(&moved), "{moved}");
+    }
+
+    #[test]
+    fn the_last_replica_keeps_idle_hosts_while_others_are_busy() {
+        let drain = Drain { overdue: false, has_successor: false, all_idle: false };
+        assert!(!hands_over(drain, Some(Duration::ZERO)));
+        assert!(hands_over(Drain { has_successor: true, ..drain }, Some(Duration::ZERO)));
+        assert!(!hands_over(Drain { has_successor: true, ..drain }, None));
+        assert!(hands_over(Drain { overdue: true, ..drain }, None));
+    }
+}

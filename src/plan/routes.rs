@@ -1,0 +1,248 @@
+//! From claims to TailnetHosts. `docs/exposing.md` states the rules for users.
+
+mod admission;
+mod contest;
+mod limits;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::backend::{Backend, Catalog};
+use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
+use crate::model::{Claim, Fault, Hostname, Problem, Source, Tags, Target, Wish};
+
+const DEFAULT_GROUP: &str = "default";
+/// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
+const ADDRESSES_PER_HOST: usize = 10_000;
+
+/// What the installation fixes.
+#[derive(Clone)]
+pub struct Policy {
+    pub namespace: String,
+    pub shared_host: Hostname,
+    pub default_tags: Tags,
+    pub control_server: ControlServer,
+}
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub groups: BTreeMap<String, Arc<ProxyGroup>>,
+    pub hosts: BTreeMap<String, Arc<TailnetHost>>,
+    pub namespace_labels: BTreeMap<String, BTreeMap<String, String>>,
+    /// The owner that each identity Secret records, by TailnetHost name.
+    pub identity_owners: BTreeMap<String, String>,
+    pub catalog: Catalog,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// Every host that should exist, those in retention too.
+    pub hosts: BTreeMap<String, TailnetHostSpec>,
+    pub problems: Vec<Problem>,
+    /// The hosts on which each source has an open route.
+    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+}
+
+/// A claim that can be served as far as it alone goes.
+struct Bid {
+    claim: Claim,
+    wish: Wish,
+    /// Whether its source has this route now.
+    served: bool,
+    /// Why `wish` is the last good one, and not what the source says.
+    kept_despite: Option<Fault>,
+}
+
+/// A host as its contest ended.
+struct Award {
+    name: String,
+    /// Without its routes.
+    spec: TailnetHostSpec,
+    /// Best first. Equal bids for one port are all here.
+    bids: Vec<Bid>,
+}
+
+struct Planner<'a> {
+    policy: &'a Policy,
+    snapshot: &'a Snapshot,
+    problems: Vec<Problem>,
+}
+
+pub fn plan(
+    mut claims: Vec<Claim>,
+    unreadable: Vec<Problem>,
+    policy: &Policy,
+    snapshot: &Snapshot,
+    now: Timestamp,
+) -> Plan {
+    let mut planner = Planner { policy, snapshot, problems: Vec::new() };
+    for problem in unreadable {
+        claims.extend(planner.claims_in_force(problem));
+    }
+    claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
+
+    let mut awards = Vec::new();
+    for (name, claims) in planner.by_host(claims) {
+        let bids = claims.into_iter().filter_map(|claim| planner.bid(&name, claim)).collect();
+        awards.extend(planner.contest(name, bids));
+    }
+    let mut plan = Plan::default();
+    for award in planner.within_limits(awards) {
+        planner.add_routes(award, &mut plan);
+    }
+    for (name, host) in &snapshot.hosts {
+        plan.hosts.entry(name.clone()).or_insert_with(|| {
+            let unclaimed_since = host.spec.unclaimed_since.clone().or(Some(Time(now)));
+            TailnetHostSpec { routes: Vec::new(), unclaimed_since, ..host.spec.clone() }
+        });
+    }
+    Plan { problems: planner.problems, ..plan }
+}
+
+/// A host's TailnetHost has its name, and a suffix if it is on another tailnet.
+fn object_name(host: &str, other_tailnet: Option<&ControlServer>) -> String {
+    other_tailnet.map_or_else(|| host.to_owned(), |server| format!("{host}.{}", server.tailnet()))
+}
+
+impl Planner<'_> {
+    fn refuse(&mut self, claim: &Claim, fault: Fault) {
+        self.problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
+    }
+
+    /// Claims that stand in for an unreadable source's routes.
+    fn claims_in_force(&mut self, problem: Problem) -> Vec<Claim> {
+        let source = problem.source.to_string();
+        let routes = self
+            .snapshot
+            .hosts
+            .values()
+            .flat_map(|host| host.spec.routes.iter().map(|route| (&host.spec.hostname, route)));
+        let stand_in = |(host, route): (&String, &Route)| {
+            let (source, key, wish) = (Arc::clone(&problem.source), problem.key.clone(), Err(problem.fault.clone()));
+            Some(Claim { source, key, host: host.parse().ok()?, protocol: route.protocol, port: route.port, wish })
+        };
+        let claims: Vec<_> = routes.filter(|(_, route)| route.source == source).filter_map(stand_in).collect();
+        if claims.is_empty() {
+            self.problems.push(problem);
+        }
+        claims
+    }
+
+    /// Sorts ranked claims by TailnetHost. One that names no group is for the tailnet of its owner's best claim on the name.
+    fn by_host(&self, claims: Vec<Claim>) -> BTreeMap<String, Vec<Claim>> {
+        let on_group = |host: &Hostname, group: &str| {
+            Some(object_name(
+                host.as_str(),
+                self.snapshot.groups.get(group)?.other_tailnet(&self.policy.control_server),
+            ))
+        };
+        let mut inherited = BTreeMap::new();
+        let mut hosts = BTreeMap::<_, Vec<_>>::new();
+        for claim in claims {
+            let own = match claim.wish.as_ref().map(|wish| &wish.group) {
+                Ok(None) => None,
+                Ok(Some(group)) => on_group(&claim.host, group).or_else(|| self.host_serving(&claim)),
+                Err(_) => self.host_serving(&claim),
+            };
+            let shared = claim.host == self.policy.shared_host;
+            let owner = if shared { &self.policy.namespace } else { self.owner_of(&claim) };
+            let best = inherited.entry((owner.to_owned(), claim.host.clone())).or_insert_with(|| {
+                let leading = own.clone().filter(|_| claim.source.main || !shared);
+                leading.or_else(|| on_group(&claim.host, DEFAULT_GROUP)).unwrap_or_else(|| claim.host.to_string())
+            });
+            hosts.entry(own.unwrap_or_else(|| best.clone())).or_default().push(claim);
+        }
+        hosts
+    }
+
+    fn host_serving(&self, claim: &Claim) -> Option<String> {
+        let namesakes = self.snapshot.hosts.range(claim.host.to_string()..format!("{}/", claim.host));
+        let mut namesakes = namesakes.filter(|(_, host)| host.spec.hostname == claim.host.as_str());
+        namesakes.find(|(_, host)| route_of(host, claim).is_some()).map(|(name, _)| name.clone())
+    }
+
+    /// The namespace for which a claim would win a host.
+    fn owner_of<'c>(&'c self, claim: &'c Claim) -> &'c str {
+        if claim.source.main { &self.policy.namespace } else { &claim.source.namespace }
+    }
+
+    fn bid(&mut self, name: &str, claim: Claim) -> Option<Bid> {
+        let current = self.snapshot.hosts.get(name).and_then(|host| Some((host, route_of(host, &claim)?)));
+        let served = current.is_some();
+        let wish = claim.wish.clone().and_then(|wish| {
+            let unknown = wish.group.as_ref().filter(|group| !self.snapshot.groups.contains_key(*group));
+            unknown.map(|group| admission::no_such_group(group)).map_or(Ok(wish), Err)
+        });
+        let fault = match wish {
+            Ok(wish) => return Some(Bid { claim, wish, served, kept_despite: None }),
+            Err(fault) => fault,
+        };
+        let Some(wish) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
+            self.refuse(&claim, fault);
+            return None;
+        };
+        let fault = Fault {
+            message: format!("{}. Until then the last good route stays, to {}", fault.message, wish.target),
+            ..fault
+        };
+        self.refuse(&claim, fault.clone());
+        Some(Bid { claim, wish, served, kept_despite: Some(fault) })
+    }
+
+    fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<Wish> {
+        let group_tags = self.snapshot.groups.get(&host.group)?.tags(&self.policy.default_tags);
+        Some(Wish {
+            target: Target::parse(&route.backend, "").ok()?,
+            proxy_protocol: route.proxy_protocol,
+            allowed_clients: route.allowed_clients.clone(),
+            group: Some(host.group.clone()),
+            tags: Some(Tags::from_checked(&host.tags)).filter(|tags| *tags != group_tags),
+        })
+    }
+
+    fn add_routes(&mut self, Award { name, mut spec, bids }: Award, plan: &mut Plan) {
+        let mut routes = BTreeMap::new();
+        let addresses_each = ADDRESSES_PER_HOST / bids.len().max(1);
+        for Bid { claim, wish, kept_despite, .. } in bids {
+            let mut route = Route {
+                protocol: claim.protocol,
+                port: claim.port,
+                source: claim.source.to_string(),
+                backend: wish.target.to_string(),
+                proxy_protocol: wish.proxy_protocol,
+                allowed_clients: wish.allowed_clients,
+                problem: kept_despite.map(|fault| fault.message),
+                ..Route::default()
+            };
+            match self.snapshot.catalog.resolve(&wish.target, claim.protocol) {
+                Ok(Backend::Addresses(all)) => {
+                    route.addresses = all.iter().take(addresses_each).map(ToString::to_string).collect();
+                }
+                Ok(Backend::ExternalName(name)) => route.external_name = Some(name),
+                Err(fault) => {
+                    route.problem = Some(fault.message.clone());
+                    self.refuse(&claim, fault);
+                }
+            }
+            if route.is_open() {
+                plan.granted.entry(claim.source).or_default().insert(name.clone());
+            }
+            routes.entry((claim.port, claim.protocol)).or_insert(route);
+        }
+        spec.routes = routes.into_values().collect();
+        plan.hosts.insert(name, spec);
+    }
+}
+
+/// The route that a claim's source has now.
+fn route_of<'a>(host: &'a TailnetHost, claim: &Claim) -> Option<&'a Route> {
+    let routes = &host.spec.routes;
+    let index =
+        routes.binary_search_by_key(&(claim.port, claim.protocol), |route| (route.port, route.protocol)).ok()?;
+    routes.get(index).filter(|route| route.source == claim.source.to_string())
+}

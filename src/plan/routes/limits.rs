@@ -1,0 +1,66 @@
+//! How much a group carries. What is being served is counted first, so only new entries are refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Award, Planner};
+use crate::model::{Fault, Protocol};
+
+const HOSTS_PER_GROUP: usize = 500;
+const ROUTES_PER_GROUP: usize = 5000;
+const ROUTES_PER_HOST: usize = 1000;
+
+#[derive(Default)]
+struct Load {
+    /// The ports of each host, by its place in the awards.
+    hosts: BTreeMap<usize, BTreeSet<(Protocol, u16)>>,
+    routes: usize,
+}
+
+impl Planner<'_> {
+    pub(super) fn within_limits(&mut self, mut awards: Vec<Award>) -> Vec<Award> {
+        let mut groups = BTreeMap::<String, Load>::new();
+        let mut queue = Vec::new();
+        for (index, award) in awards.iter().enumerate() {
+            let current = self.snapshot.hosts.get(&award.name).filter(|host| host.spec.group == award.spec.group);
+            let in_force: BTreeSet<_> =
+                current.iter().flat_map(|host| &host.spec.routes).map(|route| (route.protocol, route.port)).collect();
+            for claim in award.bids.iter().map(|bid| &bid.claim) {
+                let route = (claim.protocol, claim.port);
+                queue.push((!in_force.contains(&route), !claim.source.main, &claim.source, index, route, &award.spec));
+            }
+        }
+        queue.sort_by_key(|&(new, team, source, index, route, _)| (new, team, source, index, route));
+
+        let mut refused = BTreeMap::new();
+        for (_, _, _, index, route, spec) in queue {
+            let load = groups.entry(spec.group.clone()).or_default();
+            let (group, host) = (&spec.group, &spec.hostname);
+            let advice = match load.hosts.get(&index) {
+                Some(ports) if ports.contains(&route) => continue,
+                Some(ports) if ports.len() >= ROUTES_PER_HOST => {
+                    format!("host {host} has reached its limit of {ROUTES_PER_HOST} routes; use another host")
+                }
+                None if load.hosts.len() >= HOSTS_PER_GROUP => {
+                    format!("ProxyGroup {group} has reached its limit of {HOSTS_PER_GROUP} hosts; use another group")
+                }
+                _ if load.routes >= ROUTES_PER_GROUP => {
+                    format!("ProxyGroup {group} has reached its limit of {ROUTES_PER_GROUP} routes; use another group")
+                }
+                _ => {
+                    load.hosts.entry(index).or_default().insert(route);
+                    load.routes += 1;
+                    continue;
+                }
+            };
+            refused.insert((index, route), Fault::new("LimitReached", advice));
+        }
+
+        for (index, award) in awards.iter_mut().enumerate() {
+            self.keep(&mut award.bids, |_, bid| {
+                refused.get(&(index, (bid.claim.protocol, bid.claim.port))).cloned().map_or(Ok(()), Err)
+            });
+        }
+        awards.retain(|award| !award.bids.is_empty());
+        awards
+    }
+}

@@ -1,0 +1,254 @@
+//! The objects that run a ProxyGroup.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetSpec};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{
+    Capabilities, Container, ContainerPort, EmptyDirVolumeSource, EnvVar, EnvVarSource, HTTPGetAction,
+    LocalObjectReference, ObjectFieldSelector, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
+    ResourceRequirements, SeccompProfile, SecurityContext, ServiceAccount, TopologySpreadConstraint, Volume,
+    VolumeMount,
+};
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::api::ObjectMeta;
+use kube::{Resource, ResourceExt};
+use serde::Deserialize;
+
+use crate::crd::{ProxyGroup, names};
+
+const CA_VARIABLE: &str = "TAILPORT_CA";
+const HTTP_PORT: i32 = 8080;
+/// Time to stop the devices and release the Lease, once the drain is over.
+const SHUTDOWN_SECONDS: i64 = 10;
+
+/// What the chart sets for all proxies.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ProxyTemplate {
+    image: String,
+    image_pull_policy: Option<String>,
+    image_pull_secrets: Vec<LocalObjectReference>,
+    resources: Option<ResourceRequirements>,
+    env: Vec<EnvVar>,
+}
+
+/// What a group's proxies may touch, by name.
+#[derive(Default)]
+pub struct Grants {
+    pub identities: BTreeSet<String>,
+    pub hosts: BTreeSet<String>,
+    pub leases: BTreeSet<String>,
+}
+
+/// The CA that a group's pods were given.
+pub fn ca_in(set: &StatefulSet) -> Option<&str> {
+    let container = set.spec.as_ref()?.template.spec.as_ref()?.containers.first()?;
+    container.env.as_ref()?.iter().find(|variable| variable.name == CA_VARIABLE)?.value.as_deref()
+}
+
+pub struct Workload<'a> {
+    pub group: &'a ProxyGroup,
+    pub namespace: &'a str,
+}
+
+impl Workload<'_> {
+    fn name(&self) -> String {
+        names::workload(&self.group.name_any())
+    }
+
+    fn selector(&self) -> LabelSelector {
+        let labels = BTreeMap::from([(names::GROUP_LABEL.to_owned(), self.group.name_any())]);
+        LabelSelector { match_labels: Some(labels), ..LabelSelector::default() }
+    }
+
+    fn labels(&self) -> BTreeMap<String, String> {
+        let common = [("name", "tailport"), ("component", "proxy"), ("managed-by", names::OPERATOR)];
+        let common = common.map(|(key, value)| (format!("app.kubernetes.io/{key}"), value.to_owned()));
+        common.into_iter().chain([(names::GROUP_LABEL.to_owned(), self.group.name_any())]).collect()
+    }
+
+    fn metadata(&self) -> ObjectMeta {
+        let owner = self.group.controller_owner_ref(&()).map(|mut owner| {
+            // Blocking would need the right to update the group's finalizers.
+            owner.block_owner_deletion = None;
+            vec![owner]
+        });
+        ObjectMeta {
+            name: Some(self.name()),
+            namespace: Some(self.namespace.to_owned()),
+            labels: Some(self.labels()),
+            owner_references: owner,
+            ..ObjectMeta::default()
+        }
+    }
+
+    pub fn service_account(&self) -> ServiceAccount {
+        ServiceAccount { metadata: self.metadata(), ..ServiceAccount::default() }
+    }
+
+    pub fn role(&self, grants: Grants) -> Role {
+        let rule = |group: &str, resource: &str, verbs: &[&str], names: Option<BTreeSet<String>>| PolicyRule {
+            api_groups: Some(vec![group.to_owned()]),
+            resources: Some(vec![resource.to_owned()]),
+            verbs: verbs.iter().map(|&verb| verb.to_owned()).collect(),
+            resource_names: names.map(Vec::from_iter),
+            non_resource_urls: None,
+        };
+        let mut rules = vec![
+            rule("tailport.dev", "tailnethosts", &["get", "list", "watch"], None),
+            rule("coordination.k8s.io", "leases", &["list"], None),
+            rule("tailport.dev", "tailnethosts/status", &["update"], Some(grants.hosts)),
+            rule("coordination.k8s.io", "leases", &["update"], Some(grants.leases)),
+            rule("", "secrets", &["get", "update"], Some(grants.identities)),
+        ];
+        // To RBAC, an empty list of names means every name.
+        rules.retain(|rule| rule.resource_names.as_ref().is_none_or(|names| !names.is_empty()));
+        Role { metadata: self.metadata(), rules: Some(rules) }
+    }
+
+    pub fn role_binding(&self) -> RoleBinding {
+        let account = Subject {
+            kind: "ServiceAccount".to_owned(),
+            name: self.name(),
+            namespace: Some(self.namespace.to_owned()),
+            api_group: None,
+        };
+        RoleBinding {
+            metadata: self.metadata(),
+            role_ref: RoleRef {
+                api_group: "rbac.authorization.k8s.io".to_owned(),
+                kind: "Role".to_owned(),
+                name: self.name(),
+            },
+            subjects: Some(vec![account]),
+        }
+    }
+
+    /// The operator makes the Leases, because the right to create cannot be limited by name.
+    pub fn lease(&self, replica: &str) -> Lease {
+        Lease { metadata: ObjectMeta { name: Some(replica.to_owned()), ..self.metadata() }, spec: None }
+    }
+
+    pub fn disruption_budget(&self) -> PodDisruptionBudget {
+        let spec = PodDisruptionBudgetSpec {
+            selector: Some(self.selector()),
+            max_unavailable: Some(IntOrString::Int(1)),
+            unhealthy_pod_eviction_policy: Some("AlwaysAllow".to_owned()),
+            min_available: None,
+        };
+        PodDisruptionBudget { metadata: self.metadata(), spec: Some(spec), status: None }
+    }
+
+    /// The pods depend on neither the hosts nor the number of replicas, so a change in those restarts none.
+    pub fn stateful_set(&self, template: &ProxyTemplate, login_server: &str, ca: Option<&str>) -> StatefulSet {
+        let spread = TopologySpreadConstraint {
+            topology_key: "kubernetes.io/hostname".to_owned(),
+            max_skew: 1,
+            when_unsatisfiable: "ScheduleAnyway".to_owned(),
+            label_selector: Some(self.selector()),
+            ..TopologySpreadConstraint::default()
+        };
+        let pod = PodSpec {
+            service_account_name: Some(self.name()),
+            containers: vec![self.container(template, login_server, ca)],
+            image_pull_secrets: Some(template.image_pull_secrets.clone()).filter(|secrets| !secrets.is_empty()),
+            enable_service_links: Some(false),
+            termination_grace_period_seconds: Some(i64::from(self.group.spec.drain_seconds) + SHUTDOWN_SECONDS),
+            topology_spread_constraints: Some(vec![spread]),
+            security_context: Some(PodSecurityContext {
+                run_as_non_root: Some(true),
+                seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
+                ..PodSecurityContext::default()
+            }),
+            volumes: Some(vec![Volume {
+                name: "tmp".to_owned(),
+                empty_dir: Some(EmptyDirVolumeSource::default()),
+                ..Volume::default()
+            }]),
+            ..PodSpec::default()
+        };
+        let spec = StatefulSetSpec {
+            replicas: Some(self.group.spec.replicas),
+            selector: self.selector(),
+            service_name: Some(self.name()),
+            pod_management_policy: Some("Parallel".to_owned()),
+            template: PodTemplateSpec {
+                metadata: Some(ObjectMeta { labels: Some(self.labels()), ..ObjectMeta::default() }),
+                spec: Some(pod),
+            },
+            ..StatefulSetSpec::default()
+        };
+        StatefulSet { metadata: self.metadata(), spec: Some(spec), status: None }
+    }
+
+    fn container(&self, template: &ProxyTemplate, login_server: &str, ca: Option<&str>) -> Container {
+        let settings = [
+            ("TAILPORT_GROUP", self.group.name_any()),
+            ("TAILPORT_DRAIN", format!("{}s", self.group.spec.drain_seconds)),
+            ("TAILPORT_LOGIN_SERVER", login_server.to_owned()),
+            (CA_VARIABLE, ca.unwrap_or_default().to_owned()),
+        ];
+        // Kubernetes would expand $(NAME) in a value.
+        let settings = settings.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| EnvVar {
+            name: name.to_owned(),
+            value: Some(value.replace("$(", "$$(")),
+            value_from: None,
+        });
+        let own = [
+            ("POD_NAMESPACE", "metadata.namespace"),
+            ("POD_NAME", "metadata.name"),
+            ("POD_UID", "metadata.uid"),
+            ("POD_IP", "status.podIP"),
+        ];
+        let own = own.map(|(name, path)| {
+            let field_ref = Some(ObjectFieldSelector { field_path: path.to_owned(), api_version: None });
+            EnvVar {
+                name: name.to_owned(),
+                value: None,
+                value_from: Some(EnvVarSource { field_ref, ..EnvVarSource::default() }),
+            }
+        });
+        let probe = |path: &str, period, failures| Probe {
+            http_get: Some(HTTPGetAction {
+                path: Some(path.to_owned()),
+                port: IntOrString::Int(HTTP_PORT),
+                ..HTTPGetAction::default()
+            }),
+            period_seconds: Some(period),
+            timeout_seconds: Some(3),
+            failure_threshold: Some(failures),
+            ..Probe::default()
+        };
+        Container {
+            name: "proxy".to_owned(),
+            image: Some(template.image.clone()),
+            image_pull_policy: template.image_pull_policy.clone(),
+            args: Some(vec!["proxy".to_owned()]),
+            env: Some(own.into_iter().chain(settings).chain(template.env.iter().cloned()).collect()),
+            ports: Some(vec![ContainerPort {
+                name: Some("http".to_owned()),
+                container_port: HTTP_PORT,
+                ..ContainerPort::default()
+            }]),
+            readiness_probe: Some(probe("/readyz", 2, 2)),
+            liveness_probe: Some(probe("/healthz", 10, 6)),
+            resources: template.resources.clone(),
+            volume_mounts: Some(vec![VolumeMount {
+                name: "tmp".to_owned(),
+                mount_path: "/tmp".to_owned(),
+                ..VolumeMount::default()
+            }]),
+            security_context: Some(SecurityContext {
+                allow_privilege_escalation: Some(false),
+                read_only_root_filesystem: Some(true),
+                capabilities: Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None }),
+                ..SecurityContext::default()
+            }),
+            ..Container::default()
+        }
+    }
+}

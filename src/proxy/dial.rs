@@ -1,0 +1,148 @@
+//! Reaching a route's backend.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use tokio::net::{TcpStream, UdpSocket, lookup_host};
+use tokio::time::timeout;
+
+use crate::crd::Route;
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// For one address, while there are others to try.
+const ATTEMPT_DEADLINE: Duration = Duration::from_secs(2);
+/// On IPv6, the one metadata service that is not link-local.
+const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+
+pub struct Backend {
+    addresses: Vec<SocketAddr>,
+    external_name: Option<String>,
+    turn: AtomicUsize,
+}
+
+impl Backend {
+    pub fn of(route: &Route) -> Self {
+        let addresses = route.addresses.iter().filter_map(|address| address.parse().ok()).collect();
+        Self {
+            addresses,
+            external_name: route.external_name.clone(),
+            turn: AtomicUsize::new(fastrand::usize(..1 << 16)),
+        }
+    }
+
+    /// Whether `peer`, which came from `earlier`, is still a place to send to.
+    pub fn still_has(&self, peer: SocketAddr, earlier: &Self) -> bool {
+        self.addresses.contains(&peer) || self.external_name.is_some() && self.external_name == earlier.external_name
+    }
+
+    pub async fn connect_tcp(&self) -> io::Result<TcpStream> {
+        self.connect(TcpStream::connect).await
+    }
+
+    pub async fn connect_udp(&self) -> io::Result<UdpSocket> {
+        self.connect(connected_udp).await
+    }
+
+    /// Tries the addresses one after another, starting each time with the next.
+    async fn connect<S, F: Future<Output = io::Result<S>>>(&self, open: impl Fn(SocketAddr) -> F) -> io::Result<S> {
+        let attempts = async {
+            let mut addresses = match &self.external_name {
+                Some(name) => resolve(name).await?,
+                None => self.addresses.clone(),
+            };
+            let first = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
+            addresses.rotate_left(first);
+            let mut failure = io::Error::other("the route has no backend");
+            for (index, address) in addresses.iter().enumerate() {
+                let patience = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
+                match timeout(patience, open(*address)).await.map_err(io::Error::from).flatten() {
+                    Ok(socket) => return Ok(socket),
+                    Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
+                }
+            }
+            Err(failure)
+        };
+        timeout(DEADLINE, attempts)
+            .await
+            .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
+    }
+}
+
+/// Sends nothing.
+async fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(address).await?;
+    Ok(socket)
+}
+
+/// Resolves `name:port` anew for each connection, and dials only what was checked, so a name cannot change in between.
+async fn resolve(target: &str) -> io::Result<Vec<SocketAddr>> {
+    let (name, port) = target.rsplit_once(':').unwrap_or((target, ""));
+    // The dot keeps the pod's search path out of it, as a CNAME would.
+    let absolute = if name.parse::<IpAddr>().is_ok() {
+        target.to_owned()
+    } else {
+        format!("{}.:{port}", name.trim_end_matches('.'))
+    };
+    let found = lookup_host(absolute)
+        .await
+        .map_err(|error| io::Error::new(error.kind(), format!("resolving {name}: {error}")))?;
+    let mut usable = Vec::new();
+    for address in found.filter(|address| !is_forbidden(address.ip())) {
+        // The kernel sends from the very address that is dialled only if it is the pod's own.
+        let source = connected_udp(address).await.and_then(|socket| socket.local_addr());
+        if source.is_ok_and(|source| source.ip().to_canonical() != address.ip().to_canonical()) {
+            usable.push(address);
+        }
+    }
+    if usable.is_empty() {
+        return Err(io::Error::other(format!(
+            "{name} leads only to addresses that are loopback, link-local, the proxy's own or unreachable"
+        )));
+    }
+    Ok(usable)
+}
+
+fn is_forbidden(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(v4) => {
+            v4.is_loopback() || v4.is_link_local() || v4.is_multicast() || v4.is_broadcast() || v4.octets()[0] == 0
+        }
+        IpAddr::V6(v6) => {
+            v6.is_loopback()
+                || v6.is_unicast_link_local()
+                || v6.is_multicast()
+                || v6.is_unspecified()
+                || v6 == EC2_METADATA
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_external_name_may_not_lead_to_the_pod_or_its_link() {
+        let forbidden = [
+            "127.0.0.1",
+            "127.9.9.9",
+            "0.0.0.0",
+            "169.254.1.1",
+            "::1",
+            "::",
+            "fe80::1",
+            "::ffff:127.0.0.1",
+            "fd00:ec2::254",
+        ];
+        for address in forbidden {
+            assert!(is_forbidden(address.parse().unwrap()), "{address}");
+        }
+        for address in ["10.0.0.1", "192.0.2.1", "fd00::1", "2001:db8::1"] {
+            assert!(!is_forbidden(address.parse().unwrap()), "{address}");
+        }
+    }
+}

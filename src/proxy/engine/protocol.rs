@@ -1,0 +1,78 @@
+//! JSON lines to and from the engine. `engine/protocol.go` is the other end.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::crd::{EngineState, Login};
+use crate::model::Protocol;
+
+/// Names one run of a device.
+pub type DeviceId = u64;
+
+/// It has no `Debug`, since it holds keys.
+#[derive(Serialize)]
+#[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Command {
+    Start {
+        device: DeviceId,
+        hostname: String,
+        control_url: String,
+        auth_key: Option<String>,
+        state: EngineState,
+    },
+    Listen {
+        device: DeviceId,
+        tcp: Vec<u16>,
+        udp: Vec<u16>,
+    },
+    Logout {
+        device: DeviceId,
+    },
+    Stop {
+        device: DeviceId,
+    },
+    /// The engine exits unless another comes in time.
+    Heartbeat {
+        valid_millis: u64,
+    },
+}
+
+#[derive(Deserialize)]
+pub struct Addressed {
+    pub device: DeviceId,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "camelCase")]
+pub enum Event {
+    State {
+        #[serde(default)]
+        state: EngineState,
+    },
+    Status {
+        status: Status,
+    },
+    Stopped,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    pub phase: Login,
+    pub message: Option<String>,
+    pub id: Option<String>,
+    pub dns_name: Option<String>,
+    pub addresses: Vec<String>,
+}
+
+/// The first frame of each connection from the engine.
+#[derive(Deserialize)]
+pub struct Greeting {
+    pub device: DeviceId,
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub dialed: SocketAddr,
+}

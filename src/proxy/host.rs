@@ -1,0 +1,212 @@
+//! One host, from when this replica takes it until it lets it go.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::Replica;
+use super::engine::{Device, Event, Status};
+use super::identity::IdentityStore;
+use super::report::Reporter;
+use super::traffic::HostTraffic;
+use crate::crd::{EngineState, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
+use crate::model::{Protocol, shorten};
+
+/// For the last writes, which must not hold up a handover for long.
+const PARTING_DEADLINE: Duration = Duration::from_secs(3);
+const RETAKE_PAUSE: Duration = Duration::from_millis(100);
+const FAILED_PAUSE: Duration = Duration::from_secs(30);
+
+pub struct Host {
+    pub replica: Arc<Replica>,
+    pub object: watch::Receiver<Arc<TailnetHost>>,
+    pub traffic: Arc<HostTraffic>,
+    pub stop: CancellationToken,
+}
+
+/// The life of one key generation.
+struct Session<'a> {
+    generation: Option<u32>,
+    report: &'a watch::Sender<ProxyReport>,
+    /// The newest state, which a restarted device starts from even if it could not be saved yet.
+    identity: watch::Sender<Identity>,
+    registered: watch::Receiver<bool>,
+}
+
+impl Host {
+    pub async fn hold(self, holder: Holder) {
+        let host = self.current();
+        let span = tracing::info_span!("host", name = host.name_any());
+        let held = async {
+            let Ok((mut reporter, report)) = Reporter::take(&self.replica.hosts, &host, holder).await else {
+                return sleep(RETAKE_PAUSE).await;
+            };
+            tracing::info!("taken");
+            let report = watch::Sender::new(report);
+            let mut running = pin!(self.run(&report));
+            tokio::select! {
+                () = &mut running => {}
+                () = reporter.follow(self.object.clone(), report.subscribe()) => {
+                    self.stop.cancel();
+                    running.await;
+                }
+            }
+            let last = report.borrow().clone();
+            let released = matches!(timeout(PARTING_DEADLINE, reporter.release(&last)).await, Ok(Ok(())));
+            tracing::info!(released, "let go");
+        };
+        Box::pin(held).instrument(span).await;
+    }
+
+    fn current(&self) -> Arc<TailnetHost> {
+        Arc::clone(&self.object.borrow())
+    }
+
+    async fn run(&self, report: &watch::Sender<ProxyReport>) {
+        while !self.stop.is_cancelled() {
+            let host = self.current();
+            let generation = host.spec.key.as_ref().map(|key| key.generation);
+            let login = if generation.is_some() { Login::Starting } else { Login::NeedsKey };
+            report.send_modify(|report| {
+                (report.login, report.key_generation, report.message) = (login, generation, None);
+            });
+            match &host.spec.key {
+                Some(key) => self.use_key(&host.name_any(), key, report).await,
+                None => self.superseded(None).await,
+            }
+        }
+    }
+
+    /// Resolves when the host is to stop, or has a key of another generation.
+    async fn superseded(&self, generation: Option<u32>) {
+        let mut object = self.object.clone();
+        let rekeyed = object.wait_for(|host| host.spec.key.as_ref().map(|key| key.generation) != generation);
+        self.stop.run_until_cancelled(rekeyed).await;
+    }
+
+    async fn use_key(&self, name: &str, key: &KeyRecord, report: &watch::Sender<ProxyReport>) {
+        let generation = Some(key.generation);
+        let store = IdentityStore { api: &self.replica.secrets, host: name, machine_key: &key.machine_key };
+        let identity = tokio::select! {
+            identity = store.load() => identity,
+            () = self.superseded(generation) => return,
+        };
+        let registered = watch::Sender::new(identity.is_registered());
+        let mut session =
+            Session { generation, report, identity: watch::Sender::new(identity), registered: registered.subscribe() };
+        let mut saving = pin!(store.keep(session.identity.subscribe(), &registered));
+        tokio::select! {
+            () = async { while self.run_device(&mut session).await {} } => {}
+            () = &mut saving => return,
+        }
+        drop(session);
+        let _ = timeout(PARTING_DEADLINE, saving).await;
+    }
+
+    /// Runs the device once, and tells whether to run it again.
+    async fn run_device(&self, session: &mut Session<'_>) -> bool {
+        let Replica { engine, membership, traffic, settings, .. } = &*self.replica;
+        let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
+        let start = async {
+            membership.may_serve().await;
+            engine.start(&host.spec.hostname, &settings.login_server, &identity).await
+        };
+        let mut device = tokio::select! {
+            biased;
+            () = self.superseded(generation) => return false,
+            device = start => device,
+        };
+        let attachment = traffic.attach(device.id, Arc::clone(&self.traffic));
+        let again = tokio::select! {
+            () = self.superseded(generation) => false,
+            () = membership.must_stop() => true,
+            () = self.serve(&mut device, session) => true,
+        };
+        device
+            .stop(|event| {
+                if let Event::State { state } = event {
+                    session.remember(state);
+                }
+            })
+            .await;
+        drop(attachment);
+        if again {
+            session.report.send_modify(|report| report.login = Login::Starting);
+        }
+        again
+    }
+
+    /// Passes routes to the device and its news to the report, until it dies or has failed for a while.
+    async fn serve(&self, device: &mut Device<'_>, session: &mut Session<'_>) {
+        let mut object = self.object.clone();
+        let mut status = Status::default();
+        let mut applied = None;
+        loop {
+            let host = Arc::clone(&object.borrow_and_update());
+            if applied != host.metadata.generation {
+                applied = host.metadata.generation;
+                self.traffic.set_routes(&host.spec.routes);
+                let open = |protocol| {
+                    host.spec
+                        .routes
+                        .iter()
+                        .filter(move |route| route.protocol == protocol && route.is_open())
+                        .map(|route| route.port)
+                };
+                device.listen(open(Protocol::Tcp).collect(), open(Protocol::Udp).collect());
+                if host.spec.log_out {
+                    device.log_out();
+                }
+            }
+            session.publish(&status, applied);
+            // A device that has logged out cannot come back, but its host can be claimed again.
+            if status.phase == Login::LoggedOut && !host.spec.log_out {
+                return;
+            }
+            tokio::select! {
+                event = device.events.recv() => match event {
+                    Some(Event::State { state }) => session.remember(state),
+                    Some(Event::Status { status: news }) => status = news,
+                    Some(Event::Stopped) | None => return,
+                },
+                Ok(()) = object.changed() => {}
+                Ok(()) = session.registered.changed() => {}
+                () = sleep(FAILED_PAUSE), if status.phase == Login::Failed => return,
+            }
+        }
+    }
+}
+
+impl Session<'_> {
+    /// Tailscale writes a profile in several steps. Half of one is worse than none, so only a whole one is kept.
+    fn remember(&self, state: EngineState) {
+        let identity = Identity { owner: None, auth_key: None, state };
+        if identity.is_registered() {
+            self.identity.send_replace(identity);
+        }
+    }
+
+    fn publish(&self, status: &Status, observed_generation: Option<i64>) {
+        // A device whose identity is not saved would not survive its pod, so it does not count as running yet.
+        let login =
+            if status.phase == Login::Running && !*self.registered.borrow() { Login::Starting } else { status.phase };
+        self.report.send_if_modified(|report| {
+            let message = status.message.as_deref().map(|message| shorten(message, 500));
+            let mut next = ProxyReport { login, message, observed_generation, ..report.clone() };
+            if status.id.is_some() {
+                (next.device_id, next.dns_name, next.addresses) =
+                    (status.id.clone(), status.dns_name.clone(), status.addresses.clone());
+            }
+            if next.login != report.login {
+                tracing::info!(login = ?next.login, detail = next.message, dns_name = next.dns_name, "device");
+            }
+            std::mem::replace(report, next) != *report
+        });
+    }
+}

@@ -1,0 +1,90 @@
+//! A holder's writes to a TailnetHost's status.
+
+use std::sync::Arc;
+
+use kube::api::PostParams;
+use kube::{Api, ResourceExt};
+use tokio::sync::watch;
+
+use crate::cluster::{self, Error};
+use crate::crd::{Holder, Login, ProxyReport, TailnetHost};
+use crate::runtime::Backoff;
+
+pub struct Reporter<'a> {
+    api: &'a Api<TailnetHost>,
+    holder: Holder,
+    /// The newest version that is known.
+    host: TailnetHost,
+}
+
+impl<'a> Reporter<'a> {
+    /// Takes a host by a compare-and-swap on the very version that was found free.
+    pub async fn take(
+        api: &'a Api<TailnetHost>,
+        host: &TailnetHost,
+        holder: Holder,
+    ) -> Result<(Self, ProxyReport), Error> {
+        let report = ProxyReport { holder: Some(holder.clone()), ..vacated(host.report(), Login::Starting) };
+        let mut host = host.clone();
+        host.status.get_or_insert_default().proxy = Some(report.clone());
+        let host = cluster::call(api.replace_status(&host.name_any(), &PostParams::default(), &host)).await?;
+        Ok((Self { api, holder, host }, report))
+    }
+
+    /// Keeps the status equal to `reports`. Returns if the host turns out to be another's.
+    pub async fn follow(
+        &mut self,
+        mut objects: watch::Receiver<Arc<TailnetHost>>,
+        mut reports: watch::Receiver<ProxyReport>,
+    ) {
+        let mut backoff = Backoff::quick();
+        loop {
+            let cached = Arc::clone(&objects.borrow_and_update());
+            if version(&cached) > version(&self.host) {
+                self.host = Arc::unwrap_or_clone(cached);
+            }
+            let report = reports.borrow_and_update().clone();
+            match self.write(&report).await {
+                Ok(()) if self.host.holder() != Some(&self.holder) => return,
+                Ok(()) => backoff.reset(),
+                Err(error) => {
+                    tracing::debug!(%error, "reporting");
+                    backoff.wait().await;
+                    continue;
+                }
+            }
+            tokio::select! {
+                Ok(()) = objects.changed() => {}
+                Ok(()) = reports.changed() => {}
+                else => return,
+            }
+        }
+    }
+
+    /// The device must have stopped. `last` is its last report.
+    pub async fn release(&mut self, last: &ProxyReport) -> Result<(), Error> {
+        let login = if last.login == Login::LoggedOut { Login::LoggedOut } else { Login::Stopped };
+        self.write(&ProxyReport { key_generation: last.key_generation, ..vacated(Some(last), login) }).await
+    }
+
+    async fn write(&mut self, report: &ProxyReport) -> Result<(), Error> {
+        let change = |host: &mut TailnetHost| {
+            if host.holder() == Some(&self.holder) {
+                host.status.get_or_insert_default().proxy = Some(report.clone());
+            }
+        };
+        self.host = cluster::update_status(self.api, &self.host, change).await?;
+        Ok(())
+    }
+}
+
+/// What stays true of a device that is not running.
+fn vacated(last: Option<&ProxyReport>, login: Login) -> ProxyReport {
+    let ProxyReport { device_id, dns_name, addresses, .. } = last.cloned().unwrap_or_default();
+    ProxyReport { login, device_id, dns_name, addresses, ..ProxyReport::default() }
+}
+
+/// Versions of one object are ordered as numbers. Were they not, a stale one would only cost a conflict.
+fn version(host: &TailnetHost) -> Option<u128> {
+    host.metadata.resource_version.as_ref()?.parse().ok()
+}

@@ -1,0 +1,108 @@
+//! One TCP connection. A FIN passes as a FIN and a reset as a reset, in both directions.
+
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpStream, UnixStream, tcp, unix};
+
+use super::engine::Greeting;
+use super::frame::{self, Outgoing};
+use super::header;
+use super::traffic::RouteWatch;
+
+const BUFFER: usize = 32 << 10;
+/// So many go unanswered, over one more keepalive period, before a backend counts as dead.
+const KEEPALIVE_PROBES: u32 = 4;
+
+pub async fn forward(
+    mut client: UnixStream,
+    greeting: &Greeting,
+    route: RouteWatch,
+    keepalive: Duration,
+) -> io::Result<()> {
+    let route = Arc::clone(&route.borrow());
+    let mut backend = route.backend.connect_tcp().await?;
+    backend.set_nodelay(true)?;
+    let interval = (keepalive / KEEPALIVE_PROBES).max(Duration::from_secs(1));
+    let socket = SockRef::from(&backend);
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(keepalive).with_interval(interval).with_retries(KEEPALIVE_PROBES),
+    )?;
+    // Every end but a clean one is a reset, also this process's death.
+    socket.set_linger(Some(Duration::ZERO))?;
+    if let Some(version) = route.proxy_protocol() {
+        backend.write_all(&header::encode(version, greeting.client, greeting.dialed)).await?;
+    }
+    if join(&mut client, &mut backend).await.is_ok() {
+        let _ = SockRef::from(&backend).set_linger(None);
+    }
+    Ok(())
+}
+
+enum Upstream {
+    Finished,
+    /// The backend takes no more, but what it has already sent is still wanted.
+    BackendClosed(io::Error),
+}
+
+async fn join(client: &mut UnixStream, backend: &mut TcpStream) -> io::Result<()> {
+    let ((from_client, to_client), (from_backend, to_backend)) = (client.split(), backend.split());
+    let mut from_client = BufReader::with_capacity(BUFFER, from_client);
+    let mut down = pin!(downstream(from_backend, to_client));
+    let ended = {
+        let mut up = pin!(upstream(&mut from_client, to_backend));
+        tokio::select! {
+            ended = &mut up => ended?,
+            finished = &mut down => {
+                finished?;
+                return if let Upstream::BackendClosed(error) = up.await? { Err(error) } else { Ok(()) };
+            }
+        }
+    };
+    match ended {
+        Upstream::BackendClosed(error) => down.await.and(Err(error)),
+        // After its FIN the client sends nothing, so a read ends only if it is lost.
+        Upstream::Finished => tokio::select! {
+            biased;
+            finished = down => finished,
+            _ = from_client.fill_buf() => Err(io::ErrorKind::ConnectionReset.into()),
+        },
+    }
+}
+
+async fn upstream(from: &mut BufReader<unix::ReadHalf<'_>>, mut to: tcp::WriteHalf<'_>) -> io::Result<Upstream> {
+    loop {
+        let mut left = frame::read_length(from).await?;
+        if left == 0 {
+            return Ok(to.shutdown().await.map_or_else(Upstream::BackendClosed, |()| Upstream::Finished));
+        }
+        while left > 0 {
+            let buffered = from.fill_buf().await?;
+            let chunk = buffered.get(..left).unwrap_or(buffered);
+            let length = chunk.len();
+            if length == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            if let Err(error) = to.write_all(chunk).await {
+                return Ok(Upstream::BackendClosed(error));
+            }
+            from.consume(length);
+            left -= length;
+        }
+    }
+}
+
+async fn downstream(mut from: tcp::ReadHalf<'_>, mut to: unix::WriteHalf<'_>) -> io::Result<()> {
+    let mut frame = Outgoing::with_capacity(BUFFER - frame::HEADER);
+    loop {
+        let length = from.read_buf(frame.begin()).await?;
+        frame.send(&mut to).await?;
+        if length == 0 {
+            return Ok(());
+        }
+    }
+}

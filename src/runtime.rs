@@ -1,0 +1,33 @@
+//! What every long-running part needs: loops, back-off, health and shutdown.
+
+mod backoff;
+mod health;
+mod reconcile;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+pub use backoff::Backoff;
+pub use health::{Health, serve};
+pub use reconcile::{Changes, Wake, reconcile};
+
+/// A token that SIGTERM or SIGINT cancels.
+pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let shutdown = CancellationToken::new();
+    let trigger = shutdown.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("shutting down");
+        trigger.cancel();
+    });
+    Ok(shutdown)
+}
+
+/// Tells one start of a process from another.
+pub fn nonce() -> String {
+    format!("{:016x}", getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)))
+}

@@ -1,0 +1,71 @@
+//! The pod's HTTP port: `/healthz`, `/readyz`, and what the caller adds.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+
+/// Liveness, by the pulse of the loop that renews the process's Lease. That loop beats whether or not it succeeds.
+#[derive(Clone)]
+pub struct Health {
+    last_beat: Arc<Mutex<Instant>>,
+    patience: Duration,
+}
+
+impl Health {
+    pub fn new(patience: Duration) -> Self {
+        Self { last_beat: Arc::new(Mutex::new(Instant::now())), patience }
+    }
+
+    pub fn beat(&self) {
+        *self.last_beat.lock() = Instant::now();
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        if self.last_beat.lock().elapsed() < self.patience { Ok(()) } else { Err("the Lease loop has stalled") }
+    }
+}
+
+/// Starts serving in the background. `readiness` names what the process is waiting for.
+pub async fn serve(
+    address: SocketAddr,
+    health: Health,
+    readiness: impl Fn() -> Result<(), &'static str> + Clone + Send + Sync + 'static,
+    routes: Router,
+) -> io::Result<()> {
+    let answer = |check: Result<(), &'static str>| {
+        check.map_or_else(|why| (StatusCode::SERVICE_UNAVAILABLE, why), |()| (StatusCode::OK, "ok"))
+    };
+    let routes = routes
+        .route("/healthz", get(async move || answer(health.check())))
+        .route("/readyz", get(async move || answer(readiness())));
+    let listener = match TcpListener::bind(address).await {
+        // The kernel may have no IPv6.
+        Err(_) if address.ip().is_unspecified() => TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await,
+        bound => bound,
+    };
+    let listener =
+        listener.map_err(|error| io::Error::new(error.kind(), format!("listening on {address}: {error}")))?;
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn liveness_fails_without_a_pulse() {
+        let health = Health::new(Duration::from_secs(30));
+        *health.last_beat.lock() -= Duration::from_secs(31);
+        assert!(health.check().is_err());
+        health.beat();
+        assert!(health.check().is_ok());
+    }
+}

@@ -1,0 +1,76 @@
+//! The shape of every loop: a pass over the whole state, after each burst of changes and on a period.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::{BoxStream, SelectAll};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::wrappers::WatchStream;
+
+use super::Backoff;
+
+/// A burst is over after this much quiet.
+const QUIET: Duration = Duration::from_millis(25);
+const LONGEST_BURST: Duration = Duration::from_secs(1);
+
+/// Something that a loop can be woken by.
+pub trait Changes {
+    fn changes(&self) -> BoxStream<'static, ()>;
+}
+
+impl<T: Clone + Send + Sync + 'static> Changes for watch::Sender<T> {
+    fn changes(&self) -> BoxStream<'static, ()> {
+        WatchStream::from_changes(self.subscribe()).map(drop).boxed()
+    }
+}
+
+pub struct Wake(SelectAll<BoxStream<'static, ()>>);
+
+impl Wake {
+    pub fn on(sources: &[&dyn Changes]) -> Self {
+        Self(sources.iter().map(|source| source.changes()).chain([futures::stream::pending().boxed()]).collect())
+    }
+
+    pub async fn change(&mut self) {
+        self.0.next().await;
+    }
+
+    async fn burst(&mut self) {
+        self.change().await;
+        let end = Instant::now() + LONGEST_BURST;
+        while Instant::now() + QUIET < end && timeout(QUIET, self.change()).await.is_ok() {}
+    }
+}
+
+/// Runs `pass` for ever. It may name the time after which it wants to run again.
+pub async fn reconcile<E: Display>(
+    name: &str,
+    mut wake: Wake,
+    period: Duration,
+    mut pass: impl AsyncFnMut() -> Result<Option<Duration>, E>,
+) {
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+    let mut failing = false;
+    loop {
+        let pause = match pass().await {
+            Ok(again) => {
+                backoff.reset();
+                failing = false;
+                again.unwrap_or(period)
+            }
+            Err(error) => {
+                // A single failure is mostly a write that lost to another, and routine.
+                if std::mem::replace(&mut failing, true) {
+                    tracing::warn!(%error, "the {name} loop will try again");
+                }
+                backoff.delay()
+            }
+        };
+        tokio::select! {
+            () = wake.burst() => {}
+            () = sleep(pause.min(period)) => {}
+        }
+    }
+}

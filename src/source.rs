@@ -1,0 +1,48 @@
+//! Reads ConfigMaps and Services into claims and problems. It is pure, and judges each object alone.
+
+mod annotations;
+mod config_map;
+pub mod mirrored;
+mod service;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use kube::api::ObjectMeta;
+
+pub use config_map::Rank;
+pub use service::{is_our_load_balancer, is_read, port_annotation};
+
+use crate::model::{Claim, Fault, Hostname, Problem, Source, SourceKind};
+
+/// Gathers what the objects that it is shown ask for.
+pub struct Reader<'a> {
+    shared_host: &'a Hostname,
+    /// Whether tunack's annotation prefix counts as ours.
+    tunack: bool,
+    pub claims: Vec<Claim>,
+    pub problems: Vec<Problem>,
+    /// Problems that hide which host a source means, so that it keeps the routes that it has.
+    pub unreadable: Vec<Problem>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(shared_host: &'a Hostname, tunack: bool) -> Self {
+        Self { shared_host, tunack, claims: Vec::new(), problems: Vec::new(), unreadable: Vec::new() }
+    }
+
+    fn report(&mut self, source: &Arc<Source>, key: &str, fault: Fault) {
+        self.problems.push(Problem { source: Arc::clone(source), key: key.to_owned(), fault });
+    }
+}
+
+fn source_of(kind: SourceKind, metadata: &ObjectMeta, main: bool) -> Arc<Source> {
+    Arc::new(Source {
+        created: metadata.creation_timestamp.as_ref().map_or(SystemTime::UNIX_EPOCH, |time| time.0.into()),
+        kind,
+        namespace: metadata.namespace.clone().unwrap_or_default(),
+        name: metadata.name.clone().unwrap_or_default(),
+        uid: metadata.uid.clone().unwrap_or_default(),
+        main,
+    })
+}

@@ -1,0 +1,35 @@
+//! The annotations that ConfigMaps and Services share.
+
+use std::collections::BTreeMap;
+
+use crate::crd::names;
+use crate::model::{Fault, Tags, parse_label};
+
+pub type Annotations = BTreeMap<String, String>;
+
+/// Parses an annotation. A blank one counts as absent.
+pub fn read<T>(
+    annotations: &Annotations,
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Fault> {
+    let value = annotations.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
+    value.map(parse).transpose().map_err(|cause| Fault::new("InvalidAnnotation", format!("annotation {key}: {cause}")))
+}
+
+pub fn group(annotations: &Annotations, key: &str) -> Result<Option<String>, Fault> {
+    read(annotations, key, |name| parse_label("group name", name))
+}
+
+pub fn tags(annotations: &Annotations, key: &str) -> Result<Option<Tags>, Fault> {
+    read(annotations, key, str::parse)
+}
+
+/// The complaint about a key that has our prefix and is none of `known`.
+pub fn unknown(key: &str, known: &[&str]) -> Option<Fault> {
+    if !key.starts_with(names::PREFIX) || known.contains(&key) {
+        return None;
+    }
+    let nearest = known.iter().min_by_key(|name| strsim::damerau_levenshtein(&key.to_ascii_lowercase(), name))?;
+    Some(Fault::new("UnknownAnnotation", format!("there is no such annotation here; did you mean {nearest}?")))
+}

@@ -1,0 +1,138 @@
+//! `<host>.<port>: <namespace>/<service>:<port>`.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+
+use super::annotations::{self, Annotations};
+use super::{Reader, mirrored, source_of};
+use crate::crd::names;
+use crate::model::{
+    Claim, Fault, Hostname, Protocol, ProxyProtocol, Source, SourceKind, Target, Wish, parse_port, quote,
+};
+
+#[derive(Clone, Copy)]
+pub enum Rank {
+    Main(Protocol),
+    /// Its label gives the protocol.
+    Team,
+}
+
+impl Reader<'_> {
+    pub fn read_config_map(&mut self, config_map: &ConfigMap, rank: Rank) {
+        let source = source_of(SourceKind::ConfigMap, &config_map.metadata, matches!(rank, Rank::Main(_)));
+        let label = config_map.labels().get(names::SERVICES_LABEL).map_or("", String::as_str);
+        let protocol = match (rank, Protocol::from_name(label)) {
+            (Rank::Main(protocol), _) | (Rank::Team, Some(protocol)) => protocol,
+            (Rank::Team, None) => {
+                let fault = Fault::invalid(format!("the label is {}; set it to tcp or udp", quote(label)));
+                return self.report(&source, names::SERVICES_LABEL, fault);
+            }
+        };
+        let annotations =
+            config_map.annotations().iter().map(|(key, value)| (key.to_ascii_lowercase(), value.clone())).collect();
+        for key in config_map.annotations().keys().filter(|key| *key != names::MIRRORED) {
+            if let Some(fault) = annotations::unknown(&key.to_ascii_lowercase(), &[names::PROXY_GROUP, names::TAGS]) {
+                self.report(&source, key, fault);
+            }
+        }
+        for key in config_map.binary_data.iter().flat_map(|data| data.keys()) {
+            self.report(
+                &source,
+                key,
+                Fault::invalid("it is under binaryData; save it as UTF-8 text, under data".to_owned()),
+            );
+        }
+        // The Services behind mirrored lines make their own claims, at their own rank.
+        let mirrored = mirrored::ours(config_map);
+        for (key, value) in config_map.data.iter().flatten().filter(|(key, _)| !mirrored.contains_key(*key)) {
+            self.read_line(&source, &annotations, protocol, key, value);
+        }
+    }
+
+    fn read_line(
+        &mut self,
+        source: &Arc<Source>,
+        annotations: &Annotations,
+        protocol: Protocol,
+        key: &str,
+        value: &str,
+    ) {
+        let value = value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        if value.is_empty() {
+            return;
+        }
+        let (host, port) = match parse_key(key, self.shared_host) {
+            Ok(route) => route,
+            Err(cause) => return self.report(source, key, Fault::invalid(cause)),
+        };
+        let wish = parse_value(value, source, protocol).and_then(|value| {
+            if let Some(word) = value.ignored {
+                let advice =
+                    format!("{} is ignored; after a TCP port, ::PROXY or ::PROXYv2 sends a PROXY header", quote(word));
+                self.report(source, key, Fault::new("IgnoredOption", advice));
+            }
+            let for_host = |prefix: &str, general: &str| {
+                Some(format!("{prefix}{host}"))
+                    .filter(|key| annotations.contains_key(key))
+                    .unwrap_or(general.to_owned())
+            };
+            Ok(Wish {
+                target: value.target,
+                proxy_protocol: value.proxy_protocol,
+                allowed_clients: Vec::new(),
+                group: annotations::group(annotations, &for_host(names::HOST_PROXY_GROUP_PREFIX, names::PROXY_GROUP))?,
+                tags: annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
+            })
+        });
+        self.claims.push(Claim { source: Arc::clone(source), key: key.to_owned(), host, protocol, port, wish });
+    }
+}
+
+fn parse_key(key: &str, shared_host: &Hostname) -> Result<(Hostname, u16), String> {
+    let (host, port) = key.rsplit_once('.').map_or((None, key), |(host, port)| (Some(host), port));
+    if port.is_empty() || port.bytes().any(|byte| byte.is_ascii_alphabetic()) {
+        return Err("the key has no port; write <host>.<port>, as in db.5432".to_owned());
+    }
+    Ok((host.map_or_else(|| Ok(shared_host.clone()), str::parse)?, parse_port(port)?))
+}
+
+struct Value<'a> {
+    target: Target,
+    proxy_protocol: Option<ProxyProtocol>,
+    /// A word that ingress-nginx would pass over, so the route must work all the same.
+    ignored: Option<&'a str>,
+}
+
+/// Reads `<target>[:<header from clients>[:<header to the backend>]]`.
+fn parse_value<'a>(value: &'a str, source: &Source, protocol: Protocol) -> Result<Value<'a>, Fault> {
+    let (target, options) =
+        value.match_indices(':').nth(1).map_or((value, ""), |(at, _)| (&value[..at], &value[at + 1..]));
+    let target = Target::parse(target, &source.namespace).map_err(Fault::invalid)?;
+    if !source.main && target.namespace != source.namespace {
+        let (theirs, ours) = (&target.namespace, &source.namespace);
+        let advice = format!(
+            "it points at namespace {theirs}, but a team ConfigMap may point only at its own, {ours}; \
+             move the line to a ConfigMap in {theirs}, or to a main ConfigMap"
+        );
+        return Err(Fault::new("NotAllowed", advice));
+    }
+
+    let (accept, send) =
+        options.split_once(':').map_or((options.trim(), ""), |(accept, send)| (accept.trim(), send.trim()));
+    let header = |word: &str| match (protocol, word.to_ascii_lowercase().as_str()) {
+        (Protocol::Tcp, "proxy" | "proxyv1") => Some(ProxyProtocol::V1),
+        (Protocol::Tcp, "proxyv2") => Some(ProxyProtocol::V2),
+        _ => None,
+    };
+    if header(accept).is_some() {
+        return Err(Fault::invalid(
+            ":PROXY would accept a PROXY header from clients, who could forge their address with it; \
+             remove it, or write ::PROXY to send one to the backend"
+                .to_owned(),
+        ));
+    }
+    let ignored = [accept, send].into_iter().find(|word| !word.is_empty() && header(word).is_none());
+    Ok(Value { target, proxy_protocol: header(send), ignored })
+}

@@ -1,0 +1,177 @@
+//! Annotations on a Service, and the load balancer class.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::{Service, ServiceSpec};
+use kube::ResourceExt;
+
+use super::annotations::{self, Annotations};
+use super::{Reader, source_of};
+use crate::crd::names;
+use crate::model::{
+    Claim, Fault, Hostname, Problem, Protocol, ProxyProtocol, ServicePort, Source, SourceKind, Target, Wish,
+    parse_port, quote,
+};
+
+const KNOWN: [&str; 7] = [
+    names::EXPOSE,
+    names::HOSTNAME,
+    names::PROXY_GROUP,
+    names::TAGS,
+    names::PROXY_PROTOCOL,
+    "tailport.dev/tcp-service-<port>",
+    "tailport.dev/udp-service-<port>",
+];
+
+/// The older way to write `loadBalancerSourceRanges`, which Kubernetes still honours.
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+
+pub fn is_our_load_balancer(service: &Service) -> bool {
+    service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(names::LOAD_BALANCER_CLASS)
+}
+
+/// Whether an annotation on a Service can matter.
+pub fn is_read(key: &str) -> bool {
+    key.starts_with(names::PREFIX) || key.starts_with(names::TUNACK_PREFIX) || key == SOURCE_RANGES
+}
+
+/// Splits `<prefix>/tcp-service-<port>` into its protocol and port.
+pub fn port_annotation(key: &str, tunack: bool) -> Option<(Protocol, &str)> {
+    let name = key.strip_prefix(names::PREFIX).or(key.strip_prefix(names::TUNACK_PREFIX).filter(|_| tunack))?;
+    let (protocol, port) = name.split_once("-service-")?;
+    Some((Protocol::from_name(protocol)?, port))
+}
+
+/// One route that a Service asks for.
+struct Request {
+    key: String,
+    default_host: Hostname,
+    protocol: Protocol,
+    port: u16,
+    service_port: Result<ServicePort, Fault>,
+}
+
+impl Reader<'_> {
+    pub fn read_service(&mut self, service: &Service) {
+        let annotations = service.annotations();
+        let has_our_annotations = annotations.keys().any(|key| is_read(key));
+        let Some(spec) = service.spec.as_ref().filter(|_| has_our_annotations || is_our_load_balancer(service)) else {
+            return;
+        };
+        let source = source_of(SourceKind::Service, &service.metadata, false);
+        let mut requests = self.single_ports(&source, annotations);
+        match annotations::read(annotations, names::EXPOSE, parse_bool) {
+            _ if is_our_load_balancer(service) => {
+                self.warn_of_node_ports(&source, spec);
+                requests.extend(self.all_ports(&source, spec, None));
+            }
+            Ok(Some(true)) => requests.extend(self.all_ports(&source, spec, None)),
+            Ok(_) => {}
+            Err(fault) => requests.extend(self.all_ports(&source, spec, Some(&fault))),
+        }
+        let host = match annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>) {
+            Ok(host) => host,
+            Err(fault) => return self.unreadable.push(Problem { source, key: names::HOSTNAME.to_owned(), fault }),
+        };
+        for Request { key, default_host, protocol, port, service_port } in requests {
+            let wish = service_port.and_then(|port| {
+                let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
+                Ok(Wish {
+                    target: Target { namespace: source.namespace.clone(), service: source.name.clone(), port },
+                    proxy_protocol: proxy_protocol.filter(|_| protocol == Protocol::Tcp),
+                    allowed_clients: allowed_clients(service, spec)?,
+                    group: annotations::group(annotations, names::PROXY_GROUP)?,
+                    tags: annotations::tags(annotations, names::TAGS)?,
+                })
+            });
+            let host = host.clone().unwrap_or(default_host);
+            self.claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, wish });
+        }
+    }
+
+    fn single_ports(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<Request> {
+        let mut requests = Vec::new();
+        for (key, value) in annotations {
+            let invalid = |cause| Fault::new("InvalidAnnotation", cause);
+            match port_annotation(key, self.tunack).map(|(protocol, port)| (protocol, parse_port(port))) {
+                Some((protocol, Ok(port))) => {
+                    let (key, default_host) = (key.clone(), self.shared_host.clone());
+                    requests.push(Request {
+                        key,
+                        default_host,
+                        protocol,
+                        port,
+                        service_port: value.parse().map_err(invalid),
+                    });
+                }
+                Some((_, Err(cause))) => self.report(source, key, invalid(cause)),
+                None => annotations::unknown(key, &KNOWN).into_iter().for_each(|fault| self.report(source, key, fault)),
+            }
+        }
+        requests
+    }
+
+    /// With a `fault`, the requests only keep alive the routes that the Service already has.
+    fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec, fault: Option<&Fault>) -> Vec<Request> {
+        let ports = spec.ports.as_deref().unwrap_or_default();
+        if ports.is_empty() {
+            self.report(
+                source,
+                "spec.ports",
+                Fault::invalid("the Service has no ports; list those to expose".to_owned()),
+            );
+        }
+        let mut requests = Vec::new();
+        for entry in ports {
+            let protocol = entry.protocol.as_deref().unwrap_or("TCP");
+            let key = format!("port {}/{protocol}", entry.port);
+            if let (Some(protocol), Ok(port)) = (Protocol::from_name(protocol), u16::try_from(entry.port)) {
+                let default_host = Hostname::for_service(&source.namespace, &source.name);
+                let service_port = fault.cloned().map_or(Ok(ServicePort::Number(port)), Err);
+                requests.push(Request { key, default_host, protocol, port, service_port });
+            } else {
+                let advice = "only TCP and UDP can be forwarded, so this port is left out; move it to another Service";
+                self.report(source, &key, Fault::new("UnsupportedProtocol", advice));
+            }
+        }
+        requests
+    }
+
+    fn warn_of_node_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec) {
+        if spec.ports.iter().flatten().any(|port| port.node_port.is_some_and(|number| number != 0)) {
+            let advice = "the Service also has NodePorts, which bypass the tailnet's access rules; \
+                          set allocateLoadBalancerNodePorts: false and remove each nodePort";
+            self.report(source, "spec.ports", Fault::new("NodePortsOpen", advice));
+        }
+    }
+}
+
+fn parse_bool(word: &str) -> Result<bool, String> {
+    word.to_ascii_lowercase()
+        .parse()
+        .map_err(|_| format!("{} is neither true nor false; write one of them", quote(word)))
+}
+
+fn parse_proxy_protocol(word: &str) -> Result<ProxyProtocol, String> {
+    match word.to_ascii_lowercase().as_str() {
+        "v1" => Ok(ProxyProtocol::V1),
+        "v2" => Ok(ProxyProtocol::V2),
+        _ => Err(format!("{} is not a version of the PROXY protocol; write v1 or v2", quote(word))),
+    }
+}
+
+/// The ranges hold for every route of the Service. Those of another controller's load balancer are not about the tailnet.
+fn allowed_clients(service: &Service, spec: &ServiceSpec) -> Result<Vec<String>, Fault> {
+    if !is_our_load_balancer(service) {
+        return Ok(Vec::new());
+    }
+    let field =
+        spec.load_balancer_source_ranges.as_ref().filter(|ranges| !ranges.is_empty()).map(|ranges| ranges.join(","));
+    let ranges = field.or_else(|| service.annotations().get(SOURCE_RANGES).cloned()).unwrap_or_default();
+    let parse = |range: &str| {
+        let advice = || format!("source range {} is not in CIDR form; write it as 100.64.0.0/10", quote(range));
+        range.parse::<IpNet>().map(|range| range.to_string()).map_err(|_| Fault::invalid(advice()))
+    };
+    ranges.split(',').map(str::trim).filter(|range| !range.is_empty()).map(parse).collect()
+}

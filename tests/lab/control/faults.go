@@ -1,0 +1,177 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"regexp"
+	"slices"
+	"time"
+)
+
+// fault spoils the calls that it matches. PUT /lab/faults replaces the list, and the first match wins.
+type fault struct {
+	Match string // a regular expression on "METHOD /path?query"
+	After int    // lets so many matching calls pass first
+	Times int    // then spoils so many; 0 is all
+
+	DelayMillis int
+	Status      int // answer with this instead of acting
+	Message     string
+	RetryAfter  string
+	Expired     bool // answer a watch with 410 Gone, as the API server does
+	LoseReply   bool // act, then drop the connection
+	Cut         bool // drop the connection, also of calls that are under way
+	Hold        bool // keep the reply back until the fault is lifted, also of calls that are under way
+
+	pattern *regexp.Regexp
+	hits    int
+}
+
+// call is one line of GET /lab/journal. The status is 0 until there is one.
+type call struct {
+	Call    string    `json:"call"`
+	Status  int       `json:"status"`
+	Spoiled bool      `json:"spoiled"`
+	At      time.Time `json:"at"`
+}
+
+func (t *tailnet) setFaults(r *http.Request) bool {
+	var faults []*fault
+	if !readJSON(r, &faults) {
+		return false
+	}
+	for _, f := range faults {
+		var err error
+		if f.pattern, err = regexp.Compile(f.Match); err != nil {
+			return false
+		}
+	}
+	t.faults = faults
+	for e := range t.open {
+		if slices.ContainsFunc(faults, func(f *fault) bool { return f.Cut && f.After == 0 && f.pattern.MatchString(e.line) }) {
+			e.cut()
+		}
+	}
+	t.touch()
+	return true
+}
+
+// exchange is a call under way.
+type exchange struct {
+	http.ResponseWriter
+	tailnet *tailnet
+	line    string
+	entry   int
+	status  int
+	ctx     context.Context
+	cut     context.CancelFunc
+}
+
+func (t *tailnet) begin(w http.ResponseWriter, r *http.Request) (*exchange, fault) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := &exchange{ResponseWriter: w, tailnet: t, line: r.Method + " " + r.URL.RequestURI(), entry: len(t.journal)}
+	e.ctx, e.cut = context.WithCancel(r.Context())
+	t.open[e] = true
+	var chosen fault
+	for _, f := range t.faults {
+		if !f.pattern.MatchString(e.line) {
+			continue
+		}
+		if f.hits++; chosen.pattern == nil && f.hits > f.After && (f.Times == 0 || f.hits <= f.After+f.Times) {
+			chosen = *f
+		}
+	}
+	t.journal = append(t.journal, call{Call: e.line, Spoiled: chosen.pattern != nil, At: time.Now()})
+	return e, chosen
+}
+
+func (t *tailnet) end(e *exchange) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.journal[e.entry].Status = e.status
+	delete(t.open, e)
+	e.cut()
+}
+
+// heldUntil returns a channel to wait on if the reply must be kept back.
+func (e *exchange) heldUntil() <-chan struct{} {
+	t := e.tailnet
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if slices.ContainsFunc(t.faults, func(f *fault) bool { return f.Hold && f.pattern.MatchString(e.line) }) {
+		return t.changed
+	}
+	return nil
+}
+
+func (e *exchange) WriteHeader(status int) {
+	e.status = status
+	e.ResponseWriter.WriteHeader(status)
+}
+
+func (e *exchange) Write(body []byte) (int, error) {
+	for lifted := e.heldUntil(); lifted != nil; lifted = e.heldUntil() {
+		select {
+		case <-lifted:
+		case <-e.ctx.Done():
+			return 0, e.ctx.Err()
+		}
+	}
+	return e.ResponseWriter.Write(body)
+}
+
+// buffered finishes a handler before its reply is sent, as it may hold the tailnet's lock.
+func buffered(handler http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		reply := httptest.NewRecorder()
+		handler.ServeHTTP(reply, r)
+		maps.Copy(w.Header(), reply.Header())
+		w.WriteHeader(reply.Code)
+		w.Write(reply.Body.Bytes())
+	})
+}
+
+func (e *exchange) Flush() {
+	http.NewResponseController(e.ResponseWriter).Flush()
+}
+
+func (e *exchange) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(e.ResponseWriter).Hijack()
+}
+
+// journaled records every call, and applies the faults.
+func (t *tailnet) journaled(handler http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		e, f := t.begin(w, r)
+		defer t.end(e)
+		r = r.WithContext(e.ctx)
+		select {
+		case <-time.After(time.Duration(f.DelayMillis) * time.Millisecond):
+		case <-e.ctx.Done():
+		}
+		if f.RetryAfter != "" {
+			w.Header().Set("Retry-After", f.RetryAfter)
+		}
+		switch {
+		case f.Cut || e.ctx.Err() != nil:
+			panic(http.ErrAbortHandler)
+		case f.LoseReply:
+			lost := httptest.NewRecorder()
+			handler.ServeHTTP(lost, r)
+			e.status = lost.Code
+			panic(http.ErrAbortHandler)
+		case f.Status != 0:
+			fail(e, f.Status, f.Message)
+		case f.Expired:
+			gone := object{"kind": "Status", "status": "Failure", "reason": "Expired", "message": "too old resource version", "code": http.StatusGone}
+			writeJSON(e, http.StatusOK, object{"type": "ERROR", "object": gone})
+		default:
+			handler.ServeHTTP(e, r)
+		}
+	})
+}

@@ -1,0 +1,184 @@
+package main
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/key"
+	"tailscale.com/util/zstdframe"
+)
+
+const (
+	streamKeepalive = 50 * time.Second
+	// streamPause gathers a burst of changes into one update.
+	streamPause = 50 * time.Millisecond
+)
+
+func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.MachinePublic) {
+	var request tailcfg.MapRequest
+	if !readJSON(r, &request) {
+		http.Error(w, "malformed map request", http.StatusBadRequest)
+		return
+	}
+	n := t.noteMapRequest(machine, request)
+	if n == nil {
+		http.Error(w, "node not found", http.StatusNotFound)
+		return
+	}
+	if !request.Stream {
+		return
+	}
+	t.countStream(n, request.DiscoKey, +1)
+	defer t.countStream(n, request.DiscoKey, -1)
+
+	s := stream{node: n}
+	for {
+		update, changed, deleted := t.nextUpdate(&s)
+		if deleted && t.dialect == tailscale {
+			return // Headscale leaves a deleted node's stream open, and says nothing
+		}
+		if sendUpdate(w, update, request.Compress == "zstd") != nil {
+			return
+		}
+		select {
+		case <-changed:
+			time.Sleep(streamPause)
+		case <-time.After(streamKeepalive):
+		case <-r.Context().Done():
+			return
+		}
+	}
+}
+
+func (t *tailnet) noteMapRequest(machine key.MachinePublic, request tailcfg.MapRequest) *node {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n := t.findNode(func(n *node) bool { return n.machine == machine && n.key == request.NodeKey })
+	// A streaming request only reads: clients send their news in separate ones.
+	if n != nil && !request.Stream {
+		n.disco, n.endpoints = request.DiscoKey, request.Endpoints
+		if request.Hostinfo != nil {
+			n.hostinfo = request.Hostinfo
+		}
+		t.touch(n)
+	}
+	return n
+}
+
+// countStream tells clients apart by their disco key, which is new at each start.
+func (t *tailnet) countStream(n *node, client key.DiscoPublic, change int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n.streams[client] += change; n.streams[client] == 0 {
+		delete(n.streams, client)
+	}
+	if len(n.streams) > 1 {
+		t.doubled = append(t.doubled, n.name)
+	}
+	n.lastSeen = time.Now()
+	t.touch(n)
+}
+
+// stream is what one client has been told.
+type stream struct {
+	node     *node
+	revision int
+	peers    map[tailcfg.NodeID]bool
+}
+
+func (t *tailnet) nextUpdate(s *stream) (update tailcfg.MapResponse, changed <-chan struct{}, deleted bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	deleted = t.nodes[s.node.id] != s.node
+	if deleted || s.revision == t.revision {
+		return tailcfg.MapResponse{KeepAlive: true}, t.changed, deleted
+	}
+	if s.node.revision > s.revision {
+		t.describeTailnet(&update, s.node)
+	}
+	peers := map[tailcfg.NodeID]bool{}
+	for _, peer := range t.allNodes() {
+		if !t.visible(s.node, peer) {
+			continue
+		}
+		peers[peer.id] = true
+		if s.peers == nil {
+			update.Peers = append(update.Peers, t.describe(peer))
+		} else if !s.peers[peer.id] || peer.revision > s.revision {
+			update.PeersChanged = append(update.PeersChanged, t.describe(peer))
+		}
+	}
+	for id := range s.peers {
+		if !peers[id] {
+			update.PeersRemoved = append(update.PeersRemoved, id)
+		}
+	}
+	s.revision, s.peers = t.revision, peers
+	update.KeepAlive = update.Node == nil && update.PeersChanged == nil && update.PeersRemoved == nil
+	return update, t.changed, false
+}
+
+// visible hides tagged nodes from each other, as a typical policy does.
+func (t *tailnet) visible(to, peer *node) bool {
+	return peer != to && to.approved && peer.approved && !peer.loggedOut && (len(to.tags) == 0 || len(peer.tags) == 0)
+}
+
+func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
+	update.Node = t.describe(self)
+	update.Domain = domain
+	update.DNSConfig = &tailcfg.DNSConfig{Proxied: true, Domains: []string{domain}}
+	update.UserProfiles = []tailcfg.UserProfile{labUser}
+	update.PacketFilter = t.settings.PacketFilter
+	relay := &tailcfg.DERPNode{
+		Name: "900a", RegionID: 900, InsecureForTests: true,
+		HostName: t.relay.Addr().String(), IPv4: t.relay.Addr().String(), IPv6: "none",
+		DERPPort: int(t.relay.Port()), STUNPort: 3478,
+	}
+	update.DERPMap = &tailcfg.DERPMap{Regions: map[int]*tailcfg.DERPRegion{
+		900: {RegionID: 900, RegionCode: "lab", RegionName: "lab", Nodes: []*tailcfg.DERPNode{relay}},
+	}}
+	// The detection would call Tailscale's own servers.
+	update.Node.CapMap = tailcfg.NodeCapMap{tailcfg.NodeAttrDisableCaptivePortalDetection: nil}
+	if t.lock != nil {
+		update.Node.CapMap[tailcfg.CapabilityTailnetLock] = nil
+		update.TKAInfo = &tailcfg.TKAInfo{Head: t.lock.authority.Head().String()}
+	}
+}
+
+func (t *tailnet) describe(n *node) *tailcfg.Node {
+	described := &tailcfg.Node{
+		ID: n.id, StableID: tailcfg.StableNodeID(t.stableID(n)), Name: n.name + "." + domain + ".",
+		User: labUser.ID, Tags: n.tags, Cap: n.version, Created: n.created,
+		Machine: n.machine, Key: n.key, DiscoKey: n.disco, Endpoints: n.endpoints,
+		Hostinfo: n.hostinfo.View(), Online: new(n.online()), MachineAuthorized: n.approved,
+	}
+	for _, address := range n.addresses() {
+		described.Addresses = append(described.Addresses, netip.PrefixFrom(address, address.BitLen()))
+	}
+	described.AllowedIPs = described.Addresses
+	if info := n.hostinfo.NetInfo; info != nil {
+		described.HomeDERP = info.PreferredDERP
+	}
+	if n.loggedOut {
+		described.KeyExpiry = n.created
+	}
+	return described
+}
+
+func sendUpdate(w http.ResponseWriter, update tailcfg.MapResponse, compress bool) error {
+	body, err := json.Marshal(update)
+	if err != nil {
+		return err
+	}
+	if compress {
+		body = zstdframe.AppendEncode(nil, body, zstdframe.FastestCompression)
+	}
+	if _, err := w.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)); err != nil {
+		return err
+	}
+	return http.NewResponseController(w).Flush()
+}

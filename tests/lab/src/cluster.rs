@@ -1,0 +1,77 @@
+//! The control plane: etcd, the API server and the controller manager.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::pki::Pki;
+use crate::sandbox::Place;
+use crate::{Kube, Sandbox, eventually};
+
+pub(crate) const ADMIN_TOKEN: &str = "lab-admin";
+
+/// What the light lab needs. The others would act on its missing node, or on loopback endpoints.
+const LIGHT_CONTROLLERS: &str =
+    "deployment,replicaset,statefulset,job,namespace,serviceaccount,garbagecollector,root-ca-cert-publisher";
+
+pub(crate) fn server_url(address: Ipv4Addr) -> String {
+    format!("https://{address}:6443")
+}
+
+pub(crate) fn kubeconfig(server: &str, ca: &str, token: &str) -> String {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{"name": "lab", "cluster": {"server": server, "certificate-authority": ca}}],
+        "users": [{"name": "lab", "user": {"token": token}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+    });
+    config.to_string()
+}
+
+/// Starts the control plane, and writes an admin's `kubeconfig` into the sandbox.
+pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &str) -> Result<Kube> {
+    let address = place.address;
+    let light = address.is_loopback();
+    let (etcd, peer) = (format!("http://{address}:2379"), format!("http://{address}:2380"));
+    sandbox.daemon(
+        "etcd",
+        place
+            .command("etcd")
+            .args(["--unsafe-no-fsync", "--listen-client-urls", &etcd, "--advertise-client-urls", &etcd])
+            .args(["--listen-peer-urls", &peer, "--election-timeout=500", "--data-dir"])
+            .arg(sandbox.path("etcd")),
+    )?;
+
+    let tokens = sandbox.write("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n"))?;
+    sandbox.daemon(
+        "kube-apiserver",
+        place
+            .command("kube-apiserver")
+            .args(["--etcd-servers", &etcd, "--service-cluster-ip-range", service_cidr])
+            .args([format!("--bind-address={address}"), format!("--advertise-address={address}")])
+            .args(["--tls-cert-file", &pki.server, "--tls-private-key-file", &pki.server])
+            .args([
+                "--service-account-key-file",
+                &pki.verifying_key,
+                "--service-account-signing-key-file",
+                &pki.signing_key,
+            ])
+            .args(["--service-account-issuer=https://kubernetes.default.svc", "--token-auth-file", &tokens])
+            .args(["--authorization-mode=RBAC", "--allow-privileged", "--kubelet-preferred-address-types=InternalIP"])
+            .arg("--enable-admission-plugins=OwnerReferencesPermissionEnforcement")
+            .args(light.then_some("--endpoint-reconciler-type=none")),
+    )?;
+    let kube = Kube::new(&server_url(address), &pki.ca, ADMIN_TOKEN)?;
+    eventually("the API server is ready", || kube.check_ready())?;
+
+    let config = sandbox.write("kubeconfig", kubeconfig(&server_url(address), &pki.ca, ADMIN_TOKEN))?;
+    sandbox.daemon(
+        "kube-controller-manager",
+        place
+            .command("kube-controller-manager")
+            .args(["--kubeconfig", &config, "--root-ca-file", &pki.ca, "--leader-elect=false", "--secure-port=0"])
+            .args(["--controllers", if light { LIGHT_CONTROLLERS } else { "*" }]),
+    )?;
+    Ok(kube)
+}

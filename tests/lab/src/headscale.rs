@@ -1,0 +1,54 @@
+//! A real Headscale in place of the stand-in.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::sandbox::Place;
+use crate::{Run, Sandbox, eventually};
+
+/// Starts it with the user `lab`, and returns its URL and an API key.
+pub(crate) fn start(sandbox: &Sandbox, place: Place, program: &Path) -> Result<(String, String)> {
+    let program = program.canonicalize().unwrap_or_else(|_| program.to_owned());
+    let address = place.address;
+    let url = format!("http://{address}:18080");
+    let relays = sandbox.write(
+        "headscale/relays.yaml",
+        format!(
+            "regions: {{900: {{regionid: 900, regioncode: lab, regionname: lab, nodes: [{{name: 900a, regionid: 900, \
+             hostname: {address}, ipv4: {address}, ipv6: none, stunport: 3478, derpport: 3443, insecurefortests: true}}]}}}}"
+        ),
+    )?;
+    let owners = ["lab@"];
+    let policy = json!({
+        "tagOwners": {"tag:k8s": owners, "tag:db": owners, "tag:web": owners},
+        "acls": [{"action": "accept", "src": ["*"], "dst": ["*:*"]}],
+    });
+    // Headscale's defaults would fetch Tailscale's relay map and look for updates.
+    let config = json!({
+        "server_url": url,
+        "listen_addr": format!("{address}:18080"),
+        "metrics_listen_addr": format!("{address}:19090"),
+        "grpc_listen_addr": format!("{address}:15443"),
+        "disable_check_updates": true,
+        "unix_socket": sandbox.path("headscale/admin.sock"),
+        "noise": {"private_key_path": sandbox.path("headscale/noise.key")},
+        "prefixes": {"v4": "100.64.0.0/10", "v6": "fd7a:115c:a1e0::/48"},
+        "database": {"type": "sqlite", "sqlite": {"path": sandbox.path("headscale/db.sqlite")}},
+        "policy": {"mode": "file", "path": sandbox.write("headscale/policy.json", policy.to_string())?},
+        "dns": {"magic_dns": true, "base_domain": "tailnet.test", "override_local_dns": false},
+        "logtail": {"enabled": false},
+        "derp": {"urls": [], "auto_update_enabled": false, "paths": [relays], "server": {"enabled": false}},
+    });
+    let config = sandbox.write("headscale/config.yaml", config.to_string())?;
+    let headscale = |arguments: &[&str]| {
+        let mut command = place.command(&program);
+        command.args(["--config", &config]).args(arguments);
+        command
+    };
+    sandbox.daemon("headscale", &mut headscale(&["serve"]))?;
+    eventually("Headscale answers", || headscale(&["users", "create", "lab"]).run())?;
+    let output = headscale(&["apikeys", "create"]).run()?;
+    Ok((url, output.lines().last().context("Headscale printed no API key")?.trim().to_owned()))
+}

@@ -1,0 +1,94 @@
+//! Container images without a container engine: one layer of files, and two JSON documents.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tar::{Builder, EntryType, Header};
+
+use crate::{Run, tools};
+
+/// The chart's default image. No registry has it.
+pub const PRODUCT: &str = concat!("localhost/tailport:", env!("CARGO_PKG_VERSION"));
+pub const BUSYBOX: &str = "localhost/busybox:lab";
+
+const CA_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
+
+/// Writes the product's image, with the paths, user and entry point of `deploy/Dockerfile`.
+pub fn product(tailport: &Path, out: &Path) -> Result<()> {
+    let mut layer = Layer::new()?;
+    layer.program("usr/local/bin/tailport", tailport)?;
+    layer.program("usr/local/bin/tailport-engine", &tools::cache().join("bin/tailport-engine"))?;
+    let roots =
+        CA_BUNDLES.iter().find_map(|bundle| fs::read(bundle).ok()).context("no CA roots: install ca-certificates")?;
+    layer.add(EntryType::Regular, 0o644, "etc/ssl/certs/ca-certificates.crt", &roots)?;
+    let config =
+        json!({"Entrypoint": ["/usr/local/bin/tailport"], "User": "65532:65532", "Env": ["PATH=/usr/local/bin"]});
+    layer.into_image(PRODUCT, &config, out)
+}
+
+/// Writes an image with every applet of this machine's busybox. It is also the pods' sandbox.
+pub(crate) fn busybox(out: &Path) -> Result<()> {
+    let busybox = tools::find("busybox").context("no busybox")?;
+    let mut layer = Layer::new()?;
+    layer.program("bin/busybox", &busybox)?;
+    for applet in Command::new(&busybox).arg("--list").run()?.lines().filter(|applet| *applet != "busybox") {
+        layer.0.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+    }
+    layer.into_image(BUSYBOX, &json!({"Cmd": ["/bin/sleep", "2147483647"], "Env": ["PATH=/bin"]}), out)
+}
+
+struct Layer(Builder<Vec<u8>>);
+
+impl Layer {
+    fn new() -> Result<Self> {
+        let mut layer = Self(Builder::new(Vec::new()));
+        layer.add(EntryType::Directory, 0o1777, "tmp", &[])?;
+        Ok(layer)
+    }
+
+    fn add(&mut self, kind: EntryType, mode: u32, path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
+        Ok(self.0.append_data(&mut header(kind, mode, content.len()), path, content)?)
+    }
+
+    /// Adds a program and the shared libraries that it loads.
+    fn program(&mut self, path: &str, source: &Path) -> Result<()> {
+        self.add(EntryType::Regular, 0o755, path, &fs::read(source)?)?;
+        let listing = Command::new("ldd").arg(source).run().unwrap_or_default(); // fails for a static program
+        for library in listing.split_whitespace().filter_map(|word| word.strip_prefix('/')) {
+            self.add(EntryType::Regular, 0o755, library, &fs::read(PathBuf::from("/").join(library))?)?;
+        }
+        Ok(())
+    }
+
+    fn into_image(self, name: &str, config: &Value, out: &Path) -> Result<()> {
+        let layer = self.0.into_inner()?;
+        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        let rootfs = json!({"type": "layers", "diff_ids": [format!("sha256:{}", hex::encode(Sha256::digest(&layer)))]});
+        let config =
+            json!({"architecture": architecture, "os": "linux", "config": config, "rootfs": rootfs}).to_string();
+        let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]).to_string();
+
+        let mut archive = Builder::new(File::create(out).with_context(|| format!("creating {}", out.display()))?);
+        for (path, content) in
+            [("manifest.json", manifest.as_bytes()), ("config.json", config.as_bytes()), ("layer.tar", &layer)]
+        {
+            archive.append_data(&mut header(EntryType::Regular, 0o644, content.len()), path, content)?;
+        }
+        Ok(archive.finish()?)
+    }
+}
+
+fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}

@@ -1,0 +1,122 @@
+//! `cargo lab`.
+
+mod demo;
+mod suite;
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{ExitCode, ExitStatus};
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser};
+use lab::{Lab, Options, Server, image, tools};
+
+/// Where the process inside the namespaces finds the program that was built outside.
+const TAILPORT: &str = "LAB_TAILPORT";
+
+/// A real cluster and a real tailnet on this machine
+#[derive(Parser)]
+#[command(bin_name = "cargo lab")]
+enum Command {
+    /// Show a ConfigMap line becoming a host, and going again
+    Demo {
+        /// Stop at the laptop's prompt while the host is up
+        #[arg(long)]
+        shell: bool,
+        #[command(flatten)]
+        setup: Setup,
+    },
+    /// Run all tests, Rust and Go
+    Test {
+        /// Run only the Rust tests whose names contain one of these
+        filters: Vec<String>,
+    },
+    /// Build the product's image, for `docker load` or `ctr images import`
+    Image {
+        #[arg(long, value_name = "FILE", default_value = "target/tailport-image.tar")]
+        out: PathBuf,
+    },
+    /// Run a command on the laptop of a fresh full lab, with the chart installed
+    Run {
+        #[command(flatten)]
+        setup: Setup,
+        #[arg(last = true, required = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Install and build what the lab needs, and print a PATH that has it
+    Path,
+}
+
+#[derive(Args)]
+struct Setup {
+    /// A value for Helm
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Use this Headscale as the control server
+    #[arg(long, value_name = "PROGRAM", env = "HEADSCALE")]
+    headscale: Option<PathBuf>,
+    /// Use an optimised build of tailport
+    #[arg(long)]
+    release: bool,
+}
+
+impl Setup {
+    fn options(&self) -> Result<Options> {
+        let tailport =
+            env::var_os(TAILPORT).map_or_else(|| tools::build_tailport(self.release), |path| Ok(path.into()))?;
+        Ok(Options { tailport, server: self.headscale.clone().map_or(Server::TAILSCALE, Server::Headscale) })
+    }
+
+    /// Runs this same command again inside the full lab's namespaces, and does `work` there.
+    fn in_full_lab(&self, work: impl FnOnce(&Lab) -> Result<ExitCode>) -> Result<ExitCode> {
+        let options = self.options()?;
+        if lab::inside_namespaces() {
+            eprintln!("lab: starting a cluster and a tailnet");
+            return work(&Lab::full(&options)?);
+        }
+        let mut variable = OsString::from(format!("{TAILPORT}="));
+        variable.push(options.tailport);
+        let again = ["env".into(), variable, env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1));
+        lab::enter_namespaces(&again.collect::<Vec<_>>()).map(exit_code)
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    match Command::parse() {
+        Command::Demo { shell, setup } => {
+            let show = |lab: &Lab| demo::show(lab, &setup.set, shell).map(|()| ExitCode::SUCCESS);
+            if tools::is_root() {
+                return setup.in_full_lab(show);
+            }
+            eprintln!("lab: not root, so the pods will be plain processes");
+            return show(&Lab::light(&setup.options()?)?);
+        }
+        Command::Run { setup, command } => {
+            return setup.in_full_lab(|lab| {
+                lab.install(&setup.set)?;
+                let (program, arguments) = command.split_first().context("no command")?;
+                let status = lab.command(program).args(arguments).status();
+                status.map(exit_code).with_context(|| format!("starting {}", program.display()))
+            });
+        }
+        Command::Test { filters } => suite::run(&filters)?,
+        Command::Image { out } => {
+            tools::build_engine()?;
+            image::product(&tools::build_tailport(true)?, &out)?;
+            println!("wrote {} to {}", image::PRODUCT, out.display());
+        }
+        Command::Path => {
+            tools::prepare()?;
+            println!("{}", tools::search_path().display());
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// As a shell reports it.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
+}

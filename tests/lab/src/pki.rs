@@ -1,0 +1,45 @@
+//! The lab's certificate authority and keys.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use reqwest::blocking::{Client, ClientBuilder};
+
+use crate::Sandbox;
+
+/// Paths of PEM files.
+pub(crate) struct Pki {
+    pub ca: String,
+    /// A certificate for every server of the lab, followed by its key.
+    pub server: String,
+    /// Signs ServiceAccount tokens.
+    pub signing_key: String,
+    pub verifying_key: String,
+}
+
+impl Pki {
+    pub fn create(sandbox: &Sandbox, addresses: &[Ipv4Addr]) -> Result<Self> {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, "tailport lab");
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+
+        let names = addresses.iter().map(ToString::to_string).chain(["kubernetes.default.svc".to_owned()]);
+        let key = KeyPair::generate()?;
+        let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &authority)?;
+        let signing = KeyPair::generate()?;
+        Ok(Self {
+            ca: sandbox.write("ca.crt", authority.pem())?,
+            server: sandbox.write("server.pem", certificate.pem() + &key.serialize_pem())?,
+            signing_key: sandbox.write("signing.key", signing.serialize_pem())?,
+            verifying_key: sandbox.write("signing.pub", signing.public_key_pem())?,
+        })
+    }
+}
+
+/// An HTTP client that trusts the CA in the file, if there is one, and no other.
+pub(crate) fn http_client(ca: Option<&str>) -> Result<ClientBuilder> {
+    let roots = ca.map(std::fs::read).transpose()?.map(|pem| reqwest::Certificate::from_pem(&pem)).transpose()?;
+    Ok(Client::builder().no_proxy().tls_certs_only(roots))
+}

@@ -1,0 +1,211 @@
+//! Finds, installs and builds the programs that the lab runs.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::stderr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+
+use crate::Run;
+
+const TAILSCALE: &str = "v1.102.5";
+const TAILSCALE_PROGRAMS: &[&str] = &["tailscaled", "tailscale", "derper"];
+
+/// Programs from conda-forge, and their packages.
+const CONDA: &[(&str, &str)] = &[
+    ("etcd", "etcd=3.4.16"),
+    ("kube-apiserver", "kubernetes-server=1.34.3"),
+    ("kube-controller-manager", "kubernetes-server=1.34.3"),
+    ("kube-scheduler", "kubernetes-server=1.34.3"),
+    ("kubectl", "kubernetes-client=1.34.3"),
+    ("kubelet", "kubernetes-node=1.34.3"),
+    ("kube-proxy", "kubernetes-node=1.34.3"),
+    ("helm", "kubernetes-helm=4.2.0"),
+    ("coredns", "coredns=1.8.4"),
+];
+
+/// What only the full lab needs, and its Debian packages.
+const DEBIAN: &[(&str, &str)] = &[
+    ("containerd", "containerd"),
+    ("ctr", "containerd"),
+    ("runc", "runc"),
+    ("ptp", "containernetworking-plugins"),
+    ("ip", "iproute2"),
+    ("iptables", "iptables"),
+    ("haproxy", "haproxy"),
+    ("conntrack", "conntrack"),
+    ("busybox", "busybox-static"),
+    ("nsenter", "util-linux"),
+];
+
+pub fn repository() -> &'static Path {
+    let lab = Path::new(env!("CARGO_MANIFEST_DIR"));
+    lab.ancestors().nth(2).unwrap_or(lab)
+}
+
+pub fn cache() -> PathBuf {
+    repository().join("target/lab")
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// The project's own programs, then the user's PATH, then what the lab installed.
+pub fn search_path() -> OsString {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let installed = ["go", "conda/bin"].map(|dir| cache().join(dir));
+    let system = ["/usr/sbin", "/sbin", "/usr/lib/cni", "/opt/cni/bin"].map(PathBuf::from);
+    let dirs = [cache().join("bin")].into_iter().chain(env::split_paths(&inherited)).chain(installed).chain(system);
+    env::join_paths(dirs).unwrap_or(inherited)
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
+}
+
+const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"];
+
+/// A command for use inside the lab, where no proxy is of any use.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", search_path());
+    for variable in PROXY_VARIABLES {
+        command.env_remove(variable);
+    }
+    command
+}
+
+/// Set for child processes that need not, and with no network could not, prepare again.
+pub const PREPARED: &str = "LAB_PREPARED";
+
+/// Makes sure of all that the light lab needs. It does the work once in a process.
+pub fn prepare() -> Result<()> {
+    static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
+    if env::var_os(PREPARED).is_some() {
+        return Ok(());
+    }
+    let work = || {
+        let _lock = lock()?;
+        install_conda_packages()?;
+        install_tailscale()?;
+        build_engine()?;
+        go("tests/lab/control")?.args(["build", "-o"]).arg(cache().join("bin/lab-control")).show()
+    };
+    OUTCOME.get_or_init(|| work().map_err(|error| format!("{error:#}"))).clone().map_err(|error| anyhow!(error))
+}
+
+pub fn prepare_full() -> Result<()> {
+    prepare()?;
+    let _lock = lock()?;
+    let packages = missing(DEBIAN);
+    if packages.is_empty() {
+        return Ok(());
+    }
+    if !is_root() || find("apt-get").is_none() {
+        bail!("the full lab needs these Debian packages, or their like: {}", packages.join(" "));
+    }
+    let apt = || installer("apt-get");
+    apt().args(["update", "-qq"]).show()?;
+    apt()
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .args(["install", "-qq", "--yes", "--no-install-recommends"])
+        .args(packages)
+        .show()
+}
+
+pub fn build_engine() -> Result<()> {
+    go("engine")?.args(["build", "-tags", &engine_tags()?, "-o"]).arg(cache().join("bin/tailport-engine")).show()
+}
+
+/// Builds `tailport`, and returns its path.
+pub fn build_tailport(release: bool) -> Result<PathBuf> {
+    built_executable(cargo().args(["build", "--bin", "tailport"]).args(release.then_some("--release")), "tailport")
+}
+
+/// Runs a Cargo build, and returns where it put the executable of one target.
+pub fn built_executable(cargo: &mut Command, target: &str) -> Result<PathBuf> {
+    let messages = cargo.arg("--message-format=json-render-diagnostics").stderr(stderr()).run()?;
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut executables =
+        artifacts.filter(|a| a["target"]["name"] == target).filter_map(|a| a["executable"].as_str().map(PathBuf::from));
+    executables.next().with_context(|| format!("Cargo built no {target}"))
+}
+
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(repository());
+    // `cargo run` sets these, and build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// The `go` command, in one of the repository's modules.
+pub fn go(module: &str) -> Result<Command> {
+    find("go").context("the lab needs Go 1.26: see https://go.dev/doc/install")?;
+    let mut go = installer("go");
+    go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", "-trimpath -buildvcs=false");
+    Ok(go)
+}
+
+pub fn engine_tags() -> Result<String> {
+    Ok(fs::read_to_string(repository().join("engine/build-tags"))?.trim().to_owned())
+}
+
+/// Keeps standard output free for the command that the user asked for.
+fn installer(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", search_path()).stdout(stderr());
+    command
+}
+
+fn lock() -> Result<File> {
+    fs::create_dir_all(cache().join("bin"))?;
+    let file = File::create(cache().join("lock"))?;
+    file.lock()?;
+    Ok(file)
+}
+
+fn missing(table: &[(&str, &'static str)]) -> Vec<&'static str> {
+    let mut packages: Vec<_> = table.iter().filter(|(program, _)| find(program).is_none()).map(|row| row.1).collect();
+    packages.dedup();
+    packages
+}
+
+fn install_conda_packages() -> Result<()> {
+    let packages = missing(CONDA);
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find(|program| find(program).is_some()) else {
+        bail!(
+            "the lab needs the programs of these conda-forge packages: {}. Put them on PATH, or install micromamba \
+             (https://mamba.readthedocs.io) and the lab will fetch them",
+            packages.join(" ")
+        );
+    };
+    eprintln!("lab: installing {}", packages.join(" "));
+    let prefix = cache().join("conda");
+    let verb = if prefix.join("conda-meta").exists() { "install" } else { "create" };
+    let flags = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
+    installer(conda).arg(verb).args(flags).arg(prefix).args(packages).show()
+}
+
+fn install_tailscale() -> Result<()> {
+    let absent = TAILSCALE_PROGRAMS.iter().filter(|program| find(program).is_none());
+    let packages: Vec<_> = absent.map(|program| format!("tailscale.com/cmd/{program}@{TAILSCALE}")).collect();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    eprintln!("lab: building {}", packages.join(" "));
+    go(".")?.env("GOBIN", cache().join("go")).arg("install").args(packages).show()
+}

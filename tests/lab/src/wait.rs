@@ -1,0 +1,34 @@
+//! Waiting for conditions.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+const PATIENCE: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(150);
+
+/// Tries `check` until it succeeds. A time-out reports its last error.
+pub fn eventually<T>(what: &str, check: impl FnMut() -> Result<T>) -> Result<T> {
+    eventually_within(PATIENCE, what, check)
+}
+
+pub fn eventually_within<T>(patience: Duration, what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + patience;
+    loop {
+        match check() {
+            Err(_) if Instant::now() < deadline => sleep(POLL),
+            result => return result.with_context(|| format!("waited {patience:?} for this: {what}")),
+        }
+    }
+}
+
+/// Checks that something stays true for a whole period.
+pub fn throughout(period: Duration, what: &str, mut check: impl FnMut() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < period {
+        check().with_context(|| format!("after {:?}, this stopped holding: {what}", start.elapsed()))?;
+        sleep(POLL);
+    }
+    Ok(())
+}
