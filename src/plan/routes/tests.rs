@@ -1,1 +1,317 @@
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use serde_json::{Value, from_value, json};
 
+use super::*;
+use crate::model::Protocol;
+use crate::source::{Rank, Reader};
+
+/// Objects, and the hosts that planning them again and again has made.
+#[derive(Default)]
+struct Cluster {
+    /// By `namespace/name`. Those named `main` are main ConfigMaps.
+    config_maps: BTreeMap<String, ConfigMap>,
+    services: BTreeMap<String, Service>,
+    hosts: BTreeMap<String, TailnetHostSpec>,
+    problems: Vec<String>,
+}
+
+fn metadata(name: &str, age: i64, annotations: &Value) -> Value {
+    let (namespace, short) = name.split_once('/').unwrap();
+    let annotations: BTreeMap<_, _> = annotations
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| (format!("tailport.dev/{key}"), value))
+        .collect();
+    let created = Timestamp::from_second(1000 - age).unwrap().to_string();
+    json!({"namespace": namespace, "name": short, "uid": name, "creationTimestamp": created, "annotations": annotations, "labels": {"tailport.dev/services": "tcp"}})
+}
+
+impl Cluster {
+    fn config_map(&mut self, name: &str, age: i64, annotations: &Value, data: &Value) -> &mut Self {
+        self.config_maps.insert(
+            name.into(),
+            from_value(json!({"metadata": metadata(name, age, annotations), "data": data})).unwrap(),
+        );
+        self
+    }
+
+    fn lines(&mut self, name: &str, age: i64, data: &Value) -> &mut Self {
+        self.config_map(name, age, &Value::Null, data)
+    }
+
+    fn service(&mut self, name: &str, annotations: &Value) -> &mut Self {
+        let spec = json!({"selector": {"a": "b"}, "clusterIP": "10.0.0.1", "ports": [{"port": 1}, {"port": 2}]});
+        self.services.insert(
+            name.into(),
+            from_value(json!({"metadata": metadata(name, 0, annotations), "spec": spec})).unwrap(),
+        );
+        self
+    }
+
+    fn plan_once(&self) -> Plan {
+        let policy = Policy {
+            namespace: "op".into(),
+            shared_host: "cluster".parse().unwrap(),
+            default_tags: "tag:k8s".parse().unwrap(),
+            control_server: ControlServer::default(),
+        };
+        let open = json!({"type": "ingress", "allowedNamespaces": {}, "allowedTags": ["tag:a", "tag:b"]});
+        let far = json!({"type": "ingress", "allowedNamespaces": {}, "controlServer": {"credentialsSecret": "far"}});
+        let groups = [("default", open.clone()), ("open", open), ("closed", json!({"type": "ingress"})), ("far", far)];
+        let services: Vec<_> = self.services.values().cloned().map(Arc::new).collect();
+        let snapshot = Snapshot {
+            groups: groups
+                .map(|(name, spec)| (name.to_owned(), Arc::new(ProxyGroup::new(name, from_value(spec).unwrap()))))
+                .into(),
+            hosts: self
+                .hosts
+                .iter()
+                .map(|(name, spec)| (name.clone(), Arc::new(TailnetHost::new(name, spec.clone()))))
+                .collect(),
+            catalog: Catalog::new(&services, &[], &BTreeSet::new()),
+            ..Snapshot::default()
+        };
+        let mut reader = Reader::new(&policy.shared_host, false);
+        for (name, config_map) in &self.config_maps {
+            reader.read_config_map(
+                config_map,
+                if name.ends_with("/main") { Rank::Main(Protocol::Tcp) } else { Rank::Team },
+            );
+        }
+        for service in &services {
+            reader.read_service(service);
+        }
+        plan(reader.claims, reader.unreadable, &policy, &snapshot, Timestamp::UNIX_EPOCH)
+    }
+
+    /// Plans, and checks that planning again would change nothing.
+    fn settle(&mut self) -> &mut Self {
+        let plan = self.plan_once();
+        self.hosts = plan.hosts;
+        let relevant = plan.problems.iter().filter(|problem| problem.fault.reason != "ServiceNotFound");
+        self.problems =
+            relevant.map(|problem| format!("{} {} {problem}", problem.source, problem.fault.reason)).collect();
+        assert_eq!(self.plan_once().hosts, self.hosts, "a plan must be a fixed point: {:#?}", self.config_maps);
+        self
+    }
+
+    fn end_retention(&mut self) -> &mut Self {
+        self.hosts.retain(|_, host| host.unclaimed_since.is_none());
+        self.settle()
+    }
+
+    fn routes(&self) -> Vec<String> {
+        self.hosts
+            .iter()
+            .flat_map(|(name, host)| {
+                host.routes.iter().map(move |route| format!("{name}:{} {}", route.port, route.backend))
+            })
+            .collect()
+    }
+
+    #[track_caller]
+    fn expect(&self, routes: &[&str], problems: &[&str]) {
+        assert_eq!(self.routes(), routes, "{:#?}", self.problems);
+        assert_eq!(self.problems.len(), problems.len(), "{:#?}", self.problems);
+        for (problem, words) in self.problems.iter().zip(problems) {
+            assert!(words.split("...").all(|word| problem.contains(word)), "{problem}");
+        }
+    }
+}
+
+#[test]
+fn the_oldest_new_claim_wins_but_never_takes_a_served_route() {
+    let mut cluster = Cluster::default();
+    cluster.lines("a/young", 1, &json!({"80": "x:1"})).lines("b/old", 2, &json!({"80": "x:1"})).settle();
+    cluster.expect(&["cluster:80 b/x:1"], &["a/young PortTaken...ConfigMap b/old"]);
+    cluster.lines("a/young", 3, &json!({"80": "x:1", "81": "x:1"})).settle();
+    cluster.expect(&["cluster:80 b/x:1", "cluster:81 a/x:1"], &["a/young PortTaken"]);
+}
+
+#[test]
+fn a_main_config_map_takes_a_whole_host_and_keeps_it_through_retention() {
+    let mut cluster = Cluster::default();
+    cluster.lines("a/team", 9, &json!({"db.1": "x:1", "db.2": "x:2"})).settle();
+    cluster.lines("op/main", 1, &json!({"DB.1": "a/x:1"})).settle();
+    cluster.expect(&["db:1 a/x:1"], &["a/team HostTaken \"db.2\"...ConfigMap op/main"]);
+    cluster.lines("op/main", 1, &json!({})).settle().expect(&[], &["kept for namespace op", "kept for namespace op"]);
+    cluster.end_retention().expect(&["db:1 a/x:1", "db:2 a/x:2"], &[]);
+}
+
+#[test]
+fn equal_claims_do_not_conflict_and_keys_that_differ_in_case_do() {
+    let mut cluster = Cluster::default();
+    cluster
+        .lines("a/one", 2, &json!({"db.1": "x:1", "DB.1": "x:2"}))
+        .lines("a/two", 1, &json!({"db.1": "a/x:2"}))
+        .settle();
+    cluster.expect(&["db:1 a/x:2"], &["a/one PortTaken \"db.1\"...(DB.1)"]);
+}
+
+#[test]
+fn the_best_claim_sets_the_terms_and_an_heir_does_not_undo_them() {
+    let mut cluster = Cluster::default();
+    cluster
+        .config_map("a/young", 1, &json!({"proxy-group": "open", "tags": "tag:a"}), &json!({"db.1": "x:1"}))
+        .settle();
+    cluster
+        .lines("a/old", 9, &json!({"db.2": "x:1"}))
+        .config_map("a/rival", 8, &json!({"tags": "tag:b"}), &json!({"db.3": "x:1"}))
+        .settle();
+    cluster.expect(&["db:1 a/x:1", "db:2 a/x:1"], &["a/rival HostDisagrees...tags tag:a, set by ConfigMap a/young"]);
+    assert_eq!(
+        (cluster.hosts["db"].group.as_str(), &cluster.hosts["db"].tags[..]),
+        ("open", &["tag:a".to_owned()][..])
+    );
+}
+
+#[test]
+fn only_main_config_maps_set_the_shared_hosts_terms() {
+    let mut cluster = Cluster::default();
+    cluster
+        .config_map("a/team", 1, &json!({"tags": "tag:a"}), &json!({"1": "x:1"}))
+        .lines("b/team", 1, &json!({"2": "x:1"}))
+        .settle();
+    cluster.expect(&["cluster:2 b/x:1"], &["a/team HostDisagrees...the main ConfigMaps"]);
+    cluster.config_map("op/main", 1, &json!({"proxy-group": "closed"}), &json!({"3": "b/x:1"})).settle();
+    cluster.expect(&["cluster:3 b/x:1"], &["b/team NotAllowed...allowedNamespaces", "a/team HostDisagrees"]);
+}
+
+#[test]
+fn a_refused_claim_does_not_hold_a_name() {
+    let mut cluster = Cluster::default();
+    cluster.config_map("a/old", 9, &json!({"proxy-group": "closed"}), &json!({"db.1": "x:1"})).lines(
+        "b/young",
+        1,
+        &json!({"db.1": "x:1"}),
+    );
+    cluster.settle().expect(&["db:1 b/x:1"], &["a/old NotAllowed"]);
+}
+
+#[test]
+fn a_typo_in_the_value_the_tags_or_the_group_keeps_the_route() {
+    for (annotations, value) in
+        [(json!({}), "x"), (json!({}), "b/x:1"), (json!({"tags": "a"}), "x:2"), (json!({"proxy-group": "nope"}), "x:2")]
+    {
+        let mut cluster = Cluster::default();
+        cluster
+            .config_map("a/team", 1, &json!({"proxy-group": "open", "tags": "tag:a"}), &json!({"db.1": "x:1"}))
+            .settle();
+        cluster.config_map("a/team", 1, &annotations, &json!({"db.1": value})).settle();
+        cluster.expect(&["db:1 a/x:1"], &["last good route stays"]);
+        assert_eq!((cluster.hosts["db"].group.as_str(), cluster.hosts["db"].tags.len()), ("open", 1));
+    }
+}
+
+#[test]
+fn a_claim_with_no_group_follows_its_owner_to_another_tailnet() {
+    let mut cluster = Cluster::default();
+    cluster.config_map("a/old", 2, &json!({"proxy-group": "far"}), &json!({"db.1": "x:1"})).lines(
+        "a/young",
+        1,
+        &json!({"db.2": "x:1"}),
+    );
+    cluster.lines("b/team", 1, &json!({"db.1": "x:1"})).settle();
+    let far =
+        format!("db.{}", ControlServer { credentials_secret: "far".into(), ..ControlServer::default() }.tailnet());
+    cluster.expect(&["db:1 b/x:1", &format!("{far}:1 a/x:1"), &format!("{far}:2 a/x:1")], &[]);
+}
+
+#[test]
+fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
+    let mut cluster = Cluster::default();
+    let lines =
+        |ports: std::ops::RangeInclusive<u16>| ports.map(|port| (format!("db.{port}"), "a/x:1")).collect::<Value>();
+    cluster.lines("op/main", 1, &lines(2..=1001)).settle().lines("op/main", 1, &lines(1..=1001)).settle();
+    assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].port), (1000, 2));
+    assert!(
+        matches!(&cluster.problems[..], [only] if only.contains("\"db.1\"") && only.contains("limit of 1000 routes"))
+    );
+}
+
+fn random_edit(cluster: &mut Cluster, random: &mut fastrand::Rng) {
+    let mut pick = |choices: &[&'static str]| *random.choice(choices).unwrap();
+    let mut annotations = json!({});
+    for (key, choices) in [
+        ("proxy-group", &["", "", "", "open", "closed", "far", "nope"][..]),
+        ("tags", &["", "", "", "tag:a", "tag:b", "tag:no", "bad"]),
+    ] {
+        annotations[key] = pick(choices).into();
+    }
+    match pick(&["lines", "lines", "lines", "service", "delete"]) {
+        "lines" => {
+            let keys = ["1", "2", "db.1", "db.2", "web.1", "a-x.1", "bad"];
+            let data: Value = (0..2)
+                .map(|_| (pick(&keys), pick(&["x:1", "x:1", "x:2", "a/x:1", "y:1::PROXY", "oops", ""])))
+                .collect();
+            let name = pick(&["op/main", "op/team", "a/one", "a/three", "b/second"]);
+            cluster.config_map(name, name.len().try_into().unwrap(), &annotations, &data);
+        }
+        "service" => {
+            annotations[pick(&["expose", "tcp-service-1", "tcp-service-2"])] = pick(&["true", "1", "2"]).into();
+            annotations["hostname"] = pick(&["", "", "db", "b@d"]).into();
+            cluster.service(pick(&["a/x", "b/x"]), &annotations);
+        }
+        _ => {
+            let name = pick(&["op/main", "op/team", "a/one", "a/three", "b/second", "a/x", "b/x"]);
+            cluster.config_maps.remove(name);
+            cluster.services.remove(name);
+        }
+    }
+}
+
+/// History may decide who holds what is contested, which last good routes are kept, and what is in retention. Nothing else.
+#[test]
+fn any_order_of_edits_ends_where_a_fresh_install_does() {
+    let mut compared = 0;
+    for seed in 0..1500 {
+        let (mut random, mut cluster) = (fastrand::Rng::with_seed(seed), Cluster::default());
+        for _ in 0..random.usize(1..10) {
+            random_edit(&mut cluster, &mut random);
+            cluster.settle();
+        }
+        cluster.end_retention();
+        for host in cluster.hosts.values().filter(|host| host.hostname != "cluster" && !host.main) {
+            assert!(
+                host.routes.iter().all(|route| route.backend.starts_with(&format!("{}/", host.owner))),
+                "seed {seed}: {host:#?}"
+            );
+        }
+
+        let mut fresh = Cluster {
+            config_maps: cluster.config_maps.clone(),
+            services: cluster.services.clone(),
+            ..Cluster::default()
+        };
+        fresh.settle();
+        let problems = [&cluster.problems[..], &fresh.problems].concat();
+        let history_matters = |host: &str| {
+            let contested = ["Taken", "HostDisagrees"].iter().any(|word| {
+                problems.iter().any(|problem| {
+                    problem.contains(word)
+                        && (problem.contains(&format!("host {host}")) || problem.contains("another tailnet"))
+                })
+            });
+            contested
+                || cluster.hosts.values().filter(|spec| spec.hostname == host).flat_map(|spec| &spec.routes).any(
+                    |route| {
+                        route.problem.is_some()
+                            && problems
+                                .iter()
+                                .any(|problem| problem.starts_with(&route.source) && problem.contains("last good"))
+                    },
+                )
+        };
+        let comparable = |cluster: &Cluster| {
+            let mut hosts = cluster.hosts.clone();
+            hosts.retain(|_, host| !history_matters(&host.hostname));
+            // Of equal claims, the route names the one that came first.
+            hosts.values_mut().flat_map(|host| &mut host.routes).for_each(|route| route.source.clear());
+            hosts
+        };
+        assert_eq!(comparable(&cluster), comparable(&fresh), "seed {seed}: {problems:#?}");
+        compared += comparable(&fresh).len();
+    }
+    assert!(compared > 1000, "only {compared} hosts were compared");
+}

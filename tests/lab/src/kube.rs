@@ -93,9 +93,13 @@ impl Kube {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    /// A stream with a line for each change.
+    /// A stream with a line for each change from now on.
     pub(crate) fn watch(&self, kind: &str, namespace: &str) -> Result<Response> {
-        let request = self.http.get(format!("{}?watch=true", self.collection(kind, namespace)?));
+        let collection = self.collection(kind, namespace)?;
+        let list = body(self.fetch(&collection)?)?;
+        let request = self
+            .http
+            .get(format!("{collection}?watch=true&resourceVersion={}", text(&list["metadata"]["resourceVersion"])));
         Ok(request.bearer_auth(&self.token).timeout(Duration::from_hours(1)).send()?.error_for_status()?)
     }
 

@@ -28,7 +28,7 @@ impl Pki {
         let names = addresses.iter().map(ToString::to_string).chain(["kubernetes.default.svc".to_owned()]);
         let key = KeyPair::generate()?;
         let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &authority)?;
-        let signing = KeyPair::generate()?;
+        let signing = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(Self {
             ca: sandbox.write("ca.crt", authority.pem())?,
             server: sandbox.write("server.pem", certificate.pem() + &key.serialize_pem())?,

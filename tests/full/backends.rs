@@ -1,0 +1,82 @@
+//! Headless and ExternalName Services.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use lab::eventually;
+use serde_json::json;
+
+use crate::WORLD;
+use crate::support::{Backend, items, text};
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_headless_service_is_balanced_over_endpoints_that_answer() -> Result<()> {
+    let world = WORLD.read();
+    for name in ["one", "two"] {
+        world.pod(&format!("data/{name}"), "pool", &format!("exec nc -ll -p 9000 -e echo {name}"))?;
+    }
+    world.pod("data/deaf", "pool", "exec sleep 1000")?;
+    let spec = json!({"clusterIP": "None", "selector": {"app": "pool"}, "ports": [{"name": "main", "port": 80, "targetPort": 9000}]});
+    world.put("Service", "data/pool", json!({"spec": spec}))?;
+    world.route(json!({"pool.80": "data/pool:main"}))?;
+    let answers_from = |endpoints: usize, wanted: &[&str]| {
+        eventually("the route has the ready endpoints", || {
+            ensure!(items(&world.host("pool")?["spec"]["routes"][0]["addresses"]).count() == endpoints);
+            Ok(())
+        })?;
+        world.host_is("pool", "Serving")?;
+        world.connect("pool", 80, wanted[0])?;
+        let greetings = (0..9).map(|_| Ok(world.try_connect("pool", 80)?.greeting)).collect::<Result<BTreeSet<_>>>()?;
+        ensure!(greetings.iter().eq(wanted), "{greetings:?}");
+        Ok(())
+    };
+    answers_from(3, &["one", "two"])?;
+    world.kube.delete("Pod", "data/one")?;
+    answers_from(2, &["two"])?;
+    for pod in ["data/two", "data/deaf"] {
+        world.kube.delete("Pod", pod)?;
+    }
+    assert!(world.host_is("pool", "NoBackend")?.contains("no ready endpoint"));
+    world.refused("pool", 80)
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
+    let world = WORLD.read();
+    Backend::start("outside", (world.outside_address(), 8080))?;
+    // A headless Service's DNS record is whatever its endpoints say, so the name can change under the route.
+    world.put("Service", "data/record", json!({"spec": {"clusterIP": "None", "ports": [{"port": 8080}]}}))?;
+    let point_at = |address: &str| {
+        let subsets = json!([{"addresses": [{"ip": address}], "ports": [{"port": 8080}]}]);
+        world.put("Endpoints", "data/record", json!({"subsets": subsets}))
+    };
+    point_at(&world.outside_address().to_string())?;
+    let alias = |name: &str, target: &str| {
+        world.put("Service", &format!("data/{name}"), json!({"spec": {"type": "ExternalName", "externalName": target}}))
+    };
+    alias("alias", "record.data.svc.lab.internal")?;
+    alias("loopback", "127.0.0.1")?;
+    world.route(json!({"alias.1": "data/alias:8080", "alias.2": "data/loopback:8080"}))?;
+    world.connect("alias", 1, "outside")?;
+
+    // The proxy's health port is on 8080. It would say nothing, where a refusal ends the connection.
+    let is_refused = |port| {
+        world.laptop.connect("alias", port).map_or(Ok(()), |stream| {
+            stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
+            let error = stream.peek(&mut [0]).err();
+            ensure!(
+                error.as_ref().is_some_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset),
+                "{error:?}"
+            );
+            Ok(())
+        })
+    };
+    is_refused(2)?;
+    let holder = world.holder("alias")?;
+    point_at(text(&world.kube.get("Pod", &format!("tailport/{holder}"))?["status"]["podIP"]))?;
+    eventually("a name that has come to mean the proxy itself is refused", || is_refused(1))?;
+    assert!(world.kubectl(&["logs", &holder])?.contains("leads only to addresses that are loopback"));
+    Ok(())
+}

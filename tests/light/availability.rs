@@ -1,0 +1,192 @@
+//! Failover, drains and outages. Leases are short here, so that the tests are.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lab::{eventually, throughout};
+use serde_json::{Value, json};
+
+use crate::support::{World, condition, signal, text};
+
+const SHORT_LEASE: &str = "proxy.leaseDuration=5s";
+const HOSTS: [&str; 4] = ["a", "b", "c", "d"];
+
+/// A release whose hosts are spread over both replicas.
+fn spread(world: World) -> Result<World> {
+    world.service("data/db")?;
+    world.route(HOSTS.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
+    for host in HOSTS {
+        world.settled(host)?;
+        world.connect(host, 80, "data/db")?;
+    }
+    ensure!(!hosts_on(&world, 0)?.is_empty() && !hosts_on(&world, 1)?.is_empty());
+    Ok(world)
+}
+
+fn pod(ordinal: usize) -> String {
+    format!("tailport-default-{ordinal}")
+}
+
+fn hosts_on(world: &World, ordinal: usize) -> Result<Vec<&'static str>> {
+    let holders = holders(world)?;
+    Ok(HOSTS
+        .into_iter()
+        .zip(holders)
+        .filter(|(_, holder)| holder["replica"] == pod(ordinal))
+        .map(|(host, _)| host)
+        .collect())
+}
+
+fn holders(world: &World) -> Result<Vec<Value>> {
+    HOSTS.iter().map(|host| Ok(world.host(host)?["status"]["proxy"]["holder"].clone())).collect()
+}
+
+fn all_move_to(world: &World, ordinal: usize) -> Result<()> {
+    eventually(&format!("replica {ordinal} has all hosts"), || {
+        ensure!(hosts_on(world, ordinal)? == HOSTS, "{:?}", holders(world)?);
+        Ok(())
+    })?;
+    HOSTS.iter().try_for_each(|host| world.connect(host, 80, "data/db").map(drop))
+}
+
+/// The control server counts the clients that are connected with one identity.
+fn no_identity_ran_twice(world: &World) -> Result<()> {
+    assert_eq!(world.tailnet.steering.doubled()?, Vec::<String>::new());
+    Ok(())
+}
+
+#[test]
+fn the_hosts_of_a_frozen_or_killed_replica_move_with_no_operator() -> Result<()> {
+    let world = spread(World::steered(&[SHORT_LEASE])?)?;
+    let devices = world.tailnet.devices()?;
+    world.scale_operator(0)?;
+    let pods = world.pods()?;
+
+    signal(pods.process(&pod(0))?, "STOP")?;
+    all_move_to(&world, 1)?;
+    signal(pods.process(&pod(0))?, "CONT")?;
+    eventually("the thawed replica has joined again", || {
+        ensure!(
+            world.http_get(&pod(0), "/readyz")?.ends_with("ok")
+                && world.sandbox.logs(&format!("pod-{}", pod(0)))?.contains("giving up all hosts")
+        );
+        Ok(())
+    })?;
+    assert_eq!(hosts_on(&world, 1)?, HOSTS);
+
+    pods.set_restarts(false);
+    signal(pods.process(&pod(1))?, "KILL")?;
+    all_move_to(&world, 0)?;
+    assert_eq!(world.tailnet.devices()?, devices);
+    no_identity_ran_twice(&world)
+}
+
+#[test]
+fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()> {
+    let world = spread(World::steered(&[])?)?;
+    let before = holders(&world)?;
+    let mut sessions = HOSTS.iter().map(|host| world.try_connect(host, 80)).collect::<Result<Vec<_>>>()?;
+    let mut serving = || {
+        for (host, session) in HOSTS.iter().zip(&mut sessions) {
+            session.echo().context("a held connection")?;
+            world.try_connect(host, 80)?.echo().context("a new connection")?;
+        }
+        Ok(())
+    };
+
+    // One after the other would take four minutes, and prove less.
+    let api_server = world.sandbox.process("kube-apiserver")?;
+    signal(api_server, "STOP")?;
+    world.tailnet.steering.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021|api/)", "cut": true}]))?;
+    throughout(Duration::from_mins(2), "the hosts serve", &mut serving)?;
+    signal(api_server, "CONT")?;
+    throughout(Duration::from_secs(12), "the hosts serve with only the control server down", &mut serving)?;
+    world.tailnet.steering.heal()?;
+    world.route(json!({"e.80": "data/db:7000"}))?;
+    world.host_is("e", "Serving")?;
+    serving()?;
+    assert_eq!(holders(&world)?, before);
+    Ok(())
+}
+
+#[test]
+fn a_replica_that_is_cut_off_serves_while_its_sibling_answers_and_then_stops() -> Result<()> {
+    let world = spread(World::steered(&[SHORT_LEASE])?)?;
+    let before = holders(&world)?;
+    let mut session = world.try_connect(hosts_on(&world, 0)?[0], 80)?;
+    let no_api = json!({"match": format!("/kube/{}/", pod(0)), "cut": true});
+    world.tailnet.steering.inject(&json!([no_api]))?;
+    throughout(Duration::from_secs(12), "promises keep its hosts where they are", || {
+        ensure!(holders(&world)? == before);
+        session.echo()
+    })?;
+
+    world.pods()?.set_reachable(&pod(1), false)?;
+    session.expect_end()?;
+    all_move_to(&world, 1)?;
+    world.tailnet.steering.heal()?;
+    world.wait_for_rollout()?;
+    assert_eq!(hosts_on(&world, 1)?, HOSTS);
+    no_identity_ran_twice(&world)
+}
+
+#[test]
+fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
+    let world = spread(World::steered(&["defaultGroup.drainSeconds=15", "proxy.rebalanceAfter=3s"])?)?;
+    let homes = [hosts_on(&world, 0)?, hosts_on(&world, 1)?];
+    let leaving = usize::from(homes[1].len() > homes[0].len());
+    let (busy, idle) = (homes[leaving][0], homes[leaving][1]);
+    let mut session = world.try_connect(busy, 80)?;
+    let staying = world.kube.get("Pod", &format!("tailport/{}", pod(1 - leaving)))?;
+
+    world.kube.delete("Pod", &format!("tailport/{}", pod(leaving)))?;
+    eventually("the idle host has moved", || {
+        ensure!(world.holder(idle)? == pod(1 - leaving));
+        Ok(())
+    })?;
+    assert!(world.http_get(&pod(leaving), "/readyz")?.ends_with("draining"));
+    session.echo()?;
+    world.try_connect(busy, 80)?.echo()?;
+    session.expect_end()?;
+    world.connect(busy, 80, "data/db")?;
+    eventually("the hosts have spread out again", || {
+        ensure!([hosts_on(&world, 0)?, hosts_on(&world, 1)?] == homes);
+        Ok(())
+    })?;
+
+    for replicas in ["--replicas=3", "--replicas=2"] {
+        world.kubectl(&["scale", "proxygroup", "default", replicas])?;
+        world.wait_for_rollout()?;
+    }
+    let stayed = world.kube.get("Pod", &format!("tailport/{}", pod(1 - leaving)))?;
+    assert_eq!(stayed["metadata"]["uid"], staying["metadata"]["uid"]);
+    assert_eq!(world.kube.get("PodDisruptionBudget", "tailport/tailport-default")?["spec"]["maxUnavailable"], 1);
+    assert_eq!(text(&stayed["spec"]["topologySpreadConstraints"][0]["topologyKey"]), "kubernetes.io/hostname");
+    assert_eq!(condition(&stayed, "Ready")["status"], "True");
+    no_identity_ran_twice(&world)
+}
+
+#[test]
+fn a_flooded_or_stalled_host_holds_up_no_other() -> Result<()> {
+    let world = World::light(&["defaultGroup.replicas=1", "proxy.maxConnectionsPerHost=3", "proxy.maxConnections=5"])?;
+    world.service("data/db")?;
+    world.put("Service", "data/dead", json!({"spec": {"ports": [{"port": 7000}]}}))?;
+    world.route(json!({"flooded.80": "data/db:7000", "calm.80": "data/db:7000", "calm.81": "data/dead:7000"}))?;
+    let mut flood = (0..3).map(|_| world.connect("flooded", 80, "data/db")).collect::<Result<Vec<_>>>()?;
+    assert!(world.try_connect("flooded", 80).is_err());
+
+    // It writes and never reads, until every buffer on the way there and back is full.
+    let stalled = flood[0].stream.get_mut();
+    stalled.set_write_timeout(Some(Duration::from_secs(2)))?;
+    while stalled.write_all(&vec![0; 1 << 16]).is_ok() {}
+
+    let mut first = world.connect("calm", 80, "data/db")?;
+    assert!(world.try_connect("calm", 81).is_err());
+    let _second = world.connect("calm", 80, "data/db")?;
+    assert!(world.try_connect("calm", 80).is_err(), "the pod is full");
+    first.echo()?;
+    flood[1].echo()?;
+    flood.pop();
+    world.connect("flooded", 80, "data/db").map(drop)
+}

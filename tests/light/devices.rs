@@ -1,0 +1,226 @@
+//! Keys, identities and devices.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lab::{Device, eventually, eventually_within, throughout};
+use serde_json::{Value, json};
+
+use crate::support::{World, signal, text};
+
+fn keys_for(world: &World, host: &str) -> Result<Vec<Value>> {
+    let mut keys = world.tailnet.steering.keys()?;
+    keys.retain(|key| key["description"] == format!("tailport {host}"));
+    Ok(keys)
+}
+
+/// Waits until a host serves under its own name as another device than `old`.
+fn replaced(world: &World, old: &Device) -> Result<Device> {
+    eventually_within(Duration::from_mins(2), &format!("{} has a new device", old.name), || {
+        let new = world.tailnet.device(&old.name)?;
+        ensure!(new.id != old.id && world.host(&old.name)?["spec"]["deviceID"] == *new.id, "it is {new:?}");
+        Ok(())
+    })?;
+    world.connect(&old.name, 80, "data/db")?;
+    world.settled(&old.name)
+}
+
+#[test]
+fn a_lost_device_or_identity_comes_back_under_its_name() -> Result<()> {
+    let world = World::light(&[])?;
+    world.service("data/db")?;
+    let hosts = ["console", "corrupted", "deleted", "half"];
+    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
+    let devices = hosts.iter().map(|host| world.settled(host)).collect::<Result<Vec<_>>>()?;
+
+    world.tailnet.delete_device("console")?;
+    world.kube.patch("Secret", "tailport/tailport-id-corrupted", &json!({"stringData": {"_machinekey": "garbage"}}))?;
+    world.kube.delete("Secret", "tailport/tailport-id-deleted")?;
+    world.kube.patch("Secret", "tailport/tailport-id-half", &json!({"stringData": {"_profiles": "{"}}))?;
+    for device in &devices {
+        replaced(&world, device)?;
+    }
+    assert_eq!(world.device_names()?, hosts);
+    world.event("tailport/console", &["KeyIssued", "number 2"])?;
+    world.check_nothing_leaked()
+}
+
+#[test]
+fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()> {
+    let world = World::steered(&["defaultGroup.replicas=0", "defaultGroup.ephemeral=true"])?;
+    world.service("data/db")?;
+    world.tailnet.steering.set(&json!({"maxKeySeconds": 1}))?;
+    world.route(json!({"db.80": "data/db:7000"}))?;
+    world.device_is("db", "KeyIssued")?;
+    world.tailnet.steering.set(&json!({"maxKeySeconds": 0}))?;
+    throughout(Duration::from_secs(7), "no key is wasted", || {
+        ensure!(keys_for(&world, "db")?.len() == 1);
+        Ok(())
+    })?;
+
+    world.kubectl(&["scale", "proxygroup", "default", "--replicas=1"])?;
+    let device = world.settled("db")?;
+    let keys = keys_for(&world, "db")?;
+    assert_eq!(keys.len(), 2);
+    let expected = json!({"reusable": false, "ephemeral": true, "preauthorized": true, "tags": ["tag:k8s"]});
+    assert_eq!(keys[1]["capabilities"]["devices"]["create"], expected);
+
+    // A restart must not log an ephemeral device out.
+    world.replace_pod("tailport-default-0")?;
+    world.connect("db", 80, "data/db")?;
+    assert_eq!(world.settled("db")?, device);
+    Ok(())
+}
+
+#[test]
+fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
+    let world = World::steered(&[])?;
+    world.service("data/db")?;
+    world.group("other", json!({"replicas": 1}))?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/apart": "other"}))?;
+    world.route(json!({"apart.80": "data/db:7000", "victim.80": "data/db:7000"}))?;
+    let (apart, victim) = (world.settled("apart")?, world.settled("victim")?);
+
+    world.tailnet.steering.set(&json!({"refuseHosts": {"looping": true}}))?;
+    world.route(json!({"looping.80": "data/db:7000"}))?;
+    let message = world.host_is("looping", "KeyRateLimited")?;
+    assert!(message.contains("invalid key") && message.contains("the next at 20"), "{message}");
+    assert_eq!(keys_for(&world, "looping")?.len(), 3, "a first key, and a burst of two");
+    assert!(world.reason("ProxyGroup", "default", "KeysAvailable", "RateLimited")?.contains("may be issued at 20"));
+    world.event("tailport/looping", &["Warning", "KeyRateLimited"])?;
+    let metrics = world.http_get(&world.leader()?, "/metrics")?;
+    assert!(metrics.contains(r#"tailport_keys_delayed_total{group="default"} 1"#), "{metrics}");
+    assert!(metrics.contains(r#"tailport_keys_issued_total{group="default"} 4"#), "{metrics}");
+
+    world.kube.delete("Secret", "tailport/tailport-id-victim")?;
+    world.device_is("victim", "KeyRateLimited")?;
+    assert_eq!(world.tailnet.device("victim")?, victim, "its device waits with it");
+    signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+    world.kube.delete("Secret", "tailport/tailport-id-apart")?;
+    replaced(&world, &apart)?;
+
+    replaced(&world, &victim)?;
+    let mut reissues = [&keys_for(&world, "looping")?[1..], &keys_for(&world, "victim")?[1..]].concat();
+    reissues.sort_by_key(|key| text(&key["id"]).to_owned());
+    let times: Vec<jiff::Timestamp> = reissues.iter().map(|key| text(&key["created"]).parse().unwrap()).collect();
+    for (past_burst, time) in (1..).zip(&times[2..]) {
+        assert!(time.duration_since(times[0]).as_secs() >= 30 * past_burst - 2, "{times:?}");
+    }
+    world.check_nothing_leaked()
+}
+
+#[test]
+fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
+    let world = World::light(&[])?;
+    world.service("tailport/db")?;
+    for _ in 0..50 {
+        world.route(json!({"db.80": "db:7000"}))?;
+        world.claimed("db", true)?;
+        world.route(json!({"db.80": null}))?;
+        world.claimed("db", false)?;
+    }
+    world.route(json!({"db.80": "db:7000"}))?;
+    let device = world.settled("db")?;
+    assert_eq!(world.device_names()?, ["db"]);
+
+    world.route(json!({"db.80": null}))?;
+    world.host_is("db", "Unclaimed")?;
+    world.team("tailport/team", json!({"db.81": "db:7000"}))?;
+    world.connect("db", 81, "tailport/db")?;
+    assert_eq!(world.settled("db")?, device);
+
+    world.group("other", json!({"replicas": 1, "tags": ["tag:db"]}))?;
+    world.annotate("ConfigMap", "tailport/team", json!({"tailport.dev/proxy-group": "other"}))?;
+    eventually("it has moved, with that group's tags", || {
+        ensure!(world.holder("db")? == "tailport-other-0" && world.tailnet.device("db")?.tags == ["tag:db"]);
+        Ok(())
+    })?;
+    world.connect("db", 81, "tailport/db")?;
+    assert_eq!(world.settled("db")?, Device { tags: vec!["tag:db".into()], ..device });
+    assert!(world.kube.acting_as("tailport/tailport-default")?.get("Secret", "tailport/tailport-id-db").is_err());
+    Ok(())
+}
+
+#[test]
+fn a_taken_name_is_reported_and_taken_when_it_is_free() -> Result<()> {
+    let world = World::light(&["reclaimNames=true", "reclaimAfter=2s"])?;
+    world.service("data/db")?;
+    let _online = world.tailnet.join("online", &["tag:k8s"])?;
+    for (name, tag) in [("abandoned", "tag:k8s"), ("tenants", "tag:k8s"), ("foreign", "tag:web")] {
+        signal(world.tailnet.join(name, &[tag])?.process, "TERM")?;
+    }
+    let [abandoned, others @ ..] =
+        ["abandoned", "online", "tenants", "foreign"].map(|name| world.tailnet.device(name).unwrap());
+    world.route(json!({"online.80": "data/db:7000", "abandoned.80": "data/db:7000", "foreign.80": "data/db:7000"}))?;
+    world.team("data/routes", json!({"tenants.80": "db:7000"}))?;
+
+    replaced(&world, &abandoned)?;
+    for holder in &others {
+        assert!(world.device_is(&holder.name, "NameTaken")?.contains(&format!("device {} has the name", holder.id)));
+        assert_eq!(&world.tailnet.device(&holder.name)?, holder);
+    }
+    assert!(world.host_is("online", "Serving")?.contains("online-"));
+
+    world.tailnet.delete_device("online")?;
+    replaced(&world, &others[0])?;
+    eventually("its status has the new name", || {
+        ensure!(world.host("online")?["status"]["proxy"]["dnsName"] == "online.tailnet.test");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
+    let world = World::on(lab::Server::StandIn("headscale-0.29"), &["deviceRetention=0s"])?;
+    world.service("data/db")?;
+    world.route(json!({"db.80": "data/db:7000"}))?;
+    let old = world.settled("db")?;
+
+    // After a reset, a stranger gets the id, the name and the tags that were the host's.
+    world.scale_operator(0)?;
+    world.tailnet.steering.reset()?;
+    let _laptop = world.tailnet.join("laptop", &[])?;
+    let _stranger = world.tailnet.join("db", &["tag:k8s"])?;
+    assert_eq!(world.tailnet.device("db")?, old);
+    world.scale_operator(1)?;
+    world.device_is("db", "NameTaken")?;
+
+    world.kubectl(&["scale", "proxygroup", "default", "--replicas=0"])?;
+    world.wait_for_rollout()?;
+    let forged = json!({"login": "Refused", "keyGeneration": 2, "deviceID": old.id, "dnsName": "db.tailnet.test"});
+    world.kube.patch("TailnetHost", "tailport/db/status", &json!({"status": {"proxy": forged}}))?;
+    world.event("tailport/db", &["KeyIssued", "number 3"])?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"tailport.dev/tags": "tag:db"}))?;
+    world.route(json!({"db.80": null}))?;
+    eventually("the host is gone", || {
+        ensure!(!world.kube.exists("TailnetHost", "tailport/db")?);
+        Ok(())
+    })?;
+    assert_eq!(world.device_names()?, ["db"]);
+    assert_eq!(world.tailnet.device("db")?, old);
+    Ok(())
+}
+
+#[test]
+fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> Result<()> {
+    let world = World::steered(&[])?;
+    world.service("data/db")?;
+    world.tailnet.steering.set(&json!({"requireApproval": true, "maxKeySeconds": 8}))?;
+    world.route(json!({"unapproved.80": "data/db:7000"}))?;
+    world.host_is("unapproved", "NeedsApproval")?;
+    let one_key = |host| {
+        throughout(Duration::from_secs(14), "it has one key, also when that has expired", || {
+            ensure!(keys_for(&world, host)?.len() == 1);
+            Ok(())
+        })
+    };
+    one_key("unapproved")?;
+    let id = world.tailnet.device("unapproved")?.id;
+    world.tailnet.post(&format!("/device/{id}/authorized"), &json!({"authorized": true}))?;
+    world.connect("unapproved", 80, "data/db")?;
+
+    world.tailnet.steering.set(&json!({"requireApproval": false, "tailnetLock": true}))?;
+    world.route(json!({"unsigned.80": "data/db:7000"}))?;
+    assert!(world.host_is("unsigned", "NeedsSignature")?.contains("tailscale lock sign nodekey:"));
+    one_key("unsigned")
+}

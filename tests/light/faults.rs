@@ -1,0 +1,288 @@
+//! The operator under crashes, lost replies, stale views and a second leader.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lab::{eventually, throughout};
+use serde_json::{Value, json};
+
+use crate::support::{World, condition, signal, text};
+
+/// Any operator pod. A proxy's name ends in its ordinal.
+const OPERATOR: &str = "/kube/tailport-[a-z0-9]+-[a-z0-9]{5}/";
+
+/// The writes that make up a host's life, to Kubernetes and to Tailscale.
+fn writes() -> String {
+    format!("^(POST|PUT|PATCH|DELETE) (/api/v2/(tailnet|device)|{OPERATOR}.*/(tailnethosts|secrets|roles|proxygroups))")
+}
+
+fn spoiled(world: &World, since: usize) -> Result<bool> {
+    Ok(world.tailnet.steering.journal()?[since..].iter().any(|call| call.spoiled))
+}
+
+/// Checks that devices, identities, hosts and grants are exactly those of `hosts`, and that all serve.
+fn exactly(world: &World, hosts: &[String]) -> Result<()> {
+    let name = |object: &Value| text(&object["metadata"]["name"]).to_owned();
+    let objects = world.kube.list("TailnetHost", "tailport")?;
+    let secrets = world.kube.list("Secret", "tailport")?;
+    let identities: Vec<_> =
+        secrets.iter().filter_map(|secret| Some(name(secret).strip_prefix("tailport-id-")?.to_owned())).collect();
+    let devices = world.device_names()?;
+    ensure!(
+        objects.iter().map(name).eq(hosts.iter().cloned()) && identities == hosts && devices == hosts,
+        "{identities:?}, {devices:?}"
+    );
+    for host in &objects {
+        let id = world.tailnet.device(&name(host))?.id;
+        ensure!(host["spec"]["deviceID"] == id && host["status"]["proxy"]["deviceID"] == id, "{host}");
+        ensure!(
+            condition(host, "Ready")["reason"] == "Serving" && condition(host, "DeviceSynced")["reason"] == "Synced",
+            "{host}"
+        );
+    }
+    let role = world.kube.get("Role", "tailport/tailport-default")?.to_string();
+    ensure!(role.matches("tailport-id-").count() == hosts.len(), "{role}");
+    Ok(())
+}
+
+/// Spoils write number `nth` of an action, and tells whether the action had that many.
+/// With `crash`, the operator is killed there; otherwise it carries on without the reply.
+fn spoil(
+    world: &World,
+    nth: usize,
+    commits: bool,
+    crash: bool,
+    action: &dyn Fn() -> Result<()>,
+    done: &dyn Fn() -> Result<()>,
+) -> Result<bool> {
+    let steering = &world.tailnet.steering;
+    let lose = json!({"match": writes(), "after": nth, "times": 1, "loseReply": true});
+    let cut = json!({"match": writes(), "after": nth, "cut": true});
+    let since = steering.journal()?.len();
+    steering.inject(
+        &[(commits, lose), (crash, cut)].into_iter().filter(|(used, _)| *used).map(|(_, fault)| fault).collect(),
+    )?;
+    action()?;
+    let hit = eventually("the write comes, or the end", || {
+        if spoiled(world, since)? { Ok(true) } else { done().map(|()| false) }
+    })?;
+    if hit && crash {
+        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+    }
+    steering.heal()?;
+    eventually(&format!("all is well after write {nth}"), done)?;
+    Ok(hit)
+}
+
+fn sweep(commits: bool, crash: bool) -> Result<()> {
+    // The replicas are only there for the limiter's burst: a spoiled reissue can take two keys.
+    let world = World::steered(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
+    world.service("data/db")?;
+    let mut hits = [0; 3];
+    for nth in 0.. {
+        let host = format!("h{nth}");
+        let only = [host.clone()];
+        let (key, secret) = (format!("{host}.80"), format!("tailport/tailport-id-{host}"));
+        let create = spoil(&world, nth, commits, crash, &|| world.route(json!({&key: "data/db:7000"})), &|| {
+            exactly(&world, &only)
+        })?;
+        let first = world.tailnet.device(&host)?;
+        let replaced = || {
+            ensure!(world.tailnet.device(&host)?.id != first.id);
+            exactly(&world, &only)
+        };
+        let reissue = spoil(&world, nth, commits, crash, &|| world.kube.delete("Secret", &secret), &replaced)?;
+        let delete =
+            spoil(&world, nth, commits, crash, &|| world.route(json!({&key: null})), &|| exactly(&world, &[]))?;
+        for (count, hit) in hits.iter_mut().zip([create, reissue, delete]) {
+            *count += usize::from(hit);
+        }
+        if !(create || reissue || delete) {
+            break;
+        }
+        // Forgets the limiter's state, which went with the host's own record of it.
+        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+    }
+    println!("writes spoiled in create, reissue and delete: {hits:?}");
+    assert!(hits.iter().all(|count| *count >= 5), "{hits:?}");
+    // An identity that was made twice would have used a third key.
+    let keys = world.tailnet.steering.keys()?;
+    let used = |host: usize| {
+        keys.iter().filter(|key| key["used"] == true && key["description"] == format!("tailport h{host}")).count()
+    };
+    assert!((0..hits[0]).all(|host| used(host) == 2), "{keys:#?}");
+    Ok(())
+}
+
+#[test]
+fn a_crash_just_before_any_write_leaks_nothing() -> Result<()> {
+    sweep(false, true)
+}
+
+#[test]
+fn a_crash_just_after_any_write_leaks_nothing() -> Result<()> {
+    sweep(true, true)
+}
+
+#[test]
+fn a_lost_reply_to_any_write_leaks_nothing() -> Result<()> {
+    sweep(true, false)
+}
+
+#[test]
+fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
+    let world = World::steered(&["deviceRetention=5s"])?;
+    world.service("data/db")?;
+    world.route(json!({"db.80": "data/db:7000"}))?;
+    let device = world.settled("db")?;
+    let mut claimed = world.host("db")?;
+    world.route(json!({"db.80": null}))?;
+    world.host_is("db", "Unclaimed")?;
+
+    // The operator goes on seeing an unclaimed host, while a claimed one with a new UID takes its place.
+    world
+        .tailnet
+        .steering
+        .inject(&json!([{"match": format!("{OPERATOR}.*/(tailnethosts|configmaps)\\?.*watch=true"), "hold": true}]))?;
+    let since = world.tailnet.steering.journal()?.len();
+    world.route(json!({"db.80": "data/db:7000"}))?;
+    world.kube.delete("TailnetHost", "tailport/db")?;
+    let new = world.kube.apply("TailnetHost", "tailport/db", json!({"spec": claimed["spec"].take()}))?;
+    eventually("the old deadline has passed, and the operator has looked twice", || {
+        ensure!(world.tailnet.device("db")? == device, "the device was deleted");
+        let calls = world.tailnet.steering.journal()?.split_off(since);
+        ensure!(calls.iter().filter(|call| call.line.starts_with("GET /api/v2/tailnet/-/devices")).count() >= 3);
+        Ok(())
+    })?;
+    world.tailnet.steering.heal()?;
+    assert_eq!(world.settled("db")?, device);
+    assert_eq!(world.host("db")?["metadata"]["uid"], new["metadata"]["uid"]);
+    Ok(())
+}
+
+#[test]
+fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
+    let world = World::steered(&["deviceRetention=0s"])?;
+    let steering = &world.tailnet.steering;
+    world.service("data/db")?;
+    world.team("data/routes", json!({"db.80": "db:7000"}))?;
+    let device = world.settled("db")?;
+
+    for kind in ["configmaps", "services", "namespaces", "secrets"] {
+        steering.inject(&json!([{"match": format!("GET {OPERATOR}.*/{kind}\\?"), "hold": true}]))?;
+        let (since, generation) = (steering.journal()?.len(), world.host("db")?["metadata"]["generation"].clone());
+        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+        eventually("the new operator is listing", || {
+            ensure!(spoiled(&world, since)?);
+            Ok(())
+        })?;
+        throughout(Duration::from_secs(2), &format!("nothing changes before the {kind} are listed"), || {
+            ensure!(world.host("db")?["metadata"]["generation"] == generation);
+            Ok(())
+        })?;
+    }
+    steering.heal()?;
+    world.team("data/routes", json!({"db.81": "db:7000"}))?;
+    world.connect("db", 81, "data/db")?;
+    assert_eq!(world.settled("db")?, device);
+
+    // The last route goes while the watch is down, and the watch cannot be resumed.
+    let watch = format!("{OPERATOR}api/v1/configmaps\\?.*watch=true");
+    steering.inject(&json!([{"match": watch, "cut": true}]))?;
+    world.kube.delete("ConfigMap", "data/routes")?;
+    steering.inject(&json!([{"match": watch, "expired": true, "times": 1}]))?;
+    world.gone("db")
+}
+
+#[test]
+fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
+    let timing = ["leaseDuration=6s", "renewDeadline=4s", "retryPeriod=1s"]
+        .map(|value| format!("operator.leaderElection.{value}"));
+    let world = World::steered(&["operator.replicas=2", &timing[0], &timing[1], &timing[2]])?;
+    let steering = &world.tailnet.steering;
+    world.service("data/db")?;
+    let first = world.leader()?;
+    steering.inject(&json!([{"match": format!("/kube/{first}/.*/leases/tailport(\\?|$)"), "delayMillis": 600_000}]))?;
+    let since = steering.journal()?.len();
+
+    // Edits keep coming, so that whoever believes that it leads has something to write.
+    let mut port = 0;
+    let mut edit = || {
+        port += 1;
+        world.route(json!({format!("db.{port}"): "data/db:7000"}))
+    };
+    let second = eventually("the standby has taken over", || {
+        edit()?;
+        Some(world.leader()?).filter(|leader| *leader != first).ok_or_else(|| anyhow::anyhow!("not yet"))
+    })?;
+    throughout(Duration::from_secs(3), "edits go on", edit)?;
+    let mut writers = steering.journal()?.split_off(since);
+    writers.retain(|call| !call.line.starts_with("GET") && !call.line.contains("/leases/"));
+    let mut writers: Vec<_> =
+        writers.iter().filter_map(|call| [&first, &second].into_iter().find(|pod| call.line.contains(*pod))).collect();
+    writers.dedup();
+    assert_eq!(writers, [&first, &second]);
+    assert!(world.http_get(&first, "/metrics")?.contains("tailport_leader 0"));
+
+    steering.heal()?;
+    world.scale_operator(0)?;
+    assert_eq!(world.kube.get("Lease", "tailport/tailport")?["spec"]["holderIdentity"], Value::Null);
+    Ok(())
+}
+
+/// Descriptors, and resident memory in KiB.
+fn footprint(process: u32) -> Result<(usize, usize)> {
+    let pages: usize = std::fs::read_to_string(format!("/proc/{process}/statm"))?.split(' ').nth(1).unwrap().parse()?;
+    Ok((std::fs::read_dir(format!("/proc/{process}/fd"))?.count(), pages * 4))
+}
+
+/// `SOAK_STEPS` and `SOAK_SEED` make a longer or another run.
+#[test]
+fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
+    let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
+    let world = World::steered(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
+    let backend = world.service("data/db")?;
+    world.route(json!({"h0.80": "data/db:7000"}))?;
+    world.settled("h0")?;
+    // This one is never killed, so whatever it leaks adds up.
+    let survivor = world.pods()?.process("tailport-default-0")?;
+    let (descriptors, memory) = footprint(survivor)?;
+
+    let mut declared = std::collections::BTreeSet::from(["h0".to_owned()]);
+    for _ in 0..setting("SOAK_STEPS", 60) {
+        let host = format!("h{}", random.u8(1..8));
+        match random.u8(..12) {
+            0 => signal(world.pods()?.process(&world.leader()?)?, "KILL").unwrap_or_default(),
+            1 => signal(world.pods()?.process("tailport-default-1")?, "KILL").unwrap_or_default(),
+            2 => world.engine_of("tailport-default-0").and_then(|engine| signal(engine, "KILL")).unwrap_or_default(),
+            3..=5 => {
+                declared.remove(&host);
+                world.route(json!({format!("{host}.80"): null}))?;
+            }
+            _ => {
+                declared.insert(host.clone());
+                world.route(json!({format!("{host}.80"): "data/db:7000"}))?;
+            }
+        }
+        throughout(Duration::from_millis(random.u64(1..500)), "traffic, whether or not it passes", || {
+            let _ = world.try_connect(&host, 80).and_then(|mut session| session.echo());
+            Ok(())
+        })?;
+    }
+
+    let declared = Vec::from_iter(declared);
+    lab::eventually_within(Duration::from_mins(3), "the state is as declared", || exactly(&world, &declared))?;
+    for host in &declared {
+        world.connect(host, 80, "data/db")?;
+    }
+    eventually("connections, descriptors and memory are given back", || {
+        let now = footprint(survivor)?;
+        ensure!(
+            backend.open() == 0 && now.0 <= descriptors + 4 && now.1 <= memory + 8 * 1024,
+            "{now:?}, from {descriptors} and {memory}"
+        );
+        Ok(())
+    })?;
+    world.check_nothing_leaked()
+}

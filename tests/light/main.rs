@@ -1,0 +1,12 @@
+//! Tests in the light lab. Each has an API server, a tailnet and a release of its own.
+
+mod availability;
+mod config_maps;
+mod credentials;
+mod devices;
+mod faults;
+mod install;
+mod repository;
+mod services;
+#[path = "../support/mod.rs"]
+mod support;

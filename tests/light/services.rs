@@ -1,0 +1,250 @@
+//! Exposing from the Service itself, and the mirror.
+
+use anyhow::{Result, ensure};
+use lab::eventually;
+use serde_json::{Value, json};
+
+use crate::support::{World, condition, items};
+
+const READY: &str = "tailport.dev/Ready";
+
+fn annotated(annotations: Value) -> Value {
+    json!({"metadata": Value::from_iter([("annotations", annotations)]), "spec": {"ports": [{"name": "main", "port": 7000}]}})
+}
+
+fn ingress(world: &World, service: &str) -> Result<Value> {
+    Ok(world.kube.get("Service", service)?["status"]["loadBalancer"]["ingress"].clone())
+}
+
+#[test]
+fn a_service_keeps_its_device_from_annotation_to_load_balancer_and_group() -> Result<()> {
+    let world = World::light(&["deviceRetention=5s"])?;
+    world.service_with("data/db", annotated(json!({"tailport.dev/expose": " True "})))?;
+    let written = world.kube.get("Service", "data/db")?;
+    world.connect("data-db", 7000, "data/db")?;
+    let device = world.settled("data-db")?;
+    assert!(world.reason("Service", "data/db", READY, "Serving")?.contains("data-db.tailnet.test (100.64."));
+    let exposed = world.kube.get("Service", "data/db")?;
+    for part in ["/spec", "/metadata/labels", "/metadata/annotations", "/metadata/finalizers"] {
+        assert_eq!(exposed.pointer(part), written.pointer(part));
+    }
+
+    let spec = json!({"type": "LoadBalancer", "loadBalancerClass": "tailport.dev/tailnet"});
+    world.kube.patch("Service", "data/db", &json!({"metadata": {"annotations": null}, "spec": spec}))?;
+    world.event("data/db", &["Warning NodePortsOpen", "allocateLoadBalancerNodePorts"])?;
+    let addresses = device.addresses.iter().map(|ip| json!({"ip": ip, "ipMode": "Proxy"}));
+    let expected: Value = [json!({"hostname": "data-db.tailnet.test"})].into_iter().chain(addresses).collect();
+    let has_ingress = |wanted: &Value| {
+        eventually("the load balancer's status follows", || {
+            ensure!(ingress(&world, "data/db")? == *wanted, "it is {}", ingress(&world, "data/db")?);
+            Ok(())
+        })
+    };
+    has_ingress(&expected)?;
+
+    let laptop = world.tailnet.device("laptop")?.addresses[0];
+    let mut session = world.connect("data-db", 7000, "data/db")?;
+    world.kube.patch("Service", "data/db", &json!({"spec": {"loadBalancerSourceRanges": ["100.100.0.0/16"]}}))?;
+    session.expect_end()?;
+    assert!(world.try_connect("data-db", 7000).is_err());
+    world.kube.patch("Service", "data/db", &json!({"spec": {"loadBalancerSourceRanges": [format!("{laptop}/32")]}}))?;
+    world.connect("data-db", 7000, "data/db")?;
+
+    world.group("other", json!({"replicas": 0, "allowedNamespaces": {}}))?;
+    world.annotate("Service", "data/db", json!({"tailport.dev/proxy-group": "other"}))?;
+    has_ingress(&Value::Null)?;
+    world.kubectl(&["scale", "proxygroup", "other", "--replicas=1"])?;
+    has_ingress(&expected)?;
+    assert_eq!(world.tailnet.devices()?[1..], [device]);
+
+    // Nothing of tailport's holds up a namespace.
+    world.scale_operator(0)?;
+    world.kubectl(&["delete", "namespace", "data", "--timeout=60s"])?;
+    world.scale_operator(1)?;
+    world.gone("data-db")
+}
+
+#[test]
+fn annotations_are_read_strictly_and_others_are_left_alone() -> Result<()> {
+    let world = World::light(&["compat.tunack=true"])?;
+    let mut official = annotated(json!({"tailscale.com/expose": "true", "tailscale.com/hostname": "theirs"}));
+    official["spec"]["type"] = "LoadBalancer".into();
+    official["spec"]["loadBalancerClass"] = "tailscale".into();
+    let official = world.put("Service", "data/official", official)?;
+    world.service_with(
+        "data/port",
+        annotated(json!({"tailport.dev/tcp-service-81": "main", "tailport.dev/udp-service-81": "7000"})),
+    )?;
+    world.service_with("old/tunack", annotated(json!({"tunack.dahus.io/tcp-service-82": "7000"})))?;
+    world.service_with("data/typo", annotated(json!({"tailport.dev/exposed": "true"})))?;
+    world.service_with("data/yes", annotated(json!({"tailport.dev/expose": "yes"})))?;
+    let mut mixed = annotated(json!({"tailport.dev/expose": "true", "tailport.dev/hostname": "Mixed"}));
+    mixed["spec"]["ports"] = json!([{"name": "a", "port": 7000}, {"name": "b", "port": 9, "protocol": "SCTP"}]);
+    world.service_with("data/mixed", mixed)?;
+
+    world.connect("cluster", 81, "data/port")?;
+    world.connect("cluster", 82, "old/tunack")?;
+    let mut session = world.connect("mixed", 7000, "data/mixed")?;
+    world.event("data/port", &["udp-service-81", "has port 7000 only for TCP"])?;
+    world.event("data/typo", &["Warning", "did you mean tailport.dev/expose?"])?;
+    assert!(
+        world.reason("Service", "data/yes", READY, "InvalidAnnotation")?.contains(r#""yes" is neither true nor false"#)
+    );
+    assert!(world.reason("Service", "data/mixed", READY, "Degraded")?.contains("port 9/SCTP"));
+    assert_eq!(world.device_names()?, ["cluster", "mixed"]);
+    assert_eq!(world.kube.get("Service", "data/official")?, official);
+
+    world.annotate("Service", "data/mixed", json!({"tailport.dev/hostname": "not.a.label"}))?;
+    world.event("data/mixed", &["not a DNS label", "last good route stays"])?;
+    world.host_is("mixed", "Degraded")?;
+    session.echo()?;
+    world.annotate("Service", "data/typo", json!({"tailport.dev/exposed": null}))?;
+    eventually("the condition goes with the annotation", || {
+        ensure!(condition(&world.kube.get("Service", "data/typo")?, READY).is_null());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_tenant_gets_only_what_is_its_own() -> Result<()> {
+    let world = World::light(&["deviceRetention=4s", "defaultGroup.allowedTags={tag:web}"])?;
+    world.group("private", json!({"replicas": 0}))?;
+    world.service_with("b/db", annotated(json!({})))?;
+    world.service_with(
+        "a/db",
+        annotated(
+            json!({"tailport.dev/expose": "true", "tailport.dev/hostname": "db", "tailport.dev/tcp-service-1": "7000"}),
+        ),
+    )?;
+    let first = world.settled("db")?;
+
+    // Its Service is the older, and still takes nothing that is being served.
+    world.annotate("Service", "b/db", json!({"tailport.dev/hostname": "db", "tailport.dev/tcp-service-1": "7000", "tailport.dev/tcp-service-2": "7000"}))?;
+    for port in ["tcp-service-1", "tcp-service-2"] {
+        world.event("b/db", &["Warning HostTaken", port, "belongs to Service a/db"])?;
+    }
+    world.connect("db", 1, "a/db")?;
+    world.refused("db", 2)?;
+    for (name, annotation, value, field) in
+        [("group", "proxy-group", "private", "allowedNamespaces"), ("tag", "tags", "tag:db", "allowedTags")]
+    {
+        world.service_with(
+            &format!("b/{name}"),
+            annotated(json!({"tailport.dev/expose": "true", format!("tailport.dev/{annotation}"): value})),
+        )?;
+        world.event(&format!("b/{name}"), &["Warning NotAllowed", field])?;
+    }
+    world.put("Service", "b/anywhere", annotated(json!({"tailport.dev/expose": "true"})))?;
+    world.event("b/anywhere", &["Warning NotAllowed", "allowExternalBackends"])?;
+    world.annotate("Service", "b/tag", json!({"tailport.dev/tags": "tag:web"}))?;
+    assert_eq!(world.settled("b-tag")?.tags, ["tag:web"]);
+
+    world.kube.delete("Service", "a/db")?;
+    world.event("b/db", &["kept for namespace a until its retention ends"])?;
+    world.connect("db", 2, "b/db")?;
+    assert_ne!(world.settled("db")?.id, first.id);
+    assert_eq!(world.device_names()?, ["b-tag", "db"]);
+    Ok(())
+}
+
+fn lines_become(world: &World, config_map: &str, wanted: &Value) -> Result<()> {
+    eventually(&format!("{config_map} has {wanted}"), || {
+        let lines = &world.kube.get("ConfigMap", config_map)?["data"];
+        ensure!(lines == wanted, "it has {lines}");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_mirror_keeps_its_own_lines_and_no_others() -> Result<()> {
+    let world = World::steered(&["mirror.tcp=default/nginx"])?;
+    let annotations = json!({"tailport.dev/tcp-service-1": "7000", "tailport.dev/tcp-service-2": "main", "tailport.dev/tcp-service-3": "7000"});
+    world.service_with("data/db", annotated(annotations))?;
+    world.service_with("data/web", annotated(json!({"tailport.dev/tcp-service-4": "7000"})))?;
+    world.event("data/db", &["NotMirrored", "default/nginx does not exist", "mirror.create"])?;
+
+    world.tailnet.steering.inject(&json!([{"match": "PUT .*/configmaps/nginx", "status": 409, "times": 3}]))?;
+    world.put(
+        "ConfigMap",
+        "default/nginx",
+        json!({"data": {"1": "data/db:7000", "3": "theirs/x:1", "9": "theirs/y:1"}}),
+    )?;
+    let mut wanted =
+        json!({"1": "data/db:7000", "2": "data/db:main", "3": "theirs/x:1", "4": "data/web:7000", "9": "theirs/y:1"});
+    lines_become(&world, "default/nginx", &wanted)?;
+    world.event("data/db", &["NotMirrored", "tcp-service-3", "already leads to theirs/x:1"])?;
+
+    world.scale_operator(0)?;
+    world.annotate(
+        "Service",
+        "data/db",
+        json!({"tailport.dev/tcp-service-1": null, "tailport.dev/tcp-service-2": "7000"}),
+    )?;
+    world.kube.delete("Service", "data/web")?;
+    world.scale_operator(1)?;
+    wanted = json!({"2": "data/db:7000", "3": "theirs/x:1", "9": "theirs/y:1"});
+    lines_become(&world, "default/nginx", &wanted)?;
+
+    // A line that someone edits has become theirs.
+    world.kube.patch("ConfigMap", "default/nginx", &json!({"data": {"2": "theirs/z:1"}}))?;
+    world.event("data/db", &["NotMirrored", "already leads to theirs/z:1"])?;
+    world.kube.delete("Service", "data/db")?;
+    world.service_with("data/last", annotated(json!({"tailport.dev/tcp-service-5": "7000"})))?;
+    lines_become(
+        &world,
+        "default/nginx",
+        &json!({"2": "theirs/z:1", "3": "theirs/x:1", "5": "data/last:7000", "9": "theirs/y:1"}),
+    )
+}
+
+#[test]
+fn a_mirror_that_is_the_main_config_map_does_not_feed_back() -> Result<()> {
+    let world =
+        World::light(&["mirror.tcp=tailport/tcp-services", "defaultGroup.allowedNamespaces.matchLabels.trusted=yes"])?;
+    world.service_with("data/db", annotated(json!({"tailport.dev/tcp-service-1": "7000"})))?;
+    lines_become(&world, "tailport/tcp-services", &json!({"1": "data/db:7000"}))?;
+    world.route(json!({"2": "data/db:7000"}))?;
+    world.connect("cluster", 2, "data/db")?;
+    world.refused("cluster", 1)?;
+
+    world.kube.patch("Namespace", "data", &json!({"metadata": {"labels": {"trusted": "yes"}}}))?;
+    world.connect("cluster", 1, "data/db")?;
+    assert_eq!(world.host("cluster")?["spec"]["routes"][0]["source"], "Service data/db");
+    world.annotate("Service", "data/db", json!({"tailport.dev/tcp-service-1": null}))?;
+    lines_become(&world, "tailport/tcp-services", &json!({"2": "data/db:7000"}))?;
+    world.refused("cluster", 1)
+}
+
+#[test]
+fn with_watched_namespaces_nothing_else_can_be_read() -> Result<()> {
+    let world = World::steered(&["watchNamespaces={default}", "tcpServicesConfigMap=kube-public/routes"])?;
+    world.service_with("default/db", annotated(json!({"tailport.dev/expose": "true"})))?;
+    world.service_with("unseen/db", annotated(json!({"tailport.dev/expose": "true"})))?;
+    world.put(
+        "ConfigMap",
+        "kube-public/routes",
+        json!({"data": {"db.1": "default/db:7000", "db.2": "unseen/db:7000"}}),
+    )?;
+    world.connect("db", 1, "default/db")?;
+    world.reason("Service", "default/db", READY, "Serving")?;
+    world.event("kube-public/routes", &["db.2", "add unseen to the value watchNamespaces"])?;
+    assert_eq!(world.device_names()?, ["db", "default-db"]);
+
+    let operator = world.kube.acting_as("tailport/tailport")?;
+    for (kind, namespace) in
+        [("Service", ""), ("ConfigMap", ""), ("Service", "unseen"), ("ConfigMap", "kube-public"), ("Secret", "default")]
+    {
+        assert!(operator.list(kind, namespace).unwrap_err().to_string().contains("403"), "{kind} in {namespace:?}");
+    }
+    let journal = world.tailnet.steering.journal()?;
+    let lists: Vec<_> = journal
+        .iter()
+        .filter(|call| ["/secrets?", "/configmaps?"].iter().any(|kind| call.line.contains(kind)))
+        .collect();
+    assert!(
+        lists.len() > 4 && lists.iter().all(|call| call.line.contains("Selector=") || call.line.starts_with("POST")),
+        "{lists:#?}"
+    );
+    assert_eq!(items(&world.kube.get("Service", "unseen/db")?["status"]["conditions"]).count(), 0);
+    Ok(())
+}

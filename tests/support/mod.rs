@@ -1,0 +1,323 @@
+//! What the tests of both labs share: an installed release, and ways to ask it things.
+#![allow(dead_code)] // each test binary uses a part
+
+mod backend;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::ops::Deref;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::*;
+use lab::{Lab, Options, Run, Server, eventually};
+use serde_json::{Value, json};
+
+pub use backend::Backend;
+
+pub struct World(pub Lab);
+
+impl Deref for World {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.0
+    }
+}
+
+pub fn options(server: Server) -> Options {
+    Options { tailport: env!("CARGO_BIN_EXE_tailport").into(), server }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+pub fn signal(process: u32, name: &str) -> Result<()> {
+    Command::new("sh").args(["-c", &format!("kill -s {name} {process}")]).run().map(drop)
+}
+
+/// An open connection to a `Backend`.
+pub struct Session {
+    pub stream: BufReader<TcpStream>,
+    pub greeting: String,
+}
+
+impl Session {
+    pub fn open(stream: TcpStream) -> Result<Self> {
+        let mut session = Self { stream: BufReader::new(stream), greeting: String::new() };
+        session.greeting = session.line()?;
+        Ok(session)
+    }
+
+    pub fn line(&mut self) -> Result<String> {
+        let mut line = String::new();
+        ensure!(self.stream.read_line(&mut line)? > 0, "the connection has ended");
+        Ok(line.trim_end().to_owned())
+    }
+
+    pub fn echo(&mut self) -> Result<()> {
+        self.stream.get_mut().write_all(b"ping\n")?;
+        let reply = self.line()?;
+        ensure!(reply == "ping", "the echo was {reply:?}");
+        Ok(())
+    }
+
+    /// Succeeds if the other side ends the connection, and fails if it only hangs.
+    pub fn expect_end(&mut self) -> Result<()> {
+        match self.stream.fill_buf() {
+            Ok([]) => Ok(()),
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => Ok(()),
+            other => bail!("the connection has not ended: {other:?}"),
+        }
+    }
+}
+
+impl World {
+    /// A light lab with the chart installed, on the control server that the environment chooses.
+    pub fn light(set: &[&str]) -> Result<Self> {
+        Self::on(Server::from_env(), set)
+    }
+
+    /// The same on the stand-in for Tailscale, for tests that steer it.
+    pub fn steered(set: &[&str]) -> Result<Self> {
+        Self::on(Server::TAILSCALE, set)
+    }
+
+    pub fn on(server: Server, set: &[&str]) -> Result<Self> {
+        let world = Self(Lab::light(&options(server))?);
+        world.install(set)?;
+        eventually("the main ConfigMap exists", || world.kube.get("ConfigMap", "tailport/udp-services"))?;
+        Ok(world)
+    }
+
+    /// Applies an object, and its namespace first.
+    pub fn put(&self, kind: &str, name: &str, object: Value) -> Result<Value> {
+        if let Some((namespace, _)) = name.split_once('/')
+            && !self.kube.exists("Namespace", namespace)?
+        {
+            self.kube.apply("Namespace", namespace, json!({}))?;
+        }
+        self.kube.apply(kind, name, object)
+    }
+
+    /// A Service with port 7000, named `main`, and a backend on its ClusterIP that greets with the Service's name.
+    pub fn service(&self, name: &str) -> Result<Backend> {
+        self.service_with(name, json!({"spec": {"ports": [{"name": "main", "port": 7000}]}}))
+    }
+
+    pub fn service_with(&self, name: &str, mut service: Value) -> Result<Backend> {
+        service["spec"]["selector"] = json!({"app": "backend"});
+        let service = self.put("Service", name, service)?;
+        Backend::start(name, (text(&service["spec"]["clusterIP"]), 7000))
+    }
+
+    /// Edits the main ConfigMap. A null removes a key.
+    pub fn route(&self, lines: Value) -> Result<()> {
+        self.kube.patch("ConfigMap", "tailport/tcp-services", &Value::from_iter([("data", lines)])).map(drop)
+    }
+
+    pub fn annotate(&self, kind: &str, name: &str, annotations: Value) -> Result<()> {
+        self.kube.patch(kind, name, &json!({"metadata": Value::from_iter([("annotations", annotations)])})).map(drop)
+    }
+
+    pub fn team(&self, name: &str, lines: Value) -> Result<()> {
+        let mut config_map = json!({"metadata": {"labels": {"tailport.dev/services": "tcp"}}});
+        config_map["data"] = lines;
+        self.put("ConfigMap", name, config_map).map(drop)
+    }
+
+    pub fn group(&self, name: &str, mut spec: Value) -> Result<()> {
+        spec["type"] = "ingress".into();
+        self.kube.apply("ProxyGroup", name, json!({"spec": spec}))?;
+        self.wait_for_rollout()
+    }
+
+    pub fn host(&self, name: &str) -> Result<Value> {
+        self.kube.get("TailnetHost", &format!("tailport/{name}"))
+    }
+
+    /// Waits until a condition has this reason, for the object's current generation if it names one.
+    pub fn reason(&self, kind: &str, name: &str, condition_type: &str, reason: &str) -> Result<String> {
+        eventually(&format!("{kind} {name} has {condition_type} {reason}"), || {
+            let object = self.kube.get(kind, name)?;
+            let found = condition(&object, condition_type);
+            let current = [&Value::Null, &object["metadata"]["generation"]].contains(&&found["observedGeneration"]);
+            ensure!(found["reason"] == reason && current, "it has {}", object["status"]);
+            Ok(text(&found["message"]).to_owned())
+        })
+    }
+
+    pub fn host_is(&self, name: &str, reason: &str) -> Result<String> {
+        self.reason("TailnetHost", &format!("tailport/{name}"), "Ready", reason)
+    }
+
+    pub fn device_is(&self, name: &str, reason: &str) -> Result<String> {
+        self.reason("TailnetHost", &format!("tailport/{name}"), "DeviceSynced", reason)
+    }
+
+    pub fn claimed(&self, name: &str, wanted: bool) -> Result<()> {
+        eventually(&format!("{name} is claimed: {wanted}"), || {
+            ensure!(self.host(name)?["spec"]["unclaimedSince"].is_null() == wanted);
+            Ok(())
+        })
+    }
+
+    /// Waits until a host serves and the operator has confirmed its device.
+    pub fn settled(&self, name: &str) -> Result<lab::Device> {
+        self.device_is(name, "Synced")?;
+        self.host_is(name, "Serving")?;
+        self.tailnet.device(name)
+    }
+
+    pub fn holder(&self, host: &str) -> Result<String> {
+        Ok(self.host(host)?["status"]["proxy"]["holder"]["replica"].as_str().context("no holder")?.to_owned())
+    }
+
+    pub fn try_connect(&self, host: &str, port: u16) -> Result<Session> {
+        Session::open(self.laptop.connect(host, port)?)
+    }
+
+    /// Waits until `host:port` leads to the backend with this greeting.
+    pub fn connect(&self, host: &str, port: u16, backend: &str) -> Result<Session> {
+        eventually(&format!("{host}:{port} leads to {backend}"), || {
+            let session = self.try_connect(host, port)?;
+            ensure!(session.greeting == backend, "it leads to {}", session.greeting);
+            Ok(session)
+        })
+    }
+
+    /// Waits until the port answers with a refusal, and not just with silence.
+    pub fn refused(&self, host: &str, port: u16) -> Result<()> {
+        eventually(&format!("{host}:{port} is refused"), || match self.laptop.connect(host, port) {
+            Err(error) if format!("{error:#}").to_lowercase().contains("connection refused") => Ok(()),
+            other => bail!("{other:?}"),
+        })
+    }
+
+    /// Waits until nothing is left of a host.
+    pub fn gone(&self, host: &str) -> Result<()> {
+        eventually(&format!("{host} is gone"), || {
+            ensure!(!self.kube.exists("TailnetHost", &format!("tailport/{host}"))?, "it is {}", self.host(host)?);
+            ensure!(!self.kube.exists("Secret", &format!("tailport/tailport-id-{host}"))?, "its Secret is left");
+            ensure!(!self.device_names()?.iter().any(|name| name == host), "its device is left");
+            Ok(())
+        })
+    }
+
+    /// Sorted, and without the laptop.
+    pub fn device_names(&self) -> Result<Vec<String>> {
+        let mut names: Vec<_> =
+            self.tailnet.devices()?.into_iter().map(|device| device.name).filter(|name| name != "laptop").collect();
+        names.sort();
+        Ok(names)
+    }
+
+    pub fn events(&self, object: &str) -> Result<Vec<String>> {
+        let (namespace, name) = object.split_once('/').unwrap_or(("default", object));
+        let events =
+            self.kube.list("Event", namespace)?.into_iter().filter(|event| event["involvedObject"]["name"] == name);
+        Ok(events
+            .map(|event| format!("{} {}: {}", text(&event["type"]), text(&event["reason"]), text(&event["message"])))
+            .collect())
+    }
+
+    /// Waits for an Event about an object that has all these words.
+    pub fn event(&self, object: &str, words: &[&str]) -> Result<()> {
+        eventually(&format!("{object} has an Event with {words:?}"), || {
+            let events = self.events(object)?;
+            ensure!(events.iter().any(|event| words.iter().all(|word| event.contains(word))), "it has {events:#?}");
+            Ok(())
+        })
+    }
+
+    pub fn operator_pods(&self) -> Result<Vec<String>> {
+        let pods = self.kube.list("Pod", "tailport")?;
+        let operators =
+            pods.iter().filter(|pod| pod["metadata"]["labels"]["app.kubernetes.io/component"] == "operator");
+        Ok(operators.map(|pod| text(&pod["metadata"]["name"]).to_owned()).collect())
+    }
+
+    pub fn leader(&self) -> Result<String> {
+        eventually("an operator leads", || {
+            let lease = self.kube.get("Lease", "tailport/tailport")?;
+            Ok(lease["spec"]["holderIdentity"].as_str().context("nobody does")?.to_owned())
+        })
+    }
+
+    pub fn scale_operator(&self, replicas: usize) -> Result<()> {
+        self.kube.patch("Deployment", "tailport/tailport", &json!({"spec": {"replicas": replicas}}))?;
+        eventually("the operator has scaled", || {
+            ensure!(self.operator_pods()?.len() == replicas);
+            Ok(())
+        })
+    }
+
+    /// Deletes a proxy's pod, and waits for the next.
+    pub fn replace_pod(&self, pod: &str) -> Result<()> {
+        let name = format!("tailport/{pod}");
+        let old = self.kube.get("Pod", &name)?;
+        self.kube.delete("Pod", &name)?;
+        eventually("the pod is back", || {
+            let new = self.kube.get("Pod", &name)?;
+            ensure!(new["metadata"]["uid"] != old["metadata"]["uid"] && condition(&new, "Ready")["status"] == "True");
+            Ok(())
+        })
+    }
+
+    /// The id of a light pod's engine process.
+    pub fn engine_of(&self, pod: &str) -> Result<u32> {
+        let mut children = String::new();
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.pods()?.process(pod)?))? {
+            children += &std::fs::read_to_string(thread?.path().join("children")).unwrap_or_default();
+        }
+        children.trim().parse().with_context(|| format!("{pod} has no engine"))
+    }
+
+    /// The whole reply of a light pod's HTTP port.
+    pub fn http_get(&self, pod: &str, path: &str) -> Result<String> {
+        let mut stream = TcpStream::connect(self.pods()?.http_address(pod)?)?;
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n")?;
+        Ok(std::io::read_to_string(stream)?)
+    }
+
+    /// Replaces all of the credentials.
+    pub fn credentials(&self, secret: &str, values: Value) -> Result<()> {
+        let name = format!("tailport/{secret}");
+        if !self.kube.exists("Secret", &name)? {
+            self.kube.apply("Secret", &name, json!({}))?;
+        }
+        self.kube.patch("Secret", &name, &Value::from_iter([("data", Value::Null), ("stringData", values)])).map(drop)
+    }
+
+    /// Checks that no key or token stands where people look, and no used key in a Secret.
+    pub fn check_nothing_leaked(&self) -> Result<()> {
+        let mut seen = self.sandbox.logs("pod-")?;
+        ensure!(seen.contains("leading"), "the logs were not read");
+        for kind in ["Event", "TailnetHost", "ProxyGroup", "Pod", "StatefulSet"] {
+            seen += &json!(self.kube.list(kind, "")?).to_string();
+        }
+        for marker in
+            ["tskey-", "hskey-", "privkey:", &BASE64_STANDARD.encode("privkey:.")[..10], self.tailnet.admin().1]
+        {
+            ensure!(!seen.contains(marker), "{marker} has leaked");
+        }
+        for secret in self.kube.list("Secret", "tailport")? {
+            let data = &secret["data"];
+            ensure!(
+                data["_current-profile"].is_null() || data["tailport-auth-key"].is_null(),
+                "{} keeps a used key",
+                secret["metadata"]["name"]
+            );
+        }
+        Ok(())
+    }
+}
