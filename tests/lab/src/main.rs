@@ -1,5 +1,6 @@
 //! `cargo lab`.
 
+mod bench;
 mod demo;
 mod suite;
 
@@ -32,6 +33,13 @@ enum Command {
     Test {
         /// Run only the Rust tests whose names contain one of these
         filters: Vec<String>,
+    },
+    /// Measure how long a host is out when it moves, beside bare tsnet
+    Bench {
+        #[arg(long, default_value_t = 5)]
+        turns: usize,
+        #[command(flatten)]
+        setup: Setup,
     },
     /// Build the product's image, for `docker load` or `ctr images import`
     Image {
@@ -100,6 +108,13 @@ fn main() -> Result<ExitCode> {
                 let status = lab.command(program).args(arguments).status();
                 status.map(exit_code).with_context(|| format!("starting {}", program.display()))
             });
+        }
+        Command::Bench { turns, setup } => {
+            if !lab::inside_namespaces() {
+                bench::prepare()?;
+            }
+            let setup = Setup { release: true, ..setup };
+            return setup.in_full_lab(|lab| bench::run(lab, &setup.set, turns).map(|()| ExitCode::SUCCESS));
         }
         Command::Test { filters } => suite::run(&filters)?,
         Command::Image { out } => {
