@@ -29,6 +29,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.url
+      name: URL
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -135,6 +138,44 @@ spec:
                   Whether the control server may drop devices that stay offline. It applies to
                   devices made from now on.
                 type: boolean
+              hostnamePrefix:
+                description: >-
+                  An egress group's devices are called this, a hyphen and their ordinal. The
+                  default is the group's name.
+                maxLength: 62
+                nullable: true
+                pattern: ^[a-z0-9][a-z0-9-]*$
+                type: string
+              kubeAPIServer:
+                nullable: true
+                properties:
+                  certificateSecret:
+                    description: >-
+                      A TLS Secret in the operator's namespace, to use in place of the tailnet's
+                      certificate.
+                    nullable: true
+                    type: string
+                  hostname:
+                    description: The host's name. The default is the group's.
+                    nullable: true
+                    pattern: ^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$
+                    type: string
+                  mode:
+                    default: auth
+                    description: >-
+                      With auth, requests impersonate the caller's tailnet identity. With noauth,
+                      they carry the caller's own credentials.
+                    enum:
+                    - auth
+                    - noauth
+                    type: string
+                type: object
+              proxyClass:
+                description: >-
+                  The ProxyClass that shapes its pods. The default is the installation's
+                  defaultProxyClass.
+                nullable: true
+                type: string
               replicas:
                 default: 2
                 description: The number of proxy pods. At 0 the hosts stop, and keep their identities.
@@ -149,11 +190,13 @@ spec:
                   type: string
                 type: array
               type:
-                description: >-
-                  What the group carries. An ingress group takes traffic from the tailnet to
-                  Services.
+                description: |-
+                  What the group carries. Traffic goes from the tailnet to Services (ingress), from pods to the
+                  tailnet (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
                 enum:
                 - ingress
+                - egress
+                - kube-apiserver
                 type: string
                 x-kubernetes-validations:
                 - message: type cannot change; make a new group
@@ -164,6 +207,10 @@ spec:
             x-kubernetes-validations:
             - message: controlServer cannot be added or removed; make a new group
               rule: has(self.controlServer) == has(oldSelf.controlServer)
+            - message: hostnamePrefix, a hyphen and the ordinal must fit in 63 characters
+              rule: "!has(self.hostnamePrefix) || size(self.hostnamePrefix) <= (self.replicas > 10 ? 60 : 61)"
+            - message: kubeAPIServer is only for a group of type kube-apiserver
+              rule: "!has(self.kubeAPIServer) || self.type == 'kube-apiserver'"
           status:
             nullable: true
             properties:
@@ -217,6 +264,68 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              devices:
+                items:
+                  properties:
+                    hostname:
+                      description: Its whole DNS name.
+                      type: string
+                    tailnetIPs:
+                      default: []
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - hostname
+                  type: object
+                type: array
+              egressRoutes:
+                description: An egress group's port assignments.
+                items:
+                  description: One port of an egress Service.
+                  properties:
+                    listenPort:
+                      description: The port on which the replicas listen for it.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                    releasedAt:
+                      description: >-
+                        Since when it is out of use. Its listenPort is held back for a while, as
+                        endpoints may still point there.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    service:
+                      description: As namespace/name.
+                      type: string
+                    servicePort:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    target:
+                      type: string
+                    targetPort:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - listenPort
+                  - protocol
+                  - service
+                  - servicePort
+                  - target
+                  - targetPort
+                  type: object
+                type: array
               hosts:
                 default: 0
                 description: How many hosts the group carries.
@@ -239,6 +348,10 @@ spec:
                 default: 0
                 format: int32
                 type: integer
+              url:
+                description: Where an API server group serves.
+                nullable: true
+                type: string
             type: object
         required:
         - spec

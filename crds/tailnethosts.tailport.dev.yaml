@@ -72,6 +72,62 @@ spec:
                 description: The device that the control server lists with the host's machine key.
                 nullable: true
                 type: string
+              egress:
+                description: Set for the host of an egress replica.
+                nullable: true
+                properties:
+                  replica:
+                    description: The only replica that may run the host.
+                    type: string
+                  routes:
+                    items:
+                      description: One port of an egress Service.
+                      properties:
+                        listenPort:
+                          description: The port on which the replicas listen for it.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          enum:
+                          - TCP
+                          - UDP
+                          type: string
+                        releasedAt:
+                          description: >-
+                            Since when it is out of use. Its listenPort is held back for a while, as
+                            endpoints may still point there.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        service:
+                          description: As namespace/name.
+                          type: string
+                        servicePort:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        target:
+                          type: string
+                        targetPort:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - listenPort
+                      - protocol
+                      - service
+                      - servicePort
+                      - target
+                      - targetPort
+                      type: object
+                    type: array
+                required:
+                - replica
+                type: object
               group:
                 description: The ProxyGroup that carries it.
                 type: string
@@ -145,6 +201,14 @@ spec:
                       items:
                         type: string
                       type: array
+                    apiServer:
+                      description: Set if the route leads to the Kubernetes API.
+                      enum:
+                      - auth
+                      - noauth
+                      - null
+                      nullable: true
+                      type: string
                     backend:
                       description: The Service and its port.
                       type: string
@@ -270,6 +334,10 @@ spec:
                     items:
                       type: string
                     type: array
+                  certificateProblem:
+                    description: Why an API server host has no certificate.
+                    nullable: true
+                    type: string
                   deviceID:
                     nullable: true
                     type: string
@@ -277,6 +345,26 @@ spec:
                     description: The name that the control server really gave.
                     nullable: true
                     type: string
+                  egress:
+                    description: How each egress route fares.
+                    items:
+                      properties:
+                        dnsName:
+                          description: The whole name of the device that the target stands for.
+                          nullable: true
+                          type: string
+                        listenPort:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        problem:
+                          nullable: true
+                          type: string
+                      required:
+                      - listenPort
+                      type: object
+                    type: array
                   holder:
                     description: The replica that runs the host.
                     nullable: true

@@ -42,6 +42,7 @@ type device struct {
 	tcpPorts    atomic.Pointer[set.Set[uint16]]
 	udpPorts    chan []uint16 // holds the latest set that has not been applied
 	connections atomic.Int64
+	started     atomic.Bool
 }
 
 func newDevice(s settings, c command, emit func(event)) *device {
@@ -91,6 +92,7 @@ func (d *device) run() {
 	<-starting
 	if err == nil {
 		defer d.server.Close()
+		d.started.Store(true)
 		go d.listenUDP()
 		err = d.follow()
 	}
@@ -108,6 +110,11 @@ func (d *device) follow() error {
 	client, err := d.server.LocalClient()
 	if err != nil {
 		return err
+	}
+	if d.settings.acceptRoutes {
+		if _, err := client.EditPrefs(d.ctx, &ipn.MaskedPrefs{Prefs: ipn.Prefs{RouteAll: true}, RouteAllSet: true}); err != nil {
+			return err
+		}
 	}
 	watching, stopWatching := context.WithCancel(d.ctx)
 	defer stopWatching()

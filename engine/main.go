@@ -1,7 +1,7 @@
 // Command tailport-engine holds many tailnet devices in one process on behalf
 // of `tailport proxy`, its parent. It knows nothing of Kubernetes or backends:
 // it takes commands on standard input, reports on standard output, and passes
-// every accepted connection to a Unix socket. protocol.go has the formats.
+// connections over Unix sockets. protocol.go has the formats.
 //
 // Build it with the tags in the file build-tags. They leave out the parts of
 // Tailscale that would listen on the pod or probe its network.
@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"os"
 	"sync"
 	"time"
@@ -21,22 +22,26 @@ import (
 
 // settings apply to every device.
 type settings struct {
-	dir       string
-	socket    string
-	keepalive time.Duration
-	verbose   bool
+	dir          string
+	socket       string
+	requests     string
+	acceptRoutes bool
+	keepalive    time.Duration
+	verbose      bool
 }
 
 func main() {
 	var s settings
 	flag.StringVar(&s.dir, "dir", "", "scratch directory")
 	flag.StringVar(&s.socket, "socket", "", "Unix socket that takes the accepted connections")
+	flag.StringVar(&s.requests, "requests", "", "Unix socket on which to take requests")
+	flag.BoolVar(&s.acceptRoutes, "accept-routes", false, "use the tailnet's subnet routes")
 	flag.DurationVar(&s.keepalive, "keepalive", 2*time.Minute, "silence after which a client is probed")
 	flag.BoolVar(&s.verbose, "verbose", false, "print Tailscale's own log")
 	flag.Parse()
 	log.SetFlags(0)
-	if s.dir == "" || s.socket == "" {
-		log.Fatal("tailport-engine is started by `tailport proxy`, which sets -dir and -socket")
+	if s.dir == "" || s.socket == "" || s.requests == "" {
+		log.Fatal("tailport-engine is started by `tailport proxy`, which sets -dir, -socket and -requests")
 	}
 	if !s.verbose {
 		log.SetOutput(io.Discard) // Tailscale's packages write to the default logger
@@ -51,6 +56,19 @@ func main() {
 func serve(s settings, commands io.Reader, events io.Writer) error {
 	emit := newEmitter(events)
 	devices := map[deviceID]*device{}
+	var devicesMu sync.Mutex // for changes here, and for reads elsewhere
+	os.Remove(s.requests)    // an earlier run's
+	listener, err := net.Listen("unix", s.requests)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	go serveRequests(listener, func(id deviceID) *device {
+		devicesMu.Lock()
+		defer devicesMu.Unlock()
+		return devices[id]
+	})
+
 	var running sync.WaitGroup
 	defer func() {
 		for _, d := range devices {
@@ -76,9 +94,12 @@ func serve(s settings, commands io.Reader, events io.Writer) error {
 		switch {
 		case c.Op == opHeartbeat:
 			watchdog.Reset(time.Duration(c.ValidMillis) * time.Millisecond)
+			emit(event{Event: eventAlive})
 		case c.Op == opStart && !known:
 			d = newDevice(s, c, emit)
+			devicesMu.Lock()
 			devices[c.Device] = d
+			devicesMu.Unlock()
 			running.Go(d.run)
 		case c.Op == opListen && known:
 			d.listen(c.TCP, c.UDP)
@@ -86,7 +107,9 @@ func serve(s settings, commands io.Reader, events io.Writer) error {
 			d.requestLogout()
 		case c.Op == opStop && known:
 			d.stop()
+			devicesMu.Lock()
 			delete(devices, c.Device)
+			devicesMu.Unlock()
 		default:
 			return fmt.Errorf("command %q does not fit device %d", c.Op, c.Device)
 		}

@@ -5,6 +5,8 @@ import (
 	"io"
 	"net/netip"
 	"sync"
+
+	"tailscale.com/tailcfg"
 )
 
 // Commands and events are JSON, one to a line. src/proxy/engine/protocol.rs is
@@ -37,6 +39,7 @@ const (
 	eventState   = "state" // the whole store, to be saved
 	eventStatus  = "status"
 	eventStopped = "stopped"
+	eventAlive   = "alive" // the answer to a heartbeat
 )
 
 type event struct {
@@ -72,6 +75,40 @@ type greeting struct {
 	Protocol string         `json:"protocol"`
 	Client   netip.AddrPort `json:"client"`
 	Dialed   netip.AddrPort `json:"dialed"`
+}
+
+const (
+	askDial        = "dial" // once it is answered, the connection carries the traffic
+	askResolve     = "resolve"
+	askWhoIs       = "whoIs"
+	askConnected   = "connected"
+	askCertificate = "certificate"
+)
+
+// request is the first frame on each connection from the proxy. The reply is {"Ok": ...} or {"Err": "..."}.
+type request struct {
+	Ask      string         `json:"ask"`
+	Device   deviceID       `json:"device"`
+	Protocol string         `json:"protocol"`
+	Address  netip.AddrPort `json:"address"`
+	Names    []string       `json:"names"`
+}
+
+type peer struct {
+	Address netip.Addr `json:"address"`
+	DNSName string     `json:"dnsName,omitempty"`
+}
+
+type caller struct {
+	Login  string               `json:"login"`
+	Device string               `json:"device"`
+	Tags   []string             `json:"tags,omitempty"`
+	Grants []tailcfg.RawMessage `json:"grants,omitempty"`
+}
+
+type certificate struct {
+	Chain string `json:"chain"`
+	Key   string `json:"key"`
 }
 
 func newEmitter(w io.Writer) func(event) {

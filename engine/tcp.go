@@ -16,17 +16,21 @@ func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn
 	if d.ctx.Err() != nil || !d.tcpPorts.Load().Contains(dialed.Port()) {
 		return nil, true
 	}
-	return func(conn net.Conn) {
-		d.connections.Add(1)
-		defer d.connections.Add(-1)
-		defer conn.Close()
-		if peer, err := newTailnetConn(conn); err == nil {
-			peer.keepAlive(d.settings.keepalive)
-			if d.handOver(peer, greeting{Device: d.id, Protocol: "TCP", Client: client, Dialed: dialed}) != nil {
-				peer.reset()
-			}
+	g := greeting{Device: d.id, Protocol: "TCP", Client: client, Dialed: dialed}
+	return func(conn net.Conn) { d.relayTCP(conn, func() (net.Conn, error) { return d.greet(g) }) }, true
+}
+
+// relayTCP joins a tailnet connection to the proxy, and resets it unless it ends cleanly.
+func (d *device) relayTCP(conn net.Conn, connect func() (net.Conn, error)) {
+	d.connections.Add(1)
+	defer d.connections.Add(-1)
+	defer conn.Close()
+	if peer, err := newTailnetConn(conn); err == nil {
+		peer.keepAlive(d.settings.keepalive)
+		if d.handOver(peer, connect) != nil {
+			peer.reset()
 		}
-	}, true
+	}
 }
 
 // greet opens a connection to the proxy and says whom it is for.
@@ -46,10 +50,10 @@ func (d *device) greet(g greeting) (net.Conn, error) {
 	return proxy, nil
 }
 
-// handOver joins a client to the proxy. It returns nil once both sides have
-// sent their FIN, and an error as soon as either breaks off.
-func (d *device) handOver(peer tailnetConn, g greeting) error {
-	proxy, err := d.greet(g)
+// handOver returns nil once both sides have sent their FIN, and an error as
+// soon as either breaks off.
+func (d *device) handOver(peer tailnetConn, connect func() (net.Conn, error)) error {
+	proxy, err := connect()
 	if err != nil {
 		return err
 	}

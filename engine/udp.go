@@ -51,20 +51,22 @@ func (d *device) acceptUDP(listener net.Listener) {
 		if err != nil {
 			return
 		}
-		go d.relayUDP(flow)
+		go d.relayUDP(flow, func() (net.Conn, error) {
+			client, hasClient := flow.RemoteAddr().(*net.UDPAddr)
+			dialed, hasDialed := flow.LocalAddr().(*net.UDPAddr)
+			if !hasClient || !hasDialed {
+				return nil, net.ErrClosed
+			}
+			return d.greet(greeting{Device: d.id, Protocol: "UDP", Client: client.AddrPort(), Dialed: dialed.AddrPort()})
+		})
 	}
 }
 
 // relayUDP passes a flow to the proxy, one datagram to a frame, until the proxy ends the session.
-func (d *device) relayUDP(flow net.Conn) {
+func (d *device) relayUDP(flow net.Conn, connect func() (net.Conn, error)) {
 	defer flow.Close()
 	defer context.AfterFunc(d.ctx, func() { flow.Close() })()
-	client, hasClient := flow.RemoteAddr().(*net.UDPAddr)
-	dialed, hasDialed := flow.LocalAddr().(*net.UDPAddr)
-	if !hasClient || !hasDialed {
-		return
-	}
-	proxy, err := d.greet(greeting{Device: d.id, Protocol: "UDP", Client: client.AddrPort(), Dialed: dialed.AddrPort()})
+	proxy, err := connect()
 	if err != nil {
 		return
 	}

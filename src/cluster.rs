@@ -16,7 +16,7 @@ pub use apply::apply;
 pub use cache::{Cache, Scope};
 pub use election::{Election, ElectionTiming};
 pub use events::{Events, Notice, Standing};
-pub use write::{Error, call, create, delete, each, replace, update_status};
+pub use write::{Error, call, create, delete, each, replace, store, update_status};
 
 /// A built-in or custom resource with a Rust type.
 pub trait Object:

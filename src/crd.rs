@@ -3,6 +3,8 @@
 pub mod conditions;
 mod identity;
 pub mod names;
+#[allow(clippy::duplicated_attributes)]
+mod proxy_class;
 mod proxy_group;
 #[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
 mod tailnet_host;
@@ -13,11 +15,16 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use identity::{EngineState, Identity, StoredIdentity};
-pub use proxy_group::{ControlServer, ProxyGroup, ProxyGroupStatus};
-pub use tailnet_host::{Holder, KeyRecord, Login, ProxyReport, Route, TailnetHost, TailnetHostSpec};
+pub use proxy_class::{ContainerSettings, PodSettings, ProxyClass};
+pub use proxy_group::{
+    ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus,
+};
+pub use tailnet_host::{
+    Egress, EgressReport, Holder, KeyRecord, Login, ProxyReport, Route, TailnetHost, TailnetHostSpec,
+};
 
-pub fn definitions() -> [CustomResourceDefinition; 2] {
-    [ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {
+pub fn definitions() -> [CustomResourceDefinition; 3] {
+    [ProxyClass::crd(), ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {
         let versions = definition.spec.versions.iter_mut();
         versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(use_known_formats);
         definition

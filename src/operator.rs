@@ -1,7 +1,11 @@
 //! `tailport operator`: the loops, while this process leads.
 
+mod classes;
 mod context;
 mod devices;
+mod dns;
+mod edge;
+mod egress;
 mod groups;
 mod hosts;
 mod metrics;
@@ -17,7 +21,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub use context::{ConfigMapName, Settings};
+pub use context::{ConfigMapName, EdgeSettings, Settings};
 pub use uninstall::uninstall;
 
 use self::context::Context;
@@ -79,11 +83,15 @@ pub async fn run(
 async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result<(), Error> {
     let (events, posting) = Events::new(client.clone());
     let context = Context::start(client, settings, metrics, events).await?;
-    let (tailnets, outcome) = (watch::Sender::default(), watch::Sender::default());
+    let (tailnets, outcome, egress) = (watch::Sender::default(), watch::Sender::default(), watch::Sender::default());
     tokio::join!(
         posting,
         routes::run(&context, &outcome),
-        services::run(&context, &outcome),
+        egress::run(&context, &egress),
+        services::run(&context, &outcome, &egress),
+        edge::run(&context),
+        dns::run(&context),
+        classes::run(&context),
         mirror::run(&context),
         groups::run(&context, &tailnets),
         tailnets::run(&context, &tailnets),

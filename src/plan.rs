@@ -1,7 +1,11 @@
 //! Every decision, as a pure function from a snapshot and a time.
 
 pub mod backend;
+pub mod class;
 pub mod device;
+pub mod dns;
+pub mod edge;
+pub mod egress;
 pub mod mirror;
 pub mod placement;
 pub mod readiness;

@@ -1,6 +1,9 @@
 //! `tailport proxy`: one replica of a group. It needs the operator for nothing that is already running.
 
+mod api_server;
+mod certificate;
 mod dial;
+mod egress;
 mod engine;
 mod frame;
 mod header;
@@ -16,11 +19,13 @@ mod udp;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client};
+use kube::{Api, Client, Config};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
@@ -28,16 +33,22 @@ use tokio_util::sync::CancellationToken;
 
 pub use traffic::Limits;
 
-use self::engine::Engine;
+use self::api_server::ApiServer;
+use self::engine::{Engine, Requests};
 use self::membership::Membership;
 use self::traffic::Traffic;
 use crate::cluster::{Cache, Scope};
-use crate::crd::TailnetHost;
+use crate::crd::{GroupType, TailnetHost};
 use crate::runtime::{self, Health};
 
 pub struct Settings {
     pub namespace: String,
     pub group: String,
+    pub group_type: GroupType,
+    pub certificate_dir: Option<PathBuf>,
+    pub accept_routes: bool,
+    /// For an API server group, which passes requests on.
+    pub kubernetes: Config,
     pub pod_name: String,
     pub pod_uid: String,
     pub pod_ip: IpAddr,
@@ -58,7 +69,20 @@ struct Replica {
     secrets: Api<Secret>,
     membership: Arc<Membership>,
     engine: Engine,
+    requests: Requests,
     traffic: Arc<Traffic>,
+    api_server: Option<Arc<ApiServer>>,
+    /// Whether an egress replica's one host is carrying traffic.
+    egress_is_up: AtomicBool,
+}
+
+impl Replica {
+    fn readiness(&self) -> Result<(), &'static str> {
+        self.membership.readiness()?;
+        self.engine.readiness()?;
+        let waiting = self.settings.group_type == GroupType::Egress && !self.egress_is_up.load(Ordering::Relaxed);
+        if waiting { Err("waiting for its device") } else { Ok(()) }
+    }
 }
 
 pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken) -> io::Result<()> {
@@ -69,7 +93,11 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let scratch = tempfile::tempdir()?;
     let socket = scratch.path().join("connections");
     let listener = UnixListener::bind(&socket)?;
-    let engine_command = engine::command(&settings, scratch.path(), &socket)?;
+    let requests = Requests::at(scratch.path().join("requests"));
+    let engine_command = engine::command(&settings, scratch.path(), &socket, &requests)?;
+    let api_server = (settings.group_type == GroupType::KubeApiserver)
+        .then(|| ApiServer::new(&settings.kubernetes, requests.clone()));
+    let api_server = api_server.transpose().map_err(io::Error::other)?.map(Arc::new);
 
     let health = Health::new(settings.lease_duration * 4);
     let hosts = Cache::of([Scope::namespace(&client, &settings.namespace)]);
@@ -78,11 +106,14 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         secrets: Api::namespaced(client.clone(), &settings.namespace),
         membership: Arc::new(Membership::new(client, &settings, health.clone()).map_err(io::Error::other)?),
         engine: Engine::default(),
-        traffic: Arc::new(Traffic::new(settings.limits)),
+        traffic: Arc::new(Traffic::new(settings.limits, api_server.clone())),
+        requests,
+        api_server,
+        egress_is_up: AtomicBool::new(false),
         settings,
     });
     let probed = Arc::clone(&replica);
-    let readiness = move || probed.membership.readiness().and_then(|()| probed.engine.readiness());
+    let readiness = move || probed.readiness();
     runtime::serve(replica.settings.listen, health, readiness, siblings::routes(Arc::clone(&replica.membership)))
         .await?;
 

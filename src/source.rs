@@ -2,6 +2,7 @@
 
 mod annotations;
 mod config_map;
+pub mod egress;
 pub mod mirrored;
 mod service;
 
@@ -22,8 +23,8 @@ pub struct Reader<'a> {
     tunack: bool,
     pub claims: Vec<Claim>,
     pub problems: Vec<Problem>,
-    /// Problems that hide which host a source means, so that it keeps the routes that it has.
-    pub unreadable: Vec<Problem>,
+    /// Claims whose host could not be read. They only keep a route that their source has, on whichever host.
+    pub unreadable: Vec<Claim>,
 }
 
 impl<'a> Reader<'a> {

@@ -24,6 +24,8 @@ credentials:
 
 # The tags of groups that name none.
 defaultTags: [tag:k8s]
+# The ProxyClass of groups that name none.
+defaultProxyClass: ""
 # The host of routes that name none.
 sharedHostname: cluster
 
@@ -53,6 +55,25 @@ mirror:
   udp: ""
   # Creates them if they are missing.
   create: false
+
+# Records for CoreDNS's hosts plugin, which send tailnet names to egress Services.
+dns:
+  # As name or namespace/name.
+  configMap: tailport-hosts
+  # A record redirects the whole cluster, so only Services here and in the release's namespace get one.
+  trustedNamespaces: []
+
+# Keeps an egress Service and a record for each node that the cluster can reach only over the tailnet.
+edgeNodes:
+  enabled: false
+  # key=value, with commas between several.
+  selector: tailport.dev/edge=true
+  # Needed if there are several egress groups.
+  proxyGroup: ""
+
+apiServerProxy:
+  # Grants API server groups in auth mode the right to impersonate anyone, which is that of a cluster admin.
+  allowImpersonation: false
 
 # The spec of the ProxyGroup `default`, which carries every host that names no other. It takes any field of a group.
 defaultGroup:

@@ -8,9 +8,10 @@ use clap::{Args, ValueEnum};
 use super::{Outcome, Pod, client, duration, period};
 use crate::cluster::ElectionTiming;
 use crate::crd::ControlServer;
-use crate::model::{Hostname, Protocol, Tags, parse_label};
-use crate::operator::{self, ConfigMapName, Process, Settings};
+use crate::model::{Hostname, Protocol, Tags, parse_dns_name, parse_label};
+use crate::operator::{self, ConfigMapName, EdgeSettings, Process, Settings};
 use crate::plan::routes::Policy;
+use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
 use crate::runtime;
 
@@ -79,6 +80,7 @@ impl Uninstall {
 }
 
 #[derive(Args)]
+#[expect(clippy::struct_excessive_bools)] // they are flags
 struct Installation {
     /// The operator's namespace
     #[arg(long, env = "POD_NAMESPACE")]
@@ -128,6 +130,27 @@ struct Installation {
     /// Create those ConfigMaps if they are missing
     #[arg(long, env = "TAILPORT_MIRROR_CREATE")]
     mirror_create: bool,
+    /// The ProxyClass of groups that name none
+    #[arg(long, env = "TAILPORT_DEFAULT_PROXY_CLASS", default_value = "")]
+    default_proxy_class: String,
+    /// Run API server groups in auth mode. The chart grants the right that they need
+    #[arg(long, env = "TAILPORT_ALLOW_IMPERSONATION")]
+    allow_impersonation: bool,
+    /// The ConfigMap of records for CoreDNS
+    #[arg(long, env = "TAILPORT_DNS_CONFIGMAP", value_name = "[NAMESPACE/]NAME", default_value = "tailport-hosts")]
+    dns_configmap: String,
+    /// The namespaces, besides the operator's, whose egress Services get a record
+    #[arg(long, env = "TAILPORT_DNS_TRUSTED_NAMESPACES", value_delimiter = ',')]
+    dns_trusted_namespaces: Vec<String>,
+    /// Keep an egress Service and a record for each edge node
+    #[arg(long, env = "TAILPORT_EDGE_NODES")]
+    edge_nodes: bool,
+    /// The labels of edge nodes
+    #[arg(long, env = "TAILPORT_EDGE_SELECTOR", value_name = "KEY=VALUE,...", default_value = "tailport.dev/edge=true", value_parser = labels)]
+    edge_selector: Labels,
+    /// The egress group that reaches them
+    #[arg(long, env = "TAILPORT_EDGE_PROXY_GROUP", default_value = "")]
+    edge_proxy_group: String,
     /// The longest time between two passes of a loop
     #[arg(long, env = "TAILPORT_RESYNC_PERIOD", default_value = "1m", value_parser = period)]
     resync_period: Duration,
@@ -138,9 +161,7 @@ struct Installation {
 
 impl Installation {
     fn settings(self) -> Result<Settings, String> {
-        let namespaces = self.watch_namespaces.iter().filter(|namespace| !namespace.trim().is_empty());
-        let mut watch_namespaces: BTreeSet<_> =
-            namespaces.map(|name| parse_label("namespace", name)).collect::<Result<_, _>>()?;
+        let mut watch_namespaces = namespaces(&self.watch_namespaces)?;
         if !watch_namespaces.is_empty() {
             watch_namespaces.insert(self.namespace.clone());
         }
@@ -155,6 +176,16 @@ impl Installation {
             create_mirrors: self.mirror_create,
             watch_namespaces,
             tunack: self.compat_tunack,
+            default_class: given(&self.default_proxy_class),
+            allow_impersonation: self.allow_impersonation,
+            dns_config_map: self.config_map(&self.dns_configmap)?,
+            dns_namespaces: namespaces(&self.dns_trusted_namespaces)?
+                .into_iter()
+                .chain([self.namespace.clone()])
+                .collect(),
+            edge: self
+                .edge_nodes
+                .then(|| EdgeSettings { labels: self.edge_selector, group: given(&self.edge_proxy_group) }),
             device_retention: self.device_retention,
             reclaim_after: self.reclaim_names.then_some(self.reclaim_after),
             resync: self.resync_period,
@@ -174,12 +205,32 @@ impl Installation {
 
     /// From a name for TCP and one for UDP. An empty name is no ConfigMap.
     fn config_maps(&self, names: [&str; 2]) -> Result<Vec<(Protocol, ConfigMapName)>, String> {
-        let parse = |text: &str| {
-            let (namespace, name) = text.split_once('/').unwrap_or((&self.namespace, text));
-            let labels: Result<Vec<_>, _> = name.split('.').map(|label| parse_label("ConfigMap name", label)).collect();
-            Ok(ConfigMapName { namespace: parse_label("namespace", namespace)?, name: labels?.join(".") })
-        };
-        let given = Protocol::ALL.into_iter().zip(names).filter(|(_, text)| !text.trim().is_empty());
-        given.map(|(protocol, text)| parse(text).map(|name| (protocol, name))).collect()
+        let present = Protocol::ALL.into_iter().zip(names).filter(|(_, text)| given(text).is_some());
+        present.map(|(protocol, text)| self.config_map(text).map(|name| (protocol, name))).collect()
     }
+
+    fn config_map(&self, text: &str) -> Result<ConfigMapName, String> {
+        let (namespace, name) = text.split_once('/').unwrap_or((&self.namespace, text));
+        Ok(ConfigMapName {
+            namespace: parse_label("namespace", namespace)?,
+            name: parse_dns_name("ConfigMap name", name)?,
+        })
+    }
+}
+
+/// The chart sets every variable, so a blank one counts as absent.
+fn given(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn namespaces(names: &[String]) -> Result<BTreeSet<String>, String> {
+    names.iter().filter_map(|name| given(name)).map(|name| parse_label("namespace", &name)).collect()
+}
+
+fn labels(selector: &str) -> Result<Labels, String> {
+    let pair = |term: &str| term.split_once('=').and_then(|(key, value)| Some((given(key)?, value.trim().to_owned())));
+    selector
+        .split(',')
+        .map(|term| pair(term).ok_or_else(|| "write key=value, with commas between several".to_owned()))
+        .collect()
 }

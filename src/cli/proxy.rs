@@ -1,11 +1,14 @@
 //! The flags of `tailport proxy`.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use kube::Config;
 
 use super::{Outcome, Pod, client, duration, period};
+use crate::crd::GroupType;
 use crate::proxy::{self, Limits, Settings};
 use crate::runtime;
 
@@ -25,6 +28,15 @@ pub struct Run {
     /// The ProxyGroup
     #[arg(long, env = "TAILPORT_GROUP")]
     group: String,
+    /// Its type
+    #[arg(long, env = "TAILPORT_GROUP_TYPE", default_value = "ingress", value_parser = group_type)]
+    group_type: GroupType,
+    /// Where tls.crt and tls.key are, if an API server group has its own
+    #[arg(long, env = "TAILPORT_CERTIFICATE_DIR")]
+    certificate_dir: Option<PathBuf>,
+    /// Let egress use the tailnet's subnet routes
+    #[arg(long, env = "TAILPORT_ACCEPT_ROUTES")]
+    accept_routes: bool,
     /// The control server's URL, if it is not Tailscale's
     #[arg(long, env = "TAILPORT_LOGIN_SERVER", default_value = "")]
     login_server: String,
@@ -57,11 +69,19 @@ pub struct Run {
     max_connections: usize,
 }
 
+fn group_type(name: &str) -> Result<GroupType, &'static str> {
+    GroupType::ALL.into_iter().find(|kind| kind.name() == name).ok_or("write ingress, egress or kube-apiserver")
+}
+
 impl Run {
     pub async fn run(self) -> Outcome {
         let settings = Settings {
             namespace: self.namespace,
             group: self.group,
+            group_type: self.group_type,
+            certificate_dir: self.certificate_dir,
+            accept_routes: self.accept_routes,
+            kubernetes: Config::infer().await?,
             pod_name: self.pod.pod_name,
             pod_uid: self.pod_uid,
             pod_ip: self.pod_ip,

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Api, ResourceExt};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{Error, call, create, replace};
+use super::{Error, call, replace, store};
 use crate::crd::names;
 use crate::runtime::Health;
 
@@ -90,8 +90,7 @@ impl Election {
     }
 
     async fn take_or_renew(&mut self) -> Result<bool, Error> {
-        let existing = call(self.api.get_opt(names::OPERATOR)).await?;
-        let mut lease = existing.clone().unwrap_or_default();
+        let mut lease = call(self.api.get_opt(names::OPERATOR)).await?.unwrap_or_default();
         let version = lease.resource_version();
         let since = self.seen.take().filter(|(seen, _)| *seen == version).map_or_else(Instant::now, |(_, since)| since);
         self.seen = Some((version, since));
@@ -110,7 +109,6 @@ impl Election {
         spec.renew_time = now;
         spec.lease_duration_seconds = i32::try_from(self.timing.lease_duration.as_millis().div_ceil(1000)).ok();
         lease.metadata.name = Some(names::OPERATOR.to_owned());
-        if existing.is_some() { replace(&self.api, &lease).await } else { create(&self.api, &lease).await }
-            .map(|_| true)
+        store(&self.api, &lease).await.map(|_| true)
     }
 }

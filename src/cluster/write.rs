@@ -59,6 +59,11 @@ pub async fn replace<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
     call(api.replace(&object.name_any(), &as_us(), object)).await
 }
 
+/// Replaces an object that was read, and creates one that was not.
+pub async fn store<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
+    if object.resource_version().is_some() { replace(api, object).await } else { create(api, object).await }
+}
+
 /// Deletes exactly this version of this object. One that is already gone is a success.
 pub async fn delete<K: Object>(api: &Api<K>, object: &K) -> Result<(), Error> {
     let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };

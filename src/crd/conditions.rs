@@ -6,6 +6,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use crate::model::{Fault, shorten};
 
 pub const READY: &str = "Ready";
+/// On a ProxyGroup: at least one replica is ready.
+pub const AVAILABLE: &str = "Available";
 /// On a TailnetHost: its key and device are as they should be.
 pub const DEVICE_SYNCED: &str = "DeviceSynced";
 /// On a ProxyGroup: the credentials work.

@@ -12,16 +12,22 @@ pub const HOST_TAGS_PREFIX: &str = "tags.tailport.dev/";
 pub const EXPOSE: &str = "tailport.dev/expose";
 pub const HOSTNAME: &str = "tailport.dev/hostname";
 pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
+pub const TAILNET_TARGET: &str = "tailport.dev/tailnet-target";
+pub const EDGE_PORTS: &str = "tailport-edge-ports";
 pub const LOAD_BALANCER_CLASS: &str = "tailport.dev/tailnet";
 
 // What tailport writes.
 pub const GROUP_LABEL: &str = "tailport.dev/group";
+pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
 pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
 
 /// The operator's Deployment, its Lease, and its name as a field manager.
 pub const OPERATOR: &str = "tailport";
+
+/// The chart's ServiceAccount for API server groups in auth mode.
+pub const IMPERSONATOR: &str = "tailport.impersonator";
 
 /// A group's StatefulSet, and each object that goes with it.
 pub fn workload(group: &str) -> String {

@@ -1,11 +1,11 @@
 //! ProxyGroup.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
-use kube::{CustomResource, KubeSchema};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
+use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Tags, digest};
+use crate::model::{Protocol, Tags, digest};
 
 /// A pool of proxy pods that carries tailnet hosts.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,12 +24,16 @@ use crate::model::{Tags, digest};
     printcolumn(name = "Hosts", type_ = "integer", json_path = ".status.hosts"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "URL", type_ = "string", json_path = ".status.url"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[x_kube(validation = Rule::new("has(self.controlServer) == has(oldSelf.controlServer)").message("controlServer cannot be added or removed; make a new group"))]
+#[x_kube(validation = Rule::new("!has(self.hostnamePrefix) || size(self.hostnamePrefix) <= (self.replicas > 10 ? 60 : 61)").message("hostnamePrefix, a hyphen and the ordinal must fit in 63 characters"))]
+#[x_kube(validation = Rule::new("!has(self.kubeAPIServer) || self.type == 'kube-apiserver'").message("kubeAPIServer is only for a group of type kube-apiserver"))]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyGroupSpec {
-    /// What the group carries. An ingress group takes traffic from the tailnet to Services.
+    /// What the group carries. Traffic goes from the tailnet to Services (ingress), from pods to the
+    /// tailnet (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
     #[serde(rename = "type")]
     #[x_kube(validation = Rule::new("self == oldSelf").message("type cannot change; make a new group"))]
     pub kind: GroupType,
@@ -43,6 +47,18 @@ pub struct ProxyGroupSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(pattern(r"^tag:[a-zA-Z][a-zA-Z0-9-]*$")))]
     pub tags: Vec<String>,
+
+    /// The ProxyClass that shapes its pods. The default is the installation's defaultProxyClass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy_class: Option<String>,
+
+    /// An egress group's devices are called this, a hyphen and their ordinal. The default is the group's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 62), pattern(r"^[a-z0-9][a-z0-9-]*$"))]
+    pub hostname_prefix: Option<String>,
+
+    #[serde(rename = "kubeAPIServer", skip_serializing_if = "Option::is_none")]
+    pub kube_api_server: Option<ApiServerSettings>,
 
     /// The namespaces that may use the group, besides the operator's. An empty selector is all of them.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,6 +101,70 @@ fn default_drain_seconds() -> u32 {
 pub enum GroupType {
     #[default]
     Ingress,
+    Egress,
+    KubeApiserver,
+}
+
+impl GroupType {
+    pub const ALL: [Self; 3] = [Self::Ingress, Self::Egress, Self::KubeApiserver];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+            Self::KubeApiserver => "kube-apiserver",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ApiServerSettings {
+    /// With auth, requests impersonate the caller's tailnet identity. With noauth, they carry the caller's own credentials.
+    #[serde(default)]
+    pub mode: ApiServerMode,
+
+    /// The host's name. The default is the group's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern(r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"))]
+    pub hostname: Option<String>,
+
+    /// A TLS Secret in the operator's namespace, to use in place of the tailnet's certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate_secret: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ApiServerMode {
+    #[default]
+    Auth,
+    NoAuth,
+}
+
+/// One port of an egress Service.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressRoute {
+    /// As namespace/name.
+    pub service: String,
+    pub service_port: u16,
+    pub protocol: Protocol,
+    /// The port on which the replicas listen for it.
+    pub listen_port: u16,
+    pub target: String,
+    pub target_port: u16,
+    /// Since when it is out of use. Its listenPort is held back for a while, as endpoints may still point there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub released_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GroupDevice {
+    /// Its whole DNS name.
+    pub hostname: String,
+    #[serde(rename = "tailnetIPs", default)]
+    pub tailnet_ips: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -128,6 +208,14 @@ pub struct ProxyGroupStatus {
     #[serde(default)]
     pub hosts: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<GroupDevice>,
+    /// Where an API server group serves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// An egress group's port assignments.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress_routes: Vec<EgressRoute>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
 }
@@ -140,6 +228,24 @@ impl ProxyGroup {
     /// Its control server, unless that is the installation's tailnet after all.
     pub fn other_tailnet(&self, installation: &ControlServer) -> Option<&ControlServer> {
         self.spec.control_server.as_ref().filter(|server| server.tailnet() != installation.tailnet())
+    }
+
+    /// What the names of an egress group's hosts start with.
+    pub fn replica_host_prefix(&self) -> String {
+        format!("{}-", self.spec.hostname_prefix.clone().unwrap_or_else(|| self.name_any()))
+    }
+
+    /// None unless it is an API server group.
+    pub fn api_server(&self) -> Option<ApiServerSettings> {
+        (self.spec.kind == GroupType::KubeApiserver).then(|| self.spec.kube_api_server.clone().unwrap_or_default())
+    }
+
+    pub fn impersonates(&self) -> bool {
+        self.api_server().is_some_and(|settings| settings.mode == ApiServerMode::Auth)
+    }
+
+    pub fn egress_routes(&self) -> &[EgressRoute] {
+        self.status.as_ref().map_or(&[], |status| &status.egress_routes)
     }
 
     pub fn is_going(&self) -> bool {

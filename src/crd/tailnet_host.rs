@@ -1,11 +1,12 @@
 //! TailnetHost, the whole contract between the operator and the proxies.
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::ControlServer;
+use super::{ApiServerMode, ControlServer, EgressRoute};
 use crate::model::{Protocol, ProxyProtocol};
 
 /// Only the operator writes this. A proxy can write any part of the status, so all that limits or
@@ -46,6 +47,9 @@ pub struct TailnetHostSpec {
     pub control_server: Option<ControlServer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<Route>,
+    /// Set for the host of an egress replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Egress>,
     /// Since when nothing has claimed the host. It is deleted when deviceRetention has passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unclaimed_since: Option<Time>,
@@ -74,6 +78,9 @@ pub struct Route {
     /// Where connections go for an ExternalName Service, as name:port. It is resolved for each one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub external_name: Option<String>,
+    /// Set if the route leads to the Kubernetes API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_server: Option<ApiServerMode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy_protocol: Option<ProxyProtocol>,
     /// If set, the only address ranges that clients may come from.
@@ -86,8 +93,27 @@ pub struct Route {
 impl Route {
     /// A route that leads nowhere keeps its port closed.
     pub fn is_open(&self) -> bool {
-        !self.addresses.is_empty() || self.external_name.is_some()
+        !self.addresses.is_empty() || self.external_name.is_some() || self.api_server.is_some()
     }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Egress {
+    /// The only replica that may run the host.
+    pub replica: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<EgressRoute>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressReport {
+    pub listen_port: u16,
+    /// The whole name of the device that the target stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
 }
 
 /// The host's latest auth key. The key itself is in the identity Secret until it is used.
@@ -146,6 +172,12 @@ pub struct ProxyReport {
     pub dns_name: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+    /// How each egress route fares.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress: Vec<EgressReport>,
+    /// Why an API server host has no certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate_problem: Option<String>,
 }
 
 /// The replica that runs the host.
@@ -180,6 +212,13 @@ pub enum Login {
 impl TailnetHost {
     pub fn is_claimed(&self) -> bool {
         self.spec.unclaimed_since.is_none()
+    }
+
+    /// This spec for a host that nothing claims.
+    pub fn unclaimed_spec(&self, now: Timestamp) -> TailnetHostSpec {
+        let egress = self.spec.egress.clone().map(|egress| Egress { routes: Vec::new(), ..egress });
+        let unclaimed_since = self.spec.unclaimed_since.clone().or(Some(Time(now)));
+        TailnetHostSpec { routes: Vec::new(), egress, unclaimed_since, ..self.spec.clone() }
     }
 
     pub fn report(&self) -> Option<&ProxyReport> {

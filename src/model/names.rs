@@ -58,6 +58,15 @@ pub fn parse_label(what: &str, text: &str) -> Result<String, String> {
     ))
 }
 
+/// Reads labels with dots between them, and perhaps one after.
+pub fn parse_dns_name(what: &str, text: &str) -> Result<String, String> {
+    let name = text.trim().trim_end_matches('.');
+    if name.len() > 253 {
+        return Err(format!("{what} {} is longer than 253 characters", quote(name)));
+    }
+    Ok(name.split('.').map(|label| parse_label(what, label)).collect::<Result<Vec<_>, _>>()?.join("."))
+}
+
 pub fn parse_port(text: &str) -> Result<u16, String> {
     let digits = text.trim();
     match digits.parse() {

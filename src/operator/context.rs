@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, PodStatus, Secret, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, NodeStatus, Pod, PodStatus, Secret, Service};
 use kube::api::ObjectMeta;
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::Error;
 use super::metrics::Metrics;
-use crate::cluster::{Cache, Events, Object, Scope};
-use crate::crd::{Identity, ProxyGroup, TailnetHost, names};
+use crate::cluster::{self, Cache, Events, Object, Scope};
+use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
 use crate::plan::device;
 use crate::plan::routes::Policy;
+use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
 use crate::source::{self, Reader};
 
@@ -42,6 +43,13 @@ impl ConfigMapName {
 }
 
 #[derive(Clone)]
+pub struct EdgeSettings {
+    /// Selects the edge nodes.
+    pub labels: Labels,
+    pub group: Option<String>,
+}
+
+#[derive(Clone)]
 pub struct Settings {
     pub policy: Policy,
     /// The users' main ConfigMaps, which are created if they are missing.
@@ -53,6 +61,12 @@ pub struct Settings {
     /// Empty for all namespaces. Otherwise it has the operator's too.
     pub watch_namespaces: BTreeSet<String>,
     pub tunack: bool,
+    pub default_class: Option<String>,
+    pub allow_impersonation: bool,
+    pub dns_config_map: ConfigMapName,
+    /// Whose egress Services get a DNS record. It has the operator's.
+    pub dns_namespaces: BTreeSet<String>,
+    pub edge: Option<EdgeSettings>,
     pub device_retention: Duration,
     pub reclaim_after: Option<Duration>,
     pub resync: Duration,
@@ -69,10 +83,16 @@ pub struct Context<'a> {
     pub identities: Cache<Secret>,
     pub pods: Cache<Pod>,
     pub services: Cache<Service>,
+    pub namespaces: Cache<Namespace>,
+    pub classes: Cache<ProxyClass>,
+    /// Empty unless edge nodes are enabled.
+    pub nodes: Cache<Node>,
+    /// None if all namespaces are.
+    watched: Option<Vec<String>>,
 }
 
 impl<'a> Context<'a> {
-    /// Returns once the caches have listed, but for the Services, which only some loops wait for.
+    /// Returns once the caches have listed, but for those that only some loops need and wait for.
     pub async fn start(
         client: &Client,
         settings: &'a Settings,
@@ -80,6 +100,11 @@ impl<'a> Context<'a> {
         events: Events,
     ) -> Result<Self, Error> {
         let namespace = &settings.policy.namespace;
+        let namespaces = Cache::filtered([Scope::cluster(client)], trim_namespace);
+        namespaces.listed().await;
+        // A namespace that has been deleted took its Role with it, and would never list.
+        let existing = settings.watch_namespaces.iter().filter(|name| namespaces.get(None, name).is_some());
+        let watched: Option<Vec<_>> = (!settings.watch_namespaces.is_empty()).then(|| existing.cloned().collect());
         let context = Self {
             groups: Cache::of([Scope::cluster(client)]),
             hosts: Cache::of([Scope::namespace(client, namespace)]),
@@ -87,7 +112,11 @@ impl<'a> Context<'a> {
                 Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE))
             ]),
             pods: Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod),
-            services: Cache::filtered(watched(client, settings), trim_service),
+            services: Cache::filtered(scopes(client, watched.as_deref()), trim_service),
+            watched,
+            namespaces,
+            classes: Cache::of([Scope::cluster(client)]),
+            nodes: Cache::filtered(settings.edge.iter().map(|_| Scope::cluster(client)), trim_node),
             client: client.clone(),
             settings,
             metrics,
@@ -126,6 +155,29 @@ impl<'a> Context<'a> {
         device::deadline(host, self.settings.device_retention, group_is_going)
     }
 
+    /// One scope for the cluster, or one for each watched namespace.
+    pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(&self) -> Vec<Scope<K>> {
+        scopes(&self.client, self.watched.as_deref())
+    }
+
+    pub fn edge_and_other_nodes(&self) -> (Vec<Arc<Node>>, Vec<Arc<Node>>) {
+        let wanted = || self.settings.edge.iter().flat_map(|edge| &edge.labels);
+        self.nodes
+            .all()
+            .into_iter()
+            .partition(|node| wanted().all(|(key, value)| node.labels().get(key) == Some(value)))
+    }
+
+    pub fn namespace_labels(&self) -> BTreeMap<String, Labels> {
+        self.namespaces.all().iter().map(|namespace| (namespace.name_any(), namespace.labels().clone())).collect()
+    }
+
+    /// Creates or replaces a ConfigMap, in any namespace.
+    pub async fn store(&self, config_map: &ConfigMap) -> Result<(), cluster::Error> {
+        let api = Api::namespaced(self.client.clone(), config_map.metadata.namespace.as_deref().unwrap_or_default());
+        cluster::store(&api, config_map).await.map(drop)
+    }
+
     /// What the Services ask for.
     pub fn read_services(&self, services: &[Arc<Service>]) -> Reader<'a> {
         let mut reader = Reader::new(&self.settings.policy.shared_host, self.settings.tunack);
@@ -136,15 +188,14 @@ impl<'a> Context<'a> {
     }
 }
 
-/// One scope for the cluster, or one for each watched namespace.
-pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(
+fn scopes<K: Object + Resource<Scope = NamespaceResourceScope>>(
     client: &Client,
-    settings: &Settings,
+    watched: Option<&[String]>,
 ) -> Vec<Scope<K>> {
-    if settings.watch_namespaces.is_empty() {
-        return vec![Scope::cluster(client)];
-    }
-    settings.watch_namespaces.iter().map(|namespace| Scope::namespace(client, namespace)).collect()
+    watched.map_or_else(
+        || vec![Scope::cluster(client)],
+        |names| names.iter().map(|name| Scope::namespace(client, name)).collect(),
+    )
 }
 
 pub fn by_name<K: Object>(cache: &Cache<K>) -> BTreeMap<String, Arc<K>> {
@@ -153,12 +204,27 @@ pub fn by_name<K: Object>(cache: &Cache<K>) -> BTreeMap<String, Arc<K>> {
 
 fn trim_pod(pod: &mut Pod) -> bool {
     pod.spec = None;
-    pod.status = pod.status.take().map(|status| PodStatus { conditions: status.conditions, ..PodStatus::default() });
+    pod.status = pod.status.take().map(|status| PodStatus {
+        conditions: status.conditions,
+        pod_ip: status.pod_ip,
+        ..PodStatus::default()
+    });
+    true
+}
+
+fn trim_namespace(namespace: &mut Namespace) -> bool {
+    namespace.metadata.annotations = None;
+    true
+}
+
+fn trim_node(node: &mut Node) -> bool {
+    (node.spec, node.metadata.annotations) = (None, None);
+    node.status = node.status.take().map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
     true
 }
 
 fn trim_service(service: &mut Service) -> bool {
-    service.metadata.labels = None;
+    service.labels_mut().retain(|key, _| key == names::EDGE_NODE_LABEL);
     service.metadata.owner_references = None;
     service.annotations_mut().retain(|key, _| source::is_read(key));
     true

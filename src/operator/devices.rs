@@ -76,7 +76,7 @@ pub async fn run(context: &Context<'_>, server: ControlServer, board: &Board) {
 
 impl Devices<'_> {
     async fn pass(&mut self) -> Result<Option<Duration>, Error> {
-        if self.link.reload() {
+        if self.link.reload(&self.machine_keys) {
             self.pauses.clear();
         }
         self.publish();
@@ -98,7 +98,7 @@ impl Devices<'_> {
         }
         self.publish();
         self.report().await?;
-        Ok(if more { Some(Duration::from_millis(100)) } else { self.next_wake() })
+        Ok(if more && self.link.trouble().is_none() { Some(Duration::from_millis(100)) } else { self.next_wake() })
     }
 
     fn gather(&mut self) {

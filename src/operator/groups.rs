@@ -17,11 +17,16 @@ use serde_json::json;
 use super::context::Context;
 use super::tailnets::{Board, TailnetReport};
 use crate::cluster::{self, Cache, Error, Notice, Object, Scope, Standing, apply};
-use crate::crd::conditions::{self, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
-use crate::crd::{ProxyGroup, ProxyGroupStatus, TailnetHost, names};
-use crate::plan::readiness;
+use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
+use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
+use crate::model::Fault;
 use crate::plan::workload::{self, Grants, Workload};
+use crate::plan::{class, readiness};
 use crate::runtime::{Wake, reconcile};
+
+/// Why a group's pods cannot be as they should.
+const WORKLOAD_FAULTS: [&str; 4] =
+    ["WorkloadFailed", "ProxyClassNotFound", "ProxyClassInvalid", "ImpersonationNotAllowed"];
 
 struct Groups<'a> {
     context: &'a Context<'a>,
@@ -57,15 +62,32 @@ pub async fn run(context: &Context<'_>, board: &Board) {
         bindings.listed(),
         leases.listed(),
         budgets.listed(),
-        sets.listed()
+        sets.listed(),
+        context.classes.listed()
     );
     let Context { hosts, identities, pods, .. } = context;
-    let wake =
-        Wake::on(&[&context.groups, hosts, identities, pods, board, accounts, roles, bindings, leases, budgets, sets]);
+    let wake = Wake::on(&[
+        &context.groups,
+        &context.classes,
+        hosts,
+        identities,
+        pods,
+        board,
+        accounts,
+        roles,
+        bindings,
+        leases,
+        budgets,
+        sets,
+    ]);
     let mut standing = Standing::default();
     reconcile("groups", wake, context.settings.resync, async || {
         let (all, hosts, tailnets) = (context.groups.all(), hosts.all(), board.borrow().clone());
         standing.update(&context.events, all.iter().flat_map(|group| warnings(group)));
+        for kind in GroupType::ALL {
+            let count = all.iter().filter(|group| group.spec.kind == kind).count();
+            context.metrics.groups.get_or_create(&[("type", kind.name())]).set(count.try_into().unwrap_or(i64::MAX));
+        }
         let installation = &context.settings.policy.control_server;
         let report_for =
             |group: &ProxyGroup| tailnets.get(&group.spec.control_server.as_ref().unwrap_or(installation).tailnet());
@@ -79,8 +101,9 @@ pub async fn run(context: &Context<'_>, board: &Board) {
 
 fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Notice> {
     let conditions = group.status.iter().flat_map(|status| &status.conditions);
-    let alarming =
-        conditions.filter(|c| c.status == "False" && (c.type_ == CONTROL_PLANE_READY || c.reason == "WorkloadFailed"));
+    let alarming = conditions.filter(|c| {
+        c.status == "False" && (c.type_ == CONTROL_PLANE_READY || WORKLOAD_FAULTS.contains(&c.reason.as_str()))
+    });
     alarming.map(|condition| Notice::warning(group, &condition.reason, &condition.message))
 }
 
@@ -88,40 +111,42 @@ impl Groups<'_> {
     async fn sync(&self, group: &ProxyGroup, hosts: &[Arc<TailnetHost>], tailnet: &TailnetReport) -> Result<(), Error> {
         let (context, name) = (self.context, group.name_any());
         let api = Api::all(context.client.clone());
-        let members: Vec<_> = hosts.iter().filter(|host| host.spec.group == name).collect();
+        let mut members: Vec<_> = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
         if group.is_going() && members.is_empty() {
             context.metrics.forget(&name);
             return set_finalizer(&api, group, false).await;
         }
         // A group that is going keeps its pods as they are, for the hosts that they must log out.
         let applied = if group.is_going() {
-            Ok(())
+            Ok(None)
         } else {
             set_finalizer(&api, group, true).await?;
             self.apply_workload(group, hosts, tailnet).await
         };
-        let refusal = match applied {
-            Ok(()) => None,
-            Err(Error::Refused(ref refusal)) => Some(refusal.as_str()),
-            Err(passing) => return Err(passing),
+        let fault = match &applied {
+            Ok(fault) => fault.clone(),
+            Err(Error::Refused(refusal)) => Some(Fault::new("WorkloadFailed", refusal)),
+            Err(_) => return applied.map(drop),
         };
-        let carried = members.iter().filter(|host| host.is_claimed() || group.is_going()).count();
-        let status = self.status(group, tailnet, carried, refusal);
+        members.retain(|host| host.is_claimed() || group.is_going());
+        members.sort_by_key(|host| &host.metadata.name);
+        let status = self.status(group, tailnet, &members, fault.as_ref());
         // A status for an older spec would undo its observedGeneration.
         let change = |live: &mut ProxyGroup| {
             if live.metadata.generation == group.metadata.generation {
-                live.status = Some(status.clone());
+                live.status = Some(ProxyGroupStatus { egress_routes: live.egress_routes().to_vec(), ..status.clone() });
             }
         };
-        cluster::update_status(&api, group, change).await.and(applied)
+        cluster::update_status(&api, group, change).await.and(applied).map(drop)
     }
 
+    /// A fault leaves the running pods as they are.
     async fn apply_workload(
         &self,
         group: &ProxyGroup,
         hosts: &[Arc<TailnetHost>],
         tailnet: &TailnetReport,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Fault>, Error> {
         let (context, name) = (self.context, group.name_any());
         let workload = Workload { group, namespace: context.namespace() };
         let is_mine = |labels: &BTreeMap<String, String>| labels.get(names::GROUP_LABEL) == Some(&name);
@@ -157,16 +182,35 @@ impl Groups<'_> {
         // While the credentials are away the pods keep their CA, so that replacing the Secret restarts none.
         let running = self.sets.get(Some(context.namespace()), &names::workload(&name));
         let ca = if tailnet.has_secret { tailnet.ca.as_deref() } else { running.as_deref().and_then(workload::ca_in) };
-        apply(&context.api(), &self.sets, workload.stateful_set(&context.settings.proxy, &server.login_server, ca))
-            .await
+        match self.shaped(group, workload.stateful_set(&context.settings.proxy, &server.login_server, ca)) {
+            Ok(set) => apply(&context.api(), &self.sets, set).await.map(|()| None),
+            Err(fault) => Ok(Some(fault)),
+        }
+    }
+
+    /// Applies the group's class, if the group may run at all.
+    fn shaped(&self, group: &ProxyGroup, set: StatefulSet) -> Result<StatefulSet, Fault> {
+        let settings = self.context.settings;
+        if group.impersonates() && !settings.allow_impersonation {
+            let advice = "auth mode impersonates its callers; set the value apiServerProxy.allowImpersonation, or use mode noauth";
+            return Err(Fault::new("ImpersonationNotAllowed", advice));
+        }
+        let named = group.spec.proxy_class.as_ref().filter(|name| !name.is_empty());
+        let Some(name) = named.or(settings.default_class.as_ref()) else { return Ok(set) };
+        let missing = || {
+            Fault::new("ProxyClassNotFound", format!("ProxyClass {name} does not exist; create it, or name another"))
+        };
+        let class = self.context.classes.get(None, name).ok_or_else(missing)?;
+        class::shape(set, &class)
+            .map_err(|cause| Fault::new("ProxyClassInvalid", format!("ProxyClass {name}: {cause}")))
     }
 
     fn status(
         &self,
         group: &ProxyGroup,
         tailnet: &TailnetReport,
-        hosts: usize,
-        refusal: Option<&str>,
+        members: &[&TailnetHost],
+        fault: Option<&Fault>,
     ) -> ProxyGroupStatus {
         let name = group.name_any();
         let set = self.sets.get(Some(self.context.namespace()), &names::workload(&name));
@@ -179,18 +223,34 @@ impl Groups<'_> {
             }
             None => Verdict::yes("NoneWaiting", "no host is waiting for a key"),
         };
-        let ready = readiness::of_group(group, refusal.map_or(Ok(set.as_deref()), Err), control.as_ref(), hosts);
-        for (kind, verdict) in [(READY, Some(ready)), (CONTROL_PLANE_READY, control), (KEYS_AVAILABLE, Some(keys))] {
+        let ready = readiness::of_group(group, fault.map_or(Ok(set.as_deref()), Err), control.as_ref(), members);
+        let available = match counts.ready_replicas.unwrap_or(0) {
+            0 => Verdict::no("NoReplica", "no replica is ready"),
+            _ => Verdict::yes("Available", "at least one replica is ready"),
+        };
+        for (kind, verdict) in [
+            (READY, Some(ready)),
+            (AVAILABLE, Some(available)),
+            (CONTROL_PLANE_READY, control),
+            (KEYS_AVAILABLE, Some(keys)),
+        ] {
             if let Some(verdict) = verdict {
                 conditions::set(&mut conditions, kind, &verdict, group.metadata.generation, Timestamp::now());
             }
         }
+        let device = |report: &ProxyReport| {
+            Some(GroupDevice { hostname: report.dns_name.clone()?, tailnet_ips: report.addresses.clone() })
+        };
+        let devices: Vec<_> = members.iter().filter_map(|host| device(host.report()?)).collect();
         ProxyGroupStatus {
+            url: group.api_server().and(devices.first()).map(|device| format!("https://{}", device.hostname)),
+            devices,
+            egress_routes: Vec::new(),
             observed_generation: group.metadata.generation,
             namespace: self.context.namespace().to_owned(),
             replicas: counts.replicas,
             ready_replicas: counts.ready_replicas.unwrap_or(0),
-            hosts: hosts.try_into().unwrap_or(u32::MAX),
+            hosts: members.len().try_into().unwrap_or(u32::MAX),
             conditions,
         }
     }

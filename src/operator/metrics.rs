@@ -18,6 +18,7 @@ pub struct Group {
 
 #[derive(Default)]
 pub struct Metrics {
+    pub groups: Family<[(&'static str, &'static str); 1], Gauge>,
     pub leader: Gauge,
     pub keys_issued: Family<Group, Counter>,
     pub keys_delayed: Family<Group, Counter>,
@@ -32,6 +33,7 @@ impl Metrics {
     pub fn routes(&self) -> Router {
         let mut registry = Registry::with_prefix("tailport");
         registry.register("leader", "Whether this operator leads", self.leader.clone());
+        registry.register("proxy_groups", "ProxyGroups of each type", self.groups.clone());
         registry.register("keys_issued", "Auth keys given to hosts", self.keys_issued.clone());
         registry.register(
             "keys_delayed",

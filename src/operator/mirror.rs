@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::Api;
 
 use super::context::Context;
-use crate::cluster::{self, Cache, Error, Notice, Standing};
+use crate::cluster::{self, Cache, Notice, Standing};
 use crate::model::{Claim, Fault, Problem};
 use crate::plan::mirror;
 use crate::runtime::{Wake, reconcile};
@@ -22,13 +21,14 @@ pub async fn run(context: &Context<'_>) {
     reconcile("mirror", Wake::on(&[&config_maps, &context.services]), context.settings.resync, async || {
         let (writes, problems) = plan(context, &config_maps);
         standing.update(&context.events, Notice::of_problems(&problems));
-        cluster::each(writes.iter().map(|config_map| write(context, config_map))).await.map(|()| None)
+        cluster::each(writes.iter().map(|config_map| context.store(config_map))).await.map(|()| None)
     })
     .await;
 }
 
 fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, Vec<Problem>) {
-    let claims = context.read_services(&context.services.all()).claims;
+    let reader = context.read_services(&context.services.all());
+    let claims = [reader.claims, reader.unreadable].concat();
     let service_of = |claim: &Claim| context.services.get(Some(&claim.source.namespace), &claim.source.name);
     let (mut writes, mut problems) = (Vec::new(), Vec::new());
     for (protocol, name) in &context.settings.mirrors {
@@ -55,14 +55,4 @@ fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, V
         }
     }
     (writes, problems)
-}
-
-async fn write(context: &Context<'_>, config_map: &ConfigMap) -> Result<(), Error> {
-    let api = Api::namespaced(context.client.clone(), config_map.metadata.namespace.as_deref().unwrap_or_default());
-    if config_map.metadata.uid.is_some() {
-        cluster::replace(&api, config_map).await
-    } else {
-        cluster::create(&api, config_map).await
-    }
-    .map(drop)
 }

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use super::context::{Context, by_name, watched};
-use crate::cluster::{self, Cache, Error, Notice, Scope, Standing};
+use super::context::{Context, by_name};
+use crate::cluster::{self, Cache, Error, Notice, Standing};
 use crate::crd::{Identity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Problem, Source, Target};
 use crate::plan::backend::{Catalog, ServiceKey, key_of, service_of};
@@ -33,7 +33,6 @@ pub type Outcomes = watch::Sender<Option<Arc<Outcome>>>;
 struct Inputs {
     main: Cache<ConfigMap>,
     teams: Cache<ConfigMap>,
-    namespaces: Cache<Namespace>,
     slices: Cache<EndpointSlice>,
     /// The Services that routes lead to. Endpoints change all the time, and only theirs are worth a pass.
     backends: Arc<RwLock<BTreeSet<ServiceKey>>>,
@@ -41,8 +40,8 @@ struct Inputs {
 
 pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
     let inputs = Inputs::watch(context);
-    let Inputs { main, teams, namespaces, slices, .. } = &inputs;
-    tokio::join!(main.listed(), teams.listed(), namespaces.listed(), slices.listed(), context.services.listed());
+    let (Inputs { main, teams, slices, .. }, namespaces) = (&inputs, &context.namespaces);
+    tokio::join!(main.listed(), teams.listed(), slices.listed(), context.services.listed());
     let wake = Wake::on(&[
         main,
         teams,
@@ -54,15 +53,20 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         &context.identities,
     ]);
     let mut standing = Standing::default();
+    let mut retained = Vec::new();
     let planning = reconcile("routes", wake, context.settings.resync, async || {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
         standing.update(&context.events, Notice::of_problems(&problems));
         let outcome = Some(Arc::new(Outcome { granted, problems }));
         outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let api = context.api();
+        let restored = restore_deleted(context, &retained, &snapshot).await;
+        if restored.is_ok() {
+            retained = snapshot.hosts.values().filter(|host| !host.is_claimed()).cloned().collect();
+        }
         cluster::each(hosts.into_iter().map(|(name, spec)| write_host(&api, snapshot.hosts.get(&name), name, spec)))
             .await?;
-        Ok::<_, Error>(None)
+        restored.map(|()| None)
     });
     tokio::join!(planning, create_main_config_maps(context, main));
 }
@@ -80,16 +84,11 @@ impl Inputs {
             }
             service_of(slice).is_some_and(|service| wanted.read().contains(&service))
         };
-        let trim_namespace = |namespace: &mut Namespace| {
-            namespace.metadata.annotations = None;
-            true
-        };
         let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
         Self {
             main: Cache::of(main.map(|(_, name)| name.scope(client))),
-            teams: Cache::of(watched(client, settings).into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
-            namespaces: Cache::filtered([Scope::cluster(client)], trim_namespace),
-            slices: Cache::filtered(watched(client, settings), trim_slice),
+            teams: Cache::of(context.watched().into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
+            slices: Cache::filtered(context.watched(), trim_slice),
             backends,
         }
     }
@@ -110,12 +109,7 @@ impl Inputs {
         let snapshot = Snapshot {
             groups: by_name(&context.groups),
             hosts,
-            namespace_labels: self
-                .namespaces
-                .all()
-                .iter()
-                .map(|namespace| (namespace.name_any(), namespace.labels().clone()))
-                .collect(),
+            namespace_labels: context.namespace_labels(),
             identity_owners: context
                 .identities
                 .all()
@@ -165,6 +159,23 @@ async fn write_host(
         }
         None => cluster::create(api, &TailnetHost::new(&name, spec)).await.map(drop),
     }
+}
+
+/// A host in retention that someone deletes comes back, since nothing else would clean up its device and identity.
+async fn restore_deleted(
+    context: &Context<'_>,
+    retained: &[Arc<TailnetHost>],
+    snapshot: &Snapshot,
+) -> Result<(), Error> {
+    let is_orphaned = |name: &String| !snapshot.hosts.contains_key(name) && snapshot.identity_owners.contains_key(name);
+    for host in retained.iter().filter(|host| is_orphaned(&host.name_any())) {
+        let name = host.name_any();
+        // The cache may only be late with the Secret's deletion.
+        if cluster::call(context.api::<Secret>().get_metadata_opt(&names::identity_secret(&name))).await?.is_some() {
+            cluster::create(&context.api(), &TailnetHost::new(&name, host.spec.clone())).await?;
+        }
+    }
+    Ok(())
 }
 
 /// So that there is something to `kubectl edit`.

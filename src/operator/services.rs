@@ -1,16 +1,18 @@
-//! The status of exposed Services. Nothing else of a Service is ever written.
+//! The status of exposed and egress Services. Nothing else of a Service is ever written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::context::{Context, by_name};
+use super::egress::Verdicts;
 use super::routes::{Outcome, Outcomes};
 use crate::cluster::{self, Error};
+use crate::crd::conditions::Verdict;
 use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
 use crate::crd::{TailnetHost, conditions};
 use crate::model::Problem;
@@ -18,12 +20,12 @@ use crate::plan::readiness;
 use crate::runtime::{Wake, reconcile};
 use crate::source::is_our_load_balancer;
 
-pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
-    let wake = Wake::on(&[outcomes, &context.services, &context.hosts]);
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes, egress: &Verdicts) {
+    let wake = Wake::on(&[outcomes, egress, &context.services, &context.hosts]);
     reconcile("Service status", wake, context.settings.resync, async || {
-        let outcome = outcomes.borrow().clone();
-        match outcome {
-            Some(outcome) => report(context, &outcome).await.map(|()| None),
+        let latest = outcomes.borrow().clone().zip(egress.borrow().clone());
+        match latest {
+            Some((outcome, egress)) => report(context, &outcome, &egress).await.map(|()| None),
             None => Ok(None),
         }
     })
@@ -36,8 +38,8 @@ struct Exposure<'a> {
     problems: Vec<&'a Problem>,
 }
 
-/// Services that the outcome does not mention lose what was written on them.
-pub async fn report(context: &Context<'_>, outcome: &Outcome) -> Result<(), Error> {
+/// Services that neither `outcome` nor `egress` mentions lose what was written on them.
+pub async fn report(context: &Context<'_>, outcome: &Outcome, egress: &BTreeMap<String, Verdict>) -> Result<(), Error> {
     let hosts = by_name(&context.hosts);
     let mut exposures = HashMap::<&str, Exposure>::new();
     for (source, names) in &outcome.granted {
@@ -51,18 +53,25 @@ pub async fn report(context: &Context<'_>, outcome: &Outcome) -> Result<(), Erro
         exposures.entry(&problem.source.uid).or_default().problems.push(problem);
     }
     let services = context.services.all();
-    let exposure_of = |service: &Service| exposures.get(service.metadata.uid.as_deref()?);
-    cluster::each(services.iter().map(|service| write_status(context, service, exposure_of(service)))).await
+    let standing_of = |service: &Service| {
+        let uid = service.metadata.uid.as_deref()?;
+        let exposure = exposures.get(uid).map(|exposure| readiness::of_service(&exposure.hosts, &exposure.problems));
+        egress.get(uid).map(|verdict| (verdict.clone(), Vec::new())).or(exposure)
+    };
+    cluster::each(services.iter().map(|service| write_status(context, service, standing_of(service)))).await
 }
 
-async fn write_status(context: &Context<'_>, service: &Service, exposure: Option<&Exposure<'_>>) -> Result<(), Error> {
+async fn write_status(
+    context: &Context<'_>,
+    service: &Service,
+    standing: Option<(Verdict, Vec<LoadBalancerIngress>)>,
+) -> Result<(), Error> {
     let current = service.status.clone().unwrap_or_default();
     let current = (
         current.conditions.unwrap_or_default(),
         current.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
     );
     let (mut conditions, mut ingress) = current.clone();
-    let standing = exposure.map(|exposure| readiness::of_service(&exposure.hosts, &exposure.problems));
     match &standing {
         Some((verdict, _)) => {
             conditions::set(&mut conditions, SERVICE_CONDITION, verdict, service.metadata.generation, Timestamp::now());

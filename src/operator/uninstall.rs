@@ -1,31 +1,33 @@
 //! `tailport uninstall`, which Helm runs before it deletes the release. Helm removes the operator before
 //! the groups, so nobody else would be there to clean up, or to take their finalizers off.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use k8s_openapi::api::core::v1::{Pod, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{sleep, timeout};
 
 use super::context::{Context, Settings};
 use super::metrics::Metrics;
 use super::routes::Outcome;
-use super::{Error, groups, services, tailnets};
+use super::{Error, egress, groups, services, tailnets};
 use crate::cluster::{self, Events, Object, call};
 use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::runtime::Backoff;
 
 const POLL: Duration = Duration::from_millis(250);
+/// A pod on a lost node never goes, and has long stopped leading.
+const OPERATOR_PATIENCE: Duration = Duration::from_secs(20);
 const OPERATOR_PODS: &str = "app.kubernetes.io/name=tailport,app.kubernetes.io/component=operator";
 
 /// Identities whose devices could not be deleted within `patience` are kept, so that a new installation finds them.
@@ -35,14 +37,13 @@ pub async fn uninstall(
     delete_devices: bool,
     patience: Duration,
 ) -> Result<(), Error> {
-    let deadline = Instant::now() + patience;
     let settings = Settings { device_retention: Duration::ZERO, ..settings };
     let metrics = Metrics::default();
     let (events, _never_posted) = Events::new(client.clone());
     let context = Context::start(&client, &settings, &metrics, events).await?;
 
-    let _ = timeout_at(deadline, retry(async || stop_operator(&context).await)).await;
-    if delete_devices && timeout_at(deadline, Box::pin(retire_hosts(&context))).await.is_err() {
+    let _ = timeout(OPERATOR_PATIENCE, retry(async || stop_operator(&context).await)).await;
+    if delete_devices && timeout(patience, Box::pin(retire_hosts(&context))).await.is_err() {
         for host in context.hosts.all() {
             tracing::warn!(
                 host = host.name_any(),
@@ -71,10 +72,12 @@ async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
         Ok(_) | Err(cluster::Error::Stale(_)) => {}
         Err(error) => return Err(error),
     }
-    while !call(context.api::<Pod>().list_metadata(&ListParams::default().labels(OPERATOR_PODS)))
-        .await?
-        .items
-        .is_empty()
+    while !call(
+        context.api::<Pod>().list_metadata(&ListParams::default().labels(OPERATOR_PODS).fields("status.phase=Running")),
+    )
+    .await?
+    .items
+    .is_empty()
     {
         sleep(POLL).await;
     }
@@ -85,8 +88,7 @@ async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
 async fn retire_hosts(context: &Context<'_>) {
     let api = context.api::<TailnetHost>();
     let unclaim = async |host: &TailnetHost| {
-        let mut host = host.clone();
-        (host.spec.routes, host.spec.unclaimed_since) = (Vec::new(), Some(Time(Timestamp::now())));
+        let host = TailnetHost { spec: host.unclaimed_spec(Timestamp::now()), ..host.clone() };
         cluster::replace(&api, &host).await.map(drop)
     };
     let emptied = async {
@@ -120,8 +122,10 @@ async fn sweep(context: &Context<'_>) -> Result<(), cluster::Error> {
     delete_all::<RoleBinding>(context, names::GROUP_LABEL).await?;
     delete_all::<Role>(context, names::GROUP_LABEL).await?;
     delete_all::<ServiceAccount>(context, names::GROUP_LABEL).await?;
+    delete_all::<Service>(context, names::EDGE_NODE_LABEL).await?;
+    egress::delete_slices(context).await?;
     call(context.api::<Lease>().delete_opt(names::OPERATOR, &DeleteParams::default())).await?;
-    services::report(context, &Outcome::default()).await?;
+    services::report(context, &Outcome::default(), &BTreeMap::new()).await?;
 
     let api = Api::<ProxyGroup>::all(context.client.clone());
     for group in call(api.list(&ListParams::default())).await? {

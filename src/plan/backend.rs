@@ -92,7 +92,8 @@ impl Catalog {
         // A dual-stack pod stands in a slice of each family, and must count once.
         let family =
             spec.ip_families.as_ref().filter(|_| spec.selector.is_some()).and_then(|families| families.first());
-        let slices = self.slices.get(key).into_iter().flatten();
+        // The API server keeps loopback and link-local addresses out of the other types only.
+        let slices = self.slices.get(key).into_iter().flatten().filter(|slice| slice.address_type != "FQDN");
         let mut addresses = BTreeSet::new();
         for slice in slices.filter(|slice| family.is_none_or(|family| *family == slice.address_type)) {
             let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();

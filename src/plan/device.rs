@@ -206,10 +206,15 @@ fn has_passed(period: Duration, since: Timestamp, now: Timestamp) -> bool {
     Duration::try_from(now.duration_since(since)).is_ok_and(|age| age >= period)
 }
 
-/// When an unclaimed host is to go. The hosts of a group that is being deleted are not retained.
+/// When an unclaimed host is to go. The hosts of a group that is being deleted are not retained, and nor are those
+/// of surplus egress replicas.
 pub fn deadline(host: &TailnetHost, retention: Duration, group_is_going: bool) -> Option<Timestamp> {
     let since = host.spec.unclaimed_since.as_ref()?.0;
-    Some(if group_is_going { since } else { since.checked_add(retention).unwrap_or(Timestamp::MAX) })
+    Some(if group_is_going || host.spec.egress.is_some() {
+        since
+    } else {
+        since.checked_add(retention).unwrap_or(Timestamp::MAX)
+    })
 }
 
 #[cfg(test)]

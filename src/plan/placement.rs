@@ -6,10 +6,12 @@ use super::roster::Seat;
 use crate::crd::{Login, TailnetHost};
 use crate::model::digest;
 
-/// Whether a host should be running in the group.
-pub fn belongs_in(host: &TailnetHost, group: &str) -> bool {
+/// Whether a host should be running, and this replica is one that may run it.
+pub fn may_run(host: &TailnetHost, group: &str, replica: &str) -> bool {
     let to_log_out = host.spec.log_out && !matches!(host.login(), Some(Login::LoggedOut));
-    host.spec.group == group && (host.is_claimed() || to_log_out)
+    host.spec.group == group
+        && host.spec.egress.as_ref().is_none_or(|egress| egress.replica == replica)
+        && (host.is_claimed() || to_log_out)
 }
 
 /// Rendezvous hashing, so that a replica that comes or goes moves only its own share of the hosts.

@@ -5,8 +5,8 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
 use crate::crd::conditions::{self, DEVICE_SYNCED, READY, Verdict};
-use crate::crd::{Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
-use crate::model::{Problem, Protocol};
+use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
+use crate::model::{Fault, Problem, Protocol};
 
 const PORTS_SHOWN: usize = 8;
 
@@ -34,15 +34,21 @@ pub fn of_host(host: &TailnetHost, holder_pod: Option<&Pod>, deadline: Option<Ti
             device_trouble.filter(|trouble| explains_more && trouble.reason != "NameTaken").unwrap_or(waiting),
         );
     }
+    if let Some(problem) = &report.certificate_problem {
+        return Some(Verdict::no("NoCertificate", problem));
+    }
     (report.observed_generation == host.metadata.generation).then(|| of_routes(&host.spec.routes, report))
 }
 
-fn runs_in(holder: &Holder, pod: &Pod) -> bool {
-    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let ready = conditions.into_iter().any(|condition| condition.type_ == READY && condition.status == "True");
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == READY && condition.status == "True")
+}
+
+pub fn runs_in(holder: &Holder, pod: &Pod) -> bool {
     // A draining pod is not Ready, but serves what it still holds.
     pod.metadata.uid.as_deref() == Some(Holder::pod_uid(&holder.id))
-        && (ready || pod.metadata.deletion_timestamp.is_some())
+        && (is_ready(pod) || pod.metadata.deletion_timestamp.is_some())
 }
 
 fn why_not_running(login: Login, report: &ProxyReport) -> Option<Verdict> {
@@ -91,10 +97,11 @@ pub fn ports_of(host: &TailnetHost) -> String {
 
 pub fn of_group(
     group: &ProxyGroup,
-    workload: Result<Option<&StatefulSet>, &str>,
+    workload: Result<Option<&StatefulSet>, &Fault>,
     control: Option<&Verdict>,
-    hosts: usize,
+    members: &[&TailnetHost],
 ) -> Verdict {
+    let hosts = members.len();
     let control_trouble = control.filter(|verdict| !verdict.holds);
     if group.is_going() {
         let obstacle = control_trouble.map_or(String::new(), |trouble| format!("; {}", trouble.message));
@@ -102,7 +109,7 @@ pub fn of_group(
     }
     let workload = match workload {
         Ok(workload) => workload,
-        Err(error) => return Verdict::no("WorkloadFailed", error),
+        Err(fault) => return fault.into(),
     };
     if let Some(trouble) = control_trouble {
         return trouble.clone();
@@ -119,10 +126,27 @@ pub fn of_group(
         );
         return Verdict::no("RollingOut", advice);
     }
+    if let Some(trouble) = trouble_with_own_hosts(group, members) {
+        return trouble;
+    }
     match control {
         Some(_) => Verdict::yes("Available", format!("{wanted} of {wanted} replicas are ready")),
         None => Verdict::no("CheckingCredentials", "waiting for the control server's first answer"),
     }
+}
+
+/// The hosts that a group makes for itself are part of it.
+fn trouble_with_own_hosts(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Verdict> {
+    let expected = match group.spec.kind {
+        GroupType::Ingress => return None,
+        GroupType::Egress => group.spec.replicas,
+        GroupType::KubeApiserver => group.spec.replicas.min(1),
+    };
+    let verdicts = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
+    let (ready, unready): (Vec<_>, Vec<_>) = verdicts.partition(|verdict| verdict.holds);
+    let missing = || Verdict::no("HostsMissing", "its hosts are being made, unless an older group has their names");
+    (i32::try_from(ready.len()).is_ok_and(|ready| ready < expected))
+        .then(|| unready.into_iter().next().unwrap_or_else(missing))
 }
 
 /// A Service's condition and its addresses, from the hosts that carry it and the problems that it has.

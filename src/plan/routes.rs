@@ -1,7 +1,8 @@
 //! From claims to TailnetHosts. `docs/exposing.md` states the rules for users.
 
-mod admission;
+pub mod admission;
 mod contest;
+mod generated;
 mod limits;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::backend::{Backend, Catalog};
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
@@ -75,31 +75,32 @@ struct Planner<'a> {
 
 pub fn plan(
     mut claims: Vec<Claim>,
-    unreadable: Vec<Problem>,
+    unreadable: Vec<Claim>,
     policy: &Policy,
     snapshot: &Snapshot,
     now: Timestamp,
 ) -> Plan {
     let mut planner = Planner { policy, snapshot, problems: Vec::new() };
-    for problem in unreadable {
-        claims.extend(planner.claims_in_force(problem));
-    }
+    claims.extend(unreadable.into_iter().map(|claim| planner.rehome(claim)));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
     let mut awards = Vec::new();
     for (name, claims) in planner.by_host(claims) {
+        if let Some(fault) = claims.first().and_then(|claim| planner.reservation(&name, &claim.host)) {
+            for claim in &claims {
+                planner.refuse(claim, fault.clone());
+            }
+            continue;
+        }
         let bids = claims.into_iter().filter_map(|claim| planner.bid(&name, claim)).collect();
         awards.extend(planner.contest(name, bids));
     }
-    let mut plan = Plan::default();
+    let mut plan = Plan { hosts: planner.generated_hosts(), ..Plan::default() };
     for award in planner.within_limits(awards) {
         planner.add_routes(award, &mut plan);
     }
     for (name, host) in &snapshot.hosts {
-        plan.hosts.entry(name.clone()).or_insert_with(|| {
-            let unclaimed_since = host.spec.unclaimed_since.clone().or(Some(Time(now)));
-            TailnetHostSpec { routes: Vec::new(), unclaimed_since, ..host.spec.clone() }
-        });
+        plan.hosts.entry(name.clone()).or_insert_with(|| host.unclaimed_spec(now));
     }
     Plan { problems: planner.problems, ..plan }
 }
@@ -114,23 +115,10 @@ impl Planner<'_> {
         self.problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
     }
 
-    /// Claims that stand in for an unreadable source's routes.
-    fn claims_in_force(&mut self, problem: Problem) -> Vec<Claim> {
-        let source = problem.source.to_string();
-        let routes = self
-            .snapshot
-            .hosts
-            .values()
-            .flat_map(|host| host.spec.routes.iter().map(|route| (&host.spec.hostname, route)));
-        let stand_in = |(host, route): (&String, &Route)| {
-            let (source, key, wish) = (Arc::clone(&problem.source), problem.key.clone(), Err(problem.fault.clone()));
-            Some(Claim { source, key, host: host.parse().ok()?, protocol: route.protocol, port: route.port, wish })
-        };
-        let claims: Vec<_> = routes.filter(|(_, route)| route.source == source).filter_map(stand_in).collect();
-        if claims.is_empty() {
-            self.problems.push(problem);
-        }
-        claims
+    /// Moves a claim whose host is unreadable to where its source has that port now.
+    fn rehome(&self, claim: Claim) -> Claim {
+        let serving = self.snapshot.hosts.values().find(|host| route_of(host, &claim).is_some());
+        Claim { host: serving.and_then(|host| host.spec.hostname.parse().ok()).unwrap_or(claim.host), ..claim }
     }
 
     /// Sorts ranked claims by TailnetHost. One that names no group is for the tailnet of its owner's best claim on the name.

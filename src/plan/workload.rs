@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetSpec};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, ContainerPort, EmptyDirVolumeSource, EnvVar, EnvVarSource, HTTPGetAction,
+    Capabilities, Container, ContainerPort, EmptyDirVolumeSource, EnvVar, EnvVarSource, HTTPGetAction, KeyToPath,
     LocalObjectReference, ObjectFieldSelector, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
-    ResourceRequirements, SeccompProfile, SecurityContext, ServiceAccount, TopologySpreadConstraint, Volume,
-    VolumeMount,
+    ResourceRequirements, SeccompProfile, SecretVolumeSource, SecurityContext, ServiceAccount,
+    TopologySpreadConstraint, Volume, VolumeMount,
 };
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
@@ -58,6 +58,14 @@ pub struct Workload<'a> {
 impl Workload<'_> {
     fn name(&self) -> String {
         names::workload(&self.group.name_any())
+    }
+
+    fn account(&self) -> String {
+        if self.group.impersonates() { names::IMPERSONATOR.to_owned() } else { self.name() }
+    }
+
+    fn certificate_secret(&self) -> Option<String> {
+        self.group.api_server()?.certificate_secret
     }
 
     fn selector(&self) -> LabelSelector {
@@ -113,7 +121,7 @@ impl Workload<'_> {
     pub fn role_binding(&self) -> RoleBinding {
         let account = Subject {
             kind: "ServiceAccount".to_owned(),
-            name: self.name(),
+            name: self.account(),
             namespace: Some(self.namespace.to_owned()),
             api_group: None,
         };
@@ -153,7 +161,7 @@ impl Workload<'_> {
             ..TopologySpreadConstraint::default()
         };
         let pod = PodSpec {
-            service_account_name: Some(self.name()),
+            service_account_name: Some(self.account()),
             containers: vec![self.container(template, login_server, ca)],
             image_pull_secrets: Some(template.image_pull_secrets.clone()).filter(|secrets| !secrets.is_empty()),
             enable_service_links: Some(false),
@@ -164,11 +172,7 @@ impl Workload<'_> {
                 seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
                 ..PodSecurityContext::default()
             }),
-            volumes: Some(vec![Volume {
-                name: "tmp".to_owned(),
-                empty_dir: Some(EmptyDirVolumeSource::default()),
-                ..Volume::default()
-            }]),
+            volumes: Some(self.volumes()),
             ..PodSpec::default()
         };
         let spec = StatefulSetSpec {
@@ -185,9 +189,32 @@ impl Workload<'_> {
         StatefulSet { metadata: self.metadata(), spec: Some(spec), status: None }
     }
 
+    /// Each is mounted at the root, under its name.
+    fn volumes(&self) -> Vec<Volume> {
+        let scratch =
+            Volume { name: "tmp".to_owned(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() };
+        // Only these keys, whichever Secret is named.
+        let items =
+            ["tls.crt", "tls.key"].map(|key| KeyToPath { key: key.to_owned(), path: key.to_owned(), mode: None });
+        let certificate = self.certificate_secret().map(|name| {
+            let source = SecretVolumeSource {
+                secret_name: Some(name),
+                items: Some(items.into()),
+                ..SecretVolumeSource::default()
+            };
+            Volume { name: "certificate".to_owned(), secret: Some(source), ..Volume::default() }
+        });
+        [scratch].into_iter().chain(certificate).collect()
+    }
+
     fn container(&self, template: &ProxyTemplate, login_server: &str, ca: Option<&str>) -> Container {
         let settings = [
             ("TAILPORT_GROUP", self.group.name_any()),
+            ("TAILPORT_GROUP_TYPE", self.group.spec.kind.name().to_owned()),
+            (
+                "TAILPORT_CERTIFICATE_DIR",
+                self.certificate_secret().map_or(String::new(), |_| "/certificate".to_owned()),
+            ),
             ("TAILPORT_DRAIN", format!("{}s", self.group.spec.drain_seconds)),
             ("TAILPORT_LOGIN_SERVER", login_server.to_owned()),
             (CA_VARIABLE, ca.unwrap_or_default().to_owned()),
@@ -223,6 +250,11 @@ impl Workload<'_> {
             failure_threshold: Some(failures),
             ..Probe::default()
         };
+        let mount = |volume: Volume| VolumeMount {
+            mount_path: format!("/{}", volume.name),
+            name: volume.name,
+            ..VolumeMount::default()
+        };
         Container {
             name: "proxy".to_owned(),
             image: Some(template.image.clone()),
@@ -237,11 +269,7 @@ impl Workload<'_> {
             readiness_probe: Some(probe("/readyz", 2, 2)),
             liveness_probe: Some(probe("/healthz", 10, 6)),
             resources: template.resources.clone(),
-            volume_mounts: Some(vec![VolumeMount {
-                name: "tmp".to_owned(),
-                mount_path: "/tmp".to_owned(),
-                ..VolumeMount::default()
-            }]),
+            volume_mounts: Some(self.volumes().into_iter().map(mount).collect()),
             security_context: Some(SecurityContext {
                 allow_privilege_escalation: Some(false),
                 read_only_root_filesystem: Some(true),

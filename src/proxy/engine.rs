@@ -1,6 +1,7 @@
 //! The engine: a child process that holds the devices, and is started again if it dies.
 
 mod protocol;
+mod requests;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -18,7 +19,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-pub use protocol::{DeviceId, Event, Greeting, Status};
+pub use protocol::{Caller, DeviceId, Event, Greeting, Peer, Status};
+pub use requests::Requests;
 
 use self::protocol::{Addressed, Command};
 use super::Settings;
@@ -30,7 +32,9 @@ const PROGRAM: &str = "tailport-engine";
 const STOP_DEADLINE: Duration = Duration::from_secs(20);
 
 /// The engine gets only variables that start so. Tailscale would take an auth key from some of the others.
-const INHERITED: [&str; 11] = [
+const INHERITED: [&str; 12] = [
+    // With these, Tailscale keeps certificates in the identity. Ordering one at every move would hit rate limits.
+    "KUBERNETES_SERVICE_",
     "PATH",
     "HTTP_PROXY",
     "HTTPS_PROXY",
@@ -44,7 +48,12 @@ const INHERITED: [&str; 11] = [
     "TS_ASSUME_",
 ];
 
-pub fn command(settings: &Settings, scratch: &Path, socket: &Path) -> io::Result<process::Command> {
+pub fn command(
+    settings: &Settings,
+    scratch: &Path,
+    socket: &Path,
+    requests: &Requests,
+) -> io::Result<process::Command> {
     let mut command = process::Command::new(PROGRAM);
     let is_inherited = |name: &str| INHERITED.iter().any(|prefix| name.to_ascii_uppercase().starts_with(prefix));
     command.env_clear().envs(env::vars_os().filter(|(name, _)| is_inherited(&name.to_string_lossy())));
@@ -56,7 +65,8 @@ pub fn command(settings: &Settings, scratch: &Path, socket: &Path) -> io::Result
         std::fs::write(roots.join("ca.crt"), ca)?;
         command.env("SSL_CERT_DIR", roots);
     }
-    command.arg("-dir").arg(scratch.join("devices")).arg("-socket").arg(socket);
+    command.arg("-dir").arg(scratch.join("devices")).arg("-socket").arg(socket).arg("-requests").arg(&requests.socket);
+    command.arg(format!("-accept-routes={}", settings.accept_routes));
     command.arg(format!("-keepalive={}ms", settings.limits.keepalive.as_millis()));
     command.arg(format!("-verbose={}", tracing::enabled!(tracing::Level::TRACE)));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
@@ -106,7 +116,7 @@ impl Engine {
         self.started.send_replace(());
         let ended = tokio::select! {
             ended = write_commands(stdin, queue, membership) => ended,
-            ended = self.read_events(stdout) => ended,
+            ended = self.read_events(stdout, membership.lease_duration()) => ended,
             () = self.stuck.notified() => Err(io::Error::other("a device would not stop")),
         };
         let _ = child.start_kill();
@@ -114,9 +124,10 @@ impl Engine {
         Err(ended.err().unwrap_or_else(|| io::Error::other(status.to_string())))
     }
 
-    async fn read_events(&self, stdout: ChildStdout) -> io::Result<()> {
+    async fn read_events(&self, stdout: ChildStdout, patience: Duration) -> io::Result<()> {
         let mut lines = BufReader::new(stdout).lines();
-        while let Some(line) = lines.next_line().await? {
+        let silent = |_| io::Error::other("it does not answer");
+        while let Some(line) = timeout(patience, lines.next_line()).await.map_err(silent)?? {
             // serde's own message could quote a key.
             let Addressed { device, event } =
                 serde_json::from_str(&line).map_err(|_| io::Error::other("it sent an unreadable event"))?;

@@ -10,17 +10,17 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::Replica;
-use super::engine::{Device, Event, Status};
+use super::engine::{Device, DeviceId, Event, Status};
 use super::identity::IdentityStore;
 use super::report::Reporter;
 use super::traffic::HostTraffic;
-use crate::crd::{EngineState, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
+use super::{Replica, certificate, egress};
+use crate::cluster::Error;
+use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
 use crate::model::{Protocol, shorten};
 
 /// For the last writes, which must not hold up a handover for long.
 const PARTING_DEADLINE: Duration = Duration::from_secs(3);
-const RETAKE_PAUSE: Duration = Duration::from_millis(100);
 const FAILED_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Host {
@@ -40,13 +40,12 @@ struct Session<'a> {
 }
 
 impl Host {
-    pub async fn hold(self, holder: Holder) {
+    /// An error means that the host could not be taken, or not be given back.
+    pub async fn hold(self, holder: Holder) -> Result<(), Error> {
         let host = self.current();
         let span = tracing::info_span!("host", name = host.name_any());
         let held = async {
-            let Ok((mut reporter, report)) = Reporter::take(&self.replica.hosts, &host, holder).await else {
-                return sleep(RETAKE_PAUSE).await;
-            };
+            let (mut reporter, report) = Reporter::take(&self.replica.hosts, &host, holder).await?;
             tracing::info!("taken");
             let report = watch::Sender::new(report);
             let mut running = pin!(self.run(&report));
@@ -58,10 +57,12 @@ impl Host {
                 }
             }
             let last = report.borrow().clone();
-            let released = matches!(timeout(PARTING_DEADLINE, reporter.release(&last)).await, Ok(Ok(())));
-            tracing::info!(released, "let go");
+            tracing::info!("letting go");
+            timeout(PARTING_DEADLINE, reporter.release(&last))
+                .await
+                .map_err(|_| Error::Unavailable("time-out".to_owned()))?
         };
-        Box::pin(held).instrument(span).await;
+        Box::pin(held).instrument(span).await
     }
 
     fn current(&self) -> Arc<TailnetHost> {
@@ -122,10 +123,13 @@ impl Host {
             () = self.superseded(generation) => return false,
             device = start => device,
         };
-        let attachment = traffic.attach(device.id, Arc::clone(&self.traffic));
+        let (id, report) = (device.id, session.report);
+        let attachment = traffic.attach(id, Arc::clone(&self.traffic));
         let again = tokio::select! {
+            biased;
             () = self.superseded(generation) => false,
             () = membership.must_stop() => true,
+            () = self.special_duty(id, report) => true,
             () = self.serve(&mut device, session) => true,
         };
         device
@@ -140,6 +144,15 @@ impl Host {
             session.report.send_modify(|report| report.login = Login::Starting);
         }
         again
+    }
+
+    /// What the host does besides forwarding its routes. It never ends.
+    async fn special_duty(&self, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+        match (&self.replica.api_server, self.replica.settings.group_type) {
+            (Some(api_server), _) => certificate::keep(&self.replica, api_server, device, report).await,
+            (None, GroupType::Egress) => egress::run(self, device, report).await,
+            (None, _) => std::future::pending().await,
+        }
     }
 
     /// Passes routes to the device and its news to the report, until it dies or has failed for a while.
@@ -173,7 +186,7 @@ impl Host {
                 event = device.events.recv() => match event {
                     Some(Event::State { state }) => session.remember(state),
                     Some(Event::Status { status: news }) => status = news,
-                    Some(Event::Stopped) | None => return,
+                    Some(Event::Stopped | Event::Alive) | None => return,
                 },
                 Ok(()) = object.changed() => {}
                 Ok(()) = session.registered.changed() => {}

@@ -75,6 +75,10 @@ impl Membership {
         tokio::join!(self.keep_lease(), self.keep_promises());
     }
 
+    pub fn lease_duration(&self) -> Duration {
+        self.tick * TICKS
+    }
+
     pub fn is_valid(&self) -> bool {
         Instant::now() < *self.valid_until.borrow()
     }
@@ -167,7 +171,7 @@ impl Membership {
         loop {
             self.health.beat();
             let started = Instant::now();
-            let outcome = timeout(self.tick * TICKS, self.sync(started)).await;
+            let outcome = timeout(self.lease_duration(), self.sync(started)).await;
             if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::Unavailable("time-out".to_owned()))) {
                 tracing::warn!(%error, "renewing the Lease");
                 self.roster.lock().lose_contact();
@@ -250,7 +254,10 @@ impl Membership {
             let overdue = *self.valid_until.borrow() < asked + self.tick * 5 / 2;
             let Standing { holder: Some(holder), seats, .. } = self.standing.borrow().clone() else { continue };
             let own_address = self.seat.lock().address.clone();
+            // An empty seat may be taken at any time, and only a sibling that answers could tell of it.
+            let unwatched = seats.len() > 1 && addresses(&seats).len() == 1;
             if overdue
+                && !unwatched
                 && self.siblings.all_promise(&holder.id, &own_address, addresses(&seats)).await
                 && self.standing.borrow().holder == Some(holder)
             {

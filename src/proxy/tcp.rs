@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpStream, UnixStream, tcp, unix};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpStream, UnixStream, unix};
 
 use super::engine::Greeting;
 use super::frame::{self, Outgoing};
@@ -26,21 +26,30 @@ pub async fn forward(
 ) -> io::Result<()> {
     let route = Arc::clone(&route.borrow());
     let mut backend = route.backend.connect_tcp().await?;
-    backend.set_nodelay(true)?;
-    let interval = (keepalive / KEEPALIVE_PROBES).max(Duration::from_secs(1));
-    let socket = SockRef::from(&backend);
-    socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(keepalive).with_interval(interval).with_retries(KEEPALIVE_PROBES),
-    )?;
-    // Every end but a clean one is a reset, also this process's death.
-    socket.set_linger(Some(Duration::ZERO))?;
+    prepare(&backend, keepalive)?;
     if let Some(version) = route.proxy_protocol() {
         backend.write_all(&header::encode(version, greeting.client, greeting.dialed)).await?;
     }
-    if join(&mut client, &mut backend).await.is_ok() {
-        let _ = SockRef::from(&backend).set_linger(None);
-    }
+    carry(&mut client, &mut backend).await;
     Ok(())
+}
+
+/// From here on, every end of the socket but a clean one is a reset, also this process's death.
+pub fn prepare(socket: &TcpStream, keepalive: Duration) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let (socket, interval) = (SockRef::from(socket), (keepalive / KEEPALIVE_PROBES).max(Duration::from_secs(1)));
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(keepalive).with_interval(interval).with_retries(KEEPALIVE_PROBES),
+    )?;
+    socket.set_linger(Some(Duration::ZERO))
+}
+
+/// Joins a connection of the engine's to a prepared socket, until both have finished or one breaks.
+pub async fn carry(framed: &mut UnixStream, socket: &mut TcpStream) {
+    let (from, to) = socket.split();
+    if join(framed, from, to).await.is_ok() {
+        let _ = SockRef::from(&*socket).set_linger(None);
+    }
 }
 
 enum Upstream {
@@ -49,8 +58,13 @@ enum Upstream {
     BackendClosed(io::Error),
 }
 
-async fn join(client: &mut UnixStream, backend: &mut TcpStream) -> io::Result<()> {
-    let ((from_client, to_client), (from_backend, to_backend)) = (client.split(), backend.split());
+/// The tailnet's side is called the client, as it is for ingress.
+pub async fn join(
+    client: &mut UnixStream,
+    from_backend: impl AsyncRead + Unpin,
+    to_backend: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let (from_client, to_client) = client.split();
     let mut from_client = BufReader::with_capacity(BUFFER, from_client);
     let mut down = pin!(downstream(from_backend, to_client));
     let ended = {
@@ -74,7 +88,7 @@ async fn join(client: &mut UnixStream, backend: &mut TcpStream) -> io::Result<()
     }
 }
 
-async fn upstream(from: &mut BufReader<unix::ReadHalf<'_>>, mut to: tcp::WriteHalf<'_>) -> io::Result<Upstream> {
+async fn upstream(from: &mut BufReader<unix::ReadHalf<'_>>, mut to: impl AsyncWrite + Unpin) -> io::Result<Upstream> {
     loop {
         let mut left = frame::read_length(from).await?;
         if left == 0 {
@@ -96,7 +110,7 @@ async fn upstream(from: &mut BufReader<unix::ReadHalf<'_>>, mut to: tcp::WriteHa
     }
 }
 
-async fn downstream(mut from: tcp::ReadHalf<'_>, mut to: unix::WriteHalf<'_>) -> io::Result<()> {
+async fn downstream(mut from: impl AsyncRead + Unpin, mut to: unix::WriteHalf<'_>) -> io::Result<()> {
     let mut frame = Outgoing::with_capacity(BUFFER - frame::HEADER);
     loop {
         let length = from.read_buf(frame.begin()).await?;

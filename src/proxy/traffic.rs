@@ -9,9 +9,10 @@ use std::time::Duration;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::Instant;
 
+use super::api_server::ApiServer;
 use super::dial::Backend;
 use super::engine::{DeviceId, Greeting};
 use super::{frame, tcp, udp};
@@ -96,8 +97,8 @@ impl HostTraffic {
         state.open.values().all(|count| *count == 0).then(|| state.last_active.elapsed())
     }
 
-    fn admit(&self, greeting: &Greeting, limit: usize) -> io::Result<(RouteWatch, Slot<'_>)> {
-        let mut state = self.0.lock();
+    fn route_for(&self, greeting: &Greeting) -> io::Result<RouteWatch> {
+        let state = self.0.lock();
         let route = state
             .routes
             .get(&(greeting.protocol, greeting.dialed.port()))
@@ -106,14 +107,7 @@ impl HostTraffic {
         if !route.borrow().allows(greeting.client.ip()) {
             return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
         }
-        let open = state.open.entry(greeting.protocol).or_default();
-        if *open >= limit {
-            return Err(io::Error::other(format!(
-                "the host has reached its limit of {limit} connections (proxy.maxConnectionsPerHost)"
-            )));
-        }
-        *open += 1;
-        Ok((route, Slot { host: self, protocol: greeting.protocol }))
+        Ok(route)
     }
 
     /// Logs now and then, so that a flood of connections is no flood of lines.
@@ -127,7 +121,8 @@ impl HostTraffic {
 }
 
 /// Counts a connection for as long as it lives.
-struct Slot<'a> {
+pub struct Slot<'a> {
+    _room: SemaphorePermit<'a>,
     host: &'a HostTraffic,
     protocol: Protocol,
 }
@@ -143,6 +138,7 @@ impl Drop for Slot<'_> {
 pub struct Traffic {
     limits: Limits,
     room: Semaphore,
+    api_server: Option<Arc<ApiServer>>,
     hosts: Mutex<HashMap<DeviceId, Arc<HostTraffic>>>,
 }
 
@@ -158,8 +154,33 @@ impl Drop for Attachment<'_> {
 }
 
 impl Traffic {
-    pub fn new(limits: Limits) -> Self {
-        Self { limits, room: Semaphore::new(limits.per_pod.min(Semaphore::MAX_PERMITS)), hosts: Mutex::default() }
+    pub fn new(limits: Limits, api_server: Option<Arc<ApiServer>>) -> Self {
+        Self {
+            limits,
+            api_server,
+            room: Semaphore::new(limits.per_pod.min(Semaphore::MAX_PERMITS)),
+            hosts: Mutex::default(),
+        }
+    }
+
+    /// Counts a connection, if the host and the pod have room for it.
+    pub fn occupy<'a>(&'a self, host: &'a HostTraffic, protocol: Protocol) -> io::Result<Slot<'a>> {
+        let full = |who, limit, value| {
+            io::Error::other(format!("the {who} has reached its limit of {limit} connections (proxy.{value})"))
+        };
+        let room = self.room.try_acquire().map_err(|_| full("pod", self.limits.per_pod, "maxConnections"))?;
+        let mut state = host.0.lock();
+        let open = state.open.entry(protocol).or_default();
+        if *open >= self.limits.per_host {
+            return Err(full("host", self.limits.per_host, "maxConnectionsPerHost"));
+        }
+        *open += 1;
+        Ok(Slot { _room: room, host, protocol })
+    }
+
+    /// The device that runs a host.
+    pub fn device_of(&self, host: &Arc<HostTraffic>) -> Option<DeviceId> {
+        self.hosts.lock().iter().find(|(_, attached)| Arc::ptr_eq(attached, host)).map(|(device, _)| *device)
     }
 
     pub fn attach(&self, device: DeviceId, host: Arc<HostTraffic>) -> Attachment<'_> {
@@ -199,24 +220,19 @@ impl Traffic {
 
     /// An error means that the connection never reached a backend.
     async fn forward(&self, host: &HostTraffic, greeting: &Greeting, stream: UnixStream) -> io::Result<()> {
-        let (route, _slot) = host.admit(greeting, self.limits.per_host)?;
-        let full = |_| {
-            io::Error::other(format!(
-                "the pod has reached its limit of {} connections (proxy.maxConnections)",
-                self.limits.per_pod
-            ))
-        };
-        let _room = self.room.try_acquire().map_err(full)?;
-        let mut changes = route.clone();
+        let route = host.route_for(greeting)?;
+        let _slot = self.occupy(host, greeting.protocol)?;
+        let (mut changes, mode) = (route.clone(), route.borrow().spec.api_server);
         let forwarding = async {
-            match greeting.protocol {
-                Protocol::Tcp => tcp::forward(stream, greeting, route, self.limits.keepalive).await,
-                Protocol::Udp => udp::forward(stream, route, self.limits.udp_idle).await,
+            match (self.api_server.as_ref().zip(mode), greeting.protocol) {
+                (Some((server, mode)), _) => server.serve(stream, greeting, mode).await,
+                (None, Protocol::Tcp) => tcp::forward(stream, greeting, route, self.limits.keepalive).await,
+                (None, Protocol::Udp) => udp::forward(stream, route, self.limits.udp_idle).await,
             }
         };
         tokio::select! {
             outcome = forwarding => outcome,
-            _ = changes.wait_for(|route| !route.allows(greeting.client.ip())) => Ok(()),
+            _ = changes.wait_for(|route| !route.allows(greeting.client.ip()) || route.spec.api_server != mode) => Ok(()),
         }
     }
 }

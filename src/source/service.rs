@@ -10,11 +10,11 @@ use super::annotations::{self, Annotations};
 use super::{Reader, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Hostname, Problem, Protocol, ProxyProtocol, ServicePort, Source, SourceKind, Target, Wish,
-    parse_port, quote,
+    Claim, Fault, Hostname, Protocol, ProxyProtocol, ServicePort, Source, SourceKind, Target, Wish, parse_port, quote,
 };
 
-const KNOWN: [&str; 7] = [
+const KNOWN: [&str; 8] = [
+    names::TAILNET_TARGET,
     names::EXPOSE,
     names::HOSTNAME,
     names::PROXY_GROUP,
@@ -70,12 +70,9 @@ impl Reader<'_> {
             Ok(_) => {}
             Err(fault) => requests.extend(self.all_ports(&source, spec, Some(&fault))),
         }
-        let host = match annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>) {
-            Ok(host) => host,
-            Err(fault) => return self.unreadable.push(Problem { source, key: names::HOSTNAME.to_owned(), fault }),
-        };
+        let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
         for Request { key, default_host, protocol, port, service_port } in requests {
-            let wish = service_port.and_then(|port| {
+            let wish = host.clone().and(service_port).and_then(|port| {
                 let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
                 Ok(Wish {
                     target: Target { namespace: source.namespace.clone(), service: source.name.clone(), port },
@@ -85,8 +82,9 @@ impl Reader<'_> {
                     tags: annotations::tags(annotations, names::TAGS)?,
                 })
             });
-            let host = host.clone().unwrap_or(default_host);
-            self.claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, wish });
+            let claims = if host.is_ok() { &mut self.claims } else { &mut self.unreadable };
+            let host = host.clone().ok().flatten().unwrap_or(default_host);
+            claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, wish });
         }
     }
 

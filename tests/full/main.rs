@@ -1,7 +1,10 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts.
+#![allow(clippy::unwrap_used)]
 
+mod api_server;
 mod backends;
 mod connections;
+mod egress;
 mod pods;
 #[path = "../support/mod.rs"]
 mod support;
@@ -16,11 +19,31 @@ use support::{World, condition, options, text};
 
 /// Tests that disturb the proxies take it for writing.
 static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
-    let world = World(Lab::full(&options(Server::from_env())).unwrap());
-    world.install(&["proxy.keepalive=4s", "proxy.udpIdleTimeout=3s", "proxy.maxConnectionsPerHost=50"]).unwrap();
+    let mut world = World(Lab::full(&options(Server::from_env())).unwrap());
+    world.0.tailnet.credentials["caCert"] = world.start_acme().unwrap().into();
+    world
+        .install(&[
+            "proxy.keepalive=4s",
+            "proxy.udpIdleTimeout=3s",
+            "proxy.maxConnectionsPerHost=50",
+            "edgeNodes.enabled=true",
+            "dns.trustedNamespaces={apps}",
+            "dns.configMap=kube-system/tailport-hosts",
+            "apiServerProxy.allowImpersonation=true",
+        ])
+        .unwrap();
     eventually("the main ConfigMaps exist", || world.kube.get("ConfigMap", "tailport/udp-services")).unwrap();
     RwLock::new(world)
 });
+
+/// Whether the control server can be steered. A test that needs that is left out on a real Headscale.
+fn is_stand_in() -> bool {
+    let stand_in = matches!(Server::from_env(), Server::StandIn(_));
+    if !stand_in {
+        eprintln!("left out: it needs the lab's own control server");
+    }
+    stand_in
+}
 
 impl World {
     /// An IPv4-only Service, with the same port for TCP and UDP, that leads to a server of this process.

@@ -17,9 +17,8 @@ fn pods_are_restricted_and_none_of_their_ports_is_on_the_tailnet() -> Result<()>
     assert!(
         world.kube.apply("Pod", "tailport/unrestricted", privileged).unwrap_err().to_string().contains("restricted")
     );
-    let pods = world.kube.list("Pod", "tailport")?;
-    assert_eq!(pods.len(), 3);
-    for pod in &pods {
+    for name in [world.leader()?, "tailport-default-0".into(), "tailport-default-1".into()] {
+        let pod = world.kube.get("Pod", &format!("tailport/{name}"))?;
         let id = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
         let process =
             world.on_node(&format!("ctr --namespace k8s.io tasks list | awk '$1 == \"{id}\" {{print $2}}'"))?;

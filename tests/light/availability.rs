@@ -168,6 +168,41 @@ fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
 }
 
 #[test]
+fn a_replica_with_an_empty_seat_beside_it_does_not_serve_unwatched() -> Result<()> {
+    let world = spread(World::steered(&[SHORT_LEASE, "proxy.rebalanceAfter=1s"])?)?;
+    world.pods()?.set_restarts(false);
+    signal(world.pods()?.process(&pod(1))?, "TERM")?;
+    all_move_to(&world, 0)?;
+
+    // With the control server away, a host that went home could not start there.
+    world.tailnet.steering.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021)", "cut": true}]))?;
+    world.pods()?.set_restarts(true);
+    throughout(Duration::from_secs(8), "no host goes home", || {
+        ensure!(hosts_on(&world, 0)? == HOSTS);
+        Ok(())
+    })?;
+    world.pods()?.set_restarts(false);
+    signal(world.pods()?.process(&pod(1))?, "TERM")?;
+    eventually("the seat is empty", || {
+        ensure!(world.kube.get("Lease", &format!("tailport/{}", pod(1)))?["spec"]["holderIdentity"].is_null());
+        Ok(())
+    })?;
+    let since = world.tailnet.steering.journal()?.len();
+    let lists = format!("GET /kube/{}/apis/coordination", pod(0));
+    eventually("replica 0 has seen that", || {
+        ensure!(
+            world.tailnet.steering.journal()?[since..].iter().filter(|call| call.line.starts_with(&lists)).count() >= 2
+        );
+        Ok(())
+    })?;
+
+    world.tailnet.steering.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
+    world.pods()?.set_restarts(true);
+    all_move_to(&world, 1)?;
+    no_identity_ran_twice(&world)
+}
+
+#[test]
 fn a_flooded_or_stalled_host_holds_up_no_other() -> Result<()> {
     let world = World::light(&["defaultGroup.replicas=1", "proxy.maxConnectionsPerHost=3", "proxy.maxConnections=5"])?;
     world.service("data/db")?;

@@ -125,6 +125,8 @@ fn removed_hosts_close_at_once_and_go_after_the_retention() -> Result<()> {
     world.gone("a")?;
 
     world.kube.delete("ConfigMap", "data/routes")?;
+    world.host_is("d", "Unclaimed")?;
+    world.kube.delete("TailnetHost", "tailport/d")?;
     world.gone("d")?;
 
     world.scale_operator(0)?;
@@ -152,6 +154,8 @@ fn a_restarted_pod_or_engine_keeps_the_device() -> Result<()> {
         ensure!(backend.broken() == 1);
         Ok(())
     })?;
+    world.connect("db", 80, "data/db")?;
+    signal(world.engine_of("tailport-default-0")?, "STOP")?;
     world.connect("db", 80, "data/db")?;
     assert_eq!(world.settled("db")?, device);
     assert_eq!(world.host("db")?["spec"]["key"], key);

@@ -130,6 +130,11 @@ fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
     assert_eq!(world.settled("db")?, device);
 
     world.group("other", json!({"replicas": 1, "tags": ["tag:db"]}))?;
+    // The first try to let go of it fails.
+    world
+        .tailnet
+        .steering
+        .inject(&json!([{"match": "PUT /kube/tailport-default-./.*/db/status", "status": 500, "times": 1}]))?;
     world.annotate("ConfigMap", "tailport/team", json!({"tailport.dev/proxy-group": "other"}))?;
     eventually("it has moved, with that group's tags", || {
         ensure!(world.holder("db")? == "tailport-other-0" && world.tailnet.device("db")?.tags == ["tag:db"]);

@@ -1,10 +1,12 @@
 //! Tests in the light lab. Each has an API server, a tailnet and a release of its own.
+#![allow(clippy::unwrap_used)]
 
 mod availability;
 mod config_maps;
 mod credentials;
 mod devices;
 mod faults;
+mod groups;
 mod install;
 mod repository;
 mod services;

@@ -98,6 +98,8 @@ fn annotations_are_read_strictly_and_others_are_left_alone() -> Result<()> {
     world.event("data/mixed", &["not a DNS label", "last good route stays"])?;
     world.host_is("mixed", "Degraded")?;
     session.echo()?;
+    world.annotate("Service", "data/mixed", json!({"tailport.dev/expose": "false"}))?;
+    session.expect_end()?;
     world.annotate("Service", "data/typo", json!({"tailport.dev/exposed": null}))?;
     eventually("the condition goes with the annotation", || {
         ensure!(condition(&world.kube.get("Service", "data/typo")?, READY).is_null());
@@ -246,5 +248,13 @@ fn with_watched_namespaces_nothing_else_can_be_read() -> Result<()> {
         "{lists:#?}"
     );
     assert_eq!(items(&world.kube.get("Service", "unseen/db")?["status"]["conditions"]).count(), 0);
-    Ok(())
+
+    // A watched namespace that is deleted takes the operator's rights there with it.
+    world.put("ConfigMap", "going/x", json!({}))?;
+    world.install(&["watchNamespaces={default,going}"])?;
+    world.kubectl(&["delete", "namespace", "going", "--timeout=60s"])?;
+    world.scale_operator(0)?;
+    world.scale_operator(1)?;
+    eventually("the ConfigMap exists", || world.route(json!({"db.3": "default/db:7000"})))?;
+    world.connect("db", 3, "default/db").map(drop)
 }

@@ -136,7 +136,9 @@ impl World {
     }
 
     pub fn group(&self, name: &str, mut spec: Value) -> Result<()> {
-        spec["type"] = "ingress".into();
+        if spec["type"].is_null() {
+            spec["type"] = "ingress".into();
+        }
         self.kube.apply("ProxyGroup", name, json!({"spec": spec}))?;
         self.wait_for_rollout()
     }

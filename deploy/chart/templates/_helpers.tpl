@@ -86,6 +86,13 @@ containers:
         "TAILPORT_MIRROR_TCP" $values.mirror.tcp
         "TAILPORT_MIRROR_UDP" $values.mirror.udp
         "TAILPORT_MIRROR_CREATE" $values.mirror.create
+        "TAILPORT_DEFAULT_PROXY_CLASS" $values.defaultProxyClass
+        "TAILPORT_ALLOW_IMPERSONATION" $values.apiServerProxy.allowImpersonation
+        "TAILPORT_DNS_CONFIGMAP" $values.dns.configMap
+        "TAILPORT_DNS_TRUSTED_NAMESPACES" (join "," $values.dns.trustedNamespaces)
+        "TAILPORT_EDGE_NODES" $values.edgeNodes.enabled
+        "TAILPORT_EDGE_SELECTOR" $values.edgeNodes.selector
+        "TAILPORT_EDGE_PROXY_GROUP" $values.edgeNodes.proxyGroup
         "TAILPORT_RESYNC_PERIOD" $values.operator.resyncPeriod
         "TAILPORT_LEADER_LEASE_DURATION" $values.operator.leaderElection.leaseDuration
         "TAILPORT_LEADER_RENEW_DEADLINE" $values.operator.leaderElection.renewDeadline

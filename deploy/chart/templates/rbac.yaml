@@ -1,15 +1,19 @@
 {{- define "tailport.clusterRules" }}
 - {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
-- {apiGroups: [tailport.dev], resources: [proxygroups/status], verbs: [update]}
+- {apiGroups: [tailport.dev], resources: [proxyclasses], verbs: [get, list, watch]}
+- {apiGroups: [tailport.dev], resources: [proxygroups/status, proxyclasses/status], verbs: [update]}
 # Their labels, for allowedNamespaces.
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
+{{- if .Values.edgeNodes.enabled }}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+{{- end }}
 {{- end }}
 
 {{- define "tailport.sourceRules" }}
 - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
 - {apiGroups: [""], resources: [services/status], verbs: [patch]}
-- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
 {{- end }}
 
 {{- define "tailport.ownRules" }}
@@ -18,6 +22,8 @@
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+# For edge nodes.
+- {apiGroups: [""], resources: [services], verbs: [create, update, delete, deletecollection]}
 # Each group's workload.
 - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch, deletecollection]}
 - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, deletecollection]}
@@ -56,6 +62,7 @@
 {{- $read := dict "verbs" (list "list" "watch") }}
 {{- $write := dict "verbs" (list "list" "watch" "update") "create" .Values.mirror.create }}
 {{- $named := dict "mirror-tcp" (list .Values.mirror.tcp $write) "mirror-udp" (list .Values.mirror.udp $write) }}
+{{- $named = set $named "dns" (list .Values.dns.configMap (merge (dict "create" true) (omit $write "create"))) }}
 {{- if .Values.watchNamespaces }}
 {{- $named = merge $named (dict "tcp" (list .Values.tcpServicesConfigMap $read) "udp" (list .Values.udpServicesConfigMap $read)) }}
 {{- end }}

@@ -1,6 +1,6 @@
 //! The line to one control server: its credentials, its client, its last list of devices, and its health.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +33,8 @@ pub struct Link<'a> {
     secret: Cache<Secret>,
     values: Option<Values>,
     state: State,
+    /// Machine keys of ours that the last credentials could see, until the present ones have seen one too.
+    landmarks: Vec<String>,
 }
 
 /// All that depends on the credentials, and so is dropped when they change.
@@ -57,7 +59,7 @@ impl<'a> Link<'a> {
         let secret =
             Cache::of([Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret)]);
         secret.listed().await;
-        Self { context, server, secret, values: None, state: State::new() }
+        Self { context, server, secret, values: None, state: State::new(), landmarks: Vec::new() }
     }
 
     pub fn secret(&self) -> &Cache<Secret> {
@@ -108,12 +110,16 @@ impl<'a> Link<'a> {
     }
 
     /// Takes in the Secret, and tells whether it has changed.
-    pub fn reload(&mut self) -> bool {
+    pub fn reload(&mut self, ours: &BTreeSet<String>) -> bool {
         let secret = self.secret.get(Some(self.context.namespace()), &self.server.credentials_secret);
         let values = secret
             .map(|secret| secret.data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect());
         let changed = values != self.values;
         if changed {
+            if let Some(listing) = &self.state.listing {
+                self.landmarks =
+                    ours.iter().filter(|key| listing.with_machine_key(key).next().is_some()).cloned().collect();
+            }
             (self.values, self.state) = (values, State::new());
         }
         changed
@@ -157,7 +163,15 @@ impl<'a> Link<'a> {
         if matches!(devices, Err(Error::NotFound(_))) {
             self.state.access = None; // an upgraded Headscale may have another API now
         }
-        self.state.listing = Some(Listing::new(devices?, taken_at));
+        let listing = Listing::new(devices?, taken_at);
+        // On another tailnet every device would look deleted, and every identity would be replaced.
+        if !self.landmarks.is_empty() && self.landmarks.iter().all(|key| listing.with_machine_key(key).next().is_none())
+        {
+            let advice = "they see none of the hosts' devices, so they seem to be for another tailnet. To move there, restart the operator";
+            return Err(Error::Unusable(advice.to_owned()));
+        }
+        self.landmarks.clear();
+        self.state.listing = Some(listing);
         self.state.listed_at = Some(Instant::now());
         Ok(())
     }

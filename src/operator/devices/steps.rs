@@ -184,10 +184,8 @@ impl Run<'_> {
     }
 
     async fn store(&self, identity: &Identity) -> Result<(), Failure> {
-        let (api, existing) = (self.context.api(), self.job.secret.as_ref());
-        let secret = identity.to_secret(&self.job.host.name_any(), existing);
-        if existing.is_some() { cluster::replace(&api, &secret).await } else { cluster::create(&api, &secret).await }?;
-        Ok(())
+        let secret = identity.to_secret(&self.job.host.name_any(), self.job.secret.as_ref());
+        Ok(cluster::store(&self.context.api(), &secret).await.map(drop)?)
     }
 
     /// Changes this loop's part of the spec. Others may write theirs meanwhile, as long as the key stays the same.

@@ -6,37 +6,49 @@ use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
 use super::{Bid, Planner};
-use crate::crd::{ProxyGroup, names};
+use crate::crd::{GroupType, ProxyGroup, names};
 use crate::model::{Fault, Tags};
+
+pub type Labels = BTreeMap<String, String>;
 
 pub fn no_such_group(group: &str) -> Fault {
     let advice = format!("ProxyGroup {group} does not exist; create it, or name another in {}", names::PROXY_GROUP);
     Fault::new("GroupNotFound", advice)
 }
 
+/// Whether a namespace with these labels may use a group for one type of traffic at all.
+pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option<&Labels>)>) -> Result<(), Fault> {
+    let name = group.name_any();
+    if group.is_going() || group.spec.kind != kind {
+        let cause =
+            if group.is_going() { "is being deleted".to_owned() } else { format!("is not of type {}", kind.name()) };
+        return Err(Fault::new(
+            "GroupNotFound",
+            format!("ProxyGroup {name} {cause}; name another in {}", names::PROXY_GROUP),
+        ));
+    }
+    let Some((namespace, labels)) = tenant else { return Ok(()) };
+    let selector = group.spec.allowed_namespaces.clone().and_then(|selector| Selector::try_from(selector).ok());
+    if selector.is_some_and(|selector| selector.matches(labels.unwrap_or(&Labels::new()))) {
+        return Ok(());
+    }
+    let advice = format!(
+        "namespace {namespace} may not use the group; select it in spec.allowedNamespaces of ProxyGroup {name}"
+    );
+    Err(Fault::new("NotAllowed", advice))
+}
+
 impl Planner<'_> {
     pub(super) fn admit(&self, bid: &Bid, group: &ProxyGroup) -> Result<(), Fault> {
-        let name = group.name_any();
-        if group.is_going() {
-            let advice = format!("ProxyGroup {name} is being deleted; name another in {}", names::PROXY_GROUP);
-            return Err(Fault::new("GroupNotFound", advice));
-        }
-        let namespace = self.owner_of(&bid.claim);
-        if namespace == self.policy.namespace {
+        let (name, namespace) = (group.name_any(), self.owner_of(&bid.claim));
+        let tenant =
+            (namespace != self.policy.namespace).then(|| (namespace, self.snapshot.namespace_labels.get(namespace)));
+        may_use(group, GroupType::Ingress, tenant)?;
+        if tenant.is_none() {
             return Ok(());
         }
         let refusal =
             |what: &str, fix: &str| Err(Fault::new("NotAllowed", format!("{what}; {fix} of ProxyGroup {name}")));
-
-        let no_labels = BTreeMap::new();
-        let labels = self.snapshot.namespace_labels.get(namespace).unwrap_or(&no_labels);
-        let selector = group.spec.allowed_namespaces.clone().and_then(|selector| Selector::try_from(selector).ok());
-        if !selector.is_some_and(|selector| selector.matches(labels)) {
-            return refusal(
-                &format!("namespace {namespace} may not use the group"),
-                "select it in spec.allowedNamespaces",
-            );
-        }
         let allowed =
             Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(&group.spec.allowed_tags));
         if let Some(tag) = bid.wish.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {

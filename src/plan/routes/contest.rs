@@ -55,6 +55,7 @@ impl<'a> Planner<'a> {
             control_server: terms.group.other_tailnet(&self.policy.control_server).cloned(),
             unclaimed_since: None,
             log_out: false,
+            egress: None,
             ..self.snapshot.hosts.get(&name).map(|host| host.spec.clone()).unwrap_or_default()
         };
         Some(Award { name, spec, bids })

@@ -6,6 +6,8 @@ use super::{Award, Planner};
 use crate::model::{Fault, Protocol};
 
 const HOSTS_PER_GROUP: usize = 500;
+/// Bounds the devices that a source makes by changing a name again and again.
+const RETAINED_PER_GROUP: usize = 500;
 const ROUTES_PER_GROUP: usize = 5000;
 const ROUTES_PER_HOST: usize = 1000;
 
@@ -14,11 +16,15 @@ struct Load {
     /// The ports of each host, by its place in the awards.
     hosts: BTreeMap<usize, BTreeSet<(Protocol, u16)>>,
     routes: usize,
+    retained: usize,
 }
 
 impl Planner<'_> {
     pub(super) fn within_limits(&mut self, mut awards: Vec<Award>) -> Vec<Award> {
         let mut groups = BTreeMap::<String, Load>::new();
+        for host in self.snapshot.hosts.values().filter(|host| !host.is_claimed()) {
+            groups.entry(host.spec.group.clone()).or_default().retained += 1;
+        }
         let mut queue = Vec::new();
         for (index, award) in awards.iter().enumerate() {
             let current = self.snapshot.hosts.get(&award.name).filter(|host| host.spec.group == award.spec.group);
@@ -42,6 +48,13 @@ impl Planner<'_> {
                 }
                 None if load.hosts.len() >= HOSTS_PER_GROUP => {
                     format!("ProxyGroup {group} has reached its limit of {HOSTS_PER_GROUP} hosts; use another group")
+                }
+                None if load.retained >= RETAINED_PER_GROUP
+                    && !self.snapshot.hosts.contains_key(&awards[index].name) =>
+                {
+                    format!(
+                        "ProxyGroup {group} has reached its limit of {RETAINED_PER_GROUP} hosts in retention; wait for them to go"
+                    )
                 }
                 _ if load.routes >= ROUTES_PER_GROUP => {
                     format!("ProxyGroup {group} has reached its limit of {ROUTES_PER_GROUP} routes; use another group")

@@ -1,6 +1,6 @@
 //! JSON lines to and from the engine. `engine/protocol.go` is the other end.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,8 @@ pub enum Event {
         status: Status,
     },
     Stopped,
+    /// The answer to a heartbeat.
+    Alive,
 }
 
 #[derive(Default, Deserialize)]
@@ -75,4 +77,39 @@ pub struct Greeting {
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub dialed: SocketAddr,
+}
+
+/// The first frame of each connection to the engine. The reply is a `Result` with a message as its error.
+#[derive(Serialize)]
+#[serde(tag = "ask", rename_all = "camelCase")]
+pub enum Request<'a> {
+    Dial { device: DeviceId, protocol: Protocol, address: SocketAddr },
+    Resolve { device: DeviceId, names: &'a [&'a str] },
+    WhoIs { device: DeviceId, address: SocketAddr },
+    Certificate { device: DeviceId },
+    Connected { device: DeviceId },
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Peer {
+    pub address: IpAddr,
+    pub dns_name: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Caller {
+    pub login: String,
+    pub device: String,
+    pub tags: Vec<String>,
+    /// The values of the capability `tailscale.com/cap/kubernetes`.
+    pub grants: Vec<serde_json::Value>,
+}
+
+/// In PEM.
+#[derive(Deserialize)]
+pub struct Certificate {
+    pub chain: String,
+    pub key: String,
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/netip"
+	"slices"
 	"time"
 
 	"tailscale.com/tailcfg"
@@ -124,7 +125,8 @@ func (t *tailnet) nextUpdate(s *stream) (update tailcfg.MapResponse, changed <-c
 
 // visible hides tagged nodes from each other, as a typical policy does.
 func (t *tailnet) visible(to, peer *node) bool {
-	return peer != to && to.approved && peer.approved && !peer.loggedOut && (len(to.tags) == 0 || len(peer.tags) == 0)
+	allowed := t.settings.TaggedPeers || len(to.tags) == 0 || len(peer.tags) == 0
+	return allowed && peer != to && to.approved && peer.approved && !peer.loggedOut
 }
 
 func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
@@ -132,7 +134,12 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 	update.Domain = domain
 	update.DNSConfig = &tailcfg.DNSConfig{Proxied: true, Domains: []string{domain}}
 	update.UserProfiles = []tailcfg.UserProfile{labUser}
-	update.PacketFilter = t.settings.PacketFilter
+	if update.PacketFilter = t.settings.PacketFilter; update.PacketFilter == nil {
+		update.PacketFilter = tailcfg.FilterAllowAll
+	}
+	if t.settings.Certificates {
+		update.DNSConfig.CertDomains = []string{self.name + "." + domain}
+	}
 	relay := &tailcfg.DERPNode{
 		Name: "900a", RegionID: 900, InsecureForTests: true,
 		HostName: t.relay.Addr().String(), IPv4: t.relay.Addr().String(), IPv6: "none",
@@ -159,7 +166,8 @@ func (t *tailnet) describe(n *node) *tailcfg.Node {
 	for _, address := range n.addresses() {
 		described.Addresses = append(described.Addresses, netip.PrefixFrom(address, address.BitLen()))
 	}
-	described.AllowedIPs = described.Addresses
+	described.PrimaryRoutes = n.hostinfo.RoutableIPs // every subnet route is approved
+	described.AllowedIPs = slices.Concat(described.Addresses, described.PrimaryRoutes)
 	if info := n.hostinfo.NetInfo; info != nil {
 		described.HomeDERP = info.PreferredDERP
 	}

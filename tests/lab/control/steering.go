@@ -2,7 +2,6 @@ package main
 
 import (
 	"net/http"
-	"slices"
 
 	"tailscale.com/tailcfg"
 )
@@ -15,10 +14,12 @@ type settings struct {
 	TokenSeconds    int
 	MaxKeySeconds   int // overrides the lifetime of new keys, if set
 	TagOwners       map[string][]string
-	PacketFilter    []tailcfg.FilterRule
-	RefuseHosts     map[string]bool // hosts that cannot log in with any key
-	RequireApproval bool            // even with a pre-authorised key
+	PacketFilter    []tailcfg.FilterRule // allows all, unless the last change set it
+	RefuseHosts     map[string]bool      // hosts that cannot log in with any key
+	RequireApproval bool                 // even with a pre-authorised key
 	TailnetLock     bool
+	TaggedPeers     bool // tagged nodes see each other
+	Certificates    bool // devices may order one for their name
 }
 
 func defaultSettings() settings {
@@ -29,7 +30,6 @@ func defaultSettings() settings {
 		Scopes:       []string{"auth_keys", "devices:core"},
 		TokenSeconds: 3600,
 		TagOwners:    map[string][]string{clientTag: nil, "tag:k8s": owned, "tag:db": owned, "tag:web": owned, "tag:admin": nil},
-		PacketFilter: slices.Clone(tailcfg.FilterAllowAll),
 	}
 }
 
@@ -69,6 +69,7 @@ func (t *tailnet) routeSteering(mux *http.ServeMux) {
 }
 
 func (t *tailnet) changeSettings(r *http.Request) bool {
+	t.settings.PacketFilter = nil // decoding would merge new rules into the old
 	secret := t.settings.ClientSecret
 	if !readJSON(r, &t.settings) {
 		return false

@@ -41,21 +41,26 @@ pub fn run(lab: &Lab, set: &[String], turns: usize) -> Result<()> {
         json!({"data": {"tailport.80": format!("default/backend:{BACKEND_PORT}")}}),
     )?;
 
-    let holder = || lab.kubectl(&["get", "tailnethost/tailport", "-o=jsonpath={.status.proxy.holder.replica}"]);
+    let holder = || {
+        let host = lab.kube.get("TailnetHost", &format!("{NAMESPACE}/tailport"))?;
+        Ok(host["status"]["proxy"]["holder"]["replica"].as_str().unwrap_or_default().to_owned())
+    };
+    let baseline = || Ok(fs::read_to_string(lab.sandbox.path("baseline/holder"))?);
     let (mut moves, mut restarts, mut crashes) = (Vec::new(), Vec::new(), Vec::new());
     for turn in 1..=turns {
-        eprintln!("lab: turn {turn} of {turns}");
-        moves.push(outage(lab, "tailport", || lab.kube.delete("Pod", &format!("{NAMESPACE}/{}", holder()?)))?);
-        restarts.push(outage(lab, "tsnet", || {
-            lab.kube.delete("Pod", &format!("default/{}", fs::read_to_string(lab.sandbox.path("baseline/holder"))?))
-        })?);
+        moves.push(outage(lab, "tailport", &holder, |pod| lab.kube.delete("Pod", &format!("{NAMESPACE}/{pod}")))?);
+        restarts.push(outage(lab, "tsnet", &baseline, |pod| lab.kube.delete("Pod", &format!("default/{pod}")))?);
         // Frozen and not killed, as on a lost node: the kubelet would start a killed container again at once.
         let mut frozen = String::new();
-        crashes.push(outage(lab, "tailport", || {
-            frozen = processes_of(&holder()?)?;
+        crashes.push(outage(lab, "tailport", &holder, |pod| {
+            frozen = processes_of(pod)?;
             signal("STOP", &frozen)
         })?);
         signal("CONT", &frozen)?;
+        eprintln!(
+            "lab: turn {turn} of {turns}: {:.1?}",
+            [&moves, &restarts, &crashes].map(|samples| samples[turn - 1])
+        );
     }
     println!("{:<15}{:<22}tsnet", "", "tailport");
     println!("{:<15}{:<22}{}", "move_seconds", summary(moves), summary(restarts));
@@ -70,26 +75,41 @@ fn summary(mut samples: Vec<Duration>) -> String {
     format!("{:.1} ({:.1} to {:.1})", at(samples.len() / 2), at(0), at(samples.len().saturating_sub(1)))
 }
 
-/// The longest time between two new connections that succeed, around a disturbance.
-fn outage(lab: &Lab, host: &str, disturb: impl FnOnce() -> Result<()>) -> Result<Duration> {
+/// The longest time between two new connections that succeed, while a disturbed pod gives the host up.
+fn outage(
+    lab: &Lab,
+    host: &str,
+    holder: &dyn Fn() -> Result<String>,
+    disturb: impl FnOnce(&str) -> Result<()>,
+) -> Result<Duration> {
     lab.wait_for_rollout()?;
     let address = eventually("the host is on the tailnet", || {
         lab.laptop.addresses_of(host)?.first().copied().context("no address")
     })?;
+    // A relayed path survives a move much better, and most clients do not have one.
+    eventually("the path is direct", || {
+        lab.laptop.tailscale().args(["ping", "--until-direct", &address.to_string()]).run()
+    })?;
     let address = SocketAddr::new(address, 80);
-    longest_gap(address)?;
-    disturb()?;
-    longest_gap(address)
+    longest_gap(address, || Ok(true))?;
+    let first = holder()?;
+    disturb(&first)?;
+    longest_gap(address, || Ok(![first.as_str(), ""].contains(&holder()?.as_str())))
 }
 
-fn longest_gap(address: SocketAddr) -> Result<Duration> {
+/// Probes until they have long succeeded, and `has_moved`.
+fn longest_gap(address: SocketAddr, has_moved: impl Fn() -> Result<bool>) -> Result<Duration> {
     let probe = || {
         let mut stream = TcpStream::connect_timeout(&address, PROBE)?;
         stream.set_read_timeout(Some(PROBE))?;
         stream.read_exact(&mut [0])
     };
     let (mut last_success, mut last_failure, mut longest) = (Instant::now(), Instant::now(), Duration::ZERO);
+    let mut moved = false;
     while last_failure.elapsed() < STEADY {
+        if !moved {
+            (moved, last_failure) = (has_moved()?, Instant::now());
+        }
         ensure!(last_success.elapsed() < Duration::from_mins(1), "{address} has been out for a minute");
         if probe().is_ok() {
             longest = longest.max(last_success.elapsed());

@@ -21,6 +21,7 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("Node", "v1", "nodes", false),
     ("Pod", "v1", "pods", true),
     ("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets", true),
+    ("ProxyClass", "tailport.dev/v1alpha1", "proxyclasses", false),
     ("ProxyGroup", "tailport.dev/v1alpha1", "proxygroups", false),
     ("Role", "rbac.authorization.k8s.io/v1", "roles", true),
     ("Secret", "v1", "secrets", true),

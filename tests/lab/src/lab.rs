@@ -58,7 +58,7 @@ impl Lab {
     pub fn full(options: &Options) -> Result<Self> {
         let sandbox = Arc::new(Sandbox::new()?);
         let place = full::wire(&sandbox)?;
-        let pki = Pki::create(&sandbox, &[place.address, full::API_SERVICE])?;
+        let pki = Pki::create(&sandbox, &[place.address, full::API_SERVICE, full::LAPTOP])?;
         let tailnet = Tailnet::start_in(Arc::clone(&sandbox), place, &pki, &options.server, false)?;
         let kube = cluster::start(&sandbox, place, &pki, full::SERVICE_CIDR)?;
         node::start(&sandbox, place, &kube, &options.tailport)?;

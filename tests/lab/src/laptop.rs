@@ -25,7 +25,7 @@ pub struct Laptop {
     socket: PathBuf,
     local_api: Client,
     /// How a client without a tun device is asked to connect.
-    socks: Option<SocketAddr>,
+    pub socks: Option<SocketAddr>,
 }
 
 impl Laptop {

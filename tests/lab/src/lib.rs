@@ -1,5 +1,6 @@
 //! A real cluster and a real tailnet on one machine. `docs/lab.md` is the guide.
 
+mod acme;
 mod chart;
 mod cluster;
 mod control;

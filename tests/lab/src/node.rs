@@ -98,6 +98,7 @@ fn start_kubelet(sandbox: &Sandbox, place: Place, kubeconfig: &str) -> Result<()
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "cgroupDriver": "cgroupfs", "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "failSwapOn": false,
         "evictionHard": {"imagefs.available": "0%", "nodefs.available": "0%"}, "imageGCHighThresholdPercent": 100,
+        "syncFrequency": "3s", // how soon a mounted ConfigMap follows
         "clusterDNS": [NODE], "clusterDomain": CLUSTER_DOMAIN, "resolvConf": "",
         "podLogsDir": sandbox.path("logs/pods"), "volumePluginDir": sandbox.path("volume-plugins"),
     });

@@ -38,6 +38,7 @@ const DEBIAN: &[(&str, &str)] = &[
     ("ip", "iproute2"),
     ("iptables", "iptables"),
     ("haproxy", "haproxy"),
+    ("pebble", "pebble"),
     ("conntrack", "conntrack"),
     ("busybox", "busybox-static"),
     ("nsenter", "util-linux"),

@@ -1,0 +1,121 @@
+//! ProxyClass. Its fields are named as in Tailscale's operator, so that a class can be carried over.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Affinity, LocalObjectReference, PodDNSConfig, PodSecurityContext, ResourceRequirements, SecurityContext,
+    Toleration, TopologySpreadConstraint,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+type Strings = BTreeMap<String, String>;
+
+#[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "tailport.dev",
+    version = "v1alpha1",
+    kind = "ProxyClass",
+    plural = "proxyclasses",
+    doc = "Settings for the pods of the ProxyGroups that name it.",
+    category = "tailport",
+    derive = "PartialEq",
+    status = "ProxyClassStatus",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ProxyClassSpec {
+    pub stateful_set: Option<StatefulSetSettings>,
+    pub tailscale: Option<TailscaleSettings>,
+    /// Orders an API server group's certificate from Let's Encrypt's staging service.
+    pub use_lets_encrypt_staging_environment: Option<bool>,
+    /// Has no effect.
+    pub metrics: Option<Ignored>,
+    /// Has no effect.
+    pub static_endpoints: Option<Ignored>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StatefulSetSettings {
+    pub labels: Option<Strings>,
+    pub annotations: Option<Strings>,
+    pub pod: Option<PodSettings>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodSettings {
+    pub labels: Option<Strings>,
+    pub annotations: Option<Strings>,
+    /// The proxy's container.
+    pub tailscale_container: Option<ContainerSettings>,
+    /// Has no effect, as there is no init container.
+    pub tailscale_init_container: Option<Ignored>,
+    /// Merged into the default, which meets the restricted Pod Security level.
+    pub security_context: Option<PodSecurityContext>,
+    pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
+    pub affinity: Option<Affinity>,
+    pub node_name: Option<String>,
+    pub node_selector: Option<Strings>,
+    pub tolerations: Option<Vec<Toleration>>,
+    /// Replaces the default spread over nodes.
+    pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
+    pub priority_class_name: Option<String>,
+    #[schemars(pattern(r"^(ClusterFirstWithHostNet|ClusterFirst|Default|None)$"))]
+    pub dns_policy: Option<String>,
+    pub dns_config: Option<PodDNSConfig>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerSettings {
+    pub env: Option<Vec<Variable>>,
+    /// An image of tailport, not of Tailscale.
+    pub image: Option<String>,
+    #[schemars(pattern(r"^(Always|Never|IfNotPresent)$"))]
+    pub image_pull_policy: Option<String>,
+    pub resources: Option<ResourceRequirements>,
+    /// Merged into the default, which meets the restricted Pod Security level.
+    pub security_context: Option<SecurityContext>,
+    /// Has no effect.
+    pub debug: Option<Ignored>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    #[schemars(pattern(r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"))]
+    pub name: String,
+    pub value: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TailscaleSettings {
+    /// Lets an egress group reach the tailnet's subnet routes.
+    pub accept_routes: Option<bool>,
+}
+
+/// A part that means nothing here. It is kept so that it can be reported, where the API server would drop it silently.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ignored(serde_json::Value);
+
+impl JsonSchema for Ignored {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Ignored".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    }
+}
+
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ProxyClassStatus {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}

@@ -1,0 +1,178 @@
+//! A ProxyClass, applied to a group's StatefulSet.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::DeepMerge;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec};
+use kube::api::ObjectMeta;
+
+use crate::crd::conditions::Verdict;
+use crate::crd::{ContainerSettings, PodSettings, ProxyClass, names};
+use crate::model::{parse_dns_name, quote};
+
+const STAGING_DIRECTORY: &str = "https://acme-staging-v02.api.letsencrypt.org/directory";
+/// With these a pod would be another replica, or of another group.
+const RESERVED_VARIABLES: [&str; 2] = ["POD_", "TAILPORT_GROUP"];
+const RESERVED_LABELS: [&str; 3] =
+    ["app.kubernetes.io/name", "app.kubernetes.io/component", "app.kubernetes.io/managed-by"];
+
+type Strings = BTreeMap<String, String>;
+
+/// The class's own Ready.
+pub fn judge(class: &ProxyClass) -> Verdict {
+    let ignored = ignored_fields(class);
+    match validate(class) {
+        Err(cause) => Verdict::no("Invalid", cause),
+        Ok(()) if ignored.is_empty() => Verdict::yes("Valid", "the class can be used"),
+        Ok(()) => Verdict::yes(
+            "FieldsIgnored",
+            format!("these have no meaning in tailport, so remove them: {}", ignored.join(", ")),
+        ),
+    }
+}
+
+pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> Result<StatefulSet, String> {
+    validate(class)?;
+    let settings = class.spec.stateful_set.clone().unwrap_or_default();
+    let mut pod = settings.pod.unwrap_or_default();
+    add_metadata(&mut set.metadata, settings.labels, settings.annotations);
+    let template = &mut set.spec.get_or_insert_default().template;
+    add_metadata(template.metadata.get_or_insert_default(), pod.labels.take(), pod.annotations.take());
+
+    let spec = template.spec.get_or_insert_default();
+    if let Some(container) = spec.containers.first_mut() {
+        if class.spec.tailscale.as_ref().is_some_and(|tailscale| tailscale.accept_routes == Some(true)) {
+            set_variable(container, "TAILPORT_ACCEPT_ROUTES", Some("true".to_owned()));
+        }
+        if class.spec.use_lets_encrypt_staging_environment == Some(true) {
+            set_variable(container, "TS_DEBUG_ACME_DIRECTORY_URL", Some(STAGING_DIRECTORY.to_owned()));
+        }
+        shape_container(container, pod.tailscale_container.take().unwrap_or_default());
+    }
+    shape_pod(spec, pod);
+    Ok(set)
+}
+
+fn add_metadata(metadata: &mut ObjectMeta, labels: Option<Strings>, annotations: Option<Strings>) {
+    metadata.merge_from(ObjectMeta {
+        labels: non_empty(labels),
+        annotations: non_empty(annotations),
+        ..ObjectMeta::default()
+    });
+}
+
+/// The API server drops what is empty, and the object would then never look as it was applied.
+fn non_empty<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
+    value.filter(|value| *value != T::default())
+}
+
+fn shape_pod(spec: &mut PodSpec, settings: PodSettings) {
+    spec.security_context.merge_from(settings.security_context);
+    spec.image_pull_secrets = non_empty(settings.image_pull_secrets.or(spec.image_pull_secrets.take()));
+    spec.topology_spread_constraints =
+        non_empty(settings.topology_spread_constraints.or(spec.topology_spread_constraints.take()));
+    spec.affinity = settings.affinity;
+    spec.node_name = non_empty(settings.node_name);
+    spec.node_selector = non_empty(settings.node_selector);
+    spec.tolerations = non_empty(settings.tolerations);
+    spec.priority_class_name = non_empty(settings.priority_class_name);
+    spec.dns_policy = settings.dns_policy;
+    spec.dns_config = settings.dns_config;
+}
+
+fn shape_container(container: &mut Container, settings: ContainerSettings) {
+    container.security_context.merge_from(settings.security_context);
+    container.image = non_empty(settings.image.map(|image| image.trim().to_owned())).or(container.image.take());
+    container.image_pull_policy = settings.image_pull_policy.or(container.image_pull_policy.take());
+    container.resources = settings.resources.or(container.resources.take());
+    for variable in settings.env.into_iter().flatten() {
+        set_variable(container, &variable.name, non_empty(variable.value));
+    }
+}
+
+fn set_variable(container: &mut Container, name: &str, value: Option<String>) {
+    let env = container.env.get_or_insert_default();
+    env.retain(|variable| variable.name != name);
+    env.push(EnvVar { name: name.to_owned(), value, value_from: None });
+}
+
+fn pod_of(class: &ProxyClass) -> Option<&PodSettings> {
+    class.spec.stateful_set.as_ref()?.pod.as_ref()
+}
+
+fn container_of(class: &ProxyClass) -> Option<&ContainerSettings> {
+    pod_of(class)?.tailscale_container.as_ref()
+}
+
+fn variables_of(class: &ProxyClass) -> impl Iterator<Item = &str> {
+    container_of(class)
+        .and_then(|container| container.env.as_ref())
+        .into_iter()
+        .flatten()
+        .map(|variable| variable.name.as_str())
+}
+
+fn ignored_fields(class: &ProxyClass) -> Vec<String> {
+    let fields = [
+        ("metrics", class.spec.metrics.is_some()),
+        ("staticEndpoints", class.spec.static_endpoints.is_some()),
+        ("tailscaleInitContainer", pod_of(class).is_some_and(|pod| pod.tailscale_init_container.is_some())),
+        ("tailscaleContainer.debug", container_of(class).is_some_and(|container| container.debug.is_some())),
+    ];
+    let variables = variables_of(class).filter(|name| name.starts_with("TS_") && !name.starts_with("TS_DEBUG_"));
+    fields
+        .into_iter()
+        .filter(|(_, set)| *set)
+        .map(|(field, _)| field.to_owned())
+        .chain(variables.map(|name| format!("env {name}")))
+        .collect()
+}
+
+/// The API server checks the rest, when the StatefulSet is applied.
+fn validate(class: &ProxyClass) -> Result<(), String> {
+    let on_set = class.spec.stateful_set.as_ref().map(|set| (&set.labels, &set.annotations));
+    for (labels, annotations) in on_set.into_iter().chain(pod_of(class).map(|pod| (&pod.labels, &pod.annotations))) {
+        for (key, value) in labels.iter().flatten() {
+            check_key(key)?;
+            if RESERVED_LABELS.contains(&key.as_str()) {
+                return Err(format!("the label {key} is tailport's own; remove it"));
+            }
+            if !value.is_empty() && !is_name(value) {
+                return Err(format!(
+                    "{} is not a label value; use at most 63 letters, digits, and inner - _ .",
+                    quote(value)
+                ));
+            }
+        }
+        annotations.iter().flatten().try_for_each(|(key, _)| check_key(key))?;
+    }
+    if let Some(name) =
+        variables_of(class).find(|name| RESERVED_VARIABLES.iter().any(|prefix| name.starts_with(prefix)))
+    {
+        return Err(format!("the variable {name} is tailport's own; remove it"));
+    }
+    let image = container_of(class).and_then(|container| container.image.as_deref()).unwrap_or_default().trim();
+    if image.contains("://") || !image.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte)) {
+        return Err(format!("{} is not an image; write <repository>:<tag>", quote(image)));
+    }
+    Ok(())
+}
+
+fn check_key(key: &str) -> Result<(), String> {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    if key.starts_with(names::PREFIX) {
+        Err(format!("the key {} is tailport's own; remove it", quote(key)))
+    } else if is_name(name)
+        && prefix.is_none_or(|prefix| parse_dns_name("prefix", prefix).is_ok_and(|parsed| parsed == prefix))
+    {
+        Ok(())
+    } else {
+        Err(format!("{} is not a key for a label or an annotation; write [<domain>/]<name>", quote(key)))
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    let inner = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    (1..=63).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(['-', '_', '.']) == text
+}

@@ -1,0 +1,199 @@
+//! An egress replica: it listens on the pod's address, and dials only through the tailnet.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::BufReader;
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::engine::{DeviceId, Peer};
+use super::frame::{self, Outgoing};
+use super::host::Host;
+use super::traffic::HostTraffic;
+use super::{Replica, tcp};
+use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
+use crate::model::Protocol;
+use crate::runtime::Backoff;
+
+/// How often targets are looked up among the peers, and the report is brought up to date.
+const REFRESH: Duration = Duration::from_secs(2);
+/// How long a failed dial is reported, unless a later one succeeds.
+const FAILURE_MEMORY: Duration = Duration::from_mins(5);
+/// Datagrams of one session that may wait for the tailnet. More are dropped.
+const UDP_QUEUE: usize = 64;
+
+/// One listening port.
+struct Outlet {
+    replica: Arc<Replica>,
+    traffic: Arc<HostTraffic>,
+    device: DeviceId,
+    route: EgressRoute,
+    peer: Mutex<Option<Peer>>,
+    failure: Mutex<Option<(String, Instant)>>,
+}
+
+/// Keeps a listener for each route. Dropping it ends them, and resets their connections.
+pub async fn run(host: &Host, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+    struct Up<'a>(&'a Replica);
+    impl Drop for Up<'_> {
+        fn drop(&mut self) {
+            self.0.egress_is_up.store(false, Ordering::Relaxed);
+        }
+    }
+    let (replica, mut object) = (Up(&host.replica), host.object.clone());
+    let mut outlets = BTreeMap::<u16, (Arc<Outlet>, AbortOnDropHandle<()>)>::new();
+    loop {
+        let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
+        outlets.retain(|_, (outlet, _)| routes.contains(&outlet.route));
+        let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
+        let running = report.borrow().login == Login::Running;
+        let peers = if running { replica.0.requests.resolve(device, &targets).await.ok() } else { None };
+        if let Some(peers) = &peers {
+            for route in &routes {
+                let (outlet, _) = outlets.entry(route.listen_port).or_insert_with(|| Outlet::open(host, device, route));
+                *outlet.peer.lock() = peers.get(&route.target).cloned();
+            }
+            let states: Vec<_> = outlets.values().map(|(outlet, _)| outlet.report()).collect();
+            report.send_if_modified(|report| std::mem::replace(&mut report.egress, states) != report.egress);
+        }
+        replica.0.egress_is_up.store(peers.is_some(), Ordering::Relaxed);
+        tokio::select! {
+            Ok(()) = object.changed() => {}
+            () = sleep(REFRESH) => {}
+        }
+    }
+}
+
+impl Outlet {
+    fn open(host: &Host, device: DeviceId, route: &EgressRoute) -> (Arc<Self>, AbortOnDropHandle<()>) {
+        let (replica, traffic) = (Arc::clone(&host.replica), Arc::clone(&host.traffic));
+        let outlet = Arc::new(Self {
+            replica,
+            traffic,
+            device,
+            route: route.clone(),
+            peer: Mutex::default(),
+            failure: Mutex::default(),
+        });
+        (Arc::clone(&outlet), AbortOnDropHandle::new(tokio::spawn(outlet.listen())))
+    }
+
+    fn report(&self) -> EgressReport {
+        let (EgressRoute { target, target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
+        let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_MEMORY);
+        let problem = match &peer {
+            Some(_) => failure.map(|(cause, _)| format!("port {target_port} of {target}: {cause}")),
+            None => Some(format!(
+                "{target} is not on the tailnet, or its access rules hide it from the group's tags; check both"
+            )),
+        };
+        EgressReport { listen_port: *listen_port, dns_name: peer.and_then(|peer| peer.dns_name), problem }
+    }
+
+    /// Binding can fail for a moment, while the listener of the route's last version closes.
+    async fn listen(self: Arc<Self>) {
+        let address = SocketAddr::new(self.replica.settings.pod_ip, self.route.listen_port);
+        let (mut backoff, mut connections) = (Backoff::quick(), JoinSet::new());
+        loop {
+            let ended = match self.route.protocol {
+                Protocol::Tcp => self.accept_tcp(address, &mut connections).await,
+                Protocol::Udp => self.accept_udp(address).await,
+            };
+            tracing::warn!(%address, error = ended.err().map(|error| error.to_string()), "listening for egress");
+            backoff.wait().await;
+        }
+    }
+
+    async fn dial(&self) -> io::Result<UnixStream> {
+        let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
+        let address = SocketAddr::new(peer, self.route.target_port);
+        let dialled = self.replica.requests.dial(self.device, self.route.protocol, address).await;
+        *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
+        dialled
+    }
+
+    async fn accept_tcp(
+        self: &Arc<Self>,
+        address: SocketAddr,
+        connections: &mut JoinSet<io::Result<()>>,
+    ) -> io::Result<()> {
+        let listener = TcpListener::bind(address).await?;
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => drop(connections.spawn(Arc::clone(self).forward_tcp(accepted?.0))),
+                Some(_) = connections.join_next() => {}
+            }
+        }
+    }
+
+    async fn forward_tcp(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
+        tcp::prepare(&client, self.replica.settings.limits.keepalive)?;
+        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Tcp)?;
+        tcp::carry(&mut self.dial().await?, &mut client).await;
+        Ok(())
+    }
+
+    async fn accept_udp(self: &Arc<Self>, address: SocketAddr) -> io::Result<()> {
+        let socket = Arc::new(UdpSocket::bind(address).await?);
+        let (mut queues, mut sessions) = (HashMap::new(), JoinSet::new());
+        let mut buffer = Vec::with_capacity(frame::LARGEST);
+        loop {
+            buffer.clear();
+            tokio::select! {
+                received = socket.recv_buf_from(&mut buffer) => {
+                    let (_, client) = received?;
+                    let queue = queues.entry(client).or_insert_with(|| {
+                        let (queue, datagrams) = mpsc::channel(UDP_QUEUE);
+                        let (outlet, socket) = (Arc::clone(self), Arc::clone(&socket));
+                        sessions.spawn(async move { (client, outlet.forward_udp(&socket, client, datagrams).await) });
+                        queue
+                    });
+                    let _ = queue.try_send(buffer.clone());
+                }
+                Some(Ok((client, _))) = sessions.join_next() => drop(queues.remove(&client)),
+            }
+        }
+    }
+
+    async fn forward_udp(
+        &self,
+        socket: &UdpSocket,
+        client: SocketAddr,
+        mut datagrams: mpsc::Receiver<Vec<u8>>,
+    ) -> io::Result<()> {
+        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp)?;
+        let (from_tailnet, mut to_tailnet) = self.dial().await?.into_split();
+        let (activity, idle) = (Notify::new(), self.replica.settings.limits.udp_idle);
+        let outward = async {
+            let mut frame = Outgoing::with_capacity(0);
+            while let Some(datagram) = datagrams.recv().await {
+                activity.notify_one();
+                frame.begin().extend(datagram);
+                frame.send(&mut to_tailnet).await?;
+            }
+            Ok(())
+        };
+        let inward = async {
+            let (mut from_tailnet, mut datagram) = (BufReader::with_capacity(2048, from_tailnet), Vec::new());
+            loop {
+                frame::read(&mut from_tailnet, &mut datagram).await?;
+                activity.notify_one();
+                socket.send_to(&datagram, client).await?;
+            }
+        };
+        tokio::select! {
+            ended = outward => ended,
+            ended = inward => ended,
+            () = async { while timeout(idle, activity.notified()).await.is_ok() {} } => Ok(()),
+        }
+    }
+}

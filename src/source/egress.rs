@@ -1,0 +1,92 @@
+//! Services that lead to the tailnet.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+
+use super::{annotations, source_of};
+use crate::crd::names;
+use crate::model::{Fault, Protocol, Source, SourceKind, parse_dns_name};
+
+pub struct EgressService {
+    pub source: Arc<Source>,
+    /// An address, or a name in lower case.
+    pub target: Result<String, Fault>,
+    pub group: Result<Option<String>, Fault>,
+    pub ports: Vec<EgressPort>,
+    /// Ports that cannot be carried.
+    pub left_out: Vec<Fault>,
+    pub cluster_ip: Option<IpAddr>,
+}
+
+pub struct EgressPort {
+    pub name: Option<String>,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub target_port: u16,
+}
+
+impl EgressService {
+    /// Oldest first.
+    pub fn read_all(services: &[Arc<Service>]) -> Vec<Self> {
+        let mut all: Vec<_> = services.iter().filter_map(|service| Self::read(service)).collect();
+        all.sort_by(|a, b| a.source.cmp(&b.source));
+        all
+    }
+
+    fn read(service: &Service) -> Option<Self> {
+        let target = annotations::read(service.annotations(), names::TAILNET_TARGET, parse_target).transpose()?;
+        let spec = service.spec.as_ref()?;
+        let cluster_ip = spec.cluster_ip.as_ref().and_then(|address| address.parse().ok());
+        let (mut ports, mut left_out) = (Vec::new(), Vec::new());
+        for port in spec.ports.iter().flatten() {
+            match read_port(port) {
+                Ok(port) => ports.push(port),
+                Err(advice) => left_out.push(Fault::invalid(format!("port {} is left out: {advice}", port.port))),
+            }
+        }
+        Some(Self {
+            source: source_of(SourceKind::Service, &service.metadata, false),
+            target: unsuitable(spec, cluster_ip).map_or(target, |advice| Err(Fault::new("UnsuitableService", advice))),
+            group: annotations::group(service.annotations(), names::PROXY_GROUP),
+            ports,
+            left_out,
+            cluster_ip,
+        })
+    }
+
+    /// `namespace/name`.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.source.namespace, self.source.name)
+    }
+}
+
+fn parse_target(text: &str) -> Result<String, String> {
+    text.parse::<IpAddr>().map(|address| address.to_string()).or_else(|_| parse_dns_name("target", text))
+}
+
+fn unsuitable(spec: &ServiceSpec, cluster_ip: Option<IpAddr>) -> Option<&'static str> {
+    if spec.selector.as_ref().is_some_and(|selector| !selector.is_empty()) {
+        Some("an egress Service leads to the tailnet and not to pods; remove its selector")
+    } else {
+        cluster_ip
+            .is_none()
+            .then_some("an egress Service needs a ClusterIP; do not make it headless or an ExternalName")
+    }
+}
+
+fn read_port(port: &ServicePort) -> Result<EgressPort, &'static str> {
+    let protocol =
+        Protocol::from_name(port.protocol.as_deref().unwrap_or("TCP")).ok_or("only TCP and UDP can be forwarded")?;
+    let target_port = match &port.target_port {
+        Some(IntOrString::String(_)) => return Err("a device's ports have no names, so give targetPort as a number"),
+        Some(IntOrString::Int(number)) => *number,
+        None => port.port,
+    };
+    let (number, target_port) =
+        port.port.try_into().ok().zip(target_port.try_into().ok()).ok_or("it is out of range")?;
+    Ok(EgressPort { name: port.name.clone(), protocol, port: number, target_port })
+}

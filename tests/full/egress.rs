@@ -1,0 +1,175 @@
+//! From the cluster to the tailnet. The laptop is both a pod's stand-in, by way of ClusterIPs, and the target.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lab::{Run, eventually, image, tools};
+use serde_json::json;
+
+use crate::support::{Backend, Session, World, items, text};
+use crate::{WORLD, is_stand_in};
+
+const READY: &str = "tailport.dev/Ready";
+
+/// Makes sure of the egress group, and gives the laptop's tailnet address.
+fn prepare(world: &World) -> Result<IpAddr> {
+    world.group("out", json!({"type": "egress", "allowedNamespaces": {}}))?;
+    Ok(world.tailnet.device("laptop")?.addresses[0])
+}
+
+/// Makes an egress Service whose port 80 leads to `port`, for TCP and UDP, and gives where to dial it.
+fn service(world: &World, name: &str, target: &str, port: u16) -> Result<SocketAddr> {
+    let ports = ["TCP", "UDP"]
+        .map(|protocol| json!({"name": protocol.to_lowercase(), "port": 80, "targetPort": port, "protocol": protocol}));
+    let annotations = json!({"tailport.dev/tailnet-target": target, "tailport.dev/proxy-group": "out"});
+    let service =
+        world.put("Service", name, json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}))?;
+    Ok(SocketAddr::new(text(&service["spec"]["clusterIP"]).parse()?, 80))
+}
+
+fn dial(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect_timeout(&address, Duration::from_secs(2))?;
+    stream.set_read_timeout(Some(Duration::from_secs(15)))?;
+    Ok(stream)
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
+    let world = WORLD.read();
+    let laptop = prepare(&world)?;
+    Backend::start("on the tailnet", (laptop, 7200))?;
+    for (name, target) in [("short", "laptop"), ("full", "Laptop.tailnet.test."), ("address", &laptop.to_string())] {
+        let address = service(&world, &format!("data/{name}"), target, 7200)?;
+        world.reason("Service", &format!("data/{name}"), READY, "Serving")?;
+        let mut session = eventually("TCP passes", || Session::open(dial(address)?))?;
+        assert_eq!(session.greeting, "on the tailnet");
+        session.echo()?;
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+        let mut reply = [0; 16];
+        assert_eq!(
+            eventually("UDP passes", || Ok(socket
+                .send_to(b"datagram", address)
+                .and_then(|_| socket.recv(&mut reply))?))?,
+            8
+        );
+    }
+    let slice = world.kube.get("EndpointSlice", "data/short.tailport")?;
+    assert_eq!(items(&slice["endpoints"]).count(), 2);
+
+    let listener = TcpListener::bind((laptop, 7201))?;
+    let address = service(&world, "data/halves", "laptop", 7201)?;
+    world.reason("Service", "data/halves", READY, "Serving")?;
+    for client_first in [true, false] {
+        let (client, (server, _)) = (eventually("the port opens", || dial(address))?, listener.accept()?);
+        let (first, second) = if client_first { (client, server) } else { (server, client) };
+        for (mut from, mut to) in [(&first, &second), (&second, &first)] {
+            from.write_all(b"all of it").and_then(|()| from.shutdown(Shutdown::Write))?;
+            let mut received = String::new();
+            to.read_to_string(&mut received)?;
+            assert_eq!(received, "all of it");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn egress_goes_only_where_the_tailnet_lets_it() -> Result<()> {
+    if !is_stand_in() {
+        return Ok(());
+    }
+    let world = WORLD.write();
+    let laptop = prepare(&world)?;
+    // Pods reach this server, and resolve the name, without the tailnet.
+    let backend = Backend::start("off the tailnet", (world.outside_address(), 7202))?;
+    let by_address = service(&world, "data/sideways", &world.outside_address().to_string(), 7202)?;
+    service(&world, "data/cluster-name", "kubernetes.default.svc.lab.internal", 443)?;
+    for name in ["data/sideways", "data/cluster-name"] {
+        assert!(world.reason("Service", name, READY, "TargetUnreachable")?.contains("is not on the tailnet"));
+        world.event(name, &["Warning TargetUnreachable"])?;
+    }
+    assert!(dial(by_address).and_then(Session::open).is_err() && backend.open() + backend.broken() == 0);
+
+    Backend::start("denied", (laptop, 7203))?;
+    let denied = service(&world, "data/denied", "laptop", 7203)?;
+    world.reason("Service", "data/denied", READY, "Serving")?;
+    let all_but = json!([{"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 7202}}]}]);
+    world.tailnet.steering.set(&json!({"packetFilter": all_but}))?;
+    eventually("the denial shows", || {
+        let _ = dial(denied).and_then(Session::open);
+        ensure!(world.events("data/denied")?.iter().any(|event| event.contains("access rules deny the port")));
+        Ok(())
+    })?;
+    world.tailnet.steering.set(&json!({}))?;
+
+    let router = world.tailnet.join("router", &[])?;
+    router.tailscale().args(["set", &format!("--advertise-routes={}/32", world.outside_address())]).run()?;
+    world.kube.apply("ProxyClass", "routes", json!({"spec": {"tailscale": {"acceptRoutes": true}}}))?;
+    world.kube.patch("ProxyGroup", "out", &json!({"spec": {"proxyClass": "routes"}}))?;
+    world.wait_for_rollout()?;
+    assert_eq!(
+        eventually("an accepted subnet route leads there", || Session::open(dial(by_address)?))?.greeting,
+        "off the tailnet"
+    );
+    Ok(())
+}
+
+/// The stanza is the one in `docs/egress.md`.
+fn corefile(upstream: &str) -> Result<String> {
+    let manual = std::fs::read_to_string(tools::repository().join("docs/egress.md"))?;
+    let stanza = &manual[manual.find("hosts /etc/tailport/hosts").unwrap()..];
+    Ok(format!(".:53 {{\n{}\nforward . {upstream}\n}}\n", &stanza[..=stanza.find('}').unwrap()]))
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn pods_reach_devices_and_edge_nodes_by_name_through_coredns() -> Result<()> {
+    let world = WORLD.read();
+    let laptop = prepare(&world)?;
+    Backend::start("by name", (laptop, 7204))?;
+    service(&world, "apps/laptop", "laptop", 7204)?;
+    // A client in userspace passes its ports on to loopback.
+    Backend::start("kubelet", ("127.0.0.1", 10250))?;
+    let _edge = world.tailnet.join("edge-1", &[])?;
+    world.kube.apply("Node", "edge-1", json!({"metadata": {"labels": {"tailport.dev/edge": "true"}}}))?;
+
+    let upstream = text(&world.kube.get("Node", "node1")?["status"]["addresses"][0]["address"]).to_owned();
+    world.put("ConfigMap", "kube-system/corefile", json!({"data": {"Corefile": corefile(&upstream)?}}))?;
+    let host_paths = [
+        ("program", tools::find("coredns").unwrap().canonicalize()?, "/coredns"),
+        ("lib", "/lib".into(), "/lib"),
+        ("lib64", "/lib64".into(), "/lib64"),
+    ];
+    let config_maps = [("corefile", "/etc/coredns"), ("tailport-hosts", "/etc/tailport")];
+    let volumes = host_paths.iter().map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}}));
+    let volumes: Vec<_> =
+        volumes.chain(config_maps.map(|(name, _)| json!({"name": name, "configMap": {"name": name}}))).collect();
+    let mounts = host_paths.iter().map(|(name, _, at)| (*name, *at)).chain(config_maps);
+    let mounts: Vec<_> = mounts.map(|(name, at)| json!({"name": name, "mountPath": at, "readOnly": true})).collect();
+    let container = json!({"name": "coredns", "image": image::BUSYBOX, "command": ["/coredns", "-conf", "/etc/coredns/Corefile"], "volumeMounts": mounts});
+    world.put("Pod", "kube-system/coredns", json!({"spec": {"containers": [container], "volumes": volumes}}))?;
+    let server = eventually("CoreDNS runs", || {
+        let pod = world.kube.get("Pod", "kube-system/coredns")?;
+        ensure!(pod["status"]["phase"] == "Running", "{}", pod["status"]);
+        Ok(text(&pod["status"]["podIP"]).to_owned())
+    })?;
+
+    world.pod("apps/client", "client", &format!("echo nameserver {server} > /etc/resolv.conf; exec sleep 1000"))?;
+    for (host, port, greeting) in [
+        ("laptop", "80", "by name"),
+        ("laptop.tailnet.test", "80", "by name"),
+        ("edge-1", "10250", "kubelet"),
+        ("node1", "10256", ""),
+    ] {
+        eventually(&format!("a pod reaches {host}"), || {
+            let reply = world.kubectl(&["--namespace=apps", "exec", "client", "--", "nc", "-w", "3", host, port])?;
+            ensure!(reply.trim() == greeting, "{reply:?}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,237 @@
+//! ProxyClasses, what groups say of themselves, and the parts of egress and DNS that need no traffic.
+
+use anyhow::{Result, ensure};
+use lab::eventually;
+use serde_json::{Value, json};
+
+use crate::support::{World, items, text};
+
+#[test]
+fn a_class_shapes_the_pods_and_a_bad_one_leaves_them_running() -> Result<()> {
+    let world = World::light(&[])?;
+    let running =
+        || Ok::<_, anyhow::Error>(world.kube.get("Pod", "tailport/tailport-default-0")?["metadata"]["uid"].clone());
+    let first = running()?;
+    world.install(&["defaultProxyClass=tuned"])?;
+    assert!(world.reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?.contains("tuned"));
+    let bad = json!({"spec": {"statefulSet": {"pod": {"labels": {"team": "not a value"}}}}});
+    world.kube.apply("ProxyClass", "tuned", bad)?;
+    world.reason("ProxyClass", "tuned", "Ready", "Invalid")?;
+    assert!(world.reason("ProxyGroup", "default", "Ready", "ProxyClassInvalid")?.contains("not a label value"));
+    world.reason("ProxyGroup", "default", "Available", "Available")?;
+    assert_eq!(running()?, first);
+
+    let term = json!({"matchExpressions": [{"key": "a", "operator": "Exists"}]});
+    let scheduling = json!({
+        "nodeSelector": {"pool": "edge"}, "tolerations": [{"key": "edge", "operator": "Exists"}],
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}},
+        "topologySpreadConstraints": [{"maxSkew": 2, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+        "priorityClassName": "system-cluster-critical", "imagePullSecrets": [{"name": "pull"}],
+        "dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]},
+    });
+    let container =
+        json!({"image": "localhost/other:1", "imagePullPolicy": "Never", "resources": {"limits": {"memory": "1Gi"}}});
+    let mut pod = scheduling.clone();
+    (pod["labels"], pod["annotations"]) = (json!({"team": "data"}), json!({"example.com/note": "x"}));
+    (pod["securityContext"], pod["tailscaleInitContainer"]) = (json!({"runAsUser": 1000}), json!({"image": "x"}));
+    pod["tailscaleContainer"] = container.clone();
+    pod["tailscaleContainer"]["env"] =
+        json!([{"name": "TAILPORT_KEEPALIVE", "value": "9s"}, {"name": "TS_USERSPACE", "value": "false"}]);
+    pod["tailscaleContainer"]["securityContext"] = json!({"runAsGroup": 7});
+    let spec = json!({"statefulSet": {"labels": {"cost": "db"}, "pod": pod}, "metrics": {"enable": true}});
+    world.kube.apply("ProxyClass", "tuned", json!({"spec": spec}))?;
+    world.event("tuned", &["Warning FieldsIgnored", "metrics, tailscaleInitContainer, env TS_USERSPACE"])?;
+    world.reason("ProxyGroup", "default", "Ready", "Available")?;
+
+    let set = world.kube.get("StatefulSet", "tailport/tailport-default")?;
+    let (metadata, spec) = (&set["spec"]["template"]["metadata"], &set["spec"]["template"]["spec"]);
+    for (wanted, live) in [(&scheduling, spec), (&container, &spec["containers"][0])] {
+        for (field, value) in wanted.as_object().unwrap() {
+            assert_eq!(&live[field], value, "{field}");
+        }
+    }
+    assert_eq!(
+        [&set["metadata"]["labels"]["cost"], &metadata["labels"]["team"], &metadata["annotations"]["example.com/note"]],
+        ["db", "data", "x"]
+    );
+    assert_eq!(
+        (&spec["securityContext"]["runAsUser"], &spec["securityContext"]["runAsNonRoot"]),
+        (&json!(1000), &json!(true))
+    );
+    assert_eq!(spec["containers"][0]["securityContext"]["runAsGroup"], 7);
+    let keepalive: Vec<_> =
+        items(&spec["containers"][0]["env"]).filter(|variable| variable["name"] == "TAILPORT_KEEPALIVE").collect();
+    assert_eq!(keepalive, [&json!({"name": "TAILPORT_KEEPALIVE", "value": "9s"})]);
+
+    world.kube.apply("ProxyClass", "tuned", json!({"spec": {"statefulSet": {"labels": {"cost": "db"}}}}))?;
+    eventually("a field that is taken out is undone", || {
+        ensure!(
+            world.kube.get("StatefulSet", "tailport/tailport-default")?["spec"]["template"]["spec"]["nodeSelector"]
+                .is_null()
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn groups_own_their_hosts_and_the_schema_guards_them() -> Result<()> {
+    let world = World::light(&[])?;
+    world.service("data/db")?;
+    world.group("out", json!({"type": "egress", "replicas": 3, "hostnamePrefix": "exit"}))?;
+    world.reason("ProxyGroup", "out", "Ready", "Available")?;
+    let devices = world.kube.get("ProxyGroup", "out")?["status"]["devices"].clone();
+    assert_eq!(
+        devices[2],
+        json!({"hostname": "exit-2.tailnet.test", "tailnetIPs": world.settled("exit-2")?.addresses})
+    );
+    assert_eq!(world.holder("exit-2")?, "tailport-out-2");
+
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/db": "out"}))?;
+    world.route(json!({"exit-7.80": "data/db:7000", "db.80": "data/db:7000"}))?;
+    world.event("tailport/tcp-services", &["exit-7", "reserved for ProxyGroup out"])?;
+    world.event("tailport/tcp-services", &["db.80", "not of type ingress"])?;
+    world.kubectl(&["scale", "proxygroup", "out", "--replicas=1"])?;
+    world.gone("exit-2")?;
+    world.gone("exit-1")?;
+    assert_eq!(world.device_names()?, ["exit-0"]);
+
+    world.kube.apply("ProxyGroup", "api", json!({"spec": {"type": "kube-apiserver"}}))?;
+    assert!(world.reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?.contains("allowImpersonation"));
+    assert!(
+        !world.kube.exists("StatefulSet", "tailport/tailport-api")?
+            && !world.kubectl(&["get", "clusterroles"])?.contains("impersonator")
+    );
+    world.kube.patch("ProxyGroup", "api", &json!({"spec": {"replicas": 1, "kubeAPIServer": {"mode": "noauth"}}}))?;
+    eventually("it says that there is no certificate", || {
+        ensure!(world.host_is("api", "NoCertificate")?.contains("certificateSecret"));
+        Ok(())
+    })?;
+    let metrics = world.http_get(&world.leader()?, "/metrics")?;
+    for kind in ["ingress", "egress", "kube-apiserver"] {
+        assert!(metrics.contains(&format!("tailport_proxy_groups{{type=\"{kind}\"}} 1")), "{metrics}");
+    }
+
+    for (spec, refusal) in [
+        (json!({"type": "ingress"}), "type cannot change"),
+        (json!({"hostnamePrefix": "p".repeat(62)}), "63 characters"),
+        (json!({"hostnamePrefix": "p".repeat(61), "replicas": 11}), "63 characters"),
+        (json!({"kubeAPIServer": {}}), "only for a group of type kube-apiserver"),
+    ] {
+        assert!(
+            world.kube.patch("ProxyGroup", "out", &json!({"spec": spec})).unwrap_err().to_string().contains(refusal),
+            "{refusal}"
+        );
+    }
+    Ok(())
+}
+
+fn egress(target: &str) -> Value {
+    json!({"metadata": {"annotations": {"tailport.dev/tailnet-target": target}}, "spec": {"ports": [{"port": 80}]}})
+}
+
+#[test]
+fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
+    let world =
+        World::steered(&["edgeNodes.enabled=true", "dns.trustedNamespaces={apps}", "dns.configMap=kube-system/names"])?;
+    world.group("out", json!({"type": "egress", "replicas": 0, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
+    let node = |name: &str, labels: Value, addresses: Value| {
+        world.kube.apply("Node", name, json!({"metadata": Value::from_iter([("labels", labels)])}))?;
+        world.kube.patch(
+            "Node",
+            &format!("{name}/status"),
+            &json!({"status": Value::from_iter([("addresses", addresses)])}),
+        )
+    };
+    let (inside, outside) =
+        (json!({"type": "InternalIP", "address": "192.0.2.1"}), json!({"type": "ExternalIP", "address": "192.0.2.2"}));
+    node("both", json!({}), json!([outside, inside]))?;
+    node("public", json!({}), json!([outside]))?;
+    node("edge-1", json!({"tailport.dev/edge": "true"}), json!([inside]))?;
+    let address = |service: Value| text(&service["spec"]["clusterIP"]).to_owned();
+    world.put("Service", "apps/older", egress("db"))?;
+    let db = address(world.put("Service", "tailport/db", egress(" DB\n"))?);
+    let web = address(world.put("Service", "apps/web", egress("web.other.ts.net."))?);
+    world.put("Service", "untrusted/bank", egress("bank.example"))?;
+    world.put("Service", "banned/db", egress("db"))?;
+    world.put("Service", "apps/bad", egress("a b"))?;
+    let edge =
+        eventually("the edge node has a Service", || world.kube.get("Service", "tailport/node-edge-1")).map(address)?;
+
+    let records_are = |wanted: &str| {
+        eventually("the records are right", || {
+            let data = &world.kube.get("ConfigMap", "kube-system/names")?["data"];
+            ensure!(data["hosts"] == wanted, "{data}");
+            Ok(data.clone())
+        })
+    };
+    let wanted = format!("192.0.2.1 both\n{db} db\n{edge} edge-1\n192.0.2.2 public\n{web} web.other.ts.net\n");
+    records_are(&wanted)?;
+    world.event("apps/older", &["RecordTaken", "Service tailport/db"])?;
+    world.reason("Service", "banned/db", "tailport.dev/Ready", "NotAllowed")?;
+    world.reason("Service", "apps/bad", "tailport.dev/Ready", "InvalidAnnotation")?;
+    world.reason("Service", "untrusted/bank", "tailport.dev/Ready", "NoReplica")?;
+    world.kube.patch("ConfigMap", "kube-system/names", &json!({"data": {"hosts": "tampered", "theirs": "kept"}}))?;
+    assert_eq!(records_are(&wanted)?["theirs"], "kept");
+    world.kube.delete("ConfigMap", "kube-system/names")?;
+    records_are(&wanted)?;
+
+    let ports_are = |wanted: &[&str]| {
+        eventually("the ports are right", || {
+            let service = world.kube.get("Service", "tailport/node-edge-1")?;
+            let ports: Vec<_> = items(&service["spec"]["ports"])
+                .map(|port| format!("{} {}", text(&port["name"]), port["targetPort"]))
+                .collect();
+            ensure!(ports == wanted, "{ports:?}");
+            Ok(())
+        })
+    };
+    ports_are(&["dnat-10250 10250"])?;
+    world.kubectl(&[
+        "patch",
+        "service",
+        "node-edge-1",
+        "-p",
+        r#"{"spec": {"ports": [{"name": "ssh", "port": 22}]}}"#,
+    ])?;
+    let set_ports =
+        |ports: &str| world.kube.patch("ConfigMap", "tailport/tailport-edge-ports", &json!({"data": {"ports": ports}}));
+    set_ports("9100:19100, 10250:1, 0, 22")?;
+    ports_are(&["ssh 22", "dnat-10250 1", "dnat-9100 19100"])?;
+    world.event("tailport/tailport-edge-ports", &["Warning", r#""0" is skipped"#])?;
+    set_ports("9100")?;
+    ports_are(&["ssh 22", "dnat-9100 9100"])?;
+
+    // Assignments outlast the operator, and a pass over all that is unchanged writes nothing.
+    let assignments = || Ok::<_, anyhow::Error>(world.kube.get("ProxyGroup", "out")?["status"]["egressRoutes"].clone());
+    eventually("the slice has the last port", || {
+        ensure!(items(&world.kube.get("EndpointSlice", "tailport/node-edge-1.tailport")?["ports"]).count() == 2);
+        ensure!(items(&assignments()?).any(|route| route["targetPort"] == 9100));
+        Ok(())
+    })?;
+    world.scale_operator(0)?;
+    let (before, since) = (assignments()?, world.tailnet.steering.journal()?.len());
+    world.kube.patch("Node", "public", &json!({"metadata": {"labels": {"changed": "yes"}}}))?;
+    world.scale_operator(1)?;
+    world.kube.delete("Node", "public")?;
+    records_are(&wanted.replace("192.0.2.2 public\n", ""))?;
+    assert_eq!(assignments()?, before);
+    let calls = world.tailnet.steering.journal()?.split_off(since);
+    let rewritten: Vec<_> = calls
+        .iter()
+        .filter(|call| {
+            !call.line.starts_with("GET")
+                && ["/endpointslices", "/services"].iter().any(|kind| call.line.contains(kind))
+        })
+        .collect();
+    assert!(rewritten.is_empty(), "{rewritten:#?}");
+
+    world.kube.patch("Node", "edge-1", &json!({"metadata": {"labels": null}}))?;
+    records_are(&format!("192.0.2.1 both\n{db} db\n192.0.2.1 edge-1\n{web} web.other.ts.net\n"))?;
+    eventually("its Service is gone", || {
+        ensure!(!world.kube.exists("Service", "tailport/node-edge-1")?);
+        Ok(())
+    })?;
+    world.uninstall()?;
+    assert_eq!(world.kube.list("EndpointSlice", "")?, Vec::<Value>::new());
+    Ok(())
+}
