@@ -4,15 +4,18 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
 	"tailscale.com/types/logger"
+	"tailscale.com/types/views"
 	"tailscale.com/util/set"
 )
 
@@ -41,6 +44,8 @@ type device struct {
 
 	tcpPorts    atomic.Pointer[set.Set[uint16]]
 	udpPorts    chan []uint16 // holds the latest set that has not been applied
+	endpoints   []netip.AddrPort
+	endpointsMu sync.Mutex
 	connections atomic.Int64
 	started     atomic.Bool
 }
@@ -56,6 +61,7 @@ func newDevice(s settings, c command, emit func(event)) *device {
 		Hostname:   c.Hostname,
 		ControlURL: c.ControlURL,
 		AuthKey:    c.AuthKey,
+		Port:       c.Port,
 		UserLogf:   logger.Discard, // prints login URLs
 		Store: newStore(c.State, func(state map[string][]byte) {
 			emit(event{Event: eventState, Device: d.id, State: state})
@@ -78,6 +84,21 @@ func (d *device) listen(tcp, udp []uint16) {
 	d.udpPorts <- udp
 }
 
+func (d *device) advertise(endpoints []netip.AddrPort) {
+	d.endpointsMu.Lock()
+	d.endpoints = endpoints
+	d.endpointsMu.Unlock()
+	if d.started.Load() {
+		d.applyEndpoints()
+	}
+}
+
+func (d *device) applyEndpoints() {
+	d.endpointsMu.Lock()
+	defer d.endpointsMu.Unlock()
+	d.server.Sys().MagicSock.Get().SetStaticEndpoints(views.SliceOf(d.endpoints))
+}
+
 // run lasts from the device's start until it is off the tailnet again.
 func (d *device) run() {
 	defer d.emit(event{Event: eventStopped, Device: d.id})
@@ -93,6 +114,7 @@ func (d *device) run() {
 	if err == nil {
 		defer d.server.Close()
 		d.started.Store(true)
+		d.applyEndpoints()
 		go d.listenUDP()
 		err = d.follow()
 	}
@@ -137,6 +159,9 @@ func (d *device) follow() error {
 }
 
 func (d *device) report(s status) {
+	if s.Phase == phaseRunning {
+		s.Port = d.server.Sys().MagicSock.Get().LocalPort()
+	}
 	if key := d.server.AuthKey; key != "" {
 		s.Message = strings.ReplaceAll(s.Message, key, "[key]") // a server may quote it
 	}

@@ -18,6 +18,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"tailscale.com/net/netns"
 )
 
 // settings apply to every device.
@@ -46,6 +48,9 @@ func main() {
 	if !s.verbose {
 		log.SetOutput(io.Discard) // Tailscale's packages write to the default logger
 	}
+	// Tailscale would tie its sockets to the default interface, to keep them out of a tun device. There
+	// is none here, and a node may have several networks.
+	netns.SetEnabled(false)
 	if err := serve(s, os.Stdin, os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -103,6 +108,8 @@ func serve(s settings, commands io.Reader, events io.Writer) error {
 			running.Go(d.run)
 		case c.Op == opListen && known:
 			d.listen(c.TCP, c.UDP)
+		case c.Op == opAdvertise && known:
+			d.advertise(c.Endpoints)
 		case c.Op == opLogout && known:
 			d.requestLogout()
 		case c.Op == opStop && known:

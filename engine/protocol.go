@@ -17,7 +17,8 @@ type deviceID uint64
 
 const (
 	opStart     = "start"
-	opListen    = "listen" // replaces the set of open ports
+	opListen    = "listen"    // replaces the set of open ports
+	opAdvertise = "advertise" // replaces the static endpoints
 	opLogout    = "logout"
 	opStop      = "stop"
 	opHeartbeat = "heartbeat" // the engine exits unless another comes in time
@@ -32,6 +33,8 @@ type command struct {
 	State       map[string][]byte `json:"state"`
 	TCP         []uint16          `json:"tcp"`
 	UDP         []uint16          `json:"udp"`
+	Port        uint16            `json:"port"` // for WireGuard; 0 is any
+	Endpoints   []netip.AddrPort  `json:"endpoints"`
 	ValidMillis int64             `json:"validMillis"`
 }
 
@@ -67,6 +70,7 @@ type status struct {
 	ID        string       `json:"id,omitempty"`
 	DNSName   string       `json:"dnsName,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
+	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another if the one asked for is taken
 }
 
 // greeting is the first frame on each connection to the proxy's socket.
@@ -82,6 +86,7 @@ const (
 	askResolve     = "resolve"
 	askWhoIs       = "whoIs"
 	askConnected   = "connected"
+	askPeers       = "peers"
 	askCertificate = "certificate"
 )
 
@@ -97,6 +102,11 @@ type request struct {
 type peer struct {
 	Address netip.Addr `json:"address"`
 	DNSName string     `json:"dnsName,omitempty"`
+}
+
+type peers struct {
+	Direct  int `json:"direct"`
+	Relayed int `json:"relayed"`
 }
 
 type caller struct {

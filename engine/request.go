@@ -83,6 +83,8 @@ func (d *device) answer(r request, proxy net.Conn) {
 		value, err = d.whoIs(r.Address)
 	case askConnected:
 		value = d.server.Sys().HealthTracker.Get().GetInPollNetMap()
+	case askPeers:
+		value, err = d.countPeers()
 	case askCertificate:
 		value, err = d.certificate()
 	default:
@@ -124,13 +126,33 @@ func (d *device) dial(r request, proxy net.Conn) {
 	}
 }
 
-// resolve looks names up among the peers alone. Those that it does not find are left out.
-func (d *device) resolve(names []string) (map[string]peer, error) {
+func (d *device) statusWithPeers() (*ipnstate.Status, error) {
 	client, err := d.server.LocalClient()
 	if err != nil {
 		return nil, err
 	}
-	now, err := client.Status(d.ctx)
+	return client.Status(d.ctx)
+}
+
+// countPeers counts those that have had traffic lately.
+func (d *device) countPeers() (count peers, err error) {
+	now, err := d.statusWithPeers()
+	if err != nil {
+		return count, err
+	}
+	for _, p := range now.Peer {
+		if p.Active && p.CurAddr != "" {
+			count.Direct++
+		} else if p.Active {
+			count.Relayed++
+		}
+	}
+	return count, nil
+}
+
+// resolve looks names up among the peers alone. Those that it does not find are left out.
+func (d *device) resolve(names []string) (map[string]peer, error) {
+	now, err := d.statusWithPeers()
 	if err != nil {
 		return nil, err
 	}

@@ -66,7 +66,7 @@ pub fn run() -> ExitCode {
 
     let work = async {
         match command {
-            Command::Operator(flags) => flags.run().await,
+            Command::Operator(flags) => Box::pin(flags.run()).await,
             Command::Proxy(flags) => flags.run().await,
             Command::Uninstall(flags) => flags.run().await,
             Command::Crds(flags) => flags.run().await,

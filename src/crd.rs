@@ -15,12 +15,12 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use identity::{EngineState, Identity, StoredIdentity};
-pub use proxy_class::{ContainerSettings, PodSettings, ProxyClass};
+pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
 pub use proxy_group::{
-    ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus,
+    ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus,
 };
 pub use tailnet_host::{
-    Egress, EgressReport, Holder, KeyRecord, Login, ProxyReport, Route, TailnetHost, TailnetHostSpec,
+    Egress, EgressReport, Holder, KeyRecord, Login, Peers, ProxyReport, Route, TailnetHost, TailnetHostSpec,
 };
 
 pub fn definitions() -> [CustomResourceDefinition; 3] {

@@ -2,6 +2,7 @@
 //!
 //! Its interface is the program, the chart and the custom resources. The library exports only the entry point.
 
+mod azure;
 mod cli;
 mod cluster;
 mod control;

@@ -1,8 +1,10 @@
 //! `tailport operator`: the loops, while this process leads.
 
+mod azure;
 mod classes;
 mod context;
 mod devices;
+mod direct;
 mod dns;
 mod edge;
 mod egress;
@@ -21,6 +23,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use azure::{Account, AzureSettings};
 pub use context::{ConfigMapName, EdgeSettings, Settings};
 pub use uninstall::uninstall;
 
@@ -92,6 +95,8 @@ async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result
         edge::run(&context),
         dns::run(&context),
         classes::run(&context),
+        direct::run(&context),
+        azure::run(&context),
         mirror::run(&context),
         groups::run(&context, &tailnets),
         tailnets::run(&context, &tailnets),

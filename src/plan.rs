@@ -3,12 +3,15 @@
 pub mod backend;
 pub mod class;
 pub mod device;
+pub mod direct;
 pub mod dns;
 pub mod edge;
 pub mod egress;
 pub mod mirror;
 pub mod placement;
+pub mod ports;
 pub mod readiness;
 pub mod roster;
 pub mod routes;
+pub mod security_rules;
 pub mod workload;

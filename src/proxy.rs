@@ -10,6 +10,7 @@ mod header;
 mod host;
 mod identity;
 mod membership;
+mod paths;
 mod placement;
 mod report;
 mod siblings;
@@ -36,6 +37,7 @@ pub use traffic::Limits;
 use self::api_server::ApiServer;
 use self::engine::{Engine, Requests};
 use self::membership::Membership;
+use self::paths::PeerGauges;
 use self::traffic::Traffic;
 use crate::cluster::{Cache, Scope};
 use crate::crd::{GroupType, TailnetHost};
@@ -71,6 +73,7 @@ struct Replica {
     engine: Engine,
     requests: Requests,
     traffic: Arc<Traffic>,
+    peer_gauges: PeerGauges,
     api_server: Option<Arc<ApiServer>>,
     /// Whether an egress replica's one host is carrying traffic.
     egress_is_up: AtomicBool,
@@ -109,13 +112,19 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         traffic: Arc::new(Traffic::new(settings.limits, api_server.clone())),
         requests,
         api_server,
+        peer_gauges: PeerGauges::default(),
         egress_is_up: AtomicBool::new(false),
         settings,
     });
     let probed = Arc::clone(&replica);
     let readiness = move || probed.readiness();
-    runtime::serve(replica.settings.listen, health, readiness, siblings::routes(Arc::clone(&replica.membership)))
-        .await?;
+    runtime::serve(
+        replica.settings.listen,
+        health,
+        readiness,
+        siblings::routes(Arc::clone(&replica.membership)).merge(replica.peer_gauges.routes()),
+    )
+    .await?;
 
     // A replica that does not know the hosts yet must not count as one that can take them.
     if shutdown.run_until_cancelled(hosts.listed()).await.is_none() {

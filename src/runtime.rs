@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 pub use backoff::Backoff;
-pub use health::{Health, serve};
+pub use health::{Health, metrics_route, serve};
 pub use reconcile::{Changes, Wake, reconcile};
 
 /// A token that SIGTERM or SIGINT cancels.

@@ -75,6 +75,28 @@ apiServerProxy:
   # Grants API server groups in auth mode the right to impersonate anyone, which is that of a cluster admin.
   allowImpersonation: false
 
+# What is left empty comes from azure.json in the Secret, if there is one, or else is the public cloud's.
+azure:
+  nsg:
+    # Keeps a rule in a network security group for each selected pod on the host's network.
+    enabled: false
+    # key=value, with commas between several. Proxies on the host's network get these labels.
+    podSelector: updateNSG=true
+    # CIDR ranges, or else one service tag or *.
+    sourcePrefixes: ["*"]
+  subscriptionId: ""
+  resourceGroup: ""
+  securityGroupName: ""
+  # auto, workloadIdentity, managedIdentity or clientSecret.
+  auth: auto
+  tenantId: ""
+  clientId: ""
+  # A Secret in the release's namespace, with client_secret, azure.json or both.
+  secret: ""
+  resourceManagerEndpoint: ""
+  authorityHost: ""
+  metadataEndpoint: ""
+
 # The spec of the ProxyGroup `default`, which carries every host that names no other. It takes any field of a group.
 defaultGroup:
   allowedNamespaces: {}

@@ -9,9 +9,10 @@ use super::{Outcome, Pod, client, duration, period};
 use crate::cluster::ElectionTiming;
 use crate::crd::ControlServer;
 use crate::model::{Hostname, Protocol, Tags, parse_dns_name, parse_label};
-use crate::operator::{self, ConfigMapName, EdgeSettings, Process, Settings};
+use crate::operator::{self, Account, AzureSettings, ConfigMapName, EdgeSettings, Process, Settings};
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
+use crate::plan::security_rules::Sources;
 use crate::plan::workload::ProxyTemplate;
 use crate::runtime;
 
@@ -151,6 +152,15 @@ struct Installation {
     /// The egress group that reaches them
     #[arg(long, env = "TAILPORT_EDGE_PROXY_GROUP", default_value = "")]
     edge_proxy_group: String,
+    /// Keep rules in an Azure network security group, which these settings name
+    #[arg(long, env = "TAILPORT_AZURE", value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Account>(json))]
+    azure: Option<Account>,
+    /// The labels of the pods that get a rule
+    #[arg(long, env = "TAILPORT_AZURE_POD_SELECTOR", value_name = "KEY=VALUE,...", default_value = "updateNSG=true")]
+    azure_pod_selector: String,
+    /// Whom the rules let in
+    #[arg(long, env = "TAILPORT_AZURE_SOURCE_PREFIXES", value_name = "CIDR,...", default_value = "*")]
+    azure_source_prefixes: Sources,
     /// The longest time between two passes of a loop
     #[arg(long, env = "TAILPORT_RESYNC_PERIOD", default_value = "1m", value_parser = period)]
     resync_period: Duration,
@@ -186,6 +196,11 @@ impl Installation {
             edge: self
                 .edge_nodes
                 .then(|| EdgeSettings { labels: self.edge_selector, group: given(&self.edge_proxy_group) }),
+            azure: self.azure.map(|account| AzureSettings {
+                account,
+                pods: self.azure_pod_selector,
+                sources: self.azure_source_prefixes,
+            }),
             device_retention: self.device_retention,
             reclaim_after: self.reclaim_names.then_some(self.reclaim_after),
             resync: self.resync_period,

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::Error;
 use super::token::Bearer;
-use crate::model::{quote, shorten};
+use crate::model::{quote, shorten, with_causes};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
@@ -118,10 +118,6 @@ impl Http {
             _ => Error::Rejected(reason),
         })
     }
-}
-
-fn with_causes(error: &dyn std::error::Error) -> String {
-    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 /// The server's own words, in whichever field this server keeps them.

@@ -10,6 +10,8 @@ pub const READY: &str = "Ready";
 pub const AVAILABLE: &str = "Available";
 /// On a TailnetHost: its key and device are as they should be.
 pub const DEVICE_SYNCED: &str = "DeviceSynced";
+/// On a TailnetHost whose group asks for a direct path: it has its ports.
+pub const DIRECT_PATH: &str = "DirectPath";
 /// On a ProxyGroup: the credentials work.
 pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
 /// On a ProxyGroup: no host is waiting for the key limiter.

@@ -19,6 +19,7 @@ pub const LOAD_BALANCER_CLASS: &str = "tailport.dev/tailnet";
 // What tailport writes.
 pub const GROUP_LABEL: &str = "tailport.dev/group";
 pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
+pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
 pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";

@@ -11,6 +11,8 @@ use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use super::PortRange;
+
 type Strings = BTreeMap<String, String>;
 
 #[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,8 +37,31 @@ pub struct ProxyClassSpec {
     pub use_lets_encrypt_staging_environment: Option<bool>,
     /// Has no effect.
     pub metrics: Option<Ignored>,
-    /// Has no effect.
-    pub static_endpoints: Option<Ignored>,
+    /// Gives each host an address and port that peers can reach it at directly.
+    pub static_endpoints: Option<StaticEndpoints>,
+    /// Runs the proxies on their nodes' network, which the restricted Pod Security level forbids.
+    pub host_network: Option<bool>,
+}
+
+impl ProxyClass {
+    pub fn node_ports(&self) -> Option<&NodePorts> {
+        self.spec.static_endpoints.as_ref().map(|endpoints| &endpoints.node_port)
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StaticEndpoints {
+    pub node_port: NodePorts,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodePorts {
+    /// Ranges inside the cluster's NodePort range, with one port for each host.
+    #[schemars(length(min = 1))]
+    pub ports: Vec<PortRange>,
+    /// The labels of the nodes whose addresses are advertised. The default is all nodes.
+    pub selector: Option<Strings>,
 }
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,7 @@
 //! ProxyGroup.
 
+use std::ops::RangeInclusive;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
@@ -82,6 +84,11 @@ pub struct ProxyGroupSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("controlServer cannot change; make a new group"))]
     pub control_server: Option<ControlServer>,
 
+    /// UDP ports for WireGuard, one for each host. A class with hostNetwork or staticEndpoints implies a range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = Rule::new("!has(self.endPort) || self.endPort >= self.port && self.endPort - self.port < 1000").message("endPort must be at least port, and at most 999 above it"))]
+    pub wireguard_ports: Option<PortRange>,
+
     /// How long a pod that is told to stop keeps serving hosts that have open connections.
     #[serde(default = "default_drain_seconds")]
     #[schemars(range(max = 86400))]
@@ -140,6 +147,26 @@ pub enum ApiServerMode {
     #[default]
     Auth,
     NoAuth,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PortRange {
+    #[schemars(range(min = 1))]
+    pub port: u16,
+    /// The last port of the range. The default is port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_port: Option<u16>,
+}
+
+impl PortRange {
+    pub fn ports(self) -> RangeInclusive<u16> {
+        self.port..=self.end_port.unwrap_or(self.port)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.ports().contains(&other.port) || other.ports().contains(&self.port)
+    }
 }
 
 /// One port of an egress Service.
@@ -212,6 +239,12 @@ pub struct ProxyGroupStatus {
     /// Where an API server group serves.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// The range that its hosts' WireGuard ports come from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wireguard_ports: Option<PortRange>,
+    /// On the host's network, the port for health checks and metrics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_network_port: Option<u16>,
     /// An egress group's port assignments.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub egress_routes: Vec<EgressRoute>,

@@ -50,6 +50,11 @@ pub struct TailnetHostSpec {
     /// Set for the host of an egress replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wireguard_port: Option<u16>,
+    /// Addresses and ports that the host tells its peers of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub static_endpoints: Vec<String>,
     /// Since when nothing has claimed the host. It is deleted when deviceRetention has passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unclaimed_since: Option<Time>,
@@ -172,12 +177,26 @@ pub struct ProxyReport {
     pub dns_name: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+    /// The port that is really bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wireguard_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub static_endpoints: Vec<String>,
+    /// Those with recent traffic. It is brought up to date at most every 30 s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<Peers>,
     /// How each egress route fares.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub egress: Vec<EgressReport>,
     /// Why an API server host has no certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_problem: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peers {
+    pub direct: u32,
+    pub relayed: u32,
 }
 
 /// The replica that runs the host.

@@ -137,6 +137,11 @@ pub fn quote(text: &str) -> String {
     format!("{:?}", shorten(text, 100))
 }
 
+/// An error and all that led to it, on one line.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 /// Cuts text to about `limit` bytes.
 pub fn shorten(text: &str, limit: usize) -> String {
     if text.len() <= limit { text.to_owned() } else { format!("{}...", &text[..text.floor_char_boundary(limit)]) }

@@ -15,13 +15,16 @@ pub async fn run(context: &Context<'_>) {
     let mut standing = Standing::default();
     reconcile("classes", Wake::on(&[&context.classes]), context.settings.resync, async || {
         let classes = context.classes.all();
-        let flawed = classes.iter().map(|class| (class, judge(class))).filter(|(_, verdict)| verdict.reason != "Valid");
+        let flawed = classes
+            .iter()
+            .map(|class| (class, judge(class, &classes)))
+            .filter(|(_, verdict)| verdict.reason != "Valid");
         standing.update(
             &context.events,
             flawed.map(|(class, verdict)| Notice::warning(&**class, &verdict.reason, verdict.message)),
         );
         let set = |class: &mut ProxyClass| {
-            let (verdict, generation) = (judge(class), class.metadata.generation);
+            let (verdict, generation) = (judge(class, &classes), class.metadata.generation);
             conditions::set(
                 &mut class.status.get_or_insert_default().conditions,
                 READY,

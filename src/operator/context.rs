@@ -4,9 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::azure::AzureSettings;
+use crate::control::IdentityTokens;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, NodeStatus, Pod, PodStatus, Secret, Service};
-use kube::api::ObjectMeta;
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Namespace, Node, NodeCondition, NodeStatus, Pod, PodStatus, Secret, Service, ServiceAccount,
+};
+use kube::api::{ObjectMeta, PostParams};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 
@@ -67,6 +72,7 @@ pub struct Settings {
     /// Whose egress Services get a DNS record. It has the operator's.
     pub dns_namespaces: BTreeSet<String>,
     pub edge: Option<EdgeSettings>,
+    pub azure: Option<AzureSettings>,
     pub device_retention: Duration,
     pub reclaim_after: Option<Duration>,
     pub resync: Duration,
@@ -85,7 +91,6 @@ pub struct Context<'a> {
     pub services: Cache<Service>,
     pub namespaces: Cache<Namespace>,
     pub classes: Cache<ProxyClass>,
-    /// Empty unless edge nodes are enabled.
     pub nodes: Cache<Node>,
     /// None if all namespaces are.
     watched: Option<Vec<String>>,
@@ -116,7 +121,7 @@ impl<'a> Context<'a> {
             watched,
             namespaces,
             classes: Cache::of([Scope::cluster(client)]),
-            nodes: Cache::filtered(settings.edge.iter().map(|_| Scope::cluster(client)), trim_node),
+            nodes: Cache::filtered([Scope::cluster(client)], trim_node),
             client: client.clone(),
             settings,
             metrics,
@@ -160,12 +165,45 @@ impl<'a> Context<'a> {
         scopes(&self.client, self.watched.as_deref())
     }
 
+    /// Both are empty unless edge nodes are enabled.
     pub fn edge_and_other_nodes(&self) -> (Vec<Arc<Node>>, Vec<Arc<Node>>) {
-        let wanted = || self.settings.edge.iter().flat_map(|edge| &edge.labels);
+        let Some(edge) = &self.settings.edge else { return Default::default() };
         self.nodes
             .all()
             .into_iter()
-            .partition(|node| wanted().all(|(key, value)| node.labels().get(key) == Some(value)))
+            .partition(|node| edge.labels.iter().all(|(key, value)| node.labels().get(key) == Some(value)))
+    }
+
+    /// Asks for a token for each exchange. A projected volume would fix one audience for the pod's life.
+    pub fn identity_tokens(&self) -> IdentityTokens {
+        let accounts = self.api::<ServiceAccount>();
+        Arc::new(move |audience| {
+            let accounts = accounts.clone();
+            Box::pin(async move {
+                let spec = TokenRequestSpec {
+                    audiences: vec![audience],
+                    expiration_seconds: Some(600),
+                    bound_object_ref: None,
+                };
+                let request = TokenRequest { spec, ..TokenRequest::default() };
+                let reply =
+                    cluster::call(accounts.create_token_request(names::OPERATOR, &PostParams::default(), &request))
+                        .await;
+                let token = reply
+                    .map_err(|error| format!("asking Kubernetes for an identity token: {error}"))?
+                    .status
+                    .map(|status| status.token);
+                Ok(token.unwrap_or_default().into())
+            })
+        })
+    }
+
+    pub fn class_name_of<'g>(&'g self, group: &'g ProxyGroup) -> Option<&'g String> {
+        group.spec.proxy_class.as_ref().filter(|name| !name.is_empty()).or(self.settings.default_class.as_ref())
+    }
+
+    pub fn class_of(&self, group: &ProxyGroup) -> Option<Arc<ProxyClass>> {
+        self.classes.get(None, self.class_name_of(group)?)
     }
 
     pub fn namespace_labels(&self) -> BTreeMap<String, Labels> {
@@ -219,7 +257,17 @@ fn trim_namespace(namespace: &mut Namespace) -> bool {
 
 fn trim_node(node: &mut Node) -> bool {
     (node.spec, node.metadata.annotations) = (None, None);
-    node.status = node.status.take().map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
+    // Without the heartbeat's time, which would signal a change every few seconds.
+    let bare = |condition: NodeCondition| NodeCondition {
+        type_: condition.type_,
+        status: condition.status,
+        ..NodeCondition::default()
+    };
+    node.status = node.status.take().map(|status| NodeStatus {
+        addresses: status.addresses,
+        conditions: status.conditions.map(|conditions| conditions.into_iter().map(bare).collect()),
+        ..NodeStatus::default()
+    });
     true
 }
 

@@ -33,7 +33,7 @@ pub async fn run(context: &Context<'_>) {
         let mut surplus = by_name(&services);
         let mut changed = Vec::new();
         for node in context.edge_and_other_nodes().0 {
-            let current = surplus.remove(&edge::service_name(&node.name_any()));
+            let current = surplus.remove(&edge::service_name("node", &node.name_any()));
             let wanted = edge::service(
                 &node.name_any(),
                 current.as_deref(),

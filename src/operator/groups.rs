@@ -20,6 +20,7 @@ use crate::cluster::{self, Cache, Error, Notice, Object, Scope, Standing, apply}
 use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
 use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
 use crate::model::Fault;
+use crate::plan::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload};
 use crate::plan::{class, readiness};
 use crate::runtime::{Wake, reconcile};
@@ -88,13 +89,18 @@ pub async fn run(context: &Context<'_>, board: &Board) {
             let count = all.iter().filter(|group| group.spec.kind == kind).count();
             context.metrics.groups.get_or_create(&[("type", kind.name())]).set(count.try_into().unwrap_or(i64::MAX));
         }
+        let ports = ports::of_groups(&all, |group| context.class_of(group));
         let installation = &context.settings.policy.control_server;
         let report_for =
             |group: &ProxyGroup| tailnets.get(&group.spec.control_server.as_ref().unwrap_or(installation).tailnet());
         // A group waits for its tailnet's first report, since its pods need the CA from there.
-        cluster::each(all.iter().filter_map(|group| Some(groups.sync(group, &hosts, report_for(group)?))))
-            .await
-            .map(|()| None)
+        cluster::each(
+            all.iter().filter_map(|group| {
+                Some(groups.sync(group, &hosts, report_for(group)?, *ports.get(&group.name_any())?))
+            }),
+        )
+        .await
+        .map(|()| None)
     })
     .await;
 }
@@ -108,7 +114,13 @@ fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Notice> {
 }
 
 impl Groups<'_> {
-    async fn sync(&self, group: &ProxyGroup, hosts: &[Arc<TailnetHost>], tailnet: &TailnetReport) -> Result<(), Error> {
+    async fn sync(
+        &self,
+        group: &ProxyGroup,
+        hosts: &[Arc<TailnetHost>],
+        tailnet: &TailnetReport,
+        ports: GroupPorts,
+    ) -> Result<(), Error> {
         let (context, name) = (self.context, group.name_any());
         let api = Api::all(context.client.clone());
         let mut members: Vec<_> = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
@@ -121,7 +133,7 @@ impl Groups<'_> {
             Ok(None)
         } else {
             set_finalizer(&api, group, true).await?;
-            self.apply_workload(group, hosts, tailnet).await
+            self.apply_workload(group, hosts, tailnet, ports).await
         };
         let fault = match &applied {
             Ok(fault) => fault.clone(),
@@ -131,6 +143,7 @@ impl Groups<'_> {
         members.retain(|host| host.is_claimed() || group.is_going());
         members.sort_by_key(|host| &host.metadata.name);
         let status = self.status(group, tailnet, &members, fault.as_ref());
+        let status = ProxyGroupStatus { wireguard_ports: ports.wireguard, host_network_port: ports.http, ..status };
         // A status for an older spec would undo its observedGeneration.
         let change = |live: &mut ProxyGroup| {
             if live.metadata.generation == group.metadata.generation {
@@ -146,9 +159,10 @@ impl Groups<'_> {
         group: &ProxyGroup,
         hosts: &[Arc<TailnetHost>],
         tailnet: &TailnetReport,
+        ports: GroupPorts,
     ) -> Result<Option<Fault>, Error> {
         let (context, name) = (self.context, group.name_any());
-        let workload = Workload { group, namespace: context.namespace() };
+        let workload = Workload { group, namespace: context.namespace(), ports };
         let is_mine = |labels: &BTreeMap<String, String>| labels.get(names::GROUP_LABEL) == Some(&name);
 
         // A surplus replica keeps its Lease while it drains.
@@ -195,8 +209,7 @@ impl Groups<'_> {
             let advice = "auth mode impersonates its callers; set the value apiServerProxy.allowImpersonation, or use mode noauth";
             return Err(Fault::new("ImpersonationNotAllowed", advice));
         }
-        let named = group.spec.proxy_class.as_ref().filter(|name| !name.is_empty());
-        let Some(name) = named.or(settings.default_class.as_ref()) else { return Ok(set) };
+        let Some(name) = self.context.class_name_of(group) else { return Ok(set) };
         let missing = || {
             Fault::new("ProxyClassNotFound", format!("ProxyClass {name} does not exist; create it, or name another"))
         };
@@ -245,13 +258,13 @@ impl Groups<'_> {
         ProxyGroupStatus {
             url: group.api_server().and(devices.first()).map(|device| format!("https://{}", device.hostname)),
             devices,
-            egress_routes: Vec::new(),
             observed_generation: group.metadata.generation,
             namespace: self.context.namespace().to_owned(),
             replicas: counts.replicas,
             ready_replicas: counts.ready_replicas.unwrap_or(0),
             hosts: members.len().try_into().unwrap_or(u32::MAX),
             conditions,
+            ..ProxyGroupStatus::default()
         }
     }
 }

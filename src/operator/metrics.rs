@@ -1,15 +1,13 @@
 //! The operator's Prometheus metrics.
 
-use std::sync::Arc;
-
 use axum::Router;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
-use prometheus_client::encoding::{EncodeLabelSet, text};
+use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+
+use crate::runtime;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 pub struct Group {
@@ -41,13 +39,7 @@ impl Metrics {
             self.keys_delayed.clone(),
         );
         registry.register("devices_deleted", "Devices deleted from the tailnet", self.devices_deleted.clone());
-        let registry = Arc::new(registry);
-        let scrape = async move || {
-            let mut body = String::new();
-            let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
-            ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
-        };
-        Router::new().route("/metrics", get(scrape))
+        runtime::metrics_route(registry)
     }
 
     /// Drops the series of a group that is gone.

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use super::context::{Context, Settings};
 use super::metrics::Metrics;
 use super::routes::Outcome;
-use super::{Error, egress, groups, services, tailnets};
+use super::{Error, azure, egress, groups, services, tailnets};
 use crate::cluster::{self, Events, Object, call};
 use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::runtime::Backoff;
@@ -43,14 +43,19 @@ pub async fn uninstall(
     let context = Context::start(&client, &settings, &metrics, events).await?;
 
     let _ = timeout(OPERATOR_PATIENCE, retry(async || stop_operator(&context).await)).await;
-    if delete_devices && timeout(patience, Box::pin(retire_hosts(&context))).await.is_err() {
-        for host in context.hosts.all() {
-            tracing::warn!(
-                host = host.name_any(),
-                device = host.spec.device_id,
-                "out of time: the device and its identity Secret stay"
-            );
+    let devices = async {
+        if delete_devices && timeout(patience, Box::pin(retire_hosts(&context))).await.is_err() {
+            for host in context.hosts.all() {
+                tracing::warn!(
+                    host = host.name_any(),
+                    device = host.spec.device_id,
+                    "out of time: the device and its identity Secret stay"
+                );
+            }
         }
+    };
+    if tokio::join!(timeout(patience, Box::pin(azure::remove_rules(&context))), devices).0.is_err() {
+        tracing::warn!("out of time: the Azure security rules stay");
     }
     context.services.listed().await;
     retry(async || sweep(&context).await).await;
@@ -123,6 +128,7 @@ async fn sweep(context: &Context<'_>) -> Result<(), cluster::Error> {
     delete_all::<Role>(context, names::GROUP_LABEL).await?;
     delete_all::<ServiceAccount>(context, names::GROUP_LABEL).await?;
     delete_all::<Service>(context, names::EDGE_NODE_LABEL).await?;
+    delete_all::<Service>(context, names::DIRECT_LABEL).await?;
     egress::delete_slices(context).await?;
     call(context.api::<Lease>().delete_opt(names::OPERATOR, &DeleteParams::default())).await?;
     services::report(context, &Outcome::default(), &BTreeMap::new()).await?;

@@ -1,10 +1,12 @@
 //! A ProxyClass, applied to a group's StatefulSet.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec};
+use kube::ResourceExt;
 use kube::api::ObjectMeta;
 
 use crate::crd::conditions::Verdict;
@@ -20,7 +22,10 @@ const RESERVED_LABELS: [&str; 3] =
 type Strings = BTreeMap<String, String>;
 
 /// The class's own Ready.
-pub fn judge(class: &ProxyClass) -> Verdict {
+pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Verdict {
+    if let Some(cause) = overlap(class, all).filter(|_| validate(class).is_ok()) {
+        return Verdict::yes("PortsOverlap", cause);
+    }
     let ignored = ignored_fields(class);
     match validate(class) {
         Err(cause) => Verdict::no("Invalid", cause),
@@ -30,6 +35,21 @@ pub fn judge(class: &ProxyClass) -> Verdict {
             format!("these have no meaning in tailport, so remove them: {}", ignored.join(", ")),
         ),
     }
+}
+
+/// Of two classes whose NodePorts overlap, the older has them.
+pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
+    let ranges = |class: &ProxyClass| class.node_ports().map(|settings| settings.ports.clone()).unwrap_or_default();
+    let age = |class: &ProxyClass| (class.creation_timestamp(), class.name_any());
+    let clashes = |other: &&Arc<ProxyClass>| {
+        age(other) < age(class)
+            && ranges(other).iter().any(|theirs| ranges(class).iter().any(|ours| ours.overlaps(*theirs)))
+    };
+    let other = all.iter().filter(clashes).map(|other| other.name_any()).min()?;
+    Some(format!(
+        "the NodePorts of ProxyClass {} overlap those of {other}, so it gets none; choose other ranges",
+        class.name_any()
+    ))
 }
 
 pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> Result<StatefulSet, String> {
@@ -77,7 +97,7 @@ fn shape_pod(spec: &mut PodSpec, settings: PodSettings) {
     spec.node_selector = non_empty(settings.node_selector);
     spec.tolerations = non_empty(settings.tolerations);
     spec.priority_class_name = non_empty(settings.priority_class_name);
-    spec.dns_policy = settings.dns_policy;
+    spec.dns_policy = settings.dns_policy.or(spec.dns_policy.take());
     spec.dns_config = settings.dns_config;
 }
 
@@ -116,7 +136,6 @@ fn variables_of(class: &ProxyClass) -> impl Iterator<Item = &str> {
 fn ignored_fields(class: &ProxyClass) -> Vec<String> {
     let fields = [
         ("metrics", class.spec.metrics.is_some()),
-        ("staticEndpoints", class.spec.static_endpoints.is_some()),
         ("tailscaleInitContainer", pod_of(class).is_some_and(|pod| pod.tailscale_init_container.is_some())),
         ("tailscaleContainer.debug", container_of(class).is_some_and(|container| container.debug.is_some())),
     ];
@@ -151,6 +170,9 @@ fn validate(class: &ProxyClass) -> Result<(), String> {
         variables_of(class).find(|name| RESERVED_VARIABLES.iter().any(|prefix| name.starts_with(prefix)))
     {
         return Err(format!("the variable {name} is tailport's own; remove it"));
+    }
+    if class.node_ports().is_some_and(|settings| settings.ports.iter().any(|range| range.ports().is_empty())) {
+        return Err("a range of staticEndpoints has its endPort below its port; swap them".to_owned());
     }
     let image = container_of(class).and_then(|container| container.image.as_deref()).unwrap_or_default().trim();
     if image.contains("://") || !image.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte)) {

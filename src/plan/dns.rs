@@ -33,7 +33,7 @@ pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
             .extend(own_address(node).map(|address| (node.name_any(), (address, format!("Node {}", node.name_any())))));
     }
     for node in snapshot.edge_nodes {
-        let key = format!("{}/{}", snapshot.namespace, edge::service_name(&node.name_any()));
+        let key = format!("{}/{}", snapshot.namespace, edge::service_name("node", &node.name_any()));
         let address =
             snapshot.services.iter().find(|service| service.key() == key).and_then(|service| service.cluster_ip);
         records.extend(address.map(|address| (node.name_any(), (address, format!("Node {}", node.name_any())))));
@@ -92,9 +92,5 @@ fn names_of(route: &EgressRoute, group: &str, hosts: &[Arc<TailnetHost>]) -> Vec
 }
 
 fn own_address(node: &Node) -> Option<IpAddr> {
-    let addresses = node.status.as_ref()?.addresses.as_ref()?;
-    let of_type = |kind: &str| {
-        addresses.iter().filter(|address| address.type_ == kind).find_map(|address| address.address.parse().ok())
-    };
-    of_type("InternalIP").or_else(|| of_type("ExternalIP"))
+    edge::node_address(node, "InternalIP").or_else(|| edge::node_address(node, "ExternalIP"))
 }

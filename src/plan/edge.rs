@@ -1,8 +1,9 @@
 //! An egress Service for each node that the cluster can reach only over the tailnet.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Service, ServicePort};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
@@ -15,14 +16,20 @@ const PORT_PREFIX: &str = "dnat-";
 /// From the Service's port to the node's.
 pub type Ports = BTreeMap<u16, u16>;
 
-pub fn service_name(node: &str) -> String {
+/// The name of a Service that stands for a node or a host.
+pub fn service_name(prefix: &str, node: &str) -> String {
     // A Service's name has no dots, and a.b must not become a-b.
     let label = if node.contains('.') {
         format!("{}-{:08x}", node.replace('.', "-"), digest(&[node]) >> 32)
     } else {
         node.to_owned()
     };
-    Hostname::for_service("node", &label).to_string()
+    Hostname::for_service(prefix, &label).to_string()
+}
+
+pub fn node_address(node: &Node, kind: &str) -> Option<IpAddr> {
+    let addresses = node.status.as_ref()?.addresses.as_ref()?;
+    addresses.iter().filter(|address| address.type_ == kind).find_map(|address| address.address.parse().ok())
 }
 
 /// Reads `<port>[:<target port>]` entries from all values, and says what is wrong with those that it skips.
@@ -52,7 +59,7 @@ pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
 /// The node's Service as it should be. Ports without our prefix are others', and win a clash.
 pub fn service(node: &str, current: Option<&Service>, ports: &Ports, group: Option<&str>) -> Service {
     let mut service = current.cloned().unwrap_or_default();
-    service.metadata.name = Some(service_name(node));
+    service.metadata.name = Some(service_name("node", node));
     service.labels_mut().insert(names::EDGE_NODE_LABEL.to_owned(), "true".to_owned());
     service.annotations_mut().insert(names::TAILNET_TARGET.to_owned(), node.to_owned());
     match group {
@@ -97,7 +104,7 @@ mod tests {
 
     #[test]
     fn every_node_has_a_service_name_of_its_own() {
-        let names = ["a.b", "a-b", &"n".repeat(200)].map(service_name);
+        let names = ["a.b", "a-b", &"n".repeat(200)].map(|node| service_name("node", node));
         assert!(names[0] != names[1] && names.iter().all(|name| name.parse::<Hostname>().is_ok()), "{names:?}");
     }
 }

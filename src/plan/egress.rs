@@ -24,7 +24,7 @@ use crate::source::egress::{EgressPort, EgressService};
 
 pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "tailport.dev");
 
-const LISTEN_PORTS: Range<u16> = 10_000..12_000;
+const LISTEN_PORTS: Range<u16> = 10_000..19_000;
 const ROUTES_PER_GROUP: usize = 1000;
 /// Far longer than kube-proxy takes to drop an endpoint, or conntrack a UDP flow.
 const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
@@ -56,11 +56,15 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
         };
         plan.routes.insert(group.name_any(), group.egress_routes().iter().map(released).collect());
     }
+    // Across groups too, since two may share a node's network.
+    let mut taken: BTreeSet<_> = plan.routes.values().flatten().map(|route| route.listen_port).collect();
     for service in services {
         let mut faults = service.left_out.clone();
         let standing = snapshot.admit(service, &mut faults).map(|(group, target)| {
             let table = plan.routes.entry(group.name_any()).or_default();
-            faults.extend(service.ports.iter().filter_map(|port| assign(table, group, service, port, &target).err()));
+            faults.extend(
+                service.ports.iter().filter_map(|port| assign(table, &mut taken, group, service, port, &target).err()),
+            );
             let replicas = snapshot.ready_replicas(group);
             plan.slices.extend(slice(service, group, &replicas));
             judge(service, group, &replicas, &target, &mut faults)
@@ -167,6 +171,7 @@ impl Snapshot<'_> {
 /// Puts a port in force. One that the Service has had, even until lately, keeps its number.
 fn assign(
     table: &mut Vec<EgressRoute>,
+    taken: &mut BTreeSet<u16>,
     group: &ProxyGroup,
     service: &EgressService,
     port: &EgressPort,
@@ -190,8 +195,7 @@ fn assign(
     }
     let stored = group.egress_routes();
     let in_force = stored.iter().filter(|route| route.released_at.is_none()).count() + table.len() - stored.len();
-    let taken: BTreeSet<_> = table.iter().map(|route| route.listen_port).collect();
-    let free = LISTEN_PORTS.into_iter().find(|number| !taken.contains(number)).filter(|_| in_force < ROUTES_PER_GROUP);
+    let free = LISTEN_PORTS.into_iter().find(|number| in_force < ROUTES_PER_GROUP && taken.insert(*number));
     let advice = || {
         format!(
             "port {service_port} is left out: the group has reached its limit of {ROUTES_PER_GROUP} ports; use another group"

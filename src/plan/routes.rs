@@ -13,6 +13,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::backend::{Backend, Catalog};
+use super::ports;
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
 use crate::model::{Claim, Fault, Hostname, Problem, Source, Tags, Target, Wish};
 
@@ -102,6 +103,8 @@ pub fn plan(
     for (name, host) in &snapshot.hosts {
         plan.hosts.entry(name.clone()).or_insert_with(|| host.unclaimed_spec(now));
     }
+    let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
+    ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);
     Plan { problems: planner.problems, ..plan }
 }
 

@@ -18,10 +18,11 @@ use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
-use crate::crd::{ProxyGroup, names};
+use super::ports::GroupPorts;
+use crate::crd::{PortRange, ProxyGroup, names};
 
 const CA_VARIABLE: &str = "TAILPORT_CA";
-const HTTP_PORT: i32 = 8080;
+const HTTP_PORT: u16 = 8080;
 /// Time to stop the devices and release the Lease, once the drain is over.
 const SHUTDOWN_SECONDS: i64 = 10;
 
@@ -34,6 +35,8 @@ pub struct ProxyTemplate {
     image_pull_secrets: Vec<LocalObjectReference>,
     resources: Option<ResourceRequirements>,
     env: Vec<EnvVar>,
+    /// They select a pod for a rule in the cloud's firewall.
+    host_network_labels: BTreeMap<String, String>,
 }
 
 /// What a group's proxies may touch, by name.
@@ -53,6 +56,7 @@ pub fn ca_in(set: &StatefulSet) -> Option<&str> {
 pub struct Workload<'a> {
     pub group: &'a ProxyGroup,
     pub namespace: &'a str,
+    pub ports: GroupPorts,
 }
 
 impl Workload<'_> {
@@ -160,11 +164,16 @@ impl Workload<'_> {
             label_selector: Some(self.selector()),
             ..TopologySpreadConstraint::default()
         };
+        let on_host = self.ports.http.is_some();
+        let labels =
+            template.host_network_labels.clone().into_iter().filter(|_| on_host).chain(self.labels()).collect();
         let pod = PodSpec {
             service_account_name: Some(self.account()),
             containers: vec![self.container(template, login_server, ca)],
             image_pull_secrets: Some(template.image_pull_secrets.clone()).filter(|secrets| !secrets.is_empty()),
             enable_service_links: Some(false),
+            host_network: on_host.then_some(true),
+            dns_policy: on_host.then(|| "ClusterFirstWithHostNet".to_owned()),
             termination_grace_period_seconds: Some(i64::from(self.group.spec.drain_seconds) + SHUTDOWN_SECONDS),
             topology_spread_constraints: Some(vec![spread]),
             security_context: Some(PodSecurityContext {
@@ -181,12 +190,23 @@ impl Workload<'_> {
             service_name: Some(self.name()),
             pod_management_policy: Some("Parallel".to_owned()),
             template: PodTemplateSpec {
-                metadata: Some(ObjectMeta { labels: Some(self.labels()), ..ObjectMeta::default() }),
+                metadata: Some(ObjectMeta { labels: Some(labels), ..ObjectMeta::default() }),
                 spec: Some(pod),
             },
             ..StatefulSetSpec::default()
         };
         StatefulSet { metadata: self.metadata(), spec: Some(spec), status: None }
+    }
+
+    /// On the host's network all of the range is declared, so that a new host restarts no pod.
+    fn container_ports(&self) -> Vec<ContainerPort> {
+        let port = |number: u16| ContainerPort { container_port: number.into(), ..ContainerPort::default() };
+        let http = ContainerPort { name: Some("http".to_owned()), ..port(self.ports.http.unwrap_or(HTTP_PORT)) };
+        let wireguard = self.ports.http.and(self.ports.wireguard).into_iter().flat_map(PortRange::ports);
+        [http]
+            .into_iter()
+            .chain(wireguard.map(|number| ContainerPort { protocol: Some("UDP".to_owned()), ..port(number) }))
+            .collect()
     }
 
     /// Each is mounted at the root, under its name.
@@ -215,6 +235,7 @@ impl Workload<'_> {
                 "TAILPORT_CERTIFICATE_DIR",
                 self.certificate_secret().map_or(String::new(), |_| "/certificate".to_owned()),
             ),
+            ("TAILPORT_LISTEN", self.ports.http.map_or(String::new(), |port| format!("[::]:{port}"))),
             ("TAILPORT_DRAIN", format!("{}s", self.group.spec.drain_seconds)),
             ("TAILPORT_LOGIN_SERVER", login_server.to_owned()),
             (CA_VARIABLE, ca.unwrap_or_default().to_owned()),
@@ -242,7 +263,7 @@ impl Workload<'_> {
         let probe = |path: &str, period, failures| Probe {
             http_get: Some(HTTPGetAction {
                 path: Some(path.to_owned()),
-                port: IntOrString::Int(HTTP_PORT),
+                port: IntOrString::String("http".to_owned()),
                 ..HTTPGetAction::default()
             }),
             period_seconds: Some(period),
@@ -261,11 +282,7 @@ impl Workload<'_> {
             image_pull_policy: template.image_pull_policy.clone(),
             args: Some(vec!["proxy".to_owned()]),
             env: Some(own.into_iter().chain(settings).chain(template.env.iter().cloned()).collect()),
-            ports: Some(vec![ContainerPort {
-                name: Some("http".to_owned()),
-                container_port: HTTP_PORT,
-                ..ContainerPort::default()
-            }]),
+            ports: Some(self.container_ports()),
             readiness_probe: Some(probe("/readyz", 2, 2)),
             liveness_probe: Some(probe("/healthz", 10, 6)),
             resources: template.resources.clone(),

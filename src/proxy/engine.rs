@@ -25,7 +25,7 @@ pub use requests::Requests;
 use self::protocol::{Addressed, Command};
 use super::Settings;
 use super::membership::Membership;
-use crate::crd::Identity;
+use crate::crd::{Identity, TailnetHostSpec};
 use crate::runtime::Backoff;
 
 const PROGRAM: &str = "tailport-engine";
@@ -143,7 +143,7 @@ impl Engine {
     }
 
     /// Waits for the engine, and starts a device with no open port.
-    pub async fn start(&self, hostname: &str, control_url: &str, identity: &Identity) -> Device<'_> {
+    pub async fn start(&self, host: &TailnetHostSpec, control_url: &str, identity: &Identity) -> Device<'_> {
         let id = self.last_device.fetch_add(1, Ordering::Relaxed) + 1;
         let mut started = self.started.subscribe();
         loop {
@@ -158,8 +158,15 @@ impl Engine {
                     .filter(|_| !identity.is_registered())
                     .map(|key| key.expose_secret().to_owned());
                 let (hostname, control_url, state) =
-                    (hostname.to_owned(), control_url.to_owned(), identity.state.clone());
-                device.send(Command::Start { device: id, hostname, control_url, auth_key, state });
+                    (host.hostname.clone(), control_url.to_owned(), identity.state.clone());
+                device.send(Command::Start {
+                    device: id,
+                    hostname,
+                    control_url,
+                    auth_key,
+                    state,
+                    port: host.wireguard_port,
+                });
                 return device;
             }
             let _ = started.changed().await;
@@ -205,6 +212,11 @@ impl Device<'_> {
 
     pub fn listen(&self, tcp: Vec<u16>, udp: Vec<u16>) {
         self.send(Command::Listen { device: self.id, tcp, udp });
+    }
+
+    pub fn advertise(&self, endpoints: &[String]) {
+        let endpoints = endpoints.iter().filter_map(|endpoint| endpoint.parse().ok()).collect();
+        self.send(Command::Advertise { device: self.id, endpoints });
     }
 
     pub fn log_out(&self) {

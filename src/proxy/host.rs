@@ -14,7 +14,7 @@ use super::engine::{Device, DeviceId, Event, Status};
 use super::identity::IdentityStore;
 use super::report::Reporter;
 use super::traffic::HostTraffic;
-use super::{Replica, certificate, egress};
+use super::{Replica, certificate, egress, paths};
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
 use crate::model::{Protocol, shorten};
@@ -116,20 +116,22 @@ impl Host {
         let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
         let start = async {
             membership.may_serve().await;
-            engine.start(&host.spec.hostname, &settings.login_server, &identity).await
+            engine.start(&host.spec, &settings.login_server, &identity).await
         };
         let mut device = tokio::select! {
             biased;
             () = self.superseded(generation) => return false,
             device = start => device,
         };
-        let (id, report) = (device.id, session.report);
+        let (id, report, name, mut object) = (device.id, session.report, host.name_any(), self.object.clone());
         let attachment = traffic.attach(id, Arc::clone(&self.traffic));
         let again = tokio::select! {
             biased;
             () = self.superseded(generation) => false,
             () = membership.must_stop() => true,
+            _ = object.wait_for(|now| now.spec.wireguard_port != host.spec.wireguard_port) => true,
             () = self.special_duty(id, report) => true,
+            () = paths::watch(self, &name, id, report) => true,
             () = self.serve(&mut device, session) => true,
         };
         device
@@ -173,11 +175,12 @@ impl Host {
                         .map(|route| route.port)
                 };
                 device.listen(open(Protocol::Tcp).collect(), open(Protocol::Udp).collect());
+                device.advertise(&host.spec.static_endpoints);
                 if host.spec.log_out {
                     device.log_out();
                 }
             }
-            session.publish(&status, applied);
+            session.publish(&status, &host);
             // A device that has logged out cannot come back, but its host can be claimed again.
             if status.phase == Login::LoggedOut && !host.spec.log_out {
                 return;
@@ -205,13 +208,20 @@ impl Session<'_> {
         }
     }
 
-    fn publish(&self, status: &Status, observed_generation: Option<i64>) {
+    fn publish(&self, status: &Status, host: &TailnetHost) {
         // A device whose identity is not saved would not survive its pod, so it does not count as running yet.
         let login =
             if status.phase == Login::Running && !*self.registered.borrow() { Login::Starting } else { status.phase };
         self.report.send_if_modified(|report| {
             let message = status.message.as_deref().map(|message| shorten(message, 500));
-            let mut next = ProxyReport { login, message, observed_generation, ..report.clone() };
+            let mut next = ProxyReport {
+                login,
+                message,
+                observed_generation: host.metadata.generation,
+                wireguard_port: status.port,
+                static_endpoints: host.spec.static_endpoints.clone(),
+                ..report.clone()
+            };
             if status.id.is_some() {
                 (next.device_id, next.dns_name, next.addresses) =
                     (status.id.clone(), status.dns_name.clone(), status.addresses.clone());

@@ -4,6 +4,7 @@
 mod api_server;
 mod backends;
 mod connections;
+mod direct;
 mod egress;
 mod pods;
 #[path = "../support/mod.rs"]

@@ -2,9 +2,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod availability;
+mod azure;
 mod config_maps;
 mod credentials;
 mod devices;
+mod direct;
 mod faults;
 mod groups;
 mod install;

@@ -38,15 +38,16 @@ fn the_chart_has_the_crates_version() -> Result<()> {
 fn imports_point_one_way() -> Result<()> {
     const IMPURE: &[&str] = &["async ", "tokio", "::now()", "std::env", "std::fs"];
     const KUBERNETES: &[&str] = &["kube::", "k8s_openapi"];
-    let layers: [(&str, &[&str], &[&str]); 9] = [
+    let layers: [(&str, &[&str], &[&str]); 10] = [
         ("model", &[], KUBERNETES),
         ("crd", &["model"], IMPURE),
         ("source", &["model", "crd"], IMPURE),
         ("plan", &["model", "crd", "source"], IMPURE),
         ("control", &["model"], KUBERNETES),
+        ("azure", &["model"], KUBERNETES),
         ("runtime", &[], KUBERNETES),
         ("cluster", &["model", "crd", "runtime"], &[]),
-        ("operator", &["model", "crd", "source", "plan", "control", "cluster", "runtime"], &["std::env"]),
+        ("operator", &["model", "crd", "source", "plan", "control", "azure", "cluster", "runtime"], &["std::env"]),
         ("proxy", &["model", "crd", "plan", "cluster", "runtime"], &[]),
     ];
     for (layer, may_use, forbidden) in layers {

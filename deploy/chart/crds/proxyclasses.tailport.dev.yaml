@@ -30,6 +30,12 @@ spec:
         properties:
           spec:
             properties:
+              hostNetwork:
+                description: >-
+                  Runs the proxies on their nodes' network, which the restricted Pod Security
+                  level forbids.
+                nullable: true
+                type: boolean
               metrics:
                 description: Has no effect.
                 nullable: true
@@ -1629,10 +1635,46 @@ spec:
                     type: object
                 type: object
               staticEndpoints:
-                description: Has no effect.
+                description: Gives each host an address and port that peers can reach it at directly.
                 nullable: true
+                properties:
+                  nodePort:
+                    properties:
+                      ports:
+                        description: Ranges inside the cluster's NodePort range, with one port for each host.
+                        items:
+                          properties:
+                            endPort:
+                              description: The last port of the range. The default is port.
+                              format: int32
+                              maximum: 65535.0
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            port:
+                              format: int32
+                              maximum: 65535.0
+                              minimum: 1.0
+                              type: integer
+                          required:
+                          - port
+                          type: object
+                        minItems: 1
+                        type: array
+                      selector:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          The labels of the nodes whose addresses are advertised. The default is all
+                          nodes.
+                        nullable: true
+                        type: object
+                    required:
+                    - ports
+                    type: object
+                required:
+                - nodePort
                 type: object
-                x-kubernetes-preserve-unknown-fields: true
               tailscale:
                 nullable: true
                 properties:

@@ -201,6 +201,30 @@ spec:
                 x-kubernetes-validations:
                 - message: type cannot change; make a new group
                   rule: self == oldSelf
+              wireguardPorts:
+                description: >-
+                  UDP ports for WireGuard, one for each host. A class with hostNetwork or
+                  staticEndpoints implies a range.
+                nullable: true
+                properties:
+                  endPort:
+                    description: The last port of the range. The default is port.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  port:
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - port
+                type: object
+                x-kubernetes-validations:
+                - message: endPort must be at least port, and at most 999 above it
+                  rule: "!has(self.endPort) || self.endPort >= self.port && self.endPort - self.port < 1000"
             required:
             - type
             type: object
@@ -326,6 +350,13 @@ spec:
                   - targetPort
                   type: object
                 type: array
+              hostNetworkPort:
+                description: On the host's network, the port for health checks and metrics.
+                format: int32
+                maximum: 65535.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               hosts:
                 default: 0
                 description: How many hosts the group carries.
@@ -352,6 +383,25 @@ spec:
                 description: Where an API server group serves.
                 nullable: true
                 type: string
+              wireguardPorts:
+                description: The range that its hosts' WireGuard ports come from.
+                nullable: true
+                properties:
+                  endPort:
+                    description: The last port of the range. The default is port.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  port:
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - port
+                type: object
             type: object
         required:
         - spec

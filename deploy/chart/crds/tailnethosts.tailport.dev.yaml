@@ -249,6 +249,11 @@ spec:
                   - source
                   type: object
                 type: array
+              staticEndpoints:
+                description: Addresses and ports that the host tells its peers of.
+                items:
+                  type: string
+                type: array
               tags:
                 items:
                   type: string
@@ -260,6 +265,12 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              wireguardPort:
+                format: int32
+                maximum: 65535.0
+                minimum: 0.0
+                nullable: true
+                type: integer
             required:
             - group
             - hostname
@@ -405,6 +416,33 @@ spec:
                   observedGeneration:
                     description: The generation of the spec whose routes are in force.
                     format: int64
+                    nullable: true
+                    type: integer
+                  peers:
+                    description: Those with recent traffic. It is brought up to date at most every 30 s.
+                    nullable: true
+                    properties:
+                      direct:
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                      relayed:
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - direct
+                    - relayed
+                    type: object
+                  staticEndpoints:
+                    items:
+                      type: string
+                    type: array
+                  wireguardPort:
+                    description: The port that is really bound.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 0.0
                     nullable: true
                     type: integer
                 required:

@@ -30,7 +30,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "TAILPORT_MAX_CONNECTIONS" (int $proxy.maxConnections)
   "TAILPORT_UPLOAD_LOGS" $proxy.uploadLogs
 ) | fromYamlArray -}}
+{{- $labels := dict -}}
+{{- range splitList "," .Values.azure.nsg.podSelector -}}
+{{- $_ := set $labels (splitList "=" . | first | trim) (splitList "=" . | last | trim) -}}
+{{- end -}}
 {{- dict
+  "hostNetworkLabels" $labels
   "image" (include "tailport.image" .)
   "imagePullPolicy" .Values.image.pullPolicy
   "imagePullSecrets" .Values.imagePullSecrets
@@ -99,6 +104,13 @@ containers:
         "TAILPORT_LEADER_RETRY_PERIOD" $values.operator.leaderElection.retryPeriod
         "TAILPORT_PROXY_TEMPLATE" (include "tailport.proxyTemplate" .root)
       ) | trim | nindent 6 }}
+      {{- if $values.azure.nsg.enabled }}
+      {{- include "tailport.envList" (dict
+        "TAILPORT_AZURE" (omit $values.azure "nsg" | toJson)
+        "TAILPORT_AZURE_POD_SELECTOR" $values.azure.nsg.podSelector
+        "TAILPORT_AZURE_SOURCE_PREFIXES" (join "," $values.azure.nsg.sourcePrefixes)
+      ) | trim | nindent 6 }}
+      {{- end }}
       {{- range $values.operator.env }}
       - {{ toJson . }}
       {{- end }}

@@ -5,8 +5,10 @@
 # Their labels, for allowedNamespaces.
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
-{{- if .Values.edgeNodes.enabled }}
+# Their addresses, for static endpoints and edge nodes.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+{{- if .Values.azure.nsg.enabled }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
 {{- end }}
 
@@ -22,8 +24,8 @@
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-# For edge nodes.
-- {apiGroups: [""], resources: [services], verbs: [create, update, delete, deletecollection]}
+# For edge nodes and static endpoints.
+- {apiGroups: [""], resources: [services], verbs: [create, update, patch, delete, deletecollection]}
 # Each group's workload.
 - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch, deletecollection]}
 - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, deletecollection]}

@@ -1,20 +1,16 @@
 //! The line to one control server: its credentials, its client, its last list of devices, and its health.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
-use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
-use kube::Api;
-use kube::api::PostParams;
+use k8s_openapi::api::core::v1::Secret;
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{self, Cache, Scope};
-use crate::control::{self, Access, Credentials, Error, IdentityTokens};
+use crate::cluster::{Cache, Scope};
+use crate::control::{self, Access, Credentials, Error};
 use crate::crd::conditions::Verdict;
-use crate::crd::{ControlServer, TailnetHost, names};
+use crate::crd::{ControlServer, TailnetHost};
 use crate::model::Fault;
 use crate::operator::context::Context;
 use crate::operator::tailnets::TailnetReport;
@@ -150,7 +146,7 @@ impl<'a> Link<'a> {
 
     async fn list(&mut self, values: &Values) -> Result<(), Error> {
         if self.state.access.is_none() {
-            let credentials = Credentials::read(values, identity_tokens(self.context.api()))?;
+            let credentials = Credentials::read(values, self.context.identity_tokens())?;
             self.state.access =
                 Some(control::connect(&self.server.login_server, &self.server.api_url, credentials).await?);
         }
@@ -221,23 +217,4 @@ impl<'a> Link<'a> {
     fn secret_name(&self) -> String {
         format!("Secret {}/{}", self.context.namespace(), self.server.credentials_secret)
     }
-}
-
-/// Asks for a token for each exchange. A projected volume would fix one audience for the pod's life.
-fn identity_tokens(accounts: Api<ServiceAccount>) -> IdentityTokens {
-    Arc::new(move |audience| {
-        let accounts = accounts.clone();
-        Box::pin(async move {
-            let spec =
-                TokenRequestSpec { audiences: vec![audience], expiration_seconds: Some(600), bound_object_ref: None };
-            let request = TokenRequest { spec, ..TokenRequest::default() };
-            let reply =
-                cluster::call(accounts.create_token_request(names::OPERATOR, &PostParams::default(), &request)).await;
-            let token = reply
-                .map_err(|error| format!("asking Kubernetes for an identity token: {error}"))?
-                .status
-                .map(|status| status.token);
-            Ok(token.unwrap_or_default().into())
-        })
-    })
 }

@@ -33,9 +33,10 @@ impl Planner<'_> {
                     control_server: tailnet.cloned(),
                     routes,
                     egress,
-                    key: current.and_then(|spec| spec.key.clone()),
-                    device_id: current.and_then(|spec| spec.device_id.clone()),
-                    ..TailnetHostSpec::default()
+                    main: false,
+                    unclaimed_since: None,
+                    log_out: false,
+                    ..current.cloned().unwrap_or_default()
                 });
             }
         }

@@ -20,6 +20,11 @@ pub enum Command {
         control_url: String,
         auth_key: Option<String>,
         state: EngineState,
+        port: Option<u16>,
+    },
+    Advertise {
+        device: DeviceId,
+        endpoints: Vec<SocketAddr>,
     },
     Listen {
         device: DeviceId,
@@ -68,6 +73,7 @@ pub struct Status {
     pub id: Option<String>,
     pub dns_name: Option<String>,
     pub addresses: Vec<String>,
+    pub port: Option<u16>,
 }
 
 /// The first frame of each connection from the engine.
@@ -87,6 +93,7 @@ pub enum Request<'a> {
     Resolve { device: DeviceId, names: &'a [&'a str] },
     WhoIs { device: DeviceId, address: SocketAddr },
     Certificate { device: DeviceId },
+    Peers { device: DeviceId },
     Connected { device: DeviceId },
 }
 

@@ -10,6 +10,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
 use super::protocol::{Caller, Certificate, DeviceId, Peer, Request};
+use crate::crd::Peers;
 use crate::model::Protocol;
 use crate::proxy::frame::Outgoing;
 
@@ -39,6 +40,10 @@ impl Requests {
 
     pub async fn certificate(&self, device: DeviceId) -> io::Result<Certificate> {
         Ok(self.ask(&Request::Certificate { device }).await?.0)
+    }
+
+    pub async fn peers(&self, device: DeviceId) -> io::Result<Peers> {
+        Ok(self.ask(&Request::Peers { device }).await?.0)
     }
 
     /// Whether the device has a connection to the control server now.

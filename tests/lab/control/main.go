@@ -85,6 +85,8 @@ func (t *tailnet) handler() *http.ServeMux {
 	}
 	public := http.NewServeMux()
 	public.Handle("/api/", buffered(api))
+	t.routeAzure(api)
+	public.Handle("/azure/", buffered(api))
 	t.routeClients(public)
 	mux := http.NewServeMux()
 	mux.Handle("/", t.journaled(public))

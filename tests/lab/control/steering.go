@@ -48,6 +48,15 @@ func (t *tailnet) routeSteering(mux *http.ServeMux) {
 	route("PATCH /lab/settings", func(r *http.Request) (any, bool) { return nil, t.changeSettings(r) })
 	route("PUT /lab/faults", func(r *http.Request) (any, bool) { return nil, t.setFaults(r) })
 	route("GET /lab/journal", func(*http.Request) (any, bool) { return append([]call{}, t.journal...), true })
+	route("GET /lab/security-group", func(*http.Request) (any, bool) { return t.azure.group, true })
+	route("PUT /lab/security-group", func(r *http.Request) (any, bool) {
+		var body struct{ Group, Rival object }
+		ok := readJSON(r, &body)
+		if t.azure.rival = body.Rival; body.Group != nil {
+			t.azure.store(body.Group)
+		}
+		return nil, ok
+	})
 	route("GET /lab/doubled", func(*http.Request) (any, bool) { return orEmpty(t.doubled), true })
 	route("GET /lab/keys", func(*http.Request) (any, bool) {
 		keys := []object{}

@@ -33,6 +33,7 @@ type tailnet struct {
 	keys     []*authKey
 	tokens   map[string]accessToken
 	lock     *tailnetLock
+	azure    *azure
 	faults   []*fault
 	open     map[*exchange]bool
 	journal  []call
@@ -84,6 +85,7 @@ func newTailnet(speak dialect, relay netip.AddrPort) *tailnet {
 		nodes:    map[tailcfg.NodeID]*node{},
 		tokens:   map[string]accessToken{},
 		open:     map[*exchange]bool{},
+		azure:    newAzure(),
 		changed:  make(chan struct{}),
 	}
 }

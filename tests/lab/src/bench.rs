@@ -62,17 +62,28 @@ pub fn run(lab: &Lab, set: &[String], turns: usize) -> Result<()> {
             [&moves, &restarts, &crashes].map(|samples| samples[turn - 1])
         );
     }
-    println!("{:<15}{:<22}tsnet", "", "tailport");
-    println!("{:<15}{:<22}{}", "move_seconds", summary(moves), summary(restarts));
-    println!("{:<15}{:<22}-", "crash_seconds", summary(crashes));
+    println!("{:<15}{:<40}tsnet", "", "tailport");
+    println!("{:<15}{:<40}{}", "move_seconds", summary(moves), summary(restarts));
+    println!("{:<15}{:<40}-", "crash_seconds", summary(crashes));
     Ok(())
 }
 
-/// The median, and the range.
+/// A move is either quick or loses a handshake, so the median alone says little.
 fn summary(mut samples: Vec<Duration>) -> String {
     samples.sort();
     let at = |index: usize| samples.get(index).map_or(f64::NAN, Duration::as_secs_f64);
-    format!("{:.1} ({:.1} to {:.1})", at(samples.len() / 2), at(0), at(samples.len().saturating_sub(1)))
+    let mean = samples
+        .iter()
+        .sum::<Duration>()
+        .checked_div(samples.len().try_into().unwrap_or(0))
+        .unwrap_or_default()
+        .as_secs_f64();
+    format!(
+        "median {:.1}, mean {mean:.1} ({:.1} to {:.1})",
+        at(samples.len() / 2),
+        at(0),
+        at(samples.len().saturating_sub(1))
+    )
 }
 
 /// The longest time between two new connections that succeed, while a disturbed pod gives the host up.

@@ -117,6 +117,16 @@ impl Steering {
         Ok(serde_json::from_value(self.0.call(Method::GET, "/doubled", &Value::Null)?)?)
     }
 
+    /// The mock Azure's network security group.
+    pub fn security_group(&self) -> Result<Value> {
+        self.0.call(Method::GET, "/security-group", &Value::Null)
+    }
+
+    /// Replaces that `group`, or has a `rival` rule added to it just after it is next read.
+    pub fn set_security_group(&self, change: &Value) -> Result<()> {
+        self.0.call(Method::PUT, "/security-group", change).map(drop)
+    }
+
     /// Forgets all devices and starts their ids again, like a server that lost its database.
     pub fn reset(&self) -> Result<()> {
         self.0.call(Method::POST, "/reset", &Value::Null).map(drop)

@@ -88,21 +88,18 @@ impl Sandbox {
         Ok(text)
     }
 
-    /// Copies the logs to where they outlive the sandbox.
+    /// Copies the logs to where they outlive the sandbox, with those of a lab inside it that never got to.
     fn keep_logs(&self) -> Result<()> {
         let thread = std::thread::current();
         let kept = tools::cache().join("logs").join(thread.name().unwrap_or("main").replace("::", "."));
-        let _ = fs::remove_dir_all(&kept);
-        fs::create_dir_all(&kept)?;
-        Command::new("cp").arg("-r").arg(self.path("logs/.")).arg(kept).run().map(drop)
+        let copy = r#"for logs in logs */logs; do [ -z "$(ls "$logs")" ] || { rm -rf "$1"; mkdir -p "$1"; cp -r "$logs/." "$1"; }; done"#;
+        Command::new("sh").current_dir(&self.dir).args(["-c", copy, "sh"]).arg(kept).run().map(drop)
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        if self.children.get_mut().len() > 1 {
-            let _ = self.keep_logs();
-        }
+        let _ = self.keep_logs();
         let _ = self.reaper.wait(); // closes its input first
         for (_, child) in self.children.get_mut() {
             let _ = child.wait();

@@ -1,0 +1,83 @@
+//! Access tokens for Resource Manager.
+//!
+//! The `azure_identity` crate wants a token file, and so a webhook, for workload identity, and refuses a
+//! sign-in host without TLS, as the tests' is. The three requests are short enough to write.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use reqwest::{Client, RequestBuilder};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::settings::url_of;
+use super::{Error, Method, Settings, checked};
+
+const ASSERTION_AUDIENCE: &str = "api://AzureADTokenExchange";
+
+/// Gives a token that proves the operator's own identity to an audience.
+pub type Assertions = Arc<dyn Fn(String) -> BoxFuture<'static, Result<SecretString, String>> + Send + Sync>;
+
+pub struct Tokens {
+    http: Client,
+    settings: Settings,
+    assertions: Assertions,
+    current: Option<(SecretString, Instant)>,
+}
+
+impl Tokens {
+    pub fn new(http: Client, settings: Settings, assertions: Assertions) -> Self {
+        Self { http, settings, assertions, current: None }
+    }
+
+    pub fn discard(&mut self) {
+        self.current = None;
+    }
+
+    pub async fn current(&mut self) -> Result<SecretString, Error> {
+        if let Some((token, _)) = self.current.as_ref().filter(|(_, renew_at)| Instant::now() < *renew_at) {
+            return Ok(token.clone());
+        }
+        let request = self.request().await.map_err(Error::Failed)?;
+        let reply: Value = checked(request.send().await?).await?.json().await?;
+        let token = SecretString::from(
+            reply["access_token"].as_str().ok_or_else(|| Error::Failed("the sign-in gave no token".to_owned()))?,
+        );
+        // The metadata service sends its numbers as strings.
+        let lifetime = reply["expires_in"].as_u64().or_else(|| reply["expires_in"].as_str()?.parse().ok()).unwrap_or(0);
+        self.current = Some((token.clone(), Instant::now() + Duration::from_secs(lifetime.min(86_400) * 3 / 4)));
+        Ok(token)
+    }
+
+    async fn request(&self) -> Result<RequestBuilder, String> {
+        let Settings { tenant_id, client_id, resource_manager_endpoint: manager, .. } = &self.settings;
+        let (kind, field, proof) = match self.settings.method() {
+            Method::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
+            Method::WorkloadIdentity => {
+                let kind = ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer");
+                (Some(kind), "client_assertion", (self.assertions)(ASSERTION_AUDIENCE.to_owned()).await?)
+            }
+            Method::ManagedIdentity | Method::Auto => {
+                let url = url_of(&self.settings.metadata_endpoint, &["metadata", "identity", "oauth2", "token"])?;
+                let query =
+                    [("api-version", "2018-02-01"), ("resource", &format!("{manager}/")), ("client_id", client_id)];
+                let query: Vec<_> = query.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+                return Ok(self.http.get(url).header("Metadata", "true").query(&query));
+            }
+        };
+        if tenant_id.is_empty() || client_id.is_empty() {
+            return Err("this way to sign in needs azure.tenantId and azure.clientId".to_owned());
+        }
+        let scope = format!("{manager}/.default");
+        let form = [
+            ("grant_type", "client_credentials"),
+            ("client_id", client_id),
+            ("scope", &scope),
+            (field, proof.expose_secret()),
+        ];
+        let url = url_of(&self.settings.authority_host, &[tenant_id, "oauth2", "v2.0", "token"])?;
+        Ok(self.http.post(url).form(&form.into_iter().chain(kind).collect::<Vec<_>>()))
+    }
+}

@@ -1,0 +1,82 @@
+//! WireGuard ports: a range for each group, and one port of it for each host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use kube::ResourceExt;
+
+use crate::crd::{PortRange, ProxyClass, ProxyGroup, TailnetHostSpec};
+
+/// For a group with static endpoints. Each pod has these ports to itself.
+const POD_RANGE: PortRange = PortRange { port: 41641, end_port: Some(42140) };
+
+// A group on the host's network gets a slot, and from it ports that no other group has. They lie below
+// the NodePorts and the kernel's ephemeral ports.
+const SLOTS: u16 = 100;
+const FIRST_HTTP_PORT: u16 = 19_000;
+const FIRST_WIREGUARD_PORT: u16 = 20_000;
+const PORTS_PER_SLOT: u16 = 100;
+
+#[derive(Clone, Copy, Default)]
+pub struct GroupPorts {
+    pub wireguard: Option<PortRange>,
+    /// For health checks and metrics. It is set only on the host's network.
+    pub http: Option<u16>,
+}
+
+/// A group keeps the slot that its status shows.
+pub fn of_groups(
+    groups: &[Arc<ProxyGroup>],
+    class_of: impl Fn(&ProxyGroup) -> Option<Arc<ProxyClass>>,
+) -> BTreeMap<String, GroupPorts> {
+    let held = |group: &ProxyGroup| {
+        group.status.as_ref()?.host_network_port?.checked_sub(FIRST_HTTP_PORT).filter(|slot| *slot < SLOTS)
+    };
+    let range_of = |slot| {
+        let port = FIRST_WIREGUARD_PORT + slot * PORTS_PER_SLOT;
+        PortRange { port, end_port: Some(port + PORTS_PER_SLOT - 1) }
+    };
+    let is_clear = |slot: &u16| {
+        groups.iter().filter_map(|group| group.spec.wireguard_ports).all(|own| !own.overlaps(range_of(*slot)))
+    };
+    let mut ordered: Vec<_> = groups.iter().collect();
+    ordered.sort_by_key(|group| (held(group).is_none(), group.creation_timestamp(), group.name_any()));
+    let (mut taken, mut ports) = (BTreeSet::new(), BTreeMap::new());
+    for group in ordered {
+        let (class, status) = (class_of(group), group.status.as_ref());
+        let (on_host, implied) = match (&class, &group.spec.proxy_class) {
+            (Some(class), _) => (class.spec.host_network == Some(true), class.node_ports().map(|_| POD_RANGE)),
+            // Its class has gone, and its pods stay as they are.
+            (None, Some(name)) if !name.is_empty() => {
+                (held(group).is_some(), status.and_then(|status| status.wireguard_ports))
+            }
+            (None, _) => (false, None),
+        };
+        let slot =
+            held(group).into_iter().chain((0..SLOTS).filter(is_clear)).find(|slot| on_host && taken.insert(*slot));
+        let wireguard = group.spec.wireguard_ports.or(slot.map(range_of)).or(implied);
+        ports.insert(group.name_any(), GroupPorts { wireguard, http: slot.map(|slot| FIRST_HTTP_PORT + slot) });
+    }
+    ports
+}
+
+/// A host keeps its port while that is in the range. One that finds none goes without, and binds any.
+pub fn assign_to_hosts(
+    hosts: &mut BTreeMap<String, TailnetHostSpec>,
+    groups: &BTreeMap<String, Arc<ProxyGroup>>,
+    was_in: impl Fn(&str, &str) -> bool,
+) {
+    let range_of = |group: &str| groups.get(group)?.status.as_ref()?.wireguard_ports;
+    let mut taken = BTreeSet::new();
+    for (name, host) in hosts.iter_mut() {
+        let keeps = |port: &u16| {
+            was_in(name, &host.group) && range_of(&host.group).is_some_and(|range| range.ports().contains(port))
+        };
+        host.wireguard_port =
+            host.wireguard_port.filter(|port| keeps(port) && taken.insert((host.group.clone(), *port)));
+    }
+    for host in hosts.values_mut().filter(|host| host.wireguard_port.is_none() && host.unclaimed_since.is_none()) {
+        host.wireguard_port = range_of(&host.group)
+            .and_then(|range| range.ports().find(|port| taken.insert((host.group.clone(), *port))));
+    }
+}

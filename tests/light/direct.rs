@@ -1,0 +1,79 @@
+//! The ports of direct paths, and what is said when there are none to be had.
+
+use std::net::UdpSocket;
+
+use anyhow::{Result, ensure};
+use lab::eventually;
+use serde_json::{Value, json};
+
+use crate::support::World;
+
+fn shows(world: &World, host: &str, field: &str, wanted: &Value) -> Result<()> {
+    eventually(&format!("{host} has {field} {wanted}"), || {
+        let report = &world.host(host)?["status"]["proxy"];
+        ensure!(report[field] == *wanted, "{report}");
+        Ok(())
+    })
+}
+
+#[test]
+fn hosts_keep_their_ports_and_serve_when_they_get_none() -> Result<()> {
+    let world = World::light(&[])?;
+    world.service("data/db")?;
+    let path_is = |host: &str, reason| world.reason("TailnetHost", &format!("tailport/{host}"), "DirectPath", reason);
+    let _squatter = UdpSocket::bind("0.0.0.0:28001")?;
+    world.kube.patch(
+        "ProxyGroup",
+        "default",
+        &json!({"spec": {"wireguardPorts": {"port": 28000, "endPort": 28001}}}),
+    )?;
+    world.wait_for_rollout()?;
+    world.route(json!({"b.80": "data/db:7000"}))?;
+    shows(&world, "b", "wireguardPort", &json!(28000))?;
+    world.route(json!({"a.80": "data/db:7000", "c.80": "data/db:7000"}))?;
+    assert!(path_is("a", "PortTaken")?.contains("UDP port 28001 is taken"));
+    path_is("c", "PortsExhausted")?;
+    let first = world.holder("b")?;
+    world.replace_pod(&first)?;
+    assert_ne!(world.holder("b")?, first);
+    shows(&world, "b", "wireguardPort", &json!(28000))?;
+
+    // They are the lab's own loopback, so nothing is sent anywhere else.
+    let node = |name: &str, kind: &str, address: &str| {
+        world.kube.apply("Node", name, json!({"metadata": {"labels": {"public": "yes"}}}))?;
+        world.kube.patch(
+            "Node",
+            &format!("{name}/status"),
+            &json!({"status": {"addresses": [{"type": kind, "address": address}]}}),
+        )
+    };
+    node("inner", "InternalIP", "127.0.0.2")?;
+    world.put(
+        "Service",
+        "data/squatter",
+        json!({"spec": {"type": "NodePort", "ports": [{"port": 1, "nodePort": 30000}]}}),
+    )?;
+    let class = |port, end| json!({"spec": {"staticEndpoints": {"nodePort": {"ports": [{"port": port, "endPort": end}], "selector": {"public": "yes"}}}}});
+    world.kube.apply("ProxyClass", "first", class(29999, 30001))?;
+    world.route(json!({"a.80": null}))?;
+    world.host_is("a", "Unclaimed")?;
+    world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "first"}}))?;
+    shows(&world, "b", "staticEndpoints", &json!(["127.0.0.2:30001"]))?;
+    node("outer", "ExternalIP", "127.0.0.3")?;
+    shows(&world, "b", "staticEndpoints", &json!(["127.0.0.3:30001"]))?;
+    world.kube.patch(
+        "ProxyGroup",
+        "default",
+        &json!({"spec": {"wireguardPorts": {"port": 28000, "endPort": 28005}}}),
+    )?;
+    assert!(path_is("c", "NodePortsExhausted")?.contains("valid range"));
+    world.connect("c", 80, "data/db")?;
+
+    world.kube.apply("ProxyClass", "second", class(30001, 30005))?;
+    world.reason("ProxyClass", "second", "Ready", "PortsOverlap")?;
+    world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "second"}}))?;
+    assert!(path_is("b", "PortsOverlap")?.contains("those of first"));
+    shows(&world, "b", "staticEndpoints", &Value::Null)?;
+    assert!(!world.kube.exists("Service", "tailport/direct-b")?);
+    world.connect("b", 80, "data/db").map(drop)
+}
