@@ -137,7 +137,10 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
     let device = world.settled("db")?;
     let mut claimed = world.host("db")?;
     world.route(json!({"db.80": null}))?;
-    world.host_is("db", "Unclaimed")?;
+    eventually("the proxy has let go of it", || {
+        ensure!(world.holder("db").is_err());
+        Ok(())
+    })?;
 
     // The operator goes on seeing an unclaimed host, while a claimed one with a new UID takes its place.
     world
@@ -148,10 +151,17 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
     world.route(json!({"db.80": "data/db:7000"}))?;
     world.kube.delete("TailnetHost", "tailport/db")?;
     let new = world.kube.apply("TailnetHost", "tailport/db", json!({"spec": claimed["spec"].take()}))?;
-    eventually("the old deadline has passed, and the operator has looked twice", || {
-        ensure!(world.tailnet.device("db")? == device, "the device was deleted");
+    let operator = format!("GET /kube/{}/", world.leader()?);
+    eventually("the old deadline has passed, and the operator has twice been about to delete", || {
+        ensure!(world.tailnet.device("db")? == device);
         let calls = world.tailnet.steering.journal()?.split_off(since);
-        ensure!(calls.iter().filter(|call| call.line.starts_with("GET /api/v2/tailnet/-/devices")).count() >= 3);
+        ensure!(
+            calls
+                .iter()
+                .filter(|call| call.line.starts_with(&operator) && call.line.contains("/tailnethosts/db"))
+                .count()
+                >= 2
+        );
         Ok(())
     })?;
     world.tailnet.steering.heal()?;
