@@ -68,7 +68,7 @@ pub fn run() -> ExitCode {
         match command {
             Command::Operator(flags) => Box::pin(flags.run()).await,
             Command::Proxy(flags) => flags.run().await,
-            Command::Uninstall(flags) => flags.run().await,
+            Command::Uninstall(flags) => Box::pin(flags.run()).await,
             Command::Crds(flags) => flags.run().await,
         }
     };

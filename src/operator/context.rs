@@ -20,10 +20,10 @@ use super::metrics::Metrics;
 use crate::cluster::{self, Cache, Events, Object, Scope};
 use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
-use crate::plan::device;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
+use crate::plan::{class, device};
 use crate::source::{self, Reader};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -198,12 +198,10 @@ impl<'a> Context<'a> {
         })
     }
 
-    pub fn class_name_of<'g>(&'g self, group: &'g ProxyGroup) -> Option<&'g String> {
-        group.spec.proxy_class.as_ref().filter(|name| !name.is_empty()).or(self.settings.default_class.as_ref())
-    }
-
-    pub fn class_of(&self, group: &ProxyGroup) -> Option<Arc<ProxyClass>> {
-        self.classes.get(None, self.class_name_of(group)?)
+    pub fn class_of(&self, group: &ProxyGroup) -> class::Choice {
+        let named = group.spec.proxy_class.as_ref().filter(|name| !name.is_empty());
+        let name = named.or(self.settings.default_class.as_ref());
+        name.map(|name| class::usable(name, self.classes.get(None, name))).transpose()
     }
 
     pub fn namespace_labels(&self) -> BTreeMap<String, Labels> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::context::{Context, by_name};
 use crate::cluster::{self, Cache, Error, Notice, Scope, Standing, apply};
-use crate::crd::conditions::{self, DIRECT_PATH};
+use crate::crd::conditions::{self, DIRECT_PATH, Verdict};
 use crate::crd::{TailnetHost, names};
 use crate::plan::direct::{self, Path, Snapshot, node_port_of};
 use crate::runtime::{Wake, reconcile};
@@ -50,8 +50,10 @@ pub async fn run(context: &Context<'_>) {
             &context.events,
             troubled.map(|(host, verdict)| Notice::warning(&**host, &verdict.reason, &verdict.message)),
         );
+        let refusals = paths.refused.lock().len();
         let pruned = paths.prune(planned.iter().filter_map(|(path, _)| path.objects.as_ref())).await;
-        pruned.and(cluster::each(planned.iter().map(|(path, host)| paths.apply(host, path))).await).map(|()| None)
+        pruned.and(cluster::each(planned.iter().map(|(path, host)| paths.apply(host, path))).await)?;
+        Ok::<_, Error>((paths.refused.lock().len() > refusals).then_some(Duration::from_secs(1)))
     })
     .await;
 }
@@ -63,10 +65,7 @@ impl Paths<'_> {
         let (groups, all_services) = (by_name(&context.groups), [context.services.all(), self.services.all()].concat());
         let ports = all_services.iter().filter_map(|service| service.spec.as_ref()?.ports.as_ref()).flatten();
         Snapshot {
-            class_of: groups
-                .iter()
-                .filter_map(|(name, group)| Some((name.clone(), context.class_of(group)?)))
-                .collect(),
+            class_of: groups.iter().map(|(name, group)| (name.clone(), context.class_of(group))).collect(),
             groups,
             classes: context.classes.all(),
             nodes: context.nodes.all(),
@@ -99,6 +98,9 @@ impl Paths<'_> {
             let applied = apply(&context.api(), &self.services, service.clone()).await;
             if let (Err(Error::Refused(refusal)), Some(port)) = (&applied, node_port_of(service)) {
                 self.refused.lock().insert(port, (Instant::now(), refusal.clone()));
+                return self
+                    .report(host, Some(&Verdict::no("NodePortRefused", format!("{refusal}; the next is being tried"))))
+                    .await;
             }
             applied?;
             apply(&context.api(), &self.slices, slice.clone()).await?;
@@ -108,7 +110,11 @@ impl Paths<'_> {
             host.spec.static_endpoints.clone_from(&path.endpoints);
             return cluster::replace(&context.api(), &host).await.map(drop);
         }
-        let set = |host: &mut TailnetHost| match (&path.verdict, &mut host.status) {
+        self.report(host, path.verdict.as_ref()).await
+    }
+
+    async fn report(&self, host: &TailnetHost, verdict: Option<&Verdict>) -> Result<(), Error> {
+        let set = |host: &mut TailnetHost| match (verdict, &mut host.status) {
             (Some(verdict), status) => conditions::set(
                 &mut status.get_or_insert_default().conditions,
                 DIRECT_PATH,
@@ -120,6 +126,6 @@ impl Paths<'_> {
                 .iter_mut()
                 .for_each(|status| status.conditions.retain(|condition| condition.type_ != DIRECT_PATH)),
         };
-        cluster::update_status(&context.api(), host, set).await.map(drop)
+        cluster::update_status(&self.context.api(), host, set).await.map(drop)
     }
 }

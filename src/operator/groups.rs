@@ -209,13 +209,10 @@ impl Groups<'_> {
             let advice = "auth mode impersonates its callers; set the value apiServerProxy.allowImpersonation, or use mode noauth";
             return Err(Fault::new("ImpersonationNotAllowed", advice));
         }
-        let Some(name) = self.context.class_name_of(group) else { return Ok(set) };
-        let missing = || {
-            Fault::new("ProxyClassNotFound", format!("ProxyClass {name} does not exist; create it, or name another"))
-        };
-        let class = self.context.classes.get(None, name).ok_or_else(missing)?;
-        class::shape(set, &class)
-            .map_err(|cause| Fault::new("ProxyClassInvalid", format!("ProxyClass {name}: {cause}")))
+        Ok(match self.context.class_of(group)? {
+            Some(class) => class::shape(set, &class),
+            None => set,
+        })
     }
 
     fn status(

@@ -11,7 +11,7 @@ use kube::api::ObjectMeta;
 
 use crate::crd::conditions::Verdict;
 use crate::crd::{ContainerSettings, PodSettings, ProxyClass, names};
-use crate::model::{parse_dns_name, quote};
+use crate::model::{Fault, parse_dns_name, quote};
 
 const STAGING_DIRECTORY: &str = "https://acme-staging-v02.api.letsencrypt.org/directory";
 /// With these a pod would be another replica, or of another group.
@@ -52,8 +52,18 @@ pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
     ))
 }
 
-pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> Result<StatefulSet, String> {
-    validate(class)?;
+/// A group's class, if it has one. With an error, all that came from the class stays as it is.
+pub type Choice = Result<Option<Arc<ProxyClass>>, Fault>;
+
+pub fn usable(name: &str, found: Option<Arc<ProxyClass>>) -> Result<Arc<ProxyClass>, Fault> {
+    let missing =
+        || Fault::new("ProxyClassNotFound", format!("ProxyClass {name} does not exist; create it, or name another"));
+    let class = found.ok_or_else(missing)?;
+    validate(&class).map_err(|cause| Fault::new("ProxyClassInvalid", format!("ProxyClass {name}: {cause}")))?;
+    Ok(class)
+}
+
+pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> StatefulSet {
     let settings = class.spec.stateful_set.clone().unwrap_or_default();
     let mut pod = settings.pod.unwrap_or_default();
     add_metadata(&mut set.metadata, settings.labels, settings.annotations);
@@ -71,7 +81,7 @@ pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> Result<StatefulSet, St
         shape_container(container, pod.tailscale_container.take().unwrap_or_default());
     }
     shape_pod(spec, pod);
-    Ok(set)
+    set
 }
 
 fn add_metadata(metadata: &mut ObjectMeta, labels: Option<Strings>, annotations: Option<Strings>) {

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
-use super::class::overlap;
+use super::class::{Choice, overlap};
 use super::edge::{node_address, service_name};
 use super::readiness::runs_in;
 use crate::crd::conditions::Verdict;
@@ -22,8 +22,8 @@ const SERVICE_PORT: i32 = 41641;
 
 pub struct Snapshot {
     pub groups: BTreeMap<String, Arc<ProxyGroup>>,
-    /// By the name of each group that has one.
-    pub class_of: BTreeMap<String, Arc<ProxyClass>>,
+    /// By group.
+    pub class_of: BTreeMap<String, Choice>,
     pub classes: Vec<Arc<ProxyClass>>,
     pub nodes: Vec<Arc<Node>>,
     pub pods: BTreeMap<String, Arc<Pod>>,
@@ -75,7 +75,12 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
         Some(bound) if bound != port => trouble("PortTaken", format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).verdict,
         _ => Some(Verdict::yes("Assigned", format!("the host has WireGuard port {port}"))),
     };
-    let class = snapshot.class_of.get(group).cloned();
+    let name = service_name("direct", &host.name_any());
+    let current = snapshot.services.get(&name).and_then(|service| node_port_of(service));
+    let Ok(class) = snapshot.class_of.get(group).cloned().unwrap_or(Ok(None)) else {
+        let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
+        return Path { objects, endpoints: host.spec.static_endpoints.clone(), verdict: standing };
+    };
     let Some((class, settings)) = class.as_ref().and_then(|class| Some((class, class.node_ports()?))) else {
         return Path { verdict: standing, ..Path::default() };
     };
@@ -83,13 +88,8 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
         return trouble("PortsOverlap", cause);
     }
 
-    let name = service_name("direct", &host.name_any());
     let mut choices = settings.ports.iter().flat_map(|range| range.ports());
-    let held = snapshot
-        .services
-        .get(&name)
-        .and_then(|service| node_port_of(service))
-        .filter(|held| choices.clone().any(|choice| choice == *held));
+    let held = current.filter(|held| choices.clone().any(|choice| choice == *held));
     let Some(node_port) = held.or_else(|| choices.find(|choice| host.is_claimed() && snapshot.taken.insert(*choice)))
     else {
         let refusal = snapshot.refusal.as_ref().map_or(String::new(), |refusal| format!(" ({refusal})"));

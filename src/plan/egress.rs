@@ -24,7 +24,9 @@ use crate::source::egress::{EgressPort, EgressService};
 
 pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "tailport.dev");
 
-const LISTEN_PORTS: Range<u16> = 10_000..19_000;
+/// Above the ports of the kubelet and kube-proxy, for groups on the host's network.
+const LISTEN_PORTS: Range<u16> = 11_000..19_000;
+/// Those that are resting count too, so that no group can use up the ports of all.
 const ROUTES_PER_GROUP: usize = 1000;
 /// Far longer than kube-proxy takes to drop an endpoint, or conntrack a UDP flow.
 const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
@@ -63,7 +65,7 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
         let standing = snapshot.admit(service, &mut faults).map(|(group, target)| {
             let table = plan.routes.entry(group.name_any()).or_default();
             faults.extend(
-                service.ports.iter().filter_map(|port| assign(table, &mut taken, group, service, port, &target).err()),
+                service.ports.iter().filter_map(|port| assign(table, &mut taken, service, port, &target).err()),
             );
             let replicas = snapshot.ready_replicas(group);
             plan.slices.extend(slice(service, group, &replicas));
@@ -172,7 +174,6 @@ impl Snapshot<'_> {
 fn assign(
     table: &mut Vec<EgressRoute>,
     taken: &mut BTreeSet<u16>,
-    group: &ProxyGroup,
     service: &EgressService,
     port: &EgressPort,
     target: &str,
@@ -193,12 +194,11 @@ fn assign(
         *own = route(own.listen_port);
         return Ok(());
     }
-    let stored = group.egress_routes();
-    let in_force = stored.iter().filter(|route| route.released_at.is_none()).count() + table.len() - stored.len();
-    let free = LISTEN_PORTS.into_iter().find(|number| in_force < ROUTES_PER_GROUP && taken.insert(*number));
+    let free = LISTEN_PORTS.into_iter().find(|number| table.len() < ROUTES_PER_GROUP && taken.insert(*number));
     let advice = || {
         format!(
-            "port {service_port} is left out: the group has reached its limit of {ROUTES_PER_GROUP} ports; use another group"
+            "port {service_port} is left out: a group has at most {ROUTES_PER_GROUP} ports, resting ones too, and all groups {}; use another group, or wait",
+            LISTEN_PORTS.len()
         )
     };
     table.push(route(free.ok_or_else(|| Fault::new("LimitReached", advice()))?));
@@ -334,10 +334,10 @@ mod tests {
         let group = &mut ProxyGroup::new("out", from_value(json!({"type": "egress"})).unwrap());
         let of =
             |pairs: &[(&str, u16)]| pairs.iter().map(|(name, port)| (format!("op/{name}"), *port)).collect::<Vec<_>>();
-        assert_eq!(settle(group, &["b", "c"], 0), of(&[("b", 10_000), ("c", 10_001)]));
-        assert_eq!(settle(group, &["a", "c"], 1), of(&[("c", 10_001), ("a", 10_002)]));
-        assert_eq!(settle(group, &["a", "d"], 10), of(&[("a", 10_002), ("d", 10_003)]));
-        assert_eq!(settle(group, &["a", "c"], 11), of(&[("c", 10_001), ("a", 10_002)]));
-        assert_eq!(settle(group, &["e"], 12), of(&[("e", 10_000)]));
+        assert_eq!(settle(group, &["b", "c"], 0), of(&[("b", 11_000), ("c", 11_001)]));
+        assert_eq!(settle(group, &["a", "c"], 1), of(&[("c", 11_001), ("a", 11_002)]));
+        assert_eq!(settle(group, &["a", "d"], 10), of(&[("a", 11_002), ("d", 11_003)]));
+        assert_eq!(settle(group, &["a", "c"], 11), of(&[("c", 11_001), ("a", 11_002)]));
+        assert_eq!(settle(group, &["e"], 12), of(&[("e", 11_000)]));
     }
 }

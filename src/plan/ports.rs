@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use crate::crd::{PortRange, ProxyClass, ProxyGroup, TailnetHostSpec};
+use super::class::Choice;
+use crate::crd::{PortRange, ProxyGroup, TailnetHostSpec};
 
 /// For a group with static endpoints. Each pod has these ports to itself.
 const POD_RANGE: PortRange = PortRange { port: 41641, end_port: Some(42140) };
@@ -25,10 +26,7 @@ pub struct GroupPorts {
 }
 
 /// A group keeps the slot that its status shows.
-pub fn of_groups(
-    groups: &[Arc<ProxyGroup>],
-    class_of: impl Fn(&ProxyGroup) -> Option<Arc<ProxyClass>>,
-) -> BTreeMap<String, GroupPorts> {
+pub fn of_groups(groups: &[Arc<ProxyGroup>], class_of: impl Fn(&ProxyGroup) -> Choice) -> BTreeMap<String, GroupPorts> {
     let held = |group: &ProxyGroup| {
         group.status.as_ref()?.host_network_port?.checked_sub(FIRST_HTTP_PORT).filter(|slot| *slot < SLOTS)
     };
@@ -43,14 +41,10 @@ pub fn of_groups(
     ordered.sort_by_key(|group| (held(group).is_none(), group.creation_timestamp(), group.name_any()));
     let (mut taken, mut ports) = (BTreeSet::new(), BTreeMap::new());
     for group in ordered {
-        let (class, status) = (class_of(group), group.status.as_ref());
-        let (on_host, implied) = match (&class, &group.spec.proxy_class) {
-            (Some(class), _) => (class.spec.host_network == Some(true), class.node_ports().map(|_| POD_RANGE)),
-            // Its class has gone, and its pods stay as they are.
-            (None, Some(name)) if !name.is_empty() => {
-                (held(group).is_some(), status.and_then(|status| status.wireguard_ports))
-            }
-            (None, _) => (false, None),
+        let (on_host, implied) = match class_of(group) {
+            Ok(Some(class)) => (class.spec.host_network == Some(true), class.node_ports().map(|_| POD_RANGE)),
+            Ok(None) => (false, None),
+            Err(_) => (held(group).is_some(), group.status.as_ref().and_then(|status| status.wireguard_ports)),
         };
         let slot =
             held(group).into_iter().chain((0..SLOTS).filter(is_clear)).find(|slot| on_host && taken.insert(*slot));

@@ -123,12 +123,14 @@ impl Workload<'_> {
     }
 
     pub fn role_binding(&self) -> RoleBinding {
-        let account = Subject {
+        let subject = |name| Subject {
             kind: "ServiceAccount".to_owned(),
-            name: self.account(),
+            name,
             namespace: Some(self.namespace.to_owned()),
             api_group: None,
         };
+        // Pods of both modes may be running. The impersonator could take any right anyway.
+        let accounts = [self.name()].into_iter().chain(self.group.api_server().map(|_| names::IMPERSONATOR.to_owned()));
         RoleBinding {
             metadata: self.metadata(),
             role_ref: RoleRef {
@@ -136,7 +138,7 @@ impl Workload<'_> {
                 kind: "Role".to_owned(),
                 name: self.name(),
             },
-            subjects: Some(vec![account]),
+            subjects: Some(accounts.map(subject).collect()),
         }
     }
 

@@ -108,7 +108,9 @@ impl Outlet {
                 Protocol::Tcp => self.accept_tcp(address, &mut connections).await,
                 Protocol::Udp => self.accept_udp(address).await,
             };
-            tracing::warn!(%address, error = ended.err().map(|error| error.to_string()), "listening for egress");
+            let failure = ended.err().map(|error| format!("the replica cannot listen on {address}: {error}"));
+            tracing::warn!(failure, "egress");
+            *self.failure.lock() = failure.map(|failure| (failure, Instant::now()));
             backoff.wait().await;
         }
     }
@@ -127,6 +129,7 @@ impl Outlet {
         connections: &mut JoinSet<io::Result<()>>,
     ) -> io::Result<()> {
         let listener = TcpListener::bind(address).await?;
+        *self.failure.lock() = None;
         loop {
             tokio::select! {
                 accepted = listener.accept() => drop(connections.spawn(Arc::clone(self).forward_tcp(accepted?.0))),
@@ -144,6 +147,7 @@ impl Outlet {
 
     async fn accept_udp(self: &Arc<Self>, address: SocketAddr) -> io::Result<()> {
         let socket = Arc::new(UdpSocket::bind(address).await?);
+        *self.failure.lock() = None;
         let (mut queues, mut sessions) = (HashMap::new(), JoinSet::new());
         let mut buffer = Vec::with_capacity(frame::LARGEST);
         loop {

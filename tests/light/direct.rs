@@ -69,6 +69,12 @@ fn hosts_keep_their_ports_and_serve_when_they_get_none() -> Result<()> {
     assert!(path_is("c", "NodePortsExhausted")?.contains("valid range"));
     world.connect("c", 80, "data/db")?;
 
+    world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "typo"}}))?;
+    world.reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?;
+    path_is("c", "Assigned")?;
+    assert_eq!(world.host("b")?["spec"]["staticEndpoints"], json!(["127.0.0.3:30001"]));
+    assert!(world.kube.exists("Service", "tailport/direct-b")?);
+
     world.kube.apply("ProxyClass", "second", class(30001, 30005))?;
     world.reason("ProxyClass", "second", "Ready", "PortsOverlap")?;
     world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "second"}}))?;

@@ -106,6 +106,9 @@ fn groups_own_their_hosts_and_the_schema_guards_them() -> Result<()> {
         ensure!(world.host_is("api", "NoCertificate")?.contains("certificateSecret"));
         Ok(())
     })?;
+    world.kube.patch("ProxyGroup", "api", &json!({"spec": {"kubeAPIServer": {"mode": "auth"}}}))?;
+    world.reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?;
+    world.kube.acting_as("tailport/tailport-api")?.get("Secret", "tailport/tailport-id-api")?;
     let metrics = world.http_get(&world.leader()?, "/metrics")?;
     for kind in ["ingress", "egress", "kube-apiserver"] {
         assert!(metrics.contains(&format!("tailport_proxy_groups{{type=\"{kind}\"}} 1")), "{metrics}");
