@@ -295,7 +295,7 @@ impl World {
     pub fn credentials(&self, secret: &str, values: Value) -> Result<()> {
         let name = format!("tailport/{secret}");
         if !self.kube.exists("Secret", &name)? {
-            self.kube.apply("Secret", &name, json!({}))?;
+            return self.kube.apply("Secret", &name, json!({"stringData": values})).map(drop);
         }
         self.kube.patch("Secret", &name, &Value::from_iter([("data", Value::Null), ("stringData", values)])).map(drop)
     }
