@@ -434,6 +434,13 @@ spec:
                     - direct
                     - relayed
                     type: object
+                  recentPeers:
+                    description: >-
+                      The addresses of the last such peers. After a move the host calls on them, so
+                      that they find it sooner.
+                    items:
+                      type: string
+                    type: array
                   staticEndpoints:
                     items:
                       type: string

@@ -34,8 +34,12 @@ var starting = make(chan struct{}, 8)
 type device struct {
 	id       deviceID
 	settings settings
+	budget   *budget
 	server   *tsnet.Server
 	emit     func(event)
+	// recentPeers are told that the device is here, once it first runs.
+	recentPeers []netip.Addr
+	announce    sync.Once
 
 	ctx           context.Context // ends when the device must stop
 	stop          context.CancelFunc
@@ -50,8 +54,8 @@ type device struct {
 	started     atomic.Bool
 }
 
-func newDevice(s settings, c command, emit func(event)) *device {
-	d := &device{id: c.Device, settings: s, emit: emit, udpPorts: make(chan []uint16, 1)}
+func newDevice(s settings, b *budget, c command, emit func(event)) *device {
+	d := &device{id: c.Device, settings: s, budget: b, emit: emit, recentPeers: c.RecentPeers, udpPorts: make(chan []uint16, 1)}
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
 	// Ephemeral stays unset, as it logs out on every stop. AdvertiseTags stays
@@ -84,6 +88,15 @@ func (d *device) listen(tcp, udp []uint16) {
 	d.udpPorts <- udp
 }
 
+// admit tells whether there is memory for another connection, and says so now and then if not.
+func (d *device) admit() bool {
+	admitted := d.budget.admit(d.ctx)
+	if !admitted && d.ctx.Err() == nil {
+		d.budget.complaints.Do(func() { d.emit(event{Event: eventFull}) })
+	}
+	return admitted
+}
+
 func (d *device) advertise(endpoints []netip.AddrPort) {
 	d.endpointsMu.Lock()
 	d.endpoints = endpoints
@@ -109,6 +122,7 @@ func (d *device) run() {
 	case <-d.ctx.Done():
 		return
 	}
+	d.budget.stir()
 	err := d.server.Start()
 	<-starting
 	if err == nil {
@@ -160,6 +174,7 @@ func (d *device) follow() error {
 
 func (d *device) report(s status) {
 	if s.Phase == phaseRunning {
+		d.announce.Do(d.hailPeers)
 		s.Port = d.server.Sys().MagicSock.Get().LocalPort()
 	}
 	if key := d.server.AuthKey; key != "" {

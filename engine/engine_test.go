@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"bytes"
 	"errors"
 	"io"
@@ -19,13 +18,13 @@ import (
 )
 
 func TestFramesCarryAStreamWhole(t *testing.T) {
-	sent := make([]byte, 5*bufferSize+17)
+	sent := make([]byte, 5*largeBuffer+17)
 	rand.NewChaCha8([32]byte{}).Read(sent)
 	var wire, received bytes.Buffer
 	if err := packStream(&wire, bytes.NewReader(sent)); err != nil {
 		t.Fatal(err)
 	}
-	if err := unpackStream(&received, bufio.NewReaderSize(iotest.HalfReader(&wire), 1000)); err != nil {
+	if err := unpackStream(&received, io.MultiReader(iotest.OneByteReader(io.LimitReader(&wire, 9)), iotest.HalfReader(&wire))); err != nil {
 		t.Fatal(err)
 	}
 	if !bytes.Equal(sent, received.Bytes()) {
@@ -39,7 +38,7 @@ func TestABrokenStreamDoesNotLookFinished(t *testing.T) {
 	if err := packStream(&wire, broken); !errors.Is(err, errPeerLost) {
 		t.Fatalf("packing gave %v", err)
 	}
-	if err := unpackStream(&received, bufio.NewReader(&wire)); err == nil || received.String() != "half" {
+	if err := unpackStream(&received, &wire); err == nil || received.String() != "half" {
 		t.Fatalf("unpacking gave %q, %v", received.String(), err)
 	}
 }

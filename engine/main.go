@@ -51,14 +51,16 @@ func main() {
 	// Tailscale would tie its sockets to the default interface, to keep them out of a tun device. There
 	// is none here, and a node may have several networks.
 	netns.SetEnabled(false)
-	if err := serve(s, os.Stdin, os.Stdout); err != nil {
+	b := newBudget()
+	go governMemory(b)
+	if err := serve(s, b, os.Stdin, os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
 }
 
 // serve obeys commands until they end, then stops every device.
-func serve(s settings, commands io.Reader, events io.Writer) error {
+func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 	emit := newEmitter(events)
 	devices := map[deviceID]*device{}
 	var devicesMu sync.Mutex // for changes here, and for reads elsewhere
@@ -101,7 +103,7 @@ func serve(s settings, commands io.Reader, events io.Writer) error {
 			watchdog.Reset(time.Duration(c.ValidMillis) * time.Millisecond)
 			emit(event{Event: eventAlive})
 		case c.Op == opStart && !known:
-			d = newDevice(s, c, emit)
+			d = newDevice(s, b, c, emit)
 			devicesMu.Lock()
 			devices[c.Device] = d
 			devicesMu.Unlock()

@@ -35,6 +35,7 @@ type command struct {
 	UDP         []uint16          `json:"udp"`
 	Port        uint16            `json:"port"` // for WireGuard; 0 is any
 	Endpoints   []netip.AddrPort  `json:"endpoints"`
+	RecentPeers []netip.Addr      `json:"recentPeers"`
 	ValidMillis int64             `json:"validMillis"`
 }
 
@@ -43,6 +44,7 @@ const (
 	eventStatus  = "status"
 	eventStopped = "stopped"
 	eventAlive   = "alive" // the answer to a heartbeat
+	eventFull    = "full"  // a connection was refused for lack of memory
 )
 
 type event struct {
@@ -105,8 +107,9 @@ type peer struct {
 }
 
 type peers struct {
-	Direct  int `json:"direct"`
-	Relayed int `json:"relayed"`
+	Direct    int          `json:"direct"`
+	Relayed   int          `json:"relayed"`
+	Addresses []netip.Addr `json:"addresses,omitempty"`
 }
 
 type caller struct {

@@ -104,6 +104,10 @@ func (d *device) dial(r request, proxy net.Conn) {
 		reply(proxy, nil, errors.New("the address is not on the tailnet"))
 		return
 	}
+	if !d.admit() {
+		reply(proxy, nil, errors.New("the proxy is at its memory limit; raise it, or add replicas"))
+		return
+	}
 	open := d.server.Sys().Dialer.Get().NetstackDialTCP
 	if r.Protocol == "UDP" {
 		open = d.server.Sys().Dialer.Get().NetstackDialUDP
@@ -145,6 +149,9 @@ func (d *device) countPeers() (count peers, err error) {
 			count.Direct++
 		} else if p.Active {
 			count.Relayed++
+		}
+		if p.Active && len(p.TailscaleIPs) > 0 {
+			count.Addresses = append(count.Addresses, p.TailscaleIPs[0])
 		}
 	}
 	return count, nil

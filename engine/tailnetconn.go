@@ -35,7 +35,7 @@ func newTailnetConn(conn net.Conn) (tailnetConn, error) {
 }
 
 // privateField needs unsafe because gonet has no way to reset a connection or
-// to tune its keepalive. The field's type is checked, and a test fails if an
+// to tune its keepalive and buffers. The field's type is checked, and a test fails if an
 // upgrade moves it.
 func privateField[T any](conn *gonet.TCPConn, name string) (value T, ok bool) {
 	field := reflect.ValueOf(conn).Elem().FieldByName(name)
@@ -55,6 +55,14 @@ func (c tailnetConn) keepAlive(period time.Duration) {
 	c.endpoint.SetSockOptInt(tcpip.KeepaliveCountOption, keepaliveProbes)
 	// Restarts the timer, which was set with the default period.
 	c.endpoint.SocketOptions().SetKeepAlive(true)
+}
+
+func (c tailnetConn) setReceiveBuffer(size int64) {
+	c.endpoint.SocketOptions().SetReceiveBufferSize(size, true)
+}
+
+func (c tailnetConn) setSendBuffer(size int64) {
+	c.endpoint.SocketOptions().SetSendBufferSize(size, true)
 }
 
 // finished reports whether the client's FIN has arrived.

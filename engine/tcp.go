@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,7 +12,7 @@ import (
 // acceptTCP decides on each SYN. A port that is not open gets a reset, never
 // netstack's default of a forward to the pod's loopback.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
-	if d.ctx.Err() != nil || !d.tcpPorts.Load().Contains(dialed.Port()) {
+	if d.ctx.Err() != nil || !d.tcpPorts.Load().Contains(dialed.Port()) || !d.admit() {
 		return nil, true
 	}
 	g := greeting{Device: d.id, Protocol: "TCP", Client: client, Dialed: dialed}
@@ -63,24 +62,24 @@ func (d *device) handOver(peer tailnetConn, connect func() (net.Conn, error)) er
 	defer abort(nil)
 	defer peer.onFailure(func() { abort(errPeerLost) })()
 
+	toProxy, toPeer := d.budget.meter(proxy, peer.setReceiveBuffer), d.budget.meter(peer, peer.setSendBuffer)
 	sent := make(chan struct{})
 	received := make(chan struct{})
 	go func() {
 		defer close(sent)
 		// When the proxy stops reading, what it wrote before is still delivered.
-		if err := packStream(proxy, peer); err != nil && !errors.Is(err, syscall.EPIPE) {
+		if err := packStream(toProxy, peer); err != nil && !errors.Is(err, syscall.EPIPE) {
 			abort(err)
 		}
 	}()
 	go func() {
-		frames := bufio.NewReaderSize(proxy, bufferSize)
-		if err := unpackStream(peer, frames); err != nil {
+		if err := unpackStream(toPeer, proxy); err != nil {
 			abort(err)
 			return
 		}
 		peer.CloseWrite()
 		close(received)
-		frames.Peek(1) // returns when the proxy hangs up
+		proxy.Read(make([]byte, 1)) // returns when the proxy hangs up
 		if !peer.finished() {
 			abort(errProxyLeft)
 		}

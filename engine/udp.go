@@ -66,6 +66,9 @@ func (d *device) acceptUDP(listener net.Listener) {
 func (d *device) relayUDP(flow net.Conn, connect func() (net.Conn, error)) {
 	defer flow.Close()
 	defer context.AfterFunc(d.ctx, func() { flow.Close() })()
+	if !d.admit() {
+		return
+	}
 	proxy, err := connect()
 	if err != nil {
 		return

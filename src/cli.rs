@@ -1,35 +1,59 @@
 //! The command line. Only here are flags read and clients built.
 
+mod adopt;
+mod check;
 mod crds;
+mod doctor;
+mod installation;
+mod live;
+mod logging;
+mod migrate;
 mod operator;
+mod output;
 mod proxy;
+mod status;
 
 use std::error::Error;
-use std::io::IsTerminal;
+use std::io;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use kube::{Client, Config};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
-type Outcome = Result<(), Box<dyn Error>>;
+use self::logging::Logging;
+
+const MOST_THREADS: usize = 4;
+
+type Outcome = Result<ExitCode, Box<dyn Error>>;
 
 /// Puts Kubernetes Services on a Tailscale or Headscale tailnet
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "Exit codes: 0 all is well, 1 a problem was found, 2 the command could not do its job."
+)]
 struct Cli {
-    /// How much to log. At trace, a proxy also prints Tailscale's own log
-    #[arg(long, global = true, env = "TAILPORT_LOG_LEVEL", default_value = "info")]
-    log_level: LevelFilter,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show the routes and problems that manifests would give, with no cluster
+    Check(check::Check),
+    /// List every route of the cluster, with the entries that were refused
+    Status(status::Status),
+    /// Find out why a host does not work, and how to mend it
+    Doctor(doctor::Doctor),
+    /// Print the equivalents of the official operator's objects. It changes nothing
+    Migrate(migrate::Migrate),
+    /// Take over a proxy of the official operator, with its device, name and addresses
+    Adopt(adopt::Adopt),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: Shell },
     /// Run the operator
     Operator(Box<operator::Run>),
     /// Run one replica of a ProxyGroup. The operator starts these
@@ -49,36 +73,58 @@ struct Pod {
     /// Where to serve health checks and metrics
     #[arg(long, env = "TAILPORT_LISTEN", default_value = "[::]:8080")]
     listen: SocketAddr,
+    #[command(flatten)]
+    logging: Logging,
 }
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    let Cli { log_level, command } = Cli::parse();
-    // Libraries stay quiet at any level: kube logs the bodies that it cannot parse, Secrets too.
-    let filter = EnvFilter::new(format!("error,tailport={log_level}"));
-    let colour = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(colour)
-        .with_writer(std::io::stderr)
-        .init();
+    let Cli { command } = Cli::parse();
+    match &command {
+        Command::Operator(flags) => &flags.pod.logging,
+        Command::Proxy(flags) => &flags.pod.logging,
+        Command::Uninstall(flags) => &flags.logging,
+        _ => &Logging::QUIET,
+    }
+    .start();
 
     let work = async {
         match command {
+            Command::Check(flags) => flags.run(),
+            Command::Status(flags) => Box::pin(flags.run()).await,
+            Command::Doctor(flags) => Box::pin(flags.run()).await,
+            Command::Migrate(flags) => Box::pin(flags.run()).await,
+            Command::Adopt(flags) => Box::pin(flags.run()).await,
+            Command::Completions { shell } => completions(shell),
             Command::Operator(flags) => Box::pin(flags.run()).await,
             Command::Proxy(flags) => flags.run().await,
             Command::Uninstall(flags) => Box::pin(flags.run()).await,
             Command::Crds(flags) => flags.run().await,
         }
     };
-    match tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work))) {
-        Ok(()) => ExitCode::SUCCESS,
+    // Each thread costs memory, and a large node would give a pod dozens.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work))) {
+        Ok(code) => code,
+        // Whoever was reading, such as `head`, has had enough.
+        Err(error)
+            if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::from(2)
+        }
         Err(error) => {
             eprintln!("tailport: {error}");
-            ExitCode::FAILURE
+            ExitCode::from(2)
         }
     }
+}
+
+fn completions(shell: Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tailport", &mut script);
+    output::print(&String::from_utf8(script)?)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 async fn client() -> Result<Client, Box<dyn Error>> {

@@ -8,10 +8,12 @@ mod cluster;
 mod control;
 mod crd;
 mod model;
+mod official;
 mod operator;
 mod plan;
 mod proxy;
 mod runtime;
 mod source;
+mod survey;
 
 pub use cli::run;

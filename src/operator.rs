@@ -77,7 +77,7 @@ pub async fn run(
             () = shutdown.cancelled() => {}
             ended = Box::pin(lead(&client, &settings, &metrics)) => outcome = ended,
         }
-        metrics.leader.set(0);
+        metrics.stand_by();
     }
     election.resign().await;
     outcome

@@ -10,10 +10,12 @@ mod header;
 mod host;
 mod identity;
 mod membership;
+mod metrics;
 mod paths;
 mod placement;
 mod report;
 mod siblings;
+mod tally;
 mod tcp;
 mod traffic;
 mod udp;
@@ -32,12 +34,12 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+pub use tally::CONNECTION_LOG;
 pub use traffic::Limits;
 
 use self::api_server::ApiServer;
 use self::engine::{Engine, Requests};
 use self::membership::Membership;
-use self::paths::PeerGauges;
 use self::traffic::Traffic;
 use crate::cluster::{Cache, Scope};
 use crate::crd::{GroupType, TailnetHost};
@@ -73,7 +75,6 @@ struct Replica {
     engine: Engine,
     requests: Requests,
     traffic: Arc<Traffic>,
-    peer_gauges: PeerGauges,
     api_server: Option<Arc<ApiServer>>,
     /// Whether an egress replica's one host is carrying traffic.
     egress_is_up: AtomicBool,
@@ -109,10 +110,9 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         secrets: Api::namespaced(client.clone(), &settings.namespace),
         membership: Arc::new(Membership::new(client, &settings, health.clone()).map_err(io::Error::other)?),
         engine: Engine::default(),
-        traffic: Arc::new(Traffic::new(settings.limits, api_server.clone())),
+        traffic: Arc::new(Traffic::new(settings.limits, requests.clone(), api_server.clone())),
         requests,
         api_server,
-        peer_gauges: PeerGauges::default(),
         egress_is_up: AtomicBool::new(false),
         settings,
     });
@@ -122,7 +122,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         replica.settings.listen,
         health,
         readiness,
-        siblings::routes(Arc::clone(&replica.membership)).merge(replica.peer_gauges.routes()),
+        siblings::routes(Arc::clone(&replica.membership)).merge(replica.traffic.metrics.routes()),
     )
     .await?;
 

@@ -1,14 +1,15 @@
-//! What every long-running part needs: loops, back-off, health and shutdown.
+//! What every long-running part needs: loops, back-off, health, metrics and shutdown.
 
 mod backoff;
 mod health;
+pub mod metrics;
 mod reconcile;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 pub use backoff::Backoff;
-pub use health::{Health, metrics_route, serve};
+pub use health::{Health, serve};
 pub use reconcile::{Changes, Wake, reconcile};
 
 /// A token that SIGTERM or SIGINT cancels.

@@ -11,6 +11,7 @@ use std::time::SystemTime;
 
 use kube::api::ObjectMeta;
 
+#[cfg(test)]
 pub use config_map::Rank;
 pub use service::{is_our_load_balancer, is_read, port_annotation};
 

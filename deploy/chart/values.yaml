@@ -107,8 +107,22 @@ uninstall:
   # How long to try to delete them. What is left then is retained.
   timeoutSeconds: 60
 
+# The first two need the Prometheus Operator. Give each the labels that your Prometheus or Grafana selects by.
+monitoring:
+  podMonitor: {enabled: false, labels: {}}
+  alerts: {enabled: false, labels: {}}
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+
+# Lets only tailport's own pods, and those in metricsFrom, reach the HTTP port.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}.
+  metricsFrom: []
+
 # error, warn, info, debug, or trace, which adds Tailscale's own log.
 logLevel: info
+# text or json.
+logFormat: text
 
 operator:
   replicas: 1
@@ -136,9 +150,12 @@ proxy:
   # For TCP and for UDP, each.
   maxConnectionsPerHost: 8192
   maxConnections: 32768
+  # Logs each connection when it ends: who, to what, for how long and how many bytes.
+  logConnections: false
   # Uploads the devices' logs to Tailscale. A tailnet with network flow logs demands it.
   uploadLogs: false
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
   # More variables, such as HTTPS_PROXY or GOGC.
   env: []

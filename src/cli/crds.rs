@@ -2,13 +2,15 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use clap::Args;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 
-use super::{Outcome, client};
+use super::Outcome;
+use super::live::Connection;
 use crate::cluster;
 use crate::crd::{self, names};
 
@@ -20,6 +22,8 @@ pub struct Crds {
     /// Write one file for each into this directory
     #[arg(long, value_name = "DIR")]
     out: Vec<PathBuf>,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 impl Crds {
@@ -28,7 +32,7 @@ impl Crds {
             let name = definition.name_any();
             if self.apply {
                 let (api, forced) = (
-                    Api::<CustomResourceDefinition>::all(client().await?),
+                    Api::<CustomResourceDefinition>::all(self.connection.client().await?),
                     PatchParams::apply(names::OPERATOR).force(),
                 );
                 cluster::call(api.patch(&name, &forced, &Patch::Apply(&definition))).await?;
@@ -44,6 +48,6 @@ impl Crds {
                 std::fs::write(&path, &yaml).map_err(|error| format!("writing {}: {error}", path.display()))?;
             }
         }
-        Ok(())
+        Ok(ExitCode::SUCCESS)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
@@ -15,7 +16,7 @@ use crate::runtime;
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pod: Pod,
+    pub(super) pod: Pod,
     /// The operator's namespace
     #[arg(long, env = "POD_NAMESPACE")]
     namespace: String,
@@ -100,6 +101,7 @@ impl Run {
                 udp_idle: self.udp_idle_timeout,
             },
         };
-        Ok(proxy::run(client().await?, settings, runtime::shutdown_signal()?).await?)
+        proxy::run(client().await?, settings, runtime::shutdown_signal()?).await?;
+        Ok(ExitCode::SUCCESS)
     }
 }

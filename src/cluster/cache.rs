@@ -39,6 +39,15 @@ impl<K: Object> Scope<K> {
         Self { api: Api::namespaced(client.clone(), namespace), ..Self::cluster(client) }
     }
 
+    /// One scope for each of some namespaces, or one for the cluster.
+    pub fn each(client: &Client, namespaces: Option<&[String]>) -> Vec<Self>
+    where
+        K: Resource<Scope = NamespaceResourceScope>,
+    {
+        let each = |names: &[String]| names.iter().map(|name| Self::namespace(client, name)).collect();
+        namespaces.map_or_else(|| vec![Self::cluster(client)], each)
+    }
+
     pub fn labels(self, selector: &str) -> Self {
         Self { config: self.config.labels(selector), ..self }
     }

@@ -8,6 +8,7 @@ use kube::{Api, ResourceExt};
 
 use super::Object;
 use crate::crd::names;
+use crate::runtime::metrics;
 
 /// The client has no read time-out of its own.
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -43,7 +44,15 @@ impl From<kube::Error> for Error {
 
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     let reply = tokio::time::timeout(DEADLINE, Box::pin(request)).await;
-    Ok(reply.map_err(|_| Error::Unavailable(format!("waited {DEADLINE:?}")))??)
+    let reply = reply.map_or_else(|_| Err(Error::Unavailable(format!("waited {DEADLINE:?}"))), |reply| Ok(reply?));
+    let outcome = match &reply {
+        Ok(_) => "ok",
+        Err(Error::Stale(_)) => "stale",
+        Err(Error::Refused(_)) => "refused",
+        Err(Error::Unavailable(_)) => "unavailable",
+    };
+    metrics::count_call("kubernetes", outcome);
+    reply
 }
 
 fn as_us() -> PostParams {

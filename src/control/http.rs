@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::Error;
 use super::token::Bearer;
 use crate::model::{quote, shorten, with_causes};
+use crate::runtime::metrics;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
@@ -88,6 +89,18 @@ impl Http {
 
     /// `secret` is what the request proves itself with, which the server might quote back.
     pub async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
+        let reply = Self::exchange(request, secret).await;
+        let outcome = match &reply {
+            Ok(_) => "ok",
+            Err(Error::Unavailable { throttled: true, .. }) => "throttled",
+            Err(Error::Unavailable { .. }) => "unavailable",
+            Err(_) => "refused",
+        };
+        metrics::count_call("control", outcome);
+        reply
+    }
+
+    async fn exchange(request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
         let unreachable = |error: reqwest::Error| {
             if error.is_builder() {
                 return Error::Unusable(

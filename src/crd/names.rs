@@ -1,5 +1,6 @@
 //! Labels, annotations and object names.
 
+pub const API_GROUP: &str = "tailport.dev";
 pub const PREFIX: &str = "tailport.dev/";
 pub const TUNACK_PREFIX: &str = "tunack.dahus.io/";
 
@@ -22,7 +23,11 @@ pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
 pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
+pub const KEEP_DEVICE: &str = "tailport.dev/keep-device";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
+
+/// The group of hosts that name none.
+pub const DEFAULT_GROUP: &str = "default";
 
 /// The operator's Deployment, its Lease, and its name as a field manager.
 pub const OPERATOR: &str = "tailport";

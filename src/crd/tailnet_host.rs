@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ApiServerMode, ControlServer, EgressRoute};
+use super::{ApiServerMode, ControlServer, EgressRoute, conditions, names};
 use crate::model::{Protocol, ProxyProtocol};
 
 /// Only the operator writes this. A proxy can write any part of the status, so all that limits or
@@ -185,6 +185,9 @@ pub struct ProxyReport {
     /// Those with recent traffic. It is brought up to date at most every 30 s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<Peers>,
+    /// The addresses of the last such peers. After a move the host calls on them, so that they find it sooner.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recent_peers: Vec<String>,
     /// How each egress route fares.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub egress: Vec<EgressReport>,
@@ -231,6 +234,15 @@ pub enum Login {
 impl TailnetHost {
     pub fn is_claimed(&self) -> bool {
         self.spec.unclaimed_since.is_none()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        conditions::get(self.conditions(), conditions::READY).is_some_and(|verdict| verdict.holds)
+    }
+
+    /// Whether its device is to outlive it, for another program to run.
+    pub fn hands_device_over(&self) -> bool {
+        self.annotations().contains_key(names::KEEP_DEVICE)
     }
 
     /// This spec for a host that nothing claims.

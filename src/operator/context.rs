@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::azure::AzureSettings;
-use crate::control::IdentityTokens;
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{
@@ -16,8 +14,10 @@ use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::Error;
+use super::azure::AzureSettings;
 use super::metrics::Metrics;
 use crate::cluster::{self, Cache, Events, Object, Scope};
+use crate::control::IdentityTokens;
 use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
 use crate::plan::routes::Policy;
@@ -117,7 +117,7 @@ impl<'a> Context<'a> {
                 Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE))
             ]),
             pods: Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod),
-            services: Cache::filtered(scopes(client, watched.as_deref()), trim_service),
+            services: Cache::filtered(Scope::each(client, watched.as_deref()), trim_service),
             watched,
             namespaces,
             classes: Cache::of([Scope::cluster(client)]),
@@ -162,7 +162,7 @@ impl<'a> Context<'a> {
 
     /// One scope for the cluster, or one for each watched namespace.
     pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(&self) -> Vec<Scope<K>> {
-        scopes(&self.client, self.watched.as_deref())
+        Scope::each(&self.client, self.watched.as_deref())
     }
 
     /// Both are empty unless edge nodes are enabled.
@@ -222,16 +222,6 @@ impl<'a> Context<'a> {
         }
         reader
     }
-}
-
-fn scopes<K: Object + Resource<Scope = NamespaceResourceScope>>(
-    client: &Client,
-    watched: Option<&[String]>,
-) -> Vec<Scope<K>> {
-    watched.map_or_else(
-        || vec![Scope::cluster(client)],
-        |names| names.iter().map(|name| Scope::namespace(client, name)).collect(),
-    )
 }
 
 pub fn by_name<K: Object>(cache: &Cache<K>) -> BTreeMap<String, Arc<K>> {

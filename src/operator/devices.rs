@@ -81,7 +81,9 @@ impl Devices<'_> {
         }
         self.publish();
         self.gather();
-        let needs_fresh_list = self.due().iter().any(|(_, step)| relies_on_list(step));
+        let (on_list, others): (Vec<_>, Vec<_>) = self.due().into_iter().partition(|(_, step)| relies_on_list(step));
+        // Waiting until a list may be taken would hold up the steps that need none, such as first keys.
+        let needs_fresh_list = !on_list.is_empty() && (others.is_empty() || self.link.may_list_now());
         self.link.refresh(needs_fresh_list).await;
 
         let due = self.due();

@@ -87,7 +87,7 @@ pub async fn run(context: &Context<'_>, board: &Board) {
         standing.update(&context.events, all.iter().flat_map(|group| warnings(group)));
         for kind in GroupType::ALL {
             let count = all.iter().filter(|group| group.spec.kind == kind).count();
-            context.metrics.groups.get_or_create(&[("type", kind.name())]).set(count.try_into().unwrap_or(i64::MAX));
+            super::metrics::show(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
         }
         let ports = ports::of_groups(&all, |group| context.class_of(group));
         let installation = &context.settings.policy.control_server;
@@ -128,6 +128,7 @@ impl Groups<'_> {
             context.metrics.forget(&name);
             return set_finalizer(&api, group, false).await;
         }
+        context.metrics.introduce(&name);
         // A group that is going keeps its pods as they are, for the hosts that they must log out.
         let applied = if group.is_going() {
             Ok(None)

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use super::context::Context;
+use super::metrics::show;
 use crate::cluster;
 use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, READY};
@@ -14,6 +15,10 @@ pub async fn run(context: &Context<'_>) {
     let wake = Wake::on(&[&context.hosts, &context.pods, &context.groups]);
     reconcile("host status", wake, context.settings.resync, async || {
         let hosts = context.hosts.all();
+        for (label, ready) in [("true", true), ("false", false)] {
+            let count = hosts.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
+            show(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);
+        }
         let update = async |host| cluster::update_status(&api, host, |host| judge(context, host)).await.map(drop);
         cluster::each(hosts.iter().map(|host| update(host))).await.map(|()| None)
     })

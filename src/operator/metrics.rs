@@ -5,9 +5,8 @@ use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 
-use crate::runtime;
+use crate::runtime::metrics;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 pub struct Group {
@@ -17,6 +16,8 @@ pub struct Group {
 #[derive(Default)]
 pub struct Metrics {
     pub groups: Family<[(&'static str, &'static str); 1], Gauge>,
+    pub hosts: Family<[(&'static str, &'static str); 1], Gauge>,
+    pub problems: Gauge,
     pub leader: Gauge,
     pub keys_issued: Family<Group, Counter>,
     pub keys_delayed: Family<Group, Counter>,
@@ -27,19 +28,36 @@ pub fn count(family: &Family<Group, Counter>, group: &str) {
     family.get_or_create(&Group { group: group.to_owned() }).inc();
 }
 
+pub fn show(gauge: &Gauge, count: usize) {
+    gauge.set(count.try_into().unwrap_or(i64::MAX));
+}
+
 impl Metrics {
     pub fn routes(&self) -> Router {
-        let mut registry = Registry::with_prefix("tailport");
-        registry.register("leader", "Whether this operator leads", self.leader.clone());
-        registry.register("proxy_groups", "ProxyGroups of each type", self.groups.clone());
-        registry.register("keys_issued", "Auth keys given to hosts", self.keys_issued.clone());
-        registry.register(
-            "keys_delayed",
-            "Times that the limiter made a host wait for a key",
-            self.keys_delayed.clone(),
-        );
-        registry.register("devices_deleted", "Devices deleted from the tailnet", self.devices_deleted.clone());
-        runtime::metrics_route(registry)
+        metrics::routes(|registry| {
+            registry.register("leader", "Whether this operator leads", self.leader.clone());
+            registry.register("proxy_groups", "ProxyGroups of each type", self.groups.clone());
+            registry.register("hosts", "Claimed hosts, by whether they are ready", self.hosts.clone());
+            registry.register("route_problems", "Problems with ConfigMap lines and annotations", self.problems.clone());
+            registry.register("keys_issued", "Auth keys given to hosts", self.keys_issued.clone());
+            registry.register("keys_delayed", "Times that the limiter held a key back", self.keys_delayed.clone());
+            registry.register("devices_deleted", "Devices deleted from the tailnet", self.devices_deleted.clone());
+        })
+    }
+
+    /// A standby does not know how things stand.
+    pub fn stand_by(&self) {
+        self.leader.set(0);
+        self.problems.set(0);
+        self.groups.clear();
+        self.hosts.clear();
+    }
+
+    /// A counter that starts at zero shows its first rise.
+    pub fn introduce(&self, group: &str) {
+        for family in [&self.keys_issued, &self.keys_delayed, &self.devices_deleted] {
+            family.get_or_create(&Group { group: group.to_owned() }).inc_by(0);
+        }
     }
 
     /// Drops the series of a group that is gone.

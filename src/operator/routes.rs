@@ -12,13 +12,13 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use super::context::{Context, by_name};
+use super::metrics::show;
 use crate::cluster::{self, Cache, Error, Notice, Standing};
 use crate::crd::{Identity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Problem, Source, Target};
 use crate::plan::backend::{Catalog, ServiceKey, key_of, service_of};
 use crate::plan::routes::{self, Plan, Snapshot};
 use crate::runtime::{Backoff, Wake, reconcile};
-use crate::source::{Rank, Reader};
 
 /// How each source fared in the last plan.
 #[derive(Default, PartialEq)]
@@ -57,6 +57,7 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
     let planning = reconcile("routes", wake, context.settings.resync, async || {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
         standing.update(&context.events, Notice::of_problems(&problems));
+        show(&context.metrics.problems, problems.len());
         let outcome = Some(Arc::new(Outcome { granted, problems }));
         outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let api = context.api();
@@ -97,7 +98,10 @@ impl Inputs {
         let settings = context.settings;
         let services = context.services.all();
         let mut reader = context.read_services(&services);
-        self.read_config_maps(context, &mut reader);
+        let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
+        let main =
+            main.filter_map(|(protocol, name)| Some((*protocol, self.main.get(Some(&name.namespace), &name.name)?)));
+        reader.read_config_maps(main, self.teams.all().into_iter());
         let hosts = by_name(&context.hosts);
 
         // Set before the slices are read, so that no change falls between the two.
@@ -123,20 +127,6 @@ impl Inputs {
         // The caches have no order, and messages that list problems must not change by themselves.
         plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         (plan, snapshot)
-    }
-
-    fn read_config_maps(&self, context: &Context, reader: &mut Reader) {
-        let names = context.settings.main_config_maps.iter().chain(&context.settings.chart_config_maps);
-        let mut read = BTreeSet::new();
-        for (protocol, config_map) in
-            names.filter_map(|(protocol, name)| Some((*protocol, self.main.get(Some(&name.namespace), &name.name)?)))
-        {
-            reader.read_config_map(&config_map, Rank::Main(protocol));
-            read.insert(config_map.uid());
-        }
-        for config_map in self.teams.all().iter().filter(|config_map| !read.contains(&config_map.uid())) {
-            reader.read_config_map(config_map, Rank::Team);
-        }
     }
 }
 

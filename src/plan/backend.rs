@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as core, Service, ServiceSpec};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 
 use crate::model::{Fault, Protocol, ServicePort, Target};
@@ -58,6 +58,14 @@ impl Catalog {
         self.services.get(&key_of(target)).is_some_and(|service| is_external(service))
     }
 
+    /// Whether connections to a Service's ClusterIP would find nothing behind it.
+    pub fn is_deserted(&self, target: &Target) -> bool {
+        let key = key_of(target);
+        let is_alias = |service: &Arc<Service>| service.spec.as_ref().is_some_and(|spec| spec.external_name.is_some());
+        let mut endpoints = self.slices.get(&key).into_iter().flatten().flat_map(|slice| &slice.endpoints);
+        self.services.get(&key).is_some_and(|service| !is_alias(service)) && !endpoints.any(is_ready)
+    }
+
     pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Backend, Fault> {
         let key = key_of(target);
         let (namespace, name) = &key;
@@ -99,13 +107,15 @@ impl Catalog {
             let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
             let number =
                 slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref())).and_then(|port| port.port);
-            let endpoints = slice.endpoints.iter();
-            let ready =
-                endpoints.filter(|endpoint| endpoint.conditions.as_ref().and_then(|state| state.ready) != Some(false));
+            let ready = slice.endpoints.iter().filter(|endpoint| is_ready(endpoint));
             addresses.extend(ready.filter_map(|endpoint| socket_address(endpoint.addresses.first()?, number?)));
         }
         addresses.into_iter().collect()
     }
+}
+
+fn is_ready(endpoint: &Endpoint) -> bool {
+    endpoint.conditions.as_ref().and_then(|state| state.ready) != Some(false)
 }
 
 pub fn key_of(target: &Target) -> ServiceKey {

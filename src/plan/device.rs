@@ -123,7 +123,9 @@ pub fn decide(facts: &Facts) -> Step {
 
 fn wind_down(facts: &Facts, deadline: Timestamp) -> Step {
     let host = facts.host;
-    let logs_out = facts.listing.is_none() && facts.identity.present().is_some_and(Identity::is_registered);
+    let logs_out = facts.listing.is_none()
+        && !host.hands_device_over()
+        && facts.identity.present().is_some_and(Identity::is_registered);
     let proxy_is_done = if logs_out {
         matches!(host.login(), Some(Login::LoggedOut | Login::Refused))
     } else {
@@ -207,10 +209,10 @@ fn has_passed(period: Duration, since: Timestamp, now: Timestamp) -> bool {
 }
 
 /// When an unclaimed host is to go. The hosts of a group that is being deleted are not retained, and nor are those
-/// of surplus egress replicas.
+/// of surplus egress replicas, or those that hand their device over.
 pub fn deadline(host: &TailnetHost, retention: Duration, group_is_going: bool) -> Option<Timestamp> {
     let since = host.spec.unclaimed_since.as_ref()?.0;
-    Some(if group_is_going || host.spec.egress.is_some() {
+    Some(if group_is_going || host.spec.egress.is_some() || host.hands_device_over() {
         since
     } else {
         since.checked_add(retention).unwrap_or(Timestamp::MAX)

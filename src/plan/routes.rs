@@ -14,10 +14,10 @@ use jiff::Timestamp;
 
 use super::backend::{Backend, Catalog};
 use super::ports;
+use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
 use crate::model::{Claim, Fault, Hostname, Problem, Source, Tags, Target, Wish};
 
-const DEFAULT_GROUP: &str = "default";
 /// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
 const ADDRESSES_PER_HOST: usize = 10_000;
 

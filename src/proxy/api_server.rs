@@ -28,6 +28,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
 use super::engine::{Caller, Greeting, Requests};
+use super::tally::Tally;
 use super::tcp;
 use crate::crd::ApiServerMode;
 
@@ -69,11 +70,17 @@ impl ApiServer {
         *self.tls.lock() = Some(Arc::new(config).into());
     }
 
-    pub async fn serve(&self, mut framed: UnixStream, greeting: &Greeting, mode: ApiServerMode) -> io::Result<()> {
+    pub async fn serve(
+        &self,
+        mut framed: UnixStream,
+        greeting: &Greeting,
+        mode: ApiServerMode,
+        tally: &Tally,
+    ) -> io::Result<()> {
         let tls = self.tls.lock().clone().ok_or_else(|| io::Error::other("there is no certificate yet"))?;
         let (ours, theirs) = duplex(32 << 10);
         let (from_server, to_server) = split(theirs);
-        let mut carrying = Box::pin(tcp::join(&mut framed, from_server, to_server));
+        let mut carrying = Box::pin(tcp::join(&mut framed, from_server, to_server, tally));
         tokio::select! {
             _ = &mut carrying => {}
             // Its last words are still on their way.

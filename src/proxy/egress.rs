@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
@@ -18,6 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::engine::{DeviceId, Peer};
 use super::frame::{self, Outgoing};
 use super::host::Host;
+use super::metrics::RouteMeter;
+use super::tally::Tally;
 use super::traffic::HostTraffic;
 use super::{Replica, tcp};
 use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
@@ -37,6 +40,7 @@ struct Outlet {
     traffic: Arc<HostTraffic>,
     device: DeviceId,
     route: EgressRoute,
+    meter: Arc<RouteMeter>,
     peer: Mutex<Option<Peer>>,
     failure: Mutex<Option<(String, Instant)>>,
 }
@@ -76,7 +80,9 @@ pub async fn run(host: &Host, device: DeviceId, report: &watch::Sender<ProxyRepo
 impl Outlet {
     fn open(host: &Host, device: DeviceId, route: &EgressRoute) -> (Arc<Self>, AbortOnDropHandle<()>) {
         let (replica, traffic) = (Arc::clone(&host.replica), Arc::clone(&host.traffic));
+        let (name, target) = (host.object.borrow().name_any(), format!("{}:{}", route.target, route.target_port));
         let outlet = Arc::new(Self {
+            meter: replica.traffic.metrics.route(&name, route.protocol, route.service_port, &target),
             replica,
             traffic,
             device,
@@ -116,6 +122,10 @@ impl Outlet {
     }
 
     async fn dial(&self) -> io::Result<UnixStream> {
+        self.meter.dial(self.dial_target()).await
+    }
+
+    async fn dial_target(&self) -> io::Result<UnixStream> {
         let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
         let address = SocketAddr::new(peer, self.route.target_port);
         let dialled = self.replica.requests.dial(self.device, self.route.protocol, address).await;
@@ -140,8 +150,9 @@ impl Outlet {
 
     async fn forward_tcp(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
         tcp::prepare(&client, self.replica.settings.limits.keepalive)?;
-        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Tcp)?;
-        tcp::carry(&mut self.dial().await?, &mut client).await;
+        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Tcp, &self.meter)?;
+        let tally = Tally::open(&self.meter, client.peer_addr()?);
+        tcp::carry(&mut self.dial().await?, &mut client, &tally).await;
         Ok(())
     }
 
@@ -174,13 +185,15 @@ impl Outlet {
         client: SocketAddr,
         mut datagrams: mpsc::Receiver<Vec<u8>>,
     ) -> io::Result<()> {
-        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp)?;
+        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp, &self.meter)?;
+        let tally = Tally::open(&self.meter, client);
         let (from_tailnet, mut to_tailnet) = self.dial().await?.into_split();
         let (activity, idle) = (Notify::new(), self.replica.settings.limits.udp_idle);
         let outward = async {
             let mut frame = Outgoing::with_capacity(0);
             while let Some(datagram) = datagrams.recv().await {
                 activity.notify_one();
+                tally.count_sent(datagram.len());
                 frame.begin().extend(datagram);
                 frame.send(&mut to_tailnet).await?;
             }
@@ -191,7 +204,7 @@ impl Outlet {
             loop {
                 frame::read(&mut from_tailnet, &mut datagram).await?;
                 activity.notify_one();
-                socket.send_to(&datagram, client).await?;
+                tally.count_received(socket.send_to(&datagram, client).await?);
             }
         };
         tokio::select! {

@@ -19,7 +19,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-pub use protocol::{Caller, DeviceId, Event, Greeting, Peer, Status};
+pub use protocol::{ActivePeers, Caller, DeviceId, Event, Greeting, Peer, Status};
 pub use requests::Requests;
 
 use self::protocol::{Addressed, Command};
@@ -131,7 +131,9 @@ impl Engine {
             // serde's own message could quote a key.
             let Addressed { device, event } =
                 serde_json::from_str(&line).map_err(|_| io::Error::other("it sent an unreadable event"))?;
-            if let Some(running) = self.running.lock().as_mut() {
+            if let Event::Full = event {
+                tracing::warn!("refused a connection, as the pod is at its memory limit; raise it, or add replicas");
+            } else if let Some(running) = self.running.lock().as_mut() {
                 if let Event::Stopped = event {
                     running.devices.remove(&device);
                 } else if let Some(events) = running.devices.get(&device) {
@@ -143,7 +145,13 @@ impl Engine {
     }
 
     /// Waits for the engine, and starts a device with no open port.
-    pub async fn start(&self, host: &TailnetHostSpec, control_url: &str, identity: &Identity) -> Device<'_> {
+    pub async fn start(
+        &self,
+        host: &TailnetHostSpec,
+        control_url: &str,
+        identity: &Identity,
+        recent_peers: &[String],
+    ) -> Device<'_> {
         let id = self.last_device.fetch_add(1, Ordering::Relaxed) + 1;
         let mut started = self.started.subscribe();
         loop {
@@ -166,6 +174,7 @@ impl Engine {
                     auth_key,
                     state,
                     port: host.wireguard_port,
+                    recent_peers: recent_peers.iter().filter_map(|address| address.parse().ok()).collect(),
                 });
                 return device;
             }

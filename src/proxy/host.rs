@@ -114,9 +114,10 @@ impl Host {
     async fn run_device(&self, session: &mut Session<'_>) -> bool {
         let Replica { engine, membership, traffic, settings, .. } = &*self.replica;
         let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
+        let recent_peers = session.report.borrow().recent_peers.clone();
         let start = async {
             membership.may_serve().await;
-            engine.start(&host.spec, &settings.login_server, &identity).await
+            engine.start(&host.spec, &settings.login_server, &identity, &recent_peers).await
         };
         let mut device = tokio::select! {
             biased;
@@ -134,6 +135,9 @@ impl Host {
             () = paths::watch(self, &name, id, report) => true,
             () = self.serve(&mut device, session) => true,
         };
+        if !again && membership.is_valid() {
+            paths::note_last_peers(self, id, report).await;
+        }
         device
             .stop(|event| {
                 if let Event::State { state } = event {
@@ -166,7 +170,7 @@ impl Host {
             let host = Arc::clone(&object.borrow_and_update());
             if applied != host.metadata.generation {
                 applied = host.metadata.generation;
-                self.traffic.set_routes(&host.spec.routes);
+                self.traffic.set_routes(&self.replica.traffic.metrics, &host.name_any(), &host.spec.routes);
                 let open = |protocol| {
                     host.spec
                         .routes
@@ -189,7 +193,7 @@ impl Host {
                 event = device.events.recv() => match event {
                     Some(Event::State { state }) => session.remember(state),
                     Some(Event::Status { status: news }) => status = news,
-                    Some(Event::Stopped | Event::Alive) | None => return,
+                    Some(Event::Stopped | Event::Alive | Event::Full) | None => return,
                 },
                 Ok(()) = object.changed() => {}
                 Ok(()) = session.registered.changed() => {}

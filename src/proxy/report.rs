@@ -80,8 +80,8 @@ impl<'a> Reporter<'a> {
 
 /// What stays true of a device that is not running.
 fn vacated(last: Option<&ProxyReport>, login: Login) -> ProxyReport {
-    let ProxyReport { device_id, dns_name, addresses, .. } = last.cloned().unwrap_or_default();
-    ProxyReport { login, device_id, dns_name, addresses, ..ProxyReport::default() }
+    let ProxyReport { device_id, dns_name, addresses, recent_peers, .. } = last.cloned().unwrap_or_default();
+    ProxyReport { login, device_id, dns_name, addresses, recent_peers, ..ProxyReport::default() }
 }
 
 /// Versions of one object are ordered as numbers. Were they not, a stale one would only cost a conflict.

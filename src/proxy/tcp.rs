@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream, unix};
 
 use super::engine::Greeting;
-use super::frame::{self, Outgoing};
+use super::frame::{self, Incoming, Outgoing};
 use super::header;
+use super::tally::Tally;
 use super::traffic::RouteWatch;
 
-const BUFFER: usize = 32 << 10;
 /// So many go unanswered, over one more keepalive period, before a backend counts as dead.
 const KEEPALIVE_PROBES: u32 = 4;
 
@@ -23,14 +23,15 @@ pub async fn forward(
     greeting: &Greeting,
     route: RouteWatch,
     keepalive: Duration,
+    tally: &Tally,
 ) -> io::Result<()> {
     let route = Arc::clone(&route.borrow());
-    let mut backend = route.backend.connect_tcp().await?;
+    let mut backend = tally.route.dial(route.backend.connect_tcp()).await?;
     prepare(&backend, keepalive)?;
     if let Some(version) = route.proxy_protocol() {
         backend.write_all(&header::encode(version, greeting.client, greeting.dialed)).await?;
     }
-    carry(&mut client, &mut backend).await;
+    carry(&mut client, &mut backend, tally).await;
     Ok(())
 }
 
@@ -45,9 +46,9 @@ pub fn prepare(socket: &TcpStream, keepalive: Duration) -> io::Result<()> {
 }
 
 /// Joins a connection of the engine's to a prepared socket, until both have finished or one breaks.
-pub async fn carry(framed: &mut UnixStream, socket: &mut TcpStream) {
+pub async fn carry(framed: &mut UnixStream, socket: &mut TcpStream, tally: &Tally) {
     let (from, to) = socket.split();
-    if join(framed, from, to).await.is_ok() {
+    if join(framed, from, to, tally).await.is_ok() {
         let _ = SockRef::from(&*socket).set_linger(None);
     }
 }
@@ -63,12 +64,12 @@ pub async fn join(
     client: &mut UnixStream,
     from_backend: impl AsyncRead + Unpin,
     to_backend: impl AsyncWrite + Unpin,
+    tally: &Tally,
 ) -> io::Result<()> {
-    let (from_client, to_client) = client.split();
-    let mut from_client = BufReader::with_capacity(BUFFER, from_client);
-    let mut down = pin!(downstream(from_backend, to_client));
+    let (mut from_client, to_client) = client.split();
+    let mut down = pin!(downstream(from_backend, to_client, tally));
     let ended = {
-        let mut up = pin!(upstream(&mut from_client, to_backend));
+        let mut up = pin!(upstream(&mut from_client, to_backend, tally));
         tokio::select! {
             ended = &mut up => ended?,
             finished = &mut down => {
@@ -83,38 +84,41 @@ pub async fn join(
         Upstream::Finished => tokio::select! {
             biased;
             finished = down => finished,
-            _ = from_client.fill_buf() => Err(io::ErrorKind::ConnectionReset.into()),
+            _ = from_client.read_u8() => Err(io::ErrorKind::ConnectionReset.into()),
         },
     }
 }
 
-async fn upstream(from: &mut BufReader<unix::ReadHalf<'_>>, mut to: impl AsyncWrite + Unpin) -> io::Result<Upstream> {
+async fn upstream(
+    from: &mut unix::ReadHalf<'_>,
+    mut to: impl AsyncWrite + Unpin,
+    tally: &Tally,
+) -> io::Result<Upstream> {
+    let (mut buffer, mut frames) = (Vec::new(), Incoming::default());
     loop {
-        let mut left = frame::read_length(from).await?;
-        if left == 0 {
-            return Ok(to.shutdown().await.map_or_else(Upstream::BackendClosed, |()| Upstream::Finished));
+        frame::refit(&mut buffer);
+        if from.read_buf(&mut buffer).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        while left > 0 {
-            let buffered = from.fill_buf().await?;
-            let chunk = buffered.get(..left).unwrap_or(buffered);
-            let length = chunk.len();
-            if length == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+        let mut bytes = &buffer[..];
+        while let Some(payload) = frames.next(&mut bytes) {
+            if payload.is_empty() {
+                return Ok(to.shutdown().await.map_or_else(Upstream::BackendClosed, |()| Upstream::Finished));
             }
-            if let Err(error) = to.write_all(chunk).await {
+            if let Err(error) = to.write_all(payload).await {
                 return Ok(Upstream::BackendClosed(error));
             }
-            from.consume(length);
-            left -= length;
+            tally.count_received(payload.len());
         }
     }
 }
 
-async fn downstream(mut from: impl AsyncRead + Unpin, mut to: unix::WriteHalf<'_>) -> io::Result<()> {
-    let mut frame = Outgoing::with_capacity(BUFFER - frame::HEADER);
+async fn downstream(mut from: impl AsyncRead + Unpin, mut to: unix::WriteHalf<'_>, tally: &Tally) -> io::Result<()> {
+    let mut frame = Outgoing::with_capacity(0);
     loop {
-        let length = from.read_buf(frame.begin()).await?;
+        let length = from.read_buf(frame.refit()).await?;
         frame.send(&mut to).await?;
+        tally.count_sent(length);
         if length == 0 {
             return Ok(());
         }

@@ -14,7 +14,9 @@ use tokio::time::Instant;
 
 use super::api_server::ApiServer;
 use super::dial::Backend;
-use super::engine::{DeviceId, Greeting};
+use super::engine::{DeviceId, Greeting, Requests};
+use super::metrics::{Metrics, RouteMeter};
+use super::tally::{self, Tally};
 use super::{frame, tcp, udp};
 use crate::crd::Route;
 use crate::model::{Protocol, ProxyProtocol};
@@ -36,12 +38,14 @@ pub struct LiveRoute {
     spec: Route,
     pub backend: Backend,
     allowed_clients: Vec<IpNet>,
+    meter: Arc<RouteMeter>,
 }
 
 impl LiveRoute {
-    fn new(spec: &Route) -> Arc<Self> {
+    fn new(metrics: &Arc<Metrics>, host: &str, spec: &Route) -> Arc<Self> {
         let allowed_clients = spec.allowed_clients.iter().filter_map(|range| range.parse().ok()).collect();
-        Arc::new(Self { spec: spec.clone(), backend: Backend::of(spec), allowed_clients })
+        let meter = metrics.route(host, spec.protocol, spec.port, &spec.backend);
+        Arc::new(Self { spec: spec.clone(), backend: Backend::of(spec), allowed_clients, meter })
     }
 
     pub fn proxy_protocol(&self) -> Option<ProxyProtocol> {
@@ -78,14 +82,15 @@ impl Default for HostTraffic {
 
 impl HostTraffic {
     /// Connections end with their route, and otherwise keep the backend that they have.
-    pub fn set_routes(&self, routes: &[Route]) {
+    pub fn set_routes(&self, metrics: &Arc<Metrics>, host: &str, routes: &[Route]) {
         let mut state = self.0.lock();
         let mut before = std::mem::take(&mut state.routes);
         for route in routes {
             let key = (route.protocol, route.port);
-            let sender = before.remove(&key).unwrap_or_else(|| watch::Sender::new(LiveRoute::new(route)));
+            let sender =
+                before.remove(&key).unwrap_or_else(|| watch::Sender::new(LiveRoute::new(metrics, host, route)));
             if sender.borrow().spec != *route {
-                sender.send_replace(LiveRoute::new(route));
+                sender.send_replace(LiveRoute::new(metrics, host, route));
             }
             state.routes.insert(key, sender);
         }
@@ -105,6 +110,7 @@ impl HostTraffic {
             .ok_or_else(|| io::Error::other("no route"))?
             .subscribe();
         if !route.borrow().allows(greeting.client.ip()) {
+            route.borrow().meter.refused.inc();
             return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
         }
         Ok(route)
@@ -136,7 +142,9 @@ impl Drop for Slot<'_> {
 }
 
 pub struct Traffic {
+    pub metrics: Arc<Metrics>,
     limits: Limits,
+    requests: Requests,
     room: Semaphore,
     api_server: Option<Arc<ApiServer>>,
     hosts: Mutex<HashMap<DeviceId, Arc<HostTraffic>>>,
@@ -148,15 +156,17 @@ pub struct Attachment<'a>(&'a Traffic, DeviceId);
 impl Drop for Attachment<'_> {
     fn drop(&mut self) {
         if let Some(host) = self.0.hosts.lock().remove(&self.1) {
-            host.set_routes(&[]);
+            host.0.lock().routes.clear();
         }
     }
 }
 
 impl Traffic {
-    pub fn new(limits: Limits, api_server: Option<Arc<ApiServer>>) -> Self {
+    pub fn new(limits: Limits, requests: Requests, api_server: Option<Arc<ApiServer>>) -> Self {
         Self {
+            metrics: Arc::default(),
             limits,
+            requests,
             api_server,
             room: Semaphore::new(limits.per_pod.min(Semaphore::MAX_PERMITS)),
             hosts: Mutex::default(),
@@ -164,8 +174,9 @@ impl Traffic {
     }
 
     /// Counts a connection, if the host and the pod have room for it.
-    pub fn occupy<'a>(&'a self, host: &'a HostTraffic, protocol: Protocol) -> io::Result<Slot<'a>> {
+    pub fn occupy<'a>(&'a self, host: &'a HostTraffic, protocol: Protocol, route: &RouteMeter) -> io::Result<Slot<'a>> {
         let full = |who, limit, value| {
+            route.refused.inc();
             io::Error::other(format!("the {who} has reached its limit of {limit} connections (proxy.{value})"))
         };
         let room = self.room.try_acquire().map_err(|_| full("pod", self.limits.per_pod, "maxConnections"))?;
@@ -221,13 +232,18 @@ impl Traffic {
     /// An error means that the connection never reached a backend.
     async fn forward(&self, host: &HostTraffic, greeting: &Greeting, stream: UnixStream) -> io::Result<()> {
         let route = host.route_for(greeting)?;
-        let _slot = self.occupy(host, greeting.protocol)?;
+        let meter = Arc::clone(&route.borrow().meter);
+        let _slot = self.occupy(host, greeting.protocol, &meter)?;
+        let mut tally = Tally::open(&meter, greeting.client);
+        if tally::is_logged() {
+            tally.caller = self.requests.who_is(greeting.device, greeting.client).await.unwrap_or_default();
+        }
         let (mut changes, mode) = (route.clone(), route.borrow().spec.api_server);
         let forwarding = async {
             match (self.api_server.as_ref().zip(mode), greeting.protocol) {
-                (Some((server, mode)), _) => server.serve(stream, greeting, mode).await,
-                (None, Protocol::Tcp) => tcp::forward(stream, greeting, route, self.limits.keepalive).await,
-                (None, Protocol::Udp) => udp::forward(stream, route, self.limits.udp_idle).await,
+                (Some((server, mode)), _) => Box::pin(server.serve(stream, greeting, mode, &tally)).await,
+                (None, Protocol::Tcp) => tcp::forward(stream, greeting, route, self.limits.keepalive, &tally).await,
+                (None, Protocol::Udp) => udp::forward(stream, route, self.limits.udp_idle, &tally).await,
             }
         };
         tokio::select! {

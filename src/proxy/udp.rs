@@ -10,18 +10,19 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::frame::{self, Outgoing};
+use super::tally::Tally;
 use super::traffic::RouteWatch;
 
 /// However a session ends, the client's next datagram starts a new one.
-pub async fn forward(mut client: UnixStream, mut route: RouteWatch, idle: Duration) -> io::Result<()> {
+pub async fn forward(mut client: UnixStream, mut route: RouteWatch, idle: Duration, tally: &Tally) -> io::Result<()> {
     let first = Arc::clone(&route.borrow());
-    let backend = first.backend.connect_udp().await?;
+    let backend = tally.route.dial(first.backend.connect_udp()).await?;
     let peer = backend.peer_addr()?;
     let (from_client, to_client) = client.split();
     let activity = Notify::new();
     tokio::select! {
-        _ = upstream(from_client, &backend, &activity) => {}
-        _ = downstream(&backend, to_client, &activity) => {}
+        _ = upstream(from_client, &backend, &activity, tally) => {}
+        _ = downstream(&backend, to_client, &activity, tally) => {}
         () = async { while timeout(idle, activity.notified()).await.is_ok() {} } => {}
         // UDP has no reset to tell a client that its backend has gone.
         _ = route.wait_for(|now| !now.backend.still_has(peer, &first.backend)) => {}
@@ -29,19 +30,19 @@ pub async fn forward(mut client: UnixStream, mut route: RouteWatch, idle: Durati
     Ok(())
 }
 
-async fn upstream(from: unix::ReadHalf<'_>, to: &UdpSocket, activity: &Notify) -> io::Result<()> {
+async fn upstream(from: unix::ReadHalf<'_>, to: &UdpSocket, activity: &Notify, tally: &Tally) -> io::Result<()> {
     let (mut from, mut datagram) = (BufReader::with_capacity(2048, from), Vec::new());
     loop {
         frame::read(&mut from, &mut datagram).await?;
         activity.notify_one();
-        to.send(&datagram).await?;
+        tally.count_received(to.send(&datagram).await?);
     }
 }
 
-async fn downstream(from: &UdpSocket, mut to: unix::WriteHalf<'_>, activity: &Notify) -> io::Result<()> {
+async fn downstream(from: &UdpSocket, mut to: unix::WriteHalf<'_>, activity: &Notify, tally: &Tally) -> io::Result<()> {
     let mut frame = Outgoing::with_capacity(frame::LARGEST);
     loop {
-        from.recv_buf(frame.begin()).await?;
+        tally.count_sent(from.recv_buf(frame.begin()).await?);
         activity.notify_one();
         frame.send(&mut to).await?;
     }

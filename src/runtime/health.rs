@@ -1,4 +1,4 @@
-//! The pod's HTTP port: `/healthz`, `/readyz`, `/metrics`, and what the caller adds.
+//! The pod's HTTP port: `/healthz`, `/readyz`, and what the caller adds.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,11 +7,8 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use parking_lot::Mutex;
-use prometheus_client::encoding::text;
-use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
 /// Liveness, by the pulse of the loop that renews the process's Lease. That loop beats whether or not it succeeds.
@@ -33,16 +30,6 @@ impl Health {
     fn check(&self) -> Result<(), &'static str> {
         if self.last_beat.lock().elapsed() < self.patience { Ok(()) } else { Err("the Lease loop has stalled") }
     }
-}
-
-pub fn metrics_route(registry: Registry) -> Router {
-    let registry = Arc::new(registry);
-    let scrape = async move || {
-        let mut body = String::new();
-        let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
-        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
-    };
-    Router::new().route("/metrics", get(scrape))
 }
 
 /// Starts serving in the background. `readiness` names what the process is waiting for.

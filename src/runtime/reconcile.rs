@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::WatchStream;
 
-use super::Backoff;
+use super::{Backoff, metrics};
 
 /// A burst is over after this much quiet.
 const QUIET: Duration = Duration::from_millis(25);
@@ -37,7 +37,7 @@ impl Wake {
         self.0.next().await;
     }
 
-    async fn burst(&mut self) {
+    pub async fn burst(&mut self) {
         self.change().await;
         let end = Instant::now() + LONGEST_BURST;
         while Instant::now() + QUIET < end && timeout(QUIET, self.change()).await.is_ok() {}
@@ -46,7 +46,7 @@ impl Wake {
 
 /// Runs `pass` for ever. It may name the time after which it wants to run again.
 pub async fn reconcile<E: Display>(
-    name: &str,
+    name: &'static str,
     mut wake: Wake,
     period: Duration,
     mut pass: impl AsyncFnMut() -> Result<Option<Duration>, E>,
@@ -54,7 +54,9 @@ pub async fn reconcile<E: Display>(
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     let mut failing = false;
     loop {
-        let pause = match pass().await {
+        let (start, outcome) = (Instant::now(), pass().await);
+        metrics::count_pass(name, outcome.is_ok(), start.elapsed());
+        let pause = match outcome {
             Ok(again) => {
                 backoff.reset();
                 failing = false;

@@ -1,5 +1,6 @@
 //! `<host>.<port>: <namespace>/<service>:<port>`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -20,6 +21,22 @@ pub enum Rank {
 }
 
 impl Reader<'_> {
+    /// A main ConfigMap that also has the teams' label is read once, as a main one.
+    pub fn read_config_maps(
+        &mut self,
+        main: impl Iterator<Item = (Protocol, Arc<ConfigMap>)>,
+        teams: impl Iterator<Item = Arc<ConfigMap>>,
+    ) {
+        let mut read = BTreeSet::new();
+        for (protocol, config_map) in main {
+            self.read_config_map(&config_map, Rank::Main(protocol));
+            read.insert(config_map.uid());
+        }
+        for config_map in teams.filter(|config_map| !read.contains(&config_map.uid())) {
+            self.read_config_map(&config_map, Rank::Team);
+        }
+    }
+
     pub fn read_config_map(&mut self, config_map: &ConfigMap, rank: Rank) {
         let source = source_of(SourceKind::ConfigMap, &config_map.metadata, matches!(rank, Rank::Main(_)));
         let label = config_map.labels().get(names::SERVICES_LABEL).map_or("", String::as_str);

@@ -22,6 +22,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $proxy := .Values.proxy -}}
 {{- $env := include "tailport.envList" (dict
   "TAILPORT_LOG_LEVEL" .Values.logLevel
+  "TAILPORT_LOG_FORMAT" .Values.logFormat
+  "TAILPORT_LOG_CONNECTIONS" $proxy.logConnections
   "TAILPORT_LEASE_DURATION" $proxy.leaseDuration
   "TAILPORT_REBALANCE_AFTER" $proxy.rebalanceAfter
   "TAILPORT_KEEPALIVE" $proxy.keepalive
@@ -78,6 +80,7 @@ containers:
         "TCP_SERVICES_CONFIGMAP" $values.tcpServicesConfigMap
         "UDP_SERVICES_CONFIGMAP" $values.udpServicesConfigMap
         "TAILPORT_LOG_LEVEL" $values.logLevel
+        "TAILPORT_LOG_FORMAT" $values.logFormat
         "TAILPORT_LOGIN_SERVER" $values.loginServer
         "TAILPORT_API_URL" $values.apiURL
         "TAILPORT_CREDENTIALS_SECRET" $values.credentialsSecret

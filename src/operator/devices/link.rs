@@ -121,6 +121,10 @@ impl<'a> Link<'a> {
         changed
     }
 
+    pub fn may_list_now(&self) -> bool {
+        self.state.listed_at.is_none_or(|time| time.elapsed() >= LIST_SPACING)
+    }
+
     /// Connects and lists, if it is time or `fresh` asks for it. Afterwards there is either a list or trouble.
     pub async fn refresh(&mut self, fresh: bool) {
         let recent = self.state.listed_at.is_some_and(|time| time.elapsed() < LIST_PERIOD);

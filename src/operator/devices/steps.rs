@@ -143,7 +143,8 @@ impl Run<'_> {
     async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), Failure> {
         let host = &self.job.host;
         let not_yet_adopted = || self.identity?.usable_as().filter(|key| !machine_keys.contains(key));
-        if let Some(machine_key) = host.spec.key.as_ref().map(|key| key.machine_key.clone()).or_else(not_yet_adopted) {
+        let machine_key = host.spec.key.as_ref().map(|key| key.machine_key.clone()).or_else(not_yet_adopted);
+        if let Some(machine_key) = machine_key.filter(|_| !host.hands_device_over()) {
             self.purge(&machine_key, "nothing claims the host").await?;
         }
         if let (Some(secret), Some(_)) = (&self.job.secret, self.identity) {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::crd::{EngineState, Login};
+use crate::crd::{EngineState, Login, Peers};
 use crate::model::Protocol;
 
 /// Names one run of a device.
@@ -21,6 +21,7 @@ pub enum Command {
         auth_key: Option<String>,
         state: EngineState,
         port: Option<u16>,
+        recent_peers: Vec<IpAddr>,
     },
     Advertise {
         device: DeviceId,
@@ -63,6 +64,8 @@ pub enum Event {
     Stopped,
     /// The answer to a heartbeat.
     Alive,
+    /// A connection was refused for lack of memory.
+    Full,
 }
 
 #[derive(Default, Deserialize)]
@@ -112,6 +115,14 @@ pub struct Caller {
     pub tags: Vec<String>,
     /// The values of the capability `tailscale.com/cap/kubernetes`.
     pub grants: Vec<serde_json::Value>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct ActivePeers {
+    #[serde(flatten)]
+    pub counts: Peers,
+    #[serde(default)]
+    pub addresses: Vec<String>,
 }
 
 /// In PEM.

@@ -9,8 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
-use super::protocol::{Caller, Certificate, DeviceId, Peer, Request};
-use crate::crd::Peers;
+use super::protocol::{ActivePeers, Caller, Certificate, DeviceId, Peer, Request};
 use crate::model::Protocol;
 use crate::proxy::frame::Outgoing;
 
@@ -42,7 +41,7 @@ impl Requests {
         Ok(self.ask(&Request::Certificate { device }).await?.0)
     }
 
-    pub async fn peers(&self, device: DeviceId) -> io::Result<Peers> {
+    pub async fn peers(&self, device: DeviceId) -> io::Result<ActivePeers> {
         Ok(self.ask(&Request::Peers { device }).await?.0)
     }
 

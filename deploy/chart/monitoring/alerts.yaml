@@ -1,0 +1,49 @@
+groups:
+  - name: tailport
+    rules:
+      - alert: TailportNoLeader
+        expr: absent(tailport_leader == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No operator leads. Hosts keep serving, but edits and new keys wait.
+      - alert: TailportHostsNotReady
+        expr: max(tailport_hosts{ready="false"}) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Hosts that do not serve: {{ $value }}. Run tailport doctor."
+      - alert: TailportRouteProblems
+        expr: max(tailport_route_problems) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Entries with a problem: {{ $value }}. Run tailport status."
+      - alert: TailportControlServerFailing
+        expr: |
+          sum(rate(tailport_api_calls_total{api="control", outcome!="ok"}[10m]))
+            / sum(rate(tailport_api_calls_total{api="control"}[10m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Most calls to the control server fail. Check the credentials with tailport doctor.
+      - alert: TailportKeysDelayed
+        expr: sum by (group) (increase(tailport_keys_delayed_total[15m])) > 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Hosts of group {{ $labels.group }} keep needing new keys.
+      - alert: TailportBackendFailing
+        expr: |
+          sum by (host, port, backend) (rate(tailport_failed_dials_total[5m]))
+            / sum by (host, port, backend) (rate(tailport_connections_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Connections to {{ $labels.host }}:{{ $labels.port }} do not reach {{ $labels.backend }}.
+      - alert: TailportPeersRelayed
+        expr: sum by (host) (tailport_peers{path="relayed"}) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Clients reach {{ $labels.host }} through a relay, which is slow.

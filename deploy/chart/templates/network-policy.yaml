@@ -1,0 +1,26 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- /* It limits only who reaches the HTTP port. Backends, relays and peers can be anywhere, so egress stays open. */}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: tailport
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tailport.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: tailport}
+  policyTypes: [Ingress]
+  ingress:
+    # Sibling checks and metrics.
+    - ports: [{protocol: TCP, port: http}]
+      from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: tailport}
+        {{- range .Values.networkPolicy.metricsFrom }}
+        - {{ toJson . }}
+        {{- end }}
+    # WireGuard, and the ports that egress groups listen on.
+    - ports:
+        - {protocol: UDP}
+        - {protocol: TCP, port: 11000, endPort: 18999}
+{{- end }}

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+)
+
+const (
+	unlimited = math.MaxInt64 / 4
+	// reserveShare of the limit is kept free for what grows between two looks.
+	reserveShare = 8
+)
+
+// residentBytes leaves out the program's own file.
+func residentBytes() (int64, error) {
+	text, err := os.ReadFile("/proc/self/statm")
+	if err != nil {
+		return 0, err
+	}
+	var size, resident, shared int64
+	_, err = fmt.Sscan(string(text), &size, &resident, &shared)
+	return (resident - shared) * int64(os.Getpagesize()), err
+}
+
+// container names the files of the cgroup that holds the engine and the proxy.
+type container struct {
+	limit, usage, stat string
+}
+
+func findContainer(root string) container {
+	if dir := filepath.Join(root, "memory"); readNumber(dir+"/memory.limit_in_bytes") > 0 {
+		return container{dir + "/memory.limit_in_bytes", dir + "/memory.usage_in_bytes", dir + "/memory.stat"}
+	}
+	return container{root + "/memory.max", root + "/memory.current", root + "/memory.stat"}
+}
+
+// room is what may still be used. The limit is read each time, as a pod can be resized.
+func (c container) room() int64 {
+	limit := readNumber(c.limit)
+	if limit <= 0 || limit >= unlimited {
+		return unlimited
+	}
+	room := limit - limit/reserveShare - readNumber(c.usage)
+	// The kernel drops cached files before it kills anything.
+	stat, _ := os.ReadFile(c.stat)
+	for line := range strings.Lines(string(stat)) {
+		if name, value, _ := strings.Cut(line, " "); name == "active_file" || name == "inactive_file" {
+			room += parseNumber(value)
+		}
+	}
+	return room
+}
+
+// readNumber gives 0 for a missing file, and for "max".
+func readNumber(path string) int64 {
+	text, _ := os.ReadFile(path)
+	return parseNumber(string(text))
+}
+
+func parseNumber(text string) int64 {
+	number, _ := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
+	return number
+}

@@ -1,0 +1,106 @@
+//! `tailport adopt`: the plan, and the question whether to carry it out.
+
+mod handover;
+
+use std::error::Error;
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::Args;
+use serde::Serialize;
+
+use self::handover::Handover;
+use super::Outcome;
+use super::live::Connection;
+use super::output::{self, Output, plain};
+use crate::model::parse_label;
+
+#[derive(Args)]
+pub struct Adopt {
+    /// A Service that the official operator exposes with a proxy of its own
+    #[arg(value_name = "[NAMESPACE/]SERVICE")]
+    service: String,
+    /// Its namespace. The default is the context's
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Give the device back to the official operator
+    #[arg(long)]
+    undo: bool,
+    /// Carry the plan out without asking. Otherwise, with no terminal to ask on, it is only shown
+    #[arg(short, long)]
+    yes: bool,
+    /// Only show the plan
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Plan {
+    service: String,
+    #[serde(rename = "deviceID")]
+    device_id: String,
+    dns_name: String,
+    addresses: Vec<String>,
+    steps: Vec<String>,
+    /// Why it cannot be carried out.
+    obstacles: Vec<String>,
+    done: bool,
+}
+
+impl Adopt {
+    pub async fn run(self) -> Outcome {
+        let client = self.connection.client().await?;
+        let default = self.namespace.as_deref().unwrap_or(client.default_namespace());
+        let (namespace, name) = self.service.split_once('/').unwrap_or((default, &self.service));
+        let (namespace, name) = (parse_label("namespace", namespace)?, parse_label("Service name", name)?);
+        let about = |error| format!("Service {namespace}/{name}: {error}");
+        let handover = Handover::gather(&client, &namespace, &name).await.map_err(about)?;
+
+        let mut plan = if self.undo { handover.plan_undo() } else { handover.plan() };
+        let say = |text: &str| if self.output.is_json() { Ok(()) } else { output::print(text) };
+        say(&plan.describe())?;
+        if plan.obstacles.is_empty() && self.is_confirmed()? {
+            let advice =
+                |error| format!("{error}. Nothing is lost: run this again to go on, or with --undo to go back");
+            if self.undo { handover.undo().await } else { handover.adopt().await }.map_err(advice)?;
+            plan.done = true;
+            say(&if self.undo {
+                "The official operator has the device again.\n".to_owned()
+            } else {
+                handover.parting_words()
+            })?;
+        } else {
+            say(if plan.obstacles.is_empty() {
+                "Nothing was changed. To do this, add --yes.\n"
+            } else {
+                "Nothing was changed.\n"
+            })?;
+        }
+        self.output.show(&plan, || Ok(String::new()))?;
+        Ok(if plan.obstacles.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn is_confirmed(&self) -> Result<bool, Box<dyn Error>> {
+        if self.yes || self.dry_run || self.output.is_json() || !io::stdin().is_terminal() {
+            return Ok(self.yes);
+        }
+        eprint!("Go ahead? [y/N] ");
+        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+        Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
+    }
+}
+
+impl Plan {
+    fn describe(&self) -> String {
+        let Self { service, device_id, dns_name, addresses, .. } = self;
+        let head = format!("Service {service} is device {device_id}, {dns_name} ({}).", addresses.join(", "));
+        let steps = self.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}"));
+        let obstacles = self.obstacles.iter().map(|obstacle| format!("problem: {obstacle}"));
+        [head].into_iter().chain(steps).chain(obstacles).map(|line| plain(&line) + "\n").collect()
+    }
+}

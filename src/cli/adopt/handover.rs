@@ -1,0 +1,287 @@
+//! Moving a device between the two operators. Each step may be repeated, and at no time do both run it.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::core::v1::{Pod, Secret, Service};
+use kube::api::ListParams;
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
+use tokio::time::{Instant, sleep};
+
+use super::Plan;
+use crate::cli::installation::environment_of;
+use crate::cli::live::Live;
+use crate::cluster::{self, Object};
+use crate::crd::conditions::{self, DEVICE_SYNCED, READY};
+use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
+use crate::model::Tags;
+use crate::official::adoption::{self, Device, Original};
+use crate::plan::readiness::is_ready;
+use crate::survey::full_name;
+
+type Fallible<T = ()> = Result<T, Box<dyn Error>>;
+
+const PATIENCE: Duration = Duration::from_mins(3);
+const POLL: Duration = Duration::from_millis(250);
+
+pub struct Handover {
+    client: Client,
+    live: Live,
+    service: Service,
+    original: Original,
+    /// The official proxy's.
+    workload: StatefulSet,
+    secret: Secret,
+    device: Device,
+    /// The official operator's default tags, if they are not the default group's.
+    tags: Option<String>,
+    /// What already stands under the host's name here.
+    identity: Option<Secret>,
+}
+
+impl Handover {
+    pub async fn gather(client: &Client, namespace: &str, name: &str) -> Fallible<Self> {
+        let live = Live::find(client).await?;
+        let service: Service = cluster::call(Api::namespaced(client.clone(), namespace).get(name)).await?;
+        let original = Original::of(&service)?;
+        let selected = ListParams::default().labels(&adoption::proxy_selector(&service));
+        let workloads = cluster::call(Api::<StatefulSet>::all(client.clone()).list(&selected)).await?.items;
+        let [workload] = <[_; 1]>::try_from(workloads).map_err(|_| "it does not have exactly one official proxy")?;
+        let home = workload.namespace().unwrap_or_default();
+        let secret: Secret = cluster::call(Api::namespaced(client.clone(), &home).get(&replica_of(&workload))).await?;
+        let device = Device::of(&secret, namespace)?;
+
+        let deployments =
+            cluster::call(Api::<Deployment>::namespaced(client.clone(), &home).list(&ListParams::default())).await?;
+        let theirs = deployments.iter().find_map(|operator| environment_of(operator).remove("PROXY_TAGS"));
+        let policy = &live.rules.policy;
+        let is_default = |group: &&Arc<ProxyGroup>| group.name_any() == names::DEFAULT_GROUP;
+        let ours = live.objects().groups.iter().find(is_default).map(|group| group.tags(&policy.default_tags));
+        let tags = theirs.filter(|tags| tags.parse::<Tags>().ok() != ours);
+        let identities = Api::namespaced(client.clone(), &policy.namespace);
+        let identity = cluster::call(identities.get_opt(&names::identity_secret(device.hostname()))).await?;
+        Ok(Self { client: client.clone(), live, service, original, workload, secret, device, tags, identity })
+    }
+
+    fn namespace(&self) -> &str {
+        &self.live.rules.policy.namespace
+    }
+
+    fn host(&self) -> Option<Arc<TailnetHost>> {
+        self.live.hosts.get(Some(self.namespace()), self.device.hostname())
+    }
+
+    /// The identity that tailport has under the host's name, if it is this device's.
+    fn our_copy(&self) -> Option<Identity> {
+        let stored = StoredIdentity::read(self.identity.as_ref());
+        stored.present().filter(|ours| ours.usable_as() == self.device.identity.usable_as()).cloned()
+    }
+
+    fn outline(&self, steps: Vec<String>, obstacles: Vec<String>) -> Plan {
+        let Device { id, dns_name, addresses, .. } = &self.device;
+        let (device_id, dns_name, addresses) = (id.clone(), dns_name.clone(), addresses.clone());
+        Plan { service: full_name(&self.service), device_id, dns_name, addresses, steps, obstacles, done: false }
+    }
+
+    /// The operator's own planner says whether it would serve the Service.
+    pub fn plan(&self) -> Plan {
+        let (hostname, mut service, mut objects) = (self.device.hostname(), self.service.clone(), self.live.objects());
+        self.original.detach(&mut service);
+        self.original.give_to_tailport(&mut service, hostname, self.tags.as_deref());
+        objects.services.retain(|other| other.uid() != service.uid());
+        objects.services.push(Arc::new(service));
+        let (survey, source) = (self.live.survey(&objects), format!("Service {}", full_name(&self.service)));
+        let routes: Vec<_> = survey.routes.iter().filter(|row| row.source == source).collect();
+
+        let problems = survey.problems.iter().filter(|problem| problem.object == source);
+        let mut obstacles: Vec<_> = problems.map(|problem| problem.message.clone()).collect();
+        obstacles.dedup();
+        let group = objects.groups.iter().find(|group| routes.iter().any(|row| row.group == group.name_any()));
+        let is_up = |group: &&Arc<ProxyGroup>| {
+            let ready = group.status.as_ref().and_then(|status| conditions::get(&status.conditions, READY));
+            group.spec.replicas > 0 && ready.is_some_and(|verdict| verdict.holds)
+        };
+        if obstacles.is_empty() && group.filter(is_up).is_none() {
+            obstacles.push("tailport is not ready to serve it; run tailport doctor".to_owned());
+        }
+        let control = &self.live.rules.policy.control_server;
+        if !self.device.is_on(&control.login_server)
+            || group.is_some_and(|group| group.other_tailnet(control).is_some())
+        {
+            obstacles
+                .push("the device is on another control server than the default group; check loginServer".to_owned());
+        }
+        if self.our_copy().is_none() && (self.identity.is_some() || self.host().is_some()) {
+            obstacles.push(format!("tailport has another device for the host {hostname}; remove that host first"));
+        }
+
+        let ports: Vec<_> = routes.iter().map(|row| row.address.as_str()).collect();
+        let tags = routes.first().map(|row| row.tags.join(", ")).unwrap_or_default();
+        let retyped = if self.original.is_load_balancer() {
+            " It is a ClusterIP meanwhile, and loses any NodePorts."
+        } else {
+            ""
+        };
+        let steps = vec![
+            format!("Take the official operator's annotations and finalizer off the Service.{retyped}"),
+            format!(
+                "Scale StatefulSet {} to 0, and wait for its pod to end. Open connections end.",
+                full_name(&self.workload)
+            ),
+            format!(
+                "Copy the identity to Secret {}/{}, and hide it from the official operator.",
+                self.namespace(),
+                names::identity_secret(hostname)
+            ),
+            format!("Give the Service to tailport, which serves {} with the tags {tags}.", ports.join(", ")),
+        ];
+        self.outline(steps, obstacles)
+    }
+
+    pub async fn adopt(&self) -> Fallible {
+        // Once the Service is tailport's, taking it away again would put the device at risk.
+        if !self.service.annotations().contains_key(names::HOSTNAME) {
+            self.edit(&self.service, |service| self.original.detach(service)).await?;
+            self.stop_old_proxy().await?;
+            let secret = self.edit(&self.secret, adoption::put_aside).await?;
+            let identity = Device::of(&secret, &self.service.namespace().unwrap_or_default())?.identity;
+            let ours = identity.to_secret(self.device.hostname(), self.identity.as_ref());
+            cluster::store(&Api::namespaced(self.client.clone(), self.namespace()), &ours).await?;
+            let give = |service: &mut Service| {
+                self.original.give_to_tailport(service, self.device.hostname(), self.tags.as_deref())
+            };
+            self.edit(&self.service, give).await?;
+        }
+        let is_settled = |host: &TailnetHost| {
+            let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
+            host.is_ready() && synced.is_some_and(|verdict| ["Synced", "Limited"].contains(&verdict.reason.as_str()))
+        };
+        wait("the host serves; run tailport doctor", async || Ok(self.host().is_some_and(|host| is_settled(&host))))
+            .await?;
+        let machine_key = self.host().and_then(|host| Some(host.spec.key.as_ref()?.machine_key.clone()));
+        if machine_key != self.device.identity.usable_as() {
+            return Err(
+                "tailport could not use the device, and made another; are its credentials for the same tailnet?".into(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Scales again each time, as the official operator may still be acting on the Service as it was.
+    async fn stop_old_proxy(&self) -> Fallible {
+        wait("the official proxy has stopped", async || {
+            let workload = self.edit(&self.workload, |set| set.spec.get_or_insert_default().replicas = Some(0)).await?;
+            let is_seen =
+                workload.status.is_some_and(|status| status.observed_generation == workload.metadata.generation);
+            Ok(is_seen && self.old_pod().await?.is_none())
+        })
+        .await
+    }
+
+    async fn old_pod(&self) -> Fallible<Option<Pod>> {
+        let pods = Api::namespaced(self.client.clone(), &self.workload.namespace().unwrap_or_default());
+        Ok(cluster::call(pods.get_opt(&replica_of(&self.workload))).await?)
+    }
+
+    pub fn parting_words(&self) -> String {
+        let (home, selector) = (self.workload.namespace().unwrap_or_default(), adoption::proxy_selector(&self.service));
+        format!(
+            "tailport serves {}. Change the Service's manifest to match, if you keep one.\n\
+             When you are sure that you will not undo this, remove the old proxy and its copy of the keys:\n  \
+             kubectl -n {home} delete statefulsets,services,secrets -l {selector}\n",
+            self.device.dns_name
+        )
+    }
+
+    pub fn plan_undo(&self) -> Plan {
+        let steps = vec![
+            format!(
+                "Take the Service from tailport, and wait until the host {} has gone without its device.",
+                self.device.hostname()
+            ),
+            format!("Put the identity back into Secret {}.", full_name(&self.secret)),
+            "Give the Service back to the official operator, and wait for its proxy.".to_owned(),
+        ];
+        let source = format!("Service {}", full_name(&self.service));
+        let routes = self.host().map(|host| host.spec.routes.clone()).unwrap_or_default();
+        let rival = routes.into_iter().find(|route| route.source != source);
+        let obstacles = [
+            Original::recorded(&self.service).is_none().then(|| "it was not adopted".to_owned()),
+            rival.map(|route| format!("{} has a route on the host too; remove it first", route.source)),
+        ];
+        self.outline(steps, obstacles.into_iter().flatten().collect())
+    }
+
+    pub async fn undo(&self) -> Fallible {
+        let ours = self.our_copy();
+        // A host that is being made must be there before it can be marked.
+        if self.service.annotations().contains_key(names::HOSTNAME) {
+            wait("the operator has made the host; run tailport doctor", async || Ok(self.host().is_some())).await?;
+        }
+        if let Some(host) = self.host().filter(|_| ours.is_some()) {
+            self.edit(&*host, |host| {
+                drop(host.annotations_mut().insert(names::KEEP_DEVICE.to_owned(), "true".to_owned()))
+            })
+            .await?;
+        }
+        self.edit(&self.service, |service| self.original.detach(service)).await?;
+        // First, since tailport's copy goes with the host. Nothing starts the old proxy yet.
+        self.edit(&self.secret, |secret| adoption::take_back(secret, ours.as_ref())).await?;
+        if ours.is_some() {
+            wait("tailport has let go of the device; run tailport doctor", async || Ok(self.host().is_none())).await?;
+            let identities = Api::<Secret>::namespaced(self.client.clone(), self.namespace());
+            if let Some(unused) =
+                cluster::call(identities.get_opt(&names::identity_secret(self.device.hostname()))).await?
+            {
+                cluster::delete(&identities, &unused).await?;
+            }
+        }
+        self.edit(&self.service, |service| self.original.give_back(service)).await?;
+        wait("the official proxy is ready; is its operator running?", async || {
+            Ok(self.old_pod().await?.is_some_and(|pod| is_ready(&pod)))
+        })
+        .await
+    }
+
+    /// Changes the live object, unless it has been replaced since the plan.
+    async fn edit<K>(&self, planned: &K, change: impl Fn(&mut K)) -> Fallible<K>
+    where
+        K: Object + Resource<Scope = NamespaceResourceScope>,
+    {
+        let api = Api::<K>::namespaced(self.client.clone(), &planned.namespace().unwrap_or_default());
+        loop {
+            let current = cluster::call(api.get(&planned.name_any())).await?;
+            if current.uid() != planned.uid() {
+                return Err(format!("{} {} has been replaced", K::kind(&()), full_name(planned)).into());
+            }
+            let mut next = current.clone();
+            change(&mut next);
+            if next == current {
+                return Ok(current);
+            }
+            match cluster::replace(&api, &next).await {
+                Err(cluster::Error::Stale(_)) => sleep(POLL).await,
+                written => return Ok(written?),
+            }
+        }
+    }
+}
+
+/// The name of a standalone proxy's one pod, and of its Secret.
+fn replica_of(workload: &StatefulSet) -> String {
+    format!("{}-0", workload.name_any())
+}
+
+async fn wait(what: &str, mut holds: impl AsyncFnMut() -> Fallible<bool>) -> Fallible {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds().await? {
+        if Instant::now() > deadline {
+            return Err(format!("waited {PATIENCE:?} until {what}").into());
+        }
+        sleep(POLL).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! `tailport check`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+
+use super::output::{self, BAD, DOUBTFUL, Output, plain};
+use super::{Outcome, installation};
+use crate::crd::names;
+use crate::model::parse_label;
+use crate::survey::manifests::{self, LARGEST_FILE, Manifest};
+use crate::survey::{Complaint, offline};
+
+#[derive(Args)]
+pub struct Check {
+    /// YAML or JSON files, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default", value_parser = namespace)]
+    namespace: String,
+    /// The operator's namespace. If its Deployment is in the files, all settings come from there
+    #[arg(long, default_value = "tailport", value_parser = namespace)]
+    operator_namespace: String,
+    /// Read annotations with tunack's prefix too
+    #[arg(long)]
+    compat_tunack: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn namespace(text: &str) -> Result<String, String> {
+    parse_label("namespace", text)
+}
+
+/// The objects of those files that can be parsed, and a complaint about each of the others.
+pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Complaint>), String> {
+    let (mut all, mut complaints) = (Vec::new(), Vec::new());
+    for path in files {
+        let file = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
+        let bytes = read(path).map_err(|error| format!("reading {file}: {error}"))?;
+        match manifests::parse(&file, &bytes) {
+            Ok(manifests) => all.extend(manifests),
+            Err(message) => {
+                complaints.push(Complaint { file: Some(file), reason: "InvalidFile", message, ..Complaint::default() })
+            }
+        }
+    }
+    Ok((all, complaints))
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut bytes = Vec::new();
+    source.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+impl Check {
+    pub fn run(self) -> Outcome {
+        let (manifests, unreadable) = read_files(&self.files)?;
+        let operator = manifests
+            .iter()
+            .filter(|manifest| manifest.kind().1 == "Deployment" && manifest.text("/metadata/name") == names::OPERATOR)
+            .find_map(|manifest| serde_json::from_value::<Deployment>(manifest.object.clone()).ok());
+        let mut rules = installation::rules_of(&operator.unwrap_or_default(), &self.operator_namespace)?;
+        rules.tunack |= self.compat_tunack;
+
+        let mut report = offline::check(manifests, rules, &self.namespace, Timestamp::now());
+        report.problems.splice(..0, unreadable);
+        self.output.show(&report, || {
+            let head = ["ADDRESS", "BACKEND", "GROUP", "TAGS", "SOURCE"].map(str::to_owned);
+            let rows = report.routes.iter();
+            let rows = rows.map(|row| {
+                [&row.address, &row.backend, &row.group, &row.tags.join(","), &row.source].map(|cell| plain(cell))
+            });
+            let routes = if report.routes.is_empty() {
+                "No routes.\n".to_owned()
+            } else {
+                output::table([head].into_iter().chain(rows))?
+            };
+            Ok(routes
+                + &output::complaints(DOUBTFUL, "note", &report.notes)
+                + &output::complaints(BAD, "problem", &report.problems))
+        })?;
+        Ok(output::exit_code(!report.problems.is_empty()))
+    }
+}

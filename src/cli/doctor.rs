@@ -1,0 +1,97 @@
+//! `tailport doctor`.
+
+use std::error::Error;
+
+use clap::Args;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::Outcome;
+use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
+use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use crate::cluster;
+use crate::crd::{self, names};
+use crate::survey::diagnosis::{Diagnosis, Facts, Finding, Health, Link};
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Examine only this host, and what it depends on
+    host: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Doctor {
+    pub async fn run(self) -> Outcome {
+        let diagnosis = self.diagnose(&self.connection.client().await?).await?;
+        // Of hundreds of hosts, only those in trouble are worth reading about.
+        let is_shown =
+            |finding: &&Finding| self.host.is_some() || finding.health != Health::Ok || !finding.link.is_about_a_host();
+        let cells = |Finding { link, subject, health, message }: &Finding| {
+            let style = match health {
+                Health::Ok => GOOD,
+                Health::Warning => DOUBTFUL,
+                Health::Broken => BAD,
+            };
+            [
+                paint(style, &format!("{health:?}").to_lowercase()),
+                format!("{link:?}").to_lowercase(),
+                plain(subject),
+                plain(message),
+            ]
+        };
+        self.output.show(&diagnosis, || {
+            let verdict = if diagnosis.is_broken() {
+                "Mend the first that is broken: the later ones may follow from it."
+            } else {
+                "Nothing is broken."
+            };
+            Ok(output::table(diagnosis.findings.iter().filter(is_shown).map(cells))? + verdict + "\n")
+        })?;
+        Ok(output::exit_code(diagnosis.is_broken()))
+    }
+
+    async fn diagnose(&self, client: &Client) -> Result<Diagnosis, Box<dyn Error>> {
+        let mut diagnosis = Diagnosis::default();
+        let served =
+            match cluster::call(client.list_api_group_resources(&format!("{}/v1alpha1", names::API_GROUP))).await {
+                Ok(list) => list.resources,
+                Err(cluster::Error::Stale(_)) => Vec::new(),
+                Err(error) => return Err(error.into()),
+            };
+        for definition in crd::definitions() {
+            if served.iter().all(|resource| resource.name != definition.spec.names.plural) {
+                diagnosis.add(
+                    Link::Crds,
+                    &definition.name_any(),
+                    Health::Broken,
+                    "it is missing; run tailport crds --apply",
+                );
+            }
+        }
+        let has_crds = !diagnosis.is_broken();
+        if has_crds {
+            diagnosis.add(Link::Crds, names::API_GROUP, Health::Ok, "all are served");
+        }
+        match find_operator(client).await? {
+            None => diagnosis.add(Link::Operator, names::OPERATOR, Health::Broken, NOT_INSTALLED),
+            Some(operator) if has_crds => {
+                let (live, namespace) =
+                    (Live::watch(client, &operator).await?, operator.namespace().unwrap_or_default());
+                let lease = cluster::call(Api::namespaced(client.clone(), &namespace).get_opt(names::OPERATOR)).await?;
+                let pods = cluster::call(Api::namespaced(client.clone(), &namespace).list(&ListParams::default()))
+                    .await?
+                    .items;
+                let objects = &live.objects();
+                diagnosis.examine(
+                    &Facts { operator: &operator, lease, pods, objects, survey: &live.survey(objects) },
+                    self.host.as_deref(),
+                );
+            }
+            Some(_) => {}
+        }
+        Ok(diagnosis)
+    }
+}

@@ -1,0 +1,58 @@
+//! The objects of Tailscale's own operator, and what they are in tailport. It is pure.
+
+pub mod adoption;
+pub mod migration;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Service;
+use kube::ResourceExt;
+
+use crate::crd::names;
+
+pub const API_GROUP: &str = "tailscale.com";
+const PREFIX: &str = "tailscale.com/";
+const CLASS: &str = "tailscale";
+const FINALIZER: &str = "tailscale.com/finalizer";
+const EXPOSE: &str = "tailscale.com/expose";
+const PROXY_GROUP: &str = "tailscale.com/proxy-group";
+const PROXY_CLASS: &str = "tailscale.com/proxy-class";
+
+/// Its annotations on a Service, and ours.
+const ANNOTATIONS: [(&str, &str); 7] = [
+    (EXPOSE, names::EXPOSE),
+    ("tailscale.com/hostname", names::HOSTNAME),
+    ("tailscale.com/tags", names::TAGS),
+    (PROXY_GROUP, names::PROXY_GROUP),
+    ("tailscale.com/ts-tailnet-target-ip", names::TAILNET_TARGET),
+    ("tailscale.com/tailnet-ip", names::TAILNET_TARGET),
+    ("tailscale.com/tailnet-fqdn", names::TAILNET_TARGET),
+];
+
+type Strings = BTreeMap<String, String>;
+
+fn is_load_balancer(service: &Service) -> bool {
+    service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(CLASS)
+}
+
+/// Only exactly "true" counts there, so no other spelling may come to life here.
+fn is_exposed(service: &Service) -> bool {
+    is_load_balancer(service) || service.annotations().get(EXPOSE).is_some_and(|value| value == "true")
+}
+
+/// Our annotations for those of its that a Service has.
+fn translate(service: &Service) -> Strings {
+    let pair = |(theirs, ours): (&str, &str)| Some((ours.to_owned(), service.annotations().get(theirs)?.clone()));
+    let mut ours: Strings = ANNOTATIONS.into_iter().filter_map(pair).collect();
+    ours.retain(|key, value| !value.is_empty() && (key != names::EXPOSE || value == "true"));
+    ours
+}
+
+fn make_our_load_balancer(service: &mut Service) {
+    let spec = service.spec.get_or_insert_default();
+    spec.type_ = Some("LoadBalancer".to_owned());
+    spec.load_balancer_class = Some(names::LOAD_BALANCER_CLASS.to_owned());
+    spec.allocate_load_balancer_node_ports = Some(false);
+    spec.health_check_node_port = None;
+    spec.ports.iter_mut().flatten().for_each(|port| port.node_port = None);
+}

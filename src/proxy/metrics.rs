@@ -1,0 +1,170 @@
+//! The proxy's Prometheus metrics. A series lives only as long as its host or route, and none is about a client.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use axum::Router;
+use parking_lot::Mutex;
+use prometheus_client::encoding::EncodeLabelSet;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use tokio::time::Instant;
+
+use crate::crd::Peers;
+use crate::model::Protocol;
+use crate::runtime::metrics;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+pub struct RouteLabels {
+    pub host: String,
+    pub protocol: &'static str,
+    pub port: u16,
+    pub backend: String,
+}
+
+type PerRoute<M> = Family<RouteLabels, M>;
+
+pub struct Metrics {
+    up: Family<[(&'static str, String); 1], Gauge>,
+    peers: Family<[(&'static str, String); 2], Gauge>,
+    connections: PerRoute<Counter>,
+    open: PerRoute<Gauge>,
+    refused: PerRoute<Counter>,
+    received: PerRoute<Counter>,
+    sent: PerRoute<Counter>,
+    failed_dials: PerRoute<Counter>,
+    dial_times: PerRoute<Histogram>,
+    /// An edited route's old connections share the new one's series.
+    meters: Mutex<HashMap<RouteLabels, usize>>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            up: Family::default(),
+            peers: Family::default(),
+            connections: Family::default(),
+            open: Family::default(),
+            refused: Family::default(),
+            received: Family::default(),
+            sent: Family::default(),
+            failed_dials: Family::default(),
+            dial_times: Family::new_with_constructor(metrics::seconds),
+            meters: Mutex::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn routes(&self) -> Router {
+        metrics::routes(|registry| {
+            registry.register("host_up", "Whether a host that this replica holds is on the tailnet", self.up.clone());
+            registry.register("peers", "A host's active peers, by their path", self.peers.clone());
+            registry.register("connections", "Connections and UDP sessions that were let in", self.connections.clone());
+            registry.register("open_connections", "Those that are open now", self.open.clone());
+            registry.register(
+                "refused_connections",
+                "Those that a limit or a source range kept out",
+                self.refused.clone(),
+            );
+            registry.register("received_bytes", "Bytes from the tailnet", self.received.clone());
+            registry.register("sent_bytes", "Bytes to the tailnet", self.sent.clone());
+            registry.register("failed_dials", "Connections that did not reach the backend", self.failed_dials.clone());
+            registry.register("dial_duration_seconds", "How long it took to reach it", self.dial_times.clone());
+        })
+    }
+
+    pub fn route(self: &Arc<Self>, host: &str, protocol: Protocol, port: u16, backend: &str) -> Arc<RouteMeter> {
+        let labels =
+            RouteLabels { host: host.to_owned(), protocol: protocol.name(), port, backend: backend.to_owned() };
+        let mut meters = self.meters.lock();
+        *meters.entry(labels.clone()).or_default() += 1;
+        Arc::new(RouteMeter {
+            connections: self.connections.get_or_create_owned(&labels),
+            open: self.open.get_or_create_owned(&labels),
+            refused: self.refused.get_or_create_owned(&labels),
+            received: self.received.get_or_create_owned(&labels),
+            sent: self.sent.get_or_create_owned(&labels),
+            failed_dials: self.failed_dials.get_or_create_owned(&labels),
+            dial_times: self.dial_times.get_or_create_owned(&labels),
+            metrics: Arc::clone(self),
+            labels,
+        })
+    }
+}
+
+pub struct RouteMeter {
+    pub labels: RouteLabels,
+    pub connections: Counter,
+    pub open: Gauge,
+    pub refused: Counter,
+    pub received: Counter,
+    pub sent: Counter,
+    failed_dials: Counter,
+    dial_times: Histogram,
+    metrics: Arc<Metrics>,
+}
+
+impl RouteMeter {
+    pub async fn dial<T>(&self, dial: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let (start, outcome) = (Instant::now(), dial.await);
+        if outcome.is_ok() {
+            self.dial_times.observe(start.elapsed().as_secs_f64());
+        } else {
+            self.failed_dials.inc();
+        }
+        outcome
+    }
+}
+
+impl Drop for RouteMeter {
+    fn drop(&mut self) {
+        let Self { metrics, labels, .. } = self;
+        let mut meters = metrics.meters.lock();
+        if let Some(count @ 2..) = meters.get_mut(labels) {
+            *count -= 1;
+            return;
+        }
+        meters.remove(labels);
+        for family in [&metrics.connections, &metrics.refused, &metrics.received, &metrics.sent, &metrics.failed_dials]
+        {
+            family.remove(labels);
+        }
+        metrics.open.remove(labels);
+        metrics.dial_times.remove(labels);
+    }
+}
+
+pub struct HostMeter<'a> {
+    pub metrics: &'a Metrics,
+    pub host: &'a str,
+}
+
+impl HostMeter<'_> {
+    pub fn set(&self, up: bool, peers: Peers) {
+        self.metrics.up.get_or_create(&[self.label()]).set(up.into());
+        for (labels, count) in self.paths().iter().zip([peers.direct, peers.relayed]) {
+            self.metrics.peers.get_or_create(labels).set(count.into());
+        }
+    }
+
+    fn label(&self) -> (&'static str, String) {
+        ("host", self.host.to_owned())
+    }
+
+    fn paths(&self) -> [[(&'static str, String); 2]; 2] {
+        ["direct", "relayed"].map(|path| [self.label(), ("path", path.to_owned())])
+    }
+}
+
+impl Drop for HostMeter<'_> {
+    fn drop(&mut self) {
+        self.metrics.up.remove(&[self.label()]);
+        for labels in &self.paths() {
+            self.metrics.peers.remove(labels);
+        }
+    }
+}
