@@ -1,169 +1,101 @@
-//! `cargo lab bench`: for how long new connections fail when a host moves, beside bare tsnet.
+//! `cargo lab bench`: tailport beside the official operator and bare tsnet. `docs/performance.md` has the method.
 
-use std::fs;
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
+mod hosts;
+mod load;
+mod memory;
+mod outage;
+mod peers;
+mod scale;
+mod speed;
+mod table;
 
-use anyhow::{Context, Result, ensure};
-use lab::{Lab, NAMESPACE, Run, eventually, image, tools};
-use serde_json::json;
+use std::path::PathBuf;
+use std::time::Duration;
 
-const BACKEND_PORT: u16 = 7000;
-/// A probe's time-out, and so the figures' resolution.
-const PROBE: Duration = Duration::from_millis(100);
-/// How long probes must succeed before a turn starts, and before it counts as over.
-const STEADY: Duration = Duration::from_secs(3);
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use lab::{Lab, Run, official, tools};
 
-pub fn prepare() -> Result<()> {
-    let out = tools::cache().join("bin/lab-baseline");
-    tools::go("tests/lab/control")?
-        .args(["build", "-tags", &tools::engine_tags()?, "-o"])
-        .arg(out)
-        .arg("./baseline")
-        .show()
+use self::load::Backend;
+use self::peers::Peers;
+use self::table::Table;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Take one short turn, with a fifth of the hosts and connections, and leave the scale part out
+    #[arg(long)]
+    quick: bool,
+    /// Also write the medians to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Measure only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
 }
 
-pub fn run(lab: &Lab, set: &[String], turns: usize) -> Result<()> {
-    lab.install(set)?;
-    let backend = start_backend(lab)?;
-    start_baseline(lab, backend)?;
-    lab.kube.apply(
-        "Service",
-        "default/backend",
-        json!({"spec": {"type": "ExternalName", "externalName": backend.ip()}}),
-    )?;
-    lab.kube.apply(
-        "ConfigMap",
-        &format!("{NAMESPACE}/tcp-services"),
-        json!({"data": {"tailport.80": format!("default/backend:{BACKEND_PORT}")}}),
-    )?;
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    Speed,
+    Outage,
+    Hosts,
+    Memory,
+    Scale,
+}
 
-    let holder = || {
-        let host = lab.kube.get("TailnetHost", &format!("{NAMESPACE}/tailport"))?;
-        Ok(host["status"]["proxy"]["holder"]["replica"].as_str().unwrap_or_default().to_owned())
-    };
-    let baseline = || Ok(fs::read_to_string(lab.sandbox.path("baseline/holder"))?);
-    let (mut moves, mut restarts, mut crashes) = (Vec::new(), Vec::new(), Vec::new());
-    for turn in 1..=turns {
-        moves.push(outage(lab, "tailport", &holder, |pod| lab.kube.delete("Pod", &format!("{NAMESPACE}/{pod}")))?);
-        restarts.push(outage(lab, "tsnet", &baseline, |pod| lab.kube.delete("Pod", &format!("default/{pod}")))?);
-        // Frozen and not killed, as on a lost node: the kubelet would start a killed container again at once.
-        let mut frozen = String::new();
-        crashes.push(outage(lab, "tailport", &holder, |pod| {
-            frozen = processes_of(pod)?;
-            signal("STOP", &frozen)
-        })?);
-        signal("CONT", &frozen)?;
-        eprintln!(
-            "lab: turn {turn} of {turns}: {:.1?}",
-            [&moves, &restarts, &crashes].map(|samples| samples[turn - 1])
-        );
+struct Bench<'a> {
+    lab: &'a Lab,
+    peers: Peers<'a>,
+    backend: Backend,
+    table: Table,
+    quick: bool,
+}
+
+impl Bench<'_> {
+    fn turns(&self, in_full: usize) -> usize {
+        if self.quick { 1 } else { in_full }
     }
-    println!("{:<15}{:<40}tsnet", "", "tailport");
-    println!("{:<15}{:<40}{}", "move_seconds", summary(moves), summary(restarts));
-    println!("{:<15}{:<40}-", "crash_seconds", summary(crashes));
+
+    fn count(&self, in_full: u32) -> u32 {
+        if self.quick { in_full / 5 } else { in_full }
+    }
+
+    fn seconds(&self, in_full: u32) -> Duration {
+        Duration::from_secs(in_full.into()) / if self.quick { 4 } else { 1 }
+    }
+}
+
+pub fn prepare() -> Result<()> {
+    official::prepare()?;
+    for program in ["baseline", "delay"] {
+        tools::go("tests/lab/control")?
+            .args(["build", "-tags", &tools::engine_tags()?, "-o"])
+            .arg(tools::cache().join(format!("bin/lab-{program}")))
+            .arg(format!("./{program}"))
+            .show()?;
+    }
     Ok(())
 }
 
-/// A move is either quick or loses a handshake, so the median alone says little.
-fn summary(mut samples: Vec<Duration>) -> String {
-    samples.sort();
-    let at = |index: usize| samples.get(index).map_or(f64::NAN, Duration::as_secs_f64);
-    let mean = samples
-        .iter()
-        .sum::<Duration>()
-        .checked_div(samples.len().try_into().unwrap_or(0))
-        .unwrap_or_default()
-        .as_secs_f64();
-    format!(
-        "median {:.1}, mean {mean:.1} ({:.1} to {:.1})",
-        at(samples.len() / 2),
-        at(0),
-        at(samples.len().saturating_sub(1))
-    )
-}
-
-/// The longest time between two new connections that succeed, while a disturbed pod gives the host up.
-fn outage(
-    lab: &Lab,
-    host: &str,
-    holder: &dyn Fn() -> Result<String>,
-    disturb: impl FnOnce(&str) -> Result<()>,
-) -> Result<Duration> {
-    lab.wait_for_rollout()?;
-    let address = eventually("the host is on the tailnet", || {
-        lab.laptop.addresses_of(host)?.first().copied().context("no address")
-    })?;
-    // A relayed path survives a move much better, and most clients do not have one.
-    eventually("the path is direct", || {
-        lab.laptop.tailscale().args(["ping", "--until-direct", &address.to_string()]).run()
-    })?;
-    let address = SocketAddr::new(address, 80);
-    longest_gap(address, || Ok(true))?;
-    let first = holder()?;
-    disturb(&first)?;
-    longest_gap(address, || Ok(![first.as_str(), ""].contains(&holder()?.as_str())))
-}
-
-/// Probes until they have long succeeded, and `has_moved`.
-fn longest_gap(address: SocketAddr, has_moved: impl Fn() -> Result<bool>) -> Result<Duration> {
-    let probe = || {
-        let mut stream = TcpStream::connect_timeout(&address, PROBE)?;
-        stream.set_read_timeout(Some(PROBE))?;
-        stream.read_exact(&mut [0])
-    };
-    let (mut last_success, mut last_failure, mut longest) = (Instant::now(), Instant::now(), Duration::ZERO);
-    let mut moved = false;
-    while last_failure.elapsed() < STEADY {
-        if !moved {
-            (moved, last_failure) = (has_moved()?, Instant::now());
+pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
+    let backend = Backend::start(lab.outside_address())?;
+    let peers = Peers::install(lab, set, backend.address)?;
+    let bench = Bench { lab, peers, backend, table: Table::default(), quick: flags.quick };
+    let is_usual = |part| flags.only.is_empty() && !(flags.quick && part == Part::Scale);
+    let mut parts = Part::value_variants().iter().filter(|part| is_usual(**part) || flags.only.contains(part));
+    let outcome = parts.try_for_each(|part| {
+        eprintln!("lab: measuring {part:?}");
+        match part {
+            Part::Speed => speed::measure(&bench),
+            Part::Outage => outage::measure(&bench),
+            Part::Hosts => hosts::measure(&bench),
+            Part::Memory => memory::measure(&bench),
+            Part::Scale => scale::measure(&bench),
         }
-        ensure!(last_success.elapsed() < Duration::from_mins(1), "{address} has been out for a minute");
-        if probe().is_ok() {
-            longest = longest.max(last_success.elapsed());
-            last_success = Instant::now();
-        } else {
-            last_failure = Instant::now();
-        }
-        thread::sleep(PROBE / 5);
-    }
-    Ok(longest)
-}
-
-fn start_backend(lab: &Lab) -> Result<SocketAddr> {
-    let listener = TcpListener::bind((lab.outside_address(), BACKEND_PORT))?;
-    let address = listener.local_addr()?;
-    thread::spawn(move || listener.incoming().flatten().for_each(|mut client| drop(client.write_all(b"."))));
-    Ok(address)
-}
-
-fn start_baseline(lab: &Lab, backend: SocketAddr) -> Result<()> {
-    let state = lab.sandbox.path("baseline");
-    fs::create_dir(&state)?;
-    let container = json!({
-        "name": "tsnet", "image": image::BUSYBOX,
-        "command": ["/lab/lab-baseline", "-dir=/state", "-control", lab.tailnet.login_server, "-backend", backend],
-        "env": [{"name": "TS_AUTHKEY", "value": lab.tailnet.reusable_key(&["tag:k8s"])?}, {"name": "TS_NO_LOGS_NO_SUPPORT", "value": "true"}],
-        "volumeMounts": [{"name": "state", "mountPath": "/state"}, {"name": "lab", "mountPath": "/lab"}],
     });
-    let volumes = json!([{"name": "state", "hostPath": {"path": state}}, {"name": "lab", "hostPath": {"path": tools::cache().join("bin")}}]);
-    let labels = json!({"app": "tsnet"});
-    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}});
-    let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": template});
-    lab.kube.apply("Deployment", "default/tsnet", json!({"spec": spec})).map(drop)
-}
-
-/// The ids of a pod's processes, by the host name that they see.
-fn processes_of(pod: &str) -> Result<String> {
-    let in_pod =
-        |id: &String| fs::read_to_string(format!("/proc/{id}/root/etc/hostname")).is_ok_and(|name| name.trim() == pod);
-    let ids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    Ok(ids.filter(in_pod).collect::<Vec<_>>().join(" "))
-}
-
-fn signal(name: &str, processes: &str) -> Result<()> {
-    Command::new("sh").args(["-c", &format!("kill -s {name} {processes}")]).run().map(drop)
+    // What was measured before a failure is still worth seeing.
+    print!("{}", bench.table.markdown());
+    if let Some(file) = &flags.json {
+        std::fs::write(file, format!("{:#}\n", bench.table.medians()))?;
+    }
+    outcome
 }

@@ -32,13 +32,40 @@ pub fn product(tailport: &Path, out: &Path) -> Result<()> {
 
 /// Writes an image with every applet of this machine's busybox. It is also the pods' sandbox.
 pub(crate) fn busybox(out: &Path) -> Result<()> {
-    let busybox = tools::find("busybox").context("no busybox")?;
-    let mut layer = Layer::new()?;
-    layer.program("bin/busybox", &busybox)?;
-    for applet in Command::new(&busybox).arg("--list").run()?.lines().filter(|applet| *applet != "busybox") {
-        layer.0.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+    Layer::with_busybox()?.into_image(BUSYBOX, &json!({"Cmd": ["/bin/sleep", "2147483647"], "Env": ["PATH=/bin"]}), out)
+}
+
+/// Writes an image with busybox and some of the lab's programs.
+pub(crate) fn with_shell(name: &str, entry_point: &str, others: &[&str], out: &Path) -> Result<()> {
+    let mut layer = Layer::with_busybox()?;
+    for program in [&entry_point].into_iter().chain(others) {
+        layer.program(format!("bin/{program}"), &tools::find(program).with_context(|| format!("no {program}"))?)?;
     }
-    layer.into_image(BUSYBOX, &json!({"Cmd": ["/bin/sleep", "2147483647"], "Env": ["PATH=/bin"]}), out)
+    layer.into_image(name, &json!({"Entrypoint": [entry_point], "Env": ["PATH=/bin"]}), out)
+}
+
+/// Writes an image of this machine's PostgreSQL that starts as the usual one does.
+pub fn postgres(name: &str, out: &Path) -> Result<()> {
+    let initdb = tools::find("initdb").context("no PostgreSQL")?.canonicalize()?;
+    let directory =
+        |flag| Command::new(initdb.with_file_name("pg_config")).arg(flag).run().map(|path| PathBuf::from(path.trim()));
+    let (shared, modules) = (directory("--sharedir")?, directory("--pkglibdir")?);
+    let mut layer = Layer::with_busybox()?;
+    for program in [
+        initdb.with_file_name("postgres"),
+        modules.join("plpgsql.so"),
+        modules.join("dict_snowball.so"),
+        initdb.clone(),
+    ] {
+        layer.program(program.strip_prefix("/")?, &program)?;
+    }
+    layer.0.follow_symlinks(false);
+    layer.0.append_dir_all(shared.strip_prefix("/")?, &shared)?;
+    layer.add(EntryType::Regular, 0o644, "etc/passwd", b"postgres:x:999:999::/tmp:/bin/sh\n")?;
+    let start = r#"echo "$POSTGRES_PASSWORD" > /tmp/password; initdb --no-sync --auth=scram-sha-256 --pwfile=/tmp/password
+        echo host all all all scram-sha-256 >> $PGDATA/pg_hba.conf; exec postgres -h '*' -k /tmp"#;
+    let env = [format!("PATH=/bin:{}", initdb.with_file_name("").display()), "PGDATA=/tmp/data".to_owned()];
+    layer.into_image(name, &json!({"Entrypoint": ["sh", "-ec", start], "User": "999", "Env": env}), out)
 }
 
 struct Layer(Builder<Vec<u8>>);
@@ -50,16 +77,32 @@ impl Layer {
         Ok(layer)
     }
 
+    fn with_busybox() -> Result<Self> {
+        let busybox = tools::find("busybox").context("no busybox")?;
+        let mut layer = Self::new()?;
+        layer.program("bin/busybox", &busybox)?;
+        for applet in Command::new(&busybox).arg("--list").run()?.lines().filter(|applet| *applet != "busybox") {
+            layer.0.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+        }
+        Ok(layer)
+    }
+
     fn add(&mut self, kind: EntryType, mode: u32, path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
         Ok(self.0.append_data(&mut header(kind, mode, content.len()), path, content)?)
     }
 
     /// Adds a program and the shared libraries that it loads.
-    fn program(&mut self, path: &str, source: &Path) -> Result<()> {
+    fn program(&mut self, path: impl AsRef<Path>, source: &Path) -> Result<()> {
         self.add(EntryType::Regular, 0o755, path, &fs::read(source)?)?;
         let listing = Command::new("ldd").arg(source).run().unwrap_or_default(); // fails for a static program
         for library in listing.split_whitespace().filter_map(|word| word.strip_prefix('/')) {
-            self.add(EntryType::Regular, 0o755, library, &fs::read(PathBuf::from("/").join(library))?)?;
+            // A program may find its libraries by way of its own directory.
+            self.add(
+                EntryType::Regular,
+                0o755,
+                library.replace("/bin/../", "/"),
+                &fs::read(PathBuf::from("/").join(library))?,
+            )?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A stock Tailscale client.
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
@@ -79,13 +80,18 @@ impl Laptop {
         body(self.local_api.get("http://local-tailscaled.sock/localapi/v0/status").send()?)
     }
 
-    /// A peer's addresses, IPv4 first. An unknown name is an error, so nothing is asked of the machine's resolver.
+    /// The addresses of each peer, IPv4 first, by the first label of its name.
+    pub fn peers(&self) -> Result<HashMap<String, Vec<IpAddr>>> {
+        let describe = |peer: &Value| {
+            let name = text(&peer["DNSName"]).split('.').next().unwrap_or_default();
+            (name.to_owned(), items(&peer["TailscaleIPs"]).filter_map(|address| text(address).parse().ok()).collect())
+        };
+        Ok(self.status()?["Peer"].as_object().into_iter().flat_map(|peers| peers.values()).map(describe).collect())
+    }
+
+    /// An unknown name is an error, so nothing is asked of the machine's resolver.
     pub fn addresses_of(&self, host: &str) -> Result<Vec<IpAddr>> {
-        let status = self.status()?;
-        let mut peers = status["Peer"].as_object().into_iter().flat_map(|peers| peers.values());
-        let peer = peers.find(|peer| text(&peer["DNSName"]).split('.').next() == Some(host));
-        let peer = peer.with_context(|| format!("the laptop knows no host {host}"))?;
-        Ok(items(&peer["TailscaleIPs"]).map(|address| text(address).parse()).collect::<Result<_, _>>()?)
+        self.peers()?.remove(host).with_context(|| format!("the laptop knows no host {host}"))
     }
 
     pub fn connect(&self, host: &str, port: u16) -> Result<TcpStream> {

@@ -12,7 +12,7 @@ use std::process::{ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use lab::{Lab, Options, Server, image, tools};
+use lab::{Lab, Options, Server, generated, image, tools};
 
 /// Where the process inside the namespaces finds the program that was built outside.
 const TAILPORT: &str = "LAB_TAILPORT";
@@ -34,10 +34,10 @@ enum Command {
         /// Run only the Rust tests whose names contain one of these
         filters: Vec<String>,
     },
-    /// Measure how long a host is out when it moves, beside bare tsnet
+    /// Measure tailport beside the official operator and bare tsnet
     Bench {
-        #[arg(long, default_value_t = 5)]
-        turns: usize,
+        #[command(flatten)]
+        flags: bench::Flags,
         #[command(flatten)]
         setup: Setup,
     },
@@ -53,6 +53,8 @@ enum Command {
         #[arg(last = true, required = true, value_name = "CMD")]
         command: Vec<OsString>,
     },
+    /// Write the CRDs, the plain manifests and the reference anew
+    Generate,
     /// Install and build what the lab needs, and print a PATH that has it
     Path,
 }
@@ -109,18 +111,23 @@ fn main() -> Result<ExitCode> {
                 status.map(exit_code).with_context(|| format!("starting {}", program.display()))
             });
         }
-        Command::Bench { turns, setup } => {
+        Command::Bench { flags, setup } => {
             if !lab::inside_namespaces() {
                 bench::prepare()?;
             }
             let setup = Setup { release: true, ..setup };
-            return setup.in_full_lab(|lab| bench::run(lab, &setup.set, turns).map(|()| ExitCode::SUCCESS));
+            return setup.in_full_lab(|lab| bench::run(lab, &setup.set, &flags).map(|()| ExitCode::SUCCESS));
         }
         Command::Test { filters } => suite::run(&filters)?,
         Command::Image { out } => {
             tools::build_engine()?;
             image::product(&tools::build_tailport(true)?, &out)?;
             println!("wrote {} to {}", image::PRODUCT, out.display());
+        }
+        Command::Generate => {
+            for (file, content) in generated::files(&tools::build_tailport(false)?)? {
+                std::fs::write(tools::repository().join(file), content)?;
+            }
         }
         Command::Path => {
             tools::prepare()?;

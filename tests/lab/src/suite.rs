@@ -11,7 +11,7 @@ use lab::{Run, tools};
 const THREADS: &str = "4";
 
 pub fn run(filters: &[String]) -> Result<()> {
-    if tools::is_root() { tools::prepare_full() } else { tools::prepare() }?;
+    if tools::is_root() { tools::prepare_full().and_then(|()| lab::official::prepare()) } else { tools::prepare() }?;
     let mut failed = Vec::new();
     let mut part = |name: &'static str, outcome: Result<()>| {
         if let Err(error) = outcome {
@@ -19,6 +19,7 @@ pub fn run(filters: &[String]) -> Result<()> {
             failed.push(name);
         }
     };
+    part("installing promtool", tools::install_promtool());
     if filters.is_empty() {
         let go_test = |module, tags: &str| {
             tools::go(module)?.stdout(std::io::stdout()).args(["test", "-tags", tags, "./..."]).show()

@@ -13,8 +13,7 @@ use serde_json::Value;
 
 use crate::Run;
 
-const TAILSCALE: &str = "v1.102.5";
-const TAILSCALE_PROGRAMS: &[&str] = &["tailscaled", "tailscale", "derper"];
+pub(crate) const TAILSCALE: &str = "v1.102.5";
 
 /// Programs from conda-forge, and their packages.
 const CONDA: &[(&str, &str)] = &[
@@ -27,6 +26,8 @@ const CONDA: &[(&str, &str)] = &[
     ("kube-proxy", "kubernetes-node=1.34.3"),
     ("helm", "kubernetes-helm=4.2.0"),
     ("coredns", "coredns=1.8.4"),
+    ("actionlint", "actionlint=1.7.12"),
+    ("initdb", "postgresql=18.6"),
 ];
 
 /// What only the full lab needs, and its Debian packages.
@@ -60,7 +61,7 @@ pub fn is_root() -> bool {
 /// The project's own programs, then the user's PATH, then what the lab installed.
 pub fn search_path() -> OsString {
     let inherited = env::var_os("PATH").unwrap_or_default();
-    let installed = ["go", "conda/bin"].map(|dir| cache().join(dir));
+    let installed = ["go", "conda/bin", "debian/usr/bin"].map(|dir| cache().join(dir));
     let system = ["/usr/sbin", "/sbin", "/usr/lib/cni", "/opt/cni/bin"].map(PathBuf::from);
     let dirs = [cache().join("bin")].into_iter().chain(env::split_paths(&inherited)).chain(installed).chain(system);
     env::join_paths(dirs).unwrap_or(inherited)
@@ -94,7 +95,7 @@ pub fn prepare() -> Result<()> {
     let work = || {
         let _lock = lock()?;
         install_conda_packages()?;
-        install_tailscale()?;
+        install_tailscale(&["tailscaled", "tailscale", "derper"])?;
         build_engine()?;
         go("tests/lab/control")?.args(["build", "-o"]).arg(cache().join("bin/lab-control")).show()
     };
@@ -118,6 +119,18 @@ pub fn prepare_full() -> Result<()> {
         .args(["install", "-qq", "--yes", "--no-install-recommends"])
         .args(packages)
         .show()
+}
+
+/// conda-forge has none. Debian's is only unpacked, as installing it would start a server.
+pub fn install_promtool() -> Result<()> {
+    if find("promtool").is_some() {
+        return Ok(());
+    }
+    let (_lock, scratch) = (lock()?, tempfile::tempdir()?);
+    let fetch = "apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus";
+    let script = format!(r#"{fetch} || {{ apt-get update -qq; {fetch}; }}; dpkg-deb --extract ./*.deb "$0""#);
+    let unpacked = installer("sh").current_dir(&scratch).args(["-ec", &script]).arg(cache().join("debian")).show();
+    unpacked.context("the tests need Prometheus's promtool; put it on PATH")
 }
 
 pub fn build_engine() -> Result<()> {
@@ -201,8 +214,8 @@ fn install_conda_packages() -> Result<()> {
     installer(conda).arg(verb).args(flags).arg(prefix).args(packages).show()
 }
 
-fn install_tailscale() -> Result<()> {
-    let absent = TAILSCALE_PROGRAMS.iter().filter(|program| find(program).is_none());
+pub(crate) fn install_tailscale(programs: &[&str]) -> Result<()> {
+    let absent = programs.iter().filter(|program| find(program).is_none());
     let packages: Vec<_> = absent.map(|program| format!("tailscale.com/cmd/{program}@{TAILSCALE}")).collect();
     if packages.is_empty() {
         return Ok(());

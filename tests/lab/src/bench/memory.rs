@@ -1,0 +1,109 @@
+//! Memory: idle, in a transfer, for open connections, and the operators'.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use lab::Processes;
+use serde_json::json;
+
+use super::Bench;
+use super::load::{self, Direction};
+use super::peers::Peer;
+
+/// Memory counts as given back once no more than this share of the growth is left.
+const LEFT_OVER: f64 = 0.25;
+
+pub fn measure(bench: &Bench) -> Result<()> {
+    let Bench { peers, table, .. } = bench;
+    peers.grow(Peer::Official, bench.count(20))?;
+    peers.grow(Peer::Tailport, bench.count(50))?;
+    rest(bench, 20);
+    table.add("idle_mib_per_host", Peer::Official, per_host(bench, Peer::Official)?);
+    for _ in 0..bench.turns(3) {
+        Peer::ALL.into_iter().try_for_each(|peer| transfer(bench, peer))?;
+    }
+
+    peers.grow(Peer::Tailport, bench.count(100))?;
+    add_unrelated_objects(bench)?;
+    rest(bench, 20);
+    table.add("idle_mib_per_host", Peer::Tailport, per_host(bench, Peer::Tailport)?);
+    for peer in Peer::OPERATORS {
+        table.add("operator_mib", peer, peer.operator()?.memory_mib()?);
+    }
+
+    bench.lab.tailnet.steering.set(&json!({"TaggedPeers": true}))?;
+    rest(bench, 30);
+    for peer in Peer::OPERATORS {
+        table.add("meshed_mib_per_host", peer, per_host(bench, peer)?);
+    }
+    bench.lab.tailnet.steering.set(&json!({"TaggedPeers": false}))?;
+    Peer::OPERATORS.into_iter().try_for_each(|peer| peers.shrink(peer))?;
+    rest(bench, 20);
+    Peer::ALL.into_iter().try_for_each(|peer| open_connections(bench, peer))
+}
+
+/// Idle means idle for this long.
+pub fn rest(bench: &Bench, seconds: u32) {
+    thread::sleep(bench.seconds(seconds));
+}
+
+fn per_host(bench: &Bench, peer: Peer) -> Result<f64> {
+    let hosts = u32::try_from(bench.peers.hosts(peer).len())?;
+    Ok(peer.proxies()?.memory_mib()? / f64::from(hosts))
+}
+
+fn transfer(bench: &Bench, peer: Peer) -> Result<()> {
+    let (address, proxies) = (bench.peers.direct_address(peer)?, peer.proxies()?);
+    let (idle, period, backend) = (proxies.private_mib()?, bench.seconds(3), &bench.backend);
+    let (peak, speed) = thread::scope(|scope| {
+        let transfers = scope.spawn(|| {
+            backend.transfer(address, Direction::Up, period)?;
+            backend.transfer(address, Direction::Down, period)
+        });
+        let mut peak = idle;
+        while !transfers.is_finished() {
+            peak = peak.max(proxies.private_mib()?);
+            thread::sleep(Duration::from_millis(20));
+        }
+        anyhow::Ok((peak, transfers.join().map_err(|_| anyhow!("the transfer panicked"))??))
+    })?;
+    bench.table.add("transfer_peak_mib", peer, peak - idle);
+    if peer == Peer::Tailport {
+        bench.table.add("crowded_down_mbps", peer, speed);
+        bench.table.add("given_back_seconds", peer, seconds_until(&proxies, idle + (peak - idle) * LEFT_OVER)?);
+    }
+    Ok(())
+}
+
+/// Gives up after three minutes.
+fn seconds_until(proxies: &Processes, mib: f64) -> Result<f64> {
+    let start = Instant::now();
+    while proxies.private_mib()? > mib && start.elapsed() < Duration::from_mins(3) {
+        thread::sleep(Duration::from_millis(200));
+    }
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn add_unrelated_objects(bench: &Bench) -> Result<()> {
+    let (kube, text) = (&bench.lab.kube, "x".repeat(2048));
+    kube.apply("Namespace", "unrelated", json!({}))?;
+    for number in 0..bench.count(2000) {
+        let name = format!("unrelated/object-{number}");
+        kube.apply("Service", &name, json!({"spec": {"clusterIP": "None", "ports": [{"port": 80}]}}))?;
+        kube.apply("ConfigMap", &name, json!({"data": {"text": text}}))?;
+        kube.apply("Secret", &name, json!({"stringData": {"text": text}}))?;
+    }
+    Ok(())
+}
+
+fn open_connections(bench: &Bench, peer: Peer) -> Result<()> {
+    let (address, proxies, count) = (bench.peers.direct_address(peer)?, peer.proxies()?, bench.count(5000));
+    let before = proxies.private_mib()?;
+    let mut open = (0..count).map(|_| load::open(address)).collect::<Result<Vec<_>, _>>()?;
+    rest(bench, 10);
+    let growth = proxies.private_mib()? - before;
+    open.iter_mut().try_for_each(load::ping)?;
+    bench.table.add("kib_per_connection", peer, growth * 1024.0 / f64::from(count));
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! The three that are compared: how each is installed, and how it gets a host.
+
+use std::cell::RefCell;
+use std::fs;
+use std::net::SocketAddr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use lab::{Lab, NAMESPACE, Processes, Run, eventually, eventually_within, image, official, tools};
+use serde_json::{Value, json};
+
+use super::load;
+
+pub const PORT: u16 = 80;
+/// A probe's time-out, and so the resolution of the times.
+pub const PROBE: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Tailport,
+    Official,
+    Tsnet,
+}
+
+impl Peer {
+    pub const ALL: [Self; 3] = [Self::Tailport, Self::Official, Self::Tsnet];
+    pub const OPERATORS: [Self; 2] = [Self::Tailport, Self::Official];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tailport => "tailport",
+            Self::Official => "official",
+            Self::Tsnet => "tsnet",
+        }
+    }
+
+    pub fn proxies(self) -> Result<Processes> {
+        let prefix = match self {
+            Self::Tailport => "tailport-default-",
+            Self::Official => "ts-official-",
+            Self::Tsnet => "tsnet-",
+        };
+        Processes::of_pods(|pod| pod.starts_with(prefix))
+    }
+
+    pub fn operator(self) -> Result<Processes> {
+        let prefix = if self == Self::Official { "operator-" } else { "tailport-" };
+        Processes::of_pods(|pod| pod.starts_with(prefix) && !pod.starts_with("tailport-default-"))
+    }
+}
+
+pub struct Peers<'a> {
+    lab: &'a Lab,
+    backend: SocketAddr,
+    /// The hosts that there are. No name is used twice, so that no client remembers one.
+    hosts: RefCell<Vec<(Peer, String)>>,
+    last_number: RefCell<u32>,
+}
+
+impl<'a> Peers<'a> {
+    /// Each has one host afterwards, which it keeps.
+    pub fn install(lab: &'a Lab, set: &[String], backend: SocketAddr) -> Result<Self> {
+        let peers = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
+        lab.install(&[&["deviceRetention=0s".to_owned()], set].concat())?;
+        lab.install_official()?;
+        peers.start_tsnet()?;
+        peers.service("backend", &json!({}))?;
+        for peer in Peer::OPERATORS {
+            peers.grow(peer, 1)?;
+        }
+        Ok(peers)
+    }
+
+    fn start_tsnet(&self) -> Result<()> {
+        let lab = self.lab;
+        let state = lab.sandbox.path("baseline");
+        fs::create_dir(&state)?;
+        let key = lab.tailnet.reusable_key(&["tag:k8s"])?;
+        let container = json!({
+            "name": "tsnet", "image": image::BUSYBOX,
+            "command": ["/lab/lab-baseline", "-dir=/state", "-control", lab.tailnet.login_server, "-backend", self.backend],
+            "env": [{"name": "TS_AUTHKEY", "value": key}, {"name": "TS_NO_LOGS_NO_SUPPORT", "value": "true"}],
+            "volumeMounts": [{"name": "state", "mountPath": "/state"}, {"name": "lab", "mountPath": "/lab"}],
+        });
+        let volumes = json!([
+            {"name": "state", "hostPath": {"path": state}},
+            {"name": "lab", "hostPath": {"path": tools::cache().join("bin")}},
+        ]);
+        let labels = json!({"app": "tsnet"});
+        let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}});
+        let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": template});
+        lab.kube.apply("Deployment", "default/tsnet", json!({"spec": spec}))?;
+        self.hosts.borrow_mut().push((Peer::Tsnet, "tsnet".to_owned()));
+        Ok(())
+    }
+
+    /// A ClusterIP Service that leads to the backend.
+    fn service(&self, name: &str, annotations: &Value) -> Result<()> {
+        let slice = json!({
+            "metadata": {"labels": {"kubernetes.io/service-name": name}}, "addressType": "IPv4",
+            "ports": [{"name": "main", "port": self.backend.port()}], "endpoints": [{"addresses": [self.backend.ip()]}],
+        });
+        self.lab.kube.apply("EndpointSlice", &format!("default/{name}"), slice)?;
+        let service =
+            json!({"metadata": {"annotations": annotations}, "spec": {"ports": [{"name": "main", "port": PORT}]}});
+        self.lab.kube.apply("Service", &format!("default/{name}"), service).map(drop)
+    }
+
+    /// Adds or removes lines of tailport's ConfigMap, in one edit.
+    pub fn route(&self, hosts: &[String], port: u16, wanted: bool) -> Result<()> {
+        let target = wanted.then(|| format!("default/backend:{PORT}"));
+        let lines: Value = hosts.iter().map(|host| (format!("{host}.{port}"), target.clone())).collect();
+        self.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/tcp-services"), &json!({"data": lines})).map(drop)
+    }
+
+    pub fn hosts(&self, peer: Peer) -> Vec<String> {
+        self.hosts.borrow().iter().filter(|host| host.0 == peer).map(|host| host.1.clone()).collect()
+    }
+
+    pub fn first_host(&self, peer: Peer) -> Result<String> {
+        self.hosts(peer).into_iter().next().context("it has no host")
+    }
+
+    /// Adds hosts until there are so many, and returns the seconds until each new one has answered.
+    pub fn grow(&self, peer: Peer, total: u32) -> Result<f64> {
+        let name = |_| format!("{}-{}", peer.name(), self.last_number.replace_with(|last| *last + 1));
+        let new: Vec<_> = (self.hosts(peer).len()..total as usize).map(name).collect();
+        self.hosts.borrow_mut().extend(new.iter().map(|host| (peer, host.clone())));
+        let start = Instant::now();
+        if peer == Peer::Official {
+            for host in &new {
+                self.service(host, &json!({"tailscale.com/expose": "true", "tailscale.com/hostname": host}))?;
+            }
+        } else {
+            self.route(&new, PORT, true)?;
+        }
+        self.wait_for_answers(&new, PORT)?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// Removes all hosts but the first, and waits until their devices and pods have gone.
+    pub fn shrink(&self, peer: Peer) -> Result<()> {
+        let surplus = self.hosts(peer).split_off(1);
+        self.hosts.borrow_mut().retain(|host| !surplus.contains(&host.1));
+        if peer == Peer::Official {
+            surplus.iter().try_for_each(|host| self.lab.kube.delete("Service", &format!("default/{host}")))?;
+        } else {
+            self.route(&surplus, PORT, false)?;
+        }
+        eventually_within(PATIENCE, "the hosts have gone", || {
+            ensure!(self.lab.tailnet.devices()?.iter().all(|device| !surplus.contains(&device.name)));
+            let operator_and_proxies = 1 + self.hosts(Peer::Official).len();
+            ensure!(self.lab.kube.list("Pod", official::NAMESPACE)?.len() == operator_and_proxies);
+            Ok(())
+        })
+    }
+
+    /// Tries each host from the moment that the laptop learns of it, as an impatient client would.
+    pub fn wait_for_answers(&self, hosts: &[String], port: u16) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        // Asking the laptop costs it more the more hosts there are.
+        let pause = PROBE / 5 + Duration::from_millis(2) * u32::try_from(hosts.len())?;
+        thread::scope(|scope| {
+            let mut unknown: Vec<_> = hosts.iter().collect();
+            while !unknown.is_empty() && Instant::now() < deadline {
+                let known = self.lab.laptop.peers()?;
+                unknown.retain(|host| {
+                    let Some(address) = known.get(*host).and_then(|addresses| addresses.first()) else { return true };
+                    let address = SocketAddr::new(*address, port);
+                    scope.spawn(move || {
+                        while load::probe(address, PROBE.max(pause)).is_err() && Instant::now() < deadline {
+                            thread::sleep(PROBE / 5);
+                        }
+                    });
+                    false
+                });
+                thread::sleep(if unknown.is_empty() { Duration::ZERO } else { pause });
+            }
+            anyhow::Ok(())
+        })?;
+        ensure!(Instant::now() < deadline, "not every host answered within {PATIENCE:?}");
+        Ok(())
+    }
+
+    /// The first host's address, once the path to it is direct, as most clients' is.
+    pub fn direct_address(&self, peer: Peer) -> Result<SocketAddr> {
+        let host = self.first_host(peer)?;
+        self.wait_for_answers(std::slice::from_ref(&host), PORT)?;
+        let address = *self.lab.laptop.addresses_of(&host)?.first().context("no address")?;
+        eventually("the path is direct", || {
+            self.lab.laptop.tailscale().args(["ping", "--until-direct", &address.to_string()]).run()
+        })?;
+        Ok(SocketAddr::new(address, PORT))
+    }
+
+    /// The namespace and name of the pod that runs the first host, once all pods are ready.
+    pub fn holder(&self, peer: Peer) -> Result<(&'static str, String)> {
+        self.lab.wait_for_rollout()?;
+        let host = self.first_host(peer)?;
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        eventually("a pod holds the host", || {
+            let (namespace, pod) = match peer {
+                Peer::Tailport => {
+                    let host = self.lab.kube.get("TailnetHost", &format!("{NAMESPACE}/{host}"))?;
+                    (NAMESPACE, text(&host["status"]["proxy"]["holder"]["replica"]))
+                }
+                Peer::Official => {
+                    let pods = self.lab.kube.list("Pod", official::NAMESPACE)?;
+                    let mut names = pods.iter().filter_map(|pod| text(&pod["metadata"]["name"]));
+                    (official::NAMESPACE, names.find(|pod| pod.starts_with(&format!("ts-{host}-"))))
+                }
+                Peer::Tsnet => {
+                    ensure!(self.lab.kube.get("Deployment", "default/tsnet")?["status"]["readyReplicas"] == 2);
+                    ("default", fs::read_to_string(self.lab.sandbox.path("baseline/holder")).ok())
+                }
+            };
+            Ok((namespace, pod.context("none does")?))
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Throughput and latency of one host.
+
+use anyhow::{Result, ensure};
+use lab::tools;
+
+use super::Bench;
+use super::load::{self, Direction};
+use super::peers::Peer;
+
+const ROUND_TRIP_MS: f64 = 30.0;
+
+pub fn measure(bench: &Bench) -> Result<()> {
+    let Bench { peers, backend, table, .. } = bench;
+    for _ in 0..bench.turns(5) {
+        for peer in Peer::ALL {
+            let address = peers.direct_address(peer)?;
+            table.add("up_mbps", peer, backend.transfer(address, Direction::Up, bench.seconds(3))?);
+            table.add("down_mbps", peer, backend.transfer(address, Direction::Down, bench.seconds(3))?);
+            let connections = load::rate(bench.seconds(2), || load::open(address).map(drop))?;
+            table.add("connections_per_second", peer, connections);
+            table.add("round_trip_ms", peer, round_trip_ms(bench, peer)?);
+        }
+    }
+
+    lengthen_path(bench)?;
+    for _ in 0..bench.turns(5) {
+        for peer in Peer::ALL {
+            ensure!(round_trip_ms(bench, peer)? >= ROUND_TRIP_MS, "{} got around the delay", peer.name());
+            let address = peers.direct_address(peer)?;
+            table.add("delayed_mbps", peer, backend.transfer(address, Direction::Down, bench.seconds(3))?);
+            table.add("delayed_up_mbps", peer, backend.transfer(address, Direction::Up, bench.seconds(3))?);
+        }
+    }
+    bench.lab.on_node("ip rule delete priority 11; ip rule delete priority 12").map(drop)
+}
+
+fn round_trip_ms(bench: &Bench, peer: Peer) -> Result<f64> {
+    let mut stream = load::open(bench.peers.direct_address(peer)?)?;
+    Ok(1000.0 / load::rate(bench.seconds(1), || load::ping(&mut stream))?)
+}
+
+/// Delays WireGuard's packets between the laptop and the pods, and not the backend's.
+fn lengthen_path(bench: &Bench) -> Result<()> {
+    let (laptop, program) = (bench.lab.outside_address(), tools::cache().join("bin/lab-delay"));
+    let (program, log, one_way) = (program.display(), bench.lab.sandbox.path("logs/delay"), ROUND_TRIP_MS / 2.0);
+    let script = format!(
+        "ip tuntap add delay mode tun vnet_hdr; ip link set delay txqueuelen 30000 up
+        for device in all delay; do echo 0 > /proc/sys/net/ipv4/conf/$device/rp_filter; done
+        {program} -by={one_way}ms > {log} 2>&1 &
+        ip route add default dev delay table 30
+        ip rule add priority 10 iif delay table main
+        ip rule add priority 11 ipproto udp from {laptop} table 30
+        ip rule add priority 12 ipproto udp to {laptop} table 30",
+        log = log.display()
+    );
+    bench.lab.on_node(&script).map(drop)
+}

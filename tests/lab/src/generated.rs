@@ -1,0 +1,98 @@
+//! The files that are made from the code and the chart: CRDs, plain manifests and the reference.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::kube::text;
+use crate::tools::repository;
+use crate::{Run, tools};
+
+const REFERENCE: &str = "docs/reference.md";
+const MARK: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
+const COMMANDS: [&str; 6] = ["check", "status", "doctor", "migrate", "adopt", "crds"];
+/// Fields of Kubernetes' own types, which its reference describes.
+const BORROWED: [&str; 10] = [
+    "affinity",
+    "allowedNamespaces",
+    "conditions",
+    "dnsConfig",
+    "imagePullSecrets",
+    "resources",
+    "securityContext",
+    "tolerations",
+    "topologySpreadConstraints",
+    "metadata",
+];
+
+/// Each file's path in the repository, and what it should hold.
+pub fn files(tailport: &Path) -> Result<Vec<(String, String)>> {
+    tools::prepare()?;
+    let written = fs::read_to_string(repository().join(REFERENCE))?;
+    let mut reference = format!("{}{MARK}\n## Helm values\n\n", written.split(MARK).next().unwrap_or_default());
+    describe_values(&mut reference)?;
+
+    let mut files =
+        vec![("deploy/tailport.yaml".to_owned(), tools::command(repository().join("deploy/render")).run()?)];
+    let definitions = format!("\n{}", Command::new(tailport).arg("crds").run()?);
+    for yaml in definitions.split("\n---\n").skip(1).map(|yaml| format!("{}\n", yaml.trim_end())) {
+        let definition: Value = serde_saphyr::from_str(&yaml)?;
+        let name = text(&definition["metadata"]["name"]);
+        files.extend(["crds", "deploy/chart/crds"].map(|directory| (format!("{directory}/{name}.yaml"), yaml.clone())));
+        let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        let (kind, about) = (text(&definition["spec"]["names"]["kind"]), text(&schema["description"]));
+        write!(reference, "\n## {kind}\n\n{about}\n\n| Field | Type | |\n|---|---|---|\n")?;
+        describe_fields(&mut reference, "", schema)?;
+    }
+    reference += "\n## Commands\n";
+    for command in COMMANDS {
+        write!(reference, "\n```text\n{}```\n", Command::new(tailport).args([command, "-h"]).run()?)?;
+    }
+    files.push((REFERENCE.to_owned(), reference));
+    Ok(files)
+}
+
+fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> {
+    for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+        let is_borrowed = BORROWED.contains(&name.as_str());
+        let about = if is_borrowed { "As in Kubernetes." } else { text(&field["description"]) }.replace('\n', " ");
+        let default = field.get("default").map(|value| format!(", by default `{value}`")).unwrap_or_default();
+        if !path.is_empty() {
+            writeln!(page, "| `{path}{name}` | {}{default} | {about} |", text(&field["type"]))?;
+        }
+        if !is_borrowed {
+            let (inner, step) = field.get("items").map_or((field, "."), |item| (item, "[]."));
+            describe_fields(page, &format!("{path}{name}{step}"), inner)?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads the file by its lines, since a parser would drop the comments.
+fn describe_values(page: &mut String) -> Result<()> {
+    *page += "| Value | Default | |\n|---|---|---|\n";
+    let values = fs::read_to_string(repository().join("deploy/chart/values.yaml"))?;
+    let (mut path, mut comments) = (Vec::new(), Vec::new());
+    for line in values.lines().filter(|line| !line.is_empty()) {
+        let entry = line.trim_start();
+        if let Some(comment) = entry.strip_prefix("# ") {
+            comments.push(comment);
+            continue;
+        }
+        let (key, rest) = entry.split_once(':').context("a line of values.yaml is neither a key nor a comment")?;
+        let (default, remark) =
+            rest.split_once(" # ").map_or((rest, None), |(default, remark)| (default, Some(remark)));
+        path.truncate((line.len() - entry.len()) / 2);
+        path.push(key);
+        let about = comments.drain(..).chain(remark).collect::<Vec<_>>().join(" ");
+        let default = if default.is_empty() { String::new() } else { format!("`{}`", default.trim()) };
+        if !default.is_empty() || !about.is_empty() {
+            writeln!(page, "| `{}` | {default} | {about} |", path.join("."))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Tailscale's own operator: the benchmark's peer, and what `tailport adopt` is tested against.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{Lab, Run, eventually, image, tools};
+
+pub const NAMESPACE: &str = "tailscale";
+
+/// Builds its programs, and finds its chart. This needs the network, so it comes before the namespaces.
+pub fn prepare() -> Result<()> {
+    tools::install_tailscale(&["k8s-operator", "containerboot"])?;
+    if !manifests().exists() {
+        let module = format!("tailscale.com@{}", tools::TAILSCALE);
+        let found =
+            tools::go(".")?.stdout(std::process::Stdio::piped()).args(["mod", "download", "-json", &module]).run()?;
+        let found: Value = serde_json::from_str(&found)?;
+        let _ = std::fs::remove_file(manifests()); // a link whose target has gone
+        let source = PathBuf::from(found["Dir"].as_str().context("Go did not say where the module is")?);
+        std::os::unix::fs::symlink(source.join("cmd/k8s-operator/deploy"), manifests())?;
+    }
+    Ok(())
+}
+
+fn manifests() -> PathBuf {
+    tools::cache().join("official")
+}
+
+impl Lab {
+    /// Installs it in a full lab, on the stand-in for Tailscale.
+    pub fn install_official(&self) -> Result<()> {
+        let operator = self.import_image("k8s-operator", &[])?;
+        let proxy = self.import_image("containerboot", &["tailscaled", "tailscale"])?;
+        self.command("kubectl").args(["apply", "--server-side", "--filename"]).arg(manifests().join("crds")).run()?;
+
+        let quiet =
+            ["TS_NO_LOGS_NO_SUPPORT", "TS_DISABLE_PORTMAPPER", "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV"];
+        let env = quiet.map(|name| json!({"name": name, "value": "true"}));
+        let pod = json!({
+            "tailscaleContainer": {"imagePullPolicy": "Never", "env": env},
+            "tailscaleInitContainer": {"imagePullPolicy": "Never"},
+        });
+        let class = json!({
+            "apiVersion": "tailscale.com/v1alpha1", "kind": "ProxyClass", "metadata": {"name": "lab"},
+            "spec": {"statefulSet": {"pod": pod}},
+        });
+        let class = self.sandbox.write("official-class.json", class.to_string())?;
+        eventually("its CRDs are served", || self.kubectl(&["apply", "--filename", &class]))?;
+
+        let values = json!({
+            "loginServer": self.tailnet.login_server, "oauth": self.tailnet.credentials, "installCRDs": false,
+            "operatorConfig": {"image": operator, "extraEnv": env},
+            "proxyConfig": {"image": proxy, "firewallMode": "nftables", "defaultProxyClass": "lab"},
+        });
+        self.command("helm")
+            .args(["install", "official", "--create-namespace", "--namespace", NAMESPACE])
+            .arg(manifests().join("chart"))
+            .args(["--values", &self.sandbox.write("official-values.json", values.to_string())?])
+            .run()?;
+        eventually("the official operator is at work", || {
+            let ready = "--output=jsonpath={.status.conditions[0].status}";
+            ensure!(self.kubectl(&["get", "proxyclasses.tailscale.com", "lab", ready])? == "True");
+            Ok(())
+        })
+    }
+
+    /// Returns the image as that chart's values name one.
+    fn import_image(&self, entry_point: &str, others: &[&str]) -> Result<Value> {
+        let (repository, archive) = (format!("localhost/{entry_point}"), self.sandbox.path("official.tar"));
+        image::with_shell(&format!("{repository}:lab"), entry_point, others, &archive)?;
+        self.on_node(&format!("ctr --namespace=k8s.io images import {}", archive.display()))?;
+        Ok(json!({"repository": repository, "tag": "lab", "pullPolicy": "Never"}))
+    }
+}

@@ -1,0 +1,68 @@
+//! The processes of real pods, and what they use.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Run;
+
+/// The unit of the times in /proc, which Linux fixes for all programs.
+const TICK: Duration = Duration::from_millis(10);
+
+pub struct Processes(Vec<String>);
+
+impl Processes {
+    /// Those of the pods whose name passes a test. A pod is known by the host name that it sees.
+    pub fn of_pods(is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let in_pod = |id: &String| {
+            fs::read_to_string(format!("/proc/{id}/root/etc/hostname")).is_ok_and(|name| is_wanted(name.trim()))
+        };
+        let ids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let found: Vec<_> = ids.filter(in_pod).collect();
+        ensure!(!found.is_empty(), "no such pod is running");
+        Ok(Self(found))
+    }
+
+    pub fn signal(&self, name: &str) -> Result<()> {
+        // The first to be killed takes the rest of its container along.
+        let script = format!("kill -s {name} {} || [ {name} = KILL ]", self.0.join(" "));
+        Command::new("sh").args(["-c", &script]).run().map(drop)
+    }
+
+    pub fn have_ended(&self) -> bool {
+        self.0.iter().all(|id| fs::read_link(format!("/proc/{id}/exe")).is_err())
+    }
+
+    /// Proportional set size, in which a page that several share counts once.
+    pub fn memory_mib(&self) -> Result<f64> {
+        self.sum_mib("smaps_rollup", "Pss:")
+    }
+
+    /// Resident memory that no file backs. It is cheap to read, and all that a transfer adds to.
+    pub fn private_mib(&self) -> Result<f64> {
+        self.sum_mib("status", "RssAnon:")
+    }
+
+    fn sum_mib(&self, file: &str, label: &str) -> Result<f64> {
+        let mib = |id| {
+            let text = fs::read_to_string(format!("/proc/{id}/{file}")).context("a process has ended")?;
+            let kib = text.split_whitespace().skip_while(|word| *word != label).nth(1).context("no such figure")?;
+            Ok(kib.parse::<f64>()? / 1024.0)
+        };
+        self.0.iter().map(mib).sum()
+    }
+
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut ticks = 0;
+        for id in &self.0 {
+            let stat = fs::read_to_string(format!("/proc/{id}/stat"))?;
+            let after_name = stat.rsplit_once(") ").context("an unreadable stat file")?.1;
+            for user_or_system in after_name.split(' ').skip(11).take(2) {
+                ticks += user_or_system.parse::<u32>()?;
+            }
+        }
+        Ok(TICK * ticks)
+    }
+}
