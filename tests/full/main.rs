@@ -1,11 +1,14 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts.
 #![allow(clippy::unwrap_used)]
 
+mod adopt;
 mod api_server;
 mod backends;
 mod connections;
 mod direct;
 mod egress;
+mod examples;
+mod memory;
 mod pods;
 #[path = "../support/mod.rs"]
 mod support;

@@ -3,13 +3,16 @@
 
 mod availability;
 mod azure;
+mod commands;
 mod config_maps;
 mod credentials;
 mod devices;
 mod direct;
+mod doctor;
 mod faults;
 mod groups;
 mod install;
+mod monitoring;
 mod repository;
 mod services;
 #[path = "../support/mod.rs"]

@@ -2,10 +2,8 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
-use lab::Run;
 use lab::tools::repository;
 
 fn files(path: &Path) -> Vec<PathBuf> {
@@ -16,13 +14,37 @@ fn files(path: &Path) -> Vec<PathBuf> {
 }
 
 #[test]
-fn the_crds_are_what_the_types_give() -> Result<()> {
-    let fresh = tempfile::tempdir()?;
-    Command::new(env!("CARGO_BIN_EXE_tailport")).args(["crds", "--out"]).arg(fresh.path()).run()?;
-    let contents = |dir: &Path| files(dir).iter().map(fs::read_to_string).collect::<Result<Vec<_>, _>>();
-    for dir in ["crds", "deploy/chart/crds"] {
-        let current = contents(&repository().join(dir))? == contents(fresh.path())?;
-        assert!(current, "run: cargo run --bin tailport -- crds --out crds --out deploy/chart/crds");
+fn generated_files_are_current() -> Result<()> {
+    for (file, content) in lab::generated::files(env!("CARGO_BIN_EXE_tailport").as_ref())? {
+        assert!(fs::read_to_string(repository().join(&file))? == content, "{file} is not; run cargo lab generate");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_reference_names_every_label_and_annotation() -> Result<()> {
+    let read = |file| fs::read_to_string(repository().join(file));
+    let (code, reference) = (read("src/crd/names.rs")?, read("docs/reference.md")?);
+    let names: Vec<_> = code.split('"').filter(|text| text.contains("tailport.dev/") && !text.contains('\n')).collect();
+    assert!(names.len() > 10);
+    assert_eq!(names.iter().find(|name| !reference.contains(&format!("`{name}"))), None);
+    Ok(())
+}
+
+#[test]
+fn the_manuals_links_lead_somewhere() -> Result<()> {
+    for page in files(&repository().join("docs")).into_iter().chain([repository().join("README.md")]) {
+        let text = fs::read_to_string(&page)?;
+        for link in
+            text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://"))
+        {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_there = |line: &str| line.trim_start_matches('#').trim().to_lowercase().replace(' ', "-") == anchor;
+            let found =
+                if anchor.is_empty() { target.exists() } else { fs::read_to_string(&target)?.lines().any(is_there) };
+            assert!(found, "{} links to {link}", page.display());
+        }
     }
     Ok(())
 }
@@ -38,12 +60,14 @@ fn the_chart_has_the_crates_version() -> Result<()> {
 fn imports_point_one_way() -> Result<()> {
     const IMPURE: &[&str] = &["async ", "tokio", "::now()", "std::env", "std::fs"];
     const KUBERNETES: &[&str] = &["kube::", "k8s_openapi"];
-    let layers: [(&str, &[&str], &[&str]); 10] = [
+    let layers: [(&str, &[&str], &[&str]); 12] = [
         ("model", &[], KUBERNETES),
         ("crd", &["model"], IMPURE),
         ("source", &["model", "crd"], IMPURE),
         ("plan", &["model", "crd", "source"], IMPURE),
-        ("control", &["model"], KUBERNETES),
+        ("survey", &["model", "crd", "source", "plan"], IMPURE),
+        ("official", &["model", "crd", "plan", "survey"], IMPURE),
+        ("control", &["model", "runtime"], KUBERNETES),
         ("azure", &["model"], KUBERNETES),
         ("runtime", &[], KUBERNETES),
         ("cluster", &["model", "crd", "runtime"], &[]),

@@ -143,6 +143,14 @@ impl World {
         self.wait_for_rollout()
     }
 
+    /// Runs one of the commands for people, and returns its exit code and its JSON.
+    pub fn tailport(&self, arguments: &[&str]) -> Result<(i32, Value)> {
+        let output = self.command("tailport").args(arguments).arg("--output=json").output()?;
+        let json = serde_json::from_slice(&output.stdout)
+            .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
+        Ok((output.status.code().context("it was killed")?, json))
+    }
+
     pub fn host(&self, name: &str) -> Result<Value> {
         self.kube.get("TailnetHost", &format!("tailport/{name}"))
     }

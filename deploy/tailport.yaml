@@ -1,0 +1,257 @@
+# Generated from the chart by deploy/render. Apply crds/ first.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: tailport
+  labels: {pod-security.kubernetes.io/enforce: restricted}
+---
+# Source: tailport/templates/operator.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tailport
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/managed-by: Helm
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport
+rules:
+  - {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
+  - {apiGroups: [tailport.dev], resources: [proxyclasses], verbs: [get, list, watch]}
+  - {apiGroups: [tailport.dev], resources: [proxygroups/status, proxyclasses/status], verbs: [update]}
+  # Their labels, for allowedNamespaces.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Their addresses, for static endpoints and edge nodes.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.sources
+rules:
+  - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services/status], verbs: [patch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport}
+subjects:
+  - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.sources
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.sources}
+subjects:
+  - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport
+  namespace: tailport
+rules:
+  - {apiGroups: [tailport.dev], resources: [tailnethosts], verbs: [get, list, watch, create, update, delete, deletecollection]}
+  - {apiGroups: [tailport.dev], resources: [tailnethosts/status], verbs: [update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # For edge nodes and static endpoints.
+  - {apiGroups: [""], resources: [services], verbs: [create, update, patch, delete, deletecollection]}
+  # Each group's workload.
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch, deletecollection]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, deletecollection]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, deletecollection]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [list, watch, create, patch, deletecollection]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
+  # Setting an owner on an object that exists takes the right to delete it.
+  - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
+  # Its own token, for workload identity federation.
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
+  # The uninstall Job stops the operator.
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tailport], verbs: [patch]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.dns
+  namespace: tailport
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: ["tailport-hosts"], verbs: ["list","watch","update"]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport
+  namespace: tailport
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport}
+subjects:
+  - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.dns
+  namespace: tailport
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport.dns}
+subjects:
+  - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+
+---
+# Source: tailport/templates/operator.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tailport
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/managed-by: Helm
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tailport
+      app.kubernetes.io/component: operator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tailport
+        app.kubernetes.io/instance: tailport
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/managed-by: Helm
+        app.kubernetes.io/component: operator
+    spec:
+      serviceAccountName: tailport
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: "localhost/tailport:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: ["operator"]
+          resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: TAILPORT_ALLOW_IMPERSONATION, value: "false"}
+            - {name: TAILPORT_API_URL, value: ""}
+            - {name: TAILPORT_COMPAT_TUNACK, value: "false"}
+            - {name: TAILPORT_CREDENTIALS_SECRET, value: "tailport-credentials"}
+            - {name: TAILPORT_DEFAULT_PROXY_CLASS, value: ""}
+            - {name: TAILPORT_DEFAULT_TAGS, value: "tag:k8s"}
+            - {name: TAILPORT_DEVICE_RETENTION, value: "10m"}
+            - {name: TAILPORT_DNS_CONFIGMAP, value: "tailport-hosts"}
+            - {name: TAILPORT_DNS_TRUSTED_NAMESPACES, value: ""}
+            - {name: TAILPORT_EDGE_NODES, value: "false"}
+            - {name: TAILPORT_EDGE_PROXY_GROUP, value: ""}
+            - {name: TAILPORT_EDGE_SELECTOR, value: "tailport.dev/edge=true"}
+            - {name: TAILPORT_LEADER_LEASE_DURATION, value: "15s"}
+            - {name: TAILPORT_LEADER_RENEW_DEADLINE, value: "10s"}
+            - {name: TAILPORT_LEADER_RETRY_PERIOD, value: "2s"}
+            - {name: TAILPORT_LOGIN_SERVER, value: ""}
+            - {name: TAILPORT_LOG_FORMAT, value: "text"}
+            - {name: TAILPORT_LOG_LEVEL, value: "info"}
+            - {name: TAILPORT_MIRROR_CREATE, value: "false"}
+            - {name: TAILPORT_MIRROR_TCP, value: ""}
+            - {name: TAILPORT_MIRROR_UDP, value: ""}
+            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"512Mi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}}}"}
+            - {name: TAILPORT_RECLAIM_AFTER, value: "1h"}
+            - {name: TAILPORT_RECLAIM_NAMES, value: "false"}
+            - {name: TAILPORT_RESYNC_PERIOD, value: "1m"}
+            - {name: TAILPORT_SHARED_HOSTNAME, value: "cluster"}
+            - {name: TAILPORT_WATCH_NAMESPACES, value: ""}
+            - {name: TCP_SERVICES_CONFIGMAP, value: "tcp-services"}
+            - {name: UDP_SERVICES_CONFIGMAP, value: "udp-services"}
+          ports:
+            - {name: http, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 3
+
+---
+# Source: tailport/templates/default-group.yaml
+apiVersion: tailport.dev/v1alpha1
+kind: ProxyGroup
+metadata:
+  name: default
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/managed-by: Helm
+spec:
+  allowedNamespaces: {}
+  type: ingress

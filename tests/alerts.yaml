@@ -1,0 +1,48 @@
+# For `promtool test rules`. Each alert must fire on its own trouble, and none on a healthy installation.
+rule_files: [../deploy/chart/monitoring/alerts.yaml]
+tests:
+  - name: healthy
+    interval: 1m
+    input_series:
+      - {series: 'tailport_leader{pod="a"}', values: 1+0x90}
+      - {series: 'tailport_leader{pod="b"}', values: 0+0x90}
+      - {series: 'tailport_hosts{ready="true"}', values: 3+0x90}
+      - {series: 'tailport_hosts{ready="false"}', values: 0+0x87 1 1 1}
+      - {series: 'tailport_route_problems', values: 0+0x90}
+      - {series: 'tailport_api_calls_total{api="control", outcome="ok"}', values: 0+4x90}
+      - {series: 'tailport_api_calls_total{api="control", outcome="refused"}', values: 0+1x90}
+      - {series: 'tailport_api_calls_total{api="kubernetes", outcome="stale"}', values: 0+90x90}
+      - {series: 'tailport_keys_delayed_total{group="default"}', values: 5+0x90}
+      - {series: 'tailport_connections_total{host="db", port="5432", backend="data/db:5432"}', values: 0+100x90}
+      - {series: 'tailport_failed_dials_total{host="db", port="5432", backend="data/db:5432"}', values: 0+1x90}
+      - {series: 'tailport_peers{host="db", path="direct"}', values: 2+0x90}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 90m, exp_samples: []}
+  - name: broken
+    interval: 1m
+    input_series:
+      - {series: 'tailport_leader{pod="a"}', values: 0+0x90}
+      - {series: 'tailport_hosts{ready="false"}', values: 2+0x90}
+      - {series: 'tailport_route_problems', values: 1+0x90}
+      - {series: 'tailport_api_calls_total{api="control", outcome="refused"}', values: 0+2x90}
+      - {series: 'tailport_keys_delayed_total{group="default"}', values: 0+1x90}
+      - {series: 'tailport_connections_total{host="db", port="5432", backend="data/db:5432"}', values: 0+10x90}
+      - {series: 'tailport_failed_dials_total{host="db", port="5432", backend="data/db:5432"}', values: 0+5x90}
+      - {series: 'tailport_peers{host="db", path="relayed"}', values: 1+0x90}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="TailportNoLeader"}', value: 1}
+          - {labels: '{alertname="TailportHostsNotReady"}', value: 1}
+          - {labels: '{alertname="TailportRouteProblems"}', value: 1}
+          - {labels: '{alertname="TailportControlServerFailing"}', value: 1}
+          - {labels: '{alertname="TailportKeysDelayed"}', value: 1}
+          - {labels: '{alertname="TailportBackendFailing"}', value: 1}
+          - {labels: '{alertname="TailportPeersRelayed"}', value: 1}
+    alert_rule_test:
+      - alertname: TailportBackendFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, host: db, port: "5432", backend: "data/db:5432"}
+            exp_annotations: {summary: "Connections to db:5432 do not reach data/db:5432."}

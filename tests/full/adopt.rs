@@ -1,0 +1,89 @@
+//! Beside the real official operator.
+
+use anyhow::{Result, ensure};
+use lab::{Run, eventually};
+use serde_json::{Value, json};
+
+use crate::support::{Backend, World, items, text};
+use crate::{WORLD, is_stand_in};
+
+fn official_pods(world: &World, service: &str) -> Result<usize> {
+    let pods = world.kube.list("Pod", lab::official::NAMESPACE)?;
+    Ok(pods.iter().filter(|pod| pod["metadata"]["labels"]["tailscale.com/parent-resource"] == service).count())
+}
+
+fn adopt(world: &World, arguments: &[&str]) -> Result<Value> {
+    let (code, plan) = world.tailport(&[&["adopt"], arguments].concat())?;
+    ensure!(code == 0, "{plan:#}");
+    Ok(plan)
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
+    if !is_stand_in() {
+        return Ok(());
+    }
+    let world = WORLD.read();
+    world.install_official()?;
+    Backend::start("legacy", (world.outside_address(), 7600))?;
+    let annotations = json!({"tailscale.com/expose": "true", "tailscale.com/hostname": "legacy"});
+    let class = json!({"type": "LoadBalancer", "loadBalancerClass": "tailscale"});
+    let cases = [
+        ("plain", "legacy", json!({"metadata": {"annotations": annotations}})),
+        ("balanced", "data-balanced", json!({"spec": class})),
+    ];
+    for (service, _, patch) in &cases {
+        world.service_to_here(service, 7600)?;
+        world.kube.patch("Service", &format!("data/{service}"), patch)?;
+    }
+    for (_, host, _) in &cases {
+        world.connect(host, 7600, "legacy")?;
+    }
+    let (_, migration) = world.tailport(&["migrate"])?;
+    let names: Vec<_> = items(&migration["objects"]).map(|object| text(&object["metadata"]["name"])).collect();
+    assert_eq!(names, ["lab", "balanced", "plain"]);
+
+    let before = world.kube.get("Service", "data/plain")?;
+    let (code, refusal) =
+        eventually("the proxy has recorded its device", || world.tailport(&["adopt", "data/plain", "--yes"]))?;
+    assert!(code == 1 && text(&refusal["obstacles"][0]).contains("allowExternalBackends"), "{refusal}");
+    world.kube.patch("ProxyGroup", "default", &json!({"spec": {"allowExternalBackends": true}}))?;
+    assert_eq!(eventually("there is no obstacle", || adopt(&world, &["plain", "-n", "data"]))?["done"], false);
+    assert_eq!(world.kube.get("Service", "data/plain")?["metadata"]["annotations"], before["metadata"]["annotations"]);
+
+    for (service, host, _) in &cases {
+        let (name, device) = (format!("data/{service}"), world.tailnet.device(host)?);
+        let original = world.kube.get("Service", &name)?;
+        let plan = adopt(&world, &[&name, "--yes"])?;
+        assert_eq!((&plan["done"], text(&plan["deviceID"])), (&json!(true), device.id.as_str()));
+        assert_eq!((world.settled(host)?, official_pods(&world, service)?), (device.clone(), 0));
+        world.connect(host, 7600, "legacy")?;
+        adopt(&world, &[&name, "--yes"])?;
+
+        adopt(&world, &[&name, "--undo", "--yes"])?;
+        assert!(world.host(host).is_err() && !world.kube.exists("Secret", &format!("tailport/tailport-id-{host}"))?);
+        assert_eq!((world.tailnet.device(host)?, official_pods(&world, service)?), (device, 1));
+        world.connect(host, 7600, "legacy")?;
+        let restored = world.kube.get("Service", &name)?;
+        for field in ["/metadata/annotations", "/metadata/finalizers", "/spec/loadBalancerClass", "/spec/clusterIP"] {
+            assert_eq!(restored.pointer(field), original.pointer(field));
+        }
+    }
+
+    // An old manifest is applied again and then corrected, so the official operator cleans up after all.
+    let device = world.tailnet.device("legacy")?;
+    world.command("tailport").args(["adopt", "data/plain", "--yes"]).run()?;
+    for (expose, pods) in [(json!("true"), 1), (Value::Null, 0)] {
+        world.annotate("Service", "data/plain", json!({"tailscale.com/expose": expose}))?;
+        eventually("the official operator has acted", || {
+            let finalizers = items(&world.kube.get("Service", "data/plain")?["metadata"]["finalizers"]).count();
+            ensure!([official_pods(&world, "plain")?, finalizers] == [pods; 2]);
+            Ok(())
+        })?;
+    }
+    assert_eq!(world.settled("legacy")?, device);
+    world.connect("legacy", 7600, "legacy")?;
+    assert!(!world.tailnet.steering.doubled()?.iter().any(|name| cases.iter().any(|case| case.1 == name)));
+    Ok(())
+}

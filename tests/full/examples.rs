@@ -1,0 +1,36 @@
+//! `deploy/examples`, applied as they are.
+
+use anyhow::Result;
+use lab::{Run, eventually, image, tools};
+
+use crate::WORLD;
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn the_examples_work_with_stock_clients() -> Result<()> {
+    let world = WORLD.read();
+    let archive = world.sandbox.path("postgres.tar");
+    image::postgres("docker.io/library/postgres:18", &archive)?;
+    let ctr = "ctr --namespace=k8s.io images";
+    world.on_node(&format!(
+        "{ctr} import {}; {ctr} tag {} docker.io/library/busybox:1",
+        archive.display(),
+        image::BUSYBOX
+    ))?;
+    world.command("kubectl").args(["apply", "--filename"]).arg(tools::repository().join("deploy/examples")).run()?;
+
+    let sum = eventually("psql gets an answer", || {
+        let query = "--command=select sum(n) from generate_series(1, 1000) n";
+        let mut psql = world.command("psql");
+        psql.envs([("PGPASSWORD", "change-me"), ("PGCONNECT_TIMEOUT", "3")])
+            .args(["-h", "postgres", "-U", "postgres", "-At", query])
+            .run()
+    })?;
+    assert_eq!(sum, "500500\n");
+    for url in ["http://wiki/", "http://example-team-public:8080/"] {
+        let page =
+            eventually(url, || world.command("busybox").args(["timeout", "3", "busybox", "wget", "-qO-", url]).run())?;
+        assert_eq!(page, "Hello from the cluster\n");
+    }
+    Ok(())
+}

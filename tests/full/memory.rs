@@ -1,0 +1,80 @@
+//! The proxy under the chart's memory limit.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use lab::eventually;
+use serde_json::json;
+
+use crate::WORLD;
+use crate::support::items;
+
+const HOSTS: usize = 16;
+/// Each would be given megabytes of buffers, and together more than the limit.
+const STALLED_PER_HOST: usize = 15;
+const MOVING_PER_HOST: usize = 2;
+const SIZE: u64 = 8 << 20;
+
+/// Sends `SIZE` bytes while it takes as many.
+fn exchange(mut stream: &TcpStream) -> io::Result<u64> {
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            io::copy(&mut io::repeat(1).take(SIZE), &mut stream).and_then(|_| stream.shutdown(Shutdown::Write))
+        });
+        io::copy(&mut { stream }, &mut io::sink())
+    })
+}
+
+/// The first byte chooses: an exchange, or a download without end.
+fn serve(mut stream: TcpStream) -> io::Result<u64> {
+    let mut choice = [0];
+    stream.read_exact(&mut choice)?;
+    if choice == *b"x" { exchange(&stream) } else { io::copy(&mut io::repeat(0), &mut stream) }
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
+    let world = WORLD.write();
+    let listener = TcpListener::bind((world.outside_address(), 7700))?;
+    thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| serve(stream)))));
+    world.service_to_here("bulk", 7700)?;
+    world.group("bulk", json!({"replicas": 1, "drainSeconds": 0}))?;
+    let hosts: Vec<_> = (0..HOSTS).map(|number| format!("bulk-{number}")).collect();
+    let groups = hosts.iter().map(|host| (format!("proxy-group.tailport.dev/{host}"), "bulk"));
+    world.annotate("ConfigMap", "tailport/tcp-services", groups.collect())?;
+    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/bulk:7700")).collect())?;
+    let open = |host: &str, choice: &[u8]| -> Result<TcpStream> {
+        let mut stream = eventually("the host answers", || world.laptop.connect(host, 80))?;
+        stream.set_read_timeout(Some(Duration::from_mins(2)))?;
+        stream.write_all(choice)?;
+        Ok(stream)
+    };
+
+    let mut stalled = Vec::new();
+    for host in hosts.iter().cycle().take(HOSTS * STALLED_PER_HOST) {
+        let stream = open(host, b"d")?;
+        io::copy(&mut (&stream).take(SIZE / 8), &mut io::sink())?;
+        stalled.push(stream);
+    }
+    let moving =
+        hosts.iter().cycle().take(HOSTS * MOVING_PER_HOST).map(|host| open(host, b"x")).collect::<Result<Vec<_>>>()?;
+    thread::scope(|scope| {
+        for transfer in moving.iter().map(|stream| scope.spawn(|| exchange(stream))).collect::<Vec<_>>() {
+            assert_eq!(transfer.join().unwrap().unwrap(), SIZE);
+        }
+    });
+    let pod = world.kube.get("Pod", "tailport/tailport-bulk-0")?;
+    assert!(pod["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
+    assert!(items(&pod["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));
+    // The kernel could have killed the engine alone.
+    let log = world.kubectl(&["logs", "tailport-bulk-0"])?;
+    assert!(log.contains("Running") && !log.contains("has stopped"), "{log}");
+    drop(stalled);
+    world.route(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
+    world.kube.delete("ProxyGroup", "bulk")?;
+    hosts.iter().try_for_each(|host| world.gone(host))
+}
