@@ -19,6 +19,9 @@ const (
 	// windowCost is the memory that a byte of window may come to: a small packet takes a whole page.
 	windowCost = 6
 
+	// roomToStart keeps hosts from taking the memory that their connections need.
+	roomToStart = 16 << 20
+
 	censusPeriod = time.Second
 	// admissionPatience is how long a new connection waits for memory before it is refused.
 	admissionPatience = 5 * time.Second

@@ -24,6 +24,7 @@ const (
 	resetGrace = 250 * time.Millisecond
 	// logoutRetry spaces the attempts to tell an unreachable control server.
 	logoutRetry = 2 * time.Second
+	memoryRetry = 250 * time.Millisecond
 )
 
 // starting bounds the CPU-heavy part of starting, so that hundreds of devices do not starve the heartbeat.
@@ -117,9 +118,7 @@ func (d *device) run() {
 	defer d.emit(event{Event: eventStopped, Device: d.id})
 	defer os.RemoveAll(d.server.Dir)
 
-	select {
-	case starting <- struct{}{}:
-	case <-d.ctx.Done():
+	if !d.waitForTurn() {
 		return
 	}
 	d.budget.stir()
@@ -138,6 +137,25 @@ func (d *device) run() {
 	<-d.ctx.Done()
 	if d.connections.Load() > 0 {
 		time.Sleep(resetGrace)
+	}
+}
+
+// waitForTurn takes a place in starting once there is memory, unless the device is stopped first.
+func (d *device) waitForTurn() bool {
+	for said := false; ; said = true {
+		select {
+		case starting <- struct{}{}:
+		case <-d.ctx.Done():
+			return false
+		}
+		if d.budget.room.Load() >= roomToStart {
+			return true
+		}
+		<-starting
+		if !said {
+			d.report(status{Phase: phaseStarting, Message: "the pod is at its memory limit; raise it, or add replicas"})
+		}
+		time.Sleep(memoryRetry)
 	}
 }
 

@@ -1,4 +1,4 @@
-# No image is published. Build one (see the README), and name it here if you push it to a registry.
+# No image is published. Build one (see docs/install.md), and name it here if you push it to a registry.
 image:
   repository: localhost/tailport
   tag: "" # the chart's appVersion
@@ -134,6 +134,7 @@ operator:
     retryPeriod: 2s
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 512Mi}
   # More variables, such as HTTPS_PROXY.
   env: []
   nodeSelector: {}
@@ -154,8 +155,9 @@ proxy:
   logConnections: false
   # Uploads the devices' logs to Tailscale. A tailnet with network flow logs demands it.
   uploadLogs: false
+  # Near its memory limit a proxy slows down. docs/performance.md has a sizing rule.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 512Mi}
-  # More variables, such as HTTPS_PROXY or GOGC.
+    limits: {memory: 1Gi}
+  # More variables, such as HTTPS_PROXY.
   env: []
