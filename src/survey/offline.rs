@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::manifests::Manifest;
 use super::{Complaint, Objects, REFUSED, Row, Rules, Survey};
 use crate::crd::{GroupType, ProxyClass, ProxyGroup, names};
-use crate::model::{Protocol, Tags};
+use crate::model::{Protocol, Tags, Target};
 use crate::plan::class;
 use crate::source::egress::EgressService;
 
@@ -106,6 +106,10 @@ impl Checker {
         let is_main = self.rules.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
         let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
         if manifest.kind().1 == "ConfigMap" && !is_main && !is_team {
+            if looks_like_routes(&object) {
+                let advice = format!("it is no main ConfigMap, so it is not read; rename it, or give it the label {}", names::SERVICES_LABEL);
+                self.note(manifest, "NotRead", advice);
+            }
             return;
         }
         for pointer in ["/data", "/metadata/annotations", "/metadata/labels"] {
@@ -205,6 +209,13 @@ fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType
     let unnamed = (!has_egress && named.is_empty() && !egress.is_empty()).then(|| "egress".to_owned());
     groups.extend(named.into_iter().chain(unnamed).map(|name| (name, (GroupType::Egress, BTreeSet::new()))));
     groups
+}
+
+fn looks_like_routes(config_map: &Value) -> bool {
+    let is_route = |(key, value): (&String, &Value)| {
+        key.ends_with(|c: char| c.is_ascii_digit()) && value.as_str().is_some_and(|value| Target::parse(value, "any").is_ok())
+    };
+    config_map["data"].as_object().is_some_and(|lines| lines.iter().any(is_route))
 }
 
 fn with_address(mut service: Service) -> Arc<Service> {

@@ -56,6 +56,8 @@ fn check_reads_manifests_however_they_are_saved() -> Result<()> {
     ] {
         assert_eq!(check(&variant)?, (0, clean.clone()), "{}", String::from_utf8_lossy(&variant));
     }
+    let (code, unread) = check(ROUTES.replace("name: tcp-services", "name: routes"))?;
+    assert_eq!((code, routes(&unread).len(), text(&unread["notes"][0]["reason"])), (0, 2, "NotRead"));
     let (_, shown) = tailport(&["check", "tests/samples/routes.yaml"], "")?;
     assert!(shown.starts_with("ADDRESS") && !shown.contains('\u{1b}'), "{shown}");
     Ok(())
