@@ -16,6 +16,9 @@ const (
 	// smallestWindow covers what netstack has promised in its handshake.
 	smallestWindow = 128 << 10
 	largestWindow  = 8 << 20
+	// On a short path a window over shortPathWindow only fills queues. A long one gets what fastestPath needs.
+	shortPathWindow = 2 << 20
+	fastestPath     = 500 << 20 // bytes a second
 	// windowCost is the memory that a byte of window may come to: a small packet takes a whole page.
 	windowCost = 6
 
@@ -30,8 +33,10 @@ const (
 // budget shares the container's free memory out among the streams that are moving, as TCP buffers.
 // Stalled streams still count, so each that stalls takes less than the last, and they never take all.
 type budget struct {
-	room       atomic.Int64 // with the garbage that a collection would free
-	full       atomic.Bool
+	room atomic.Int64 // with the garbage that a collection would free
+	full atomic.Bool
+	// dirty is set while freed memory is kept for use again.
+	dirty      atomic.Bool
 	complaints rate.Sometimes
 	stirred    chan struct{} // a sign that memory may be growing
 
@@ -64,9 +69,13 @@ func (b *budget) stir() {
 	}
 }
 
+func (b *budget) isBusy() bool {
+	return b.moving.Load()+b.moved.Load() > 0
+}
+
 func (b *budget) share() int64 {
 	streams := max(1, b.moving.Load(), b.moved.Load()) + b.holding.Load()
-	return min(max(b.room.Load()/windowCost/streams, smallestWindow), largestWindow)
+	return max(b.room.Load()/windowCost/streams, smallestWindow)
 }
 
 // admit waits until there is memory for another connection, and tells whether there is.
@@ -84,15 +93,17 @@ type window struct {
 	budget  *budget
 	to      io.Writer
 	resize  func(int64)
+	largest int64
 	size    int64
 	passed  int64
 	counted int64 // the census that has this stream
 }
 
 // meter gives a writer that passes a stream on to another, and sizes the stream's buffer.
-func (b *budget) meter(to io.Writer, resize func(int64)) io.Writer {
+func (b *budget) meter(to io.Writer, roundTrip time.Duration, resize func(int64)) io.Writer {
 	resize(smallestWindow)
-	return &window{budget: b, to: to, resize: resize, size: smallestWindow}
+	largest := min(max(int64(roundTrip.Seconds()*fastestPath), shortPathWindow), largestWindow)
+	return &window{budget: b, largest: largest, to: to, resize: resize, size: smallestWindow}
 }
 
 func (w *window) Write(p []byte) (int, error) {
@@ -107,7 +118,7 @@ func (w *window) Write(p []byte) (int, error) {
 		b.stir()
 	}
 	// Four times what has passed keeps ahead of a sender's slow start.
-	want := min(max(4*w.passed, smallestWindow), b.share())
+	want := min(max(4*w.passed, smallestWindow), w.largest, b.share())
 	if want > w.size+w.size/8 || want < w.size/2 {
 		w.size = want
 		w.resize(want)

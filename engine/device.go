@@ -7,11 +7,13 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
 	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
 	"tailscale.com/types/logger"
@@ -40,6 +42,7 @@ type device struct {
 	emit     func(event)
 	// recentPeers are told that the device is here, once it first runs.
 	recentPeers []netip.Addr
+	rebinds     rate.Sometimes
 	announce    sync.Once
 
 	ctx           context.Context // ends when the device must stop
@@ -57,6 +60,7 @@ type device struct {
 
 func newDevice(s settings, b *budget, c command, emit func(event)) *device {
 	d := &device{id: c.Device, settings: s, budget: b, emit: emit, recentPeers: c.RecentPeers, udpPorts: make(chan []uint16, 1)}
+	d.rebinds.Interval = hailRetry * 3 / 4
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
 	// Ephemeral stays unset, as it logs out on every stop. AdvertiseTags stays
@@ -122,6 +126,9 @@ func (d *device) run() {
 		return
 	}
 	d.budget.stir()
+	if d.budget.dirty.Swap(false) {
+		debug.FreeOSMemory() // so that its buffers come fresh from the kernel
+	}
 	err := d.server.Start()
 	<-starting
 	if err == nil {

@@ -15,7 +15,7 @@ import (
 const (
 	hailPatience = 5 * time.Second
 	hailRetry    = 200 * time.Millisecond
-	hailRounds   = 3
+	hailRounds   = 4
 )
 
 func (d *device) hailPeers() {
@@ -63,7 +63,7 @@ func (d *device) hail(address netip.Addr) {
 		}
 		// With its paths forgotten, the device's next packet comes with a list of its addresses.
 		// The answer to that packet may still go to the old one, and so there is another round.
-		d.server.Sys().MagicSock.Get().Rebind()
+		d.rebinds.Do(d.server.Sys().MagicSock.Get().Rebind) // one serves all peers
 		engine.ResetDevicePeer(who.Node.Key)
 		go ping(tailcfg.PingTSMP)
 		select {

@@ -36,7 +36,7 @@ func TestRoomLeavesOutAReserveAndCountsCachedFilesAsFree(t *testing.T) {
 
 func TestAWindowGrowsWithItsTrafficAndShrinksWithItsShare(t *testing.T) {
 	b, size := newBudget(), int64(0)
-	stream := b.meter(io.Discard, func(to int64) { size = to })
+	stream := b.meter(io.Discard, 30*time.Millisecond, func(to int64) { size = to })
 	send := func(times, bytes int) int64 {
 		for range times {
 			stream.Write(make([]byte, bytes))
@@ -62,16 +62,24 @@ func TestAWindowGrowsWithItsTrafficAndShrinksWithItsShare(t *testing.T) {
 func TestTheCollectorActsOnGarbageAndThenComesToRest(t *testing.T) {
 	start := time.Now()
 	c := collector{floor: 100 * mib, last: start}
-	if c.isDue(130*mib, unlimited, start) || !c.isDue(130*mib, 20*mib, start) || !c.isDue(170*mib, unlimited, start) {
-		t.Fatal("a collection does not follow the garbage and the room")
-	}
-	collections := 0
-	for range 10 {
-		if c.isDue(101*mib, unlimited, start.Add(time.Hour)) {
-			collections++
+	for i, step := range []struct {
+		after time.Duration
+		now   sample
+		want  action
+	}{
+		{0, sample{resident: 130 * mib, allocated: 900 * mib, room: unlimited}, wait},
+		{0, sample{resident: 130 * mib, allocated: 900 * mib, room: unlimited, transferring: true}, reuse},
+		{0, sample{resident: 130 * mib, room: 20 * mib, transferring: true}, release},
+		{0, sample{resident: 300 * mib, room: unlimited}, release},
+		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, release},
+		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, release},
+		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, wait},
+		{tidyAfter, sample{resident: 100 * mib, room: mib}, release},
+		{longestPause, sample{resident: 100 * mib, room: unlimited}, release},
+	} {
+		step.now.at = start.Add(step.after)
+		if got := c.decide(step.now); got != step.want {
+			t.Errorf("step %d gave action %d, not %d", i, got, step.want)
 		}
-	}
-	if collections != poolLives {
-		t.Fatalf("an idle engine collected %d times", collections)
 	}
 }

@@ -57,6 +57,15 @@ func (c tailnetConn) keepAlive(period time.Duration) {
 	c.endpoint.SocketOptions().SetKeepAlive(true)
 }
 
+// roundTrip is as the handshake found it, or a long one if it did not.
+func (c tailnetConn) roundTrip() time.Duration {
+	var info tcpip.TCPInfoOption
+	if c.endpoint.GetSockOpt(&info) != nil || info.RTT <= 0 {
+		return time.Second
+	}
+	return info.RTT
+}
+
 func (c tailnetConn) setReceiveBuffer(size int64) {
 	c.endpoint.SocketOptions().SetReceiveBufferSize(size, true)
 }

@@ -62,7 +62,8 @@ func (d *device) handOver(peer tailnetConn, connect func() (net.Conn, error)) er
 	defer abort(nil)
 	defer peer.onFailure(func() { abort(errPeerLost) })()
 
-	toProxy, toPeer := d.budget.meter(proxy, peer.setReceiveBuffer), d.budget.meter(peer, peer.setSendBuffer)
+	toProxy := d.budget.meter(proxy, peer.roundTrip(), peer.setReceiveBuffer)
+	toPeer := d.budget.meter(peer, peer.roundTrip(), peer.setSendBuffer)
 	sent := make(chan struct{})
 	received := make(chan struct{})
 	go func() {

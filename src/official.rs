@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 
 use crate::crd::names;
+use crate::source::SOURCE_RANGES;
 
 pub const API_GROUP: &str = "tailscale.com";
 const PREFIX: &str = "tailscale.com/";
@@ -29,10 +30,18 @@ const ANNOTATIONS: [(&str, &str); 7] = [
     ("tailscale.com/tailnet-fqdn", names::TAILNET_TARGET),
 ];
 
+pub const RANGES_WARNING: &str =
+    "tailport enforces its source ranges against tailnet addresses, where the official operator ignores them";
+
 type Strings = BTreeMap<String, String>;
 
 fn is_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(CLASS)
+}
+
+pub fn has_source_ranges(service: &Service) -> bool {
+    let field = service.spec.as_ref().and_then(|spec| spec.load_balancer_source_ranges.as_ref());
+    field.is_some_and(|ranges| !ranges.is_empty()) || service.annotations().contains_key(SOURCE_RANGES)
 }
 
 /// Only exactly "true" counts there, so no other spelling may come to life here.

@@ -15,6 +15,7 @@ mod paths;
 mod placement;
 mod report;
 mod siblings;
+mod splice;
 mod tally;
 mod tcp;
 mod traffic;

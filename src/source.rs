@@ -13,7 +13,7 @@ use kube::api::ObjectMeta;
 
 #[cfg(test)]
 pub use config_map::Rank;
-pub use service::{is_our_load_balancer, is_read, port_annotation};
+pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation};
 
 use crate::model::{Claim, Fault, Hostname, Problem, Source, SourceKind};
 

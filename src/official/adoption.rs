@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::{FINALIZER, PREFIX, PROXY_GROUP, Strings, is_exposed, is_load_balancer, make_our_load_balancer, translate};
 use crate::crd::{EngineState, Identity, names};
+use crate::source::is_our_load_balancer;
 
 /// Not under our prefix, whose annotations are the operator's.
 const RECORD: &str = "adopt.tailport.dev/original";
@@ -44,6 +45,11 @@ pub fn proxy_selector(service: &Service) -> String {
     )
 }
 
+/// Whether a Service asks anything of tailport.
+pub fn is_ours(service: &Service) -> bool {
+    is_our_load_balancer(service) || service.annotations().keys().any(|key| key.starts_with(names::PREFIX))
+}
+
 impl Original {
     pub fn recorded(service: &Service) -> Option<Self> {
         serde_json::from_str(service.annotations().get(RECORD)?).ok()
@@ -58,7 +64,7 @@ impl Original {
             return Err("the official operator does not expose it; for egress, use tailport migrate");
         } else if service.annotations().contains_key(PROXY_GROUP) {
             return Err("it is on a ProxyGroup, so it has no device of its own; use tailport migrate");
-        } else if service.annotations().keys().any(|key| key.starts_with(names::PREFIX)) {
+        } else if is_ours(service) {
             return Err("it has annotations of tailport's already; remove them first");
         }
         let mut annotations = service.annotations().clone();

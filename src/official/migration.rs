@@ -9,7 +9,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    ANNOTATIONS, API_GROUP, CLASS, PREFIX, PROXY_CLASS, is_exposed, is_load_balancer, make_our_load_balancer, translate,
+    ANNOTATIONS, API_GROUP, CLASS, FINALIZER, PREFIX, PROXY_CLASS, RANGES_WARNING, has_source_ranges, is_exposed,
+    is_load_balancer, make_our_load_balancer, translate,
 };
 use crate::crd::names;
 use crate::model::Tags;
@@ -19,10 +20,11 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const CONTAINER: &str = "/spec/statefulSet/pod/tailscaleContainer";
 
 /// A ProxyClass's fields that are left out: their parent, their name, and why.
-const NOT_IN_CLASS: [(&str, &str, &str); 4] = [
+const NOT_IN_CLASS: [(&str, &str, &str); 5] = [
     ("/spec", "metrics", "metrics are always served; the value monitoring.podMonitor.enabled collects them"),
     ("/spec/statefulSet/pod", "tailscaleInitContainer", "there is no init container"),
     (CONTAINER, "debug", "there is no debug port; the value logLevel=trace prints Tailscale's own log"),
+    (CONTAINER, "securityContext", "the proxies need no privileges"),
     (CONTAINER, "image", "the proxies run tailport's image, not Tailscale's"),
 ];
 
@@ -99,6 +101,15 @@ impl Migration {
         let annotations = translate(theirs);
         let is_egress = annotations.contains_key(names::TAILNET_TARGET);
         if !is_exposed(theirs) && !is_egress {
+            if theirs.finalizers().iter().any(|finalizer| finalizer == FINALIZER) {
+                self.lacks(
+                    manifest,
+                    format!(
+                        "tailport is never the default load balancer; give it the class {}",
+                        names::LOAD_BALANCER_CLASS
+                    ),
+                );
+            }
             return;
         }
         let keys: BTreeSet<_> = theirs.annotations().keys().chain(theirs.labels().keys()).collect();
@@ -121,6 +132,8 @@ impl Migration {
         if is_egress {
             *spec =
                 ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: spec.ports.take(), ..ServiceSpec::default() };
+            // There, the device's port is the Service's.
+            spec.ports.iter_mut().flatten().for_each(|port| (port.target_port, port.node_port) = (None, None));
             let dropped = [names::HOSTNAME, names::TAGS].map(|key| ours.annotations_mut().remove(key));
             if dropped.iter().any(Option::is_some) {
                 self.lacks(
@@ -143,6 +156,9 @@ impl Migration {
             needs.external_backends |= crate::plan::backend::is_external(theirs);
             if is_load_balancer(theirs) {
                 make_our_load_balancer(&mut ours);
+                if has_source_ranges(theirs) {
+                    self.note(manifest, RANGES_WARNING);
+                }
                 self.note(
                     manifest,
                     "Kubernetes cannot change a load balancer's class; replace the Service, or use tailport adopt",

@@ -7,7 +7,7 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const HEADER: usize = 4;
-const SMALL: usize = 2 << 10;
+pub const SMALL: usize = 2 << 10;
 pub const LARGEST: usize = 64 << 10;
 
 pub async fn read_length(from: &mut (impl AsyncRead + Unpin)) -> io::Result<usize> {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream, unix};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadHalf};
+use tokio::net::{TcpStream, UnixStream, tcp, unix};
 
 use super::engine::Greeting;
 use super::frame::{self, Incoming, Outgoing};
-use super::header;
 use super::tally::Tally;
 use super::traffic::RouteWatch;
+use super::{header, splice};
 
 /// So many go unanswered, over one more keepalive period, before a backend counts as dead.
 const KEEPALIVE_PROBES: u32 = 4;
@@ -53,6 +53,21 @@ pub async fn carry(framed: &mut UnixStream, socket: &mut TcpStream, tally: &Tall
     }
 }
 
+/// What a backend's bytes come from.
+pub trait Source: AsyncRead + Unpin {
+    fn socket(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl Source for ReadHalf<DuplexStream> {}
+
+impl Source for tcp::ReadHalf<'_> {
+    fn socket(&self) -> Option<&TcpStream> {
+        Some(self.as_ref())
+    }
+}
+
 enum Upstream {
     Finished,
     /// The backend takes no more, but what it has already sent is still wanted.
@@ -62,7 +77,7 @@ enum Upstream {
 /// The tailnet's side is called the client, as it is for ingress.
 pub async fn join(
     client: &mut UnixStream,
-    from_backend: impl AsyncRead + Unpin,
+    from_backend: impl Source,
     to_backend: impl AsyncWrite + Unpin,
     tally: &Tally,
 ) -> io::Result<()> {
@@ -113,7 +128,7 @@ async fn upstream(
     }
 }
 
-async fn downstream(mut from: impl AsyncRead + Unpin, mut to: unix::WriteHalf<'_>, tally: &Tally) -> io::Result<()> {
+async fn downstream(mut from: impl Source, mut to: unix::WriteHalf<'_>, tally: &Tally) -> io::Result<()> {
     let mut frame = Outgoing::with_capacity(0);
     loop {
         let length = from.read_buf(frame.refit()).await?;
@@ -121,6 +136,10 @@ async fn downstream(mut from: impl AsyncRead + Unpin, mut to: unix::WriteHalf<'_
         tally.count_sent(length);
         if length == 0 {
             return Ok(());
+        }
+        if let Some(socket) = from.socket().filter(|_| length > frame::LARGEST / 2) {
+            frame = Outgoing::with_capacity(0);
+            splice::while_busy(socket, &mut to, tally).await?;
         }
     }
 }

@@ -25,7 +25,7 @@ const KNOWN: [&str; 8] = [
 ];
 
 /// The older way to write `loadBalancerSourceRanges`, which Kubernetes still honours.
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 pub fn is_our_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(names::LOAD_BALANCER_CLASS)

@@ -1,22 +1,21 @@
 //! A survey of files alone. What only a cluster could tell is assumed to be in order, and noted.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod assumptions;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::ResourceExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::manifests::Manifest;
 use super::{Complaint, Objects, REFUSED, Row, Rules, Survey};
-use crate::crd::{GroupType, ProxyClass, ProxyGroup, names};
+use crate::crd::{ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Tags, Target};
 use crate::plan::class;
-use crate::source::egress::EgressService;
 
 /// Stands for the ClusterIP that a Service will be given.
 const SOME_ADDRESS: &str = "192.0.2.1";
@@ -45,9 +44,10 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
         }
     }
     latest.values().for_each(|manifest| checker.take(manifest));
-    checker.assume_groups();
 
-    let Checker { rules, objects, mut report } = checker;
+    let Checker { rules, mut objects, mut report } = checker;
+    report.notes.extend(assumptions::namespaces(&mut objects, &rules));
+    report.notes.extend(assumptions::groups(&mut objects, &rules));
     let Survey { mut routes, problems } = Survey::of(&objects, &rules, now);
     for mut problem in problems {
         problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
@@ -107,7 +107,10 @@ impl Checker {
         let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
         if manifest.kind().1 == "ConfigMap" && !is_main && !is_team {
             if looks_like_routes(&object) {
-                let advice = format!("it is no main ConfigMap, so it is not read; rename it, or give it the label {}", names::SERVICES_LABEL);
+                let advice = format!(
+                    "it is no main ConfigMap, so it is not read; rename it, or give it the label {}",
+                    names::SERVICES_LABEL
+                );
                 self.note(manifest, "NotRead", advice);
             }
             return;
@@ -123,7 +126,14 @@ impl Checker {
             "Namespace" => {
                 self.typed(manifest, object, |objects, namespace| objects.namespaces.push(Arc::new(namespace)))
             }
-            "ProxyGroup" => self.typed(manifest, object, |objects, group| objects.groups.push(Arc::new(group))),
+            "ProxyGroup" => {
+                let mut flaw = None;
+                self.typed(manifest, object, |objects, group: ProxyGroup| {
+                    flaw = flaw_of(&group);
+                    objects.groups.push(Arc::new(group));
+                });
+                self.report.problems.extend(flaw.map(|flaw| about(manifest, "", "InvalidObject", flaw)));
+            }
             _ => {
                 let mut verdict = None;
                 self.typed(manifest, object, |_, class: ProxyClass| verdict = Some(class::judge(&class, &[])));
@@ -149,11 +159,26 @@ impl Checker {
         false
     }
 
-    fn typed<K: DeserializeOwned>(&mut self, manifest: &Manifest, object: Value, keep: impl FnOnce(&mut Objects, K)) {
+    fn typed<K: DeserializeOwned + Serialize>(
+        &mut self,
+        manifest: &Manifest,
+        object: Value,
+        keep: impl FnOnce(&mut Objects, K),
+    ) {
         let named =
             if manifest.text("/metadata/name").is_empty() { Err("it has no name".to_owned()) } else { Ok(object) };
         match named.and_then(|object| serde_json::from_value(object).map_err(|error| error.to_string())) {
-            Ok(object) => keep(&mut self.objects, object),
+            Ok(object) => {
+                let known = serde_json::to_value(&object).unwrap_or_default();
+                // Kubernetes' own kinds have fields that are newer than the types here.
+                let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
+                    .filter(|_| manifest.kind().0 == names::API_GROUP);
+                let advice = || "there is no such field; see the reference for those that there are".to_owned();
+                self.report
+                    .problems
+                    .extend(unknown.map(|path| about(manifest, &format!("spec{path}"), "InvalidObject", advice())));
+                keep(&mut self.objects, object);
+            }
             Err(cause) => {
                 let message = format!(
                     "Kubernetes would refuse it: {cause}; compare it with kubectl explain {}",
@@ -163,57 +188,32 @@ impl Checker {
             }
         }
     }
+}
 
-    fn assume_groups(&mut self) {
-        let mut note = |name: &str, reason, message: &str| {
-            let (object, message) = (format!("ProxyGroup {name}"), message.to_owned());
-            self.report.notes.push(Complaint { object, reason, message, ..Complaint::default() });
-        };
-        let has_namespaces = !self.objects.namespaces.is_empty();
-        for group in self.objects.groups.iter_mut().filter(|_| !has_namespaces).map(Arc::make_mut) {
-            let name = group.name_any();
-            if let Some(selector) =
-                group.spec.allowed_namespaces.as_mut().filter(|one| **one != LabelSelector::default())
-            {
-                *selector = LabelSelector::default();
-                note(&name, "NamespacesUnknown", "no Namespace is in the files, so allowedNamespaces was not checked");
-            }
+/// The path of a field that was lost in reading. Empty values may be left out for good reason.
+fn unknown_field(written: &Value, known: &Value) -> Option<String> {
+    let below = |step: String, written, known| Some(step + &unknown_field(written, known)?);
+    match written {
+        Value::Object(fields) if !known.is_null() => {
+            fields.iter().find_map(|(name, value)| below(format!(".{name}"), value, &known[name]))
         }
-        for (name, (kind, tags)) in named_groups(&self.objects, &self.rules) {
-            let is_there = |group: &Arc<ProxyGroup>| group.name_any() == name;
-            let spec =
-                json!({"type": kind, "allowedNamespaces": {}, "allowedTags": tags, "allowExternalBackends": true});
-            let assumed = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
-            if let (false, Ok(group)) = (self.objects.groups.iter().any(is_there), assumed) {
-                self.objects.groups.push(Arc::new(group));
-                if name != names::DEFAULT_GROUP || !tags.is_empty() {
-                    note(&name, "GroupNotFound", "it is not in the files, so what it allows was not checked");
-                }
-            }
+        Value::Array(items) => {
+            items.iter().enumerate().find_map(|(index, item)| below(format!("[{index}]"), item, &known[index]))
         }
+        _ => (known.is_null() && !written.is_null() && written != "").then(String::new),
     }
 }
 
-/// The groups that the objects need, and the tags that tenants ask of each.
-fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
-    let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
-    for claim in objects.read(rules).claims {
-        let Ok(wish) = claim.wish else { continue };
-        let (_, tags) = groups.entry(wish.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
-        tags.extend(wish.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));
-    }
-    let has_egress = objects.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
-    let egress: Vec<_> =
-        EgressService::read_all(&objects.services).into_iter().flat_map(|service| service.group).collect();
-    let named: Vec<_> = egress.iter().flatten().cloned().collect();
-    let unnamed = (!has_egress && named.is_empty() && !egress.is_empty()).then(|| "egress".to_owned());
-    groups.extend(named.into_iter().chain(unnamed).map(|name| (name, (GroupType::Egress, BTreeSet::new()))));
-    groups
+/// The likeliest of the things that the CRD's schema refuses.
+fn flaw_of(group: &ProxyGroup) -> Option<String> {
+    let bad_tag = group.spec.tags.iter().chain(&group.spec.allowed_tags).find_map(|tag| tag.parse::<Tags>().err());
+    bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))
 }
 
 fn looks_like_routes(config_map: &Value) -> bool {
     let is_route = |(key, value): (&String, &Value)| {
-        key.ends_with(|c: char| c.is_ascii_digit()) && value.as_str().is_some_and(|value| Target::parse(value, "any").is_ok())
+        key.ends_with(|c: char| c.is_ascii_digit())
+            && value.as_str().is_some_and(|value| Target::parse(value, "any").is_ok())
     };
     config_map["data"].as_object().is_some_and(|lines| lines.iter().any(is_route))
 }

@@ -122,6 +122,30 @@ fn check_takes_the_settings_from_a_rendered_chart() -> Result<()> {
 }
 
 #[test]
+fn check_judges_groups_as_the_api_server_and_the_operator_would() -> Result<()> {
+    let with = |spec: &str, more: &str| {
+        let group = format!(
+            "{{apiVersion: tailport.dev/v1alpha1, kind: ProxyGroup, metadata: {{name: default}}, spec: {{type: ingress, {spec}}}}}"
+        );
+        let (code, report) = check(format!(
+            "{ROUTES}---\n{group}\n---\n{{apiVersion: v1, kind: Namespace, metadata: {{name: {more}}}}}"
+        ))?;
+        anyhow::Ok((code, format!("{} {}", report["problems"], report["notes"])))
+    };
+    for (spec, namespace, code, words) in [
+        ("allowedNamespaces: {matchLabels: {kubernetes.io/metadata.name: data}}", "data", 0, "[] "),
+        ("allowedNamespaces: {matchLabels: {team: db}}", "other", 0, "its labels were not checked"),
+        ("allowedNamespaces: {matchLabels: {team: db}}", "data", 1, "may not use the group"),
+        ("allowedNamespaces: {matchLabel: {team: db}}", "data", 1, "spec.allowedNamespaces.matchLabel"),
+        ("allowedNamespaces: {}, tags: [k8s]", "data", 1, "tag:"),
+    ] {
+        let outcome = with(spec, namespace)?;
+        assert!(outcome.0 == code && outcome.1.contains(words), "{spec}: {outcome:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn migrate_gives_objects_that_pass_check_and_lists_the_rest() -> Result<()> {
     let (code, yaml) = tailport(&["migrate", "-"], OFFICIAL)?;
     let (checked, report) = check(&yaml)?;

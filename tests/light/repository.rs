@@ -66,7 +66,7 @@ fn imports_point_one_way() -> Result<()> {
         ("source", &["model", "crd"], IMPURE),
         ("plan", &["model", "crd", "source"], IMPURE),
         ("survey", &["model", "crd", "source", "plan"], IMPURE),
-        ("official", &["model", "crd", "plan", "survey"], IMPURE),
+        ("official", &["model", "crd", "source", "plan", "survey"], IMPURE),
         ("control", &["model", "runtime"], KUBERNETES),
         ("azure", &["model"], KUBERNETES),
         ("runtime", &[], KUBERNETES),

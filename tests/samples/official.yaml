@@ -45,7 +45,7 @@ metadata:
   name: nas
   namespace: default
   annotations: {tailscale.com/tailnet-fqdn: nas.example.ts.net, tailscale.com/proxy-group: out}
-spec: {type: ExternalName, externalName: placeholder, ports: [{port: 445}]}
+spec: {type: ExternalName, externalName: placeholder, ports: [{port: 445, targetPort: 99}]}
 ---
 # The official operator takes only "true", so this one is not on the tailnet.
 apiVersion: v1

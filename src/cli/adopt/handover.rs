@@ -19,8 +19,9 @@ use crate::crd::conditions::{self, DEVICE_SYNCED, READY};
 use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
 use crate::model::Tags;
 use crate::official::adoption::{self, Device, Original};
+use crate::official::{RANGES_WARNING, has_source_ranges};
 use crate::plan::readiness::is_ready;
-use crate::survey::full_name;
+use crate::survey::{REFUSED, full_name};
 
 type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -56,7 +57,15 @@ impl Handover {
 
         let deployments =
             cluster::call(Api::<Deployment>::namespaced(client.clone(), &home).list(&ListParams::default())).await?;
-        let theirs = deployments.iter().find_map(|operator| environment_of(operator).remove("PROXY_TAGS"));
+        let setting = |name| deployments.iter().find_map(|operator| environment_of(operator).remove(name));
+        let is_classless = service
+            .spec
+            .as_ref()
+            .is_some_and(|spec| spec.type_.as_deref() == Some("LoadBalancer") && spec.load_balancer_class.is_none());
+        if is_classless && setting("OPERATOR_DEFAULT_LOAD_BALANCER").is_some_and(|value| value == "true") {
+            return Err("the official operator would keep it, as the default load balancer; make it a ClusterIP".into());
+        }
+        let theirs = setting("PROXY_TAGS");
         let policy = &live.rules.policy;
         let is_default = |group: &&Arc<ProxyGroup>| group.name_any() == names::DEFAULT_GROUP;
         let ours = live.objects().groups.iter().find(is_default).map(|group| group.tags(&policy.default_tags));
@@ -78,6 +87,14 @@ impl Handover {
     fn our_copy(&self) -> Option<Identity> {
         let stored = StoredIdentity::read(self.identity.as_ref());
         stored.present().filter(|ours| ours.usable_as() == self.device.identity.usable_as()).cloned()
+    }
+
+    fn identities(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), self.namespace())
+    }
+
+    async fn stored_identity(&self) -> Fallible<Option<Secret>> {
+        Ok(cluster::call(self.identities().get_opt(&names::identity_secret(self.device.hostname()))).await?)
     }
 
     fn outline(&self, steps: Vec<String>, obstacles: Vec<String>) -> Plan {
@@ -125,6 +142,8 @@ impl Handover {
         } else {
             ""
         };
+        let ranges = (self.original.is_load_balancer() && has_source_ranges(&self.service))
+            .then(|| format!(" Mind that {RANGES_WARNING}."));
         let steps = vec![
             format!("Take the official operator's annotations and finalizer off the Service.{retyped}"),
             format!(
@@ -136,24 +155,35 @@ impl Handover {
                 self.namespace(),
                 names::identity_secret(hostname)
             ),
-            format!("Give the Service to tailport, which serves {} with the tags {tags}.", ports.join(", ")),
+            format!(
+                "Give the Service to tailport, which serves {} with the tags {tags}.{}",
+                ports.join(", "),
+                ranges.unwrap_or_default()
+            ),
         ];
         self.outline(steps, obstacles)
     }
 
     pub async fn adopt(&self) -> Fallible {
         // Once the Service is tailport's, taking it away again would put the device at risk.
-        if !self.service.annotations().contains_key(names::HOSTNAME) {
+        if !adoption::is_ours(&self.service) {
+            wait("an earlier undo is over; run tailport doctor", async || {
+                Ok(self.host().is_none_or(|host| !host.hands_device_over()))
+            })
+            .await?;
             self.edit(&self.service, |service| self.original.detach(service)).await?;
             self.stop_old_proxy().await?;
             let secret = self.edit(&self.secret, adoption::put_aside).await?;
             let identity = Device::of(&secret, &self.service.namespace().unwrap_or_default())?.identity;
-            let ours = identity.to_secret(self.device.hostname(), self.identity.as_ref());
-            cluster::store(&Api::namespaced(self.client.clone(), self.namespace()), &ours).await?;
+            let ours = identity.to_secret(self.device.hostname(), self.stored_identity().await?.as_ref());
+            cluster::store(&self.identities(), &ours).await?;
             let give = |service: &mut Service| {
                 self.original.give_to_tailport(service, self.device.hostname(), self.tags.as_deref())
             };
             self.edit(&self.service, give).await?;
+        }
+        if let Some(host) = self.host() {
+            self.edit(&*host, |host| host.annotations_mut().retain(|key, _| key != names::KEEP_DEVICE)).await?;
         }
         let is_settled = |host: &TailnetHost| {
             let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
@@ -199,17 +229,17 @@ impl Handover {
     pub fn plan_undo(&self) -> Plan {
         let steps = vec![
             format!(
-                "Take the Service from tailport, and wait until the host {} has gone without its device.",
+                "Take all of tailport's annotations off the Service, and wait until the host {} has gone without its device.",
                 self.device.hostname()
             ),
             format!("Put the identity back into Secret {}.", full_name(&self.secret)),
-            "Give the Service back to the official operator, and wait for its proxy.".to_owned(),
+            "Give the Service back to the official operator as it was before, and wait for its proxy.".to_owned(),
         ];
         let source = format!("Service {}", full_name(&self.service));
         let routes = self.host().map(|host| host.spec.routes.clone()).unwrap_or_default();
         let rival = routes.into_iter().find(|route| route.source != source);
         let obstacles = [
-            Original::recorded(&self.service).is_none().then(|| "it was not adopted".to_owned()),
+            Original::recorded(&self.service).is_none().then(|| "it is the official operator's already".to_owned()),
             rival.map(|route| format!("{} has a route on the host too; remove it first", route.source)),
         ];
         self.outline(steps, obstacles.into_iter().flatten().collect())
@@ -218,25 +248,29 @@ impl Handover {
     pub async fn undo(&self) -> Fallible {
         let ours = self.our_copy();
         // A host that is being made must be there before it can be marked.
-        if self.service.annotations().contains_key(names::HOSTNAME) {
-            wait("the operator has made the host; run tailport doctor", async || Ok(self.host().is_some())).await?;
-        }
+        let source = format!("Service {}", full_name(&self.service));
+        let is_asked_for = || {
+            self.live.survey(&self.live.objects()).routes.iter().any(|row| row.source == source && row.state != REFUSED)
+        };
+        wait("the operator has made the host; run tailport doctor", async || {
+            Ok(self.host().is_some() || !is_asked_for())
+        })
+        .await?;
         if let Some(host) = self.host().filter(|_| ours.is_some()) {
             self.edit(&*host, |host| {
-                drop(host.annotations_mut().insert(names::KEEP_DEVICE.to_owned(), "true".to_owned()))
+                host.annotations_mut().extend([(names::KEEP_DEVICE.to_owned(), "true".to_owned())])
             })
             .await?;
         }
         self.edit(&self.service, |service| self.original.detach(service)).await?;
-        // First, since tailport's copy goes with the host. Nothing starts the old proxy yet.
+        if ours.is_some() {
+            self.stop_old_proxy().await?; // an old manifest may have started it again
+        }
         self.edit(&self.secret, |secret| adoption::take_back(secret, ours.as_ref())).await?;
         if ours.is_some() {
             wait("tailport has let go of the device; run tailport doctor", async || Ok(self.host().is_none())).await?;
-            let identities = Api::<Secret>::namespaced(self.client.clone(), self.namespace());
-            if let Some(unused) =
-                cluster::call(identities.get_opt(&names::identity_secret(self.device.hostname()))).await?
-            {
-                cluster::delete(&identities, &unused).await?;
+            if let Some(unused) = self.stored_identity().await? {
+                cluster::delete(&self.identities(), &unused).await?;
             }
         }
         self.edit(&self.service, |service| self.original.give_back(service)).await?;

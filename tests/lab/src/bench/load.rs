@@ -111,12 +111,15 @@ pub fn ping(stream: &mut TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
-/// How often a second `work` can be done, one after the other.
+/// How often a second `work` succeeds, one after the other. At such rates the node's NAT now and then loses a connection.
 pub fn rate(period: Duration, mut work: impl FnMut() -> io::Result<()>) -> Result<f64> {
-    let (start, mut done) = (Instant::now(), 0.0);
+    let (start, mut done, mut may_fail) = (Instant::now(), 0.0, true);
     while start.elapsed() < period {
-        work()?;
-        done += 1.0;
+        match work() {
+            Ok(()) => done += 1.0,
+            Err(error) if std::mem::take(&mut may_fail) => eprintln!("lab: one attempt failed: {error}"),
+            Err(error) => return Err(error.into()),
+        }
     }
     Ok(done / start.elapsed().as_secs_f64())
 }
