@@ -194,7 +194,7 @@ spec:
           image: "localhost/tailport:0.1.0"
           imagePullPolicy: IfNotPresent
           args: ["operator"]
-          resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
+          resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"10m","memory":"32Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -223,7 +223,7 @@ spec:
             - {name: TAILPORT_MIRROR_CREATE, value: "false"}
             - {name: TAILPORT_MIRROR_TCP, value: ""}
             - {name: TAILPORT_MIRROR_UDP, value: ""}
-            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"512Mi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}}}"}
+            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"1Gi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}}}"}
             - {name: TAILPORT_RECLAIM_AFTER, value: "1h"}
             - {name: TAILPORT_RECLAIM_NAMES, value: "false"}
             - {name: TAILPORT_RESYNC_PERIOD, value: "1m"}

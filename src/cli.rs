@@ -68,8 +68,8 @@ enum Command {
 #[derive(Args)]
 struct Pod {
     /// The pod's name
-    #[arg(long, env = "POD_NAME")]
-    pod_name: String,
+    #[arg(long = "pod-name", env = "POD_NAME")]
+    name: String,
     /// Where to serve health checks and metrics
     #[arg(long, env = "TAILPORT_LISTEN", default_value = "[::]:8080")]
     listen: SocketAddr,

@@ -46,7 +46,7 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Complaint>), 
         match manifests::parse(&file, &bytes) {
             Ok(manifests) => all.extend(manifests),
             Err(message) => {
-                complaints.push(Complaint { file: Some(file), reason: "InvalidFile", message, ..Complaint::default() })
+                complaints.push(Complaint { file: Some(file), reason: "InvalidFile", message, ..Complaint::default() });
             }
         }
     }

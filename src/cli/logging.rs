@@ -11,14 +11,14 @@ use crate::proxy::CONNECTION_LOG;
 #[derive(Args)]
 pub struct Logging {
     /// How much to log. At trace, a proxy also prints Tailscale's own log
-    #[arg(long, env = "TAILPORT_LOG_LEVEL", default_value = "info")]
-    log_level: LevelFilter,
+    #[arg(long = "log-level", env = "TAILPORT_LOG_LEVEL", default_value = "info")]
+    level: LevelFilter,
     /// The form of each line
-    #[arg(long, env = "TAILPORT_LOG_FORMAT", default_value = "text", ignore_case = true)]
-    log_format: Format,
+    #[arg(long = "log-format", env = "TAILPORT_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    format: Format,
     /// Have a proxy log each connection when it ends, at any level
-    #[arg(long, env = "TAILPORT_LOG_CONNECTIONS")]
-    log_connections: bool,
+    #[arg(long = "log-connections", env = "TAILPORT_LOG_CONNECTIONS")]
+    connections: bool,
 }
 
 #[derive(Clone, ValueEnum)]
@@ -29,14 +29,14 @@ enum Format {
 
 impl Logging {
     /// For commands that people run, which show only why a watch fails.
-    pub const QUIET: Self = Self { log_level: LevelFilter::WARN, log_format: Format::Text, log_connections: false };
+    pub const QUIET: Self = Self { level: LevelFilter::WARN, format: Format::Text, connections: false };
 
     pub fn start(&self) {
-        let connections = if self.log_connections { LevelFilter::INFO } else { LevelFilter::OFF };
+        let connections = if self.connections { LevelFilter::INFO } else { LevelFilter::OFF };
         // Libraries stay quiet at any level: kube logs the bodies that it cannot parse, Secrets too.
-        let filter = EnvFilter::new(format!("error,tailport={},{CONNECTION_LOG}={connections}", self.log_level));
+        let filter = EnvFilter::new(format!("error,tailport={},{CONNECTION_LOG}={connections}", self.level));
         let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);
-        match self.log_format {
+        match self.format {
             Format::Text => lines.with_ansi(stderr().is_terminal()).init(),
             Format::Json => lines.json().flatten_event(true).with_span_list(false).init(),
         }

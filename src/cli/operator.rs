@@ -40,7 +40,7 @@ impl Run {
                 "leader election needs leaseDuration > renewDeadline > retryPeriod, or two could lead at once".into()
             );
         }
-        let process = Process { pod_name: self.pod.pod_name, listen: self.pod.listen, election };
+        let process = Process { pod_name: self.pod.name, listen: self.pod.listen, election };
         operator::run(client().await?, self.installation.settings()?, process, runtime::shutdown_signal()?).await?;
         Ok(ExitCode::SUCCESS)
     }

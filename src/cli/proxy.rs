@@ -83,7 +83,7 @@ impl Run {
             certificate_dir: self.certificate_dir,
             accept_routes: self.accept_routes,
             kubernetes: Config::infer().await?,
-            pod_name: self.pod.pod_name,
+            pod_name: self.pod.name,
             pod_uid: self.pod_uid,
             pod_ip: self.pod_ip,
             listen: self.pod.listen,

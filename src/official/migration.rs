@@ -65,7 +65,7 @@ impl Migration {
                 (API_GROUP, "ProxyGroup") => migration.group(manifest, needs.remove(manifest.text("/metadata/name"))),
                 (API_GROUP, "ProxyClass") => migration.class(manifest),
                 (API_GROUP, kind) => {
-                    migration.lacks(manifest, format!("tailport has no {kind}; keep the official operator for it"))
+                    migration.lacks(manifest, format!("tailport has no {kind}; keep the official operator for it"));
                 }
                 (_, "Ingress") if manifest.text("/spec/ingressClassName") == CLASS => {
                     migration.lacks(

@@ -103,12 +103,14 @@ impl Diagnosis {
                 self.add(link, &problem.object, if harmless { Health::Warning } else { Health::Broken }, message);
             }
         }
-        hosts.iter().for_each(|host| self.host(host));
+        for host in &hosts {
+            self.host(host);
+        }
         for row in &rows {
             match (row.state.as_str(), &row.host) {
                 (SERVING, _) => self.add(Link::Backend, &row.address, Health::Ok, format!("leads to {}", row.backend)),
                 (PENDING, _) => {
-                    self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet")
+                    self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
                 }
                 (REFUSED, _) => {}
                 ("NoEndpoints", _) | (_, None) => self.add(Link::Backend, &row.address, Health::Broken, &row.message),

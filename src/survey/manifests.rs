@@ -47,7 +47,7 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, String> {
                 pending.extend(items.as_array().into_iter().flatten().rev().cloned());
             }
             (Some(_), _) if object["apiVersion"].is_string() => {
-                manifests.push(Manifest { file: file.to_owned(), object })
+                manifests.push(Manifest { file: file.to_owned(), object });
             }
             _ if object.is_null() => {}
             _ => {

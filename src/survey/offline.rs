@@ -43,7 +43,9 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
             checker.note(&earlier, "Replaced", "a later object of this name replaces it".to_owned());
         }
     }
-    latest.values().for_each(|manifest| checker.take(manifest));
+    for manifest in latest.values() {
+        checker.take(manifest);
+    }
 
     let Checker { rules, mut objects, mut report } = checker;
     report.notes.extend(assumptions::namespaces(&mut objects, &rules));
@@ -124,7 +126,7 @@ impl Checker {
             "ConfigMap" => self.typed(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map))),
             "Service" => self.typed(manifest, object, |objects, service| objects.services.push(with_address(service))),
             "Namespace" => {
-                self.typed(manifest, object, |objects, namespace| objects.namespaces.push(Arc::new(namespace)))
+                self.typed(manifest, object, |objects, namespace| objects.namespaces.push(Arc::new(namespace)));
             }
             "ProxyGroup" => {
                 let mut flaw = None;

@@ -82,7 +82,7 @@ fn check(manifests: Vec<Manifest>) -> Report {
     offline::check(manifests, rules, "default", Timestamp::UNIX_EPOCH)
 }
 
-fn check_object(object: Value) -> Report {
+fn check_object(object: &Value) -> Report {
     let report = check(vec![Manifest { file: String::new(), object: object.clone() }]);
     for problem in &report.problems {
         let is_fit = problem.message.len() < 1000 && !problem.message.contains(char::is_control);
@@ -99,7 +99,7 @@ fn check_object(object: Value) -> Report {
 
 fn line(key: &str, value: &str) -> Report {
     check_object(
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tcp-services"}, "data": {key: value}}),
+        &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tcp-services"}, "data": {key: value}}),
     )
 }
 
@@ -136,7 +136,7 @@ fn an_annotation_gives_a_route_or_a_problem() {
         annotations[key] = mutate(value, &mut random).into();
         let (metadata, spec) =
             (json!({"name": "pg", "annotations": annotations}), json!({"ports": [{"name": "sql", "port": 5432}]}));
-        let report = check_object(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
+        let report = check_object(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
         assert!(!report.routes.is_empty() || !report.problems.is_empty(), "seed {seed}: {annotations} is lost");
     }
 }
@@ -151,7 +151,7 @@ fn misshape(value: &mut Value, random: &mut Rng) {
     match random.choice(children).filter(|_| random.u8(..4) > 0) {
         Some(child) => misshape(child, random),
         None => {
-            *value = random.choice([json!(null), json!(-1), json!("x"), json!([1]), json!({}), json!(true)]).unwrap()
+            *value = random.choice([json!(null), json!(-1), json!("x"), json!([1]), json!({}), json!(true)]).unwrap();
         }
     }
 }
@@ -164,7 +164,9 @@ fn a_damaged_file_is_read_or_refused_with_a_reason() {
         match manifests::parse("", mutate(random.choice(samples).unwrap(), &mut random).as_bytes()) {
             Ok(mut manifests) => {
                 read += 1;
-                manifests.iter_mut().for_each(|manifest| misshape(&mut manifest.object, &mut random));
+                for manifest in &mut manifests {
+                    misshape(&mut manifest.object, &mut random);
+                }
                 assert!(Migration::of(&manifests).objects.len() <= manifests.len(), "seed {seed}");
                 assert!(check(manifests).problems.iter().all(|problem| !problem.message.is_empty()), "seed {seed}");
             }

@@ -121,7 +121,7 @@ impl Handover {
             let ready = group.status.as_ref().and_then(|status| conditions::get(&status.conditions, READY));
             group.spec.replicas > 0 && ready.is_some_and(|verdict| verdict.holds)
         };
-        if obstacles.is_empty() && group.filter(is_up).is_none() {
+        if obstacles.is_empty() && group.as_ref().is_none_or(|x| !is_up(x)) {
             obstacles.push("tailport is not ready to serve it; run tailport doctor".to_owned());
         }
         let control = &self.live.rules.policy.control_server;
@@ -178,7 +178,7 @@ impl Handover {
             let ours = identity.to_secret(self.device.hostname(), self.stored_identity().await?.as_ref());
             cluster::store(&self.identities(), &ours).await?;
             let give = |service: &mut Service| {
-                self.original.give_to_tailport(service, self.device.hostname(), self.tags.as_deref())
+                self.original.give_to_tailport(service, self.device.hostname(), self.tags.as_deref());
             };
             self.edit(&self.service, give).await?;
         }
@@ -258,7 +258,7 @@ impl Handover {
         .await?;
         if let Some(host) = self.host().filter(|_| ours.is_some()) {
             self.edit(&*host, |host| {
-                host.annotations_mut().extend([(names::KEEP_DEVICE.to_owned(), "true".to_owned())])
+                host.annotations_mut().extend([(names::KEEP_DEVICE.to_owned(), "true".to_owned())]);
             })
             .await?;
         }
