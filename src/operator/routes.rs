@@ -53,7 +53,7 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         &context.identities,
     ]);
     let mut standing = Standing::default();
-    let mut retained = Vec::new();
+    let mut known = Vec::new();
     let planning = reconcile("routes", wake, context.settings.resync, async || {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
         standing.update(&context.events, Notice::of_problems(&problems));
@@ -61,9 +61,9 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         let outcome = Some(Arc::new(Outcome { granted, problems }));
         outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let api = context.api();
-        let restored = restore_deleted(context, &retained, &snapshot).await;
+        let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
         if restored.is_ok() {
-            retained = snapshot.hosts.values().filter(|host| !host.is_claimed()).cloned().collect();
+            known = snapshot.hosts.values().cloned().collect();
         }
         cluster::each(hosts.into_iter().map(|(name, spec)| write_host(&api, snapshot.hosts.get(&name), name, spec)))
             .await?;
@@ -151,18 +151,20 @@ async fn write_host(
     }
 }
 
-/// A host in retention that someone deletes comes back, since nothing else would clean up its device and identity.
+/// An unclaimed host that someone deletes comes back, since nothing else would clean up its device and identity.
+/// The last pass may still have seen it claimed.
 async fn restore_deleted(
     context: &Context<'_>,
-    retained: &[Arc<TailnetHost>],
+    known: &[Arc<TailnetHost>],
+    planned: &BTreeMap<String, TailnetHostSpec>,
     snapshot: &Snapshot,
 ) -> Result<(), Error> {
-    let is_orphaned = |name: &String| !snapshot.hosts.contains_key(name) && snapshot.identity_owners.contains_key(name);
-    for host in retained.iter().filter(|host| is_orphaned(&host.name_any())) {
+    let is_orphaned = |name: &String| !planned.contains_key(name) && snapshot.identity_owners.contains_key(name);
+    for host in known.iter().filter(|host| is_orphaned(&host.name_any())) {
         let name = host.name_any();
         // The cache may only be late with the Secret's deletion.
         if cluster::call(context.api::<Secret>().get_metadata_opt(&names::identity_secret(&name))).await?.is_some() {
-            cluster::create(&context.api(), &TailnetHost::new(&name, host.spec.clone())).await?;
+            cluster::create(&context.api(), &TailnetHost::new(&name, host.unclaimed_spec(Timestamp::now()))).await?;
         }
     }
     Ok(())
