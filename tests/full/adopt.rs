@@ -1,5 +1,7 @@
 //! Beside the real official operator.
 
+use std::process::Stdio;
+
 use anyhow::{Result, ensure};
 use lab::{Run, eventually};
 use serde_json::{Value, json};
@@ -28,7 +30,7 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
     world.install_official()?;
     Backend::start("legacy", (world.outside_address(), 7600))?;
     let annotations = json!({"tailscale.com/expose": "true", "tailscale.com/hostname": "legacy"});
-    let class = json!({"type": "LoadBalancer", "loadBalancerClass": "tailscale"});
+    let class = json!({"type": "LoadBalancer", "loadBalancerClass": "tailscale", "loadBalancerSourceRanges": ["100.64.0.0/10"]});
     let cases = [
         ("plain", "legacy", json!({"metadata": {"annotations": annotations}})),
         ("balanced", "data-balanced", json!({"spec": class})),
@@ -57,6 +59,7 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
         let original = world.kube.get("Service", &name)?;
         let plan = adopt(&world, &[&name, "--yes"])?;
         assert_eq!((&plan["done"], text(&plan["deviceID"])), (&json!(true), device.id.as_str()));
+        assert_eq!(text(&plan["steps"][3]).contains("source ranges"), *service == "balanced");
         assert_eq!((world.settled(host)?, official_pods(&world, service)?), (device.clone(), 0));
         world.connect(host, 7600, "legacy")?;
         adopt(&world, &[&name, "--yes"])?;
@@ -66,24 +69,54 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
         assert_eq!((world.tailnet.device(host)?, official_pods(&world, service)?), (device, 1));
         world.connect(host, 7600, "legacy")?;
         let restored = world.kube.get("Service", &name)?;
-        for field in ["/metadata/annotations", "/metadata/finalizers", "/spec/loadBalancerClass", "/spec/clusterIP"] {
+        let spec = ["/spec/loadBalancerClass", "/spec/loadBalancerSourceRanges", "/spec/clusterIP"];
+        for field in ["/metadata/annotations", "/metadata/finalizers"].into_iter().chain(spec) {
             assert_eq!(restored.pointer(field), original.pointer(field));
         }
     }
 
-    // An old manifest is applied again and then corrected, so the official operator cleans up after all.
-    let device = world.tailnet.device("legacy")?;
-    world.command("tailport").args(["adopt", "data/plain", "--yes"]).run()?;
-    for (expose, pods) in [(json!("true"), 1), (Value::Null, 0)] {
-        world.annotate("Service", "data/plain", json!({"tailscale.com/expose": expose}))?;
-        eventually("the official operator has acted", || {
-            let finalizers = items(&world.kube.get("Service", "data/plain")?["metadata"]["finalizers"]).count();
-            ensure!([official_pods(&world, "plain")?, finalizers] == [pods; 2]);
-            Ok(())
-        })?;
-    }
-    assert_eq!(world.settled("legacy")?, device);
-    world.connect("legacy", 7600, "legacy")?;
+    mishaps_keep_the_device(&world)?;
     assert!(!world.tailnet.steering.doubled()?.iter().any(|name| cases.iter().any(|case| case.1 == name)));
     Ok(())
+}
+
+fn mishaps_keep_the_device(world: &World) -> Result<()> {
+    let device = world.tailnet.device("legacy")?;
+    let check = || -> Result<()> {
+        assert_eq!(world.tailnet.device("legacy")?, device);
+        world.connect("legacy", 7600, "legacy").map(drop)
+    };
+    let expose_officially = |expose: bool| {
+        world.annotate("Service", "data/plain", json!({"tailscale.com/expose": expose.then_some("true")}))?;
+        eventually("the official operator has acted", || {
+            let finalizers = items(&world.kube.get("Service", "data/plain")?["metadata"]["finalizers"]).count();
+            ensure!([official_pods(world, "plain")?, finalizers] == [usize::from(expose); 2]);
+            Ok(())
+        })
+    };
+    world.command("tailport").args(["adopt", "data/plain", "--yes"]).run()?;
+
+    // An undo is cut short, and the user changes their mind.
+    let undo = ["adopt", "data/plain", "--undo", "--yes"];
+    let mut undoing = world.command("tailport").args(undo).stdout(Stdio::null()).spawn()?;
+    eventually("the undo has begun", || {
+        ensure!(world.kube.get("Service", "data/plain")?["metadata"]["annotations"]["tailport.dev/expose"].is_null());
+        Ok(())
+    })?;
+    undoing.kill()?;
+    undoing.wait()?;
+    adopt(world, &["data/plain", "--yes"])?;
+    check()?;
+
+    // An old manifest is applied again, and then the adoption is undone.
+    expose_officially(true)?;
+    adopt(world, &undo[1..])?;
+    check()?;
+
+    // It is applied again and then corrected, so the official operator cleans up after all.
+    adopt(world, &["data/plain", "--yes"])?;
+    expose_officially(true)?;
+    expose_officially(false)?;
+    world.settled("legacy")?;
+    check()
 }

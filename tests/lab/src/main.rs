@@ -130,7 +130,7 @@ fn main() -> Result<ExitCode> {
             }
         }
         Command::Path => {
-            tools::prepare()?;
+            suite::prepare()?;
             println!("{}", tools::search_path().display());
         }
     }

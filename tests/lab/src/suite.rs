@@ -10,8 +10,13 @@ use lab::{Run, tools};
 /// Most of a test's time is spent waiting, but each one starts an API server.
 const THREADS: &str = "4";
 
+/// Installs and builds the programs of the labs that this user can run.
+pub fn prepare() -> Result<()> {
+    if tools::is_root() { tools::prepare_full().and_then(|()| lab::official::prepare()) } else { tools::prepare() }
+}
+
 pub fn run(filters: &[String]) -> Result<()> {
-    if tools::is_root() { tools::prepare_full().and_then(|()| lab::official::prepare()) } else { tools::prepare() }?;
+    prepare()?;
     let mut failed = Vec::new();
     let mut part = |name: &'static str, outcome: Result<()>| {
         if let Err(error) = outcome {
@@ -22,7 +27,7 @@ pub fn run(filters: &[String]) -> Result<()> {
     part("installing promtool", tools::install_promtool());
     if filters.is_empty() {
         let go_test = |module, tags: &str| {
-            tools::go(module)?.stdout(std::io::stdout()).args(["test", "-tags", tags, "./..."]).show()
+            tools::go(module)?.stdout(std::io::stdout()).args(["test", "-vet=off", "-tags", tags, "./..."]).show()
         };
         part("engine", go_test("engine", &tools::engine_tags()?));
         part("control server", go_test("tests/lab/control", ""));

@@ -15,6 +15,9 @@ use crate::Run;
 
 pub(crate) const TAILSCALE: &str = "v1.102.5";
 
+/// Debug information is a large part of a cold build. `.ci/run` has the same flags, to share what is compiled.
+const GO_FLAGS: &str = "-trimpath -buildvcs=false -gcflags=all=-dwarf=false -ldflags=-w";
+
 /// Programs from conda-forge, and their packages.
 const CONDA: &[(&str, &str)] = &[
     ("etcd", "etcd=3.4.16"),
@@ -167,7 +170,7 @@ pub fn cargo() -> Command {
 pub fn go(module: &str) -> Result<Command> {
     find("go").context("the lab needs Go 1.26: see https://go.dev/doc/install")?;
     let mut go = installer("go");
-    go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", "-trimpath -buildvcs=false");
+    go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", GO_FLAGS);
     Ok(go)
 }
 

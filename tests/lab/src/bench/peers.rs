@@ -65,8 +65,8 @@ impl<'a> Peers<'a> {
         let peers = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
         lab.install(&[&["deviceRetention=0s".to_owned()], set].concat())?;
         lab.install_official()?;
-        peers.start_tsnet()?;
         peers.service("backend", &json!({}))?;
+        peers.start_tsnet()?;
         for peer in Peer::OPERATORS {
             peers.grow(peer, 1)?;
         }
@@ -78,9 +78,12 @@ impl<'a> Peers<'a> {
         let state = lab.sandbox.path("baseline");
         fs::create_dir(&state)?;
         let key = lab.tailnet.reusable_key(&["tag:k8s"])?;
+        // Through the Service, as the other two go.
+        let service = lab.kube.get("Service", "default/backend")?;
+        let backend = format!("{}:{PORT}", service["spec"]["clusterIP"].as_str().context("no ClusterIP")?);
         let container = json!({
             "name": "tsnet", "image": image::BUSYBOX,
-            "command": ["/lab/lab-baseline", "-dir=/state", "-control", lab.tailnet.login_server, "-backend", self.backend],
+            "command": ["/lab/lab-baseline", "-dir=/state", "-control", lab.tailnet.login_server, "-backend", backend],
             "env": [{"name": "TS_AUTHKEY", "value": key}, {"name": "TS_NO_LOGS_NO_SUPPORT", "value": "true"}],
             "volumeMounts": [{"name": "state", "mountPath": "/state"}, {"name": "lab", "mountPath": "/lab"}],
         });
