@@ -131,7 +131,9 @@ impl Handover {
             obstacles
                 .push("the device is on another control server than the default group; check loginServer".to_owned());
         }
-        if self.our_copy().is_none() && (self.identity.is_some() || self.host().is_some()) {
+        // After an undo, the host outlasts its identity for a moment.
+        let host_stays = self.host().is_some_and(|host| !host.hands_device_over());
+        if self.our_copy().is_none() && (self.identity.is_some() || host_stays) {
             obstacles.push(format!("tailport has another device for the host {hostname}; remove that host first"));
         }
 
