@@ -227,8 +227,8 @@ impl Diagnosis {
             }
             Some(peers) => self.add(Link::Path, name, Health::Ok, format!("direct, for {} of {0} peers", peers.direct)),
             None if host.is_ready() => {
-                let hint =
-                    "no client has sent traffic lately. If one has tried, the tailnet's access rules may keep it out";
+                let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, check the \
+                     tailnet's access rules";
                 self.add(Link::Path, name, Health::Ok, hint);
             }
             None => {}

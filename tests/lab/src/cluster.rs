@@ -33,11 +33,14 @@ pub(crate) fn kubeconfig(server: &str, ca: &str, token: &str) -> String {
 pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &str) -> Result<Kube> {
     let address = place.address;
     let light = address.is_loopback();
+    // Light labs run side by side, and are short of CPU rather than of memory.
+    let thrift = light.then_some(("GOGC", "400"));
     let (etcd, peer) = (format!("http://{address}:2379"), format!("http://{address}:2380"));
     sandbox.daemon(
         "etcd",
         place
             .command("etcd")
+            .envs(thrift)
             .args(["--unsafe-no-fsync", "--listen-client-urls", &etcd, "--advertise-client-urls", &etcd])
             .args(["--listen-peer-urls", &peer, "--election-timeout=500", "--data-dir"])
             .arg(sandbox.path("etcd")),
@@ -48,6 +51,7 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &s
         "kube-apiserver",
         place
             .command("kube-apiserver")
+            .envs(thrift)
             .args(["--etcd-servers", &etcd, "--service-cluster-ip-range", service_cidr])
             .args([format!("--bind-address={address}"), format!("--advertise-address={address}")])
             .args(["--tls-cert-file", &pki.server, "--tls-private-key-file", &pki.server])
