@@ -95,7 +95,7 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
     world.kube.delete("Secret", "tailport/tailport-id-victim")?;
     world.device_is("victim", "KeyRateLimited")?;
     assert_eq!(world.tailnet.device("victim")?, victim, "its device waits with it");
-    signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+    world.crash_leader()?;
     world.kube.delete("Secret", "tailport/tailport-id-apart")?;
     replaced(&world, &apart)?;
 

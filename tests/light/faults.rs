@@ -67,7 +67,7 @@ fn spoil(
         if spoiled(world, since)? { Ok(true) } else { done().map(|()| false) }
     })?;
     if hit && crash {
-        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+        world.crash_leader()?;
     }
     steering.heal()?;
     eventually(&format!("all is well after write {nth}"), done)?;
@@ -101,7 +101,7 @@ fn sweep(commits: bool, crash: bool) -> Result<()> {
             break;
         }
         // Forgets the limiter's state, which went with the host's own record of it.
-        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+        world.crash_leader()?;
     }
     println!("writes spoiled in create, reissue and delete: {hits:?}");
     assert!(hits.iter().all(|count| *count >= 5), "{hits:?}");
@@ -181,7 +181,7 @@ fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
     for kind in ["configmaps", "services", "namespaces", "secrets"] {
         steering.inject(&json!([{"match": format!("GET {OPERATOR}.*/{kind}\\?"), "hold": true}]))?;
         let (since, generation) = (steering.journal()?.len(), world.host("db")?["metadata"]["generation"].clone());
-        signal(world.pods()?.process(&world.leader()?)?, "KILL")?;
+        world.crash_leader()?;
         eventually("the new operator is listing", || {
             ensure!(spoiled(&world, since)?);
             Ok(())

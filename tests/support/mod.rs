@@ -263,6 +263,11 @@ impl World {
         })
     }
 
+    /// It may not be back yet from its last crash.
+    pub fn crash_leader(&self) -> Result<()> {
+        eventually("the leader is there to be killed", || signal(self.pods()?.process(&self.leader()?)?, "KILL"))
+    }
+
     pub fn scale_operator(&self, replicas: usize) -> Result<()> {
         self.kube.patch("Deployment", "tailport/tailport", &json!({"spec": {"replicas": replicas}}))?;
         eventually("the operator has scaled", || {
