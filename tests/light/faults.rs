@@ -286,10 +286,12 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     for host in &declared {
         world.connect(host, 80, "data/db")?;
     }
+    // The API client pools connections, and each host may have needed one at the same time.
+    let pooled = 4 + declared.len();
     eventually("connections, descriptors and memory are given back", || {
         let now = footprint(survivor)?;
         ensure!(
-            backend.open() == 0 && now.0 <= descriptors + 4 && now.1 <= memory + 8 * 1024,
+            backend.open() == 0 && now.0 <= descriptors + pooled && now.1 <= memory + 8 * 1024,
             "{now:?}, from {descriptors} and {memory}"
         );
         Ok(())
