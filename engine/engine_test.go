@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/waiter"
@@ -70,6 +71,7 @@ func TestOnlyARealRefusalCostsTheIdentity(t *testing.T) {
 		state   ipn.State
 		authURL string
 		health  []string
+		expiry  *time.Time
 		login   login
 		want    phase
 	}{
@@ -78,14 +80,16 @@ func TestOnlyARealRefusalCostsTheIdentity(t *testing.T) {
 		"registration throttled":  {state: ipn.NeedsLogin, login: login{true, "node registration rate limited"}, want: phaseStarting},
 		"server fault on restart": {state: ipn.NoState, login: login{false, "database is locked"}, want: phaseStarting},
 		"device unknown":          {state: ipn.NoState, authURL: "https://login.test/a", want: phaseRefused},
-		"node key expired":        {state: ipn.NeedsLogin, want: phaseRefused},
+		"node key expired":        {state: ipn.NeedsLogin, expiry: new(time.Unix(1, 0)), want: phaseRefused},
+		"login just accepted":     {state: ipn.NeedsLogin, want: phaseStarting},
+		"flow logs":               {state: ipn.NeedsLogin, login: login{true, logsRequired + ". Remove"}, want: phaseFailed},
 		"error, then success":     {state: ipn.Running, login: login{false, "invalid key"}, want: phaseRunning},
 		"unapproved":              {state: ipn.NeedsMachineAuth, want: phaseNeedsApproval},
 		"unsigned":                {state: ipn.Running, health: []string{healthmsg.LockedOut}, want: phaseNeedsSignature},
 	} {
 		now := &ipnstate.Status{
 			BackendState: c.state.String(), AuthURL: c.authURL, Health: c.health,
-			Self: &ipnstate.PeerStatus{}, TailscaleIPs: []netip.Addr{netip.MustParseAddr("100.64.0.1")},
+			Self: &ipnstate.PeerStatus{KeyExpiry: c.expiry}, TailscaleIPs: []netip.Addr{netip.MustParseAddr("100.64.0.1")},
 		}
 		if got := summarize(now, c.login); got.Phase != c.want || strings.Contains(got.Message, "login.test") {
 			t.Errorf("%s: got %+v, want %s", name, got, c.want)

@@ -5,12 +5,16 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"tailscale.com/client/local"
 	"tailscale.com/health/healthmsg"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnstate"
 )
+
+// logsRequired is how Tailscale reports the capability data-plane-audit-logs on a device that uploads no logs.
+const logsRequired = "tailnet requires logging to be enabled"
 
 // watchStatus calls report with each change of a device's status.
 func watchStatus(ctx context.Context, client *local.Client, registering bool, report func(status)) error {
@@ -51,8 +55,8 @@ type login struct {
 }
 
 // summarize reduces Tailscale's status to what the proxy acts on. A refusal
-// costs the device its identity, so a mere error counts as one only while there
-// is no identity to lose: servers report their own faults the same way.
+// makes the operator issue a key, so a mere error counts as one only while the
+// device has no profile: servers report their own faults the same way.
 func summarize(now *ipnstate.Status, login login) status {
 	s := status{Phase: phaseStarting}
 	if now.Self != nil && len(now.TailscaleIPs) > 0 {
@@ -62,6 +66,8 @@ func summarize(now *ipnstate.Status, login login) status {
 	}
 	throttled := strings.Contains(login.lastError, "rate limited")
 	switch {
+	case hasWarning(now, logsRequired) || strings.Contains(login.lastError, logsRequired):
+		s.Phase, s.Message = phaseFailed, "the tailnet has network flow logs, so its devices must upload logs; set the Helm value proxy.uploadLogs to true"
 	case now.BackendState == ipn.NeedsMachineAuth.String():
 		s.Phase = phaseNeedsApproval
 	case hasWarning(now, healthmsg.LockedOut):
@@ -73,12 +79,18 @@ func summarize(now *ipnstate.Status, login login) status {
 		s.Phase, s.Message = phaseFailed, login.lastError
 	case login.registering && login.lastError != "" && !throttled:
 		s.Phase, s.Message = phaseRefused, login.lastError
-	case now.AuthURL != "", !login.registering && now.BackendState == ipn.NeedsLogin.String():
+	case now.AuthURL != "", !login.registering && now.BackendState == ipn.NeedsLogin.String() && !hasValidKey(now):
 		s.Phase, s.Message = phaseRefused, "the control server asks for a new login"
 	default:
 		s.Message = loginWarning(now)
 	}
 	return s
+}
+
+// hasValidKey tells whether the control server has accepted the node key. Tailscale
+// still says NeedsLogin for a moment after that.
+func hasValidKey(now *ipnstate.Status) bool {
+	return len(now.TailscaleIPs) > 0 && now.Self != nil && (now.Self.KeyExpiry == nil || now.Self.KeyExpiry.After(time.Now()))
 }
 
 func hasWarning(now *ipnstate.Status, text string) bool {

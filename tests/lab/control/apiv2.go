@@ -62,6 +62,7 @@ func (t *tailnet) routeAPIv2(mux *http.ServeMux) {
 	route("POST", "/device/{id}/name", "devices:core", t.withDevice(t.renameDevice))
 	route("POST", "/device/{id}/tags", "devices:core", t.withDevice(t.retagDevice))
 	route("POST", "/device/{id}/authorized", "devices:core", t.withDevice(t.approveDevice))
+	route("POST", "/device/{id}/expire", "devices:core", t.withDevice(func(_ v2Call, n *node) { t.logOut(n) }))
 }
 
 func (c v2Call) decode(into any) bool {
@@ -175,7 +176,13 @@ func (t *tailnet) keyV2(k *authKey) object {
 func (t *tailnet) listDevices(c v2Call) {
 	devices := []object{}
 	for _, n := range t.allNodes() {
-		devices = append(devices, t.deviceV2(n))
+		device := t.deviceV2(n)
+		if t.settings.ListedWithoutKey[n.name] {
+			device["machineKey"] = ""
+		}
+		if !t.settings.Unlisted[n.name] {
+			devices = append(devices, device)
+		}
 	}
 	writeJSON(c, http.StatusOK, object{"devices": devices})
 }

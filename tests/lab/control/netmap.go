@@ -150,6 +150,9 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 	}}
 	// The detection would call Tailscale's own servers.
 	update.Node.CapMap = tailcfg.NodeCapMap{tailcfg.NodeAttrDisableCaptivePortalDetection: nil}
+	if t.settings.FlowLogs {
+		update.Node.CapMap[tailcfg.CapabilityDataPlaneAuditLogs] = nil
+	}
 	if t.lock != nil {
 		update.Node.CapMap[tailcfg.CapabilityTailnetLock] = nil
 		update.TKAInfo = &tailcfg.TKAInfo{Head: t.lock.authority.Head().String()}

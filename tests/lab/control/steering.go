@@ -20,6 +20,10 @@ type settings struct {
 	TailnetLock     bool
 	TaggedPeers     bool // tagged nodes see each other
 	Certificates    bool // devices may order one for their name
+	FlowLogs        bool // devices must upload their logs
+	// Faults of the device list, by device name. A read of one device stays right.
+	Unlisted         map[string]bool
+	ListedWithoutKey map[string]bool
 }
 
 func defaultSettings() settings {
