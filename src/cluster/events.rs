@@ -105,17 +105,24 @@ impl Events {
         (Self(sender), posting)
     }
 
-    /// Also logs it. Returns false if the queue is full.
-    pub fn post(&self, notice: Notice) -> bool {
-        let Ok(slot) = self.0.try_reserve() else { return false };
+    /// Logs the notice, and posts it unless the queue is full.
+    pub fn post(&self, notice: Notice) {
         let Notice { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &notice;
         if *warning {
             tracing::warn!(kind, namespace, name, reason, "{message}");
         } else {
             tracing::info!(kind, namespace, name, reason, "{message}");
         }
-        slot.send(notice);
-        true
+        let _ = self.0.try_send(notice);
+    }
+
+    /// For a notice that the next pass offers again. Returns false, and logs nothing, if the queue is full.
+    fn offer(&self, notice: Notice) -> bool {
+        let has_room = self.0.capacity() > 0;
+        if has_room {
+            self.post(notice);
+        }
+        has_room
     }
 }
 
@@ -130,9 +137,30 @@ impl Standing {
             let key = (notice.about.uid.clone(), notice.message.clone());
             let recent =
                 before.get(&key).or(self.0.get(&key)).copied().filter(|posted| posted.elapsed() < REPEAT_AFTER);
-            if let Some(posted) = recent.or_else(|| events.post(notice).then(Instant::now)) {
+            if let Some(posted) = recent.or_else(|| events.offer(notice).then(Instant::now)) {
                 self.0.insert(key, posted);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[test]
+    fn a_full_queue_loses_no_log_line() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        let (sender, _queue) = mpsc::channel(1);
+        tracing::subscriber::with_default(subscriber, || {
+            let events = Events(sender);
+            for message in ["the first", "the second"] {
+                events.post(Notice::normal(&Secret::default(), "DeviceDeleted", message));
+            }
+        });
+        assert!(std::fs::read_to_string(log).unwrap().contains("the second"));
     }
 }
