@@ -45,6 +45,11 @@ pub fn replica(group: &str, ordinal: i32) -> String {
     format!("{}-{ordinal}", workload(group))
 }
 
+/// The inverse of `replica`.
+pub fn group_of_replica(replica: &str) -> Option<&str> {
+    Some(replica.strip_prefix("tailport-")?.rsplit_once('-')?.0)
+}
+
 pub fn identity_secret(tailnet_host: &str) -> String {
     format!("{IDENTITY_PREFIX}{tailnet_host}")
 }

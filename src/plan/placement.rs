@@ -29,8 +29,10 @@ pub fn takers<'a>(seats: &'a [Seat], group: &'a str) -> impl Iterator<Item = &'a
 
 /// Whether no other replica can be running the host. `seats` must have been read after `host`.
 pub fn is_free(host: &TailnetHost, seats: &[Seat], my_id: &str) -> bool {
-    host.holder()
-        .is_none_or(|holder| holder.id == my_id || !seats.iter().any(|seat| seat.holder.as_ref() == Some(&holder.id)))
+    let Some(holder) = host.holder() else { return true };
+    // Any proxy can write any id on its own Lease, so only the holder's Lease counts.
+    let is_seated = |seat: &Seat| seat.replica == holder.replica && seat.holder.as_ref() == Some(&holder.id);
+    holder.id == my_id || !seats.iter().any(is_seated)
 }
 
 /// How a replica stands when it is told to stop.
@@ -48,7 +50,28 @@ pub fn hands_over(drain: Drain, idle_for: Option<Duration>) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::coordination::v1::Lease;
+    use serde_json::{from_value, json};
+
     use super::*;
+    use crate::crd::TailnetHostSpec;
+
+    #[test]
+    fn another_groups_lease_neither_holds_a_host_nor_takes_one() {
+        let holder = json!({"group": "main", "replica": "tailport-main-0", "id": "dead"});
+        let mut host = TailnetHost::new("db", TailnetHostSpec::default());
+        host.status = from_value(json!({"proxy": {"holder": holder, "login": "Running"}})).unwrap();
+        let seats = |name: &str| {
+            let metadata = json!({"name": name, "labels": {"tailport.dev/group": "main"}});
+            [Seat::read(
+                &from_value::<Lease>(json!({"metadata": metadata, "spec": {"holderIdentity": "dead"}})).unwrap(),
+            )]
+        };
+        for (lease, is_ours) in [("tailport-main-0", true), ("tailport-other-0", false), ("tailport-main-0-0", false)] {
+            assert_eq!(is_free(&host, &seats(lease), "me"), !is_ours, "{lease}");
+            assert_eq!(takers(&seats(lease), "main").count(), usize::from(is_ours), "{lease}");
+        }
+    }
 
     #[test]
     fn hosts_spread_evenly_and_a_new_replica_takes_only_its_share() {

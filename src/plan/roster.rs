@@ -32,7 +32,8 @@ impl Seat {
     pub fn read(lease: &Lease) -> Self {
         let spec = lease.spec.clone().unwrap_or_default();
         Self {
-            group: lease.labels().get(names::GROUP_LABEL).cloned().unwrap_or_default(),
+            // A proxy can change its Lease's labels, but not its name.
+            group: names::group_of_replica(&lease.name_any()).unwrap_or_default().to_owned(),
             replica: lease.name_any(),
             holder: spec.holder_identity.filter(|holder| !holder.is_empty()),
             address: lease.annotations().get(ADDRESS).cloned().unwrap_or_default(),
@@ -132,8 +133,30 @@ impl Roster {
         lapsed.map(begin).collect()
     }
 
+    /// Whether a replica that was added to the group must stay out for now, given a fresh list of the Leases.
+    ///
+    /// Silent siblings may be serving on each other's promises. They know nothing of the new Lease until one renews.
+    pub fn is_unknown_to_siblings(&self, replica: &str, leases: &[Lease]) -> bool {
+        let renewed_at = |lease: &Lease| lease.spec.as_ref()?.renew_time.clone();
+        let has_renewed = |lease: &Lease| {
+            self.leases.get(&lease.name_any()).is_some_and(|watched| renewed_at(&watched.lease) != renewed_at(lease))
+        };
+        let is_new = leases.iter().any(|lease| lease.name_any() == replica && renewed_at(lease).is_none());
+        let holders = leases.iter().filter(|lease| Seat::read(lease).holder.is_some()).count();
+        is_new && holders >= 2 && !leases.iter().any(has_renewed)
+    }
+
+    /// Whether promises can take the place of renewals. A new pod may take an empty Lease, or the Lease of a group's
+    /// only replica, and it has promised nothing.
+    pub fn can_rely_on_promises(&self) -> bool {
+        self.leases.len() >= 2 && self.leases.values().all(|watched| watched.seat.holder.is_some())
+    }
+
     /// Promises not to evict a holder for one more Lease duration, unless it is too late for that.
     pub fn promise(&mut self, holder: &str, now: Instant) -> bool {
+        if !self.can_rely_on_promises() {
+            return false;
+        }
         let seated = self
             .leases
             .values_mut()
@@ -152,12 +175,17 @@ impl Watched {
 mod tests {
     use super::*;
 
-    fn lease(holder: &str, version: u32) -> Vec<Lease> {
+    fn lease_of(replica: &str, holder: Option<&str>, version: u32) -> Lease {
         let mut lease = Lease::default();
-        lease.metadata.name = Some("r-1".into());
+        lease.metadata.name = Some(replica.into());
         lease.metadata.resource_version = Some(version.to_string());
-        let seat = Seat { holder: Some(holder.into()), duration: Duration::from_secs(8), ..Seat::default() };
-        vec![seat.written_to(lease, Timestamp::UNIX_EPOCH)]
+        let seat = Seat { holder: holder.map(Into::into), duration: Duration::from_secs(8), ..Seat::default() };
+        seat.written_to(lease, Timestamp::from_second(version.into()).unwrap())
+    }
+
+    /// A group of two, whose other Lease is held by `a`.
+    fn lease(holder: &str, version: u32) -> Vec<Lease> {
+        vec![lease_of("r-0", Some("a"), version), lease_of("r-1", Some(holder), version)]
     }
 
     fn clock() -> impl Fn(u64) -> Instant {
@@ -173,8 +201,8 @@ mod tests {
             assert!(roster.begin_evictions("a", at(second)).is_empty());
         }
         assert_eq!(roster.next_lapse("a"), Some(at(10)));
-        assert!(roster.begin_evictions("b", at(10)).is_empty(), "nobody evicts itself");
-        assert_eq!(roster.begin_evictions("a", at(10)).len(), 1);
+        let evicted: Vec<_> = roster.begin_evictions("a", at(10)).iter().map(ResourceExt::name_any).collect();
+        assert_eq!(evicted, ["r-1"], "nobody evicts itself");
     }
 
     #[test]
@@ -197,5 +225,29 @@ mod tests {
         assert!(!roster.promise("b", at(15)));
         roster.observe(lease("b", 2), at(16));
         assert!(roster.promise("b", at(16)), "a renewal shows that the eviction lost");
+    }
+
+    #[test]
+    fn promises_count_only_in_a_full_group_of_several() {
+        let (held, empty) = (|name| lease_of(name, Some(name), 1), lease_of("c", None, 1));
+        for (leases, expected) in
+            [(vec![held("a")], false), (vec![held("a"), held("b")], true), (vec![held("a"), held("b"), empty], false)]
+        {
+            let mut roster = Roster::default();
+            roster.observe(leases, Instant::now());
+            assert_eq!([roster.can_rely_on_promises(), roster.promise("a", Instant::now())], [expected; 2]);
+        }
+    }
+
+    #[test]
+    fn an_added_replica_waits_until_a_sibling_renews() {
+        let with_new = |version| [lease("b", version), vec![Lease { spec: None, ..lease_of("r-2", None, 1) }]].concat();
+        let mut roster = Roster::default();
+        assert!(roster.is_unknown_to_siblings("r-2", &with_new(1)));
+        roster.observe(with_new(1), Instant::now());
+        assert!(roster.is_unknown_to_siblings("r-2", &with_new(1)));
+        assert!(!roster.is_unknown_to_siblings("r-2", &with_new(2)));
+        assert!(!roster.is_unknown_to_siblings("r-2", &with_new(1)[1..]), "one replica alone stops by itself");
+        assert!(!roster.is_unknown_to_siblings("r-1", &with_new(1)));
     }
 }

@@ -158,8 +158,11 @@ impl Membership {
     }
 
     async fn list(&self) -> Result<Vec<Lease>, Error> {
-        let selector = format!("{}={}", names::GROUP_LABEL, self.seat.lock().group);
-        Ok(cluster::call(self.leases.list(&ListParams::default().labels(&selector))).await?.items)
+        let group = self.seat.lock().group.clone();
+        let labelled = ListParams::default().labels(&format!("{}={group}", names::GROUP_LABEL));
+        let mut leases = cluster::call(self.leases.list(&labelled)).await?.items;
+        leases.retain(|lease| Seat::read(lease).group == group);
+        Ok(leases)
     }
 
     async fn write(&self, seat: &Seat, lease: Lease) -> Result<Lease, Error> {
@@ -186,7 +189,8 @@ impl Membership {
                 std::mem::replace(standing, next) != *standing
             });
             let pause = if self.standing.borrow().settled { self.tick } else { self.tick / 4 };
-            let lapse = self.roster.lock().next_lapse(&me).map(Instant::from_std);
+            // A replica that stays out does not evict, so a lapse may lie in the past.
+            let lapse = self.roster.lock().next_lapse(&me).map(Instant::from_std).filter(|time| *time > started);
             tokio::select! {
                 () = sleep_until(lapse.into_iter().fold(started + pause, Instant::min)) => {}
                 () = self.renew_now.notified() => {}
@@ -197,6 +201,10 @@ impl Membership {
     async fn sync(&self, started: Instant) -> Result<(), Error> {
         let mut leases = self.list().await?;
         let name = self.seat.lock().replica.clone();
+        if self.roster.lock().is_unknown_to_siblings(&name, &leases) {
+            self.roster.lock().observe(leases, Instant::now().into_std());
+            return Ok(());
+        }
         let own = leases.iter_mut().find(|lease| lease.name_any() == name);
         let seated = own.as_deref().and_then(|lease| Seat::read(lease).holder);
         if self.standing.borrow().holder.as_ref().is_some_and(|holder| seated.as_ref() != Some(&holder.id)) {
@@ -246,7 +254,7 @@ impl Membership {
         self.valid_until.send_modify(|until| *until = (*until).max(confirmed + self.tick * (TICKS - 1)));
     }
 
-    /// While renewals fail, the promises of all siblings take their place. A group of one has nobody to ask.
+    /// While renewals fail, the promises of all siblings take their place.
     async fn keep_promises(&self) {
         loop {
             sleep(self.tick / 2).await;
@@ -254,10 +262,9 @@ impl Membership {
             let overdue = *self.valid_until.borrow() < asked + self.tick * 5 / 2;
             let Standing { holder: Some(holder), seats, .. } = self.standing.borrow().clone() else { continue };
             let own_address = self.seat.lock().address.clone();
-            // An empty seat may be taken at any time, and only a sibling that answers could tell of it.
-            let unwatched = seats.len() > 1 && addresses(&seats).len() == 1;
+            let can_rely_on_promises = self.roster.lock().can_rely_on_promises();
             if overdue
-                && !unwatched
+                && can_rely_on_promises
                 && self.siblings.all_promise(&holder.id, &own_address, addresses(&seats)).await
                 && self.standing.borrow().holder == Some(holder)
             {

@@ -50,6 +50,18 @@ fn all_move_to(world: &World, ordinal: usize) -> Result<()> {
     HOSTS.iter().try_for_each(|host| world.connect(host, 80, "data/db").map(drop))
 }
 
+/// Waits until a replica knows the Leases as they are now.
+fn has_read_the_leases(world: &World, ordinal: usize) -> Result<()> {
+    let since = world.tailnet.steering.journal()?.len();
+    let lists = format!("GET /kube/{}/apis/coordination", pod(ordinal));
+    eventually("the replica has read the Leases", || {
+        ensure!(
+            world.tailnet.steering.journal()?[since..].iter().filter(|call| call.line.starts_with(&lists)).count() >= 2
+        );
+        Ok(())
+    })
+}
+
 /// The control server counts the clients that are connected with one identity.
 fn no_identity_ran_twice(world: &World) -> Result<()> {
     assert_eq!(world.tailnet.steering.doubled()?, Vec::<String>::new());
@@ -187,17 +199,42 @@ fn a_replica_with_an_empty_seat_beside_it_does_not_serve_unwatched() -> Result<(
         ensure!(world.kube.get("Lease", &format!("tailport/{}", pod(1)))?["spec"]["holderIdentity"].is_null());
         Ok(())
     })?;
-    let since = world.tailnet.steering.journal()?.len();
-    let lists = format!("GET /kube/{}/apis/coordination", pod(0));
-    eventually("replica 0 has seen that", || {
-        ensure!(
-            world.tailnet.steering.journal()?[since..].iter().filter(|call| call.line.starts_with(&lists)).count() >= 2
-        );
-        Ok(())
-    })?;
+    has_read_the_leases(&world, 0)?;
 
     world.tailnet.steering.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
     world.pods()?.set_restarts(true);
+    all_move_to(&world, 1)?;
+    no_identity_ran_twice(&world)
+}
+
+#[test]
+fn replicas_that_are_all_cut_off_never_share_an_identity_with_a_new_pod() -> Result<()> {
+    let world = spread(World::steered(&[SHORT_LEASE])?)?;
+    let (steering, before) = (&world.tailnet.steering, holders(&world)?);
+    let scale = |replicas: usize| world.kube.patch("ProxyGroup", "default", &json!({"spec": {"replicas": replicas}}));
+
+    // Two replicas vouch for each other, and know nothing of a third.
+    steering.inject(&json!([{"match": "/kube/tailport-default-[01]/", "cut": true}]))?;
+    scale(3)?;
+    eventually("the new pod runs", || world.http_get(&pod(2), "/healthz"))?;
+    throughout(Duration::from_secs(12), "the hosts serve where they are", || {
+        ensure!(holders(&world)? == before);
+        world.try_connect(HOSTS[0], 80)?.echo()
+    })?;
+    steering.heal()?;
+    world.wait_for_rollout()?;
+
+    // A group's only replica has nobody to vouch for it.
+    scale(1)?;
+    world.wait_for_rollout()?;
+    all_move_to(&world, 0)?;
+    eventually("the surplus Leases are gone", || {
+        ensure!(world.kube.list("Lease", "tailport")?.len() == 2);
+        Ok(())
+    })?;
+    has_read_the_leases(&world, 0)?;
+    steering.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
+    scale(2)?;
     all_move_to(&world, 1)?;
     no_identity_ran_twice(&world)
 }
