@@ -69,7 +69,13 @@ spec:
                 - credentialsSecret
                 type: object
               deviceID:
-                description: The device that the control server lists with the host's machine key.
+                description: The device that has the host's machine key.
+                nullable: true
+                type: string
+              domain:
+                description: >-
+                  For an egress host, the tailnet's MagicDNS domain. Only names in it get a
+                  record in the cluster's DNS.
                 nullable: true
                 type: string
               egress:
@@ -131,8 +137,26 @@ spec:
               group:
                 description: The ProxyGroup that carries it.
                 type: string
+              handedOver:
+                description: >-
+                  Whether a main ConfigMap has handed the host to its owner, who may then use an
+                  identity of another namespace.
+                type: boolean
               hostname:
                 description: The name that the host asks the tailnet for.
+                type: string
+              identityMissingSince:
+                description: >-
+                  Since when the identity Secret has been missing or damaged. A proxy that runs
+                  the identity writes it back.
+                format: date-time
+                nullable: true
+                type: string
+              keptBecause:
+                description: >-
+                  Why an unclaimed host does not count as removed. While this is set,
+                  deviceRetention does not run.
+                nullable: true
                 type: string
               key:
                 description: >-
@@ -140,6 +164,12 @@ spec:
                   is used.
                 nullable: true
                 properties:
+                  credentials:
+                    description: >-
+                      A digest of the credentials that made the key or last saw the device. Others
+                      may be for another tailnet.
+                    nullable: true
+                    type: string
                   expiresAt:
                     description: >-
                       Time is a wrapper around time.Time which supports correct marshaling to YAML
@@ -188,6 +218,29 @@ spec:
               owner:
                 description: The namespace that the host belongs to.
                 type: string
+              replacedDevices:
+                description: >-
+                  Devices that a restored identity has replaced. Each is deleted when
+                  deviceRetention has passed.
+                items:
+                  properties:
+                    id:
+                      type: string
+                    machineKey:
+                      type: string
+                    since:
+                      description: >-
+                        Time is a wrapper around time.Time which supports correct marshaling to YAML
+                        and JSON.  Wrappers are provided for many of the factory methods that the time
+                        package offers.
+                      format: date-time
+                      type: string
+                  required:
+                  - id
+                  - machineKey
+                  - since
+                  type: object
+                type: array
               routes:
                 items:
                   properties:

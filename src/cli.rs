@@ -1,9 +1,12 @@
 //! The command line. Only here are flags read and clients built.
 
 mod adopt;
+mod backup;
 mod check;
+mod confirmation;
 mod crds;
 mod doctor;
+mod identities;
 mod installation;
 mod live;
 mod logging;
@@ -11,6 +14,7 @@ mod migrate;
 mod operator;
 mod output;
 mod proxy;
+mod restore;
 mod status;
 
 use std::error::Error;
@@ -52,6 +56,10 @@ enum Command {
     Migrate(migrate::Migrate),
     /// Take over a proxy of the official operator, with its device, name and addresses
     Adopt(adopt::Adopt),
+    /// Write the hosts' identities to a file, so that a new cluster can have the same devices
+    Backup(backup::Backup),
+    /// Load the identities of a backup, before or after their routes are applied
+    Restore(restore::Restore),
     /// Print a script that completes these commands in a shell
     Completions { shell: Shell },
     /// Run the operator
@@ -95,6 +103,8 @@ pub fn run() -> ExitCode {
             Command::Doctor(flags) => Box::pin(flags.run()).await,
             Command::Migrate(flags) => Box::pin(flags.run()).await,
             Command::Adopt(flags) => Box::pin(flags.run()).await,
+            Command::Backup(flags) => Box::pin(flags.run()).await,
+            Command::Restore(flags) => Box::pin(flags.run()).await,
             Command::Completions { shell } => completions(shell),
             Command::Operator(flags) => Box::pin(flags.run()).await,
             Command::Proxy(flags) => flags.run().await,

@@ -47,6 +47,15 @@ pub enum Error {
     Unusable(String),
 }
 
+impl Error {
+    /// Whether the API itself said that a device does not exist. A redirect, a page in another format, or the 404 of a
+    /// web server in between is no such answer.
+    pub fn is_about_a_missing_device(&self) -> bool {
+        const WORDS: [&str; 3] = ["404 no manageable device", "404 device not found", "404 node not found"];
+        matches!(self, Self::NotFound(reply) if WORDS.iter().any(|words| reply.contains(words)))
+    }
+}
+
 pub struct KeyRequest<'a> {
     pub hostname: &'a str,
     pub tags: &'a Tags,

@@ -1,5 +1,6 @@
 //! The custom resources, the identity Secret's format, and the names of things.
 
+mod backup;
 pub mod conditions;
 mod identity;
 pub mod names;
@@ -14,13 +15,15 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::CustomResourceExt;
 
+pub use backup::Backup;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
 pub use proxy_group::{
     ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus,
 };
 pub use tailnet_host::{
-    Egress, EgressReport, Holder, KeyRecord, Login, Peers, ProxyReport, Route, TailnetHost, TailnetHostSpec,
+    Egress, EgressReport, Holder, KeyRecord, Login, Peers, ProxyReport, Rekey, ReplacedDevice, Route, TailnetHost,
+    TailnetHostSpec,
 };
 
 pub fn definitions() -> [CustomResourceDefinition; 3] {

@@ -10,6 +10,7 @@ mod edge;
 mod egress;
 mod groups;
 mod hosts;
+mod identities;
 mod metrics;
 mod mirror;
 mod routes;
@@ -25,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use azure::{Account, AzureSettings};
 pub use context::{ConfigMapName, EdgeSettings, Settings};
-pub use uninstall::uninstall;
+pub use uninstall::{helm_is_uninstalling, uninstall};
 
 use self::context::Context;
 use self::metrics::Metrics;
@@ -99,7 +100,8 @@ async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result
         azure::run(&context),
         mirror::run(&context),
         groups::run(&context, &tailnets),
-        tailnets::run(&context, &tailnets),
+        tailnets::run(&context, &outcome, &tailnets),
+        identities::run(&context),
         hosts::run(&context),
     );
     Ok(())

@@ -11,6 +11,7 @@ pub mod mirror;
 pub mod placement;
 pub mod ports;
 pub mod readiness;
+pub mod restore;
 pub mod roster;
 pub mod routes;
 pub mod security_rules;

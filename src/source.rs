@@ -6,6 +6,7 @@ pub mod egress;
 pub mod mirrored;
 mod service;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -15,22 +16,32 @@ use kube::api::ObjectMeta;
 pub use config_map::Rank;
 pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation};
 
-use crate::model::{Claim, Fault, Hostname, Problem, Source, SourceKind};
+use crate::model::{Claim, Fault, Handover, Hostname, Mention, Problem, Source, SourceKind};
+
+/// What the objects ask for.
+#[derive(Default)]
+pub struct Requests {
+    pub claims: Vec<Claim>,
+    /// Claims whose host could not be read. They only keep a route that their source has, on whichever host.
+    pub unreadable: Vec<Claim>,
+    /// Lines of which only the host could be read.
+    pub broken: Vec<Mention>,
+    /// By host name.
+    pub handovers: BTreeMap<String, Handover>,
+}
 
 /// Gathers what the objects that it is shown ask for.
 pub struct Reader<'a> {
     shared_host: &'a Hostname,
     /// Whether tunack's annotation prefix counts as ours.
     tunack: bool,
-    pub claims: Vec<Claim>,
+    pub requests: Requests,
     pub problems: Vec<Problem>,
-    /// Claims whose host could not be read. They only keep a route that their source has, on whichever host.
-    pub unreadable: Vec<Claim>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(shared_host: &'a Hostname, tunack: bool) -> Self {
-        Self { shared_host, tunack, claims: Vec::new(), problems: Vec::new(), unreadable: Vec::new() }
+        Self { shared_host, tunack, requests: Requests::default(), problems: Vec::new() }
     }
 
     fn report(&mut self, source: &Arc<Source>, key: &str, fault: Fault) {

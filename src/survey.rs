@@ -121,12 +121,12 @@ impl Survey {
             identity_owners: BTreeMap::new(),
             catalog: Catalog::new(&objects.services, &objects.slices, &rules.watch_namespaces),
         };
-        let asked: BTreeMap<_, _> = (reader.claims.iter())
+        let asked: BTreeMap<_, _> = (reader.requests.claims.iter())
             .map(|claim| {
                 ((Arc::clone(&claim.source), claim.key.clone()), (claim.host.to_string(), claim.protocol, claim.port))
             })
             .collect();
-        let plan = routes::plan(reader.claims, reader.unreadable, &rules.policy, &snapshot, now);
+        let plan = routes::plan(reader.requests, &rules.policy, &snapshot, now);
 
         let mut survey = Self::default();
         for (name, spec) in &plan.hosts {

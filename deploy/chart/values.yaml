@@ -36,7 +36,7 @@ udpServicesConfigMap: udp-services
 tcp: {}
 udp: {}
 
-# How long a host that nothing claims keeps its device.
+# How long a host keeps its device after you remove it, or after its identity Secret is lost.
 deviceRetention: 10m
 # Lets a host of the main ConfigMaps delete a device that has its name and tags, and has been offline for reclaimAfter.
 reclaimNames: false

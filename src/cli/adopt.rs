@@ -2,8 +2,6 @@
 
 mod handover;
 
-use std::error::Error;
-use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::Args;
@@ -11,8 +9,9 @@ use serde::Serialize;
 
 use self::handover::Handover;
 use super::Outcome;
+use super::confirmation::Confirmation;
 use super::live::Connection;
-use super::output::{self, Output, plain};
+use super::output::{Output, plain};
 use crate::model::parse_label;
 
 #[derive(Args)]
@@ -26,19 +25,15 @@ pub struct Adopt {
     /// Give the device back to the official operator
     #[arg(long)]
     undo: bool,
-    /// Carry the plan out without asking. Otherwise, with no terminal to ask on, it is only shown
-    #[arg(short, long)]
-    yes: bool,
-    /// Only show the plan
-    #[arg(long, conflicts_with = "yes")]
-    dry_run: bool,
+    #[command(flatten)]
+    confirmation: Confirmation,
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
     output: Output,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Plan {
     service: String,
@@ -62,20 +57,19 @@ impl Adopt {
         let handover = Handover::gather(&client, &namespace, &name).await.map_err(about)?;
 
         let mut plan = if self.undo { handover.plan_undo() } else { handover.plan() };
-        let say = |text: &str| if self.output.is_json() { Ok(()) } else { output::print(text) };
-        say(&plan.describe())?;
-        if plan.obstacles.is_empty() && self.is_confirmed()? {
+        self.output.say(&plan.describe())?;
+        if plan.obstacles.is_empty() && self.confirmation.is_given(self.output)? {
             let advice =
                 |error| format!("{error}. Nothing is lost: run this again to go on, or with --undo to go back");
             if self.undo { handover.undo().await } else { handover.adopt().await }.map_err(advice)?;
             plan.done = true;
-            say(&if self.undo {
+            self.output.say(&if self.undo {
                 "The official operator has the device again.\n".to_owned()
             } else {
                 handover.parting_words()
             })?;
         } else {
-            say(if plan.obstacles.is_empty() {
+            self.output.say(if plan.obstacles.is_empty() {
                 "Nothing was changed. To do this, add --yes.\n"
             } else {
                 "Nothing was changed.\n"
@@ -83,15 +77,6 @@ impl Adopt {
         }
         self.output.show(&plan, || Ok(String::new()))?;
         Ok(if plan.obstacles.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-    }
-
-    fn is_confirmed(&self) -> Result<bool, Box<dyn Error>> {
-        if self.yes || self.dry_run || self.output.is_json() || !io::stdin().is_terminal() {
-            return Ok(self.yes);
-        }
-        eprint!("Go ahead? [y/N] ");
-        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
-        Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
     }
 }
 
@@ -102,5 +87,19 @@ impl Plan {
         let steps = self.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}"));
         let obstacles = self.obstacles.iter().map(|obstacle| format!("problem: {obstacle}"));
         [head].into_iter().chain(steps).chain(obstacles).map(|line| plain(&line) + "\n").collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `tests/released` lists the other commands' fields. Running this one takes the official operator.
+    #[test]
+    fn the_released_json_fields_are_there() {
+        let plan = serde_json::to_value(Plan::default()).unwrap();
+        for field in ["service", "deviceID", "dnsName", "addresses", "steps", "obstacles", "done"] {
+            assert!(plan.get(field).is_some(), "{field}");
+        }
     }
 }

@@ -42,7 +42,7 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Complaint>), 
     let (mut all, mut complaints) = (Vec::new(), Vec::new());
     for path in files {
         let file = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
-        let bytes = read(path).map_err(|error| format!("reading {file}: {error}"))?;
+        let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| format!("reading {file}: {error}"))?;
         match manifests::parse(&file, &bytes) {
             Ok(manifests) => all.extend(manifests),
             Err(message) => {
@@ -53,10 +53,11 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Complaint>), 
     Ok((all, complaints))
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// A file, or standard input for `-`. Of one that is larger than `limit`, it reads one byte more.
+pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();
-    source.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
+    source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -58,6 +58,9 @@ pub struct Uninstall {
     /// How long to try to delete them
     #[arg(long, default_value = "1m", value_parser = period)]
     timeout: Duration,
+    /// Do nothing unless Helm is uninstalling this release
+    #[arg(long, value_name = "NAME")]
+    helm_release: Option<String>,
 }
 
 #[derive(Clone, PartialEq, ValueEnum)]
@@ -68,13 +71,14 @@ enum Devices {
 
 impl Uninstall {
     pub async fn run(self) -> Outcome {
-        operator::uninstall(
-            client().await?,
-            self.installation.settings()?,
-            self.devices == Devices::Delete,
-            self.timeout,
-        )
-        .await?;
+        let (client, settings) = (client().await?, self.installation.settings()?);
+        if let Some(release) = &self.helm_release
+            && !operator::helm_is_uninstalling(&client, &settings.policy.namespace, release).await?
+        {
+            tracing::info!(release, "Helm is not uninstalling the release, so nothing is removed");
+            return Ok(ExitCode::SUCCESS);
+        }
+        operator::uninstall(client, settings, self.devices == Devices::Delete, self.timeout).await?;
         Ok(ExitCode::SUCCESS)
     }
 }

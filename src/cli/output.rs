@@ -33,6 +33,11 @@ impl Output {
         self.output == Form::Json
     }
 
+    /// Prints text that is only for people.
+    pub fn say(self, text: &str) -> io::Result<()> {
+        if self.is_json() { Ok(()) } else { print(text) }
+    }
+
     pub fn render(self, value: &impl Serialize, text: impl FnOnce() -> io::Result<String>) -> io::Result<String> {
         if self.is_json() { Ok(serde_json::to_string_pretty(value)? + "\n") } else { text() }
     }

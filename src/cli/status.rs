@@ -3,10 +3,14 @@
 use std::io;
 
 use clap::Args;
+use kube::Client;
+use serde::Serialize;
 
-use super::Outcome;
 use super::live::{Connection, Live};
 use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use super::{Outcome, identities};
+use crate::cluster;
+use crate::crd::{Identity, names};
 use crate::survey::{PENDING, Row, SERVING, Survey};
 
 #[derive(Args)]
@@ -20,13 +24,36 @@ pub struct Status {
     output: Output,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report<'a> {
+    #[serde(flatten)]
+    survey: &'a Survey,
+    /// None if the caller may not list Secrets.
+    unused_identities: Option<Vec<UnusedIdentity>>,
+}
+
+#[derive(Serialize)]
+struct UnusedIdentity {
+    host: String,
+    owner: Option<String>,
+    #[serde(rename = "deviceID")]
+    device_id: Option<String>,
+    /// The command that removes it.
+    remove: String,
+}
+
 impl Status {
     pub async fn run(self) -> Outcome {
-        let live = Live::find(&self.connection.client().await?).await?;
+        let client = self.connection.client().await?;
+        let live = Live::find(&client).await?;
         let (mut wake, mut shown) = (live.wake(), String::new());
         loop {
             let survey = live.survey(&live.objects());
-            let text = self.output.render(&survey, || describe(&survey))?;
+            let report = Report { survey: &survey, unused_identities: unused_identities(&client, &live).await? };
+            let text = self
+                .output
+                .render(&report, || Ok(describe(&survey)? + &describe_unused(report.unused_identities.as_deref())))?;
             if text != shown {
                 output::print(&format!("{}{text}", if shown.is_empty() { "" } else { "\n" }))?;
                 shown = text;
@@ -58,4 +85,32 @@ fn describe(survey: &Survey) -> io::Result<String> {
         output::table([head].into_iter().chain(survey.routes.iter().map(cells)))?
     };
     Ok(routes + &output::complaints(BAD, "problem", &survey.problems))
+}
+
+async fn unused_identities(client: &Client, live: &Live) -> Result<Option<Vec<UnusedIdentity>>, cluster::Error> {
+    let namespace = &live.rules.policy.namespace;
+    let stored = match identities::list(client, namespace).await {
+        Err(cluster::Error::Refused(_)) => return Ok(None),
+        stored => stored?,
+    };
+    let unused = stored.into_iter().filter(|(host, _)| live.hosts.get(Some(namespace), host).is_none());
+    let described = unused.map(|(host, stored)| UnusedIdentity {
+        owner: stored.present().and_then(|identity| identity.owner.clone()),
+        device_id: stored.present().and_then(Identity::device_id),
+        remove: format!("kubectl -n {namespace} delete secret {}", names::identity_secret(&host)),
+        host,
+    });
+    Ok(Some(described.collect()))
+}
+
+fn describe_unused(identities: Option<&[UnusedIdentity]>) -> String {
+    let note = |text: &str| format!("{}: {}\n", paint(DOUBTFUL, "note"), plain(text));
+    let Some(identities) = identities else {
+        return note("you may not list Secrets, so identities that no host uses are not shown");
+    };
+    let line = |UnusedIdentity { host, device_id, remove, .. }: &UnusedIdentity| {
+        let device = device_id.as_ref().map(|id| format!("delete device {id} on the control server, and "));
+        note(&format!("no host uses the identity of {host}. To remove it, {}run: {remove}", device.unwrap_or_default()))
+    };
+    identities.iter().map(line).collect()
 }

@@ -72,6 +72,7 @@ impl From<WireNode> for Device {
         Self {
             id: wire.id,
             name: wire.given_name.to_ascii_lowercase(),
+            domain: None,
             machine_key: wire.machine_key,
             tags: Tags::from_checked(wire.tags.iter().chain(&wire.forced_tags).flatten()),
             presence: presence(wire.online, wire.last_seen.as_deref()),

@@ -43,9 +43,12 @@ impl From<WireDevice> for Device {
     fn from(wire: WireDevice) -> Self {
         // Headscale has no such field, and gives a time only for a device that is offline.
         let online = wire.connected_to_control.unwrap_or(wire.last_seen.is_none());
+        let dns_name = wire.name.trim_end_matches('.').to_ascii_lowercase();
+        let (name, domain) = dns_name.split_once('.').map_or((&*dns_name, None), |(name, domain)| (name, Some(domain)));
         Self {
             id: wire.node_id,
-            name: wire.name.split('.').next().unwrap_or_default().to_ascii_lowercase(),
+            name: name.to_owned(),
+            domain: domain.map(str::to_owned),
             machine_key: wire.machine_key.unwrap_or_default(),
             tags: Tags::from_checked(wire.tags.iter().flatten()),
             presence: presence(online, wire.last_seen.as_deref()),

@@ -17,6 +17,9 @@ pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
 /// On a ProxyGroup: no host is waiting for the key limiter.
 pub const KEYS_AVAILABLE: &str = "KeysAvailable";
 
+/// The reason of a host that waits for the user because many devices are gone.
+pub const DEVICES_VANISHED: &str = "DevicesVanished";
+
 const MESSAGE_LIMIT: usize = 2000;
 
 /// What a condition says, without its type and times.

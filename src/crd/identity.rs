@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use secrecy::{ExposeSecret, SecretString};
+use serde_json::json;
 
 use super::names;
 use crate::model::MachineKey;
@@ -14,7 +15,9 @@ use crate::model::MachineKey;
 const FORMAT: u32 = 1;
 const FORMAT_ANNOTATION: &str = "tailport.dev/format";
 const OWNER_ANNOTATION: &str = "tailport.dev/owner";
+const CREDENTIALS_ANNOTATION: &str = "tailport.dev/credentials";
 const AUTH_KEY: &str = "tailport-auth-key";
+const PREVIOUS: &str = "tailport-previous";
 
 // Tailscale's own store keys.
 const MACHINE_KEY: &str = "_machinekey";
@@ -45,7 +48,13 @@ impl StoredIdentity {
         }
         let mut state = secret.data.clone().unwrap_or_default();
         let auth_key = state.remove(AUTH_KEY).and_then(|key| String::from_utf8(key.0).ok()).map(SecretString::from);
-        Self::Present(Identity { owner: Identity::owner_of(secret).map(str::to_owned), auth_key, state })
+        Self::Present(Identity {
+            owner: Identity::owner_of(secret).map(str::to_owned),
+            credentials: secret.annotations().get(CREDENTIALS_ANNOTATION).cloned(),
+            auth_key,
+            previous: state.remove(PREVIOUS).and_then(|json| serde_json::from_slice(&json.0).ok()),
+            state,
+        })
     }
 
     pub fn present(&self) -> Option<&Identity> {
@@ -53,12 +62,16 @@ impl StoredIdentity {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Identity {
     /// The namespace whose host this is. After a restore it keeps others from inheriting the device.
     pub owner: Option<String>,
+    /// A copy of `KeyRecord::credentials`, which outlives the TailnetHost.
+    pub credentials: Option<String>,
     pub auth_key: Option<SecretString>,
     pub state: EngineState,
+    /// The state that `tailport restore` replaced, until the operator has found the restored identity's device.
+    pub previous: Option<EngineState>,
 }
 
 impl Identity {
@@ -66,7 +79,12 @@ impl Identity {
 
     pub fn unregistered(owner: &str, machine_key: &MachineKey, auth_key: SecretString) -> Self {
         let state = EngineState::from([(MACHINE_KEY.to_owned(), ByteString(machine_key.to_stored()))]);
-        Self { owner: Some(owner.to_owned()), auth_key: Some(auth_key), state }
+        Self { owner: Some(owner.to_owned()), auth_key: Some(auth_key), state, ..Self::default() }
+    }
+
+    /// For backup tools, which cannot select by a Secret's type.
+    pub fn label() -> (String, String) {
+        (names::IDENTITY_LABEL.to_owned(), "true".to_owned())
     }
 
     pub fn owner_of(secret: &Secret) -> Option<&str> {
@@ -77,9 +95,23 @@ impl Identity {
         MachineKey::from_stored(&self.state.get(MACHINE_KEY)?.0)
     }
 
+    pub fn public_machine_key(&self) -> Option<String> {
+        self.machine_key().map(|key| key.public())
+    }
+
+    /// The device that the identity says it is. A proxy can write this, so it is only good for asking the control server.
+    pub fn device_id(&self) -> Option<String> {
+        let profile: serde_json::Value = serde_json::from_slice(&self.state.get(self.current_profile()?)?.0).ok()?;
+        profile["Config"]["NodeID"].as_str().filter(|id| !id.is_empty()).map(str::to_owned)
+    }
+
+    fn current_profile(&self) -> Option<&str> {
+        str::from_utf8(&self.state.get(CURRENT_PROFILE)?.0).ok()
+    }
+
     /// The public machine key, if the identity can get onto the tailnet with it.
     pub fn usable_as(&self) -> Option<String> {
-        self.machine_key().filter(|_| self.is_registered() || self.auth_key.is_some()).map(|key| key.public())
+        if self.is_registered() || self.auth_key.is_some() { self.public_machine_key() } else { None }
     }
 
     /// Whether the profile that follows a login is all there.
@@ -89,20 +121,30 @@ impl Identity {
                 self.state.get(key).and_then(|value| serde_json::from_slice::<serde_json::Map<_, _>>(&value.0).ok());
             record.is_some_and(|record| !record.is_empty())
         };
-        let current = self.state.get(CURRENT_PROFILE).and_then(|name| str::from_utf8(&name.0).ok());
-        current.is_some_and(is_record) && is_record(PROFILES)
+        self.current_profile().is_some_and(is_record) && is_record(PROFILES)
     }
 
     /// The Secret that holds this. What others added to the metadata of an `existing` one stays.
     ///
     /// It has no owner reference, so that it can be retained, backed up and restored.
     pub fn to_secret(&self, tailnet_host: &str, existing: Option<&Secret>) -> Secret {
-        let fresh = || ObjectMeta { name: Some(names::identity_secret(tailnet_host)), ..ObjectMeta::default() };
+        let fresh = || ObjectMeta {
+            name: Some(names::identity_secret(tailnet_host)),
+            labels: Some([Self::label()].into()),
+            ..ObjectMeta::default()
+        };
         let mut metadata = existing.map_or_else(fresh, |secret| secret.metadata.clone());
         let annotations = metadata.annotations.get_or_insert_default();
         annotations.insert(FORMAT_ANNOTATION.to_owned(), FORMAT.to_string());
         annotations.extend(self.owner.clone().map(|owner| (OWNER_ANNOTATION.to_owned(), owner)));
+        match &self.credentials {
+            Some(digest) => annotations.insert(CREDENTIALS_ANNOTATION.to_owned(), digest.clone()),
+            None => annotations.remove(CREDENTIALS_ANNOTATION),
+        };
         let mut data = self.state.clone();
+        data.extend(
+            self.previous.iter().map(|state| (PREVIOUS.to_owned(), ByteString(json!(state).to_string().into()))),
+        );
         data.extend(self.auth_key.iter().map(|key| (AUTH_KEY.to_owned(), ByteString(key.expose_secret().into()))));
         Secret { metadata, type_: Some(Self::SECRET_TYPE.to_owned()), data: Some(data), ..Secret::default() }
     }
@@ -110,8 +152,6 @@ impl Identity {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     /// Format 1, which every later release must open. The machine key is Alice's from RFC 7748.

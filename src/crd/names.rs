@@ -10,15 +10,19 @@ pub const PROXY_GROUP: &str = "tailport.dev/proxy-group";
 pub const TAGS: &str = "tailport.dev/tags";
 pub const HOST_PROXY_GROUP_PREFIX: &str = "proxy-group.tailport.dev/";
 pub const HOST_TAGS_PREFIX: &str = "tags.tailport.dev/";
+pub const HOST_OWNER_PREFIX: &str = "owner.tailport.dev/";
 pub const EXPOSE: &str = "tailport.dev/expose";
 pub const HOSTNAME: &str = "tailport.dev/hostname";
 pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
 pub const TAILNET_TARGET: &str = "tailport.dev/tailnet-target";
 pub const EDGE_PORTS: &str = "tailport-edge-ports";
 pub const LOAD_BALANCER_CLASS: &str = "tailport.dev/tailnet";
+pub const REKEY: &str = "tailport.dev/rekey";
+pub const REMOVE: &str = "tailport.dev/remove";
 
 // What tailport writes.
 pub const GROUP_LABEL: &str = "tailport.dev/group";
+pub const IDENTITY_LABEL: &str = "tailport.dev/identity";
 pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
@@ -54,4 +58,9 @@ pub fn identity_secret(tailnet_host: &str) -> String {
     format!("{IDENTITY_PREFIX}{tailnet_host}")
 }
 
-pub const IDENTITY_PREFIX: &str = "tailport-id-";
+/// The inverse of `identity_secret`.
+pub fn host_of_identity(secret: &str) -> Option<&str> {
+    secret.strip_prefix(IDENTITY_PREFIX)
+}
+
+const IDENTITY_PREFIX: &str = "tailport-id-";

@@ -42,6 +42,9 @@ pub struct TailnetHostSpec {
     /// Whether a main ConfigMap claims it.
     #[serde(default)]
     pub main: bool,
+    /// Whether a main ConfigMap has handed the host to its owner, who may then use an identity of another namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub handed_over: bool,
     /// Set if the host is not on the installation's tailnet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub control_server: Option<ControlServer>,
@@ -58,14 +61,43 @@ pub struct TailnetHostSpec {
     /// Since when nothing has claimed the host. It is deleted when deviceRetention has passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unclaimed_since: Option<Time>,
+    /// Why an unclaimed host does not count as removed. While this is set, deviceRetention does not run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_because: Option<String>,
     /// Asks the proxy to log the device out, because there is no API to delete it with.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub log_out: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<KeyRecord>,
-    /// The device that the control server lists with the host's machine key.
+    /// The device that has the host's machine key.
     #[serde(rename = "deviceID", skip_serializing_if = "Option::is_none")]
     pub device_id: Option<String>,
+    /// For an egress host, the tailnet's MagicDNS domain. Only names in it get a record in the cluster's DNS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
+    /// Since when the identity Secret has been missing or damaged. A proxy that runs the identity writes it back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity_missing_since: Option<Time>,
+    /// Devices that a restored identity has replaced. Each is deleted when deviceRetention has passed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced_devices: Vec<ReplacedDevice>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplacedDevice {
+    pub id: String,
+    pub machine_key: String,
+    pub since: Time,
+}
+
+/// The values of the annotation with which a user asks for a new identity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rekey {
+    /// The device is deleted.
+    Always,
+    /// Only if the control server says that the device does not exist.
+    IfMissing,
 }
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -138,6 +170,9 @@ pub struct KeyRecord {
     /// When the group's limiter has its whole burst back, as of this host's last reissue. A restart resumes from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limiter_full_at: Option<Time>,
+    /// A digest of the credentials that made the key or last saw the device. Others may be for another tailnet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<String>,
 }
 
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -245,11 +280,34 @@ impl TailnetHost {
         self.annotations().contains_key(names::KEEP_DEVICE)
     }
 
-    /// This spec for a host that nothing claims.
-    pub fn unclaimed_spec(&self, now: Timestamp) -> TailnetHostSpec {
+    /// An error holds a value that means nothing.
+    pub fn rekey_request(&self) -> Result<Option<Rekey>, &str> {
+        let value = self.annotations().get(names::REKEY).map_or("", |value| value.trim());
+        match value.to_ascii_lowercase().as_str() {
+            "" | "false" => Ok(None),
+            "true" => Ok(Some(Rekey::Always)),
+            "if-missing" => Ok(Some(Rekey::IfMissing)),
+            _ => Err(value),
+        }
+    }
+
+    /// Whether the user has said that the host is removed, whatever reason there is to keep it.
+    pub fn is_marked_removed(&self) -> bool {
+        self.annotations().get(names::REMOVE).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+    }
+
+    /// This spec for a host that nothing claims. Its retention starts when there is no more reason to keep it.
+    pub fn unclaimed_spec(&self, kept_because: Option<String>, now: Timestamp) -> TailnetHostSpec {
         let egress = self.spec.egress.clone().map(|egress| Egress { routes: Vec::new(), ..egress });
-        let unclaimed_since = self.spec.unclaimed_since.clone().or(Some(Time(now)));
-        TailnetHostSpec { routes: Vec::new(), egress, unclaimed_since, ..self.spec.clone() }
+        let unclaimed_since = match &self.spec.unclaimed_since {
+            Some(since) if kept_because.is_some() || self.spec.kept_because.is_none() => Some(since.clone()),
+            _ => Some(Time(now)),
+        };
+        TailnetHostSpec { routes: Vec::new(), egress, unclaimed_since, kept_because, ..self.spec.clone() }
+    }
+
+    pub fn machine_key(&self) -> Option<&str> {
+        self.spec.key.as_ref().map(|key| key.machine_key.as_str())
     }
 
     pub fn report(&self) -> Option<&ProxyReport> {

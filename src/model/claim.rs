@@ -53,6 +53,23 @@ pub struct Wish {
     pub tags: Option<Tags>,
 }
 
+/// An entry that names a host, whether or not it can be served.
+#[derive(Clone, Debug)]
+pub struct Mention {
+    pub source: Arc<Source>,
+    pub key: String,
+    pub host: Hostname,
+}
+
+/// A main ConfigMap's annotation that gives a host, with its device, to a namespace.
+#[derive(Clone, Debug)]
+pub struct Handover {
+    pub source: Arc<Source>,
+    pub key: String,
+    /// None if it could not be read.
+    pub namespace: Option<String>,
+}
+
 /// A cause and its fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {

@@ -11,7 +11,9 @@ pub struct Device {
     pub id: String,
     /// The first label of its DNS name.
     pub name: String,
-    /// As `MachineKey::public` spells it.
+    /// The rest of its DNS name, which only Tailscale's API gives.
+    pub domain: Option<String>,
+    /// As `MachineKey::public` spells it. It is empty if the control server left it out.
     pub machine_key: String,
     pub tags: Tags,
     pub presence: Presence,

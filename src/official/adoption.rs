@@ -148,7 +148,7 @@ impl Device {
             id: text("device_id"),
             dns_name: text("device_fqdn").trim_end_matches('.').to_owned(),
             addresses: serde_json::from_str(&text("device_ips")).unwrap_or_default(),
-            identity: Identity { owner: Some(owner.to_owned()), auth_key: None, state },
+            identity: Identity { owner: Some(owner.to_owned()), state, ..Identity::default() },
             control_url: profile["ControlURL"].as_str().unwrap_or_default().to_owned(),
         };
         let is_whole = device.identity.usable_as().is_some() && !device.dns_name.is_empty();

@@ -20,10 +20,11 @@ use crate::cluster::{self, Cache, Events, Object, Scope};
 use crate::control::IdentityTokens;
 use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
+use crate::plan::class;
+use crate::plan::device::removal;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
-use crate::plan::{class, device};
 use crate::source::{self, Reader};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -156,8 +157,11 @@ impl<'a> Context<'a> {
     }
 
     pub fn deadline_of(&self, host: &TailnetHost) -> Option<Timestamp> {
-        let group_is_going = self.groups.get(None, &host.spec.group).is_some_and(|group| group.is_going());
-        device::deadline(host, self.settings.device_retention, group_is_going)
+        removal::deadline(host, self.settings.device_retention, self.groups.get(None, &host.spec.group).as_deref())
+    }
+
+    pub fn is_ephemeral(&self, host: &TailnetHost) -> bool {
+        self.groups.get(None, &host.spec.group).is_some_and(|group| group.spec.ephemeral)
     }
 
     /// One scope for the cluster, or one for each watched namespace.

@@ -21,15 +21,18 @@ use self::link::Link;
 use self::steps::{Failure, Job};
 use super::context::Context;
 use super::metrics::count;
+use super::routes::Outcomes;
 use super::tailnets::{Board, TailnetReport};
 use crate::cluster::{self, Error, Notice, Standing};
-use crate::crd::conditions::{self, DEVICE_SYNCED, Verdict};
+use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, Verdict};
 use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
-use crate::plan::device::{self, Cause, Facts, Step};
+use crate::plan::device::{self, Assessment, Cause, Facts, Step};
 use crate::runtime::{Backoff, Wake, reconcile};
 
 /// Steps taken side by side in one pass.
 const BATCH: usize = 16;
+/// Devices that are read side by side in one pass.
+const QUESTIONS: usize = 64;
 /// How often deadlines are looked at.
 const TICK: Duration = Duration::from_secs(5);
 
@@ -45,9 +48,13 @@ struct Pause {
 
 struct Devices<'a> {
     context: &'a Context<'a>,
+    outcomes: &'a Outcomes,
     board: &'a Board,
     link: Link<'a>,
     limiter: Limiter,
+    assessment: Assessment,
+    /// Set while hosts wait for the user because many devices are gone.
+    mass_loss: Option<Verdict>,
     hosts: Vec<Arc<TailnetHost>>,
     machine_keys: BTreeSet<String>,
     /// By machine key.
@@ -57,14 +64,17 @@ struct Devices<'a> {
     standing: Standing,
 }
 
-pub async fn run(context: &Context<'_>, server: ControlServer, board: &Board) {
+pub async fn run(context: &Context<'_>, server: ControlServer, outcomes: &Outcomes, board: &Board) {
     let link = Link::watch(context, server).await;
-    let wake = Wake::on(&[link.secret(), &context.hosts, &context.identities, &context.groups]);
+    let wake = Wake::on(&[link.secret(), &context.hosts, &context.identities, &context.groups, outcomes]);
     let mut devices = Devices {
         context,
+        outcomes,
         board,
         link,
         limiter: Limiter::default(),
+        assessment: Assessment::default(),
+        mass_loss: None,
         hosts: Vec::new(),
         machine_keys: BTreeSet::new(),
         registered_at: HashMap::new(),
@@ -76,19 +86,21 @@ pub async fn run(context: &Context<'_>, server: ControlServer, board: &Board) {
 
 impl Devices<'_> {
     async fn pass(&mut self) -> Result<Option<Duration>, Error> {
-        if self.link.reload(&self.machine_keys) {
+        if self.link.reload() {
             self.pauses.clear();
         }
         self.publish();
         self.gather();
-        let (on_list, others): (Vec<_>, Vec<_>) = self.due().into_iter().partition(|(_, step)| relies_on_list(step));
+        let (on_list, others): (Vec<_>, Vec<_>) = self.due().into_iter().partition(|(_, step)| step.needs_fresh_list());
         // Waiting until a list may be taken would hold up the steps that need none, such as first keys.
-        let needs_fresh_list = !on_list.is_empty() && (others.is_empty() || self.link.may_list_now());
-        self.link.refresh(needs_fresh_list).await;
+        let has_fresh_list = !on_list.is_empty() && (others.is_empty() || self.link.may_list_now());
+        self.link.refresh(has_fresh_list).await;
+        let more_to_ask = self.ask_for_unlisted_devices().await;
 
-        let due = self.due();
-        let more = due.len() > BATCH || !needs_fresh_list && due.iter().any(|(_, step)| relies_on_list(step));
-        let batch = due.into_iter().filter(|(_, step)| needs_fresh_list || !relies_on_list(step)).take(BATCH);
+        let (ready, waiting): (Vec<_>, Vec<_>) =
+            self.due().into_iter().partition(|(_, step)| has_fresh_list || !step.needs_fresh_list());
+        let more = more_to_ask || ready.len() > BATCH || !waiting.is_empty();
+        let batch = ready.into_iter().filter(|(_, step)| *step != Step::Look).take(BATCH);
         let verified = join_all(batch.map(|(host, step)| self.verify(host, step))).await;
         let mut jobs = Vec::new();
         for job in verified {
@@ -98,9 +110,10 @@ impl Devices<'_> {
         for (job, outcome) in jobs.iter().zip(outcomes) {
             self.note(job, outcome);
         }
+        let reported = self.report().await;
         self.publish();
-        self.report().await?;
-        Ok(if more && self.link.trouble().is_none() { Some(Duration::from_millis(100)) } else { self.next_wake() })
+        reported?;
+        Ok(if more { Some(Duration::from_millis(100)) } else { self.next_wake() })
     }
 
     fn gather(&mut self) {
@@ -109,8 +122,7 @@ impl Devices<'_> {
         self.hosts.retain(|host| self.link.serves(host));
         // Those that have waited longest for a key go first, so a looping host starves no other.
         self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
-        self.machine_keys =
-            self.hosts.iter().filter_map(|host| Some(host.spec.key.as_ref()?.machine_key.clone())).collect();
+        self.machine_keys = self.hosts.iter().filter_map(|host| host.machine_key().map(str::to_owned)).collect();
 
         self.registered_at.retain(|key, _| self.machine_keys.contains(key));
         for host in self.hosts.iter().filter(|host| host.spec.device_id.is_none()) {
@@ -126,27 +138,37 @@ impl Devices<'_> {
         self.limiter.retain(|group| context.groups.get(None, group).is_some());
     }
 
+    /// Tells whether some are left for the next pass.
+    async fn ask_for_unlisted_devices(&mut self) -> bool {
+        self.link.expire_answers();
+        let unasked = |(_, step)| if let Step::Ask(id) = step { Some(id) } else { None };
+        let mut ids = self.steps().filter_map(unasked);
+        let (batch, more) = (ids.by_ref().take(QUESTIONS).collect(), ids.next().is_some());
+        drop(ids);
+        self.link.ask(batch).await;
+        let hosts = self.hosts.iter().map(|host| (&**host, self.context.is_ephemeral(host)));
+        self.assessment = Assessment::of(hosts, self.link.view(), self.link.credentials());
+        self.link.set_wrong_tailnet(self.assessment.is_another);
+        more && self.link.trouble().is_none()
+    }
+
     fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
-        let (deadline, now) = (self.context.deadline_of(host), Timestamp::now());
-        let Some(listing) = self.link.listing() else {
-            // Nothing is known of the tailnet. A host that never had a key has nothing there.
-            let nothing_to_clean = host.spec.key.is_none() && secret.is_none();
-            return match deadline.map(|deadline| deadline <= now) {
-                Some(true) if nothing_to_clean => Step::Retire,
-                None if host.spec.device_id.is_none() => Step::Look,
-                Some(true) => Step::Look,
-                _ => Step::Rest(None),
-            };
-        };
+        let context = self.context;
+        let is_removed = || self.outcomes.borrow().as_ref().is_some_and(|plan| plan.removed.contains(&host.name_any()));
         device::decide(&Facts {
             host,
             identity: &StoredIdentity::read(secret),
-            listing,
+            ephemeral: context.is_ephemeral(host),
+            view: self.link.view(),
+            tailnet: self.assessment,
+            credentials: self.link.credentials(),
             machine_keys: &self.machine_keys,
-            registered_at: host.spec.key.as_ref().and_then(|key| self.registered_at.get(&key.machine_key)).copied(),
-            deadline,
-            reclaim_after: self.context.settings.reclaim_after,
-            now,
+            registered_at: host.machine_key().and_then(|key| self.registered_at.get(key)).copied(),
+            deadline: context.deadline_of(host).filter(|_| is_removed()),
+            namespace: context.namespace(),
+            retention: context.settings.device_retention,
+            reclaim_after: context.settings.reclaim_after,
+            now: Timestamp::now(),
         })
     }
 
@@ -158,9 +180,14 @@ impl Devices<'_> {
         self.pauses.get(&host.name_any()).filter(|pause| pause.about.0 == *step && pause.about.1 == host.spec.tags)
     }
 
+    fn is_possible(&self, host: &TailnetHost, step: &Step) -> bool {
+        self.link.trouble().is_none() || !step.needs_api(host)
+    }
+
     fn due(&self) -> Vec<(Arc<TailnetHost>, Step)> {
         let is_due = |(host, step): &(&Arc<TailnetHost>, Step)| {
-            !matches!(step, Step::Rest(_))
+            !matches!(step, Step::Rest(_) | Step::Ask(_))
+                && self.is_possible(host, step)
                 && self.pause_of(host, step).is_none_or(|pause| pause.until <= Instant::now())
         };
         self.steps().filter(is_due).map(|(host, step)| (Arc::clone(host), step)).collect()
@@ -168,10 +195,6 @@ impl Devices<'_> {
 
     /// Reads the host and its Secret live, and keeps the step if they call for it too.
     async fn verify(&self, cached: Arc<TailnetHost>, step: Step) -> Result<Option<Job>, Error> {
-        let needs_no_api = step == Step::Retire && cached.spec.key.is_none();
-        if step == Step::Look || self.link.trouble().is_some() && !needs_no_api {
-            return Ok(None);
-        }
         let name = cached.name_any();
         let Some(host) = cluster::call(self.context.api::<TailnetHost>().get_opt(&name)).await? else {
             return Ok(None);
@@ -245,6 +268,9 @@ impl Devices<'_> {
             Err(Failure::Cluster(error)) => {
                 self.pause(job, Some(Verdict::no("KubernetesError", error.to_string())), None);
             }
+            Err(Failure::Unconfirmed(doubt)) => {
+                self.pause(job, Some(Verdict::no("DeviceUnconfirmed", doubt)), None);
+            }
             Err(Failure::Control(error)) => {
                 let fault = self.link.explain(&error, &job.host.spec.tags);
                 self.link.heed(&error);
@@ -262,11 +288,14 @@ impl Devices<'_> {
             waiting.extend(pause.map(|_| host.name_any()));
             let verdict = match step {
                 Step::Rest(verdict) => verdict,
-                _ => self.link.trouble().map(Verdict::from).or_else(|| pause?.verdict.clone()),
+                _ if self.is_possible(host, &step) => pause.and_then(|pause| pause.verdict.clone()),
+                _ => self.link.trouble().map(Verdict::from),
             };
             verdicts.extend(verdict.map(|verdict| (Arc::clone(host), verdict)));
         }
         self.pauses.retain(|name, _| waiting.contains(name));
+        self.mass_loss =
+            verdicts.iter().map(|(_, verdict)| verdict).find(|verdict| verdict.reason == DEVICES_VANISHED).cloned();
 
         let troubled = verdicts.iter().filter(|(_, verdict)| !verdict.holds);
         self.standing.update(
@@ -296,7 +325,10 @@ impl Devices<'_> {
         for (group, time) in self.pauses.iter().filter_map(|(name, pause)| Some((group_of(name)?, pause.next_key?))) {
             next_keys.entry(group).and_modify(|latest| *latest = time.max(*latest)).or_insert(time);
         }
-        let report = TailnetReport { next_keys, ..self.link.report() };
+        let mut report = TailnetReport { next_keys, ..self.link.report() };
+        if let (None, Some(loss)) = (self.link.trouble(), &self.mass_loss) {
+            report.health = Some(loss.clone());
+        }
         self.board.send_if_modified(|board| board.insert(self.link.tailnet(), report.clone()) != Some(report));
     }
 
@@ -307,14 +339,5 @@ impl Devices<'_> {
         let pauses = self.pauses.values().filter_map(|pause| pause.until.checked_duration_since(Instant::now()));
         let looking = self.steps().any(|(_, step)| step == Step::Look).then_some(Duration::from_secs(1));
         deadlines.chain(pauses).chain(looking).min()
-    }
-}
-
-/// Whether a step may only be taken on a list that was read after its cause was seen.
-fn relies_on_list(step: &Step) -> bool {
-    match step {
-        Step::Issue(cause) => *cause != Cause::NewHost,
-        Step::Look | Step::Retag(_) | Step::Rename(_) | Step::Reclaim(_) | Step::Retire => true,
-        Step::Rest(_) | Step::Adopt(_) | Step::RecordOwner | Step::Confirm(_) | Step::LogOut => false,
     }
 }

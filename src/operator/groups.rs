@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
@@ -20,11 +21,14 @@ use crate::cluster::{self, Cache, Error, Notice, Object, Scope, Standing, apply}
 use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
 use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
 use crate::model::Fault;
+use crate::plan::device::removal;
 use crate::plan::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload};
 use crate::plan::{class, readiness};
 use crate::runtime::{Wake, reconcile};
 
+/// The wait for a deleted group's proxies ends with time, which no watch signals.
+const DELETION_POLL: Duration = Duration::from_secs(1);
 /// Why a group's pods cannot be as they should.
 const WORKLOAD_FAULTS: [&str; 4] =
     ["WorkloadFailed", "ProxyClassNotFound", "ProxyClassInvalid", "ImpersonationNotAllowed"];
@@ -100,7 +104,7 @@ pub async fn run(context: &Context<'_>, board: &Board) {
             }),
         )
         .await
-        .map(|()| None)
+        .map(|()| all.iter().any(|group| group.is_going()).then_some(DELETION_POLL))
     })
     .await;
 }
@@ -124,12 +128,14 @@ impl Groups<'_> {
         let (context, name) = (self.context, group.name_any());
         let api = Api::all(context.client.clone());
         let mut members: Vec<_> = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
-        if group.is_going() && members.is_empty() {
+        let delays =
+            |host: &&TailnetHost| removal::delays_group_deletion(host, context.deadline_of(host), Timestamp::now());
+        if group.is_going() && !members.iter().any(delays) {
             context.metrics.forget(&name);
             return set_finalizer(&api, group, false).await;
         }
         context.metrics.introduce(&name);
-        // A group that is going keeps its pods as they are, for the hosts that they must log out.
+        // A group that is going keeps its pods as they are, for the hosts that they must stop or log out.
         let applied = if group.is_going() {
             Ok(None)
         } else {

@@ -28,7 +28,7 @@ pub async fn run(context: &Context<'_>) {
 
 fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, Vec<Problem>) {
     let reader = context.read_services(&context.services.all());
-    let claims = [reader.claims, reader.unreadable].concat();
+    let claims = [reader.requests.claims, reader.requests.unreadable].concat();
     let service_of = |claim: &Claim| context.services.get(Some(&claim.source.namespace), &claim.source.name);
     let (mut writes, mut problems) = (Vec::new(), Vec::new());
     for (protocol, name) in &context.settings.mirrors {

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::context::{Context, by_name};
 use super::metrics::show;
 use crate::cluster::{self, Cache, Error, Notice, Standing};
-use crate::crd::{Identity, TailnetHost, TailnetHostSpec, names};
+use crate::crd::{Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Problem, Source, Target};
 use crate::plan::backend::{Catalog, ServiceKey, key_of, service_of};
 use crate::plan::routes::{self, Plan, Snapshot};
@@ -25,6 +25,8 @@ use crate::runtime::{Backoff, Wake, reconcile};
 pub struct Outcome {
     pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
     pub problems: Vec<Problem>,
+    /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
+    pub removed: BTreeSet<String>,
 }
 
 /// None until there has been a plan.
@@ -58,7 +60,9 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
         standing.update(&context.events, Notice::of_problems(&problems));
         show(&context.metrics.problems, problems.len());
-        let outcome = Some(Arc::new(Outcome { granted, problems }));
+        let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
+        let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
+        let outcome = Some(Arc::new(Outcome { granted, problems, removed }));
         outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let api = context.api();
         let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
@@ -105,7 +109,7 @@ impl Inputs {
         let hosts = by_name(&context.hosts);
 
         // Set before the slices are read, so that no change falls between the two.
-        let claimed = reader.claims.iter().filter_map(|claim| Some(key_of(&claim.wish.as_ref().ok()?.target)));
+        let claimed = reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.wish.as_ref().ok()?.target)));
         let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
         *self.backends.write() =
             claimed.chain(kept.filter_map(|route| Some(key_of(&Target::parse(&route.backend, "").ok()?)))).collect();
@@ -122,7 +126,7 @@ impl Inputs {
                 .collect(),
             catalog: Catalog::new(&services, &self.slices.all(), &settings.watch_namespaces),
         };
-        let mut plan = routes::plan(reader.claims, reader.unreadable, &settings.policy, &snapshot, Timestamp::now());
+        let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, Timestamp::now());
         plan.problems.extend(reader.problems);
         // The caches have no order, and messages that list problems must not change by themselves.
         plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
@@ -132,7 +136,7 @@ impl Inputs {
 
 /// An identity that names no owner is the operator's, so that no tenant can inherit it.
 fn owner_entry(secret: &Secret, operator_namespace: &str) -> Option<(String, String)> {
-    let host = secret.metadata.name.as_deref()?.strip_prefix(names::IDENTITY_PREFIX)?;
+    let host = names::host_of_identity(secret.metadata.name.as_deref()?)?;
     Some((host.to_owned(), Identity::owner_of(secret).unwrap_or(operator_namespace).to_owned()))
 }
 
@@ -163,8 +167,11 @@ async fn restore_deleted(
     for host in known.iter().filter(|host| is_orphaned(&host.name_any())) {
         let name = host.name_any();
         // The cache may only be late with the Secret's deletion.
-        if cluster::call(context.api::<Secret>().get_metadata_opt(&names::identity_secret(&name))).await?.is_some() {
-            cluster::create(&context.api(), &TailnetHost::new(&name, host.unclaimed_spec(Timestamp::now()))).await?;
+        let secret = cluster::call(context.api::<Secret>().get_opt(&names::identity_secret(&name))).await?;
+        let stored_key = StoredIdentity::read(secret.as_ref()).present().and_then(Identity::public_machine_key);
+        if stored_key.is_some() && stored_key.as_deref() == host.machine_key() {
+            let spec = host.unclaimed_spec(None, Timestamp::now());
+            cluster::create(&context.api(), &TailnetHost::new(&name, spec)).await?;
         }
     }
     Ok(())

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use super::context::Context;
 use super::devices;
+use super::routes::Outcomes;
 use crate::crd::ControlServer;
 use crate::crd::conditions::Verdict;
 use crate::runtime::Wake;
@@ -28,7 +29,7 @@ pub struct TailnetReport {
 /// By `ControlServer::tailnet`.
 pub type Board = watch::Sender<BTreeMap<String, TailnetReport>>;
 
-pub async fn run(context: &Context<'_>, board: &Board) {
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes, board: &Board) {
     let mut wake = Wake::on(&[&context.groups, &context.hosts]);
     let mut running = BTreeMap::<ControlServer, AbortHandle>::new();
     let mut loops = FuturesUnordered::new();
@@ -41,7 +42,7 @@ pub async fn run(context: &Context<'_>, board: &Board) {
             .send_if_modified(|reports| reports.extract_if(.., |tailnet, _| !wanted.contains_key(tailnet)).count() > 0);
         for server in wanted.into_values() {
             running.entry(server.clone()).or_insert_with(|| {
-                let (devices, handle) = abortable(devices::run(context, server, board));
+                let (devices, handle) = abortable(devices::run(context, server, outcomes, board));
                 loops.push(devices);
                 handle
             });

@@ -2,12 +2,13 @@
 //! the groups, so nobody else would be there to clean up, or to take their finalizers off.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Pod, Service, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
@@ -29,6 +30,18 @@ const POLL: Duration = Duration::from_millis(250);
 /// A pod on a lost node never goes, and has long stopped leading.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(20);
 const OPERATOR_PODS: &str = "app.kubernetes.io/name=tailport,app.kubernetes.io/component=operator";
+
+/// Whether Helm is uninstalling this release. Tools that only render the chart create its hooks at every install.
+///
+/// Helm records the status before it runs a hook, in a Secret or, with another storage driver, a ConfigMap.
+pub async fn helm_is_uninstalling(client: &Client, namespace: &str, release: &str) -> Result<bool, Error> {
+    let records = ListParams::default().labels(&format!("owner=helm,name={release}"));
+    let secrets = call(Api::<Secret>::namespaced(client.clone(), namespace).list_metadata(&records)).await?;
+    let config_maps = call(Api::<ConfigMap>::namespaced(client.clone(), namespace).list_metadata(&records)).await?;
+    let all = secrets.iter().map(ResourceExt::labels).chain(config_maps.iter().map(ResourceExt::labels));
+    let latest = all.max_by_key(|labels| labels.get("version").and_then(|version| version.parse::<u64>().ok()));
+    Ok(latest.and_then(|labels| labels.get("status")).is_some_and(|status| status == "uninstalling"))
+}
 
 /// Identities whose devices could not be deleted within `patience` are kept, so that a new installation finds them.
 pub async fn uninstall(
@@ -93,21 +106,25 @@ async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
 async fn retire_hosts(context: &Context<'_>) {
     let api = context.api::<TailnetHost>();
     let unclaim = async |host: &TailnetHost| {
-        let host = TailnetHost { spec: host.unclaimed_spec(Timestamp::now()), ..host.clone() };
+        let host = TailnetHost { spec: host.unclaimed_spec(None, Timestamp::now()), ..host.clone() };
         cluster::replace(&api, &host).await.map(drop)
     };
+    let outcomes = watch::Sender::default();
     let emptied = async {
         while let hosts = context.hosts.all()
             && !hosts.is_empty()
         {
-            let _ = cluster::each(hosts.iter().filter(|host| host.is_claimed()).map(|host| unclaim(host))).await;
+            let removed = hosts.iter().map(|host| host.name_any()).collect();
+            outcomes.send_replace(Some(Arc::new(Outcome { removed, ..Outcome::default() })));
+            let staying = hosts.iter().filter(|host| context.deadline_of(host).is_none());
+            let _ = cluster::each(staying.map(|host| unclaim(host))).await;
             sleep(POLL).await;
         }
     };
     let board = watch::Sender::default();
     tokio::select! {
         () = emptied => {}
-        () = tailnets::run(context, &board) => {}
+        () = tailnets::run(context, &outcomes, &board) => {}
     }
 }
 

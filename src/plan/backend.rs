@@ -54,6 +54,10 @@ impl Catalog {
         catalog
     }
 
+    pub fn watches(&self, namespace: &str) -> bool {
+        self.watched_namespaces.is_empty() || self.watched_namespaces.contains(namespace)
+    }
+
     pub fn is_external(&self, target: &Target) -> bool {
         self.services.get(&key_of(target)).is_some_and(|service| is_external(service))
     }
@@ -70,7 +74,7 @@ impl Catalog {
         let key = key_of(target);
         let (namespace, name) = &key;
         let Some(spec) = self.services.get(&key).and_then(|service| service.spec.as_ref()) else {
-            let advice = if self.watched_namespaces.is_empty() || self.watched_namespaces.contains(namespace) {
+            let advice = if self.watches(namespace) {
                 format!("Service {namespace}/{name} does not exist; create it, or correct the name")
             } else {
                 format!("tailport cannot see Service {namespace}/{name}; add {namespace} to the value watchNamespaces")

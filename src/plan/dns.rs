@@ -78,19 +78,49 @@ fn names_of(route: &EgressRoute, group: &str, hosts: &[Arc<TailnetHost>]) -> Vec
     if route.target.parse::<IpAddr>().is_ok() {
         return Vec::new();
     }
-    let reports = hosts
-        .iter()
-        .filter(|host| host.spec.group == group)
-        .filter_map(|host| host.report())
-        .flat_map(|report| &report.egress);
-    // This is a proxy's word, so it must be a name, and the target's.
-    let reported = reports
-        .filter(|report| report.listen_port == route.listen_port)
-        .filter_map(|report| parse_dns_name("name", report.dns_name.as_ref()?).ok());
-    let in_full = reported.filter(|name| name.split_once('.').is_some_and(|(short, _)| short == route.target)).min();
-    [route.target.clone()].into_iter().chain(in_full).collect()
+    let members = hosts.iter().filter(|host| host.spec.group == group);
+    // The oldest, so that a replica that is added later cannot bring another domain.
+    let oldest = members
+        .clone()
+        .filter(|host| host.spec.domain.is_some())
+        .min_by_key(|host| (host.creation_timestamp(), host.name_any()));
+    let in_full = oldest.and_then(|host| Some(format!("{}.{}", route.target, host.spec.domain.as_ref()?)));
+    // A proxy only confirms that the device exists. It has no say in the name.
+    let mut reports = members.filter_map(|host| host.report()).flat_map(|report| &report.egress);
+    let confirmed = in_full.filter(|name| {
+        reports.any(|report| {
+            report.listen_port == route.listen_port
+                && report
+                    .dns_name
+                    .as_ref()
+                    .is_some_and(|reported| parse_dns_name("name", reported).as_ref() == Ok(name))
+        })
+    });
+    [route.target.clone()].into_iter().chain(confirmed).collect()
 }
 
 fn own_address(node: &Node) -> Option<IpAddr> {
     edge::node_address(node, "InternalIP").or_else(|| edge::node_address(node, "ExternalIP"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_proxy_cannot_choose_the_domain_of_a_record() {
+        let route = json!({"service": "a/b", "servicePort": 1, "protocol": "TCP", "listenPort": 2, "target": "bank", "targetPort": 1});
+        let host = |created: &str, domain: &str, reported: &str| {
+            let spec = json!({"hostname": "out", "group": "out", "tags": [], "owner": "op", "domain": domain});
+            let proxy = json!({"login": "Running", "egress": [{"listenPort": 2, "dnsName": reported}]});
+            let metadata = json!({"name": "out", "creationTimestamp": format!("{created}-01-01T00:00:00Z")});
+            Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"proxy": proxy}})).unwrap())
+        };
+        let names = |hosts: &[Arc<TailnetHost>]| names_of(&from_value(route.clone()).unwrap(), "out", hosts);
+        let honest = host("2020", "tail.ts.net", "Bank.tail.ts.net.");
+        assert_eq!(names(&[host("2020", "tail.ts.net", "bank.example.com")]), ["bank"]);
+        assert_eq!(names(&[host("2021", "example.com", "bank.example.com"), honest]), ["bank", "bank.tail.ts.net"]);
+    }
 }

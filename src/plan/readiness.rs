@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
-use crate::crd::conditions::{self, DEVICE_SYNCED, READY, Verdict};
+use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, READY, Verdict};
 use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
 use crate::model::{Fault, Problem, Protocol};
 
@@ -19,7 +19,14 @@ pub fn of_host(host: &TailnetHost, holder_pod: Option<&Pod>, deadline: Option<Ti
             format!("nothing claims the host; its device and identity go at {when}"),
         ));
     }
+    if let Some(reason) = &host.spec.kept_because {
+        return Some(Verdict::no("Unclaimed", format!("no route uses the host, but it keeps its device: {reason}")));
+    }
     let device_trouble = conditions::get(host.conditions(), DEVICE_SYNCED).filter(|verdict| !verdict.holds);
+    // A proxy is not always told that its device is gone.
+    if device_trouble.as_ref().is_some_and(|trouble| trouble.reason == DEVICES_VANISHED) {
+        return device_trouble;
+    }
     let is_held = |report: &&ProxyReport| {
         report.holder.as_ref().zip(holder_pod).is_some_and(|(holder, pod)| runs_in(holder, pod))
     };
@@ -104,8 +111,7 @@ pub fn of_group(
     let hosts = members.len();
     let control_trouble = control.filter(|verdict| !verdict.holds);
     if group.is_going() {
-        let obstacle = control_trouble.map_or(String::new(), |trouble| format!("; {}", trouble.message));
-        return Verdict::no("Deleting", format!("{hosts} of its devices are still to be deleted{obstacle}"));
+        return Verdict::no("Deleting", format!("waiting for the proxies to stop its {hosts} hosts"));
     }
     let workload = match workload {
         Ok(workload) => workload,

@@ -3,6 +3,7 @@
 pub mod admission;
 mod contest;
 mod generated;
+mod keeping;
 mod limits;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,8 @@ use super::backend::{Backend, Catalog};
 use super::ports;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
-use crate::model::{Claim, Fault, Hostname, Problem, Source, Tags, Target, Wish};
+use crate::model::{Claim, Fault, Handover, Hostname, Mention, Problem, Source, Tags, Target, Wish};
+use crate::source::Requests;
 
 /// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
 const ADDRESSES_PER_HOST: usize = 10_000;
@@ -71,22 +73,32 @@ struct Award {
 struct Planner<'a> {
     policy: &'a Policy,
     snapshot: &'a Snapshot,
+    /// By host name.
+    handovers: BTreeMap<String, Handover>,
     problems: Vec<Problem>,
 }
 
-pub fn plan(
-    mut claims: Vec<Claim>,
-    unreadable: Vec<Claim>,
-    policy: &Policy,
-    snapshot: &Snapshot,
-    now: Timestamp,
-) -> Plan {
-    let mut planner = Planner { policy, snapshot, problems: Vec::new() };
+pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let Requests { mut claims, unreadable, mut broken, handovers } = requests;
+    let mut planner = Planner { policy, snapshot, handovers, problems: Vec::new() };
     claims.extend(unreadable.into_iter().map(|claim| planner.rehome(claim)));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
-    let mut awards = Vec::new();
+    // The caches have no order, and the entry that a host's status names must not change by itself.
+    broken.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+    let mut broken_by_host = BTreeMap::<_, Vec<_>>::new();
+    for entry in broken {
+        broken_by_host.entry(entry.host.to_string()).or_default().push(entry);
+    }
+
+    let (mut awards, mut asked) = (Vec::new(), BTreeMap::new());
     for (name, claims) in planner.by_host(claims) {
+        let mention = |claim: &Claim| Mention {
+            source: Arc::clone(&claim.source),
+            key: claim.key.clone(),
+            host: claim.host.clone(),
+        };
+        asked.insert(name.clone(), claims.iter().map(mention).collect());
         if let Some(fault) = claims.first().and_then(|claim| planner.reservation(&name, &claim.host)) {
             for claim in &claims {
                 planner.refuse(claim, fault.clone());
@@ -101,7 +113,9 @@ pub fn plan(
         planner.add_routes(award, &mut plan);
     }
     for (name, host) in &snapshot.hosts {
-        plan.hosts.entry(name.clone()).or_insert_with(|| host.unclaimed_spec(now));
+        plan.hosts
+            .entry(name.clone())
+            .or_insert_with(|| host.unclaimed_spec(planner.reason_to_keep(name, host, &asked, &broken_by_host), now));
     }
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
     ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);

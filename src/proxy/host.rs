@@ -101,7 +101,7 @@ impl Host {
         let registered = watch::Sender::new(identity.is_registered());
         let mut session =
             Session { generation, report, identity: watch::Sender::new(identity), registered: registered.subscribe() };
-        let mut saving = pin!(store.keep(session.identity.subscribe(), &registered));
+        let mut saving = pin!(store.keep(session.identity.subscribe(), self.object.clone(), &registered));
         tokio::select! {
             () = async { while self.run_device(&mut session).await {} } => {}
             () = &mut saving => return,
@@ -206,7 +206,7 @@ impl Host {
 impl Session<'_> {
     /// Tailscale writes a profile in several steps. Half of one is worse than none, so only a whole one is kept.
     fn remember(&self, state: EngineState) {
-        let identity = Identity { owner: None, auth_key: None, state };
+        let identity = Identity { state, ..Identity::default() };
         if identity.is_registered() {
             self.identity.send_replace(identity);
         }

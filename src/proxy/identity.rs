@@ -1,11 +1,13 @@
 //! Reading and saving a host's identity Secret.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use tokio::sync::watch;
 
 use crate::cluster::{self, Error};
-use crate::crd::{EngineState, Identity, StoredIdentity, names};
+use crate::crd::{EngineState, Identity, StoredIdentity, TailnetHost, names};
 use crate::runtime::Backoff;
 
 /// The identity with one machine key. The operator may put another in its Secret at any time.
@@ -21,33 +23,57 @@ impl IdentityStore<'_> {
         let mut backoff = Backoff::quick();
         loop {
             match self.read().await {
-                Ok(Some((_, identity))) => return identity,
-                Ok(None) => {}
+                Ok(Some((_, identity))) if identity.usable_as().is_some() => return identity,
+                Ok(_) => {}
                 Err(error) => tracing::debug!(%error, "reading the identity"),
             }
             backoff.wait().await;
         }
     }
 
-    /// Saves each new state until they end, and says in `registered` when the first is safe.
-    pub async fn keep(&self, mut identities: watch::Receiver<Identity>, registered: &watch::Sender<bool>) {
-        while identities.changed().await.is_ok() {
-            let mut backoff = Backoff::quick();
-            loop {
-                let state = identities.borrow_and_update().state.clone();
-                match self.save(state).await {
-                    Ok(saved) => {
-                        registered.send_replace(saved);
-                        break;
-                    }
-                    Err(error) => tracing::warn!(%error, "saving the identity"),
+    /// Saves each new state until they end, and again while `host` says that the Secret has lost it.
+    /// Sets `registered` when the first state is safe.
+    pub async fn keep(
+        &self,
+        mut identities: watch::Receiver<Identity>,
+        mut host: watch::Receiver<Arc<TailnetHost>>,
+        registered: &watch::Sender<bool>,
+    ) {
+        let (mut backoff, mut saved) = (Backoff::quick(), true);
+        loop {
+            let is_registered = identities.borrow().is_registered();
+            let secret_lacks_it = async {
+                if saved {
+                    host.wait_for(|host| host.spec.identity_missing_since.is_some()).await.ok()?;
                 }
                 backoff.wait().await;
+                Some(())
+            };
+            tokio::select! {
+                changed = identities.changed() => if changed.is_err() { return },
+                Some(()) = secret_lacks_it, if is_registered => {}
+            }
+            saved = self.save_latest(&mut identities).await;
+            if saved {
+                registered.send_replace(true);
             }
         }
     }
 
-    /// The used auth key goes in the same write. Returns false if the Secret no longer holds this identity.
+    /// Tries until the API server has answered. Returns false if the Secret is missing or holds another identity.
+    async fn save_latest(&self, identities: &mut watch::Receiver<Identity>) -> bool {
+        let mut backoff = Backoff::quick();
+        loop {
+            let state = identities.borrow_and_update().state.clone();
+            match self.save(state).await {
+                Ok(saved) => return saved,
+                Err(error) => tracing::warn!(%error, "saving the identity"),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// The used auth key goes in the same write.
     async fn save(&self, state: EngineState) -> Result<bool, Error> {
         let Some((secret, stored)) = self.read().await? else { return Ok(false) };
         let next = Identity { auth_key: None, state, ..stored }.to_secret(self.host, Some(&secret));
@@ -57,10 +83,13 @@ impl IdentityStore<'_> {
         Ok(true)
     }
 
+    /// The Secret, unless it has another identity's machine key. It may be empty or damaged.
     async fn read(&self) -> Result<Option<(Secret, Identity)>, Error> {
         let secret = cluster::call(self.api.get_opt(&names::identity_secret(self.host))).await?;
         Ok(match StoredIdentity::read(secret.as_ref()) {
-            StoredIdentity::Present(identity) if identity.usable_as().as_deref() == Some(self.machine_key) => {
+            StoredIdentity::Present(identity)
+                if identity.public_machine_key().is_none_or(|key| key == self.machine_key) =>
+            {
                 secret.zip(Some(identity))
             }
             _ => None,

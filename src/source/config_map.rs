@@ -10,7 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, mirrored, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Hostname, Protocol, ProxyProtocol, Source, SourceKind, Target, Wish, parse_port, quote,
+    Claim, Fault, Handover, Hostname, Mention, Protocol, ProxyProtocol, Source, SourceKind, Target, Wish, parse_label,
+    parse_port, quote,
 };
 
 #[derive(Clone, Copy)]
@@ -44,6 +45,9 @@ impl Reader<'_> {
             (Rank::Main(protocol), _) | (Rank::Team, Some(protocol)) => protocol,
             (Rank::Team, None) => {
                 let fault = Fault::invalid(format!("the label is {}; set it to tcp or udp", quote(label)));
+                for key in config_map.data.iter().flat_map(|data| data.keys()) {
+                    self.note_broken_line(&source, key);
+                }
                 return self.report(&source, names::SERVICES_LABEL, fault);
             }
         };
@@ -54,7 +58,13 @@ impl Reader<'_> {
                 self.report(&source, key, fault);
             }
         }
+        for (key, value) in config_map.annotations() {
+            if let Err(fault) = self.read_handover(&source, key, value) {
+                self.report(&source, key, fault);
+            }
+        }
         for key in config_map.binary_data.iter().flat_map(|data| data.keys()) {
+            self.note_broken_line(&source, key);
             self.report(
                 &source,
                 key,
@@ -66,6 +76,42 @@ impl Reader<'_> {
         for (key, value) in config_map.data.iter().flatten().filter(|(key, _)| !mirrored.contains_key(*key)) {
             self.read_line(&source, &annotations, protocol, key, value);
         }
+    }
+
+    /// Does nothing unless `key` is `owner.tailport.dev/<host>`.
+    fn read_handover(&mut self, source: &Arc<Source>, key: &str, value: &str) -> Result<(), Fault> {
+        let lower_case = key.to_ascii_lowercase();
+        let Some(host) = lower_case.strip_prefix(names::HOST_OWNER_PREFIX).filter(|_| !value.trim().is_empty()) else {
+            return Ok(());
+        };
+        let invalid = |cause: String| Fault::new("InvalidAnnotation", cause);
+        let host: Hostname = host.parse().map_err(invalid)?;
+        if !source.main {
+            return Err(Fault::new(
+                "NotAllowed",
+                "only a main ConfigMap can hand a host over; move the annotation there",
+            ));
+        }
+        if host == *self.shared_host {
+            return Err(invalid("the shared host is open to all namespaces; remove the annotation".to_owned()));
+        }
+        let namespace = parse_label("namespace", value);
+        let handover = Handover { source: Arc::clone(source), key: key.to_owned(), namespace: namespace.clone().ok() };
+        let first = self.requests.handovers.entry(host.to_string()).or_insert(handover);
+        if first.namespace != Some(namespace.map_err(invalid)?) {
+            first.namespace = None;
+            return Err(invalid(format!("{} hands host {host} to another namespace; make them agree", first.source)));
+        }
+        Ok(())
+    }
+
+    /// A typo in a line is no removal of its host.
+    fn note_broken_line(&mut self, source: &Arc<Source>, key: &str) {
+        let host = match parse_key(key, self.shared_host) {
+            Ok((host, _)) => Ok(host),
+            Err(_) => key.split('.').next().unwrap_or_default().parse(),
+        };
+        self.requests.broken.extend(host.map(|host| Mention { source: Arc::clone(source), key: key.to_owned(), host }));
     }
 
     fn read_line(
@@ -82,7 +128,10 @@ impl Reader<'_> {
         }
         let (host, port) = match parse_key(key, self.shared_host) {
             Ok(route) => route,
-            Err(cause) => return self.report(source, key, Fault::invalid(cause)),
+            Err(cause) => {
+                self.note_broken_line(source, key);
+                return self.report(source, key, Fault::invalid(cause));
+            }
         };
         let wish = parse_value(value, source, protocol).and_then(|value| {
             if let Some(word) = value.ignored {
@@ -103,7 +152,14 @@ impl Reader<'_> {
                 tags: annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
             })
         });
-        self.claims.push(Claim { source: Arc::clone(source), key: key.to_owned(), host, protocol, port, wish });
+        self.requests.claims.push(Claim {
+            source: Arc::clone(source),
+            key: key.to_owned(),
+            host,
+            protocol,
+            port,
+            wish,
+        });
     }
 }
 

@@ -82,7 +82,7 @@ impl Reader<'_> {
                     tags: annotations::tags(annotations, names::TAGS)?,
                 })
             });
-            let claims = if host.is_ok() { &mut self.claims } else { &mut self.unreadable };
+            let claims = if host.is_ok() { &mut self.requests.claims } else { &mut self.requests.unreadable };
             let host = host.clone().ok().flatten().unwrap_or(default_host);
             claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, wish });
         }

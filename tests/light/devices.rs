@@ -3,47 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lab::{Device, eventually, eventually_within, throughout};
-use serde_json::{Value, json};
+use lab::{Device, eventually, throughout};
+use serde_json::json;
 
 use crate::support::{World, signal, text};
-
-fn keys_for(world: &World, host: &str) -> Result<Vec<Value>> {
-    let mut keys = world.tailnet.steering.keys()?;
-    keys.retain(|key| key["description"] == format!("tailport {host}"));
-    Ok(keys)
-}
-
-/// Waits until a host serves under its own name as another device than `old`.
-fn replaced(world: &World, old: &Device) -> Result<Device> {
-    eventually_within(Duration::from_mins(2), &format!("{} has a new device", old.name), || {
-        let new = world.tailnet.device(&old.name)?;
-        ensure!(new.id != old.id && world.host(&old.name)?["spec"]["deviceID"] == *new.id, "it is {new:?}");
-        Ok(())
-    })?;
-    world.connect(&old.name, 80, "data/db")?;
-    world.settled(&old.name)
-}
-
-#[test]
-fn a_lost_device_or_identity_comes_back_under_its_name() -> Result<()> {
-    let world = World::light(&[])?;
-    world.service("data/db")?;
-    let hosts = ["console", "corrupted", "deleted", "half"];
-    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
-    let devices = hosts.iter().map(|host| world.settled(host)).collect::<Result<Vec<_>>>()?;
-
-    world.tailnet.delete_device("console")?;
-    world.kube.patch("Secret", "tailport/tailport-id-corrupted", &json!({"stringData": {"_machinekey": "garbage"}}))?;
-    world.kube.delete("Secret", "tailport/tailport-id-deleted")?;
-    world.kube.patch("Secret", "tailport/tailport-id-half", &json!({"stringData": {"_profiles": "{"}}))?;
-    for device in &devices {
-        replaced(&world, device)?;
-    }
-    assert_eq!(world.device_names()?, hosts);
-    world.event("tailport/console", &["KeyIssued", "number 2"])?;
-    world.check_nothing_leaked()
-}
 
 #[test]
 fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()> {
@@ -54,13 +17,13 @@ fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()>
     world.device_is("db", "KeyIssued")?;
     world.tailnet.steering.set(&json!({"maxKeySeconds": 0}))?;
     throughout(Duration::from_secs(7), "no key is wasted", || {
-        ensure!(keys_for(&world, "db")?.len() == 1);
+        ensure!(world.keys_for("db")?.len() == 1);
         Ok(())
     })?;
 
     world.kubectl(&["scale", "proxygroup", "default", "--replicas=1"])?;
     let device = world.settled("db")?;
-    let keys = keys_for(&world, "db")?;
+    let keys = world.keys_for("db")?;
     assert_eq!(keys.len(), 2);
     let expected = json!({"reusable": false, "ephemeral": true, "preauthorized": true, "tags": ["tag:k8s"]});
     assert_eq!(keys[1]["capabilities"]["devices"]["create"], expected);
@@ -85,22 +48,22 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
     world.route(json!({"looping.80": "data/db:7000"}))?;
     let message = world.host_is("looping", "KeyRateLimited")?;
     assert!(message.contains("invalid key") && message.contains("the next at 20"), "{message}");
-    assert_eq!(keys_for(&world, "looping")?.len(), 3, "a first key, and a burst of two");
+    assert_eq!(world.keys_for("looping")?.len(), 3, "a first key, and a burst of two");
     assert!(world.reason("ProxyGroup", "default", "KeysAvailable", "RateLimited")?.contains("may be issued at 20"));
     world.event("tailport/looping", &["Warning", "KeyRateLimited"])?;
     let metrics = world.http_get(&world.leader()?, "/metrics")?;
     assert!(metrics.contains(r#"tailport_keys_delayed_total{group="default"} 1"#), "{metrics}");
     assert!(metrics.contains(r#"tailport_keys_issued_total{group="default"} 4"#), "{metrics}");
 
-    world.kube.delete("Secret", "tailport/tailport-id-victim")?;
+    world.rekey("victim")?;
     world.device_is("victim", "KeyRateLimited")?;
     assert_eq!(world.tailnet.device("victim")?, victim, "its device waits with it");
     world.crash_leader()?;
-    world.kube.delete("Secret", "tailport/tailport-id-apart")?;
-    replaced(&world, &apart)?;
+    world.rekey("apart")?;
+    world.replaced(&apart)?;
 
-    replaced(&world, &victim)?;
-    let mut reissues = [&keys_for(&world, "looping")?[1..], &keys_for(&world, "victim")?[1..]].concat();
+    world.replaced(&victim)?;
+    let mut reissues = [&world.keys_for("looping")?[1..], &world.keys_for("victim")?[1..]].concat();
     reissues.sort_by_key(|key| text(&key["id"]).to_owned());
     let times: Vec<jiff::Timestamp> = reissues.iter().map(|key| text(&key["created"]).parse().unwrap()).collect();
     for (past_burst, time) in (1..).zip(&times[2..]) {
@@ -159,7 +122,7 @@ fn a_taken_name_is_reported_and_taken_when_it_is_free() -> Result<()> {
     world.route(json!({"online.80": "data/db:7000", "abandoned.80": "data/db:7000", "foreign.80": "data/db:7000"}))?;
     world.team("data/routes", json!({"tenants.80": "db:7000"}))?;
 
-    replaced(&world, &abandoned)?;
+    world.replaced(&abandoned)?;
     for holder in &others {
         assert!(world.device_is(&holder.name, "NameTaken")?.contains(&format!("device {} has the name", holder.id)));
         assert_eq!(&world.tailnet.device(&holder.name)?, holder);
@@ -167,7 +130,7 @@ fn a_taken_name_is_reported_and_taken_when_it_is_free() -> Result<()> {
     assert!(world.host_is("online", "Serving")?.contains("online-"));
 
     world.tailnet.delete_device("online")?;
-    replaced(&world, &others[0])?;
+    world.replaced(&others[0])?;
     eventually("its status has the new name", || {
         ensure!(world.host("online")?["status"]["proxy"]["dnsName"] == "online.tailnet.test");
         Ok(())
@@ -215,7 +178,7 @@ fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> R
     world.host_is("unapproved", "NeedsApproval")?;
     let one_key = |host| {
         throughout(Duration::from_secs(14), "it has one key, also when that has expired", || {
-            ensure!(keys_for(&world, host)?.len() == 1);
+            ensure!(world.keys_for(host)?.len() == 1);
             Ok(())
         })
     };
@@ -228,4 +191,28 @@ fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> R
     world.route(json!({"unsigned.80": "data/db:7000"}))?;
     assert!(world.host_is("unsigned", "NeedsSignature")?.contains("tailscale lock sign nodekey:"));
     one_key("unsigned")
+}
+
+#[test]
+fn a_tailnet_with_flow_logs_costs_one_key_and_names_the_helm_value() -> Result<()> {
+    let world = World::steered(&[])?;
+    world.service("data/db")?;
+    world.route(json!({"old.80": "data/db:7000"}))?;
+    world.settled("old")?;
+    world.tailnet.steering.set(&json!({"flowLogs": true}))?;
+    world.route(json!({"new.80": "data/db:7000"}))?;
+    for host in ["old", "new"] {
+        assert!(world.host_is(host, "ProxyFailed")?.contains("the Helm value proxy.uploadLogs"));
+    }
+    let devices = world.tailnet.devices()?;
+
+    // Setting that value would make the devices dial Tailscale's log server.
+    world.tailnet.steering.set(&json!({"flowLogs": false}))?;
+    world.kubectl(&["delete", "pods", "--selector=tailport.dev/group=default"])?;
+    for host in ["old", "new"] {
+        world.connect(host, 80, "data/db")?;
+        assert_eq!(world.keys_for(host)?.len(), 1);
+    }
+    assert_eq!(world.tailnet.devices()?, devices);
+    Ok(())
 }

@@ -82,7 +82,7 @@ fn sweep(commits: bool, crash: bool) -> Result<()> {
     for nth in 0.. {
         let host = format!("h{nth}");
         let only = [host.clone()];
-        let (key, secret) = (format!("{host}.80"), format!("tailport/tailport-id-{host}"));
+        let key = format!("{host}.80");
         let create = spoil(&world, nth, commits, crash, &|| world.route(json!({&key: "data/db:7000"})), &|| {
             exactly(&world, &only)
         })?;
@@ -91,7 +91,7 @@ fn sweep(commits: bool, crash: bool) -> Result<()> {
             ensure!(world.tailnet.device(&host)?.id != first.id);
             exactly(&world, &only)
         };
-        let reissue = spoil(&world, nth, commits, crash, &|| world.kube.delete("Secret", &secret), &replaced)?;
+        let reissue = spoil(&world, nth, commits, crash, &|| world.rekey(&host), &replaced)?;
         let delete =
             spoil(&world, nth, commits, crash, &|| world.route(json!({&key: null})), &|| exactly(&world, &[]))?;
         for (count, hit) in hits.iter_mut().zip([create, reissue, delete]) {

@@ -178,7 +178,7 @@ fn only_left(world: &World, expected: &[&str]) -> Result<()> {
 }
 
 #[test]
-fn deleting_a_group_or_the_release_leaves_nothing() -> Result<()> {
+fn uninstalling_leaves_nothing_even_of_a_group_that_was_just_deleted() -> Result<()> {
     let world = World::light(&[])?;
     world.service("data/db")?;
     world.group("going", json!({"replicas": 1}))?;
@@ -192,11 +192,11 @@ fn deleting_a_group_or_the_release_leaves_nothing() -> Result<()> {
     }
 
     world.kubectl(&["delete", "proxygroup", "going", "--timeout=60s"])?;
-    assert_eq!(world.device_names()?, ["b", "data-db"]);
     eventually("its objects are gone", || {
-        ensure!(!leftovers(&world)?.iter().any(|name| name.contains("going") || name == "tailport-id-a"));
+        ensure!(!leftovers(&world)?.iter().any(|name| name.contains("going")));
         Ok(())
     })?;
+    assert_eq!(world.device_names()?, ["a", "b", "data-db"]);
 
     world.uninstall()?;
     assert_eq!(world.device_names()?, Vec::<String>::new());
@@ -204,6 +204,39 @@ fn deleting_a_group_or_the_release_leaves_nothing() -> Result<()> {
     assert_eq!(items(&world.kube.get("Service", "data/db")?["status"]["conditions"]).count(), 0);
     assert_eq!(world.kube.get("ProxyGroup", "users")?["metadata"]["finalizers"], Value::Null);
     assert!(world.kube.exists("ConfigMap", "tailport/tcp-services")?);
+    Ok(())
+}
+
+#[test]
+fn a_chart_that_is_applied_with_its_hooks_keeps_its_devices_until_it_is_removed() -> Result<()> {
+    let world = World(Lab::light(&options(Server::TAILSCALE))?);
+    let values = json!({"loginServer": world.tailnet.login_server, "credentials": world.tailnet.credentials});
+    let values = world.sandbox.write("values.json", values.to_string())?;
+    let apply = |flags: &[&str]| {
+        let mut helm = world.command("helm");
+        helm.args(["template", "tailport", "--namespace=tailport", "--values", &values]).args(flags);
+        let rendered =
+            world.sandbox.write("rendered.yaml", helm.arg(tools::repository().join("deploy/chart")).run()?)?;
+        eventually("the CRDs are served", || world.kubectl(&["apply", "-f", &rendered]))
+    };
+    world.command("kubectl").args(["apply", "-f"]).arg(tools::repository().join("crds")).run()?;
+    apply(&["--no-hooks"])?;
+    world.service("data/db")?;
+    eventually("the ConfigMap exists", || world.route(json!({"db.80": "data/db:7000"})))?;
+    let device = world.settled("db")?;
+
+    apply(&[])?;
+    world.kubectl(&["wait", "--for=condition=Complete", "job/tailport-uninstall", "--timeout=90s"])?;
+    assert_eq!(world.tailnet.device("db")?, device);
+    world.route(json!({"db.81": "data/db:7000"}))?;
+    world.connect("db", 81, "data/db")?;
+
+    let manual = std::fs::read_to_string(tools::repository().join("docs/install.md"))?;
+    let steps = manual.split("```").find(|block| block.contains("kubectl delete proxygroups")).unwrap();
+    let steps = steps.trim_start_matches("sh").replace("deploy/tailport.yaml", "rendered.yaml");
+    world.command("sh").current_dir(world.sandbox.path("")).args(["-ec", &steps]).run()?;
+    assert_eq!(world.device_names()?, Vec::<String>::new());
+    assert!(!leftovers(&world)?.iter().any(|name| name.ends_with("db")));
     Ok(())
 }
 

@@ -1,8 +1,10 @@
 //! Tests in the light lab. Each has an API server, a tailnet and a release of its own.
 #![allow(clippy::unwrap_used)]
 
+mod accidents;
 mod availability;
 mod azure;
+mod backups;
 mod commands;
 mod config_maps;
 mod credentials;
@@ -11,6 +13,7 @@ mod direct;
 mod doctor;
 mod faults;
 mod groups;
+mod identities;
 mod install;
 mod monitoring;
 mod repository;

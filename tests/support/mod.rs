@@ -2,6 +2,7 @@
 #![allow(dead_code)] // each test binary uses a part
 
 mod backend;
+mod devices;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;

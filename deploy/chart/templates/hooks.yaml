@@ -22,11 +22,11 @@ spec:
 
 {{- $tidy := dict "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 
-{{- /* Helm deletes the operator before the groups, so this cleans up in its place. */}}
+{{- /* Helm deletes the operator before the groups, so this cleans up in its place. Applied by any other tool, it does nothing. */}}
 {{- $timeout := int .Values.uninstall.timeoutSeconds }}
 {{- include "tailport.hook" (dict
   "root" . "serviceAccount" "tailport" "deadline" (add $timeout 120)
-  "args" (list "uninstall" (print "--devices=" .Values.uninstall.devices) (printf "--timeout=%ds" $timeout))
+  "args" (list "uninstall" (print "--devices=" .Values.uninstall.devices) (printf "--timeout=%ds" $timeout) (print "--helm-release=" .Release.Name))
   "annotations" (merge (dict "helm.sh/hook" "pre-delete") $tidy)
 ) }}
 

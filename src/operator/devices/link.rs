@@ -1,8 +1,9 @@
-//! The line to one control server: its credentials, its client, its last list of devices, and its health.
+//! The line to one control server: its credentials, its client, what it said of its devices, and its health.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use tokio::time::{Instant, sleep_until};
@@ -11,15 +12,17 @@ use crate::cluster::{Cache, Scope};
 use crate::control::{self, Access, Credentials, Error};
 use crate::crd::conditions::Verdict;
 use crate::crd::{ControlServer, TailnetHost};
-use crate::model::Fault;
+use crate::model::{Fault, digest};
 use crate::operator::context::Context;
 use crate::operator::tailnets::TailnetReport;
-use crate::plan::device::Listing;
+use crate::plan::device::{Answer, Listing, View, rekey_missing_command};
 use crate::runtime::Backoff;
 
 /// A deleted device may never be told, so only the list shows its loss.
 const LIST_PERIOD: Duration = Duration::from_secs(30);
 const LIST_SPACING: Duration = Duration::from_secs(1);
+/// The pause before a device is read again, after a read that failed.
+const ASK_RETRY: Duration = Duration::from_secs(10);
 
 type Values = BTreeMap<String, Vec<u8>>;
 
@@ -28,9 +31,9 @@ pub struct Link<'a> {
     server: ControlServer,
     secret: Cache<Secret>,
     values: Option<Values>,
+    /// A digest of the server's address and of `values`.
+    credentials: String,
     state: State,
-    /// Machine keys of ours that the last credentials could see, until the present ones have seen one too.
-    landmarks: Vec<String>,
 }
 
 /// All that depends on the credentials, and so is dropped when they change.
@@ -38,7 +41,12 @@ struct State {
     access: Option<Access>,
     listing: Option<Listing>,
     listed_at: Option<Instant>,
+    /// About devices that the list lacks, by id.
+    answers: HashMap<String, Answer>,
+    answers_expire_at: HashMap<String, Instant>,
     trouble: Option<Fault>,
+    /// Set while the credentials work, but seem to be for another tailnet.
+    wrong_tailnet: Option<Fault>,
     retry_at: Instant,
     backoff: Backoff,
 }
@@ -46,7 +54,17 @@ struct State {
 impl State {
     fn new() -> Self {
         let backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(1));
-        Self { access: None, listing: None, listed_at: None, trouble: None, retry_at: Instant::now(), backoff }
+        Self {
+            access: None,
+            listing: None,
+            listed_at: None,
+            answers: HashMap::new(),
+            answers_expire_at: HashMap::new(),
+            trouble: None,
+            wrong_tailnet: None,
+            retry_at: Instant::now(),
+            backoff,
+        }
     }
 }
 
@@ -55,7 +73,7 @@ impl<'a> Link<'a> {
         let secret =
             Cache::of([Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret)]);
         secret.listed().await;
-        Self { context, server, secret, values: None, state: State::new(), landmarks: Vec::new() }
+        Self { context, server, secret, values: None, credentials: String::new(), state: State::new() }
     }
 
     pub fn secret(&self) -> &Cache<Secret> {
@@ -75,28 +93,44 @@ impl<'a> Link<'a> {
         self.state.access.as_ref()
     }
 
-    /// The list, or `Some(None)` if there is no API to ask. None while neither is known.
-    #[expect(clippy::option_option)]
-    pub fn listing(&self) -> Option<Option<&Listing>> {
-        match self.access()? {
-            Access::KeyOnly(_) => Some(None),
-            Access::Api(_) => self.state.listing.as_ref().map(Some),
+    pub fn credentials(&self) -> &str {
+        &self.credentials
+    }
+
+    pub fn view(&self) -> View<'_> {
+        match (self.access(), &self.state.listing) {
+            (Some(Access::KeyOnly(_)), _) => View::NoApi,
+            (Some(Access::Api(_)), Some(listing)) => View::Listed(listing, &self.state.answers),
+            _ => View::Pending,
         }
     }
 
-    /// Why the API must not be called now.
+    /// Why the API must not be used now.
     pub fn trouble(&self) -> Option<&Fault> {
-        self.state.trouble.as_ref()
+        self.state.trouble.as_ref().or(self.state.wrong_tailnet.as_ref())
+    }
+
+    pub fn set_wrong_tailnet(&mut self, is_wrong: bool) {
+        self.state.wrong_tailnet = is_wrong.then(|| {
+            let message = format!(
+                "the credentials in {} see none of the hosts' devices, so they seem to be for another tailnet. \
+                 Correct them and loginServer, or to move the hosts there with new addresses, run: {}",
+                self.secret_name(),
+                rekey_missing_command(self.context.namespace())
+            );
+            Fault::new("CredentialsInvalid", message)
+        });
     }
 
     pub fn report(&self) -> TailnetReport {
-        let working = self.listing().map(|listing| match listing {
-            Some(_) => Verdict::yes("Connected", "the control server accepts the credentials"),
-            None => Verdict::yes(
+        let working = match self.view() {
+            View::Listed(..) => Some(Verdict::yes("Connected", "the control server accepts the credentials")),
+            View::NoApi => Some(Verdict::yes(
                 "AuthKeyOnly",
                 "there is only an auth key, so devices cannot be deleted, renamed or retagged",
-            ),
-        });
+            )),
+            View::Pending => None,
+        };
         TailnetReport {
             has_secret: self.values.is_some(),
             ca: self.values.as_ref().and_then(control::ca_of),
@@ -106,19 +140,43 @@ impl<'a> Link<'a> {
     }
 
     /// Takes in the Secret, and tells whether it has changed.
-    pub fn reload(&mut self, ours: &BTreeSet<String>) -> bool {
+    pub fn reload(&mut self) -> bool {
         let secret = self.secret.get(Some(self.context.namespace()), &self.server.credentials_secret);
-        let values = secret
+        let values: Option<Values> = secret
             .map(|secret| secret.data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect());
         let changed = values != self.values;
         if changed {
-            if let Some(listing) = &self.state.listing {
-                self.landmarks =
-                    ours.iter().filter(|key| listing.with_machine_key(key).next().is_some()).cloned().collect();
-            }
-            (self.values, self.state) = (values, State::new());
+            let secrets: Vec<_> = values.iter().flat_map(Values::values).map(hex::encode).collect();
+            let all = digest(&[&self.server.login_server, &self.server.api_url, &secrets.join(" ")]);
+            (self.values, self.credentials, self.state) = (values, format!("{all:016x}"), State::new());
         }
         changed
+    }
+
+    /// Forgets the answers about single devices that are too old to act on.
+    pub fn expire_answers(&mut self) {
+        let now = Instant::now();
+        for (id, _) in self.state.answers_expire_at.extract_if(|_, time| *time <= now) {
+            self.state.answers.remove(&id);
+        }
+    }
+
+    /// Reads devices one by one. The list has just worked, so a 404 comes from the real API.
+    pub async fn ask(&mut self, ids: BTreeSet<String>) {
+        let Some(Access::Api(api)) = self.state.access.clone().filter(|_| self.state.trouble.is_none()) else { return };
+        let replies = join_all(ids.iter().map(|id| api.get_device(id))).await;
+        for (id, reply) in ids.into_iter().zip(replies) {
+            let (answer, lifetime) = match reply {
+                Ok(device) => (Ok(Some(device)), LIST_PERIOD),
+                Err(error) if error.is_about_a_missing_device() => (Ok(None), LIST_PERIOD),
+                Err(error) => {
+                    self.heed(&error);
+                    (Err(error.to_string()), ASK_RETRY)
+                }
+            };
+            self.state.answers_expire_at.insert(id.clone(), Instant::now() + lifetime);
+            self.state.answers.insert(id, answer);
+        }
     }
 
     pub fn may_list_now(&self) -> bool {
@@ -163,15 +221,7 @@ impl<'a> Link<'a> {
         if matches!(devices, Err(Error::NotFound(_))) {
             self.state.access = None; // an upgraded Headscale may have another API now
         }
-        let listing = Listing::new(devices?, taken_at);
-        // On another tailnet every device would look deleted, and every identity would be replaced.
-        if !self.landmarks.is_empty() && self.landmarks.iter().all(|key| listing.with_machine_key(key).next().is_none())
-        {
-            let advice = "they see none of the hosts' devices, so they seem to be for another tailnet. To move there, restart the operator";
-            return Err(Error::Unusable(advice.to_owned()));
-        }
-        self.landmarks.clear();
-        self.state.listing = Some(listing);
+        self.state.listing = Some(Listing::new(devices?, taken_at));
         self.state.listed_at = Some(Instant::now());
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Taking a step. The writes are ordered so that a crash between any two leaks nothing.
 
+mod destroy;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use super::link::Link;
 use crate::cluster::{self, Notice};
 use crate::control::{self, Access, ControlPlane, KeyRequest};
 use crate::crd::conditions::Verdict;
-use crate::crd::{Identity, KeyRecord, StoredIdentity, TailnetHost, TailnetHostSpec};
+use crate::crd::{Identity, KeyRecord, ReplacedDevice, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Device, MachineKey, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
@@ -28,6 +30,9 @@ pub enum Failure {
     Cluster(#[from] cluster::Error),
     #[error(transparent)]
     Control(#[from] control::Error),
+    /// A live read did not give the proof that the step needs.
+    #[error("{0}")]
+    Unconfirmed(String),
 }
 
 /// A step, and the live objects that it was decided on.
@@ -48,20 +53,35 @@ impl Job {
         link: &Link<'_>,
         machine_keys: &BTreeSet<String>,
     ) -> Result<(), Failure> {
-        let stored = StoredIdentity::read(self.secret.as_ref());
-        let run = Run { job: self, context, link, identity: stored.present() };
+        let identity = StoredIdentity::read(self.secret.as_ref()).present().cloned().unwrap_or_default();
+        let run = Run { job: self, context, link, identity };
         let spec = &self.host.spec;
+        let now = Time(Timestamp::now());
         match (&self.step, link.access()) {
-            (Step::Adopt(machine_key), _) => {
-                let key = KeyRecord { generation: 1, machine_key: machine_key.clone(), ..KeyRecord::default() };
-                run.change_spec(|spec| spec.key = Some(key.clone())).await
+            (Step::Adopt(machine_key), _) => run.change_spec(|spec| run.use_stored_identity(spec, machine_key)).await,
+            (Step::Restore { machine_key, retain }, _) => run.restore(machine_key, retain.as_deref()).await,
+            (Step::Reject(why), _) => run.reject(why).await,
+            (Step::MarkMissing, _) => run.change_spec(|spec| spec.identity_missing_since = Some(now.clone())).await,
+            (Step::MarkFound, _) => run.change_spec(|spec| spec.identity_missing_since = None).await,
+            (Step::EmptySecret, _) => run.store(run.as_the_hosts(Identity::default())).await,
+            (Step::UpdateSecret, _) => run.store(run.as_the_hosts(run.identity.clone())).await,
+            (Step::Confirm(id), _) => {
+                run.change_spec(|spec| {
+                    spec.device_id = Some(id.clone());
+                    spec.key.get_or_insert_default().credentials = Some(link.credentials().to_owned());
+                })
+                .await
             }
-            (Step::Confirm(id), _) => run.change_spec(|spec| spec.device_id = Some(id.clone())).await,
-            (Step::LogOut, _) => run.change_spec(|spec| spec.log_out = spec.unclaimed_since.is_some()).await,
-            (Step::RecordOwner, _) => match run.identity {
-                Some(identity) => run.store(&Identity { owner: Some(spec.owner.clone()), ..identity.clone() }).await,
-                None => Ok(()),
-            },
+            (Step::RecordDomain(domain), _) => run.change_spec(|spec| spec.domain = Some(domain.clone())).await,
+            (Step::DropRekeyRequest, _) => run.change_host(|host| run.drop_rekey_request(host)).await,
+            (Step::LogOut, _) => {
+                run.log(&format!("asking the proxy to log the device out, as {}", destroy::REMOVED));
+                run.change_spec(|spec| spec.log_out = spec.unclaimed_since.is_some()).await
+            }
+            (Step::DeleteReplaced(old), _) => {
+                run.delete_replaced(old, "a restored identity replaced it, and its retention ended").await?;
+                run.change_spec(|spec| spec.replaced_devices.retain(|device| device != old)).await
+            }
             (Step::Retire, _) => run.retire(machine_keys).await,
             (Step::Issue(cause), Some(access)) => run.issue(access, *cause).await,
             (Step::Retag(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
@@ -95,7 +115,8 @@ struct Run<'a> {
     job: &'a Job,
     context: &'a Context<'a>,
     link: &'a Link<'a>,
-    identity: Option<&'a Identity>,
+    /// What the Secret holds. It is empty if there is none.
+    identity: Identity,
 }
 
 impl Run<'_> {
@@ -105,97 +126,127 @@ impl Run<'_> {
         let limiter_full_at = self.job.limiter_full_at.map(Time);
         if let Some(old) = &spec.key {
             // First, so that not even a crash loop gets more keys than the limiter allows.
-            self.change_spec(|spec| {
-                spec.key = Some(KeyRecord { limiter_full_at: limiter_full_at.clone(), ..old.clone() });
-            })
-            .await?;
-            self.purge(&old.machine_key, cause.explain()).await?;
+            self.change_spec(|spec| spec.key.get_or_insert_default().limiter_full_at.clone_from(&limiter_full_at))
+                .await?;
+            self.end_old_key(old, cause).await?;
         }
         let generation = spec.key.as_ref().map_or(1, |old| old.generation.saturating_add(1));
-        let mut record =
-            KeyRecord { generation, issued_at: Some(Time(Timestamp::now())), limiter_full_at, ..KeyRecord::default() };
-        let (auth_key, machine_key) = match access {
+        let mut record = KeyRecord {
+            generation,
+            issued_at: Some(Time(Timestamp::now())),
+            limiter_full_at,
+            credentials: Some(self.link.credentials().to_owned()),
+            ..KeyRecord::default()
+        };
+        let auth_key = match access {
             Access::Api(api) => {
-                let ephemeral = self.context.groups.get(None, &spec.group).is_some_and(|group| group.spec.ephemeral);
                 let request = KeyRequest {
                     hostname: &spec.hostname,
                     tags: &Tags::from_checked(&spec.tags),
-                    ephemeral,
+                    ephemeral: self.context.is_ephemeral(&self.job.host),
                     lifetime: KEY_LIFETIME,
                 };
                 let key = api.create_key(&request).await?;
                 record.id = Some(key.id);
                 record.expires_at = key.expires.and_then(|time| time.try_into().ok()).map(Time);
-                (key.secret, None)
+                key.secret
             }
-            // The old device cannot be deleted, so the same machine logs in again and keeps its name.
-            Access::KeyOnly(key) => (key.clone(), self.identity.and_then(Identity::machine_key)),
+            Access::KeyOnly(key) => key.clone(),
         };
+        // The same machine key makes the control server give back the same device.
+        let keeps_device = cause == Cause::LoginLost;
+        let machine_key = if keeps_device { self.identity.machine_key() } else { None };
         let machine_key = machine_key.map_or_else(new_machine_key, Ok)?;
         record.machine_key = machine_key.public();
-        self.store(&Identity::unregistered(&spec.owner, &machine_key, auth_key)).await?;
-        self.change_spec(|spec| (spec.key, spec.device_id) = (Some(record.clone()), None)).await?;
+        let identity = Identity::unregistered(&spec.owner, &machine_key, auth_key);
+        self.store(Identity { credentials: record.credentials.clone(), ..identity }).await?;
+        self.change_host(|host| {
+            (host.spec.key, host.spec.identity_missing_since) = (Some(record.clone()), None);
+            if !keeps_device {
+                host.spec.device_id = None;
+            }
+            // A proxy can bring about a new key, so only the user's request lets the domain be learnt again.
+            if matches!(self.job.host.rekey_request(), Ok(Some(_))) {
+                host.spec.domain = None;
+            }
+            self.drop_rekey_request(host);
+        })
+        .await?;
         count(&self.context.metrics.keys_issued, &spec.group);
         self.announce("KeyIssued", format!("issued auth key number {generation}, as {}", cause.explain()));
         Ok(())
     }
 
-    async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), Failure> {
-        let host = &self.job.host;
-        let not_yet_adopted = || self.identity?.usable_as().filter(|key| !machine_keys.contains(key));
-        let machine_key = host.spec.key.as_ref().map(|key| key.machine_key.clone()).or_else(not_yet_adopted);
-        if let Some(machine_key) = machine_key.filter(|_| !host.hands_device_over()) {
-            self.purge(&machine_key, "nothing claims the host").await?;
+    /// Changes to the identity in the Secret. `retain` is the id of the current device, if that is to stay for now.
+    async fn restore(&self, machine_key: &str, retain: Option<&str>) -> Result<(), Failure> {
+        let Some(old) = &self.job.host.spec.key else { return Ok(()) };
+        if retain.is_none() {
+            self.purge(&old.machine_key, "the user restored the host's own identity in its place").await?;
         }
-        if let (Some(secret), Some(_)) = (&self.job.secret, self.identity) {
-            cluster::delete(&self.context.api(), secret).await?;
-        }
-        Ok(cluster::delete(&self.context.api(), host).await?)
+        let since = Time(Timestamp::now());
+        let retained =
+            retain.map(|id| ReplacedDevice { id: id.to_owned(), machine_key: old.machine_key.clone(), since });
+        self.change_spec(|spec| {
+            self.use_stored_identity(spec, machine_key);
+            spec.replaced_devices.retain(|device| device.machine_key != machine_key);
+            spec.replaced_devices.extend(retained.clone());
+        })
+        .await?;
+        let device = self.identity.device_id().unwrap_or_default();
+        self.announce("IdentityRestored", format!("the host now uses the restored identity of device {device}"));
+        Ok(())
     }
 
-    /// Leaves nothing on the tailnet that has this machine key, or can still get it there.
-    async fn purge(&self, machine_key: &str, why: &str) -> Result<(), Failure> {
-        let Some(Access::Api(api)) = self.link.access() else { return Ok(()) };
+    fn use_stored_identity(&self, spec: &mut TailnetHostSpec, machine_key: &str) {
+        let old = spec.key.take().unwrap_or_default();
+        spec.key = Some(KeyRecord {
+            generation: old.generation.saturating_add(1),
+            machine_key: machine_key.to_owned(),
+            limiter_full_at: old.limiter_full_at,
+            credentials: self.identity.credentials.clone(),
+            ..KeyRecord::default()
+        });
+        (spec.device_id, spec.identity_missing_since) = (self.identity.device_id(), None);
+    }
+
+    /// Puts back the state that `tailport restore` replaced. Without that the Secret is empty, for the proxy to fill.
+    async fn reject(&self, why: &str) -> Result<(), Failure> {
+        let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
+        self.context.events.post(Notice::warning(&self.job.host, "IdentityRejected", message));
+        let state = self.identity.previous.clone().unwrap_or_default();
+        self.store(self.as_the_hosts(Identity { state, ..Identity::default() })).await
+    }
+
+    /// The identity with the annotations that follow from the host's spec.
+    fn as_the_hosts(&self, identity: Identity) -> Identity {
         let spec = &self.job.host.spec;
-        let devices: Vec<_> = if let (Some(_), Some(Some(listing))) = (&spec.device_id, self.link.listing()) {
-            listing.with_machine_key(machine_key).cloned().collect()
-        } else {
-            if let Some(id) = spec.key.as_ref().and_then(|key| key.id.as_ref()) {
-                let secret = self.identity.and_then(|identity| identity.auth_key.clone()).unwrap_or_default();
-                if let Err(error) = api.revoke_key(id, &secret).await {
-                    tracing::debug!(%error, id, "leaving a key to expire");
-                }
-            }
-            // Only now, since a device could have registered until the key was revoked.
-            api.devices().await?.into_iter().filter(|device| device.machine_key == machine_key).collect()
-        };
-        for listed in devices {
-            if api.device(&listed.id).await?.is_some_and(|live| live.machine_key == machine_key) {
-                self.delete_device(&**api, &listed, why).await?;
-            }
+        let credentials = spec.key.as_ref().and_then(|key| key.credentials.clone());
+        Identity { owner: Some(spec.owner.clone()), credentials, previous: None, ..identity }
+    }
+
+    /// A request that was made after the step was decided stays.
+    fn drop_rekey_request(&self, host: &mut TailnetHost) {
+        if host.rekey_request() == self.job.host.rekey_request() {
+            host.annotations_mut().remove(names::REKEY);
         }
-        Ok(())
     }
 
-    async fn delete_device(&self, api: &dyn ControlPlane, device: &Device, why: &str) -> Result<(), Failure> {
-        api.delete(&device.id).await?;
-        count(&self.context.metrics.devices_deleted, &self.job.host.spec.group);
-        self.announce("DeviceDeleted", format!("deleted device {} ({}), as {why}", device.id, device.name));
-        Ok(())
-    }
-
-    async fn store(&self, identity: &Identity) -> Result<(), Failure> {
+    async fn store(&self, identity: Identity) -> Result<(), Failure> {
         let secret = identity.to_secret(&self.job.host.name_any(), self.job.secret.as_ref());
         Ok(cluster::store(&self.context.api(), &secret).await.map(drop)?)
     }
 
-    /// Changes this loop's part of the spec. Others may write theirs meanwhile, as long as the key stays the same.
     async fn change_spec(&self, change: impl Fn(&mut TailnetHostSpec)) -> Result<(), Failure> {
+        self.change_host(|host| change(&mut host.spec)).await
+    }
+
+    /// Changes this loop's part of the host. Others may write theirs meanwhile, as long as the key stays the same.
+    async fn change_host(&self, change: impl Fn(&mut TailnetHost)) -> Result<(), Failure> {
         let (api, decided_on) = (self.context.api::<TailnetHost>(), &self.job.host);
         let version = |host: &TailnetHost| (host.uid(), host.spec.key.as_ref().map(|key| key.generation));
         let mut host = decided_on.clone();
         for _ in 0..CONFLICT_RETRIES {
-            change(&mut host.spec);
+            change(&mut host);
             match cluster::replace(&api, &host).await {
                 Err(cluster::Error::Stale(_)) => host = cluster::call(api.get(&host.name_any())).await?,
                 written => return Ok(written.map(drop)?),
@@ -209,6 +260,11 @@ impl Run<'_> {
 
     fn announce(&self, reason: &str, message: String) {
         self.context.events.post(Notice::normal(&self.job.host, reason, message));
+    }
+
+    /// For a destructive step, before it is taken: its reply may be lost, or the operator may crash.
+    fn log(&self, message: &str) {
+        tracing::info!(host = self.job.host.name_any(), "{message}");
     }
 }
 

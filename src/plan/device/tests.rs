@@ -1,29 +1,70 @@
+use std::collections::HashMap;
+
+use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{from_value, json};
 
 use super::*;
-use crate::crd::{Holder, ProxyReport, TailnetHostSpec};
+use crate::crd::{Egress, Holder, ProxyGroup, ProxyReport, TailnetHostSpec};
 use crate::model::MachineKey;
+
+const NOW: i64 = 1000;
 
 fn at(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
-/// A host that has its first key, seen at second 1000.
+fn machine_key(seed: u8) -> MachineKey {
+    MachineKey::from_random([seed; 32])
+}
+
+/// The device with this number as its id, and the machine key of that seed.
+fn device(number: u8, name: &str) -> Device {
+    Device {
+        id: number.to_string(),
+        name: name.into(),
+        domain: None,
+        machine_key: machine_key(number).public(),
+        tags: "tag:k8s".parse().unwrap(),
+        presence: Presence::Online,
+    }
+}
+
+/// The identity that has logged in as that device.
+fn identity(number: u8) -> Identity {
+    let mut identity = Identity::unregistered("ns", &machine_key(number), "key".into());
+    let profile = json!({"Config": {"NodeID": number.to_string()}}).to_string();
+    let state = [("_current-profile", "profile-1"), ("_profiles", r#"{"1": {}}"#), ("profile-1", &profile)];
+    identity.state.extend(state.map(|(key, value)| (key.to_owned(), ByteString(value.into()))));
+    Identity { auth_key: None, credentials: Some("ours".into()), ..identity }
+}
+
+/// A host that runs as device 1, with a retention of 100 s.
+#[derive(Clone)]
 struct Case {
     host: TailnetHost,
-    identity: Identity,
+    identity: Option<Identity>,
+    /// None if there is no API.
     devices: Option<Vec<Device>>,
+    answers: HashMap<String, Answer>,
+    credentials: &'static str,
+    ephemeral: bool,
+    /// How many other hosts have lost their device.
+    vanished: usize,
     others: BTreeSet<String>,
     deadline: Option<Timestamp>,
 }
 
+/// A change to the usual case, and what the step or the reason that follows from it must start with.
+type Row = (fn(&mut Case), &'static str);
+
 impl Case {
     fn new() -> Self {
-        let machine_key = MachineKey::from_random([7; 32]);
         let key = KeyRecord {
             generation: 2,
-            machine_key: machine_key.public(),
+            machine_key: machine_key(1).public(),
             expires_at: Some(Time(at(2000))),
+            credentials: Some("ours".into()),
             ..KeyRecord::default()
         };
         let spec = TailnetHostSpec {
@@ -32,27 +73,22 @@ impl Case {
             owner: "ns".into(),
             main: true,
             key: Some(key),
+            device_id: Some("1".into()),
             ..TailnetHostSpec::default()
         };
-        let identity = Identity::unregistered("ns", &machine_key, "key".into());
-        Self {
+        let mut case = Self {
             host: TailnetHost::new("db", spec),
-            identity,
-            devices: Some(Vec::new()),
+            identity: Some(identity(1)),
+            devices: Some(vec![device(1, "db")]),
+            answers: HashMap::new(),
+            credentials: "ours",
+            ephemeral: false,
+            vanished: 0,
             others: BTreeSet::new(),
             deadline: None,
-        }
-    }
-
-    fn ours(&self, name: &str) -> Device {
-        let machine_key = self.identity.machine_key().unwrap().public();
-        Device {
-            id: "1".into(),
-            name: name.into(),
-            machine_key,
-            tags: "tag:k8s".parse().unwrap(),
-            presence: Presence::Online,
-        }
+        };
+        case.report(Login::Running, 2);
+        case
     }
 
     fn report(&mut self, login: Login, key_generation: u32) {
@@ -61,52 +97,207 @@ impl Case {
             Some(ProxyReport { holder, login, key_generation: Some(key_generation), ..ProxyReport::default() });
     }
 
-    fn step(&self) -> Step {
-        decide(&Facts {
+    fn with_unused_key(&mut self) {
+        let unused = Identity::unregistered("ns", &machine_key(1), "key".into());
+        self.identity = Some(Identity { credentials: Some("ours".into()), ..unused });
+        (self.host.spec.device_id, self.devices) = (None, Some(Vec::new()));
+        self.report(Login::Starting, 2);
+    }
+
+    fn rekey(&mut self, value: &str) {
+        self.host.annotations_mut().insert(names::REKEY.into(), value.into());
+    }
+
+    fn answer(&mut self, id: &str, answer: Answer) {
+        self.answers.insert(id.into(), answer);
+    }
+
+    fn missing_for(&mut self, seconds: i64) {
+        self.host.spec.identity_missing_since = Some(Time(at(NOW - seconds)));
+    }
+
+    fn with_facts<T>(&self, read: impl FnOnce(&Facts) -> T) -> T {
+        let listing = self.devices.clone().map(|devices| Listing::new(devices, at(NOW)));
+        let view = listing.as_ref().map_or(View::NoApi, |listing| View::Listed(listing, &self.answers));
+        let hosts = std::iter::repeat_n((&self.host, self.ephemeral), self.vanished + 1);
+        read(&Facts {
             host: &self.host,
-            identity: &StoredIdentity::Present(self.identity.clone()),
-            listing: self.devices.clone().map(|devices| Listing::new(devices, at(1000))).as_ref(),
+            identity: &self.identity.clone().map_or(StoredIdentity::Missing, StoredIdentity::Present),
+            ephemeral: self.ephemeral,
+            view,
+            tailnet: Assessment::of(hosts, view, self.credentials),
+            credentials: self.credentials,
             machine_keys: &self.others,
             registered_at: None,
             deadline: self.deadline,
+            namespace: "op",
+            retention: Duration::from_secs(100),
             reclaim_after: Some(Duration::from_secs(100)),
-            now: at(1000),
+            now: at(NOW),
         })
+    }
+
+    fn step(&self) -> Step {
+        self.with_facts(decide)
+    }
+
+    #[track_caller]
+    fn check(&self, rows: &[Row]) {
+        for (index, (change, expected)) in rows.iter().enumerate() {
+            let mut case = self.clone();
+            change(&mut case);
+            let outcome = match case.step() {
+                Step::Rest(Some(verdict)) => verdict.reason,
+                step => format!("{step:?}"),
+            };
+            assert!(outcome.starts_with(expected), "row {index}: {outcome}, and not {expected}");
+        }
     }
 }
 
 #[test]
-fn a_report_about_an_older_key_is_ignored() {
-    let mut case = Case::new();
-    case.report(Login::Refused, 1);
-    assert!(matches!(case.step(), Step::Rest(_)));
-    case.report(Login::Refused, 2);
-    assert_eq!(case.step(), Step::Issue(Cause::Refused));
+fn a_device_is_gone_only_if_the_control_server_says_so_of_that_device() {
+    Case { devices: Some(Vec::new()), ..Case::new() }.check(&[
+        (|_| {}, "Ask(\"1\")"),
+        (|case| case.devices = Some(vec![Device { machine_key: String::new(), ..device(1, "db") }]), "Ask(\"1\")"),
+        (|case| case.report(Login::Refused, 2), "Ask(\"1\")"),
+        (|case| case.answer("1", Ok(Some(device(1, "db")))), "Synced"),
+        (|case| case.answer("1", Err("500".into())), "DeviceUnconfirmed"),
+        (
+            |case| case.answer("1", Ok(Some(Device { machine_key: String::new(), ..device(1, "db") }))),
+            "DeviceUnconfirmed",
+        ),
+        (|case| case.answer("1", Ok(None)), "Issue(DeviceGone)"),
+        (|case| case.answer("1", Ok(Some(Device { id: "1".into(), ..device(9, "db") }))), "Issue(DeviceGone)"),
+    ]);
 }
 
 #[test]
-fn a_device_is_found_by_its_machine_key_before_any_profile_is_saved() {
-    let mut case = Case::new();
-    case.devices =
-        Some(vec![Device { machine_key: "mkey:other".into(), id: "9".into(), ..case.ours("db") }, case.ours("db-1")]);
-    assert_eq!(case.step(), Step::Confirm("1".into()));
+fn many_missing_devices_or_new_credentials_wait_for_the_user() {
+    let mut gone = Case { devices: Some(Vec::new()), ..Case::new() };
+    gone.answer("1", Ok(None));
+    gone.check(&[
+        (|case| case.vanished = 1, "Issue(DeviceGone)"),
+        (|case| case.vanished = 2, "DevicesVanished"),
+        (|case| (case.vanished, case.ephemeral) = (2, true), "Issue(DeviceGone)"),
+        (|case| case.credentials = "new", "DeviceUnconfirmed"),
+        (|case| (case.credentials, case.identity) = ("new", None), "DeviceUnconfirmed"),
+    ]);
+    let mut doubtful = Case { vanished: 2, credentials: "new", ..gone };
+    assert!(doubtful.with_facts(|facts| facts.tailnet.is_another));
+    doubtful.rekey(" If-Missing\n");
+    assert!(!doubtful.with_facts(|facts| facts.tailnet.is_another));
+    assert_eq!(doubtful.step(), Step::Issue(Cause::DeviceGone));
+
+    let rotated = Case { credentials: "new", ..Case::new() };
+    assert!(!rotated.with_facts(|facts| facts.tailnet.is_another));
+    assert_eq!(rotated.step(), Step::Confirm("1".into()));
 }
 
 #[test]
-fn a_copy_of_another_hosts_identity_is_not_adopted() {
-    let mut case = Case::new();
-    let machine_key = case.host.spec.key.take().unwrap().machine_key;
-    assert_eq!(case.step(), Step::Adopt(machine_key.clone()));
-    case.others.insert(machine_key);
-    assert_eq!(case.step(), Step::Issue(Cause::NewHost));
+fn a_proxy_can_get_a_new_key_but_only_the_user_a_new_device() {
+    Case::new().check(&[
+        (|case| case.report(Login::Refused, 1), "Synced"),
+        (|case| case.report(Login::Refused, 2), "Issue(LoginLost)"),
+        (|case| case.rekey("true"), "Issue(Requested)"),
+        (|case| case.rekey("if-missing"), "DropRekeyRequest"),
+        (|case| case.rekey("yes"), "InvalidAnnotation"),
+    ]);
+}
+
+#[test]
+fn an_unused_key_is_replaced_without_a_wait() {
+    let mut unused = Case::new();
+    unused.with_unused_key();
+    unused.check(&[
+        (|_| {}, "KeyIssued"),
+        (|case| case.report(Login::Refused, 2), "Issue(KeyRefused)"),
+        (|case| case.identity = None, "Issue(KeyLost)"),
+        (|case| case.host.spec.key.as_mut().unwrap().expires_at = Some(Time(at(NOW))), "Issue(KeyExpired)"),
+        // Its machine key finds the device before any profile is saved.
+        (|case| case.devices = Some(vec![device(9, "db"), device(1, "db-1")]), "Confirm(\"1\")"),
+    ]);
+}
+
+#[test]
+fn a_missing_identity_is_given_up_only_on_every_one_of_the_terms() {
+    let offline = Device { presence: Presence::OfflineSince(at(0).into()), ..device(1, "db") };
+    let mut lost = Case { identity: None, devices: Some(vec![offline]), ..Case::new() };
+    lost.report(Login::Starting, 2);
+    lost.missing_for(100);
+    lost.check(&[
+        (|_| {}, "Issue(IdentityLost)"),
+        (|case| case.devices = None, "Issue(IdentityLost)"),
+        (|case| case.host.spec.identity_missing_since = None, "MarkMissing"),
+        (|case| case.missing_for(99), "IdentityMissing"),
+        (|case| case.host.status = None, "IdentityMissing"),
+        (|case| case.devices = Some(vec![device(1, "db")]), "IdentityMissing"),
+        (|case| case.devices = Some(Vec::new()), "Ask"),
+        (|case| case.report(Login::Running, 2), "EmptySecret"),
+        (|case| case.identity = Some(identity(1)), "MarkFound"),
+        (|case| drop(case.identity.insert(identity(1)).state.remove("_profiles")), "Issue(LoginLost)"),
+    ]);
+    lost.report(Login::Running, 2);
+    lost.check(&[
+        (|case| case.missing_for(19), "IdentityMissing"),
+        (|case| case.identity = Some(Identity::default()), "IdentityMissing"),
+    ]);
+}
+
+#[test]
+fn a_restored_identity_is_used_if_its_device_exists_and_its_owner_agrees() {
+    let devices = Some(vec![device(1, "db-1"), device(2, "db")]);
+    let restored = Case { identity: Some(identity(2)), devices, ..Case::new() };
+    let restore = |retain| Step::Restore { machine_key: machine_key(2).public(), retain };
+    assert_eq!(restored.step(), restore(None));
+    let named = Case { devices: Some(vec![device(1, "db"), device(2, "db-1")]), ..restored.clone() };
+    assert_eq!(named.step(), restore(Some("1".into())), "clients may depend on the device that has the name");
+    restored.check(&[
+        (|case| case.devices = None, "Restore"),
+        (|case| case.host.spec.owner = "thief".into(), "IdentityNotOwned"),
+        (|case| (case.host.spec.owner, case.host.spec.key) = ("thief".into(), None), "IdentityNotOwned"),
+        (|case| (case.host.spec.owner, case.host.spec.handed_over) = ("heir".into(), true), "Restore"),
+        (|case| case.host.spec.owner = "op".into(), "Restore"),
+        (|case| case.host.spec.key = None, "Adopt"),
+    ]);
+    Case { others: [machine_key(2).public()].into(), ..restored.clone() }
+        .check(&[(|_| {}, "Reject"), (|case| case.host.spec.key = None, "Issue(NewHost)")]);
+    Case { devices: Some(vec![device(1, "db")]), ..restored }.check(&[
+        (|_| {}, "Ask(\"2\")"),
+        (|case| case.answer("2", Err("500".into())), "DeviceUnconfirmed"),
+        (|case| case.answer("2", Ok(None)), "Reject"),
+    ]);
+}
+
+#[test]
+fn a_replaced_device_goes_after_the_retention() {
+    for (since, is_deleted) in [(901, false), (900, true)] {
+        let old = ReplacedDevice { id: "9".into(), machine_key: machine_key(9).public(), since: Time(at(since)) };
+        let mut case = Case::new();
+        case.host.spec.replaced_devices.push(old.clone());
+        assert_eq!(case.step() == Step::DeleteReplaced(old), is_deleted);
+    }
+}
+
+#[test]
+fn the_domain_is_the_apis_or_else_the_first_that_a_proxy_reports() {
+    let mut egress = Case::new();
+    egress.host.spec.egress = Some(Egress { replica: "r".into(), routes: Vec::new() });
+    egress.host.status.as_mut().unwrap().proxy.as_mut().unwrap().dns_name = Some("db.reported.test".into());
+    egress.check(&[
+        (|_| {}, "RecordDomain(\"reported.test\")"),
+        (|case| case.host.spec.domain = Some("first.test".into()), "Synced"),
+        (|case| case.devices.as_mut().unwrap()[0].domain = Some("api.test".into()), "RecordDomain(\"api.test\")"),
+    ]);
 }
 
 #[test]
 fn a_name_is_reclaimed_only_on_every_one_of_the_terms() {
-    let spoilers: [fn(&mut Case, &mut Device); 7] = [
+    let spoilers: [fn(&mut Case, &mut Device); 8] = [
         |_, _| {},
         |case, _| case.host.spec.main = false,
         |case, holder| assert!(case.others.insert(holder.machine_key.clone())),
+        |_, holder| holder.machine_key.clear(),
         |_, holder| holder.tags = "tag:k8s,tag:more".parse().unwrap(),
         |_, holder| holder.presence = Presence::Online,
         |_, holder| holder.presence = Presence::Unknown,
@@ -114,15 +305,9 @@ fn a_name_is_reclaimed_only_on_every_one_of_the_terms() {
     ];
     for (index, spoil) in spoilers.into_iter().enumerate() {
         let mut case = Case::new();
-        case.host.spec.device_id = Some("1".into());
-        let mut holder = Device {
-            id: "9".into(),
-            machine_key: "mkey:old".into(),
-            presence: Presence::OfflineSince(at(900).into()),
-            ..case.ours("db")
-        };
+        let mut holder = Device { presence: Presence::OfflineSince(at(900).into()), ..device(9, "db") };
         spoil(&mut case, &mut holder);
-        case.devices = Some(vec![holder.clone(), case.ours("db-1")]);
+        case.devices = Some(vec![holder.clone(), device(1, "db-1")]);
         assert_eq!(case.step() == Step::Reclaim(holder), index == 0, "{index}");
     }
 }
@@ -130,9 +315,27 @@ fn a_name_is_reclaimed_only_on_every_one_of_the_terms() {
 #[test]
 fn the_end_waits_for_the_proxy_but_not_for_ever() {
     let mut case = Case::new();
-    case.report(Login::Running, 2);
-    for (deadline, step) in [(1001, Step::Rest(None)), (990, Step::Rest(None)), (970, Step::Retire)] {
-        case.deadline = Some(at(deadline));
-        assert_eq!(case.step(), step, "{deadline}");
+    case.host.spec.unclaimed_since = Some(Time(at(0)));
+    for (deadline, step) in [
+        (None, Step::Rest(None)),
+        (Some(1001), Step::Rest(None)),
+        (Some(990), Step::Rest(None)),
+        (Some(970), Step::Retire),
+    ] {
+        case.deadline = deadline.map(at);
+        assert_eq!(case.step(), step, "{deadline:?}");
+    }
+}
+
+#[test]
+fn only_scaling_down_skips_an_egress_hosts_retention() {
+    let mut host = Case::new().host;
+    host.spec.unclaimed_since = Some(Time(at(0)));
+    host.spec.egress = Some(Egress { replica: "tailport-out-1".into(), routes: Vec::new() });
+    let group = |replicas| ProxyGroup::new("out", from_value(json!({"type": "egress", "replicas": replicas})).unwrap());
+    let mut going = group(1);
+    going.metadata.deletion_timestamp = Some(Time(at(0)));
+    for (group, deadline) in [(Some(group(1)), 0), (Some(group(2)), 100), (Some(going), 100), (None, 100)] {
+        assert_eq!(removal::deadline(&host, Duration::from_secs(100), group.as_ref()), Some(at(deadline)), "{group:?}");
     }
 }

@@ -25,7 +25,8 @@ impl<'a> Planner<'a> {
         let main = bids.first()?.claim.source.main;
         let recorded =
             self.snapshot.hosts.get(&name).map(|host| &host.spec.owner).or(self.snapshot.identity_owners.get(&name));
-        let fixed_owner = if main || shared { Some(&self.policy.namespace) } else { recorded };
+        let handed_to = self.handovers.get(hostname.as_str()).and_then(|handover| handover.namespace.clone());
+        let fixed_owner = if main || shared { Some(&self.policy.namespace) } else { handed_to.as_ref().or(recorded) };
 
         // A new name goes to the best bid that is admitted, so a refused one cannot hold it.
         let mut waiting = VecDeque::from(bids);
@@ -43,17 +44,19 @@ impl<'a> Planner<'a> {
 
         let winners = won.as_ref().map_or(&[][..], |(_, _, bids)| bids);
         for loser in waiting.iter().filter(|bid| !winners.iter().any(|winner| asks_the_same(winner, bid))) {
-            self.refuse(&loser.claim, self.host_taken(&name, winners.first()));
+            self.refuse(&loser.claim, self.host_taken(&name, winners.first(), handed_to.as_deref()));
         }
         let (owner, terms, bids) = won?;
         let spec = TailnetHostSpec {
             hostname: hostname.to_string(),
             group: terms.group.name_any(),
             tags: terms.tags.to_vec(),
+            handed_over: handed_to.as_ref() == Some(&owner),
             owner,
             main,
             control_server: terms.group.other_tailnet(&self.policy.control_server).cloned(),
             unclaimed_since: None,
+            kept_because: None,
             log_out: false,
             egress: None,
             ..self.snapshot.hosts.get(&name).map(|host| host.spec.clone()).unwrap_or_default()
@@ -137,13 +140,18 @@ impl<'a> Planner<'a> {
         bids.retain(|bid| judge(self, bid).map_err(|fault| self.refuse(&bid.claim, fault)).is_ok());
     }
 
-    fn host_taken(&self, name: &str, winner: Option<&Bid>) -> Fault {
+    fn host_taken(&self, name: &str, winner: Option<&Bid>, handed_to: Option<&str>) -> Fault {
         let owner = self.snapshot.hosts.get(name).map(|host| &host.spec.owner);
         let advice = match (winner, owner, self.snapshot.identity_owners.get(name)) {
             (Some(winner), ..) => format!("host {name} belongs to {}; use another name", winner.claim.source),
-            (None, Some(owner), _) => {
-                format!("host {name} is kept for namespace {owner} until its retention ends; wait, or use another name")
+            _ if let Some(namespace) = handed_to => {
+                format!("a main ConfigMap hands host {name} to namespace {namespace}; use another name")
             }
+            (None, Some(owner), _) => format!(
+                "host {name} is kept for namespace {owner} until its retention ends; wait, use another name, \
+                 or have it handed over with {}<host> on a main ConfigMap",
+                names::HOST_OWNER_PREFIX
+            ),
             (None, None, Some(owner)) => {
                 let secret = names::identity_secret(name);
                 format!(

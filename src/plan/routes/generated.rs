@@ -34,7 +34,9 @@ impl Planner<'_> {
                     routes,
                     egress,
                     main: false,
+                    handed_over: false,
                     unclaimed_since: None,
+                    kept_because: None,
                     log_out: false,
                     ..current.cloned().unwrap_or_default()
                 });

@@ -82,7 +82,7 @@ impl Cluster {
         for service in &services {
             reader.read_service(service);
         }
-        plan(reader.claims, reader.unreadable, &policy, &snapshot, Timestamp::UNIX_EPOCH)
+        plan(reader.requests, &policy, &snapshot, Timestamp::UNIX_EPOCH)
     }
 
     /// Plans, and checks that planning again would change nothing.

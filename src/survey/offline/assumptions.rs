@@ -25,7 +25,8 @@ pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
     let selectors = objects.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
     let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
     wanted.remove(NAME_LABEL);
-    let ingress = objects.read(rules).claims.into_iter().map(|claim| claim.source).filter(|source| !source.main);
+    let ingress =
+        objects.read(rules).requests.claims.into_iter().map(|claim| claim.source).filter(|source| !source.main);
     let egress = EgressService::read_all(&objects.services).into_iter().map(|service| service.source);
     let mut absent: BTreeSet<_> = ingress.chain(egress).map(|source| source.namespace.clone()).collect();
     absent.retain(|name| objects.namespaces.iter().all(|namespace| namespace.name_any() != *name));
@@ -75,7 +76,7 @@ pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
 /// The groups that the objects need, and the tags that tenants ask of each.
 fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
     let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
-    for claim in objects.read(rules).claims {
+    for claim in objects.read(rules).requests.claims {
         let Ok(wish) = claim.wish else { continue };
         let (_, tags) = groups.entry(wish.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
         tags.extend(wish.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));

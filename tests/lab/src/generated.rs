@@ -14,7 +14,7 @@ use crate::{Run, tools};
 
 const REFERENCE: &str = "docs/reference.md";
 const MARK: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
-const COMMANDS: [&str; 6] = ["check", "status", "doctor", "migrate", "adopt", "crds"];
+const COMMANDS: [&str; 8] = ["check", "status", "doctor", "migrate", "adopt", "backup", "restore", "crds"];
 /// Fields of Kubernetes' own types, which its reference describes.
 const BORROWED: [&str; 10] = [
     "affinity",

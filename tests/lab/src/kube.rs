@@ -16,6 +16,7 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("Endpoints", "v1", "endpoints", true),
     ("EndpointSlice", "discovery.k8s.io/v1", "endpointslices", true),
     ("Event", "v1", "events", true),
+    ("Job", "batch/v1", "jobs", true),
     ("Lease", "coordination.k8s.io/v1", "leases", true),
     ("Namespace", "v1", "namespaces", false),
     ("Node", "v1", "nodes", false),

@@ -1,0 +1,48 @@
+//! An installation's identity Secrets, as the commands for people read them.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use clap::Args;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::live::{Connection, find_operator};
+use crate::cluster;
+use crate::crd::{Identity, StoredIdentity, names};
+use crate::model::parse_label;
+
+/// Where the Secrets are.
+#[derive(Args)]
+pub struct Location {
+    /// The operator's namespace. It is needed only while tailport is not installed
+    #[arg(short, long, value_parser = |text: &str| parse_label("namespace", text))]
+    namespace: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Location {
+    pub async fn find(&self) -> Result<(Client, String), Box<dyn Error>> {
+        let client = self.connection.client().await?;
+        let namespace = match &self.namespace {
+            Some(namespace) => Some(namespace.clone()),
+            None => find_operator(&client).await?.and_then(|operator| operator.namespace()),
+        };
+        Ok((
+            client,
+            namespace.ok_or("tailport is not installed in this cluster; give --namespace, or another --context")?,
+        ))
+    }
+}
+
+/// By TailnetHost.
+pub async fn list(client: &Client, namespace: &str) -> Result<BTreeMap<String, StoredIdentity>, cluster::Error> {
+    let of_our_type = ListParams::default().fields(&format!("type={}", Identity::SECRET_TYPE));
+    let secrets = cluster::call(Api::<Secret>::namespaced(client.clone(), namespace).list(&of_our_type)).await?;
+    let entry = |secret: &Secret| {
+        Some((names::host_of_identity(&secret.name_any())?.to_owned(), StoredIdentity::read(Some(secret))))
+    };
+    Ok(secrets.iter().filter_map(entry).collect())
+}

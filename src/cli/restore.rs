@@ -1,0 +1,164 @@
+//! `tailport restore`.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use clap::Args;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client};
+use serde::Serialize;
+
+use super::Outcome;
+use super::check::read_at_most;
+use super::confirmation::Confirmation;
+use super::identities::{self, Location};
+use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use crate::cluster::{self, Error};
+use crate::crd::{Backup, Identity, StoredIdentity, TailnetHost, names};
+use crate::plan::restore::{self, Action, Decision, Facts};
+
+/// The operator and the proxies write the same Secrets.
+const CONFLICT_RETRIES: usize = 10;
+
+#[derive(Args)]
+pub struct Restore {
+    /// A file that `tailport backup` wrote, or - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    confirmation: Confirmation,
+    #[command(flatten)]
+    location: Location,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Plan {
+    identities: Vec<Entry>,
+    done: bool,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    host: String,
+    #[serde(rename = "deviceID")]
+    device_id: Option<String>,
+    action: Action,
+    message: String,
+}
+
+/// A backup, and the installation that it goes into.
+struct Restoration {
+    client: Client,
+    namespace: String,
+    backup: Backup,
+    machine_keys: BTreeMap<String, String>,
+}
+
+impl Restore {
+    pub async fn run(self) -> Outcome {
+        let file = self.file.display();
+        let bytes =
+            read_at_most(&self.file, Backup::LARGEST_FILE).map_err(|error| format!("reading {file}: {error}"))?;
+        let backup = Backup::from_json(&bytes)
+            .map_err(|cause| format!("{file}: {cause}. Nothing was restored; use another copy"))?;
+        let (client, namespace) = self.location.find().await?;
+        let stored = identities::list(&client, &namespace).await?;
+        let machine_keys =
+            stored.into_iter().filter_map(|(host, stored)| Some((stored.present()?.usable_as()?, host))).collect();
+        let restoration = Restoration { client, namespace, backup, machine_keys };
+
+        let mut plan = Plan { identities: Vec::new(), done: false };
+        for (host, saved) in &restoration.backup.identities {
+            let (Decision { action, message, .. }, _) = restoration.decide(host, saved).await?;
+            plan.identities.push(Entry { host: host.clone(), device_id: saved.device_id(), action, message });
+        }
+        self.output.say(&plan.describe()?)?;
+        if !plan.identities.iter().any(Entry::writes) {
+            plan.done = true;
+            self.output.say("There is nothing to write.\n")?;
+        } else if self.confirmation.is_given(self.output)? {
+            for entry in plan.identities.iter_mut().filter(|entry| entry.writes()) {
+                let host = entry.host.clone();
+                restoration
+                    .write(entry)
+                    .await
+                    .map_err(|error| format!("restoring host {host}: {error}. Run this again to go on"))?;
+            }
+            plan.done = true;
+            self.output.say("Restored. Each host takes its identity up when it has a route; see tailport status.\n")?;
+        } else {
+            self.output.say("Nothing was changed. To do this, add --yes.\n")?;
+        }
+        self.output.show(&plan, || Ok(String::new()))?;
+        Ok(output::exit_code(plan.identities.iter().any(|entry| entry.action == Action::Refused)))
+    }
+}
+
+impl Restoration {
+    fn secrets(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// With the Secret that the decision is about.
+    async fn decide(&self, name: &str, saved: &Identity) -> Result<(Decision, Option<Secret>), Error> {
+        let secret = cluster::call(self.secrets().get_opt(&names::identity_secret(name))).await?;
+        let host =
+            match cluster::call(Api::<TailnetHost>::namespaced(self.client.clone(), &self.namespace).get(name)).await {
+                Err(Error::Stale(_)) => None, // also if the CRDs are not installed yet
+                host => Some(host?),
+            };
+        let facts = Facts {
+            name,
+            host: host.as_ref(),
+            stored: &StoredIdentity::read(secret.as_ref()),
+            machine_keys: &self.machine_keys,
+            namespace: &self.namespace,
+            backup_namespace: &self.backup.namespace,
+        };
+        Ok((restore::decide(saved, &facts), secret))
+    }
+
+    /// Decides again on what is there now, and records that in `entry`.
+    async fn write(&self, entry: &mut Entry) -> Result<(), Error> {
+        let Some(saved) = self.backup.identities.get(&entry.host) else { return Ok(()) };
+        let mut outcome = Ok(());
+        for _ in 0..CONFLICT_RETRIES {
+            let (Decision { action, message, identity }, secret) = self.decide(&entry.host, saved).await?;
+            if action == Action::Refused {
+                return Err(Error::Refused(message));
+            }
+            (entry.action, entry.message) = (action, message);
+            let Some(identity) = identity else { return Ok(()) };
+            outcome =
+                cluster::store(&self.secrets(), &identity.to_secret(&entry.host, secret.as_ref())).await.map(drop);
+            if !matches!(outcome, Err(Error::Stale(_))) {
+                break;
+            }
+        }
+        outcome
+    }
+}
+
+impl Entry {
+    fn writes(&self) -> bool {
+        matches!(self.action, Action::Create | Action::Replace)
+    }
+}
+
+impl Plan {
+    fn describe(&self) -> io::Result<String> {
+        let cells = |Entry { host, device_id, action, message }: &Entry| {
+            let style = match action {
+                Action::Create | Action::Unchanged => GOOD,
+                Action::Replace => DOUBTFUL,
+                Action::Refused => BAD,
+            };
+            let action = paint(style, &format!("{action:?}").to_lowercase());
+            [plain(host), plain(device_id.as_deref().unwrap_or("-")), action, plain(message)]
+        };
+        let head = ["HOST", "DEVICE", "ACTION", ""].map(str::to_owned);
+        output::table([head].into_iter().chain(self.identities.iter().map(cells)))
+    }
+}

@@ -1,0 +1,95 @@
+//! The file that `tailport backup` writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::{EngineState, Identity};
+use crate::model::{parse_dns_name, quote};
+
+const FORMAT: u32 = 1;
+
+/// The identities of one installation.
+pub struct Backup {
+    /// The operator's namespace, which owns the hosts of the main ConfigMaps.
+    pub namespace: String,
+    /// By TailnetHost. All have logged in.
+    pub identities: BTreeMap<String, Identity>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    format: u32,
+    namespace: String,
+    identities: Vec<Entry>,
+    /// Of the content and not of the bytes, so that other line ends or indentation are no damage.
+    sha256: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    host: String,
+    owner: Option<String>,
+    credentials: Option<String>,
+    state: EngineState,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: u32,
+}
+
+fn checksum(namespace: &str, identities: &[Entry]) -> String {
+    hex::encode(Sha256::digest(json!([namespace, identities]).to_string()))
+}
+
+impl Backup {
+    pub const LARGEST_FILE: usize = 64 << 20;
+
+    pub fn to_json(&self) -> serde_json::Result<String> {
+        let entry = |(host, identity): (&String, &Identity)| Entry {
+            host: host.clone(),
+            owner: identity.owner.clone(),
+            credentials: identity.credentials.clone(),
+            state: identity.state.clone(),
+        };
+        let identities: Vec<_> = self.identities.iter().map(entry).collect();
+        let sha256 = checksum(&self.namespace, &identities);
+        let file = File { format: FORMAT, namespace: self.namespace.clone(), identities, sha256 };
+        Ok(serde_json::to_string_pretty(&file)? + "\n")
+    }
+
+    /// The error says what is wrong with the file, and quotes no key.
+    pub fn from_json(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() > Self::LARGEST_FILE {
+            return Err(format!("it is larger than {} MiB, so it is not a backup", Self::LARGEST_FILE >> 20));
+        }
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let unreadable = |error: serde_json::Error| {
+            if error.is_eof() {
+                return "it ends too early".to_owned();
+            }
+            format!("it is not a backup in UTF-8, or is damaged at line {}, column {}", error.line(), error.column())
+        };
+        let Header { format } = serde_json::from_slice(json).map_err(unreadable)?;
+        if format != FORMAT {
+            return Err(format!("it has format {format}, which needs a later release of tailport"));
+        }
+        let File { namespace, identities, sha256, .. } = serde_json::from_slice(json).map_err(unreadable)?;
+        if checksum(&namespace, &identities) != sha256 {
+            return Err("its content does not match its checksum, so it is damaged or was edited".to_owned());
+        }
+
+        let (mut backup, mut machine_keys) = (Self { namespace, identities: BTreeMap::new() }, BTreeSet::new());
+        for Entry { host, owner, credentials, state } in identities {
+            let identity = Identity { owner, credentials, state, ..Identity::default() };
+            if !identity.usable_as().is_some_and(|key| machine_keys.insert(key)) {
+                return Err(format!("the identity of host {} is damaged, or is a copy of another", quote(&host)));
+            }
+            backup.identities.insert(parse_dns_name("host", &host)?, identity);
+        }
+        Ok(backup)
+    }
+}

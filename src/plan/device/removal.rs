@@ -1,0 +1,62 @@
+//! The end of a host that the user has removed.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::{Facts, Step, View, has_passed};
+use crate::crd::{GroupType, Identity, Login, ProxyGroup, TailnetHost, names};
+
+/// How long the end of a host waits for its proxy to let go of it, or to log it out.
+const PROXY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// When an unclaimed host is to go, unless there is a reason to keep it. `group` is the host's, if that exists.
+pub fn deadline(host: &TailnetHost, retention: Duration, group: Option<&ProxyGroup>) -> Option<Timestamp> {
+    let since = host.spec.unclaimed_since.as_ref()?.0;
+    if host.spec.kept_because.is_some() {
+        None
+    } else if host.hands_device_over() || group.is_some_and(|group| is_scaled_away(host, group)) {
+        Some(since)
+    } else {
+        Some(since.checked_add(retention).unwrap_or(Timestamp::MAX))
+    }
+}
+
+fn is_scaled_away(host: &TailnetHost, group: &ProxyGroup) -> bool {
+    let Some(egress) = &host.spec.egress else { return false };
+    let mut replicas = (0..group.spec.replicas).map(|ordinal| names::replica(&group.name_any(), ordinal));
+    group.spec.kind == GroupType::Egress && !group.is_going() && replicas.all(|replica| replica != egress.replica)
+}
+
+/// Whether a group that is being deleted still needs its pods for this host: to stop it, or to log it out.
+///
+/// Without that wait, a new group of the same name could start a host that an old pod still runs.
+pub fn delays_group_deletion(host: &TailnetHost, deadline: Option<Timestamp>, now: Timestamp) -> bool {
+    let Some(since) = &host.spec.unclaimed_since else { return true };
+    let is_due = deadline.is_some_and(|deadline| deadline <= now);
+    (host.holder().is_some() || is_due) && !has_passed(PROXY_TIMEOUT, since.0, now)
+}
+
+pub(super) fn decide(facts: &Facts) -> Step {
+    let host = facts.host;
+    let Some(deadline) = facts.deadline.filter(|deadline| *deadline <= facts.now) else { return Step::Rest(None) };
+    if matches!(facts.view, View::Pending) && (host.spec.key.is_some() || facts.identity.present().is_some()) {
+        return Step::Look;
+    }
+    let logs_out = matches!(facts.view, View::NoApi)
+        && !host.hands_device_over()
+        && facts.identity.present().is_some_and(Identity::is_registered);
+    let proxy_is_done = if logs_out {
+        matches!(host.login(), Some(Login::LoggedOut | Login::Refused))
+    } else {
+        host.holder().is_none()
+    };
+    if proxy_is_done || has_passed(PROXY_TIMEOUT, deadline, facts.now) && (host.spec.log_out || !logs_out) {
+        Step::Retire
+    } else if logs_out && !host.spec.log_out {
+        Step::LogOut
+    } else {
+        Step::Rest(None)
+    }
+}

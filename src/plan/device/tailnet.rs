@@ -1,0 +1,56 @@
+//! What all hosts together tell about the tailnet. One missing device is a deletion; many are an accident.
+
+use super::listing::{Lookup, View};
+use crate::crd::conditions::{DEVICES_VANISHED, Verdict};
+use crate::crd::{TailnetHost, names};
+
+/// So many devices do not go missing together by chance.
+const MANY: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Assessment {
+    /// The credentials are new and see none of the hosts' devices.
+    pub is_another: bool,
+    /// How many devices that should be there cannot be found.
+    missing: usize,
+}
+
+impl Assessment {
+    /// `hosts` come with whether their group is ephemeral. `credentials` is the digest of those in use.
+    pub fn of<'a>(hosts: impl Iterator<Item = (&'a TailnetHost, bool)>, view: View<'a>, credentials: &str) -> Self {
+        let (mut missing, mut expects_any, mut knows_any) = (0, false, false);
+        for (host, ephemeral) in hosts.filter(|(host, _)| !matches!(host.rekey_request(), Ok(Some(_)))) {
+            let (Some(key), Some(id)) = (&host.spec.key, &host.spec.device_id) else { continue };
+            let is_found = match view.find(&key.machine_key, Some(id)) {
+                Lookup::Unknown => return Self::default(),
+                lookup => matches!(lookup, Lookup::Found(_)),
+            };
+            expects_any = true;
+            knows_any |= is_found || key.credentials.as_deref() == Some(credentials);
+            missing += usize::from(!is_found && is_expected(host, ephemeral));
+        }
+        Self { is_another: expects_any && !knows_any, missing }
+    }
+
+    /// Why a host whose device is gone must wait for the user, if it must.
+    pub(super) fn mass_loss(self, host: &TailnetHost, ephemeral: bool) -> Option<Verdict> {
+        (self.missing >= MANY && is_expected(host, ephemeral)).then(|| {
+            let message = format!(
+                "{} devices have vanished from the control server, so their identities are kept. \
+                 Restore the server's database, or to give those hosts new devices and addresses, run: {}",
+                self.missing,
+                rekey_missing_command(host.metadata.namespace.as_deref().unwrap_or_default())
+            );
+            Verdict::no(DEVICES_VANISHED, message)
+        })
+    }
+}
+
+/// The control server may drop ephemeral devices, and the operator deletes those whose identity is lost.
+fn is_expected(host: &TailnetHost, ephemeral: bool) -> bool {
+    host.is_claimed() && !ephemeral && host.spec.identity_missing_since.is_none()
+}
+
+pub fn rekey_missing_command(namespace: &str) -> String {
+    format!("kubectl -n {namespace} annotate tailnethosts --all {}=if-missing", names::REKEY)
+}

@@ -1,0 +1,54 @@
+//! Hosts that no route uses, but that nobody has removed. Their retention does not run.
+
+use std::collections::BTreeMap;
+
+use super::Planner;
+use crate::crd::{TailnetHost, names};
+use crate::model::{Mention, quote};
+
+impl Planner<'_> {
+    /// Why an unclaimed host must keep its device, and what ends that.
+    ///
+    /// `refused` has the entries that ask for the host, by TailnetHost. `unreadable` has them by host name.
+    pub(super) fn reason_to_keep(
+        &self,
+        name: &str,
+        host: &TailnetHost,
+        refused: &BTreeMap<String, Vec<Mention>>,
+        unreadable: &BTreeMap<String, Vec<Mention>>,
+    ) -> Option<String> {
+        let spec = &host.spec;
+        // Deleting a group removes its hosts, whatever still asks for them.
+        let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_going());
+        if spec.key.is_none() || !has_group || host.is_marked_removed() || host.hands_device_over() {
+            return None;
+        }
+        let handover = self.handovers.get(&spec.hostname);
+        if let Some(handover) = handover.filter(|handover| handover.namespace.as_ref() != Some(&spec.owner)) {
+            let waiting = match &handover.namespace {
+                Some(namespace) => format!("hands it to namespace {namespace}; add a route there"),
+                None => "hands it to a namespace whose name is not valid; correct it".to_owned(),
+            };
+            return Some(format!("{} {waiting}, or remove the annotation {}", handover.source, handover.key));
+        }
+        let is_shared = spec.hostname == self.policy.shared_host.as_str();
+        let mut entries = refused.get(name).into_iter().chain(unreadable.get(&spec.hostname)).flatten();
+        if let Some(Mention { source, key, .. }) =
+            entries.find(|entry| is_shared || entry.source.main || entry.source.namespace == spec.owner)
+        {
+            return Some(format!(
+                "{source} still asks for it with {}, which is refused; fix or remove that entry",
+                quote(key)
+            ));
+        }
+        let owner = &spec.owner;
+        let is_out_of_sight =
+            !self.snapshot.catalog.watches(owner) && self.snapshot.namespace_labels.contains_key(owner);
+        is_out_of_sight.then(|| {
+            format!(
+                "its namespace {owner} is not watched; add that to the Helm value watchNamespaces, or annotate the host with {}=true",
+                names::REMOVE
+            )
+        })
+    }
+}

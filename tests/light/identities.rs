@@ -1,0 +1,102 @@
+//! Identity Secrets that are deleted, damaged, overwritten or leaked.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lab::{eventually, throughout};
+use serde_json::{Value, json};
+
+use crate::support::World;
+
+fn secret(host: &str) -> String {
+    format!("tailport/tailport-id-{host}")
+}
+
+fn has_machine_key(world: &World, host: &str, identity: &Value) -> Result<()> {
+    eventually(&format!("the Secret of {host} has its machine key"), || {
+        ensure!(world.identity(host)?["data"]["_machinekey"] == identity["data"]["_machinekey"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_secret_that_is_deleted_or_damaged_costs_no_device_while_a_proxy_runs_it() -> Result<()> {
+    let world = World::light(&["deviceRetention=0s", "defaultGroup.replicas=1"])?;
+    let hosts = ["corrupted", "deleted", "half", "recreated"];
+    let devices = world.hosts(&hosts)?;
+    let identities = hosts.iter().map(|host| world.identity(host)).collect::<Result<Vec<_>>>()?;
+    let mut session = world.connect("deleted", 80, "data/db")?;
+
+    world.kube.patch("Secret", &secret("corrupted"), &json!({"stringData": {"_machinekey": "garbage"}}))?;
+    world.kube.patch("Secret", &secret("half"), &json!({"stringData": {"_profiles": "{"}}))?;
+    world.kube.delete("Secret", &secret("deleted"))?;
+    world.kube.delete("Secret", &secret("recreated"))?;
+    assert!(world.device_is("recreated", "IdentityMissing")?.contains("tailport-id-recreated"));
+    world.kube.apply("Secret", &secret("recreated"), identities[3].clone())?;
+    for (host, identity) in hosts.iter().zip(&identities) {
+        has_machine_key(&world, host, identity)?;
+    }
+    world.kept(&devices)?;
+    session.echo()?;
+    drop(session);
+
+    world.replace_pod("tailport-default-0")?;
+    world.kept(&devices)?;
+    for host in hosts {
+        assert_eq!(world.host(host)?["spec"]["key"]["generation"], 1);
+    }
+    assert_eq!(world.kubectl(&["get", "secrets", "-l=tailport.dev/identity", "-o=name"])?.lines().count(), 4);
+    world.check_nothing_leaked()
+}
+
+#[test]
+fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request() -> Result<()> {
+    let world = World::light(&["deviceRetention=45s", "defaultGroup.replicas=1"])?;
+    let devices = world.hosts(&["half", "leaked", "lost"])?;
+    let scale = |replicas: &str| {
+        world.kubectl(&["scale", "proxygroup", "default", "--replicas", replicas])?;
+        world.wait_for_rollout()
+    };
+    scale("0")?;
+    world.kube.delete("Secret", &secret("lost"))?;
+    world.kube.patch("Secret", &secret("half"), &json!({"stringData": {"_profiles": "{"}}))?;
+    scale("1")?;
+    let message = world.host_is("lost", "IdentityMissing")?;
+    assert!(message.contains("tailport restore") && message.contains("tailport.dev/rekey=true"), "{message}");
+    throughout(Duration::from_secs(5), "the device waits for its identity", || {
+        ensure!(world.tailnet.device("lost")? == devices[2]);
+        Ok(())
+    })?;
+
+    let leaked = world.identity("leaked")?;
+    world.rekey("leaked")?;
+    let new = world.replaced(&devices[1])?;
+    let current = world.identity("leaked")?;
+    assert_ne!(current["data"]["_machinekey"], leaked["data"]["_machinekey"]);
+
+    // A sync puts the old Secret back, whose device is gone.
+    world.kube.patch("Secret", &secret("leaked"), &leaked)?;
+    world.event("tailport/leaked", &["IdentityRejected", &devices[1].id])?;
+    has_machine_key(&world, "leaked", &current)?;
+
+    world.replaced(&devices[2])?;
+    world.kept(&[devices[0].clone(), new])?;
+    assert_eq!(world.device_names()?, ["half", "leaked", "lost"]);
+    world.check_nothing_leaked()
+}
+
+#[test]
+fn an_identity_that_is_restored_after_its_route_gets_its_device_back() -> Result<()> {
+    let world = World::light(&["uninstall.devices=retain"])?;
+    let devices = world.hosts(&["db"])?;
+    let identity = world.identity("db")?;
+    world.uninstall()?;
+    world.kube.delete("Secret", &secret("db"))?;
+    world.install(&[""; 0])?;
+    world.device_is("db", "NameTaken")?;
+
+    world.kube.patch("Secret", &secret("db"), &identity)?;
+    world.kept(&devices)?;
+    assert_eq!(world.device_names()?, ["db"]);
+    Ok(())
+}
