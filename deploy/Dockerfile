@@ -2,7 +2,7 @@
 #   docker buildx build --platform linux/amd64,linux/arm64 -f deploy/Dockerfile -t <repository>:<tag> .
 # Both programs are cross-compiled, so no stage runs under emulation.
 
-FROM --platform=$BUILDPLATFORM golang:1.26-bookworm AS engine
+FROM --platform=$BUILDPLATFORM golang:1.27.3-bookworm AS engine
 WORKDIR /src
 COPY engine/go.mod engine/go.sum ./
 RUN go mod download

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// bulk is the least write that is not just chatter, which needs no share and is never held up.
+	// bulk is the least write that counts as a transfer. Smaller ones need no share, and are never held up.
 	bulk = 1 << 10
 
 	// smallestWindow covers what netstack has promised in its handshake.
@@ -22,55 +22,53 @@ const (
 	// windowCost is the memory that a byte of window may come to: a small packet takes a whole page.
 	windowCost = 6
 
-	// roomToStart keeps hosts from taking the memory that their connections need.
-	roomToStart = 16 << 20
-
-	censusPeriod = time.Second
-	// admissionPatience is how long a new connection waits for memory before it is refused.
-	admissionPatience = 5 * time.Second
+	samplePeriod = time.Second
+	// admissionTimeout is how long a new connection waits for memory before it is refused.
+	admissionTimeout = 5 * time.Second
+	// fullPause is the step in which connections and transfers wait for memory.
+	fullPause = 20 * time.Millisecond
 )
 
 // budget shares the container's free memory out among the streams that are moving, as TCP buffers.
 // Stalled streams still count, so each that stalls takes less than the last, and they never take all.
 type budget struct {
-	room atomic.Int64 // with the garbage that a collection would free
-	full atomic.Bool
-	// dirty is set while freed memory is kept for use again.
-	dirty      atomic.Bool
-	complaints rate.Sometimes
-	stirred    chan struct{} // a sign that memory may be growing
+	starts
+	limit    atomic.Int64
+	free     atomic.Int64
+	room     atomic.Int64 // also counts the garbage that a collection would free
+	full     atomic.Bool
+	warnings rate.Sometimes
+	// Each gets a signal when the engine's use of it may be about to grow.
+	wakeMemory, wakeThreads chan struct{}
 
-	census        atomic.Int64 // numbers the periods
-	censusStarted time.Time
+	period        atomic.Int64 // numbers the sample periods
+	periodStarted time.Time
 	moving, moved atomic.Int64 // the streams of this period and of the last
 	holding       atomic.Int64 // those that are waiting to pass something on
 }
 
 func newBudget() *budget {
-	b := &budget{stirred: make(chan struct{}, 1), complaints: rate.Sometimes{Interval: 10 * time.Second}}
+	b := &budget{wakeMemory: make(chan struct{}, 1), wakeThreads: make(chan struct{}, 1)}
+	b.slots, b.warnings.Interval = make(chan struct{}, startSlots), 10*time.Second
 	b.update(unlimited, 0, time.Now())
 	return b
 }
 
-func (b *budget) update(room, garbage int64, now time.Time) {
-	b.room.Store(room + max(garbage, 0))
-	b.full.Store(room <= 0)
-	if now.Sub(b.censusStarted) >= censusPeriod {
-		b.censusStarted = now
+func (b *budget) update(free, garbage int64, now time.Time) {
+	b.free.Store(free)
+	b.room.Store(free + garbage)
+	// Go lets garbage fill what is free, so only the use of the reserve shows that it cannot keep up.
+	b.full.Store(free+min(garbage, b.limit.Load()/reserveShare/4) <= 0)
+	if now.Sub(b.periodStarted) >= samplePeriod {
+		b.periodStarted = now
 		b.moved.Store(b.moving.Swap(0))
-		b.census.Add(1)
+		b.period.Add(1)
 	}
 }
 
-func (b *budget) stir() {
-	select {
-	case b.stirred <- struct{}{}:
-	default:
-	}
-}
-
-func (b *budget) isBusy() bool {
-	return b.moving.Load()+b.moved.Load() > 0
+func (b *budget) wake() {
+	wake(b.wakeMemory)
+	wake(b.wakeThreads)
 }
 
 func (b *budget) share() int64 {
@@ -79,9 +77,9 @@ func (b *budget) share() int64 {
 }
 
 // admit waits until there is memory for another connection, and tells whether there is.
-func (b *budget) admit(ctx context.Context) bool {
-	for deadline := time.Now().Add(admissionPatience); b.full.Load(); time.Sleep(busyPoll) {
-		if ctx.Err() != nil || time.Now().After(deadline) {
+func (b *budget) admit(ctx context.Context, timeout time.Duration) bool {
+	for deadline := time.Now().Add(timeout); b.full.Load(); time.Sleep(fullPause) {
+		if ctx.Err() != nil || !time.Now().Before(deadline) {
 			return false
 		}
 	}
@@ -96,7 +94,7 @@ type window struct {
 	largest int64
 	size    int64
 	passed  int64
-	counted int64 // the census that has this stream
+	counted int64 // the sample period that has this stream
 }
 
 // meter gives a writer that passes a stream on to another, and sizes the stream's buffer.
@@ -112,10 +110,10 @@ func (w *window) Write(p []byte) (int, error) {
 	}
 	b := w.budget
 	w.passed += int64(len(p))
-	if census := b.census.Load(); w.counted != census {
-		w.counted = census
+	if period := b.period.Load(); w.counted != period {
+		w.counted = period
 		b.moving.Add(1)
-		b.stir()
+		b.wake()
 	}
 	// Four times what has passed keeps ahead of a sender's slow start.
 	want := min(max(4*w.passed, smallestWindow), w.largest, b.share())
@@ -124,7 +122,7 @@ func (w *window) Write(p []byte) (int, error) {
 		w.resize(want)
 	}
 	if b.full.Load() {
-		time.Sleep(busyPoll)
+		time.Sleep(fullPause)
 	}
 	b.holding.Add(1)
 	defer b.holding.Add(-1)

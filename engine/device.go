@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -19,6 +18,7 @@ import (
 	"tailscale.com/types/logger"
 	"tailscale.com/types/views"
 	"tailscale.com/util/set"
+	"tailscale.com/wgengine/netstack"
 )
 
 const (
@@ -26,41 +26,42 @@ const (
 	resetGrace = 250 * time.Millisecond
 	// logoutRetry spaces the attempts to tell an unreachable control server.
 	logoutRetry = 2 * time.Second
-	memoryRetry = 250 * time.Millisecond
 )
-
-// starting bounds the CPU-heavy part of starting, so that hundreds of devices do not starve the heartbeat.
-// Their logins still run side by side.
-var starting = make(chan struct{}, 8)
 
 // device is one member of a tailnet.
 type device struct {
-	id       deviceID
-	settings settings
-	budget   *budget
-	server   *tsnet.Server
-	emit     func(event)
+	id          deviceID
+	settings    settings
+	budget      *budget
+	connections *connections
+	server      *tsnet.Server
+	internals   // set before started
+	files       savedFiles
+	slot        *startSlot
+	emit        func(event)
+
 	// recentPeers are told that the device is here, once it first runs.
 	recentPeers []netip.Addr
 	rebinds     rate.Sometimes
-	announce    sync.Once
+	announced   sync.Once
+	hidden      sync.WaitGroup // done once peers may learn how to reach the device
 
 	ctx           context.Context // ends when the device must stop
 	stop          context.CancelFunc
 	logoutWanted  context.Context
 	requestLogout context.CancelFunc
 
-	tcpPorts    atomic.Pointer[set.Set[uint16]]
-	udpPorts    chan []uint16 // holds the latest set that has not been applied
-	endpoints   []netip.AddrPort
-	endpointsMu sync.Mutex
-	connections atomic.Int64
-	started     atomic.Bool
+	tcpPorts, udpPorts atomic.Pointer[set.Set[uint16]]
+	endpoints          []netip.AddrPort
+	endpointsMu        sync.Mutex
+	openTCP            atomic.Int64
+	started            atomic.Bool
+	hasLockAuthority   atomic.Bool
 }
 
-func newDevice(s settings, b *budget, c command, emit func(event)) *device {
-	d := &device{id: c.Device, settings: s, budget: b, emit: emit, recentPeers: c.RecentPeers, udpPorts: make(chan []uint16, 1)}
-	d.rebinds.Interval = hailRetry * 3 / 4
+func newDevice(s settings, b *budget, table *connections, c command, emit func(event)) *device {
+	d := &device{id: c.Device, settings: s, budget: b, connections: table, emit: emit, recentPeers: c.RecentPeers}
+	d.rebinds.Interval = announceRetry * 3 / 4
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
 	// Ephemeral stays unset, as it logs out on every stop. AdvertiseTags stays
@@ -76,6 +77,7 @@ func newDevice(s settings, b *budget, c command, emit func(event)) *device {
 			emit(event{Event: eventState, Device: d.id, State: state})
 		}),
 	}
+	d.files = savedFiles{dir: d.server.Dir, store: d.server.Store}
 	if s.verbose {
 		d.server.Logf = logger.WithPrefix(log.Printf, c.Hostname+": ")
 	}
@@ -86,18 +88,19 @@ func newDevice(s settings, b *budget, c command, emit func(event)) *device {
 
 func (d *device) listen(tcp, udp []uint16) {
 	d.tcpPorts.Store(new(set.SetOf(tcp)))
-	select {
-	case <-d.udpPorts:
-	default:
-	}
-	d.udpPorts <- udp
+	d.udpPorts.Store(new(set.SetOf(udp)))
 }
 
-// admit tells whether there is memory for another connection, and says so now and then if not.
-func (d *device) admit() bool {
-	admitted := d.budget.admit(d.ctx)
+// takesConnections is false before the device is set up, and from the moment that it must stop.
+func (d *device) takesConnections() bool {
+	return d.started.Load() && d.ctx.Err() == nil && d.knowsWhomToTrust()
+}
+
+// admit waits for memory for another connection, and says so now and then if there is none.
+func (d *device) admit(timeout time.Duration) bool {
+	admitted := d.budget.admit(d.ctx, timeout)
 	if !admitted && d.ctx.Err() == nil {
-		d.budget.complaints.Do(func() { d.emit(event{Event: eventFull}) })
+		d.budget.warnings.Do(func() { d.emit(event{Event: eventFull}) })
 	}
 	return admitted
 }
@@ -122,48 +125,49 @@ func (d *device) run() {
 	defer d.emit(event{Event: eventStopped, Device: d.id})
 	defer os.RemoveAll(d.server.Dir)
 
-	if !d.waitForTurn() {
+	if d.slot = d.budget.waitToStart(d.ctx, d.reportShortage); d.slot == nil {
 		return
 	}
-	d.budget.stir()
-	if d.budget.dirty.Swap(false) {
-		debug.FreeOSMemory() // so that its buffers come fresh from the kernel
+	defer d.slot.release()
+	if err := d.files.restore(); err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", d.server.Hostname, err)
 	}
 	err := d.server.Start()
-	<-starting
 	if err == nil {
 		defer d.server.Close()
-		d.started.Store(true)
-		d.applyEndpoints()
-		go d.listenUDP()
+		err = d.prepare()
+	}
+	if err == nil {
+		defer d.files.keepSaved()()
 		err = d.follow()
 	}
 	if d.ctx.Err() == nil && err != nil {
 		d.report(status{Phase: phaseFailed, Message: err.Error()})
 	}
 	<-d.ctx.Done()
-	if d.connections.Load() > 0 {
+	if d.openTCP.Load() > 0 {
 		time.Sleep(resetGrace)
 	}
 }
 
-// waitForTurn takes a place in starting once there is memory, unless the device is stopped first.
-func (d *device) waitForTurn() bool {
-	for said := false; ; said = true {
-		select {
-		case starting <- struct{}{}:
-		case <-d.ctx.Done():
-			return false
-		}
-		if d.budget.room.Load() >= roomToStart {
-			return true
-		}
-		<-starting
-		if !said {
-			d.report(status{Phase: phaseStarting, Message: "the pod is at its memory limit; raise it, or add replicas"})
-		}
-		time.Sleep(memoryRetry)
+// prepare adapts a device that tsnet has just started, and lets it take connections.
+func (d *device) prepare() (err error) {
+	if d.internals, err = internalsOf(d.server); err != nil {
+		return err
 	}
+	if d.server.AuthKey != "" {
+		if err := d.hideUntilReachable(); err != nil {
+			return err
+		}
+	}
+	if err := tuneTCP(d.stack, d.settings.keepalive); err != nil {
+		return err
+	}
+	d.server.Sys().Netstack.Get().(*netstack.Impl).GetUDPHandlerForFlow = d.acceptUDP
+	d.passFragments()
+	d.started.Store(true)
+	d.applyEndpoints()
+	return nil
 }
 
 // follow reports the device's status until it is stopped or logged out.
@@ -197,9 +201,24 @@ func (d *device) follow() error {
 	return nil
 }
 
+func (d *device) reportShortage(lack *shortage) {
+	d.emit(event{Event: eventStatus, Device: d.id, Status: &status{Phase: phaseStarting, Shortage: lack}})
+}
+
 func (d *device) report(s status) {
+	if hasMap := len(s.Addresses) > 0; hasMap {
+		d.budget.notePeers(d.countPeers())
+		d.slot.release()
+		d.files.saveLock()
+	} else if s.Phase != phaseStarting {
+		d.slot.release()
+	}
+	if s.Phase == phaseRunning && !d.knowsWhomToTrust() {
+		s.Phase, s.Message = phaseFailed, "Tailnet Lock is on, but the control server has not sent its signing keys"
+	}
 	if s.Phase == phaseRunning {
-		d.announce.Do(d.hailPeers)
+		d.hidden.Wait()
+		d.announced.Do(d.announce)
 		s.Port = d.server.Sys().MagicSock.Get().LocalPort()
 	}
 	if key := d.server.AuthKey; key != "" {

@@ -1,56 +1,15 @@
 package main
 
 import (
-	"bytes"
-	"errors"
-	"io"
-	"math/rand/v2"
 	"net/netip"
 	"strings"
 	"testing"
-	"testing/iotest"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
-	"gvisor.dev/gvisor/pkg/waiter"
 	"tailscale.com/health/healthmsg"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnstate"
 )
-
-func TestFramesCarryAStreamWhole(t *testing.T) {
-	sent := make([]byte, 5*largeBuffer+17)
-	rand.NewChaCha8([32]byte{}).Read(sent)
-	var wire, received bytes.Buffer
-	if err := packStream(&wire, bytes.NewReader(sent)); err != nil {
-		t.Fatal(err)
-	}
-	if err := unpackStream(&received, io.MultiReader(iotest.OneByteReader(io.LimitReader(&wire, 9)), iotest.HalfReader(&wire))); err != nil {
-		t.Fatal(err)
-	}
-	if !bytes.Equal(sent, received.Bytes()) {
-		t.Fatal("the stream changed on the way")
-	}
-}
-
-func TestABrokenStreamDoesNotLookFinished(t *testing.T) {
-	var wire, received bytes.Buffer
-	broken := io.MultiReader(strings.NewReader("half"), iotest.ErrReader(errPeerLost))
-	if err := packStream(&wire, broken); !errors.Is(err, errPeerLost) {
-		t.Fatalf("packing gave %v", err)
-	}
-	if err := unpackStream(&received, &wire); err == nil || received.String() != "half" {
-		t.Fatalf("unpacking gave %q, %v", received.String(), err)
-	}
-}
-
-func TestNetstackStillHasTheFieldsWeRead(t *testing.T) {
-	events := new(waiter.Queue)
-	conn, err := newTailnetConn(gonet.NewTCPConn(events, nil))
-	if err != nil || conn.events != events {
-		t.Fatalf("got %+v, %v", conn, err)
-	}
-}
 
 func TestTheStoreReportsOnlyChanges(t *testing.T) {
 	var saves []map[string][]byte

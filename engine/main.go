@@ -1,7 +1,8 @@
 // Command tailport-engine holds many tailnet devices in one process on behalf
 // of `tailport proxy`, its parent. It knows nothing of Kubernetes or backends:
-// it takes commands on standard input, reports on standard output, and passes
-// connections over Unix sockets. protocol.go has the formats.
+// it takes commands on standard input, reports on standard output, and joins
+// the tailnet's connections to sockets that the proxy passes to it. protocol.go
+// has the formats.
 //
 // Build it with the tags in the file build-tags. They leave out the parts of
 // Tailscale that would listen on the pod or probe its network.
@@ -19,6 +20,8 @@ import (
 	"sync"
 	"time"
 
+	"tailscale.com/envknob"
+	"tailscale.com/logtail"
 	"tailscale.com/net/netns"
 )
 
@@ -35,10 +38,10 @@ type settings struct {
 func main() {
 	var s settings
 	flag.StringVar(&s.dir, "dir", "", "scratch directory")
-	flag.StringVar(&s.socket, "socket", "", "Unix socket that takes the accepted connections")
+	flag.StringVar(&s.socket, "socket", "", "Unix socket on which the proxy decides about connections")
 	flag.StringVar(&s.requests, "requests", "", "Unix socket on which to take requests")
 	flag.BoolVar(&s.acceptRoutes, "accept-routes", false, "use the tailnet's subnet routes")
-	flag.DurationVar(&s.keepalive, "keepalive", 2*time.Minute, "silence after which a client is probed")
+	flag.DurationVar(&s.keepalive, "keepalive", 2*time.Minute, "half the silence after which a client or backend counts as dead")
 	flag.BoolVar(&s.verbose, "verbose", false, "print Tailscale's own log")
 	flag.Parse()
 	log.SetFlags(0)
@@ -51,8 +54,13 @@ func main() {
 	// Tailscale would tie its sockets to the default interface, to keep them out of a tun device. There
 	// is none here, and a node may have several networks.
 	netns.SetEnabled(false)
-	b := newBudget()
-	go governMemory(b)
+	if envknob.NoLogsNoSupport() {
+		logtail.Disable() // each device would still write, compress and then drop its log
+	}
+	b, pod := newBudget(), findContainer("/sys/fs/cgroup")
+	b.measure(pod, readHeap()) // before the first device asks
+	go governMemory(b, pod)
+	go governThreads(b)
 	if err := serve(s, b, os.Stdin, os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -70,11 +78,26 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 		return err
 	}
 	defer listener.Close()
-	go serveRequests(listener, func(id deviceID) *device {
+	findStarted := func(id deviceID) *device {
 		devicesMu.Lock()
 		defer devicesMu.Unlock()
-		return devices[id]
-	})
+		if d := devices[id]; d != nil && d.started.Load() {
+			return d
+		}
+		return nil
+	}
+	go serveRequests(listener, findStarted)
+	proxy, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: s.socket})
+	if err != nil {
+		return err
+	}
+	defer proxy.Close()
+	table, err := newConnections(proxy)
+	if err != nil {
+		return err
+	}
+	go table.obey(findStarted)
+	go table.watch(min(reportPeriod, s.keepalive/8))
 
 	var running sync.WaitGroup
 	defer func() {
@@ -103,7 +126,7 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 			watchdog.Reset(time.Duration(c.ValidMillis) * time.Millisecond)
 			emit(event{Event: eventAlive})
 		case c.Op == opStart && !known:
-			d = newDevice(s, b, c, emit)
+			d = newDevice(s, b, table, c, emit)
 			devicesMu.Lock()
 			devices[c.Device] = d
 			devicesMu.Unlock()

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
@@ -28,7 +29,7 @@ func TestRoomLeavesOutAReserveAndCountsCachedFilesAsFree(t *testing.T) {
 		for file, text := range c.files {
 			os.WriteFile(filepath.Join(root, file), []byte(text), 0o644)
 		}
-		if room := findContainer(root).room(); room != c.room {
+		if _, room := findContainer(root).memory(); room != c.room {
 			t.Errorf("%s: room is %d, not %d", name, room, c.room)
 		}
 	}
@@ -43,43 +44,82 @@ func TestAWindowGrowsWithItsTrafficAndShrinksWithItsShare(t *testing.T) {
 		}
 		return size
 	}
-	if send(1000, 100) != smallestWindow || send(100, largeBuffer) < largestWindow*7/8 {
+	if send(1000, 100) != smallestWindow || send(100, chunkSize) < largestWindow*7/8 {
 		t.Fatalf("with no limit the window is %d", size)
 	}
 	b.update(60*mib, 0, time.Now())
 	b.holding.Add(9)
-	if send(1, largeBuffer) != mib {
+	if send(1, chunkSize) != mib {
 		t.Fatalf("beside nine stalled streams the window is %d", size)
 	}
 	b.update(-1, 0, time.Now())
 	ended, end := context.WithCancel(t.Context())
 	end()
-	if send(1, largeBuffer) != smallestWindow || b.admit(ended) {
+	if send(1, chunkSize) != smallestWindow || b.admit(ended, admissionTimeout) {
 		t.Fatalf("with no room the window is %d, or a connection was let in", size)
 	}
 }
 
-func TestTheCollectorActsOnGarbageAndThenComesToRest(t *testing.T) {
-	start := time.Now()
-	c := collector{floor: 100 * mib, last: start}
+func TestGoMayGrowByWhatIsFreeAndKeepsRoomForSomeGarbage(t *testing.T) {
+	h := heap{held: 500 * mib, live: 400 * mib, garbage: 50 * mib}
+	if roomy, over := h.goLimit(100*mib), h.goLimit(-80*mib); roomy != 600*mib || over != 450*mib+leastGarbage {
+		t.Errorf("the limits are %d and %d MiB", roomy/mib, over/mib)
+	}
+	if large, small := h.gcPercent(), (heap{live: garbageBytes / 2}).gcPercent(); large != garbagePercent || small != 200 {
+		t.Errorf("garbage may be %d%% of a large heap, and %d%% of a small one", large, small)
+	}
+}
+
+func TestAHostKeepsItsSlotUntilItsMapIsInOrItHasTimedOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b, start := newBudget(), time.Now()
+		take := func() *startSlot { return b.waitToStart(t.Context(), nil) }
+		first := take()
+		for range startSlots - 1 {
+			take()
+		}
+		time.AfterFunc(time.Second, first.release)
+		if take(); time.Since(start) != time.Second {
+			t.Fatalf("the next host started after %v", time.Since(start))
+		}
+		if take(); time.Since(start) != slotTimeout {
+			t.Fatalf("beside hosts that get no map, the next started after %v", time.Since(start))
+		}
+	})
+}
+
+func TestAHostThatDoesNotFitWaitsAndSaysWhy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBudget()
+		b.limit.Store(100 * mib)
+		b.notePeers(2000)
+		b.update(40*mib, 0, time.Now())
+		time.AfterFunc(time.Minute, func() { b.update(60*mib, 0, time.Now()) })
+		var reports []*shortage
+		start := time.Now()
+		b.waitToStart(t.Context(), func(lack *shortage) { reports = append(reports, lack) })
+		want := shortage{LimitBytes: 100 * mib, Peers: 2000, HostBytes: bytesPerHost + 2000*bytesPerPeer}
+		if time.Since(start) < time.Minute || len(reports) != 2 || *reports[0] != want || reports[1] != nil {
+			t.Fatalf("it started after %v, and reported %v", time.Since(start), reports)
+		}
+
+		// What is free does not show the first host's map yet.
+		soon, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if b.waitToStart(soon, nil) != nil {
+			t.Fatal("a second host was given the same memory")
+		}
+	})
+}
+
+func TestThreadsFollowTheLoadWithoutFlapping(t *testing.T) {
+	threads := 1
 	for i, step := range []struct {
-		after time.Duration
-		now   sample
-		want  action
-	}{
-		{0, sample{resident: 130 * mib, allocated: 900 * mib, room: unlimited}, wait},
-		{0, sample{resident: 130 * mib, allocated: 900 * mib, room: unlimited, transferring: true}, reuse},
-		{0, sample{resident: 130 * mib, room: 20 * mib, transferring: true}, release},
-		{0, sample{resident: 300 * mib, room: unlimited}, release},
-		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, release},
-		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, release},
-		{tidyAfter, sample{resident: 100 * mib, room: unlimited}, wait},
-		{tidyAfter, sample{resident: 100 * mib, room: mib}, release},
-		{longestPause, sample{resident: 100 * mib, room: unlimited}, release},
-	} {
-		step.now.at = start.Add(step.after)
-		if got := c.decide(step.now); got != step.want {
-			t.Errorf("step %d gave action %d, not %d", i, got, step.want)
+		cores float64
+		want  int
+	}{{0.5, 1}, {0.95, 2}, {0.95, 2}, {1.9, 4}, {3.9, 6}, {6, 6}, {1, 3}, {1, 2}, {1, 2}, {0.1, 1}} {
+		if threads = nextThreads(threads, 6, step.cores); threads != step.want {
+			t.Fatalf("step %d gave %d threads, not %d", i, threads, step.want)
 		}
 	}
 }

@@ -73,18 +73,56 @@ type status struct {
 	DNSName   string       `json:"dnsName,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another if the one asked for is taken
+	// Shortage is set while the device waits for memory.
+	Shortage *shortage `json:"shortage,omitempty"`
 }
 
-// greeting is the first frame on each connection to the proxy's socket.
-type greeting struct {
+// shortage is what the proxy needs to work out a memory limit that would do.
+type shortage struct {
+	LimitBytes int64 `json:"limitBytes"`
+	Peers      int64 `json:"peers"`
+	HostBytes  int64 `json:"hostBytes"` // for one host with so many peers
+}
+
+// connectionID names a TCP connection or a UDP session. The engine's are odd, and the proxy's even.
+type connectionID uint64
+
+const (
+	opForward = "forward" // joins a connection that the engine has opened to the attached socket
+	opDial    = "dial"    // joins the attached socket to a new connection to a peer
+	opCut     = "cut"     // refuses a connection, or resets both of its sides
+)
+
+// order is one message from the proxy on the socket for connections.
+type order struct {
+	Op       string         `json:"op"`
+	ID       connectionID   `json:"id"`
 	Device   deviceID       `json:"device"`
 	Protocol string         `json:"protocol"`
-	Client   netip.AddrPort `json:"client"`
-	Dialed   netip.AddrPort `json:"dialed"`
+	Address  netip.AddrPort `json:"address"`
 }
 
 const (
-	askDial        = "dial" // once it is answered, the connection carries the traffic
+	noticeOpened    = "opened"    // a client has connected, and waits for opForward or opCut
+	noticeConnected = "connected" // an opDial has succeeded
+	noticeActive    = "active"    // the connection has had traffic since the last notice
+	noticeClosed    = "closed"    // the last notice of every connection
+)
+
+// notice is one line of a message to the proxy on the socket for connections.
+type notice struct {
+	Notice   string         `json:"notice"`
+	ID       connectionID   `json:"id"`
+	Device   deviceID       `json:"device,omitzero"`
+	Protocol string         `json:"protocol,omitzero"`
+	Client   netip.AddrPort `json:"client,omitzero"`
+	Dialed   netip.AddrPort `json:"dialed,omitzero"`
+	Received int64          `json:"received,omitzero"` // all bytes from the tailnet so far
+	Sent     int64          `json:"sent,omitzero"`
+	Error    string         `json:"error,omitzero"` // why an opDial failed
+}
+
+const (
 	askResolve     = "resolve"
 	askWhoIs       = "whoIs"
 	askConnected   = "connected"
@@ -92,13 +130,12 @@ const (
 	askCertificate = "certificate"
 )
 
-// request is the first frame on each connection from the proxy. The reply is {"Ok": ...} or {"Err": "..."}.
+// request is all that the proxy sends on a connection to the socket for requests. The reply is {"Ok": ...} or {"Err": "..."}.
 type request struct {
-	Ask      string         `json:"ask"`
-	Device   deviceID       `json:"device"`
-	Protocol string         `json:"protocol"`
-	Address  netip.AddrPort `json:"address"`
-	Names    []string       `json:"names"`
+	Ask     string         `json:"ask"`
+	Device  deviceID       `json:"device"`
+	Address netip.AddrPort `json:"address"`
+	Names   []string       `json:"names"`
 }
 
 type peer struct {

@@ -2,100 +2,174 @@ package main
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
+	"io"
 	"net"
 	"net/netip"
-	"syscall"
+	"sync"
+	"sync/atomic"
+	"time"
 )
 
-// acceptTCP decides on each SYN. A port that is not open gets a reset, never
-// netstack's default of a forward to the pod's loopback.
+const (
+	// chunkSize is the most full segments that netstack sends as one packet.
+	chunkSize = 53 * 1228
+	// resetDelay is how long a reset waits for the data that was sent before it to be delivered.
+	resetDelay = 3 * time.Second
+
+	firstDeliveryPoll   = 10 * time.Millisecond
+	longestDeliveryPoll = 500 * time.Millisecond
+)
+
+// chunks are held only while they have data. Most connections are idle most of the time.
+var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+
+// stream is one side of a TCP connection.
+type stream interface {
+	// pass waits for data and writes it on. It gives io.EOF for a FIN, and never for a reset.
+	pass(to func([]byte)) error
+	Write([]byte) (int, error)
+	closeWrite()
+	// isDelivered tells whether all that was written has been acknowledged, or never can be.
+	isDelivered() bool
+	reset()
+}
+
+// acceptTCP decides on each SYN. A port that is not open gets a reset, never netstack's default of a
+// forward to the pod's loopback. It must not wait, as tsnet holds the device's lock.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
-	if d.ctx.Err() != nil || !d.tcpPorts.Load().Contains(dialed.Port()) || !d.admit() {
+	if !d.tcpPorts.Load().Contains(dialed.Port()) || !d.takesConnections() {
 		return nil, true
 	}
-	g := greeting{Device: d.id, Protocol: "TCP", Client: client, Dialed: dialed}
-	return func(conn net.Conn) { d.relayTCP(conn, func() (net.Conn, error) { return d.greet(g) }) }, true
-}
-
-// relayTCP joins a tailnet connection to the proxy, and resets it unless it ends cleanly.
-func (d *device) relayTCP(conn net.Conn, connect func() (net.Conn, error)) {
-	d.connections.Add(1)
-	defer d.connections.Add(-1)
-	defer conn.Close()
-	if peer, err := newTailnetConn(conn); err == nil {
-		peer.keepAlive(d.settings.keepalive)
-		if d.handOver(peer, connect) != nil {
-			peer.reset()
+	return func(conn net.Conn) {
+		if d.admit(admissionTimeout) {
+			d.relayTCP(d.ask("TCP", client, dialed), conn)
+		} else if endpoint, _, err := endpointOf(conn); err == nil {
+			endpoint.Abort()
 		}
-	}
+	}, true
 }
 
-// greet opens a connection to the proxy and says whom it is for.
-func (d *device) greet(g greeting) (net.Conn, error) {
-	payload, err := json.Marshal(g)
-	if err != nil {
-		return nil, err
+func (d *device) relayTCP(c *connection, conn net.Conn) {
+	d.openTCP.Add(1)
+	defer d.openTCP.Add(-1)
+	defer conn.Close()
+	endpoint, events, err := endpointOf(conn)
+	if err == nil {
+		relayTCP(c, newTailnetConn(endpoint, events), d.budget, d.settings.keepalive)
 	}
-	proxy, err := net.Dial("unix", d.settings.socket)
-	if err != nil {
-		return nil, err
-	}
-	if err := writeFrame(proxy, payload); err != nil {
-		proxy.Close()
-		return nil, err
-	}
-	return proxy, nil
+	c.finish(err)
 }
 
-// handOver returns nil once both sides have sent their FIN, and an error as
-// soon as either breaks off.
-func (d *device) handOver(peer tailnetConn, connect func() (net.Conn, error)) error {
-	proxy, err := connect()
-	if err != nil {
-		return err
+// relay joins two streams. A FIN passes as a FIN and a reset as a reset, each after the data before it.
+type relay struct {
+	*connection
+	peer, socket side
+	peerClosed   <-chan struct{}
+	hasFailed    atomic.Bool
+}
+
+type side struct {
+	stream
+	other *side
+	// isDrained is set once all that will ever come from this side has been passed on.
+	isDrained, isBroken atomic.Bool
+}
+
+// relayTCP returns once both sides have all of each other's data, or have been reset. Until then a
+// drain counts the connection as open.
+func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Duration) {
+	peer.keepAlive(keepalive)
+	roundTrip := peer.roundTrip()
+	descriptor := c.awaitSocket()
+	if descriptor == noSocket {
+		peer.reset()
+		return
 	}
-	defer proxy.Close()
+	socket, err := newSocket(descriptor)
+	if err != nil {
+		peer.reset()
+		return
+	}
+	r := &relay{connection: c, peerClosed: peer.closed}
+	r.peer.stream, r.peer.other, r.socket.stream, r.socket.other = peer, &r.socket, socket, &r.peer
+	reset := sync.OnceFunc(func() {
+		peer.reset()
+		socket.reset()
+	})
+	keep := context.AfterFunc(c.ctx, reset)
+	defer peer.watch(func() { r.fail(&r.peer) })()
+	c.check.Store(new(func(now time.Time) {
+		if peer.isDead(now, keepalive) || socket.isDead(now, keepalive) {
+			c.cut()
+		}
+	}))
 
-	ctx, abort := context.WithCancelCause(d.ctx)
-	defer abort(nil)
-	defer peer.onFailure(func() { abort(errPeerLost) })()
-
-	toProxy := d.budget.meter(proxy, peer.roundTrip(), peer.setReceiveBuffer)
-	toPeer := d.budget.meter(peer, peer.roundTrip(), peer.setSendBuffer)
-	sent := make(chan struct{})
-	received := make(chan struct{})
+	downloaded := make(chan struct{})
 	go func() {
-		defer close(sent)
-		// When the proxy stops reading, what it wrote before is still delivered.
-		if err := packStream(toProxy, peer); err != nil && !errors.Is(err, syscall.EPIPE) {
-			abort(err)
+		r.copy(b.meter(peer, roundTrip, peer.setSendBuffer), &r.socket, &c.sent)
+		close(downloaded)
+		if !r.peer.isDrained.Load() && socket.awaitFailure() {
+			r.fail(&r.socket)
 		}
 	}()
-	go func() {
-		if err := unpackStream(toPeer, proxy); err != nil {
-			abort(err)
+	r.copy(b.meter(socket, roundTrip, peer.setReceiveBuffer), &r.peer, &c.received)
+	<-downloaded
+	r.awaitDelivery(&r.peer)
+	r.awaitDelivery(&r.socket)
+	if keep() && !r.hasFailed.Load() {
+		socket.close()
+	} else {
+		reset()
+	}
+}
+
+// copy passes on all that comes from one side, until that ends or the other side breaks.
+func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
+	var readErr, writeErr error
+	write := func(data []byte) {
+		var written int
+		written, writeErr = to.Write(data)
+		r.count(total, written)
+	}
+	for readErr == nil && writeErr == nil {
+		readErr = from.pass(write)
+	}
+	if writeErr != nil {
+		r.fail(from.other)
+		return
+	}
+	if readErr == io.EOF {
+		from.other.closeWrite()
+	}
+	from.isDrained.Store(true)
+	if readErr != io.EOF || from.isBroken.Load() {
+		r.fail(from)
+	}
+}
+
+// fail resets the other side once it has what the broken side sent, or after resetDelay.
+func (r *relay) fail(broken *side) {
+	broken.isBroken.Store(true)
+	if !r.hasFailed.Swap(true) {
+		timer := time.AfterFunc(resetDelay, r.cut)
+		context.AfterFunc(r.ctx, func() { timer.Stop() })
+	}
+	if broken.isDrained.Load() {
+		r.awaitDelivery(broken.other)
+		r.cut()
+	}
+}
+
+// awaitDelivery polls, as neither netstack nor the kernel has an event for an empty send queue.
+func (r *relay) awaitDelivery(to *side) {
+	closed := r.peerClosed
+	for pause := firstDeliveryPoll; !to.isBroken.Load() && !to.isDelivered(); pause = min(2*pause, longestDeliveryPoll) {
+		select {
+		case <-closed:
+			closed = nil
+		case <-time.After(pause):
+		case <-r.ctx.Done():
 			return
 		}
-		peer.CloseWrite()
-		close(received)
-		proxy.Read(make([]byte, 1)) // returns when the proxy hangs up
-		if !peer.finished() {
-			abort(errProxyLeft)
-		}
-	}()
-	for _, direction := range []chan struct{}{sent, received} {
-		select {
-		case <-direction:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
 	}
-	return nil
 }
-
-var (
-	errPeerLost  = errors.New("the client reset the connection or stopped answering")
-	errProxyLeft = errors.New("the proxy hung up before the client had finished")
-)

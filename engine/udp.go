@@ -1,111 +1,125 @@
 package main
 
 import (
-	"bufio"
+	"bytes"
 	"context"
-	"encoding/binary"
-	"fmt"
-	"io"
 	"net"
-	"os"
-	"slices"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/waiter"
+	"tailscale.com/types/nettype"
 )
 
-const largestDatagram = 64 << 10
+// datagramBurst is how many datagrams one session may pass before the next has its turn.
+const datagramBurst = 16
 
-// listenUDP keeps a listener on each open port. netstack drops datagrams to the others.
-func (d *device) listenUDP() {
-	listeners := map[uint16]net.Listener{}
-	for {
-		var ports []uint16
-		select {
-		case ports = <-d.udpPorts:
-		case <-d.ctx.Done():
-			return // closing the server closes its listeners
+type datagramBuffer [64 << 10]byte
+
+var datagramBuffers = sync.Pool{New: func() any { return new(datagramBuffer) }}
+
+// acceptUDP decides on the first datagram from each client address and port.
+func (d *device) acceptUDP(client, dialed netip.AddrPort) (handler func(nettype.ConnPacketConn), intercept bool) {
+	if !d.udpPorts.Load().Contains(dialed.Port()) || !d.admit(0) {
+		return nil, true
+	}
+	return func(flow nettype.ConnPacketConn) {
+		// This may wait for a lock, which the goroutine that delivers packets must not.
+		if d.takesConnections() {
+			relayUDP(d.ask("UDP", client, dialed), flow)
+		} else {
+			flow.Close()
 		}
-		for port, listener := range listeners {
-			if !slices.Contains(ports, port) {
-				listener.Close()
-				delete(listeners, port)
-			}
-		}
-		for _, port := range ports {
-			if listeners[port] != nil {
-				continue
-			}
-			listener, err := d.server.Listen("udp", fmt.Sprintf(":%d", port))
-			if err != nil {
-				fmt.Fprintf(os.Stderr, "%s: UDP port %d: %v\n", d.server.Hostname, port, err)
-				continue
-			}
-			listeners[port] = listener
-			go d.acceptUDP(listener)
-		}
+	}, true
+}
+
+// session joins a UDP flow to a socket. It has no goroutine and no buffer of its own, as a one-shot
+// client leaves its session behind. A datagram that cannot be sent is lost, as on any network.
+type session struct {
+	*connection
+	endpoint tcpip.Endpoint
+	arrivals waiter.Entry
+
+	mu     sync.Mutex
+	socket int // noSocket once it is closed
+}
+
+// relayUDP returns once the session is set up. The session lasts until it is cut.
+func relayUDP(c *connection, flow net.Conn) {
+	endpoint, events, err := endpointOf(flow)
+	s := &session{connection: c, endpoint: endpoint, socket: c.awaitSocket()}
+	if err == nil && s.socket != noSocket {
+		err = c.table.datagrams.add(s.socket, s.fromSocket)
+	}
+	if err != nil || s.socket == noSocket {
+		flow.Close()
+		s.closeSocket()
+		c.finish(err)
+		return
+	}
+	s.arrivals = waiter.NewFunctionEntry(waiter.ReadableEvents|waiter.EventErr, s.fromTailnet)
+	events.EventRegister(&s.arrivals)
+	s.fromTailnet(0)
+	context.AfterFunc(c.ctx, func() {
+		events.EventUnregister(&s.arrivals)
+		endpoint.Close()
+		s.closeSocket()
+		c.finish(nil)
+	})
+}
+
+func (s *session) closeSocket() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.socket != noSocket {
+		s.table.datagrams.remove(s.socket)
+		unix.Close(s.socket)
+		s.socket = noSocket
 	}
 }
 
-// acceptUDP gets a connection from netstack for each client address and port.
-func (d *device) acceptUDP(listener net.Listener) {
-	for {
-		flow, err := listener.Accept()
-		if err != nil {
+// fromTailnet runs in the goroutine that delivers the device's packets, so it never waits.
+func (s *session) fromTailnet(waiter.EventMask) {
+	buffer := datagramBuffers.Get().(*datagramBuffer)
+	defer datagramBuffers.Put(buffer)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.socket != noSocket {
+		result, err := s.endpoint.Read(new(tcpip.SliceWriter(buffer[:])), tcpip.ReadOptions{})
+		if _, isEmpty := err.(*tcpip.ErrWouldBlock); isEmpty {
+			return
+		} else if err != nil {
+			s.cut()
 			return
 		}
-		go d.relayUDP(flow, func() (net.Conn, error) {
-			client, hasClient := flow.RemoteAddr().(*net.UDPAddr)
-			dialed, hasDialed := flow.LocalAddr().(*net.UDPAddr)
-			if !hasClient || !hasDialed {
-				return nil, net.ErrClosed
-			}
-			return d.greet(greeting{Device: d.id, Protocol: "UDP", Client: client.AddrPort(), Dialed: dialed.AddrPort()})
-		})
+		switch written, err := unix.Write(s.socket, buffer[:result.Count]); err {
+		case nil:
+			s.count(&s.received, written)
+		case unix.EAGAIN, unix.ENOBUFS, unix.EMSGSIZE:
+		default:
+			s.cut() // the next datagram may find another backend
+			return
+		}
 	}
 }
 
-// relayUDP passes a flow to the proxy, one datagram to a frame, until the proxy ends the session.
-func (d *device) relayUDP(flow net.Conn, connect func() (net.Conn, error)) {
-	defer flow.Close()
-	defer context.AfterFunc(d.ctx, func() { flow.Close() })()
-	if !d.admit() {
-		return
-	}
-	proxy, err := connect()
-	if err != nil {
-		return
-	}
-	go func() {
-		defer proxy.Close()
-		packDatagrams(proxy, flow)
-	}()
-	unpackDatagrams(flow, bufio.NewReader(proxy))
-}
-
-func packDatagrams(dst io.Writer, src io.Reader) error {
-	buffer := make([]byte, frameHeader+largestDatagram)
-	for {
-		n, err := src.Read(buffer[frameHeader:])
+func (s *session) fromSocket() {
+	buffer := datagramBuffers.Get().(*datagramBuffer)
+	defer datagramBuffers.Put(buffer)
+	for range datagramBurst {
+		s.mu.Lock()
+		length, err := unix.Read(s.socket, buffer[:])
+		s.mu.Unlock()
 		if err != nil {
-			return err
+			if err != unix.EAGAIN {
+				s.cut()
+			}
+			return
 		}
-		binary.BigEndian.PutUint32(buffer, uint32(n))
-		if _, err := dst.Write(buffer[:frameHeader+n]); err != nil {
-			return err
+		if written, err := s.endpoint.Write(bytes.NewReader(buffer[:length]), tcpip.WriteOptions{}); err == nil {
+			s.count(&s.sent, int(written))
 		}
-	}
-}
-
-func unpackDatagrams(dst io.Writer, src io.Reader) error {
-	var header [frameHeader]byte
-	var datagram []byte
-	for {
-		if _, err := io.ReadFull(src, header[:]); err != nil {
-			return err
-		}
-		length := int(binary.BigEndian.Uint32(header[:]))
-		datagram = slices.Grow(datagram[:0], length)[:length]
-		if _, err := io.ReadFull(src, datagram); err != nil {
-			return err
-		}
-		dst.Write(datagram) // one that cannot be sent is lost, as on any network
 	}
 }

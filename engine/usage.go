@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -11,20 +10,9 @@ import (
 
 const (
 	unlimited = math.MaxInt64 / 4
-	// reserveShare of the limit is kept free for what grows between two looks.
+	// reserveShare of the limit is kept free for what grows between two samples.
 	reserveShare = 8
 )
-
-// residentBytes leaves out the program's own file.
-func residentBytes() (int64, error) {
-	text, err := os.ReadFile("/proc/self/statm")
-	if err != nil {
-		return 0, err
-	}
-	var size, resident, shared int64
-	_, err = fmt.Sscan(string(text), &size, &resident, &shared)
-	return (resident - shared) * int64(os.Getpagesize()), err
-}
 
 // container names the files of the cgroup that holds the engine and the proxy.
 type container struct {
@@ -38,21 +26,21 @@ func findContainer(root string) container {
 	return container{root + "/memory.max", root + "/memory.current", root + "/memory.stat"}
 }
 
-// room is what may still be used. The limit is read each time, as a pod can be resized.
-func (c container) room() int64 {
-	limit := readNumber(c.limit)
+// memory gives the limit, and what may still be used. The limit is read each time, as a pod can be resized.
+func (c container) memory() (limit, free int64) {
+	limit = readNumber(c.limit)
 	if limit <= 0 || limit >= unlimited {
-		return unlimited
+		return unlimited, unlimited
 	}
-	room := limit - limit/reserveShare - readNumber(c.usage)
+	free = limit - limit/reserveShare - readNumber(c.usage)
 	// The kernel drops cached files before it kills anything.
 	stat, _ := os.ReadFile(c.stat)
 	for line := range strings.Lines(string(stat)) {
 		if name, value, _ := strings.Cut(line, " "); name == "active_file" || name == "inactive_file" {
-			room += parseNumber(value)
+			free += parseNumber(value)
 		}
 	}
-	return room
+	return limit, free
 }
 
 // readNumber gives 0 for a missing file, and for "max".

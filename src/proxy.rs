@@ -5,17 +5,16 @@ mod certificate;
 mod dial;
 mod egress;
 mod engine;
-mod frame;
 mod header;
 mod host;
 mod identity;
+mod limits;
 mod membership;
 mod metrics;
 mod paths;
 mod placement;
 mod report;
 mod siblings;
-mod splice;
 mod tally;
 mod tcp;
 mod traffic;
@@ -31,12 +30,11 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, Config};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+pub use limits::Limits;
 pub use tally::CONNECTION_LOG;
-pub use traffic::Limits;
 
 use self::api_server::ApiServer;
 use self::engine::{Engine, Requests};
@@ -97,7 +95,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
 
     let scratch = tempfile::tempdir()?;
     let socket = scratch.path().join("connections");
-    let listener = UnixListener::bind(&socket)?;
+    let listener = engine::listen(&socket)?;
     let requests = Requests::at(scratch.path().join("requests"));
     let engine_command = engine::command(&settings, scratch.path(), &socket, &requests)?;
     let api_server = (settings.group_type == GroupType::KubeApiserver)

@@ -13,7 +13,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-go@v6
         with:
-          go-version-file: engine/go.mod
+          go-version-file: tests/lab/control/go.mod
           cache-dependency-path: "**/go.sum"
       - uses: mamba-org/setup-micromamba@v2
         with:

@@ -56,7 +56,7 @@ pub struct Run {
     /// How long a host must be idle before it goes back to its preferred replica
     #[arg(long, env = "TAILPORT_REBALANCE_AFTER", default_value = "5m", value_parser = period)]
     rebalance_after: Duration,
-    /// The silence after which a client or backend is probed. A dead one is dropped after twice this
+    /// The longest outage that a connection surely survives. A dead client or backend is dropped after twice this
     #[arg(long, env = "TAILPORT_KEEPALIVE", default_value = "2m", value_parser = period)]
     keepalive: Duration,
     /// The silence after which a UDP session ends

@@ -21,15 +21,14 @@ use reqwest::redirect::Policy;
 use reqwest::{Body, Certificate, Client};
 use secrecy::ExposeSecret;
 use serde_json::json;
-use tokio::io::{DuplexStream, copy_bidirectional, duplex, split};
+use tokio::io::copy_bidirectional;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
-use super::engine::{Caller, Greeting, Requests};
+use super::engine::{Caller, Connection, NewConnection, Requests};
 use super::tally::Tally;
-use super::tcp;
 use crate::crd::ApiServerMode;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
@@ -72,19 +71,18 @@ impl ApiServer {
 
     pub async fn serve(
         &self,
-        mut framed: UnixStream,
-        greeting: &Greeting,
+        connection: &Connection,
+        new: &NewConnection,
         mode: ApiServerMode,
-        tally: &Tally,
+        tally: &Arc<Tally>,
     ) -> io::Result<()> {
         let tls = self.tls.lock().clone().ok_or_else(|| io::Error::other("there is no certificate yet"))?;
-        let (ours, theirs) = duplex(32 << 10);
-        let (from_server, to_server) = split(theirs);
-        let mut carrying = Box::pin(tcp::join(&mut framed, from_server, to_server, tally));
+        let (ours, theirs) = UnixStream::pair()?;
+        connection.forward_to(theirs.into_std()?, tally).await?;
         tokio::select! {
-            _ = &mut carrying => {}
-            // Its last words are still on their way.
-            _ = Box::pin(self.converse(tls, ours, greeting, mode)) => drop(timeout(HANDSHAKE_DEADLINE, carrying).await),
+            () = connection.closed() => {}
+            // The end of the reply is still on its way.
+            _ = Box::pin(self.converse(tls, ours, new, mode)) => connection.closed().await,
         }
         Ok(())
     }
@@ -92,14 +90,14 @@ impl ApiServer {
     async fn converse(
         &self,
         tls: TlsAcceptor,
-        stream: DuplexStream,
-        greeting: &Greeting,
+        stream: UnixStream,
+        new: &NewConnection,
         mode: ApiServerMode,
     ) -> Result<(), Failure> {
         let stream = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await??;
         let upgrade = Mutex::new(None);
         let service =
-            service_fn(|request| async { Ok::<_, Infallible>(self.answer(request, greeting, mode, &upgrade).await) });
+            service_fn(|request| async { Ok::<_, Infallible>(self.answer(request, new, mode, &upgrade).await) });
         http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?;
         let upgrade = upgrade.lock().take();
         if let Some((client, server)) = upgrade {
@@ -111,18 +109,18 @@ impl ApiServer {
     async fn answer(
         &self,
         mut request: Request<Incoming>,
-        greeting: &Greeting,
+        new: &NewConnection,
         mode: ApiServerMode,
         upgrade: &Mutex<Option<(OnUpgrade, reqwest::Response)>>,
     ) -> Response<Body> {
         strip_hop_by_hop(request.headers_mut());
         if mode == ApiServerMode::Auth {
             // Asked for each request, so that a grant that is withdrawn ends at once.
-            let caller = self.requests.who_is(greeting.device, greeting.client).await.map_err(Failure::from);
+            let caller = self.requests.who_is(new.device, new.client).await.map_err(Failure::from);
             if let Err(error) = caller.and_then(|caller| impersonate(request.headers_mut(), &caller)) {
                 return refusal(
                     StatusCode::FORBIDDEN,
-                    &format!("the tailnet does not identify {}: {error}", greeting.client.ip()),
+                    &format!("the tailnet does not identify {}: {error}", new.client.ip()),
                 );
             }
         }

@@ -1,28 +1,29 @@
 //! An egress replica: it listens on the pod's address, and dials only through the tailnet.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use tokio::io::BufReader;
-use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
-use tokio::sync::{Notify, mpsc, watch};
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::engine::{DeviceId, Peer};
-use super::frame::{self, Outgoing};
+use super::engine::{Connection, DeviceId, Peer};
 use super::host::Host;
 use super::metrics::RouteMeter;
 use super::tally::Tally;
 use super::traffic::HostTraffic;
-use super::{Replica, tcp};
+use super::{Replica, tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
 use crate::model::Protocol;
 use crate::runtime::Backoff;
@@ -31,8 +32,7 @@ use crate::runtime::Backoff;
 const REFRESH: Duration = Duration::from_secs(2);
 /// How long a failed dial is reported, unless a later one succeeds.
 const FAILURE_MEMORY: Duration = Duration::from_mins(5);
-/// Datagrams of one session that may wait for the tailnet. More are dropped.
-const UDP_QUEUE: usize = 64;
+const LARGEST_DATAGRAM: usize = 64 << 10;
 
 /// One listening port.
 struct Outlet {
@@ -121,16 +121,18 @@ impl Outlet {
         }
     }
 
-    async fn dial(&self) -> io::Result<UnixStream> {
-        self.meter.dial(self.dial_target()).await
-    }
-
-    async fn dial_target(&self) -> io::Result<UnixStream> {
-        let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
-        let address = SocketAddr::new(peer, self.route.target_port);
-        let dialled = self.replica.requests.dial(self.device, self.route.protocol, address).await;
-        *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
-        dialled
+    /// Has the engine join a socket to the target.
+    async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
+        let tally = Arc::new(Tally::open(&self.meter, client));
+        let dial = async {
+            let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
+            let (address, connections) =
+                (SocketAddr::new(peer, self.route.target_port), self.replica.traffic.connections()?);
+            let dialled = connections.dial(self.device, self.route.protocol, address, socket, tally).await;
+            *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
+            dialled
+        };
+        self.meter.dial(dial).await
     }
 
     async fn accept_tcp(
@@ -148,69 +150,65 @@ impl Outlet {
         }
     }
 
-    async fn forward_tcp(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
+    async fn forward_tcp(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
         tcp::prepare(&client, self.replica.settings.limits.keepalive)?;
         let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Tcp, &self.meter)?;
-        let tally = Tally::open(&self.meter, client.peer_addr()?);
-        tcp::carry(&mut self.dial().await?, &mut client, &tally).await;
+        let address = client.peer_addr()?;
+        self.dial(client.into_std()?, address).await?.closed().await;
         Ok(())
     }
 
     async fn accept_udp(self: &Arc<Self>, address: SocketAddr) -> io::Result<()> {
         let socket = Arc::new(UdpSocket::bind(address).await?);
         *self.failure.lock() = None;
-        let (mut queues, mut sessions) = (HashMap::new(), JoinSet::new());
-        let mut buffer = Vec::with_capacity(frame::LARGEST);
+        let (mut relays, mut sessions) = (HashMap::new(), JoinSet::new());
+        let mut buffer = Vec::with_capacity(LARGEST_DATAGRAM);
         loop {
             buffer.clear();
             tokio::select! {
                 received = socket.recv_buf_from(&mut buffer) => {
                     let (_, client) = received?;
-                    let queue = queues.entry(client).or_insert_with(|| {
-                        let (queue, datagrams) = mpsc::channel(UDP_QUEUE);
+                    // All clients share the listener, so the engine gets one end of a pair for each.
+                    if let Entry::Vacant(vacant) = relays.entry(client)
+                        && let Ok((ours, theirs)) = UnixDatagram::pair()
+                    {
+                        let ours = Arc::clone(vacant.insert(Arc::new(ours)));
                         let (outlet, socket) = (Arc::clone(self), Arc::clone(&socket));
-                        sessions.spawn(async move { (client, outlet.forward_udp(&socket, client, datagrams).await) });
-                        queue
-                    });
-                    let _ = queue.try_send(buffer.clone());
+                        sessions.spawn(async move { (client, outlet.forward_udp(&socket, client, &ours, theirs).await) });
+                    }
+                    // A datagram for which the pair has no room is lost, as on any network.
+                    if let Some(relay) = relays.get(&client) {
+                        let _ = SockRef::from(&**relay).send(&buffer);
+                    }
                 }
-                Some(Ok((client, _))) = sessions.join_next() => drop(queues.remove(&client)),
+                Some(Ok((client, _))) = sessions.join_next() => drop(relays.remove(&client)),
             }
         }
     }
 
     async fn forward_udp(
         &self,
-        socket: &UdpSocket,
+        listener: &UdpSocket,
         client: SocketAddr,
-        mut datagrams: mpsc::Receiver<Vec<u8>>,
+        ours: &UnixDatagram,
+        theirs: UnixDatagram,
     ) -> io::Result<()> {
-        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp, &self.meter)?;
-        let tally = Tally::open(&self.meter, client);
-        let (from_tailnet, mut to_tailnet) = self.dial().await?.into_split();
-        let (activity, idle) = (Notify::new(), self.replica.settings.limits.udp_idle);
-        let outward = async {
-            let mut frame = Outgoing::with_capacity(0);
-            while let Some(datagram) = datagrams.recv().await {
-                activity.notify_one();
-                tally.count_sent(datagram.len());
-                frame.begin().extend(datagram);
-                frame.send(&mut to_tailnet).await?;
-            }
-            Ok(())
-        };
-        let inward = async {
-            let (mut from_tailnet, mut datagram) = (BufReader::with_capacity(2048, from_tailnet), Vec::new());
+        let mut slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp, &self.meter)?;
+        let connection = Box::pin(self.dial(theirs.into_std()?, client)).await?;
+        let replies = async {
             loop {
-                frame::read(&mut from_tailnet, &mut datagram).await?;
-                activity.notify_one();
-                tally.count_received(socket.send_to(&datagram, client).await?);
+                // An idle session holds no buffer.
+                ours.readable().await?;
+                let mut datagram = Vec::with_capacity(LARGEST_DATAGRAM);
+                match ours.try_recv_buf(&mut datagram) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    received => drop(listener.send_to(&datagram[..received?], client).await?),
+                }
             }
         };
         tokio::select! {
-            ended = outward => ended,
-            ended = inward => ended,
-            () = async { while timeout(idle, activity.notified()).await.is_ok() {} } => Ok(()),
+            ended = replies => ended,
+            () = udp::while_in_use(&connection, &mut slot, self.replica.settings.limits.udp_idle) => Ok(()),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The engine: a child process that holds the devices, and is started again if it dies.
 
+mod connections;
 mod protocol;
 mod requests;
 
@@ -19,7 +20,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-pub use protocol::{ActivePeers, Caller, DeviceId, Event, Greeting, Peer, Status};
+pub use connections::{Connection, Connections, REPORT_PERIOD, listen};
+pub use protocol::{ActivePeers, Caller, DeviceId, Event, NewConnection, Peer, Status};
 pub use requests::Requests;
 
 use self::protocol::{Addressed, Command};

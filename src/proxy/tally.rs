@@ -35,14 +35,10 @@ impl Tally {
         Self { route: Arc::clone(route), caller: Caller::default(), client, start: Instant::now(), received, sent }
     }
 
-    pub fn count_received(&self, bytes: usize) {
-        self.received.fetch_add(bytes as u64, Relaxed);
-        self.route.received.inc_by(bytes as u64);
-    }
-
-    pub fn count_sent(&self, bytes: usize) {
-        self.sent.fetch_add(bytes as u64, Relaxed);
-        self.route.sent.inc_by(bytes as u64);
+    /// Takes the engine's totals so far.
+    pub fn raise_to(&self, received: u64, sent: u64) {
+        self.route.received.inc_by(received.saturating_sub(self.received.fetch_max(received, Relaxed)));
+        self.route.sent.inc_by(sent.saturating_sub(self.sent.fetch_max(sent, Relaxed)));
     }
 }
 

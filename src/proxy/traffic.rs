@@ -8,30 +8,22 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::net::UnixListener;
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::api_server::ApiServer;
 use super::dial::Backend;
-use super::engine::{DeviceId, Greeting, Requests};
+use super::engine::{Connection, Connections, DeviceId, NewConnection, Requests};
+use super::limits::{HostUse, Limits, Slot, Slots};
 use super::metrics::{Metrics, RouteMeter};
 use super::tally::{self, Tally};
-use super::{frame, tcp, udp};
+use super::{tcp, udp};
 use crate::crd::Route;
 use crate::model::{Protocol, ProxyProtocol};
 use crate::runtime::Backoff;
 
 const COMPLAINT_SPACING: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy)]
-pub struct Limits {
-    /// For TCP and for UDP, each.
-    pub per_host: usize,
-    pub per_pod: usize,
-    pub keepalive: Duration,
-    pub udp_idle: Duration,
-}
 
 /// A route in the form that connections use.
 pub struct LiveRoute {
@@ -60,30 +52,22 @@ impl LiveRoute {
 /// A connection's view of its route. It closes when the route is removed.
 pub type RouteWatch = watch::Receiver<Arc<LiveRoute>>;
 
-pub struct HostTraffic(Mutex<HostState>);
-
-struct HostState {
-    routes: HashMap<(Protocol, u16), watch::Sender<Arc<LiveRoute>>>,
-    open: HashMap<Protocol, usize>,
-    last_active: Instant,
-    last_complaint: Option<Instant>,
+#[derive(Default)]
+pub struct HostTraffic {
+    state: Mutex<HostState>,
+    usage: HostUse,
 }
 
-impl Default for HostTraffic {
-    fn default() -> Self {
-        Self(Mutex::new(HostState {
-            routes: HashMap::new(),
-            open: HashMap::new(),
-            last_active: Instant::now(),
-            last_complaint: None,
-        }))
-    }
+#[derive(Default)]
+struct HostState {
+    routes: HashMap<(Protocol, u16), watch::Sender<Arc<LiveRoute>>>,
+    last_complaint: Option<Instant>,
 }
 
 impl HostTraffic {
     /// Connections end with their route, and otherwise keep the backend that they have.
     pub fn set_routes(&self, metrics: &Arc<Metrics>, host: &str, routes: &[Route]) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let mut before = std::mem::take(&mut state.routes);
         for route in routes {
             let key = (route.protocol, route.port);
@@ -98,18 +82,17 @@ impl HostTraffic {
 
     /// None while it has connections.
     pub fn idle_for(&self) -> Option<Duration> {
-        let state = self.0.lock();
-        state.open.values().all(|count| *count == 0).then(|| state.last_active.elapsed())
+        self.usage.idle_for()
     }
 
-    fn route_for(&self, greeting: &Greeting) -> io::Result<RouteWatch> {
-        let state = self.0.lock();
+    fn route_for(&self, new: &NewConnection) -> io::Result<RouteWatch> {
+        let state = self.state.lock();
         let route = state
             .routes
-            .get(&(greeting.protocol, greeting.dialed.port()))
+            .get(&(new.protocol, new.dialed.port()))
             .ok_or_else(|| io::Error::other("no route"))?
             .subscribe();
-        if !route.borrow().allows(greeting.client.ip()) {
+        if !route.borrow().allows(new.client.ip()) {
             route.borrow().meter.refused.inc();
             return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
         }
@@ -117,27 +100,12 @@ impl HostTraffic {
     }
 
     /// Logs now and then, so that a flood of connections is no flood of lines.
-    fn complain(&self, greeting: &Greeting, error: &io::Error) {
-        let mut state = self.0.lock();
+    fn complain(&self, new: &NewConnection, error: &io::Error) {
+        let mut state = self.state.lock();
         if state.last_complaint.is_none_or(|time| time.elapsed() > COMPLAINT_SPACING) {
             state.last_complaint = Some(Instant::now());
-            tracing::warn!(%error, client = %greeting.client, dialed = %greeting.dialed, "refused a {} connection", greeting.protocol);
+            tracing::warn!(%error, client = %new.client, dialed = %new.dialed, "refused a {} connection", new.protocol);
         }
-    }
-}
-
-/// Counts a connection for as long as it lives.
-pub struct Slot<'a> {
-    _room: SemaphorePermit<'a>,
-    host: &'a HostTraffic,
-    protocol: Protocol,
-}
-
-impl Drop for Slot<'_> {
-    fn drop(&mut self) {
-        let mut state = self.host.0.lock();
-        state.open.entry(self.protocol).and_modify(|count| *count -= 1);
-        state.last_active = Instant::now();
     }
 }
 
@@ -145,7 +113,9 @@ pub struct Traffic {
     pub metrics: Arc<Metrics>,
     limits: Limits,
     requests: Requests,
-    room: Semaphore,
+    slots: Slots,
+    /// Those of the engine that runs now.
+    connections: Mutex<Option<Arc<Connections>>>,
     api_server: Option<Arc<ApiServer>>,
     hosts: Mutex<HashMap<DeviceId, Arc<HostTraffic>>>,
 }
@@ -156,7 +126,7 @@ pub struct Attachment<'a>(&'a Traffic, DeviceId);
 impl Drop for Attachment<'_> {
     fn drop(&mut self) {
         if let Some(host) = self.0.hosts.lock().remove(&self.1) {
-            host.0.lock().routes.clear();
+            host.state.lock().routes.clear();
         }
     }
 }
@@ -168,25 +138,21 @@ impl Traffic {
             limits,
             requests,
             api_server,
-            room: Semaphore::new(limits.per_pod.min(Semaphore::MAX_PERMITS)),
+            slots: Slots::new(limits),
+            connections: Mutex::default(),
             hosts: Mutex::default(),
         }
     }
 
     /// Counts a connection, if the host and the pod have room for it.
     pub fn occupy<'a>(&'a self, host: &'a HostTraffic, protocol: Protocol, route: &RouteMeter) -> io::Result<Slot<'a>> {
-        let full = |who, limit, value| {
+        self.slots.take(&host.usage, protocol).inspect_err(|_| {
             route.refused.inc();
-            io::Error::other(format!("the {who} has reached its limit of {limit} connections (proxy.{value})"))
-        };
-        let room = self.room.try_acquire().map_err(|_| full("pod", self.limits.per_pod, "maxConnections"))?;
-        let mut state = host.0.lock();
-        let open = state.open.entry(protocol).or_default();
-        if *open >= self.limits.per_host {
-            return Err(full("host", self.limits.per_host, "maxConnectionsPerHost"));
-        }
-        *open += 1;
-        Ok(Slot { _room: room, host, protocol })
+        })
+    }
+
+    pub fn connections(&self) -> io::Result<Arc<Connections>> {
+        self.connections.lock().clone().ok_or_else(|| io::Error::other("the engine is not running"))
     }
 
     /// The device that runs a host.
@@ -199,13 +165,18 @@ impl Traffic {
         Attachment(self, device)
     }
 
+    /// Serves one run of the engine after another.
     pub async fn accept(self: Arc<Self>, listener: UnixListener) {
         let mut backoff = Backoff::quick();
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => {
+                Ok((engine, _)) => {
                     backoff.reset();
-                    tokio::spawn(Arc::clone(&self).handle(stream));
+                    let connections = Connections::new(engine);
+                    *self.connections.lock() = Some(Arc::clone(&connections));
+                    connections
+                        .serve(|new, connection| drop(tokio::spawn(Arc::clone(&self).handle(new, connection))))
+                        .await;
                 }
                 Err(error) => {
                     tracing::warn!(%error, "accepting from the engine");
@@ -216,39 +187,39 @@ impl Traffic {
     }
 
     /// To refuse a connection is to drop it, which the engine passes on as a reset.
-    async fn handle(self: Arc<Self>, mut stream: UnixStream) {
-        let mut first = Vec::new();
-        let greeting = frame::read(&mut stream, &mut first)
-            .await
-            .ok()
-            .and_then(|()| serde_json::from_slice::<Greeting>(&first).ok());
-        let Some(greeting) = greeting else { return };
-        let Some(host) = self.hosts.lock().get(&greeting.device).cloned() else { return };
-        if let Err(error) = self.forward(&host, &greeting, stream).await {
-            host.complain(&greeting, &error);
+    async fn handle(self: Arc<Self>, new: NewConnection, connection: Connection) {
+        let Some(host) = self.hosts.lock().get(&new.device).cloned() else { return };
+        if let Err(error) = self.forward(&host, &new, &connection).await {
+            host.complain(&new, &error);
         }
     }
 
     /// An error means that the connection never reached a backend.
-    async fn forward(&self, host: &HostTraffic, greeting: &Greeting, stream: UnixStream) -> io::Result<()> {
-        let route = host.route_for(greeting)?;
+    async fn forward(&self, host: &HostTraffic, new: &NewConnection, connection: &Connection) -> io::Result<()> {
+        let route = host.route_for(new)?;
         let meter = Arc::clone(&route.borrow().meter);
-        let _slot = self.occupy(host, greeting.protocol, &meter)?;
-        let mut tally = Tally::open(&meter, greeting.client);
-        if tally::is_logged() {
-            tally.caller = self.requests.who_is(greeting.device, greeting.client).await.unwrap_or_default();
-        }
+        let mut slot = self.occupy(host, new.protocol, &meter)?;
+        let tally = Box::pin(self.open_tally(&meter, new)).await;
         let (mut changes, mode) = (route.clone(), route.borrow().spec.api_server);
+        let Limits { keepalive, udp_idle, .. } = self.limits;
         let forwarding = async {
-            match (self.api_server.as_ref().zip(mode), greeting.protocol) {
-                (Some((server, mode)), _) => Box::pin(server.serve(stream, greeting, mode, &tally)).await,
-                (None, Protocol::Tcp) => tcp::forward(stream, greeting, route, self.limits.keepalive, &tally).await,
-                (None, Protocol::Udp) => udp::forward(stream, route, self.limits.udp_idle, &tally).await,
+            match (self.api_server.as_ref().zip(mode), new.protocol) {
+                (Some((server, mode)), _) => Box::pin(server.serve(connection, new, mode, &tally)).await,
+                (None, Protocol::Tcp) => tcp::forward(connection, new, route, keepalive, &tally).await,
+                (None, Protocol::Udp) => udp::forward(connection, route, &mut slot, udp_idle, &tally).await,
             }
         };
         tokio::select! {
             outcome = forwarding => outcome,
-            _ = changes.wait_for(|route| !route.allows(greeting.client.ip()) || route.spec.api_server != mode) => Ok(()),
+            _ = changes.wait_for(|route| !route.allows(new.client.ip()) || route.spec.api_server != mode) => Ok(()),
         }
+    }
+
+    async fn open_tally(&self, meter: &Arc<RouteMeter>, new: &NewConnection) -> Arc<Tally> {
+        let mut tally = Tally::open(meter, new.client);
+        if tally::is_logged() {
+            tally.caller = self.requests.who_is(new.device, new.client).await.unwrap_or_default();
+        }
+        Arc::new(tally)
     }
 }

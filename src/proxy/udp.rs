@@ -4,46 +4,43 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::BufReader;
-use tokio::net::{UdpSocket, UnixStream, unix};
-use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::frame::{self, Outgoing};
+use super::engine::{Connection, REPORT_PERIOD};
+use super::limits::Slot;
 use super::tally::Tally;
 use super::traffic::RouteWatch;
 
 /// However a session ends, the client's next datagram starts a new one.
-pub async fn forward(mut client: UnixStream, mut route: RouteWatch, idle: Duration, tally: &Tally) -> io::Result<()> {
+pub async fn forward(
+    connection: &Connection,
+    mut route: RouteWatch,
+    slot: &mut Slot<'_>,
+    idle: Duration,
+    tally: &Arc<Tally>,
+) -> io::Result<()> {
     let first = Arc::clone(&route.borrow());
-    let backend = tally.route.dial(first.backend.connect_udp()).await?;
+    // Boxed, so that a session does not keep the memory of its dial.
+    let backend = Box::pin(tally.route.dial(first.backend.connect_udp())).await?;
     let peer = backend.peer_addr()?;
-    let (from_client, to_client) = client.split();
-    let activity = Notify::new();
+    connection.forward_to(backend.into_std()?, tally).await?;
     tokio::select! {
-        _ = upstream(from_client, &backend, &activity, tally) => {}
-        _ = downstream(&backend, to_client, &activity, tally) => {}
-        () = async { while timeout(idle, activity.notified()).await.is_ok() {} } => {}
+        () = while_in_use(connection, slot, idle) => {}
         // UDP has no reset to tell a client that its backend has gone.
         _ = route.wait_for(|now| !now.backend.still_has(peer, &first.backend)) => {}
     }
     Ok(())
 }
 
-async fn upstream(from: unix::ReadHalf<'_>, to: &UdpSocket, activity: &Notify, tally: &Tally) -> io::Result<()> {
-    let (mut from, mut datagram) = (BufReader::with_capacity(2048, from), Vec::new());
+/// Returns when a session has closed, has been silent for `idle`, or must make room for another.
+pub async fn while_in_use(connection: &Connection, slot: &mut Slot<'_>, idle: Duration) {
     loop {
-        frame::read(&mut from, &mut datagram).await?;
-        activity.notify_one();
-        tally.count_received(to.send(&datagram).await?);
-    }
-}
-
-async fn downstream(from: &UdpSocket, mut to: unix::WriteHalf<'_>, activity: &Notify, tally: &Tally) -> io::Result<()> {
-    let mut frame = Outgoing::with_capacity(frame::LARGEST);
-    loop {
-        tally.count_sent(from.recv_buf(frame.begin()).await?);
-        activity.notify_one();
-        frame.send(&mut to).await?;
+        tokio::select! {
+            traffic = timeout(idle.saturating_add(REPORT_PERIOD), connection.traffic()) => if traffic != Ok(true) {
+                return;
+            },
+            () = slot.evicted() => return,
+        }
+        slot.note_traffic();
     }
 }

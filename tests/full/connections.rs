@@ -14,24 +14,27 @@ use crate::WORLD;
 use crate::support::{Backend, Session, World, signal};
 
 /// Opens a route to a listener of this process, and returns a way to get both ends of a connection.
-fn wire<'a>(world: &'a World, host: &'a str, port: u16) -> Result<impl Fn(usize) -> Result<(TcpStream, TcpStream)>> {
+pub fn wire<'a>(
+    world: &'a World,
+    host: &'a str,
+    port: u16,
+) -> Result<impl Fn(usize) -> Result<(TcpStream, TcpStream)>> {
     let listener = TcpListener::bind((world.outside_address(), port))?;
-    listener.set_nonblocking(true)?;
+    SockRef::from(&listener).set_read_timeout(Some(Duration::from_secs(10)))?; // for accept
     world.service_to_here(host, port)?;
     world.route(json!({format!("{host}.80"): format!("data/{host}:{port}")}))?;
     world.host_is(host, "Serving")?;
     Ok(move |family: usize| {
         eventually("a connection arrives", || {
             let client = world.laptop.connect_to(SocketAddr::new(world.laptop.addresses_of(host)?[family], 80))?;
-            let (server, _) =
-                lab::eventually_within(Duration::from_secs(3), "the backend is dialled", || Ok(listener.accept()?))?;
+            let (server, _) = listener.accept()?;
             server.set_read_timeout(client.read_timeout()?)?;
             Ok((client, server))
         })
     })
 }
 
-fn read_all(mut stream: &TcpStream) -> std::io::Result<Vec<u8>> {
+pub fn read_all(mut stream: &TcpStream) -> std::io::Result<Vec<u8>> {
     let mut all = Vec::new();
     stream.read_to_end(&mut all).map(|_| all)
 }
@@ -127,21 +130,14 @@ fn udp_has_sessions_and_keeps_datagrams_apart() -> Result<()> {
     for datagram in &datagrams {
         assert_eq!(&receive(&first)?, datagram);
     }
-    throughout(Duration::from_secs(5), "a session in use outlasts the idle time-out", || {
+    world.try_connect("cluster", 53)?.echo()?;
+    let earlier = who(&second)?;
+    throughout(Duration::from_secs(6), "a session in use outlasts the idle time-out", || {
         ensure!(who(&first)? == session);
         Ok(())
     })?;
-
-    let flood = (0..60).map(|_| client(0)).collect::<Result<Vec<_>, _>>()?;
-    for socket in &flood {
-        socket.send(b"hello")?;
-        socket.set_read_timeout(Some(Duration::from_millis(200)))?;
-    }
-    let answered = flood.iter().filter(|socket| receive(socket).is_ok()).count();
-    assert!((40..50).contains(&answered), "{answered} sessions beside the first, with a limit of 50");
-    world.try_connect("cluster", 53)?.echo()?;
-    let late = client(0)?;
-    eventually("idle sessions make room", || who(&late)).map(drop)
+    assert_ne!(who(&second)?, earlier, "an idle session has not ended");
+    Ok(())
 }
 
 #[test]

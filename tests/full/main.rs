@@ -5,6 +5,8 @@ mod adopt;
 mod api_server;
 mod backends;
 mod connections;
+mod datagrams;
+mod differential;
 mod direct;
 mod egress;
 mod examples;
@@ -12,6 +14,7 @@ mod memory;
 mod pods;
 #[path = "../support/mod.rs"]
 mod support;
+mod tcp_edges;
 
 use std::sync::LazyLock;
 

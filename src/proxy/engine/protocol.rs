@@ -79,20 +79,58 @@ pub struct Status {
     pub port: Option<u16>,
 }
 
-/// The first frame of each connection from the engine.
+/// Names a TCP connection or a UDP session. The engine's are odd, and the proxy's even.
+pub type ConnectionId = u64;
+
+/// One message to the engine on the socket for connections.
+#[derive(Serialize)]
+#[serde(tag = "op", rename_all = "camelCase")]
+pub enum Order {
+    Forward { id: ConnectionId },
+    Dial { id: ConnectionId, device: DeviceId, protocol: Protocol, address: SocketAddr },
+    Cut { id: ConnectionId },
+}
+
+/// One line of a message from the engine on the socket for connections. The counts are totals.
 #[derive(Deserialize)]
-pub struct Greeting {
+#[serde(tag = "notice", rename_all = "camelCase")]
+pub enum Notice {
+    Opened(NewConnection),
+    Connected {
+        id: ConnectionId,
+    },
+    Active {
+        id: ConnectionId,
+        #[serde(default)]
+        received: u64,
+        #[serde(default)]
+        sent: u64,
+    },
+    Closed {
+        id: ConnectionId,
+        #[serde(default)]
+        received: u64,
+        #[serde(default)]
+        sent: u64,
+        /// Why a dial failed.
+        error: Option<String>,
+    },
+}
+
+/// A client's connection, which waits for a socket or a refusal.
+#[derive(Deserialize)]
+pub struct NewConnection {
+    pub id: ConnectionId,
     pub device: DeviceId,
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub dialed: SocketAddr,
 }
 
-/// The first frame of each connection to the engine. The reply is a `Result` with a message as its error.
+/// All that is sent on a connection to the socket for requests. The reply is a `Result` with a message as its error.
 #[derive(Serialize)]
 #[serde(tag = "ask", rename_all = "camelCase")]
 pub enum Request<'a> {
-    Dial { device: DeviceId, protocol: Protocol, address: SocketAddr },
     Resolve { device: DeviceId, names: &'a [&'a str] },
     WhoIs { device: DeviceId, address: SocketAddr },
     Certificate { device: DeviceId },

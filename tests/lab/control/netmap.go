@@ -113,6 +113,9 @@ func (t *tailnet) nextUpdate(s *stream) (update tailcfg.MapResponse, changed <-c
 			update.PeersChanged = append(update.PeersChanged, t.describe(peer))
 		}
 	}
+	if s.peers == nil && len(s.node.tags) > 0 {
+		update.Peers = append(update.Peers, t.extraPeers()...)
+	}
 	for id := range s.peers {
 		if !peers[id] {
 			update.PeersRemoved = append(update.PeersRemoved, id)

@@ -18,6 +18,7 @@ type settings struct {
 	RefuseHosts     map[string]bool      // hosts that cannot log in with any key
 	RequireApproval bool                 // even with a pre-authorised key
 	TailnetLock     bool
+	ExtraPeers      int  // made-up peers for each tagged node that connects from now on
 	TaggedPeers     bool // tagged nodes see each other
 	Certificates    bool // devices may order one for their name
 	FlowLogs        bool // devices must upload their logs

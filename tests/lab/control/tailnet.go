@@ -30,6 +30,7 @@ type tailnet struct {
 	settings settings
 	nodes    map[tailcfg.NodeID]*node
 	lastNode tailcfg.NodeID
+	extras   []*tailcfg.Node
 	keys     []*authKey
 	tokens   map[string]accessToken
 	lock     *tailnetLock

@@ -1,6 +1,8 @@
 //! `cargo lab bench`: tailport beside the official operator and bare tsnet. `docs/performance.md` has the method.
 
+mod database;
 mod hosts;
+mod large_tailnet;
 mod load;
 mod memory;
 mod outage;
@@ -36,9 +38,12 @@ pub struct Flags {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     Speed,
+    Delayed,
+    Database,
     Outage,
     Hosts,
     Memory,
+    LargeTailnet,
     Scale,
 }
 
@@ -86,6 +91,9 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
         eprintln!("lab: measuring {part:?}");
         match part {
             Part::Speed => speed::measure(&bench),
+            Part::Delayed => speed::measure_delayed(&bench),
+            Part::Database => database::measure(&bench),
+            Part::LargeTailnet => large_tailnet::measure(&bench),
             Part::Outage => outage::measure(&bench),
             Part::Hosts => hosts::measure(&bench),
             Part::Memory => memory::measure(&bench),

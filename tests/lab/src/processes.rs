@@ -45,6 +45,11 @@ impl Processes {
         self.sum_mib("status", "RssAnon:")
     }
 
+    /// The most that each has ever had resident, by the kernel's own record, summed.
+    pub fn peak_mib(&self) -> Result<f64> {
+        self.sum_mib("status", "VmHWM:")
+    }
+
     fn sum_mib(&self, file: &str, label: &str) -> Result<f64> {
         let mib = |id| {
             let text = fs::read_to_string(format!("/proc/{id}/{file}")).context("a process has ended")?;

@@ -171,7 +171,17 @@ pub fn go(module: &str) -> Result<Command> {
     find("go").context("the lab needs Go 1.26: see https://go.dev/doc/install")?;
     let mut go = installer("go");
     go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", GO_FLAGS);
+    if module == "engine" {
+        go.env("GOTOOLCHAIN", engine_toolchain()?);
+    }
     Ok(go)
+}
+
+/// The engine needs a later Go than the lab. Go fetches that even where it is set to use only its own, if told to by name.
+fn engine_toolchain() -> Result<String> {
+    let module = fs::read_to_string(repository().join("engine/go.mod"))?;
+    let version = module.lines().find_map(|line| line.strip_prefix("go ")).context("engine/go.mod names no Go")?;
+    Ok(format!("go{version}"))
 }
 
 pub fn engine_tags() -> Result<String> {

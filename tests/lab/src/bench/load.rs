@@ -1,16 +1,18 @@
 //! Both ends of the traffic. A connection's first byte tells the backend what to do.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const ECHO: u8 = b'e';
+/// The backend answers, and closes first.
+const FETCH: u8 = b'f';
 const CHUNK: usize = 128 << 10;
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -39,6 +41,12 @@ impl Backend {
                 thread::spawn(move || serve(stream, &arrived));
             }
         });
+        let echo = UdpSocket::bind(backend.address)?;
+        thread::spawn(move || {
+            while let Ok((_, client)) = echo.recv_from(&mut [0]) {
+                let _ = echo.send_to(&[ECHO], client);
+            }
+        });
         Ok(backend)
     }
 
@@ -55,11 +63,46 @@ impl Backend {
                     Direction::Down => receive(&mut stream, &mut chunk, &self.arrived)?,
                 }
             }
-            let kilobytes = u32::try_from((self.arrived.load(Relaxed) - before) / 1000)?;
-            Ok(f64::from(kilobytes) / 125.0 / start.elapsed().as_secs_f64())
+            self.mbps_since(start, before)
         };
         run_for(period / 3)?;
         run_for(period)
+    }
+
+    /// The same for so many downloads at once, in all.
+    pub fn downloads(&self, address: SocketAddr, streams: usize, period: Duration) -> Result<f64> {
+        let (streams, is_over) =
+            ((0..streams).map(|_| open(address)).collect::<Result<Vec<_>, _>>()?, AtomicBool::new(false));
+        let download = |mut stream: TcpStream| {
+            let mut chunk = vec![0; CHUNK];
+            stream.write_all(&[Direction::Down as u8])?;
+            while !is_over.load(Relaxed) {
+                receive(&mut stream, &mut chunk, &self.arrived)?;
+            }
+            io::Result::Ok(())
+        };
+        thread::scope(|scope| {
+            let downloads: Vec<_> = streams.into_iter().map(|stream| scope.spawn(|| download(stream))).collect();
+            thread::sleep(period / 3);
+            let (start, before) = (Instant::now(), self.arrived.load(Relaxed));
+            thread::sleep(period);
+            let speed = self.mbps_since(start, before);
+            is_over.store(true, Relaxed);
+            for download in downloads {
+                download.join().map_err(|_| anyhow!("a download panicked"))??;
+            }
+            speed
+        })
+    }
+
+    fn mbps_since(&self, start: Instant, arrived_before: u64) -> Result<f64> {
+        let kilobytes = u32::try_from((self.arrived.load(Relaxed) - arrived_before) / 1000)?;
+        Ok(f64::from(kilobytes) / 125.0 / start.elapsed().as_secs_f64())
+    }
+
+    /// All that has ever arrived.
+    pub fn gigabytes(&self) -> Result<f64> {
+        Ok(f64::from(u32::try_from(self.arrived.load(Relaxed) / 1_000_000)?) / 1000.0)
     }
 }
 
@@ -76,6 +119,9 @@ fn serve(mut stream: TcpStream, arrived: &AtomicU64) -> io::Result<()> {
     while first == [ECHO] {
         stream.write_all(&first)?;
         stream.read_exact(&mut first)?;
+    }
+    if first == [FETCH] {
+        return stream.write_all(&first);
     }
     chunk.resize(CHUNK, 0);
     loop {
@@ -111,15 +157,29 @@ pub fn ping(stream: &mut TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
-/// How often a second `work` succeeds, one after the other. At such rates the node's NAT now and then loses a connection.
+/// One datagram each way from a port of its own, as a DNS client sends.
+pub fn ask_once(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+    socket.send_to(&[ECHO], address)?;
+    socket.recv(&mut [0])?;
+    Ok(socket)
+}
+
+/// One exchange that the backend ends, as an HTTP/1.0 server does.
+pub fn fetch(address: SocketAddr) -> io::Result<()> {
+    let (mut stream, mut answer) = (connect(address, PATIENCE)?, Vec::new());
+    stream.write_all(&[FETCH])?;
+    stream.read_to_end(&mut answer)?;
+    if answer == [FETCH] { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}
+
+/// How often a second `work` is done, one after the other. It must succeed every time.
 pub fn rate(period: Duration, mut work: impl FnMut() -> io::Result<()>) -> Result<f64> {
-    let (start, mut done, mut may_fail) = (Instant::now(), 0.0, true);
+    let (start, mut done) = (Instant::now(), 0.0);
     while start.elapsed() < period {
-        match work() {
-            Ok(()) => done += 1.0,
-            Err(error) if std::mem::take(&mut may_fail) => eprintln!("lab: one attempt failed: {error}"),
-            Err(error) => return Err(error.into()),
-        }
+        work()?;
+        done += 1.0;
     }
     Ok(done / start.elapsed().as_secs_f64())
 }

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use lab::Processes;
+use lab::{NAMESPACE, Processes, eventually};
 use serde_json::json;
 
 use super::Bench;
@@ -40,6 +40,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
     bench.lab.tailnet.steering.set(&json!({"TaggedPeers": false}))?;
     Peer::OPERATORS.into_iter().try_for_each(|peer| peers.shrink(peer))?;
     rest(bench, 20);
+    // The sessions outlast the next step, which would otherwise use their memory again.
+    udp_sessions(bench)?;
     Peer::ALL.into_iter().try_for_each(|peer| open_connections(bench, peer))
 }
 
@@ -94,6 +96,21 @@ fn add_unrelated_objects(bench: &Bench) -> Result<()> {
         kube.apply("ConfigMap", &name, json!({"data": {"text": text}}))?;
         kube.apply("Secret", &name, json!({"stringData": {"text": text}}))?;
     }
+    Ok(())
+}
+
+fn udp_sessions(bench: &Bench) -> Result<()> {
+    let (address, proxies) = (bench.peers.direct_address(Peer::Tailport)?, Peer::Tailport.proxies()?);
+    let line =
+        json!({format!("{}.{}", bench.peers.first_host(Peer::Tailport)?, address.port()): "default/backend:echo"});
+    bench.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/udp-services"), &json!({"data": line}))?;
+    eventually("UDP answers", || Ok(load::ask_once(address)?))?;
+    let (before, count) = (proxies.private_mib()?, bench.count(5000));
+    // They stay open so that no two have the same port.
+    let _clients = (0..count).map(|_| load::ask_once(address)).collect::<Result<Vec<_>, _>>()?;
+    rest(bench, 10);
+    let growth = proxies.private_mib()? - before;
+    bench.table.add("kib_per_udp_session", Peer::Tailport, growth * 1024.0 / f64::from(count));
     Ok(())
 }
 

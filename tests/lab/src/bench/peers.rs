@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{Lab, NAMESPACE, Processes, Run, eventually, eventually_within, image, official, tools};
 use serde_json::{Value, json};
 
-use super::load;
+use super::{database, load};
 
 pub const PORT: u16 = 80;
 /// A probe's time-out, and so the resolution of the times.
@@ -101,13 +101,15 @@ impl<'a> Peers<'a> {
 
     /// A ClusterIP Service that leads to the backend.
     fn service(&self, name: &str, annotations: &Value) -> Result<()> {
+        let echo = |port| json!({"name": "echo", "port": port, "protocol": "UDP"});
         let slice = json!({
             "metadata": {"labels": {"kubernetes.io/service-name": name}}, "addressType": "IPv4",
-            "ports": [{"name": "main", "port": self.backend.port()}], "endpoints": [{"addresses": [self.backend.ip()]}],
+            "ports": [{"name": "main", "port": self.backend.port()}, {"name": "database", "port": database::PORT}, echo(self.backend.port())],
+            "endpoints": [{"addresses": [self.backend.ip()]}],
         });
         self.lab.kube.apply("EndpointSlice", &format!("default/{name}"), slice)?;
-        let service =
-            json!({"metadata": {"annotations": annotations}, "spec": {"ports": [{"name": "main", "port": PORT}]}});
+        let ports = json!([{"name": "main", "port": PORT}, {"name": "database", "port": database::PORT}, echo(PORT)]);
+        let service = json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}});
         self.lab.kube.apply("Service", &format!("default/{name}"), service).map(drop)
     }
 
@@ -116,6 +118,14 @@ impl<'a> Peers<'a> {
         let target = wanted.then(|| format!("default/backend:{PORT}"));
         let lines: Value = hosts.iter().map(|host| (format!("{host}.{port}"), target.clone())).collect();
         self.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/tcp-services"), &json!({"data": lines})).map(drop)
+    }
+
+    /// The official proxy forwards every port already.
+    pub fn route_to_database(&self) -> Result<()> {
+        let (host, port) = (self.first_host(Peer::Tailport)?, database::PORT);
+        let line = json!({format!("{host}.{port}"): format!("default/backend:{port}")});
+        self.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/tcp-services"), &json!({"data": line}))?;
+        eventually("the port is open", || self.lab.laptop.connect(&host, port)).map(drop)
     }
 
     pub fn hosts(&self, peer: Peer) -> Vec<String> {

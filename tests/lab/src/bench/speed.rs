@@ -1,6 +1,6 @@
 //! Throughput and latency of one host.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::tools;
 
 use super::Bench;
@@ -8,20 +8,37 @@ use super::load::{self, Direction};
 use super::peers::Peer;
 
 const ROUND_TRIP_MS: f64 = 30.0;
+const PARALLEL_STREAMS: usize = 32;
 
 pub fn measure(bench: &Bench) -> Result<()> {
     let Bench { peers, backend, table, .. } = bench;
     for _ in 0..bench.turns(5) {
         for peer in Peer::ALL {
             let address = peers.direct_address(peer)?;
-            table.add("up_mbps", peer, backend.transfer(address, Direction::Up, bench.seconds(3))?);
-            table.add("down_mbps", peer, backend.transfer(address, Direction::Down, bench.seconds(3))?);
-            let connections = load::rate(bench.seconds(2), || load::open(address).map(drop))?;
-            table.add("connections_per_second", peer, connections);
+            for (direction, name) in [(Direction::Up, "up"), (Direction::Down, "down")] {
+                let (proxies, arrived) = (peer.proxies()?, backend.gigabytes()?);
+                let used = proxies.cpu_time()?;
+                table.add(&format!("{name}_mbps"), peer, backend.transfer(address, direction, bench.seconds(3))?);
+                let seconds = proxies.cpu_time()?.saturating_sub(used).as_secs_f64();
+                table.add(&format!("{name}_cpu_seconds_per_gb"), peer, seconds / (backend.gigabytes()? - arrived));
+            }
+            let connections = load::rate(bench.seconds(2), || load::open(address).map(drop));
+            table.add("connections_per_second", peer, connections.context(peer.name())?);
             table.add("round_trip_ms", peer, round_trip_ms(bench, peer)?);
         }
+        // Bare tsnet hangs when a client reuses a port that the backend closed.
+        for peer in Peer::OPERATORS {
+            let address = peers.direct_address(peer)?;
+            table.add("parallel_down_mbps", peer, backend.downloads(address, PARALLEL_STREAMS, bench.seconds(2))?);
+            let connections = load::rate(bench.seconds(2), || load::fetch(address));
+            table.add("backend_closes_per_second", peer, connections.context(peer.name())?);
+        }
     }
+    Ok(())
+}
 
+pub fn measure_delayed(bench: &Bench) -> Result<()> {
+    let Bench { peers, backend, table, .. } = bench;
     lengthen_path(bench)?;
     for _ in 0..bench.turns(5) {
         for peer in Peer::ALL {

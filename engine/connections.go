@@ -1,0 +1,238 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// reportPeriod is how often the proxy hears of a connection's traffic.
+	reportPeriod = 500 * time.Millisecond
+	// fullMessage is the size at which notices go out. The proxy reads twice as much at a time.
+	fullMessage = 16 << 10
+	dialTimeout = 10 * time.Second
+	noSocket    = -1
+)
+
+// connections are the open TCP connections and UDP sessions of all devices. The proxy decides about
+// each, and passes the socket to join it to.
+type connections struct {
+	proxy     *net.UnixConn
+	datagrams *poller
+
+	mu   sync.Mutex
+	open map[connectionID]*connection
+	next connectionID
+}
+
+type connection struct {
+	id    connectionID
+	table *connections
+	ctx   context.Context // ends when the connection must be reset
+	cut   context.CancelFunc
+	// offered holds the socket from the proxy until the connection takes it.
+	offered chan int
+
+	received, sent atomic.Int64
+	isActive       atomic.Bool
+	// check is called every period, if it is set.
+	check atomic.Pointer[func(now time.Time)]
+}
+
+func newConnections(proxy *net.UnixConn) (*connections, error) {
+	datagrams, err := newPoller()
+	return &connections{proxy: proxy, datagrams: datagrams, open: map[connectionID]*connection{}, next: 1}, err
+}
+
+// add makes up an id if it is given none.
+func (t *connections) add(device context.Context, id connectionID) *connection {
+	c := &connection{id: id, table: t, offered: make(chan int, 1)}
+	c.ctx, c.cut = context.WithCancel(device)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if id == 0 {
+		c.id = t.next
+		t.next += 2
+	}
+	t.open[c.id] = c
+	return c
+}
+
+// ask tells the proxy of a client. The answer comes from awaitSocket.
+func (d *device) ask(protocol string, client, dialed netip.AddrPort) *connection {
+	c := d.connections.add(d.ctx, 0)
+	c.table.tell(notice{Notice: noticeOpened, ID: c.id, Device: d.id, Protocol: protocol, Client: client, Dialed: dialed})
+	return c
+}
+
+// awaitSocket gives noSocket if the connection is refused. The caller must close any other.
+func (c *connection) awaitSocket() int {
+	select {
+	case socket := <-c.offered:
+		return socket
+	case <-c.ctx.Done():
+		return noSocket
+	}
+}
+
+func (c *connection) count(total *atomic.Int64, bytes int) {
+	total.Add(int64(bytes))
+	c.isActive.Store(true)
+}
+
+func (c *connection) totals(kind string) notice {
+	return notice{Notice: kind, ID: c.id, Received: c.received.Load(), Sent: c.sent.Load()}
+}
+
+// finish must be called once for every connection.
+func (c *connection) finish(failure error) {
+	c.cut()
+	c.table.mu.Lock()
+	delete(c.table.open, c.id)
+	c.table.mu.Unlock()
+	select {
+	case socket := <-c.offered:
+		unix.Close(socket)
+	default:
+	}
+	last := c.totals(noticeClosed)
+	if failure != nil {
+		last.Error = failure.Error()
+	}
+	c.table.tell(last)
+}
+
+func (t *connections) tell(notices ...notice) {
+	var message []byte
+	for i, n := range notices {
+		line, _ := json.Marshal(n) // a notice has nothing that could fail
+		if message = append(append(message, line...), '\n'); len(message) >= fullMessage || i == len(notices)-1 {
+			t.proxy.Write(message) // fails only when the proxy is gone, which also ends the commands
+			message = message[:0]
+		}
+	}
+}
+
+// watch reports traffic and runs the checks, for as long as the process lives.
+func (t *connections) watch(period time.Duration) {
+	for now := range time.Tick(period) {
+		t.mu.Lock()
+		open := slices.Collect(maps.Values(t.open))
+		t.mu.Unlock()
+		var notices []notice
+		for _, c := range open {
+			if c.isActive.Swap(false) {
+				notices = append(notices, c.totals(noticeActive))
+			}
+			if check := c.check.Load(); check != nil {
+				(*check)(now)
+			}
+		}
+		t.tell(notices...)
+	}
+}
+
+// obey follows the proxy's orders until it hangs up.
+func (t *connections) obey(find func(deviceID) *device) {
+	message, attachment := make([]byte, 1<<10), make([]byte, unix.CmsgSpace(4))
+	for {
+		length, attached, _, _, err := t.proxy.ReadMsgUnix(message, attachment)
+		var o order
+		if err != nil || json.Unmarshal(message[:length], &o) != nil {
+			return
+		}
+		socket := socketIn(attachment[:attached])
+		if o.Op == opDial {
+			t.startDial(find(o.Device), o, socket)
+		} else if !t.answer(o.ID, socket) && socket != noSocket {
+			unix.Close(socket)
+		}
+	}
+}
+
+// answer gives a connection its socket, and tells whether it has taken it. With none, the connection
+// is cut: either that is the order, or the engine had no descriptor left for the socket.
+func (t *connections) answer(id connectionID, socket int) (taken bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c := t.open[id]
+	if c == nil {
+		return false
+	}
+	if socket == noSocket {
+		c.cut()
+		return false
+	}
+	select {
+	case c.offered <- socket:
+		return true
+	default:
+		return false
+	}
+}
+
+func socketIn(attachment []byte) int {
+	if messages, err := unix.ParseSocketControlMessage(attachment); err == nil && len(messages) > 0 {
+		if sockets, err := unix.ParseUnixRights(&messages[0]); err == nil && len(sockets) > 0 {
+			return sockets[0]
+		}
+	}
+	return noSocket
+}
+
+func (t *connections) startDial(d *device, o order, socket int) {
+	if socket == noSocket {
+		t.tell(notice{Notice: noticeClosed, ID: o.ID, Error: "the proxy has too many open files"})
+		return
+	} else if d == nil {
+		unix.Close(socket)
+		t.tell(notice{Notice: noticeClosed, ID: o.ID, Error: errNotRunning.Error()})
+		return
+	}
+	c := t.add(d.ctx, o.ID)
+	c.offered <- socket
+	go func() {
+		conn, err := d.dial(c.ctx, o.Protocol, o.Address)
+		if err != nil {
+			c.finish(err)
+			return
+		}
+		t.tell(notice{Notice: noticeConnected, ID: c.id})
+		if o.Protocol == "UDP" {
+			relayUDP(c, conn)
+		} else {
+			d.relayTCP(c, conn)
+		}
+	}()
+}
+
+// dial goes straight to netstack. tsnet's own Dial would fall back to the pod's network and DNS.
+func (d *device) dial(ctx context.Context, protocol string, address netip.AddrPort) (net.Conn, error) {
+	if !d.takesConnections() || !d.onTailnet(address.Addr()) {
+		return nil, errors.New("the address is not on the tailnet")
+	}
+	if !d.admit(admissionTimeout) {
+		return nil, errors.New("the proxy is at its memory limit; raise it, or add replicas")
+	}
+	open := d.server.Sys().Dialer.Get().NetstackDialTCP
+	if protocol == "UDP" {
+		open = d.server.Sys().Dialer.Get().NetstackDialUDP
+	}
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	conn, err := open(ctx, address)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = errors.New("no answer; the device is offline, or the tailnet's access rules deny the port")
+	}
+	return conn, err
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"os"
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// Garbage may grow to the larger of these before Go collects it. By default it could double the heap.
+	garbageBytes   = 24 << 20
+	garbagePercent = 25
+	// leastGarbage keeps a pod that is at its limit from doing nothing but collect.
+	leastGarbage = 4 << 20
+
+	// calmPeriod is the time without a transfer or a start after which freed memory goes back to the kernel.
+	calmPeriod = 5 * time.Second
+	// lackingPeriod is how often that is done in any case while a host or a connection waits for memory.
+	lackingPeriod = 15 * time.Second
+
+	busyRate = 8 << 20 // bytes allocated in a second
+	busyPoll = 50 * time.Millisecond
+	calmPoll = 500 * time.Millisecond
+)
+
+// heap is Go's own account of its memory.
+type heap struct {
+	held      int64 // from the kernel, as the memory limit counts it
+	live      int64 // heap and stacks, at the last collection
+	garbage   int64 // what a collection would free if nothing had come to stay since the last
+	allocated int64 // ever
+}
+
+func readHeap() heap {
+	samples := []metrics.Sample{
+		{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"},
+		{Name: "/memory/classes/heap/objects:bytes"}, {Name: "/memory/classes/heap/free:bytes"},
+		{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"},
+	}
+	metrics.Read(samples)
+	at := func(i int) int64 { return int64(samples[i].Value.Uint64()) }
+	return heap{held: at(0) - at(1), live: at(4) + at(5), garbage: max(at(2)+at(3)-at(4), 0), allocated: at(6)}
+}
+
+// goLimit lets Go grow by what the container has free. So it allows for the proxy and the kernel's buffers.
+func (h heap) goLimit(free int64) int64 {
+	return max(h.held+free, h.held-h.garbage+leastGarbage)
+}
+
+func (h heap) gcPercent() int {
+	return int(min(max(100*garbageBytes/max(h.live, 1), garbagePercent), 400))
+}
+
+func (b *budget) measure(c container, h heap) (limit, free int64) {
+	limit, free = c.memory()
+	b.limit.Store(limit)
+	b.update(free, h.garbage, time.Now())
+	return limit, free
+}
+
+// governMemory keeps the budget and Go's collector in step with the container, for as long as the process lives.
+func governMemory(b *budget, c container) {
+	// One touched page would make a whole huge page resident.
+	unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
+	setsLimit, setsPercent := os.Getenv("GOMEMLIMIT") == "", os.Getenv("GOGC") == ""
+	last, goLimit, percent := readHeap(), int64(0), 0
+	settled, polledAt, busyAt, releasedAt := last.held, time.Now(), time.Now(), time.Now()
+	for poll := busyPoll; ; {
+		h, now := readHeap(), time.Now()
+		limit, free := b.measure(c, h)
+		// Each of these calls stops all goroutines for a moment.
+		if wanted := h.goLimit(free); setsLimit && limit != unlimited && differs(goLimit, wanted, leastGarbage/4) {
+			goLimit = wanted
+			debug.SetMemoryLimit(wanted)
+		}
+		if wanted := h.gcPercent(); setsPercent && differs(int64(percent), int64(wanted), int64(wanted/8)) {
+			percent = wanted
+			debug.SetGCPercent(wanted)
+		}
+
+		isBusy := float64(h.allocated-last.allocated) > busyRate*max(now.Sub(polledAt), busyPoll).Seconds()
+		if poll = min(2*poll, calmPoll); isBusy {
+			poll, busyAt = busyPoll, now
+		}
+		last, polledAt, settled = h, now, min(settled, h.held)
+		hasGrown := h.held > settled+max(leastGarbage, settled/16)
+		isLacking := b.lacking.Load() > 0 || b.full.Load()
+		if hasGrown && now.Sub(busyAt) > calmPeriod && now.Sub(releasedAt) > calmPeriod || isLacking && now.Sub(releasedAt) > lackingPeriod {
+			runtime.GC() // a buffer in a pool survives one collection
+			debug.FreeOSMemory()
+			settled, releasedAt = readHeap().held, time.Now()
+			continue
+		}
+		select {
+		case <-time.After(poll):
+		case <-b.wakeMemory:
+			poll = busyPoll
+			time.Sleep(busyPoll)
+		}
+	}
+}
+
+func differs(a, b, tolerance int64) bool {
+	return max(a-b, b-a) > tolerance
+}

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/buffer"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"tailscale.com/net/packet"
+	"tailscale.com/net/tstun"
+	"tailscale.com/wgengine/filter"
+	"tailscale.com/wgengine/netstack/gro"
+)
+
+const (
+	longestRetransmitTimeout = 3 * time.Second
+	// endlessRetries leaves it to tailnetConn.isDead to give up on a peer.
+	endlessRetries = math.MaxInt32
+)
+
+// tuneTCP removes the ways in which netstack's TCP does worse than the kernel's.
+func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
+	for _, option := range []tcpip.SettableTransportProtocolOption{
+		// Behind a forwarder, netstack drops the SYN of a client that reuses a port in TIME-WAIT.
+		new(tcpip.TCPTimeWaitTimeoutOption(0)),
+		// Probes of a closed window double the retransmit timeout, and nothing sets it back.
+		new(tcpip.TCPMaxRTOOption(max(min(longestRetransmitTimeout, keepalive/2), tcp.MinRTO))),
+		new(tcpip.TCPMaxRetriesOption(endlessRetries)),
+	} {
+		if err := s.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
+			return fmt.Errorf("setting netstack's %T: %v", option, err)
+		}
+	}
+	return nil
+}
+
+// passFragments delivers the IPv6 fragments of UDP datagrams. tsnet checks the first one's checksum as
+// if it were whole, and drops it. The hook comes after the access rules, which judge the first fragment
+// by its port, and netstack can make no datagram without that one.
+func (d *device) passFragments() {
+	tun := d.server.Sys().Tun.Get()
+	deliver := tun.PostFilterPacketInboundFromWireGuard
+	tun.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, t *tstun.Wrapper, batch *gro.GRO) (filter.Response, *gro.GRO) {
+		if p.IPVersion != 6 || !isUDPFragment(p.Buffer()) {
+			return deliver(p, t, batch)
+		}
+		fragment := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(p.Buffer())})
+		defer fragment.DecRef()
+		fragment.NetworkProtocolNumber = header.IPv6ProtocolNumber
+		d.dispatcher.DeliverNetworkPacket(header.IPv6ProtocolNumber, fragment)
+		return filter.DropSilently, batch
+	}
+}
+
+func isUDPFragment(ip header.IPv6) bool {
+	return len(ip) >= header.IPv6MinimumSize+header.IPv6FragmentHeaderSize &&
+		ip.NextHeader() == header.IPv6FragmentHeader &&
+		header.IPv6Fragment(ip[header.IPv6MinimumSize:]).TransportProtocol() == header.UDPProtocolNumber
+}

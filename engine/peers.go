@@ -1,0 +1,98 @@
+package main
+
+import (
+	"net/netip"
+	"strings"
+	"time"
+
+	wireguard "github.com/tailscale/wireguard-go/device"
+	"go4.org/mem"
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/key"
+)
+
+// activePeriod is how long after its last packet Tailscale calls a peer active.
+const activePeriod = 45 * time.Second
+
+// activePeers looks only at the peers that have a WireGuard session, however many others there are.
+func (d *device) activePeers() (active peers, err error) {
+	var sessions []key.NodePublic
+	// WireGuard has no other way to list them.
+	d.wireguard.RemoveMatchingPeers(func(peer wireguard.NoisePublicKey) (remove bool) {
+		sessions = append(sessions, key.NodePublicFromRaw32(mem.B(peer[:])))
+		return false
+	})
+	for _, peer := range sessions {
+		path, err := pathTo(d.server, peer)
+		if err != nil {
+			return active, err
+		}
+		if time.Since(path.lastSent) >= activePeriod || !path.address.IsValid() {
+			continue
+		}
+		active.Addresses = append(active.Addresses, path.address)
+		if path.isDirect {
+			active.Direct++
+		} else {
+			active.Relayed++
+		}
+	}
+	return active, nil
+}
+
+func (d *device) eachPeer(visit func(tailcfg.NodeView)) {
+	d.backend.NodeBackend().AppendMatchingPeers(nil, func(node tailcfg.NodeView) bool {
+		visit(node)
+		return false
+	})
+}
+
+func (d *device) countPeers() (count int64) {
+	d.eachPeer(func(tailcfg.NodeView) { count++ })
+	return count
+}
+
+// onTailnet reports whether a peer, or a subnet route that was accepted, has the address.
+func (d *device) onTailnet(address netip.Addr) bool {
+	return d.server.Sys().Dialer.Get().UseNetstackForIP(address)
+}
+
+// resolve looks names up among the peers alone. Those that it does not find are left out. Only the
+// tailnet's own devices have a short name, and not those that are shared into it.
+func (d *device) resolve(names []string) map[string]peer {
+	found, wanted := map[string]peer{}, map[string]bool{}
+	for _, name := range names {
+		if address, err := netip.ParseAddr(name); err == nil && d.onTailnet(address) {
+			found[name] = peer{Address: address}
+		} else {
+			wanted[name] = true
+		}
+	}
+	netMap := d.backend.NetMapNoPeers()
+	if netMap == nil {
+		return found
+	}
+	suffix := "." + strings.ToLower(netMap.MagicDNSSuffix())
+	d.eachPeer(func(node tailcfg.NodeView) {
+		full := strings.ToLower(strings.TrimSuffix(node.Name(), "."))
+		for _, name := range []string{full, strings.TrimSuffix(full, suffix)} {
+			if wanted[name] && node.Addresses().Len() > 0 {
+				found[name] = peer{Address: node.Addresses().At(0).Addr(), DNSName: full}
+			}
+		}
+	})
+	return found
+}
+
+// knowsWhomToTrust is false if Tailnet Lock is on and the device has no signing keys for it, as
+// Tailscale would then let every peer in, signed or not.
+func (d *device) knowsWhomToTrust() bool {
+	if netMap := d.backend.NetMapNoPeers(); netMap == nil || !netMap.TKAEnabled {
+		d.hasLockAuthority.Store(false)
+		return netMap != nil
+	}
+	if !d.hasLockAuthority.Load() {
+		d.hasLockAuthority.Store(d.backend.TailnetLockStatus().Enabled) // costs in proportion to the peers
+	}
+	return d.hasLockAuthority.Load()
+}

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"reflect"
+	"time"
+	"unsafe"
+
+	wireguard "github.com/tailscale/wireguard-go/device"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/waiter"
+	"tailscale.com/control/controlclient"
+	"tailscale.com/ipn/ipnlocal"
+	"tailscale.com/net/packet"
+	"tailscale.com/syncs"
+	"tailscale.com/tsnet"
+	"tailscale.com/tstime/mono"
+	"tailscale.com/types/key"
+)
+
+// Every use of a private field of Tailscale or netstack is in this file. None is a promised API, so
+// each field's type is checked, and private_test.go fails if an upgrade moves one.
+
+// field finds a private field by its path. It needs unsafe because reflect will not hand one out.
+func field[T any](object any, failure *error, path ...string) *T {
+	value := reflect.ValueOf(object)
+	for _, name := range path {
+		if value = reflect.Indirect(value); value.Kind() != reflect.Struct {
+			value = reflect.Value{}
+			break
+		}
+		value = value.FieldByName(name)
+	}
+	if !value.CanAddr() || value.Type() != reflect.TypeFor[T]() {
+		*failure = errors.Join(*failure, fmt.Errorf("%T has no field %v of type %v", object, path, reflect.TypeFor[T]()))
+		return new(T)
+	}
+	return (*T)(unsafe.Pointer(value.UnsafeAddr()))
+}
+
+// internals are the parts of a started device that tsnet does not give out.
+type internals struct {
+	// backend answers questions about one peer. The local API would encode all of them.
+	backend *ipnlocal.LocalBackend
+	// wireguard knows which peers have a session, and can forget a handshake that got no answer.
+	wireguard *wireguard.Device
+	// stack takes TCP options.
+	stack *stack.Stack
+	// dispatcher takes the packets that tsnet would drop.
+	dispatcher stack.NetworkDispatcher
+}
+
+func internalsOf(server *tsnet.Server) (parts internals, err error) {
+	parts = internals{
+		backend:    *field[*ipnlocal.LocalBackend](server, &err, "lb"),
+		wireguard:  *field[*wireguard.Device](server.Sys().Engine.Get(), &err, "wgdev"),
+		stack:      *field[*stack.Stack](server, &err, "netstack", "ipstack"),
+		dispatcher: *field[stack.NetworkDispatcher](server, &err, "netstack", "linkEP", "dispatcher"),
+	}
+	return parts, err
+}
+
+// controlClientOf lets a new device hold back its discovery key. It is nil after a shutdown.
+func controlClientOf(backend *ipnlocal.LocalBackend) (client controlclient.Client, err error) {
+	lock := field[syncs.Mutex](backend, &err, "mu")
+	lock.Lock()
+	defer lock.Unlock()
+	client = *field[controlclient.Client](backend, &err, "cc")
+	return client, err
+}
+
+// endpointOf gives the controls that gonet hides: resets, keepalive, buffers, and waiting without a buffer.
+func endpointOf(conn net.Conn) (endpoint tcpip.Endpoint, events *waiter.Queue, err error) {
+	endpoint, events = *field[tcpip.Endpoint](conn, &err, "ep"), *field[*waiter.Queue](conn, &err, "wq")
+	return endpoint, events, err
+}
+
+// path is how a device reaches one peer.
+type path struct {
+	address  netip.Addr
+	lastSent time.Time
+	isDirect bool
+}
+
+// pathTo reads one peer's path. The public status has it only together with every other peer's.
+func pathTo(server *tsnet.Server, peer key.NodePublic) (path, error) {
+	endpoint, err := server.Sys().MagicSock.Get().ParseEndpoint(peer.UntypedHexString())
+	if err != nil {
+		return path{}, nil // the peer has left the tailnet
+	}
+	lock := field[syncs.Mutex](endpoint, &err, "mu")
+	lock.Lock()
+	defer lock.Unlock()
+	hasAddress := field[netip.AddrPort](endpoint, &err, "bestAddr", "ap").IsValid()
+	isPeerRelay := field[packet.VirtualNetworkID](endpoint, &err, "bestAddr", "vni").IsSet()
+	isConfirmed := field[mono.Time](endpoint, &err, "trustBestAddrUntil").After(mono.Now())
+	found := path{
+		address:  *field[netip.Addr](endpoint, &err, "nodeAddr"),
+		lastSent: field[mono.Time](endpoint, &err, "lastSendExt").WallTime(),
+		isDirect: hasAddress && isConfirmed && !isPeerRelay,
+	}
+	return found, err
+}

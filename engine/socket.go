@@ -1,0 +1,154 @@
+package main
+
+import (
+	"io"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// socket is the cluster's side of a TCP connection. The proxy has made it non-blocking, and has set it
+// to be reset when it is closed, so that the death of either process never looks like a FIN.
+type socket struct {
+	file *os.File
+	raw  syscall.RawConn
+
+	// The kernel reports a reset only once, perhaps to a write, and after that as an end.
+	mu       sync.Mutex
+	wasReset bool
+
+	polledAt time.Time // only isDead uses it
+}
+
+func newSocket(descriptor int) (*socket, error) {
+	file := os.NewFile(uintptr(descriptor), "socket")
+	raw, err := file.SyscallConn()
+	if err != nil {
+		file.Close()
+	}
+	return &socket{file: file, raw: raw}, err
+}
+
+func (s *socket) pass(to func([]byte)) error {
+	var chunk *[chunkSize]byte
+	var length int
+	var failure error
+	err := s.raw.Read(func(descriptor uintptr) (done bool) {
+		chunk = chunks.Get().(*[chunkSize]byte)
+		if length, failure = unix.Read(int(descriptor), chunk[:]); length <= 0 {
+			chunks.Put(chunk)
+		}
+		return failure != unix.EAGAIN
+	})
+	switch {
+	case err != nil:
+		return err
+	case failure != nil:
+		return failure
+	case length > 0:
+		to(chunk[:length])
+		chunks.Put(chunk)
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.wasReset {
+		return unix.ECONNRESET
+	}
+	return io.EOF
+}
+
+func (s *socket) Write(data []byte) (written int, failure error) {
+	err := s.raw.Write(func(descriptor uintptr) (done bool) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for written < len(data) {
+			n, err := unix.Write(int(descriptor), data[written:])
+			if err == unix.EAGAIN {
+				return false
+			} else if err != nil {
+				// EPIPE means that a FIN came before the reset.
+				failure, s.wasReset = err, err != unix.EPIPE
+				break
+			}
+			written += n
+		}
+		return true
+	})
+	if err != nil {
+		return written, err
+	}
+	return written, failure
+}
+
+func (s *socket) control(act func(descriptor int)) {
+	s.raw.Control(func(descriptor uintptr) { act(int(descriptor)) }) // does nothing once it is closed
+}
+
+func (s *socket) closeWrite() {
+	s.control(func(descriptor int) { unix.Shutdown(descriptor, unix.SHUT_WR) })
+}
+
+// awaitFailure tells whether the socket broke before it was closed. It is for after the FIN.
+func (s *socket) awaitFailure() bool {
+	return s.raw.Read(func(descriptor uintptr) (done bool) { return hasError(int(descriptor)) }) == nil
+}
+
+func hasError(descriptor int) bool {
+	events := []unix.PollFd{{Fd: int32(descriptor)}}
+	unix.Poll(events, 0)
+	return events[0].Revents&unix.POLLERR != 0
+}
+
+// info is nil for a Unix socket, on which the proxy serves the connection itself.
+func (s *socket) info() (info *unix.TCPInfo) {
+	s.control(func(descriptor int) {
+		if found, err := unix.GetsockoptTCPInfo(descriptor, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			info = found
+		}
+	})
+	return info
+}
+
+func (s *socket) isDelivered() bool {
+	var queued int
+	s.control(func(descriptor int) { queued, _ = unix.IoctlGetInt(descriptor, unix.SIOCOUTQ) })
+	if queued == 0 {
+		return true
+	}
+	info := s.info()
+	if info == nil || info.State == unix.BPF_TCP_CLOSE {
+		return true
+	}
+	// A FIN counts as one byte, and its acknowledgement is often delayed.
+	isOnlyFIN := queued == 1 && info.State != unix.BPF_TCP_ESTABLISHED && info.State != unix.BPF_TCP_CLOSE_WAIT
+	return isOnlyFIN
+}
+
+// isDead tells whether data has gone unanswered for two periods. The kernel's keepalive covers only an
+// idle socket, and its TCP_USER_TIMEOUT would also end a reader that has paused.
+func (s *socket) isDead(now time.Time, keepalive time.Duration) bool {
+	if now.Sub(s.polledAt) < keepalive/8 {
+		return false
+	}
+	s.polledAt = now
+	info := s.info()
+	if info == nil || info.Retransmits == 0 && info.Probes < 2 {
+		return false
+	}
+	return time.Duration(info.Last_ack_recv)*time.Millisecond+keepalive/8 >= 2*keepalive
+}
+
+func (s *socket) reset() {
+	s.file.Close()
+}
+
+func (s *socket) close() {
+	s.control(func(descriptor int) {
+		unix.SetsockoptLinger(descriptor, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{})
+	})
+	s.file.Close()
+}

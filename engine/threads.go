@@ -1,0 +1,62 @@
+package main
+
+import (
+	"os"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A packet passes through five goroutines each way. With idle cores, Go wakes another thread at each
+// step, which costs more than the step. So the engine runs on one thread until that is nearly full.
+
+const (
+	threadPoll = 200 * time.Millisecond
+	// Shares of the threads' time. The second is of the next smaller number of threads.
+	addThreadsAt  = 0.85
+	dropThreadsAt = 0.7
+)
+
+// nextThreads doubles or halves the threads, given how many cores the engine has just kept busy.
+func nextThreads(threads, most int, cores float64) int {
+	if cores > addThreadsAt*float64(threads) {
+		return min(2*threads, most)
+	}
+	if fewer := (threads + 1) / 2; cores < dropThreadsAt*float64(fewer) {
+		return fewer
+	}
+	return threads
+}
+
+// governThreads runs for as long as the process lives, unless the user has chosen a number.
+func governThreads(b *budget) {
+	threads, most := runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0)
+	if most == 1 || os.Getenv("GOMAXPROCS") != "" {
+		return
+	}
+	for used, at := cpuTime(), time.Now(); ; {
+		select {
+		case <-time.After(time.Second):
+		case <-b.wakeThreads:
+			used, at = cpuTime(), time.Now()
+			time.Sleep(threadPoll)
+		}
+		usedBefore, before := used, at
+		used, at = cpuTime(), time.Now()
+		wanted := nextThreads(threads, most, (used-usedBefore).Seconds()/at.Sub(before).Seconds())
+		if wanted > threads {
+			wake(b.wakeThreads)
+		}
+		if wanted != threads {
+			threads = wanted
+			runtime.GOMAXPROCS(threads)
+		}
+	}
+}
+
+func cpuTime() time.Duration {
+	var used unix.Timespec
+	unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used)
+	return time.Duration(used.Nano())
+}

@@ -1,0 +1,238 @@
+//! Connections, which the engine carries. The proxy decides about each, and passes the socket to join it to.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use super::protocol::{ConnectionId, DeviceId, NewConnection, Notice, Order};
+use crate::model::Protocol;
+use crate::proxy::tally::Tally;
+
+/// How often the engine reports a connection's traffic.
+pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
+const LARGEST_MESSAGE: usize = 32 << 10;
+
+/// The socket keeps messages apart, so that each socket that is passed stays with its order.
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    socket.listen(8)?;
+    UnixListener::from_std(OwnedFd::from(socket).into())
+}
+
+/// The connections of one run of the engine.
+pub struct Connections {
+    engine: UnixStream,
+    /// None once the engine has gone.
+    open: Mutex<Option<HashMap<ConnectionId, Arc<Shared>>>>,
+    next_id: AtomicU64,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Kept until the engine's last notice, so that a connection that is cut has all its bytes counted.
+    tally: Option<Arc<Tally>>,
+    is_connected: bool,
+    had_traffic: bool,
+    is_closed: bool,
+    error: Option<String>,
+}
+
+impl Shared {
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.notify_one();
+    }
+}
+
+impl State {
+    fn count(&self, received: u64, sent: u64) {
+        if let Some(tally) = &self.tally {
+            tally.raise_to(received, sent);
+        }
+    }
+}
+
+impl Connections {
+    pub fn new(engine: UnixStream) -> Arc<Self> {
+        Arc::new(Self { engine, open: Mutex::new(Some(HashMap::new())), next_id: AtomicU64::new(2) })
+    }
+
+    /// Takes the engine's notices until it has gone, and with it every connection.
+    pub async fn serve(self: &Arc<Self>, accept: impl Fn(NewConnection, Connection)) {
+        let mut message = vec![0; LARGEST_MESSAGE];
+        // tokio's own reads take a short one for the last, which holds only for a byte stream.
+        while let Ok(length @ 1..) =
+            self.engine.async_io(Interest::READABLE, || Ok(rustix::io::read(&self.engine, &mut message[..])?)).await
+        {
+            for notice in serde_json::Deserializer::from_slice(&message[..length]).into_iter() {
+                match notice {
+                    Ok(notice) => self.take(notice, &accept),
+                    Err(error) => tracing::warn!(%error, "the engine sent an unreadable notice"),
+                }
+            }
+        }
+        let lost = self.open.lock().take();
+        for shared in lost.iter().flat_map(HashMap::values) {
+            shared.update(|state| state.is_closed = true);
+        }
+    }
+
+    fn take(self: &Arc<Self>, notice: Notice, accept: &impl Fn(NewConnection, Connection)) {
+        let find = |id| self.open.lock().as_ref()?.get(&id).cloned();
+        match notice {
+            Notice::Opened(new) => {
+                let connection = self.add(new.id);
+                accept(new, connection);
+            }
+            Notice::Connected { id } => {
+                if let Some(shared) = find(id) {
+                    shared.update(|state| state.is_connected = true);
+                }
+            }
+            Notice::Active { id, received, sent } => {
+                if let Some(shared) = find(id) {
+                    shared.update(|state| {
+                        state.count(received, sent);
+                        state.had_traffic = true;
+                    });
+                }
+            }
+            Notice::Closed { id, received, sent, error } => {
+                if let Some(shared) = self.remove(id) {
+                    shared.update(|state| {
+                        state.count(received, sent);
+                        (state.is_closed, state.error) = (true, error);
+                    });
+                }
+            }
+        }
+    }
+
+    fn add(self: &Arc<Self>, id: ConnectionId) -> Connection {
+        let shared = Arc::new(Shared::default());
+        match self.open.lock().as_mut() {
+            Some(open) => drop(open.insert(id, Arc::clone(&shared))),
+            None => shared.state.lock().is_closed = true,
+        }
+        Connection { id, table: Arc::clone(self), shared, is_known_to_engine: true }
+    }
+
+    fn remove(&self, id: ConnectionId) -> Option<Arc<Shared>> {
+        self.open.lock().as_mut()?.remove(&id)
+    }
+
+    /// Joins a socket to a new connection through the tailnet.
+    pub async fn dial(
+        self: &Arc<Self>,
+        device: DeviceId,
+        protocol: Protocol,
+        address: SocketAddr,
+        socket: impl AsFd,
+        tally: Arc<Tally>,
+    ) -> io::Result<Connection> {
+        let mut connection = self.add(self.next_id.fetch_add(2, Ordering::Relaxed));
+        connection.shared.state.lock().tally = Some(tally);
+        connection.is_known_to_engine = false;
+        self.send(&Order::Dial { id: connection.id, device, protocol, address }, Some(socket.as_fd())).await?;
+        connection.is_known_to_engine = true;
+        drop(socket);
+        let outcome = |state: &mut State| {
+            if state.is_connected {
+                Some(Ok(()))
+            } else if state.is_closed {
+                Some(Err(io::Error::other(state.error.take().unwrap_or_else(|| "the engine has stopped".to_owned()))))
+            } else {
+                None
+            }
+        };
+        connection.wait_for(outcome).await?;
+        Ok(connection)
+    }
+
+    async fn send(&self, order: &Order, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let message = serde_json::to_vec(order)?;
+        let send = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut attachment = SendAncillaryBuffer::new(&mut space);
+            if socket.is_some() {
+                attachment.push(SendAncillaryMessage::ScmRights(socket.as_slice()));
+            }
+            Ok(sendmsg(&self.engine, &[IoSlice::new(&message)], &mut attachment, SendFlags::NOSIGNAL)?)
+        };
+        self.engine.async_io(Interest::WRITABLE, send).await.map(drop)
+    }
+}
+
+/// Dropping it refuses the connection, or resets both of its sides, unless it has ended.
+pub struct Connection {
+    id: ConnectionId,
+    table: Arc<Connections>,
+    shared: Arc<Shared>,
+    is_known_to_engine: bool,
+}
+
+impl Connection {
+    /// Gives the engine the socket that a client's connection is to be joined to.
+    pub async fn forward_to(&self, socket: impl AsFd, tally: &Arc<Tally>) -> io::Result<()> {
+        self.shared.state.lock().tally = Some(Arc::clone(tally));
+        self.table.send(&Order::Forward { id: self.id }, Some(socket.as_fd())).await
+    }
+
+    /// Waits until each side has all of the other's data, or has been reset.
+    pub async fn closed(&self) {
+        self.wait_for(|state| state.is_closed.then_some(())).await;
+    }
+
+    /// Waits for the next report of traffic, and gives false if the connection closes instead.
+    pub async fn traffic(&self) -> bool {
+        let outcome = |state: &mut State| {
+            if state.is_closed { Some(false) } else { std::mem::take(&mut state.had_traffic).then_some(true) }
+        };
+        self.wait_for(outcome).await
+    }
+
+    async fn wait_for<T>(&self, outcome: impl Fn(&mut State) -> Option<T>) -> T {
+        loop {
+            if let Some(value) = outcome(&mut self.shared.state.lock()) {
+                return value;
+            }
+            self.shared.changed.notified().await;
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let id = self.id;
+        if !self.is_known_to_engine {
+            self.table.remove(id);
+        } else if !self.shared.state.lock().is_closed
+            && let Ok(runtime) = Handle::try_current()
+        {
+            // An order fails only if the engine has gone, and the connection with it.
+            let table = Arc::clone(&self.table);
+            runtime.spawn(async move { table.send(&Order::Cut { id }, None).await });
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! How many connections and UDP sessions a host and the pod may have, and which session makes room.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::model::Protocol;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// For TCP and for UDP, each.
+    pub per_host: usize,
+    pub per_pod: usize,
+    pub keepalive: Duration,
+    pub udp_idle: Duration,
+}
+
+/// One host's connections and sessions, counted until they have ended.
+pub struct HostUse {
+    id: HostId,
+    open: Mutex<(usize, Instant)>,
+}
+
+type HostId = u64;
+/// Rises with each use of a session, so the lowest is that of the session that has been idle longest.
+type Turn = u64;
+
+impl Default for HostUse {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT.fetch_add(1, Ordering::Relaxed), open: Mutex::new((0, Instant::now())) }
+    }
+}
+
+impl HostUse {
+    /// None while it has connections.
+    pub fn idle_for(&self) -> Option<Duration> {
+        let (open, last_closed) = *self.open.lock();
+        (open == 0).then(|| last_closed.elapsed())
+    }
+}
+
+pub struct Slots {
+    limits: Limits,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    connections: usize,
+    /// Dropping a sender evicts its session.
+    sessions: BTreeMap<Turn, (HostId, oneshot::Sender<()>)>,
+    hosts: HashMap<HostId, HostSlots>,
+    last_turn: Turn,
+}
+
+#[derive(Default)]
+struct HostSlots {
+    connections: usize,
+    sessions: BTreeSet<Turn>,
+}
+
+impl Table {
+    fn add_session(&mut self, host: HostId, evict: oneshot::Sender<()>) -> Turn {
+        self.last_turn += 1;
+        self.sessions.insert(self.last_turn, (host, evict));
+        self.hosts.entry(host).or_default().sessions.insert(self.last_turn);
+        self.last_turn
+    }
+
+    fn remove_session(&mut self, turn: Turn) -> Option<oneshot::Sender<()>> {
+        let (host, evict) = self.sessions.remove(&turn)?;
+        self.change_host(host, |slots| {
+            slots.sessions.remove(&turn);
+        });
+        Some(evict)
+    }
+
+    fn change_host(&mut self, host: HostId, change: impl FnOnce(&mut HostSlots)) {
+        let slots = self.hosts.entry(host).or_default();
+        change(slots);
+        if slots.connections == 0 && slots.sessions.is_empty() {
+            self.hosts.remove(&host);
+        }
+    }
+
+    /// Tells whether there was a session to evict.
+    fn evict(&mut self, turn: Option<Turn>) -> bool {
+        turn.and_then(|turn| self.remove_session(turn)).is_some()
+    }
+}
+
+impl Slots {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, table: Mutex::default() }
+    }
+
+    /// At a limit, the UDP session that has been idle longest makes room. A TCP connection never does.
+    pub fn take<'a>(&'a self, host: &'a HostUse, protocol: Protocol) -> io::Result<Slot<'a>> {
+        let Limits { per_host, per_pod, .. } = self.limits;
+        let full = |who, limit, value| {
+            Err(io::Error::other(format!("the {who} has reached its limit of {limit} connections (proxy.{value})")))
+        };
+        let mut table = self.table.lock();
+        let (open, longest_idle) = match (table.hosts.get(&host.id), protocol) {
+            (Some(slots), Protocol::Tcp) => (slots.connections, None),
+            (Some(slots), Protocol::Udp) => (slots.sessions.len(), slots.sessions.first().copied()),
+            (None, _) => (0, None),
+        };
+        if open >= per_host && !table.evict(longest_idle) {
+            return full("host", per_host, "maxConnectionsPerHost");
+        }
+        let longest_idle = table.sessions.keys().next().copied();
+        if table.connections + table.sessions.len() >= per_pod && !table.evict(longest_idle) {
+            return full("pod", per_pod, "maxConnections");
+        }
+        let session = if protocol == Protocol::Udp {
+            let (evict, evicted) = oneshot::channel();
+            Some((table.add_session(host.id, evict), evicted))
+        } else {
+            table.connections += 1;
+            table.change_host(host.id, |slots| slots.connections += 1);
+            None
+        };
+        host.open.lock().0 += 1;
+        Ok(Slot { slots: self, host, session })
+    }
+}
+
+/// Counts a connection or a session for as long as it lives.
+pub struct Slot<'a> {
+    slots: &'a Slots,
+    host: &'a HostUse,
+    session: Option<(Turn, oneshot::Receiver<()>)>,
+}
+
+impl Slot<'_> {
+    pub fn note_traffic(&mut self) {
+        let mut table = self.slots.table.lock();
+        if let Some((turn, _)) = &mut self.session
+            && let Some(evict) = table.remove_session(*turn)
+        {
+            *turn = table.add_session(self.host.id, evict);
+        }
+    }
+
+    /// Resolves once, when another has taken this session's place.
+    pub async fn evicted(&mut self) {
+        match &mut self.session {
+            Some((_, evicted)) => drop(evicted.await),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        let mut table = self.slots.table.lock();
+        if let Some((turn, _)) = self.session {
+            table.remove_session(turn);
+        } else {
+            table.connections -= 1;
+            table.change_host(self.host.id, |slots| slots.connections -= 1);
+        }
+        let mut open = self.host.open.lock();
+        *open = (open.0 - 1, Instant::now());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn slots(per_host: usize, per_pod: usize) -> Slots {
+        Slots::new(Limits { per_host, per_pod, keepalive: Duration::MAX, udp_idle: Duration::MAX })
+    }
+
+    fn is_evicted(slot: &mut Slot) -> bool {
+        slot.evicted().now_or_never().is_some()
+    }
+
+    #[test]
+    fn a_full_host_gives_up_its_own_longest_idle_session() {
+        let (slots, host, other) = (slots(2, 10), HostUse::default(), HostUse::default());
+        let [mut others, mut used, mut idle] =
+            [&other, &host, &host].map(|host| slots.take(host, Protocol::Udp).unwrap());
+        used.note_traffic();
+        let _new = slots.take(&host, Protocol::Udp).unwrap();
+        assert_eq!([&mut others, &mut used, &mut idle].map(is_evicted), [false, false, true]);
+    }
+
+    #[test]
+    fn sessions_cannot_keep_connections_out_of_a_full_pod() {
+        let (slots, host, other) = (slots(2, 2), HostUse::default(), HostUse::default());
+        let mut session = slots.take(&other, Protocol::Udp).unwrap();
+        let connections = [(); 2].map(|()| slots.take(&host, Protocol::Tcp).unwrap());
+        assert!(is_evicted(&mut session));
+        assert!(slots.take(&other, Protocol::Udp).is_err() && slots.take(&host, Protocol::Tcp).is_err());
+        assert_eq!(host.idle_for(), None);
+        drop((session, connections));
+        assert!(host.idle_for().is_some() && slots.table.lock().hosts.is_empty());
+    }
+}

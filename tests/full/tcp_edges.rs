@@ -1,0 +1,135 @@
+//! Where a TCP in user space could differ from the kernel's. The lab's keepalive is 4 s.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lab::{Run, eventually, eventually_within, throughout};
+use serde_json::json;
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::WORLD;
+use crate::connections::{read_all, wire};
+use crate::support::World;
+
+/// Four times what the manual gives for a dead peer, and a fraction of what TCP itself would take.
+const DEAD_PEER: Duration = Duration::from_secs(32);
+
+/// Drops the packets that arrive for one end of a connection, while it lives.
+struct Loss<'a>(&'a World, String);
+
+impl<'a> Loss<'a> {
+    fn before(world: &'a World, end: &TcpStream) -> Result<Self> {
+        let (local, remote) = (end.local_addr()?, end.peer_addr()?);
+        let loss = Self(world, format!("-p tcp -s {} --sport {} --dport {}", remote.ip(), remote.port(), local.port()));
+        loss.change("-A")?;
+        Ok(loss)
+    }
+
+    fn change(&self, verb: &str) -> Result<String> {
+        self.0.command("iptables").args(["-w", verb, "INPUT"]).args(self.1.split(' ')).args(["-j", "DROP"]).run()
+    }
+}
+
+impl Drop for Loss<'_> {
+    fn drop(&mut self) {
+        let _ = self.change("-D");
+    }
+}
+
+/// Writes until the connection breaks.
+fn flood(mut stream: TcpStream) -> thread::JoinHandle<io::Result<u64>> {
+    thread::spawn(move || io::copy(&mut io::repeat(0), &mut stream))
+}
+
+fn read_megabyte(stream: &TcpStream) -> Result<()> {
+    ensure!(io::copy(&mut stream.take(1 << 20), &mut io::sink())? == 1 << 20, "the download has ended");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_client_can_reuse_its_port_after_the_backend_closed_first() -> Result<()> {
+    let world = WORLD.read();
+    let listener = TcpListener::bind((world.outside_address(), 7801))?;
+    thread::spawn(move || listener.incoming().flatten().for_each(|mut stream| drop(stream.write_all(b"bye"))));
+    world.service_to_here("reuse", 7801)?;
+    world.route(json!({"reuse.80": "data/reuse:7801"}))?;
+    eventually("the host answers", || Ok(read_all(&world.laptop.connect("reuse", 80)?)?))?;
+    let host = SocketAddr::new(world.laptop.addresses_of("reuse")?[0], 80);
+
+    for turn in 0..20 {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        eventually("the client's port is free", || {
+            Ok(socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 7811)).into())?)
+        })?;
+        socket.connect_timeout(&host.into(), Duration::from_secs(10)).with_context(|| format!("turn {turn}"))?;
+        assert_eq!(read_all(&socket.into())?, b"bye");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_paused_download_stays_open_and_a_loss_after_it_costs_only_seconds() -> Result<()> {
+    let world = WORLD.read();
+    let (mut client, server) = wire(&world, "paused", 7802)?(0)?;
+    let backend = flood(server);
+    read_megabyte(&client)?;
+    throughout(Duration::from_secs(15), "the paused download stays open", || {
+        ensure!(!backend.is_finished());
+        Ok(())
+    })?;
+
+    // Emptying the buffer opens the window, and what is sent into it is lost.
+    let loss = Loss::before(&world, &client)?;
+    client.set_read_timeout(Some(Duration::from_millis(500)))?;
+    assert_eq!(io::copy(&mut client, &mut io::sink()).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
+    drop(loss);
+    client.set_read_timeout(Some(Duration::from_secs(5)))?;
+    read_megabyte(&client).context("the download has stalled")
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn an_end_that_vanishes_with_data_in_flight_is_dropped() -> Result<()> {
+    let world = WORLD.read();
+    let connect = wire(&world, "vanish", 7803)?;
+    let ((lost_client, server), (client, lost_server)) = (connect(0)?, connect(0)?);
+    let _losses = [Loss::before(&world, &lost_client)?, Loss::before(&world, &lost_server)?];
+    let writers = [("client", flood(server)), ("backend", flood(client))];
+    eventually_within(DEAD_PEER, "the other ends are reset", || {
+        let held: Vec<_> = writers.iter().filter(|(_, writer)| !writer.is_finished()).map(|(lost, _)| lost).collect();
+        ensure!(held.is_empty(), "still held: the vanished {held:?}");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_drain_waits_for_a_slow_download_whose_client_has_half_closed() -> Result<()> {
+    const SIZE: usize = 400 << 10;
+    let world = WORLD.read();
+    world.group("slow", json!({"replicas": 1, "drainSeconds": 80}))?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/slow": "slow"}))?;
+    let (client, mut server) = wire(&world, "slow", 7804)?(0)?;
+    SockRef::from(&client).set_recv_buffer_size(32 << 10)?;
+    client.shutdown(Shutdown::Write)?;
+    server.write_all(&vec![7; SIZE])?;
+    drop(server);
+
+    let pod = || Ok::<_, anyhow::Error>(world.kube.get("Pod", "tailport/tailport-slow-0")?["metadata"]["uid"].clone());
+    let draining = pod()?;
+    world.kube.delete("Pod", "tailport/tailport-slow-0")?;
+    throughout(Duration::from_secs(6), "the pod keeps the host", || {
+        ensure!(pod()? == draining && world.holder("slow").is_ok());
+        Ok(())
+    })?;
+    assert_eq!(read_all(&client)?.len(), SIZE);
+    eventually_within(Duration::from_mins(1), "the pod ends before drainSeconds", || {
+        ensure!(pod()? != draining);
+        Ok(())
+    })
+}

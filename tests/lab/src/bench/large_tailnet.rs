@@ -1,0 +1,56 @@
+//! Memory when one pod's hosts each see many peers, and all start together.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use lab::{NAMESPACE, eventually_within};
+use serde_json::json;
+
+use super::Bench;
+use super::memory::rest;
+use super::peers::Peer;
+
+pub fn measure(bench: &Bench) -> Result<()> {
+    let Bench { lab, peers, table, .. } = bench;
+    let (hosts, seen) = (bench.count(100), bench.count(300));
+    peers.grow(Peer::Tailport, hosts)?;
+    scale(bench, 0)?;
+    let others = u32::try_from(lab.tailnet.devices()?.len())? - 1;
+    lab.tailnet.steering.set(&json!({"TaggedPeers": true, "ExtraPeers": seen.saturating_sub(others)}))?;
+
+    scale(bench, 1)?;
+    let (proxy, start) = (Peer::Tailport.proxies()?, Instant::now());
+    let all_run = || {
+        let running = lab.kube.list("TailnetHost", NAMESPACE)?;
+        let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
+        ensure!(running == hosts as usize, "{running} do");
+        Ok(())
+    };
+    eventually_within(Duration::from_mins(5), "all hosts run", || {
+        thread::sleep(Duration::from_secs(1));
+        all_run()
+    })?;
+    table.add("large_tailnet_seconds", Peer::Tailport, start.elapsed().as_secs_f64());
+    rest(bench, 40);
+    all_run()?;
+    // Both fail if the engine was killed meanwhile.
+    table.add("large_tailnet_peak_mib", Peer::Tailport, proxy.peak_mib()?);
+    table.add("large_tailnet_mib", Peer::Tailport, proxy.memory_mib()?);
+
+    scale(bench, 0)?;
+    lab.tailnet.steering.set(&json!({"TaggedPeers": false, "ExtraPeers": 0}))?;
+    scale(bench, 2)
+}
+
+fn scale(bench: &Bench, replicas: u32) -> Result<()> {
+    bench.lab.kubectl(&["scale", "proxygroup", "default", &format!("--replicas={replicas}")])?;
+    eventually_within(Duration::from_mins(2), "the group has scaled", || {
+        let pods = bench.lab.kube.list("Pod", NAMESPACE)?;
+        let proxies: Vec<_> =
+            pods.iter().filter(|pod| pod["metadata"]["labels"]["tailport.dev/group"] == "default").collect();
+        let is_ready = |pod: &&serde_json::Value| pod["status"]["containerStatuses"][0]["ready"] == true;
+        ensure!(proxies.len() == replicas as usize && proxies.iter().all(is_ready));
+        Ok(())
+    })
+}
