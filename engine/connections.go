@@ -20,6 +20,7 @@ const (
 	reportPeriod = 500 * time.Millisecond
 	// fullMessage is the size at which notices go out. The proxy reads twice as much at a time.
 	fullMessage = 16 << 10
+	noticeDelay = 10 * time.Millisecond
 	dialTimeout = 10 * time.Second
 	noSocket    = -1
 )
@@ -30,9 +31,10 @@ type connections struct {
 	proxy     *net.UnixConn
 	datagrams *poller
 
-	mu   sync.Mutex
-	open map[connectionID]*connection
-	next connectionID
+	mu      sync.Mutex
+	open    map[connectionID]*connection
+	next    connectionID
+	pending []notice
 }
 
 type connection struct {
@@ -109,14 +111,28 @@ func (c *connection) finish(failure error) {
 	if failure != nil {
 		last.Error = failure.Error()
 	}
-	c.table.tell(last)
+	c.table.tellSoon(last)
+}
+
+// tellSoon gathers notices for a moment, which spares the proxy a wake-up for each.
+func (t *connections) tellSoon(n notice) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.pending = append(t.pending, n); len(t.pending) == 1 {
+		time.AfterFunc(noticeDelay, func() {
+			t.mu.Lock()
+			notices := t.pending
+			t.pending = nil
+			t.mu.Unlock()
+			t.tell(notices...)
+		})
+	}
 }
 
 func (t *connections) tell(notices ...notice) {
-	var message []byte
+	message := make([]byte, 0, 256)
 	for i, n := range notices {
-		line, _ := json.Marshal(n) // a notice has nothing that could fail
-		if message = append(append(message, line...), '\n'); len(message) >= fullMessage || i == len(notices)-1 {
+		if message = n.appendTo(message); len(message) >= fullMessage || i == len(notices)-1 {
 			t.proxy.Write(message) // fails only when the proxy is gone, which also ends the commands
 			message = message[:0]
 		}

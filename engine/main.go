@@ -57,6 +57,7 @@ func main() {
 	if envknob.NoLogsNoSupport() {
 		logtail.Disable() // each device would still write, compress and then drop its log
 	}
+	relaxTimers()
 	b, pod := newBudget(), findContainer("/sys/fs/cgroup")
 	b.measure(pod, readHeap()) // before the first device asks
 	go governMemory(b, pod)

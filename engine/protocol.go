@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"io"
 	"net/netip"
+	"strconv"
 	"sync"
 
 	"tailscale.com/tailcfg"
@@ -111,15 +112,35 @@ const (
 
 // notice is one line of a message to the proxy on the socket for connections.
 type notice struct {
-	Notice   string         `json:"notice"`
-	ID       connectionID   `json:"id"`
-	Device   deviceID       `json:"device,omitzero"`
-	Protocol string         `json:"protocol,omitzero"`
-	Client   netip.AddrPort `json:"client,omitzero"`
-	Dialed   netip.AddrPort `json:"dialed,omitzero"`
-	Received int64          `json:"received,omitzero"` // all bytes from the tailnet so far
-	Sent     int64          `json:"sent,omitzero"`
-	Error    string         `json:"error,omitzero"` // why an opDial failed
+	Notice string
+	ID     connectionID
+	// For noticeOpened.
+	Device         deviceID
+	Protocol       string
+	Client, Dialed netip.AddrPort
+	// All bytes from and to the tailnet so far.
+	Received, Sent int64
+	Error          string // why an opDial failed
+}
+
+// appendTo does without encoding/json, whose calls are so deep that each connection's stack would have to grow.
+func (n *notice) appendTo(message []byte) []byte {
+	message = append(append(message, `{"notice":"`...), n.Notice...)
+	message = strconv.AppendUint(append(message, `","id":`...), uint64(n.ID), 10)
+	if n.Notice == noticeOpened {
+		message = strconv.AppendUint(append(message, `,"device":`...), uint64(n.Device), 10)
+		message = append(append(message, `,"protocol":"`...), n.Protocol...)
+		message = n.Client.AppendTo(append(message, `","client":"`...))
+		message = n.Dialed.AppendTo(append(message, `","dialed":"`...))
+		return append(message, "\"}\n"...)
+	}
+	message = strconv.AppendInt(append(message, `,"received":`...), n.Received, 10)
+	message = strconv.AppendInt(append(message, `,"sent":`...), n.Sent, 10)
+	if n.Error != "" {
+		quoted, _ := json.Marshal(n.Error) // a string cannot fail
+		message = append(append(message, `,"error":`...), quoted...)
+	}
+	return append(message, "}\n"...)
 }
 
 const (

@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"runtime"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -12,10 +13,11 @@ import (
 // step, which costs more than the step. So the engine runs on one thread until that is nearly full.
 
 const (
+	timerSlack = time.Millisecond
 	threadPoll = 200 * time.Millisecond
 	// Shares of the threads' time. The second is of the next smaller number of threads.
-	addThreadsAt  = 0.85
-	dropThreadsAt = 0.7
+	addThreadsAt  = 0.6
+	dropThreadsAt = 0.45
 )
 
 // nextThreads doubles or halves the threads, given how many cores the engine has just kept busy.
@@ -53,6 +55,12 @@ func governThreads(b *budget) {
 			runtime.GOMAXPROCS(threads)
 		}
 	}
+}
+
+// relaxTimers lets the kernel wake the engine's threads a little late. While there is traffic, Go's
+// monitor thread sleeps for 20 µs at a time, and waking it that often took a tenth of the CPU.
+func relaxTimers() {
+	syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0)
 }
 
 func cpuTime() time.Duration {
