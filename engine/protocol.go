@@ -149,6 +149,7 @@ const (
 	askConnected   = "connected"
 	askPeers       = "peers"
 	askCertificate = "certificate"
+	askReaches     = "reaches" // the only one that names no device
 )
 
 // request is all that the proxy sends on a connection to the socket for requests. The reply is {"Ok": ...} or {"Err": "..."}.
@@ -157,6 +158,7 @@ type request struct {
 	Device  deviceID       `json:"device"`
 	Address netip.AddrPort `json:"address"`
 	Names   []string       `json:"names"`
+	URL     string         `json:"url"`
 }
 
 type peer struct {

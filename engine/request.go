@@ -1,20 +1,26 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"strings"
 	"time"
 
+	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
 )
 
-const certificateDeadline = 2 * time.Minute
+const (
+	certificateDeadline = 2 * time.Minute
+	probeTimeout        = 5 * time.Second
+)
 
 var errNotRunning = errors.New("the device is not running")
 
@@ -34,7 +40,9 @@ func serveRequests(listener net.Listener, find func(deviceID) *device) {
 			if json.NewDecoder(proxy).Decode(&r) != nil {
 				return
 			}
-			if d := find(r.Device); d != nil {
+			if r.Ask == askReaches {
+				reply(proxy, reaches(r.URL), nil)
+			} else if d := find(r.Device); d != nil {
 				value, err := d.answer(r)
 				reply(proxy, value, err)
 			} else {
@@ -67,6 +75,18 @@ func (d *device) answer(r request) (any, error) {
 	default:
 		return nil, fmt.Errorf("no request %q", r.Ask)
 	}
+}
+
+// reaches asks a control server for its public key, as a device does first. Each probe has a connection
+// of its own, as a new device has.
+func reaches(controlURL string) bool {
+	client := http.Client{Timeout: probeTimeout, Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}}
+	response, err := client.Get(fmt.Sprintf("%s/key?v=%d", cmp.Or(controlURL, ipn.DefaultControlURL), tailcfg.CurrentCapabilityVersion))
+	if err != nil {
+		return false
+	}
+	response.Body.Close()
+	return response.StatusCode == http.StatusOK
 }
 
 func (d *device) whoIs(address netip.AddrPort) (caller, error) {

@@ -22,8 +22,8 @@ pub use proxy_group::{
     ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus,
 };
 pub use tailnet_host::{
-    Egress, EgressReport, Holder, KeyRecord, Login, Peers, ProxyReport, Rekey, ReplacedDevice, Route, TailnetHost,
-    TailnetHostSpec,
+    Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey, ReplacedDevice, Route,
+    TailnetHost, TailnetHostSpec,
 };
 
 pub fn definitions() -> [CustomResourceDefinition; 3] {

@@ -2,6 +2,7 @@
 
 mod api_server;
 mod certificate;
+mod control_server;
 mod dial;
 mod egress;
 mod engine;
@@ -77,19 +78,23 @@ struct Replica {
     api_server: Option<Arc<ApiServer>>,
     /// Whether an egress replica's one host is carrying traffic.
     egress_is_up: AtomicBool,
+    waits_for_control_server: AtomicBool,
 }
 
 impl Replica {
     fn readiness(&self) -> Result<(), &'static str> {
         self.membership.readiness()?;
         self.engine.readiness()?;
+        if self.waits_for_control_server.load(Ordering::Relaxed) {
+            return Err("waiting for the control server");
+        }
         let waiting = self.settings.group_type == GroupType::Egress && !self.egress_is_up.load(Ordering::Relaxed);
         if waiting { Err("waiting for its device") } else { Ok(()) }
     }
 }
 
 pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken) -> io::Result<()> {
-    // Each connection takes two descriptors, and many runtimes start a process with 1,024.
+    // Each connection takes a descriptor, and many runtimes start a process with 1,024.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
@@ -113,6 +118,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         requests,
         api_server,
         egress_is_up: AtomicBool::new(false),
+        waits_for_control_server: AtomicBool::new(true),
         settings,
     });
     let probed = Arc::clone(&replica);
@@ -135,7 +141,10 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let supervisor = Arc::clone(&replica);
     background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.membership).await });
 
-    placement::run(&replica, &hosts, &shutdown).await;
+    tokio::select! {
+        () = placement::run(&replica, &hosts, &shutdown) => {}
+        () = control_server::watch(&replica, &hosts) => {}
+    }
     background.shutdown().await;
     replica.membership.leave().await;
     Ok(())

@@ -229,6 +229,20 @@ pub struct ProxyReport {
     /// Why an API server host has no certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_problem: Option<String>,
+    /// Set while the host cannot start because its pod is at its memory limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_shortage: Option<MemoryShortage>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemoryShortage {
+    /// The pod's memory limit.
+    pub limit_bytes: u64,
+    /// How many peers the pod's hosts see.
+    pub peers: u32,
+    /// An estimate of one host's memory with so many peers.
+    pub host_bytes: u64,
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -19,12 +19,15 @@ use super::context::Context;
 use super::tailnets::{Board, TailnetReport};
 use crate::cluster::{self, Cache, Error, Notice, Object, Scope, Standing, apply};
 use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
-use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
+use crate::crd::{
+    GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, StoredIdentity, TailnetHost, names,
+};
 use crate::model::Fault;
 use crate::plan::device::removal;
 use crate::plan::ports::{self, GroupPorts};
+use crate::plan::roster::Seat;
 use crate::plan::workload::{self, Grants, Workload};
-use crate::plan::{class, readiness};
+use crate::plan::{class, eviction, readiness};
 use crate::runtime::{Wake, reconcile};
 
 /// The wait for a deleted group's proxies ends with time, which no watch signals.
@@ -197,7 +200,13 @@ impl Groups<'_> {
         {
             cluster::delete(&context.api::<Lease>(), lease).await?;
         }
-        apply(&context.api(), &self.budgets, workload.disruption_budget()).await?;
+        let seats: Vec<_> =
+            self.leases.all().iter().map(|lease| Seat::read(lease)).filter(|seat| seat.group == name).collect();
+        let members = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name);
+        let identity_of =
+            |host: &TailnetHost| StoredIdentity::read(context.identity_of(host).as_deref()).present().cloned();
+        let budget = workload.disruption_budget(eviction::holds_back(&seats, members, identity_of));
+        apply(&context.api(), &self.budgets, budget).await?;
 
         let server = group.spec.control_server.as_ref().unwrap_or(&context.settings.policy.control_server);
         // While the credentials are away the pods keep their CA, so that replacing the Secret restarts none.

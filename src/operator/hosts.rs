@@ -7,7 +7,7 @@ use super::metrics::show;
 use crate::cluster;
 use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, READY};
-use crate::plan::readiness;
+use crate::plan::{readiness, sizing};
 use crate::runtime::{Wake, reconcile};
 
 pub async fn run(context: &Context<'_>) {
@@ -27,7 +27,15 @@ pub async fn run(context: &Context<'_>) {
 
 fn judge(context: &Context, host: &mut TailnetHost) {
     let pod = host.holder().and_then(|holder| context.pods.get(Some(context.namespace()), &holder.replica));
-    let Some(ready) = readiness::of_host(host, pod.as_deref(), context.deadline_of(host)) else { return };
+    let hosts_per_replica = || {
+        let group = &host.spec.group;
+        let claimed =
+            context.hosts.all().iter().filter(|other| other.spec.group == *group && other.is_claimed()).count();
+        sizing::hosts_per_replica(context.groups.get(None, group).as_deref(), claimed)
+    };
+    let Some(ready) = readiness::of_host(host, pod.as_deref(), context.deadline_of(host), hosts_per_replica) else {
+        return;
+    };
     let (ports, generation) = (readiness::ports_of(host), host.metadata.generation);
     let status = host.status.get_or_insert_default();
     status.ports = ports;

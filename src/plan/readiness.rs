@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
+use super::sizing;
 use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, READY, Verdict};
 use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
 use crate::model::{Fault, Problem, Protocol};
@@ -11,7 +12,12 @@ use crate::model::{Fault, Problem, Protocol};
 const PORTS_SHOWN: usize = 8;
 
 /// A host's Ready, or None while a serving proxy has yet to take in the latest edit.
-pub fn of_host(host: &TailnetHost, holder_pod: Option<&Pod>, deadline: Option<Timestamp>) -> Option<Verdict> {
+pub fn of_host(
+    host: &TailnetHost,
+    holder_pod: Option<&Pod>,
+    deadline: Option<Timestamp>,
+    hosts_per_replica: impl Fn() -> usize,
+) -> Option<Verdict> {
     if let Some(deadline) = deadline {
         let when = conditions::spell(deadline);
         return Some(Verdict::no(
@@ -34,6 +40,9 @@ pub fn of_host(host: &TailnetHost, holder_pod: Option<&Pod>, deadline: Option<Ti
         let advice = format!("no running replica holds the host; see kubectl describe proxygroup {}", host.spec.group);
         return Some(device_trouble.unwrap_or_else(|| Verdict::no("NoReplica", advice)));
     };
+    if let Some(shortage) = report.memory_shortage {
+        return Some(sizing::too_small(shortage, hosts_per_replica()));
+    }
     let login = host.login().unwrap_or(Login::Starting);
     if let Some(waiting) = why_not_running(login, report) {
         let explains_more = matches!(login, Login::NeedsKey | Login::Starting | Login::Refused);
@@ -131,6 +140,9 @@ pub fn of_group(
             names::workload(group.metadata.name.as_deref().unwrap_or_default())
         );
         return Verdict::no("RollingOut", advice);
+    }
+    if let Some(shortage) = members.iter().find_map(|host| host.report()?.memory_shortage) {
+        return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
     }
     if let Some(trouble) = trouble_with_own_hosts(group, members) {
         return trouble;

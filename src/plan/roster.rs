@@ -15,6 +15,7 @@ use crate::crd::names;
 
 const ADDRESS: &str = "tailport.dev/address";
 const DRAINING: &str = "tailport.dev/draining";
+const NO_CONTROL_SERVER: &str = "tailport.dev/control-server-unreachable";
 
 /// What a replica's Lease says.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +26,7 @@ pub struct Seat {
     /// Where its siblings can reach it.
     pub address: String,
     pub draining: bool,
+    pub cannot_reach_control: bool,
     pub duration: Duration,
 }
 
@@ -38,6 +40,7 @@ impl Seat {
             holder: spec.holder_identity.filter(|holder| !holder.is_empty()),
             address: lease.annotations().get(ADDRESS).cloned().unwrap_or_default(),
             draining: lease.annotations().contains_key(DRAINING),
+            cannot_reach_control: lease.annotations().contains_key(NO_CONTROL_SERVER),
             duration: Duration::from_secs(
                 spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0),
             ),
@@ -46,10 +49,12 @@ impl Seat {
 
     pub fn written_to(&self, mut lease: Lease, now: Timestamp) -> Lease {
         lease.annotations_mut().insert(ADDRESS.to_owned(), self.address.clone());
-        if self.draining {
-            lease.annotations_mut().insert(DRAINING.to_owned(), "true".to_owned());
-        } else {
-            lease.annotations_mut().remove(DRAINING);
+        for (flag, is_set) in [(DRAINING, self.draining), (NO_CONTROL_SERVER, self.cannot_reach_control)] {
+            if is_set {
+                lease.annotations_mut().insert(flag.to_owned(), "true".to_owned());
+            } else {
+                lease.annotations_mut().remove(flag);
+            }
         }
         let spec = LeaseSpec {
             holder_identity: self.holder.clone(),

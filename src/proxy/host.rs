@@ -76,6 +76,7 @@ impl Host {
             let login = if generation.is_some() { Login::Starting } else { Login::NeedsKey };
             report.send_modify(|report| {
                 (report.login, report.key_generation, report.message) = (login, generation, None);
+                report.memory_shortage = None;
             });
             match &host.spec.key {
                 Some(key) => self.use_key(&host.name_any(), key, report).await,
@@ -223,6 +224,7 @@ impl Session<'_> {
                 message,
                 observed_generation: host.metadata.generation,
                 wireguard_port: status.port,
+                memory_shortage: status.shortage,
                 static_endpoints: host.spec.static_endpoints.clone(),
                 ..report.clone()
             };

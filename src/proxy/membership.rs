@@ -54,6 +54,7 @@ impl Membership {
             holder: Some(new_id(&settings.pod_uid)),
             address: SocketAddr::new(settings.pod_ip, settings.listen.port()).to_string(),
             draining: false,
+            cannot_reach_control: false,
             duration: settings.lease_duration,
         };
         let tick = settings.lease_duration / TICKS;
@@ -116,6 +117,15 @@ impl Membership {
     /// How long the engine may run if it hears no more: past an orderly stop, and short of the Lease's end.
     pub fn engine_allowance(&self) -> Duration {
         self.valid_until.borrow().saturating_duration_since(Instant::now()) + self.tick / 2
+    }
+
+    /// Puts on the Lease whether the control server answers, and tells whether that has changed.
+    pub fn note_control_server(&self, is_reachable: bool) -> bool {
+        let has_changed = std::mem::replace(&mut self.seat.lock().cannot_reach_control, !is_reachable) == is_reachable;
+        if has_changed {
+            self.renew_now.notify_one();
+        }
+        has_changed
     }
 
     /// Tells the siblings to take this replica's hosts as it lets them go.

@@ -1,16 +1,16 @@
-//! The proxy under the chart's memory limit.
+//! The proxy under a memory limit.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use lab::eventually;
 use serde_json::json;
 
-use crate::WORLD;
-use crate::support::items;
+use crate::support::{World, condition, items};
+use crate::{WORLD, is_stand_in};
 
 const HOSTS: usize = 16;
 /// Each would be given megabytes of buffers, and together more than the limit.
@@ -67,14 +67,72 @@ fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
             assert_eq!(transfer.join().unwrap().unwrap(), SIZE);
         }
     });
-    let pod = world.kube.get("Pod", "tailport/tailport-bulk-0")?;
-    assert!(pod["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
-    assert!(items(&pod["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));
-    // The kernel could have killed the engine alone.
-    let log = world.kubectl(&["logs", "tailport-bulk-0"])?;
-    assert!(log.contains("Running") && !log.contains("has stopped"), "{log}");
+    never_killed(&world, "tailport-bulk-0")?;
     drop(stalled);
     world.route(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
     world.kube.delete("ProxyGroup", "bulk")?;
     hosts.iter().try_for_each(|host| world.gone(host))
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_limit_that_is_too_small_for_the_hosts_is_reported_with_one_that_works() -> Result<()> {
+    if !is_stand_in() {
+        return Ok(());
+    }
+    let world = WORLD.write();
+    let limit = |memory: &str| {
+        let resources = json!({"requests": {"memory": "32Mi"}, "limits": {"memory": memory}});
+        world.put(
+            "ProxyClass",
+            "small",
+            json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"resources": resources}}}}}),
+        )
+    };
+    limit("128Mi")?;
+    world.group("small", json!({"replicas": 1, "drainSeconds": 0, "proxyClass": "small"}))?;
+    world.service_to_here("small", 7701)?;
+    world.tailnet.steering.set(&json!({"ExtraPeers": 1500}))?;
+    let hosts: Vec<_> = (0..12).map(|number| format!("small-{number}")).collect();
+    let groups = hosts.iter().map(|host| (format!("proxy-group.tailport.dev/{host}"), "small"));
+    world.annotate("ConfigMap", "tailport/tcp-services", groups.collect())?;
+    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/small:7701")).collect())?;
+
+    let outcome = (|| {
+        let message = eventually("the group names a limit for all its hosts", || {
+            let message = world.reason("ProxyGroup", "small", "Ready", "MemoryLimit")?;
+            ensure!(message.contains("128Mi is too small for 12 hosts that each see 15"), "{message}");
+            Ok(message)
+        })?;
+        eventually("some hosts serve, and the others and doctor say why they do not", || {
+            let reason = |host: &String| Ok(condition(&world.host(host)?, "Ready")["reason"].clone());
+            let reasons = hosts.iter().map(reason).collect::<Result<Vec<_>>>()?;
+            ensure!(reasons.iter().all(|reason| reason == "Serving" || reason == "MemoryLimit"), "{reasons:?}");
+            ensure!(reasons.contains(&"Serving".into()), "{reasons:?}");
+            let waiting = reasons.iter().position(|reason| reason == "MemoryLimit").context("none waits")?;
+            let (code, findings) = world.tailport(&["doctor", &hosts[waiting]])?;
+            ensure!(code == 1 && findings.to_string().contains(&message), "{findings}");
+            Ok(())
+        })?;
+        never_killed(&world, "tailport-small-0")?;
+
+        limit(message.rsplit(' ').next().context("no figure")?)?;
+        world.reason("ProxyGroup", "small", "Ready", "Available")?;
+        hosts.iter().try_for_each(|host| world.host_is(host, "Serving").map(drop))?;
+        never_killed(&world, "tailport-small-0")
+    })();
+    world.tailnet.steering.set(&json!({"ExtraPeers": 0}))?;
+    world.route(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
+    world.kube.delete("ProxyGroup", "small")?;
+    outcome
+}
+
+fn never_killed(world: &World, pod: &str) -> Result<()> {
+    let object = world.kube.get("Pod", &format!("tailport/{pod}"))?;
+    ensure!(object["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
+    ensure!(items(&object["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));
+    // The kernel could have killed the engine alone.
+    let log = world.kubectl(&["logs", pod])?;
+    ensure!(log.contains("Running") && !log.contains("has stopped"), "{log}");
+    Ok(())
 }

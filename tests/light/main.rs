@@ -7,6 +7,7 @@ mod azure;
 mod backups;
 mod commands;
 mod config_maps;
+mod control_server;
 mod credentials;
 mod devices;
 mod direct;

@@ -463,6 +463,30 @@ spec:
                     - LoggedOut
                     - Failed
                     type: string
+                  memoryShortage:
+                    description: Set while the host cannot start because its pod is at its memory limit.
+                    nullable: true
+                    properties:
+                      hostBytes:
+                        description: An estimate of one host's memory with so many peers.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                      limitBytes:
+                        description: The pod's memory limit.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                      peers:
+                        description: How many peers the pod's hosts see.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - hostBytes
+                    - limitBytes
+                    - peers
+                    type: object
                   message:
                     nullable: true
                     type: string

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::crd::{EngineState, Login, Peers};
+use crate::crd::{EngineState, Login, MemoryShortage, Peers};
 use crate::model::Protocol;
 
 /// Names one run of a device.
@@ -77,6 +77,7 @@ pub struct Status {
     pub dns_name: Option<String>,
     pub addresses: Vec<String>,
     pub port: Option<u16>,
+    pub shortage: Option<MemoryShortage>,
 }
 
 /// Names a TCP connection or a UDP session. The engine's are odd, and the proxy's even.
@@ -136,6 +137,7 @@ pub enum Request<'a> {
     Certificate { device: DeviceId },
     Peers { device: DeviceId },
     Connected { device: DeviceId },
+    Reaches { url: &'a str },
 }
 
 #[derive(Clone, Deserialize)]

@@ -43,6 +43,11 @@ impl Requests {
         matches!(self.ask(&Request::Connected { device }).await, Ok(true))
     }
 
+    /// Whether a control server answers now. An empty URL is Tailscale's.
+    pub async fn reaches(&self, url: &str) -> io::Result<bool> {
+        self.ask(&Request::Reaches { url }).await
+    }
+
     async fn ask<T: DeserializeOwned>(&self, request: &Request<'_>) -> io::Result<T> {
         let mut stream = UnixStream::connect(&self.socket).await?;
         stream.write_all(&serde_json::to_vec(request)?).await?;

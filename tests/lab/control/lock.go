@@ -7,10 +7,12 @@ import (
 	"tailscale.com/tka"
 	"tailscale.com/tstest/tkatest"
 	"tailscale.com/types/key"
+	"tailscale.com/types/tkatype"
 )
 
-// tailnetLock is a Tailnet Lock whose only signing key is thrown away, so every node stays unsigned.
+// tailnetLock is a Tailnet Lock that signs only the nodes that the settings name.
 type tailnetLock struct {
+	signer    key.NLPrivate
 	storage   tka.Chonk
 	authority *tka.Authority
 	genesis   tka.AUM
@@ -18,7 +20,7 @@ type tailnetLock struct {
 
 func newTailnetLock() (*tailnetLock, error) {
 	signer := key.NewNLPrivate()
-	lock := &tailnetLock{storage: tka.ChonkMem()}
+	lock := &tailnetLock{signer: signer, storage: tka.ChonkMem()}
 	var err error
 	lock.authority, lock.genesis, err = tka.Create(lock.storage, tka.State{
 		Keys:              []tka.Key{{Kind: tka.Key25519, Public: signer.Public().Verifier(), Votes: 1}},
@@ -27,11 +29,19 @@ func newTailnetLock() (*tailnetLock, error) {
 	return lock, err
 }
 
+func (l *tailnetLock) sign(node key.NodePublic) tkatype.MarshaledSignature {
+	signature := tka.NodeKeySignature{SigKind: tka.SigDirect, KeyID: l.signer.KeyID()}
+	// Neither call can fail for a valid key.
+	signature.Pubkey, _ = node.MarshalBinary()
+	signature.Signature, _ = l.signer.SignNKS(signature.SigHash())
+	return signature.Serialize()
+}
+
 func (t *tailnet) serveLock(w http.ResponseWriter, r *http.Request) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
-	case t.lock == nil:
+	case t.lock == nil || t.settings.LockUnavailable:
 		http.NotFound(w, r)
 	case r.URL.Path == "/machine/tka/bootstrap":
 		tkatest.HandleTKABootstrap(w, r, tailcfg.TKABootstrapResponse{GenesisAUM: t.lock.genesis.Serialize()})

@@ -156,7 +156,10 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 	if t.settings.FlowLogs {
 		update.Node.CapMap[tailcfg.CapabilityDataPlaneAuditLogs] = nil
 	}
-	if t.lock != nil {
+	if t.settings.CacheNetworkMaps {
+		update.Node.CapMap[tailcfg.NodeAttrCacheNetworkMaps] = nil
+	}
+	if t.lock != nil && !t.settings.LockDenied {
 		update.Node.CapMap[tailcfg.CapabilityTailnetLock] = nil
 		update.TKAInfo = &tailcfg.TKAInfo{Head: t.lock.authority.Head().String()}
 	}
@@ -176,6 +179,9 @@ func (t *tailnet) describe(n *node) *tailcfg.Node {
 	described.AllowedIPs = slices.Concat(described.Addresses, described.PrimaryRoutes)
 	if info := n.hostinfo.NetInfo; info != nil {
 		described.HomeDERP = info.PreferredDERP
+	}
+	if t.lock != nil && t.settings.Signed[n.name] {
+		described.KeySignature = t.lock.sign(n.key)
 	}
 	if n.loggedOut {
 		described.KeyExpiry = n.created

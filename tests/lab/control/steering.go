@@ -8,20 +8,24 @@ import (
 
 // settings change with PATCH /lab/settings. Fields that are left out stay, and maps are merged.
 type settings struct {
-	AdminToken      string
-	ClientSecret    string // changing it also revokes the tokens that were granted
-	Scopes          []string
-	TokenSeconds    int
-	MaxKeySeconds   int // overrides the lifetime of new keys, if set
-	TagOwners       map[string][]string
-	PacketFilter    []tailcfg.FilterRule // allows all, unless the last change set it
-	RefuseHosts     map[string]bool      // hosts that cannot log in with any key
-	RequireApproval bool                 // even with a pre-authorised key
-	TailnetLock     bool
-	ExtraPeers      int  // made-up peers for each tagged node that connects from now on
-	TaggedPeers     bool // tagged nodes see each other
-	Certificates    bool // devices may order one for their name
-	FlowLogs        bool // devices must upload their logs
+	AdminToken       string
+	ClientSecret     string // changing it also revokes the tokens that were granted
+	Scopes           []string
+	TokenSeconds     int
+	MaxKeySeconds    int // overrides the lifetime of new keys, if set
+	TagOwners        map[string][]string
+	PacketFilter     []tailcfg.FilterRule // allows all, unless the last change set it
+	RefuseHosts      map[string]bool      // hosts that cannot log in with any key
+	RequireApproval  bool                 // even with a pre-authorised key
+	TailnetLock      bool
+	ExtraPeers       int             // made-up peers for each tagged node that connects from now on
+	Signed           map[string]bool // nodes that Tailnet Lock has signed, by name
+	LockUnavailable  bool            // a node cannot fetch the lock's signing keys
+	LockDenied       bool            // nodes are told that the lock is off, with no proof
+	CacheNetworkMaps bool
+	TaggedPeers      bool // tagged nodes see each other
+	Certificates     bool // devices may order one for their name
+	FlowLogs         bool // devices must upload their logs
 	// Faults of the device list, by device name. A read of one device stays right.
 	Unlisted         map[string]bool
 	ListedWithoutKey map[string]bool

@@ -27,6 +27,9 @@ pub struct Flags {
     /// Take one short turn, with a fifth of the hosts and connections, and leave the scale part out
     #[arg(long)]
     quick: bool,
+    /// Take so many turns of each measurement
+    #[arg(long)]
+    turns: Option<usize>,
     /// Also write the medians to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -53,11 +56,12 @@ struct Bench<'a> {
     backend: Backend,
     table: Table,
     quick: bool,
+    turns: Option<usize>,
 }
 
 impl Bench<'_> {
     fn turns(&self, in_full: usize) -> usize {
-        if self.quick { 1 } else { in_full }
+        self.turns.unwrap_or(if self.quick { 1 } else { in_full })
     }
 
     fn count(&self, in_full: u32) -> u32 {
@@ -84,7 +88,7 @@ pub fn prepare() -> Result<()> {
 pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
     let backend = Backend::start(lab.outside_address())?;
     let peers = Peers::install(lab, set, backend.address)?;
-    let bench = Bench { lab, peers, backend, table: Table::default(), quick: flags.quick };
+    let bench = Bench { lab, peers, backend, table: Table::default(), quick: flags.quick, turns: flags.turns };
     let is_usual = |part| flags.only.is_empty() && !(flags.quick && part == Part::Scale);
     let mut parts = Part::value_variants().iter().filter(|part| is_usual(**part) || flags.only.contains(part));
     let outcome = parts.try_for_each(|part| {

@@ -1,0 +1,45 @@
+//! The memory limit that a group's hosts need. `docs/performance.md` has the rule.
+
+use crate::crd::conditions::Verdict;
+use crate::crd::{GroupType, MemoryShortage, ProxyGroup};
+
+const MIB: u64 = 1 << 20;
+/// The proxy itself, and room for transfers.
+const BASE: u64 = (40 + 100) * MIB;
+const STEP_MIB: u64 = 64;
+
+/// How many of a group's `claimed` hosts one replica may have to run.
+pub fn hosts_per_replica(group: Option<&ProxyGroup>, claimed: usize) -> usize {
+    if group.is_some_and(|group| group.spec.kind == GroupType::Egress) { 1 } else { claimed }
+}
+
+/// What Ready says while a host waits for memory.
+pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Verdict {
+    let MemoryShortage { limit_bytes, peers, .. } = shortage;
+    let message = format!(
+        "the proxy's memory limit of {}Mi is too small for {hosts} hosts that each see {peers} peers; set the Helm value \
+         proxy.resources.limits.memory, or the limit in the group's ProxyClass, to {}Mi",
+        limit_bytes / MIB,
+        needed_mib(shortage, hosts)
+    );
+    Verdict::no("MemoryLimit", message)
+}
+
+fn needed_mib(shortage: MemoryShortage, hosts: usize) -> u64 {
+    let used = shortage.host_bytes.saturating_mul(hosts as u64).saturating_add(BASE);
+    // The engine keeps an eighth free. If the rule says that the limit should do, open connections have taken the rest.
+    let limit = (used / 7).saturating_mul(8).max(shortage.limit_bytes.saturating_add(shortage.limit_bytes / 4));
+    limit.div_ceil(STEP_MIB * MIB) * STEP_MIB
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_figure_covers_all_hosts_and_is_always_above_the_limit() {
+        let shortage = MemoryShortage { limit_bytes: 256 * MIB, peers: 300, host_bytes: 6 * MIB };
+        assert_eq!([needed_mib(shortage, 100), needed_mib(shortage, 1)], [896, 320]);
+        assert!(needed_mib(MemoryShortage { limit_bytes: u64::MAX, peers: 0, host_bytes: u64::MAX }, 500) > 0);
+    }
+}
