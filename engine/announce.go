@@ -18,7 +18,7 @@ const (
 	announceRounds  = 4
 
 	// relayTimeout bounds the wait for a relay, as a tailnet may have none that answers.
-	relayTimeout = 3 * time.Second
+	relayTimeout = 10 * time.Second
 	relayPoll    = 10 * time.Millisecond
 )
 
@@ -47,8 +47,16 @@ func (d *device) hideUntilReachable() error {
 }
 
 func (d *device) hasReachedRelay() bool {
-	report := d.server.Sys().MagicSock.Get().GetLastNetcheckReport(d.ctx)
-	return report != nil && !d.server.Sys().HealthTracker.Get().GetDERPRegionReceivedTime(report.PreferredDERP).IsZero()
+	relays := d.backend.DERPMap()
+	if relays == nil {
+		return false
+	}
+	for region := range relays.Regions {
+		if !d.server.Sys().HealthTracker.Get().GetDERPRegionReceivedTime(region).IsZero() {
+			return true
+		}
+	}
+	return len(relays.Regions) == 0
 }
 
 // announce starts a handshake with each peer that was using the device before it moved. Those peers

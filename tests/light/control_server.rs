@@ -1,4 +1,4 @@
-//! Hosts that must move while the control server is down, or does not tell the truth about Tailnet Lock.
+//! What hosts tell the control server, and how they move while it is down or hides Tailnet Lock.
 
 use std::time::Duration;
 
@@ -28,6 +28,17 @@ fn is_saved(world: &World, host: &str, key: &str) -> Result<()> {
         ensure!(world.kube.get("Secret", &format!("tailport/tailport-id-{host}"))?["data"][key].is_string());
         Ok(())
     })
+}
+
+#[test]
+fn a_new_host_is_offered_to_clients_only_once_their_first_handshake_can_reach_it() -> Result<()> {
+    let world = World::steered(&["defaultGroup.replicas=1"])?;
+    world.hosts(&["db"])?;
+    world.connect("db", 80, "data/db")?;
+    let premature = world.tailnet.steering.premature()?;
+    assert!(premature.contains(&"laptop".to_owned()), "a stock client is, so the check can fail");
+    assert!(!premature.contains(&"db".to_owned()));
+    Ok(())
 }
 
 #[test]

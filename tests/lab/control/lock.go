@@ -5,7 +5,6 @@ import (
 
 	"tailscale.com/tailcfg"
 	"tailscale.com/tka"
-	"tailscale.com/tstest/tkatest"
 	"tailscale.com/types/key"
 	"tailscale.com/types/tkatype"
 )
@@ -13,16 +12,15 @@ import (
 // tailnetLock is a Tailnet Lock that signs only the nodes that the settings name.
 type tailnetLock struct {
 	signer    key.NLPrivate
-	storage   tka.Chonk
 	authority *tka.Authority
 	genesis   tka.AUM
 }
 
 func newTailnetLock() (*tailnetLock, error) {
 	signer := key.NewNLPrivate()
-	lock := &tailnetLock{signer: signer, storage: tka.ChonkMem()}
+	lock := &tailnetLock{signer: signer}
 	var err error
-	lock.authority, lock.genesis, err = tka.Create(lock.storage, tka.State{
+	lock.authority, lock.genesis, err = tka.Create(tka.ChonkMem(), tka.State{
 		Keys:              []tka.Key{{Kind: tka.Key25519, Public: signer.Public().Verifier(), Votes: 1}},
 		DisablementValues: [][]byte{make([]byte, 32)},
 	}, signer)
@@ -43,12 +41,12 @@ func (t *tailnet) serveLock(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case t.lock == nil || t.settings.LockUnavailable:
 		http.NotFound(w, r)
+	// The lock never changes, so every client that has it is up to date.
 	case r.URL.Path == "/machine/tka/bootstrap":
-		tkatest.HandleTKABootstrap(w, r, tailcfg.TKABootstrapResponse{GenesisAUM: t.lock.genesis.Serialize()})
+		writeJSON(w, http.StatusOK, tailcfg.TKABootstrapResponse{GenesisAUM: t.lock.genesis.Serialize()})
 	case r.URL.Path == "/machine/tka/sync/offer":
-		tkatest.HandleTKASyncOffer(w, r, t.lock.authority, t.lock.storage)
-	case r.URL.Path == "/machine/tka/sync/send":
-		tkatest.HandleTKASyncSend(w, r, t.lock.authority, t.lock.storage)
+		head := t.lock.authority.Head().String()
+		writeJSON(w, http.StatusOK, tailcfg.TKASyncOfferResponse{Head: head, Ancestors: []string{head}})
 	default:
 		http.NotFound(w, r)
 	}

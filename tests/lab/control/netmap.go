@@ -65,6 +65,9 @@ func (t *tailnet) noteMapRequest(machine key.MachinePublic, request tailcfg.MapR
 		if request.Hostinfo != nil {
 			n.hostinfo = request.Hostinfo
 		}
+		if info := n.hostinfo.NetInfo; !n.disco.IsZero() && (info == nil || info.PreferredDERP == 0) {
+			t.premature = append(t.premature, n.name)
+		}
 		t.touch(n)
 	}
 	return n

@@ -67,6 +67,7 @@ func (t *tailnet) routeSteering(mux *http.ServeMux) {
 		return nil, ok
 	})
 	route("GET /lab/doubled", func(*http.Request) (any, bool) { return orEmpty(t.doubled), true })
+	route("GET /lab/premature", func(*http.Request) (any, bool) { return orEmpty(t.premature), true })
 	route("GET /lab/keys", func(*http.Request) (any, bool) {
 		keys := []object{}
 		for _, k := range t.keys {

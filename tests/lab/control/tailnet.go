@@ -26,21 +26,22 @@ type tailnet struct {
 	noiseKey key.MachinePrivate
 	issuer   *ecdsa.PrivateKey
 
-	mu       sync.Mutex
-	settings settings
-	nodes    map[tailcfg.NodeID]*node
-	lastNode tailcfg.NodeID
-	extras   []*tailcfg.Node
-	keys     []*authKey
-	tokens   map[string]accessToken
-	lock     *tailnetLock
-	azure    *azure
-	faults   []*fault
-	open     map[*exchange]bool
-	journal  []call
-	doubled  []string      // nodes that two clients ran at once
-	revision int           // counts changes that clients must hear of
-	changed  chan struct{} // closed and replaced at each of them
+	mu        sync.Mutex
+	settings  settings
+	nodes     map[tailcfg.NodeID]*node
+	lastNode  tailcfg.NodeID
+	extras    []*tailcfg.Node
+	keys      []*authKey
+	tokens    map[string]accessToken
+	lock      *tailnetLock
+	azure     *azure
+	faults    []*fault
+	open      map[*exchange]bool
+	journal   []call
+	doubled   []string      // nodes that two clients ran at once
+	premature []string      // nodes that were offered to their peers before they had a relay
+	revision  int           // counts changes that clients must hear of
+	changed   chan struct{} // closed and replaced at each of them
 }
 
 type node struct {

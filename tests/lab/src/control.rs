@@ -117,6 +117,11 @@ impl Steering {
         Ok(serde_json::from_value(self.0.call(Method::GET, "/doubled", &Value::Null)?)?)
     }
 
+    /// The devices whose peers could start a handshake before there was a relay to send it through.
+    pub fn premature(&self) -> Result<Vec<String>> {
+        Ok(serde_json::from_value(self.0.call(Method::GET, "/premature", &Value::Null)?)?)
+    }
+
     /// The mock Azure's network security group.
     pub fn security_group(&self) -> Result<Value> {
         self.0.call(Method::GET, "/security-group", &Value::Null)

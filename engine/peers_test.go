@@ -1,0 +1,17 @@
+package main
+
+import "testing"
+
+func TestTheQueryForPathsDoesNotGrowWithSilentPeers(t *testing.T) {
+	d := startOffline(t)
+	addPeers(d, 5000)
+	// Any look at every peer would allocate for each. The device's own goroutines allocate a little too.
+	allocations := testing.AllocsPerRun(100, func() {
+		if active, err := d.activePeers(); err != nil || active.Direct+active.Relayed > 0 {
+			t.Fatalf("got %+v, %v", active, err)
+		}
+	})
+	if allocations > 500 {
+		t.Fatalf("one query allocated %v times", allocations)
+	}
+}
