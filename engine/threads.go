@@ -10,7 +10,7 @@ import (
 )
 
 // A packet passes through five goroutines each way. With idle cores, Go wakes another thread at each
-// step, which costs more than the step. So the engine runs on one thread until that is nearly full.
+// step, which costs more than the step. So the engine runs on one thread until that is busy.
 
 const (
 	timerSlack = time.Millisecond
@@ -18,6 +18,8 @@ const (
 	// Shares of the threads' time. The second is of the next smaller number of threads.
 	addThreadsAt  = 0.6
 	dropThreadsAt = 0.45
+	// A transfer's steps are long enough to gain from running side by side, so it gets threads sooner.
+	transferWeight = 2
 )
 
 // nextThreads doubles or halves the threads, given how many cores the engine has just kept busy.
@@ -46,7 +48,11 @@ func governThreads(b *budget) {
 		}
 		usedBefore, before := used, at
 		used, at = cpuTime(), time.Now()
-		wanted := nextThreads(threads, most, (used-usedBefore).Seconds()/at.Sub(before).Seconds())
+		cores := (used - usedBefore).Seconds() / at.Sub(before).Seconds()
+		if b.moving.Load()+b.moved.Load() > 0 {
+			cores *= transferWeight
+		}
+		wanted := nextThreads(threads, most, cores)
 		if wanted > threads {
 			wake(b.wakeThreads)
 		}
