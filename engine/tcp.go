@@ -12,7 +12,7 @@ import (
 
 const (
 	// chunkSize is the most full segments that netstack sends as one packet.
-	chunkSize = 53 * 1228
+	chunkSize = 54 * 1200
 	// resetDelay is how long a reset waits for the data that was sent before it to be delivered.
 	resetDelay = 3 * time.Second
 
