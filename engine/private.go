@@ -12,6 +12,7 @@ import (
 	wireguard "github.com/tailscale/wireguard-go/device"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 	"tailscale.com/control/controlclient"
 	"tailscale.com/ipn/ipnlocal"
@@ -77,6 +78,18 @@ func controlClientOf(backend *ipnlocal.LocalBackend) (client controlclient.Clien
 func endpointOf(conn net.Conn) (endpoint tcpip.Endpoint, events *waiter.Queue, err error) {
 	endpoint, events = *field[tcpip.Endpoint](conn, &err, "ep"), *field[*waiter.Queue](conn, &err, "wq")
 	return endpoint, events, err
+}
+
+// setSlowStartLimit sets the congestion window, in packets, at which slow start ends. netstack has no option for it.
+func setSlowStartLimit(endpoint tcpip.Endpoint, packets int) (err error) {
+	connection, isTCP := endpoint.(*tcp.Endpoint)
+	if !isTCP {
+		return fmt.Errorf("a %T has no slow start", endpoint)
+	}
+	connection.LockUser()
+	defer connection.UnlockUser()
+	*field[int](connection, &err, "snd", "Ssthresh") = packets
+	return err
 }
 
 // path is how a device reaches one peer.

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/waiter"
@@ -58,6 +59,15 @@ func TestNetstackStillHasTheFieldsThatTheEngineUses(t *testing.T) {
 	_, udpEvents, udpErr := endpointOf(gonet.NewUDPConn(events, nil))
 	if tcpEvents != events || udpEvents != events || tcpErr != nil || udpErr != nil {
 		t.Fatalf("got %v and %v", tcpErr, udpErr)
+	}
+}
+
+func TestSlowStartOnAShortPathEndsAtTheEnginesLimit(t *testing.T) {
+	endpoint, _, _ := endpointOf(newRig(t).client)
+	var info tcpip.TCPInfoOption
+	err := setSlowStartLimit(endpoint, shortPathPackets)
+	if endpoint.GetSockOpt(&info); err != nil || info.SndSsthresh != shortPathPackets {
+		t.Fatalf("the limit is %d, %v", info.SndSsthresh, err)
 	}
 }
 

@@ -13,6 +13,12 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 )
 
+const (
+	shortPath = 10 * time.Millisecond
+	// shortPathPackets is a congestion window that keeps both ends of a short path busy.
+	shortPathPackets = 1024
+)
+
 var errPeerLost = errors.New("the peer reset the connection or stopped answering")
 
 // tailnetConn is the tailnet's side of a TCP connection.
@@ -172,6 +178,14 @@ func (c *tailnetConn) roundTrip() time.Duration {
 		return time.Second
 	}
 	return info.RTT
+}
+
+// startFast keeps slow start going on a short path, unless a packet is lost. netstack would end it by
+// a rise in the round trip, but measures that in whole milliseconds, and so ends it after a few packets.
+func (c *tailnetConn) startFast(roundTrip time.Duration) {
+	if roundTrip <= shortPath {
+		setSlowStartLimit(c.endpoint, shortPathPackets) // a failure costs only speed
+	}
 }
 
 func (c *tailnetConn) setReceiveBuffer(size int64) {

@@ -80,6 +80,7 @@ type side struct {
 func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Duration) {
 	peer.keepAlive(keepalive)
 	roundTrip := peer.roundTrip()
+	peer.startFast(roundTrip)
 	descriptor := c.awaitSocket()
 	if descriptor == noSocket {
 		peer.reset()
