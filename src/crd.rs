@@ -9,6 +9,8 @@ mod proxy_class;
 mod proxy_group;
 #[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
 mod tailnet_host;
+#[cfg(test)]
+mod tests;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,

@@ -8,7 +8,7 @@ pub mod removal;
 mod secret;
 mod tailnet;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};

@@ -83,3 +83,42 @@ pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
     let previous = working.map(|current| current.previous.as_ref().unwrap_or(&current.state).clone());
     Decision { action, message, identity: Some(Identity { owner: Some(owner.to_owned()), previous, ..saved.clone() }) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::device::tests::identity;
+
+    fn restore(owner: &str, stored: &StoredIdentity, elsewhere: &[(String, String)]) -> Decision {
+        let machine_keys = &elsewhere.iter().cloned().collect();
+        let facts = Facts { name: "db", host: None, stored, machine_keys, namespace: "new", backup_namespace: "old" };
+        decide(&Identity { owner: Some(owner.into()), ..identity(1) }, &facts)
+    }
+
+    #[test]
+    fn the_operators_own_identities_follow_it_to_another_namespace() {
+        for (owner, restored) in [("old", "new"), ("data", "data")] {
+            let written = restore(owner, &StoredIdentity::Missing, &[]).identity.unwrap();
+            assert_eq!(written.owner.as_deref(), Some(restored));
+        }
+    }
+
+    #[test]
+    fn a_second_restore_keeps_the_way_back_to_the_running_identity() {
+        let first = restore("data", &StoredIdentity::Present(identity(2)), &[]).identity.unwrap();
+        assert!(first.previous == Some(identity(2).state));
+        let restored_before = StoredIdentity::Present(Identity { previous: first.previous.clone(), ..identity(3) });
+        assert!(restore("data", &restored_before, &[]).identity.unwrap().previous == first.previous);
+    }
+
+    #[test]
+    fn nothing_foreign_is_overwritten_and_no_identity_is_doubled() {
+        let in_use = [(identity(1).usable_as().unwrap(), "web".to_owned())];
+        for (stored, elsewhere) in
+            [(StoredIdentity::Foreign, &[][..]), (StoredIdentity::TooNew, &[]), (StoredIdentity::Missing, &in_use)]
+        {
+            let decision = restore("data", &stored, elsewhere);
+            assert!(decision.action == Action::Refused && decision.identity.is_none(), "{}", decision.message);
+        }
+    }
+}

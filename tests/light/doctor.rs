@@ -27,7 +27,7 @@ impl World {
     }
 
     /// The light lab has no controller that would.
-    fn give_endpoint(&self, name: &str) -> Result<()> {
+    pub fn give_endpoint(&self, name: &str) -> Result<()> {
         let labels = json!({"kubernetes.io/service-name": name});
         let slice =
             json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": [{"addresses": ["192.0.2.1"]}]});

@@ -17,6 +17,7 @@ mod groups;
 mod identities;
 mod install;
 mod monitoring;
+mod released;
 mod repository;
 mod services;
 #[path = "../support/mod.rs"]

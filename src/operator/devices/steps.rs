@@ -63,7 +63,10 @@ impl Job {
             (Step::Reject(why), _) => run.reject(why).await,
             (Step::MarkMissing, _) => run.change_spec(|spec| spec.identity_missing_since = Some(now.clone())).await,
             (Step::MarkFound, _) => run.change_spec(|spec| spec.identity_missing_since = None).await,
-            (Step::EmptySecret, _) => run.store(run.as_the_hosts(Identity::default())).await,
+            (Step::EmptySecret, _) => {
+                run.log("writing an empty identity Secret for the proxy to fill, as no login is stored");
+                run.store(run.as_the_hosts(Identity::default())).await
+            }
             (Step::UpdateSecret, _) => run.store(run.as_the_hosts(run.identity.clone())).await,
             (Step::Confirm(id), _) => {
                 run.change_spec(|spec| {

@@ -31,7 +31,7 @@ fn device(number: u8, name: &str) -> Device {
 }
 
 /// The identity that has logged in as that device.
-fn identity(number: u8) -> Identity {
+pub fn identity(number: u8) -> Identity {
     let mut identity = Identity::unregistered("ns", &machine_key(number), "key".into());
     let profile = json!({"Config": {"NodeID": number.to_string()}}).to_string();
     let state = [("_current-profile", "profile-1"), ("_profiles", r#"{"1": {}}"#), ("profile-1", &profile)];

@@ -12,6 +12,8 @@ struct Cluster {
     config_maps: BTreeMap<String, ConfigMap>,
     services: BTreeMap<String, Service>,
     hosts: BTreeMap<String, TailnetHostSpec>,
+    /// Empty if all are watched.
+    watched: BTreeSet<String>,
     problems: Vec<String>,
 }
 
@@ -69,7 +71,8 @@ impl Cluster {
                 .iter()
                 .map(|(name, spec)| (name.clone(), Arc::new(TailnetHost::new(name, spec.clone()))))
                 .collect(),
-            catalog: Catalog::new(&services, &[], &BTreeSet::new()),
+            catalog: Catalog::new(&services, &[], &self.watched),
+            namespace_labels: [("a".to_owned(), BTreeMap::new())].into(),
             ..Snapshot::default()
         };
         let mut reader = Reader::new(&policy.shared_host, false);
@@ -228,6 +231,70 @@ fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
     assert!(
         matches!(&cluster.problems[..], [only] if only.contains("\"db.1\"") && only.contains("limit of 1000 routes"))
     );
+}
+
+impl Cluster {
+    /// With the host `db`, which has a device and belongs to this ConfigMap.
+    fn with_device(config_map: &str) -> Self {
+        let mut cluster = Self::default();
+        cluster.lines(config_map, 1, &json!({"db.1": "a/x:1"})).settle();
+        cluster.hosts.get_mut("db").unwrap().key = Some(crate::crd::KeyRecord::default());
+        cluster
+    }
+
+    fn hand_over(&mut self, config_map: &str, host: &str, namespace: &str) -> &mut Self {
+        let annotations = self.config_maps.get_mut(config_map).unwrap().metadata.annotations.get_or_insert_default();
+        annotations.insert(format!("owner.tailport.dev/{host}"), namespace.into());
+        self
+    }
+
+    fn kept_because(&mut self) -> &str {
+        let host = &self.settle().hosts["db"];
+        assert!(host.unclaimed_since.is_some());
+        host.kept_because.as_deref().unwrap_or_default()
+    }
+}
+
+#[test]
+fn a_host_is_kept_while_its_owner_still_asks_for_it_or_cannot_be_seen() {
+    let refused = json!({"proxy-group": "closed"});
+    let mut cluster = Cluster::with_device("a/team");
+    assert!(cluster.config_map("a/team", 1, &refused, &json!({"db.1": "x:1"})).kept_because().contains("a/team"));
+    assert!(cluster.lines("a/team", 1, &json!({"db.l": "x:1"})).kept_because().contains("\"db.l\""));
+    cluster.lines("a/team", 1, &json!({"db.1": "x:1"}));
+    cluster.config_maps.get_mut("a/team").unwrap().metadata.labels =
+        from_value(json!({"tailport.dev/services": "tpc"})).unwrap();
+    assert!(cluster.kept_because().contains("a/team"));
+
+    cluster.config_maps.clear();
+    cluster.watched.insert("op".into());
+    assert!(cluster.kept_because().contains("watchNamespaces"));
+    cluster.watched.clear();
+    cluster.hosts.get_mut("db").unwrap().unclaimed_since.as_mut().unwrap().0 = Timestamp::MIN;
+    let others = json!({"db.1": "x:1", "db.l": "x:1"});
+    assert_eq!(cluster.lines("b/team", 1, &others).kept_because(), "", "another tenant cannot keep it");
+    assert_eq!(
+        cluster.hosts["db"].unclaimed_since.as_ref().unwrap().0,
+        Timestamp::UNIX_EPOCH,
+        "its retention starts now"
+    );
+}
+
+#[test]
+fn only_a_main_config_map_hands_a_host_over() {
+    let mut cluster = Cluster::with_device("op/main");
+    cluster.lines("a/team", 1, &json!({"db.2": "x:1"})).lines("b/team", 2, &json!({"db.3": "x:1"}));
+    cluster.hand_over("b/team", "db", "b").hand_over("op/main", "db", "a").settle();
+    assert_eq!(cluster.routes(), ["db:1 a/x:1"], "the main lines serve until they go");
+
+    assert!(
+        cluster.lines("op/main", 1, &json!({})).hand_over("op/main", "db", "a_").kept_because().contains("not valid")
+    );
+    assert!(cluster.hand_over("op/main", "db", "c").kept_because().contains("namespace c"));
+    cluster.hand_over("op/main", "db", "a").settle().expect(&["db:2 a/x:1"], &["b/team HostTaken"]);
+    let host = &cluster.hosts["db"];
+    assert!(host.owner == "a" && host.handed_over && !host.main && host.key.is_some());
+    assert_eq!(cluster.lines("a/team", 1, &json!({})).kept_because(), "", "the team may remove what it was given");
 }
 
 fn random_edit(cluster: &mut Cluster, random: &mut fastrand::Rng) {

@@ -1,5 +1,7 @@
 //! Installing the chart.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use serde_json::json;
 
@@ -8,16 +10,20 @@ use crate::{Lab, NAMESPACE, Run, eventually, tools};
 impl Lab {
     /// Installs or upgrades the release with the lab's tailnet and Helm's `--set` arguments, and waits for its pods.
     pub fn install(&self, set: &[impl AsRef<str>]) -> Result<String> {
-        let values = json!({"loginServer": self.tailnet.login_server, "credentials": self.tailnet.credentials});
-        let notes = self
-            .command("helm")
-            .args(["upgrade", "--install", "tailport", "--namespace", NAMESPACE])
-            .arg(tools::repository().join("deploy/chart"))
-            .args(["--values", &self.sandbox.write("values.json", values.to_string())?])
-            .args(set.iter().flat_map(|setting| ["--set", setting.as_ref()]))
-            .run()?;
+        let notes = self.apply_chart(&tools::repository().join("deploy/chart"), set)?;
         self.wait_for_rollout()?;
         Ok(notes)
+    }
+
+    /// The same with any chart, and without the wait.
+    pub fn apply_chart(&self, chart: &Path, set: &[impl AsRef<str>]) -> Result<String> {
+        let values = json!({"loginServer": self.tailnet.login_server, "credentials": self.tailnet.credentials});
+        self.command("helm")
+            .args(["upgrade", "--install", "tailport", "--namespace", NAMESPACE])
+            .arg(chart)
+            .args(["--values", &self.sandbox.write("values.json", values.to_string())?])
+            .args(set.iter().flat_map(|setting| ["--set", setting.as_ref()]))
+            .run()
     }
 
     pub fn uninstall(&self) -> Result<()> {

@@ -19,15 +19,20 @@ const CA_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/t
 
 /// Writes the product's image, with the paths, user and entry point of `deploy/Dockerfile`.
 pub fn product(tailport: &Path, out: &Path) -> Result<()> {
+    named(PRODUCT, tailport, &tools::cache().join("bin/tailport-engine"), out)
+}
+
+/// The same with another name and another engine.
+pub fn named(name: &str, tailport: &Path, engine: &Path, out: &Path) -> Result<()> {
     let mut layer = Layer::new()?;
     layer.program("usr/local/bin/tailport", tailport)?;
-    layer.program("usr/local/bin/tailport-engine", &tools::cache().join("bin/tailport-engine"))?;
+    layer.program("usr/local/bin/tailport-engine", engine)?;
     let roots =
         CA_BUNDLES.iter().find_map(|bundle| fs::read(bundle).ok()).context("no CA roots: install ca-certificates")?;
     layer.add(EntryType::Regular, 0o644, "etc/ssl/certs/ca-certificates.crt", &roots)?;
     let config =
         json!({"Entrypoint": ["/usr/local/bin/tailport"], "User": "65532:65532", "Env": ["PATH=/usr/local/bin"]});
-    layer.into_image(PRODUCT, &config, out)
+    layer.into_image(name, &config, out)
 }
 
 /// Writes an image with every applet of this machine's busybox. It is also the pods' sandbox.

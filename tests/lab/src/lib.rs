@@ -9,6 +9,7 @@ mod full;
 pub mod generated;
 mod headscale;
 pub mod image;
+pub mod interface;
 mod kube;
 mod lab;
 mod laptop;

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod suite;
+mod upgrade;
 
 use std::env;
 use std::ffi::OsString;
@@ -52,6 +53,16 @@ enum Command {
         setup: Setup,
         #[arg(last = true, required = true, value_name = "CMD")]
         command: Vec<OsString>,
+    },
+    /// Install an earlier commit, fill it with every kind of host, and upgrade it in place under traffic
+    Upgrade {
+        #[arg(value_name = "REV")]
+        revision: String,
+        /// Write what that commit stored, and its interface, into this directory
+        #[arg(long, value_name = "DIR")]
+        save: Option<PathBuf>,
+        #[command(flatten)]
+        setup: Setup,
     },
     /// Write the CRDs, the plain manifests and the reference anew
     Generate,
@@ -117,6 +128,13 @@ fn main() -> Result<ExitCode> {
             }
             let setup = Setup { release: true, ..setup };
             return setup.in_full_lab(|lab| bench::run(lab, &setup.set, &flags).map(|()| ExitCode::SUCCESS));
+        }
+        Command::Upgrade { revision, save, setup } => {
+            let release = upgrade::Release::at(&revision)?;
+            release.build()?;
+            return setup.in_full_lab(|lab| {
+                upgrade::run(lab, &release, &setup.set, save.as_deref()).map(|()| ExitCode::SUCCESS)
+            });
         }
         Command::Test { filters } => suite::run(&filters)?,
         Command::Image { out } => {

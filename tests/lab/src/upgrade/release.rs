@@ -1,0 +1,68 @@
+//! An earlier commit, unpacked and built.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use lab::{Run, tools};
+
+pub struct Release {
+    pub tree: PathBuf,
+}
+
+impl Release {
+    pub fn at(revision: &str) -> Result<Self> {
+        let commit = git().args(["rev-parse", "--verify", "--end-of-options", &format!("{revision}^{{commit}}")]).run();
+        let commit = commit
+            .with_context(|| format!("{revision} is no commit here; a shallow clone needs git fetch --unshallow"))?;
+        Ok(Self { tree: tools::cache().join("releases").join(commit.trim()) })
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.tree.join("bin").join(name)
+    }
+
+    /// It needs the network, so it comes before the namespaces.
+    pub fn build(&self) -> Result<()> {
+        if self.program("tailport").exists() {
+            return Ok(());
+        }
+        fs::create_dir_all(self.tree.join("bin"))?;
+        let archive = self.tree.join("source.tar");
+        git().args(["archive", "--output"]).arg(&archive).arg(self.tree.file_name().context("no commit")?).run()?;
+        // With the commit's own times, Cargo could take another commit's build for this one's.
+        Command::new("tar").current_dir(&self.tree).args(["-xmf", "source.tar"]).run()?;
+
+        let engine = self.tree.join("engine");
+        let tags = fs::read_to_string(engine.join("build-tags"))?;
+        let mut go = tools::go(".")?;
+        go.current_dir(engine)
+            .args(["build", "-tags", tags.trim(), "-o"])
+            .arg(self.program("tailport-engine"))
+            .show()?;
+
+        // The dependencies are shared with the checkout. Another profile keeps the two builds of tailport apart.
+        let mut cargo = tools::cargo();
+        cargo.current_dir(&self.tree).env("CARGO_BUILD_BUILD_DIR", tools::repository().join("target"));
+        cargo.args([
+            "build",
+            "--locked",
+            "--bin=tailport",
+            "--target-dir=target",
+            "--config=profile.dev.package.tailport.debug=false",
+        ]);
+        fs::copy(tools::built_executable(&mut cargo, "tailport")?, self.program("tailport"))?;
+        Ok(())
+    }
+
+    pub fn chart(&self) -> PathBuf {
+        self.tree.join("deploy/chart")
+    }
+}
+
+fn git() -> Command {
+    let mut git = Command::new("git");
+    git.current_dir(tools::repository());
+    git
+}
