@@ -41,12 +41,9 @@ pub struct Flags {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     Speed,
-    Delayed,
-    Database,
     Outage,
     Hosts,
     Memory,
-    LargeTailnet,
     Scale,
 }
 
@@ -95,12 +92,9 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
         eprintln!("lab: measuring {part:?}");
         match part {
             Part::Speed => speed::measure(&bench),
-            Part::Delayed => speed::measure_delayed(&bench),
-            Part::Database => database::measure(&bench),
-            Part::LargeTailnet => large_tailnet::measure(&bench),
             Part::Outage => outage::measure(&bench),
             Part::Hosts => hosts::measure(&bench),
-            Part::Memory => memory::measure(&bench),
+            Part::Memory => memory::measure(&bench).and_then(|()| large_tailnet::measure(&bench)),
             Part::Scale => scale::measure(&bench),
         }
     });

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use lab::tools;
 
-use super::Bench;
 use super::load::{self, Direction};
 use super::peers::Peer;
+use super::{Bench, database};
 
 const ROUND_TRIP_MS: f64 = 30.0;
 const PARALLEL_STREAMS: usize = 32;
@@ -34,11 +34,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
             table.add("backend_closes_per_second", peer, connections.context(peer.name())?);
         }
     }
-    Ok(())
-}
+    database::measure(bench)?;
 
-pub fn measure_delayed(bench: &Bench) -> Result<()> {
-    let Bench { peers, backend, table, .. } = bench;
     lengthen_path(bench)?;
     for _ in 0..bench.turns(5) {
         for peer in Peer::ALL {
