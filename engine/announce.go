@@ -30,7 +30,7 @@ func (d *device) hideUntilReachable() error {
 		return err
 	}
 	control.SetDiscoPublicKey(key.DiscoPublic{})
-	d.hidden.Go(func() {
+	d.discoKeyPublished.Go(func() {
 		// The login has no deadline, but its end gives the start slot back.
 		select {
 		case <-d.slot.released:

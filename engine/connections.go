@@ -18,11 +18,11 @@ import (
 const (
 	// reportPeriod is how often the proxy hears of a connection's traffic.
 	reportPeriod = 500 * time.Millisecond
-	// fullMessage is the size at which notices go out. The proxy reads twice as much at a time.
-	fullMessage = 16 << 10
-	noticeDelay = 10 * time.Millisecond
-	dialTimeout = 10 * time.Second
-	noSocket    = -1
+	// flushBytes is the size at which notices go out. The proxy reads twice as much at a time.
+	flushBytes      = 16 << 10
+	eventBatchDelay = 10 * time.Millisecond
+	dialTimeout     = 10 * time.Second
+	noSocket        = -1
 )
 
 // connections are the open TCP connections and UDP sessions of all devices. The proxy decides about
@@ -34,16 +34,16 @@ type connections struct {
 	mu      sync.Mutex
 	open    map[connectionID]*connection
 	next    connectionID
-	pending []notice
+	pending []connectionEvent
 }
 
 type connection struct {
-	id    connectionID
-	table *connections
-	ctx   context.Context // ends when the connection must be reset
-	cut   context.CancelFunc
-	// offered holds the socket from the proxy until the connection takes it.
-	offered chan int
+	id     connectionID
+	table  *connections
+	ctx    context.Context // ends when the connection must be reset
+	cancel context.CancelFunc
+	// socketFromProxy holds the socket from the proxy until the connection takes it.
+	socketFromProxy chan int
 
 	received, sent atomic.Int64
 	isActive       atomic.Bool
@@ -58,8 +58,8 @@ func newConnections(proxy *net.UnixConn) (*connections, error) {
 
 // add makes up an id if it is given none.
 func (t *connections) add(device context.Context, id connectionID) *connection {
-	c := &connection{id: id, table: t, offered: make(chan int, 1)}
-	c.ctx, c.cut = context.WithCancel(device)
+	c := &connection{id: id, table: t, socketFromProxy: make(chan int, 1)}
+	c.ctx, c.cancel = context.WithCancel(device)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if id == 0 {
@@ -70,17 +70,17 @@ func (t *connections) add(device context.Context, id connectionID) *connection {
 	return c
 }
 
-// ask tells the proxy of a client. The answer comes from awaitSocket.
-func (d *device) ask(protocol string, client, dialed netip.AddrPort) *connection {
+// reportClient tells the proxy of a client. The answer comes from awaitSocket.
+func (d *device) reportClient(protocol string, client, dialed netip.AddrPort) *connection {
 	c := d.connections.add(d.ctx, 0)
-	c.table.tell(notice{Notice: noticeOpened, ID: c.id, Device: d.id, Protocol: protocol, Client: client, Dialed: dialed})
+	c.table.send(connectionEvent{Event: eventOpened, ID: c.id, Device: d.id, Protocol: protocol, Client: client, Dialed: dialed})
 	return c
 }
 
 // awaitSocket gives noSocket if the connection is refused. The caller must close any other.
 func (c *connection) awaitSocket() int {
 	select {
-	case socket := <-c.offered:
+	case socket := <-c.socketFromProxy:
 		return socket
 	case <-c.ctx.Done():
 		return noSocket
@@ -92,93 +92,93 @@ func (c *connection) count(total *atomic.Int64, bytes int) {
 	c.isActive.Store(true)
 }
 
-func (c *connection) totals(kind string) notice {
-	return notice{Notice: kind, ID: c.id, Received: c.received.Load(), Sent: c.sent.Load()}
+func (c *connection) byteCounts(kind string) connectionEvent {
+	return connectionEvent{Event: kind, ID: c.id, Received: c.received.Load(), Sent: c.sent.Load()}
 }
 
 // finish must be called once for every connection.
 func (c *connection) finish(failure error) {
-	c.cut()
+	c.cancel()
 	c.table.mu.Lock()
 	delete(c.table.open, c.id)
 	c.table.mu.Unlock()
 	select {
-	case socket := <-c.offered:
+	case socket := <-c.socketFromProxy:
 		unix.Close(socket)
 	default:
 	}
-	last := c.totals(noticeClosed)
+	last := c.byteCounts(eventClosed)
 	if failure != nil {
 		last.Error = failure.Error()
 	}
-	c.table.tellSoon(last)
+	c.table.sendBatched(last)
 }
 
-// tellSoon gathers notices for a moment, which spares the proxy a wake-up for each.
-func (t *connections) tellSoon(n notice) {
+// sendBatched gathers notices for a moment, which spares the proxy a wake-up for each.
+func (t *connections) sendBatched(e connectionEvent) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.pending = append(t.pending, n); len(t.pending) == 1 {
-		time.AfterFunc(noticeDelay, func() {
+	if t.pending = append(t.pending, e); len(t.pending) == 1 {
+		time.AfterFunc(eventBatchDelay, func() {
 			t.mu.Lock()
-			notices := t.pending
+			events := t.pending
 			t.pending = nil
 			t.mu.Unlock()
-			t.tell(notices...)
+			t.send(events...)
 		})
 	}
 }
 
-func (t *connections) tell(notices ...notice) {
+func (t *connections) send(events ...connectionEvent) {
 	message := make([]byte, 0, 256)
-	for i, n := range notices {
-		if message = n.appendTo(message); len(message) >= fullMessage || i == len(notices)-1 {
+	for i, e := range events {
+		if message = e.appendTo(message); len(message) >= flushBytes || i == len(events)-1 {
 			t.proxy.Write(message) // fails only when the proxy is gone, which also ends the commands
 			message = message[:0]
 		}
 	}
 }
 
-// watch reports traffic and runs the checks, for as long as the process lives.
-func (t *connections) watch(period time.Duration) {
+// monitor reports traffic and runs the checks, for as long as the process lives.
+func (t *connections) monitor(period time.Duration) {
 	for now := range time.Tick(period) {
 		t.mu.Lock()
 		open := slices.Collect(maps.Values(t.open))
 		t.mu.Unlock()
-		var notices []notice
+		var events []connectionEvent
 		for _, c := range open {
 			if c.isActive.Swap(false) {
-				notices = append(notices, c.totals(noticeActive))
+				events = append(events, c.byteCounts(eventActive))
 			}
 			if check := c.check.Load(); check != nil {
 				(*check)(now)
 			}
 		}
-		t.tell(notices...)
+		t.send(events...)
 	}
 }
 
-// obey follows the proxy's orders until it hangs up.
-func (t *connections) obey(find func(deviceID) *device) {
+// handleCommands follows the proxy's orders until it hangs up.
+func (t *connections) handleCommands(find func(deviceID) *device) {
 	message, attachment := make([]byte, 1<<10), make([]byte, unix.CmsgSpace(4))
 	for {
 		length, attached, _, _, err := t.proxy.ReadMsgUnix(message, attachment)
-		var o order
-		if err != nil || json.Unmarshal(message[:length], &o) != nil {
+		var cmd connectionCommand
+		if err != nil || json.Unmarshal(message[:length], &cmd) != nil {
 			return
 		}
-		socket := socketIn(attachment[:attached])
-		if o.Op == opDial {
-			t.startDial(find(o.Device), o, socket)
-		} else if !t.answer(o.ID, socket) && socket != noSocket {
+		socket := parseSocket(attachment[:attached])
+		if cmd.Op == opDial {
+			t.startDial(find(cmd.Device), cmd, socket)
+		} else if !t.deliverSocket(cmd.ID, socket) && socket != noSocket {
 			unix.Close(socket)
 		}
 	}
 }
 
-// answer gives a connection its socket, and tells whether it has taken it. With none, the connection
+// deliverSocket gives a connection its socket, and tells whether it has taken it. With none, the connection
 // is cut: either that is the order, or the engine had no descriptor left for the socket.
-func (t *connections) answer(id connectionID, socket int) (taken bool) {
+func (t *connections) deliverSocket(id connectionID, socket int) (taken bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c := t.open[id]
@@ -186,18 +186,18 @@ func (t *connections) answer(id connectionID, socket int) (taken bool) {
 		return false
 	}
 	if socket == noSocket {
-		c.cut()
+		c.cancel()
 		return false
 	}
 	select {
-	case c.offered <- socket:
+	case c.socketFromProxy <- socket:
 		return true
 	default:
 		return false
 	}
 }
 
-func socketIn(attachment []byte) int {
+func parseSocket(attachment []byte) int {
 	if messages, err := unix.ParseSocketControlMessage(attachment); err == nil && len(messages) > 0 {
 		if sockets, err := unix.ParseUnixRights(&messages[0]); err == nil && len(sockets) > 0 {
 			return sockets[0]
@@ -206,25 +206,25 @@ func socketIn(attachment []byte) int {
 	return noSocket
 }
 
-func (t *connections) startDial(d *device, o order, socket int) {
+func (t *connections) startDial(d *device, cmd connectionCommand, socket int) {
 	if socket == noSocket {
-		t.tell(notice{Notice: noticeClosed, ID: o.ID, Error: "the proxy has too many open files"})
+		t.send(connectionEvent{Event: eventClosed, ID: cmd.ID, Error: "the proxy has too many open files"})
 		return
 	} else if d == nil {
 		unix.Close(socket)
-		t.tell(notice{Notice: noticeClosed, ID: o.ID, Error: errNotRunning.Error()})
+		t.send(connectionEvent{Event: eventClosed, ID: cmd.ID, Error: errNotRunning.Error()})
 		return
 	}
-	c := t.add(d.ctx, o.ID)
-	c.offered <- socket
+	c := t.add(d.ctx, cmd.ID)
+	c.socketFromProxy <- socket
 	go func() {
-		conn, err := d.dial(c.ctx, o.Protocol, o.Address)
+		conn, err := d.dial(c.ctx, cmd.Protocol, cmd.Address)
 		if err != nil {
 			c.finish(err)
 			return
 		}
-		t.tell(notice{Notice: noticeConnected, ID: c.id})
-		if o.Protocol == "UDP" {
+		t.send(connectionEvent{Event: eventConnected, ID: c.id})
+		if cmd.Protocol == "UDP" {
 			relayUDP(c, conn)
 		} else {
 			d.relayTCP(c, conn)
@@ -234,7 +234,7 @@ func (t *connections) startDial(d *device, o order, socket int) {
 
 // dial goes straight to netstack. tsnet's own Dial would fall back to the pod's network and DNS.
 func (d *device) dial(ctx context.Context, protocol string, address netip.AddrPort) (net.Conn, error) {
-	if !d.takesConnections() || !d.onTailnet(address.Addr()) {
+	if !d.acceptsConnections() || !d.onTailnet(address.Addr()) {
 		return nil, errors.New("the address is not on the tailnet")
 	}
 	if !d.admit(admissionTimeout) {

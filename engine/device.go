@@ -41,10 +41,10 @@ type device struct {
 	emit        func(event)
 
 	// recentPeers are told that the device is here, once it first runs.
-	recentPeers []netip.Addr
-	rebinds     rate.Sometimes
-	announced   sync.Once
-	hidden      sync.WaitGroup // done once peers may learn how to reach the device
+	recentPeers       []netip.Addr
+	rebinds           rate.Sometimes
+	announced         sync.Once
+	discoKeyPublished sync.WaitGroup // done once peers may learn how to reach the device
 
 	ctx           context.Context // ends when the device must stop
 	stop          context.CancelFunc
@@ -91,9 +91,9 @@ func (d *device) listen(tcp, udp []uint16) {
 	d.udpPorts.Store(new(set.SetOf(udp)))
 }
 
-// takesConnections is false before the device is set up, and from the moment that it must stop.
-func (d *device) takesConnections() bool {
-	return d.started.Load() && d.ctx.Err() == nil && d.knowsWhomToTrust()
+// acceptsConnections is false before the device is set up, and from the moment that it must stop.
+func (d *device) acceptsConnections() bool {
+	return d.started.Load() && d.ctx.Err() == nil && d.canVerifyPeers()
 }
 
 // admit waits for memory for another connection, and says so now and then if there is none.
@@ -138,8 +138,8 @@ func (d *device) run() {
 		err = d.prepare()
 	}
 	if err == nil {
-		defer d.files.keepSaved()()
-		err = d.follow()
+		defer d.files.startSaving()()
+		err = d.reportUntilStopped()
 	}
 	if d.ctx.Err() == nil && err != nil {
 		d.report(status{Phase: phaseFailed, Message: err.Error()})
@@ -164,14 +164,14 @@ func (d *device) prepare() (err error) {
 		return err
 	}
 	d.server.Sys().Netstack.Get().(*netstack.Impl).GetUDPHandlerForFlow = d.acceptUDP
-	d.passFragments()
+	d.deliverFragments()
 	d.started.Store(true)
 	d.applyEndpoints()
 	return nil
 }
 
-// follow reports the device's status until it is stopped or logged out.
-func (d *device) follow() error {
+// reportUntilStopped reports the device's status until it is stopped or logged out.
+func (d *device) reportUntilStopped() error {
 	client, err := d.server.LocalClient()
 	if err != nil {
 		return err
@@ -201,23 +201,23 @@ func (d *device) follow() error {
 	return nil
 }
 
-func (d *device) reportShortage(lack *shortage) {
-	d.emit(event{Event: eventStatus, Device: d.id, Status: &status{Phase: phaseStarting, Shortage: lack}})
+func (d *device) reportShortage(missing *shortage) {
+	d.emit(event{Event: eventStatus, Device: d.id, Status: &status{Phase: phaseStarting, Shortage: missing}})
 }
 
 func (d *device) report(s status) {
 	if hasMap := len(s.Addresses) > 0; hasMap {
-		d.budget.notePeers(d.countPeers())
+		d.budget.setPeerCount(d.countPeers())
 		d.slot.release()
 		d.files.saveLock()
 	} else if s.Phase != phaseStarting {
 		d.slot.release()
 	}
-	if s.Phase == phaseRunning && !d.knowsWhomToTrust() {
+	if s.Phase == phaseRunning && !d.canVerifyPeers() {
 		s.Phase, s.Message = phaseFailed, "Tailnet Lock is on, but the control server has not sent its signing keys"
 	}
 	if s.Phase == phaseRunning {
-		d.hidden.Wait()
+		d.discoKeyPublished.Wait()
 		d.announced.Do(d.announce)
 		s.Port = d.server.Sys().MagicSock.Get().LocalPort()
 	}

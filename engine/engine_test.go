@@ -25,7 +25,7 @@ func TestTheStoreReportsOnlyChanges(t *testing.T) {
 	}
 }
 
-func TestOnlyARealRefusalCostsTheIdentity(t *testing.T) {
+func TestOnlyARejectedLoginIsReportedAsRefused(t *testing.T) {
 	for name, c := range map[string]struct {
 		state   ipn.State
 		authURL string

@@ -35,16 +35,16 @@ var (
 )
 
 const (
-	// largestArchive leaves room for both in a Secret, which holds 1 MiB.
-	largestArchive = 448 << 10
-	// largestUnpacked keeps a damaged archive from filling the disk.
-	largestUnpacked = 64 << 20
+	// maxArchiveBytes leaves room for both in a Secret, which holds 1 MiB.
+	maxArchiveBytes = 448 << 10
+	// maxUnpackedBytes keeps a damaged archive from filling the disk.
+	maxUnpackedBytes = 64 << 20
 
 	filePoll = 10 * time.Second
-	// mapSpacing bounds the writes to the Secret, as a tailnet's peers can change all the time.
-	mapSpacing = time.Minute
-	// mapRefresh is how soon a mere change in a peer, such as a new endpoint, is saved.
-	mapRefresh = time.Hour
+	// minMapSaveInterval bounds the writes to the Secret, as a tailnet's peers can change all the time.
+	minMapSaveInterval = time.Minute
+	// mapRefreshInterval is how soon a mere change in a peer, such as a new endpoint, is saved.
+	mapRefreshInterval = time.Hour
 )
 
 // peerFilePrefix starts the names of the cached map's files that each hold one peer.
@@ -74,8 +74,8 @@ func (f *savedFiles) restore() (failures error) {
 	return failures
 }
 
-// keepSaved saves changes in the background. The function that it returns saves them a last time.
-func (f *savedFiles) keepSaved() (stop func()) {
+// startSaving saves changes in the background. The function that it returns saves them a last time.
+func (f *savedFiles) startSaving() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var saving sync.WaitGroup
 	saving.Go(func() {
@@ -88,7 +88,7 @@ func (f *savedFiles) keepSaved() (stop func()) {
 			}
 			f.saveLock()
 			age := time.Since(mapSavedAt)
-			if (isLast || age >= mapSpacing) && f.save(mapArchive, isLast || age >= mapRefresh) {
+			if (isLast || age >= minMapSaveInterval) && f.save(mapArchive, isLast || age >= mapRefreshInterval) {
 				mapSavedAt = time.Now()
 			}
 		}
@@ -119,7 +119,7 @@ func (f *savedFiles) save(kind archive, always bool) bool {
 		f.versions = map[archive]uint64{}
 	}
 	f.versions[kind] = version
-	if len(packed) > largestArchive {
+	if len(packed) > maxArchiveBytes {
 		fmt.Fprintf(os.Stderr, "%s has %d bytes, which is too large to save\n", kind.key, len(packed))
 		if kind == lockArchive {
 			return false // older signing keys still keep unsigned peers out
@@ -182,7 +182,7 @@ func unpack(packed []byte, dir string) error {
 	if err != nil {
 		return err
 	}
-	unpacked := io.LimitReader(decompressor, largestUnpacked)
+	unpacked := io.LimitReader(decompressor, maxUnpackedBytes)
 	for reader := tar.NewReader(unpacked); ; {
 		header, err := reader.Next()
 		if err == io.EOF {

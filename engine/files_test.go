@@ -16,18 +16,18 @@ func writeFile(dir, path, content string) {
 	os.WriteFile(filepath.Join(dir, path), []byte(content), 0o600)
 }
 
-func TestFilesMoveWithTheStateAndAPeersChangeCostsNoWrite(t *testing.T) {
+func TestFilesAreSavedInTheStateAndAPeerChangeCausesNoWrite(t *testing.T) {
 	var state map[string][]byte
 	writes := 0
 	here := savedFiles{dir: t.TempDir(), store: newStore(nil, func(now map[string][]byte) { state, writes = now, writes+1 })}
-	if here.keepSaved()(); writes != 0 {
+	if here.startSaving()(); writes != 0 {
 		t.Fatal("a device with no such files wrote its state")
 	}
 	peerFile := filepath.Join(filepath.Dir(selfFile), peerFilePrefix+"31")
 	for _, path := range []string{lockFile, selfFile, peerFile, "tailscaled.log.conf"} {
 		writeFile(here.dir, path, path)
 	}
-	here.keepSaved()()
+	here.startSaving()()
 
 	there := savedFiles{dir: t.TempDir(), store: newStore(state, nil)}
 	if err := there.restore(); err != nil {

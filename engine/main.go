@@ -57,11 +57,11 @@ func main() {
 	if envknob.NoLogsNoSupport() {
 		logtail.Disable() // each device would still write, compress and then drop its log
 	}
-	relaxTimers()
+	setTimerSlack()
 	b, pod := newBudget(), findContainer("/sys/fs/cgroup")
 	b.measure(pod, readHeap()) // before the first device asks
-	go governMemory(b, pod)
-	go governThreads(b)
+	go manageMemory(b, pod)
+	go manageThreads(b)
 	if err := serve(s, b, os.Stdin, os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -97,8 +97,8 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 	if err != nil {
 		return err
 	}
-	go table.obey(findStarted)
-	go table.watch(min(reportPeriod, s.keepalive/8))
+	go table.handleCommands(findStarted)
+	go table.monitor(min(reportPeriod, s.keepalive/8))
 
 	var running sync.WaitGroup
 	defer func() {

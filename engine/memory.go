@@ -14,17 +14,17 @@ const (
 	// Garbage may grow to the larger of these before Go collects it. By default it could double the heap.
 	garbageBytes   = 24 << 20
 	garbagePercent = 25
-	// leastGarbage keeps a pod that is at its limit from doing nothing but collect.
-	leastGarbage = 4 << 20
+	// minGarbage keeps a pod that is at its limit from doing nothing but collect.
+	minGarbage = 4 << 20
 
-	// calmPeriod is the time without a transfer or a start after which freed memory goes back to the kernel.
-	calmPeriod = 5 * time.Second
-	// lackingPeriod is how often that is done in any case while a host or a connection waits for memory.
-	lackingPeriod = 15 * time.Second
+	// idlePeriod is the time without a transfer or a start after which freed memory goes back to the kernel.
+	idlePeriod = 5 * time.Second
+	// shortagePeriod is how often that is done in any case while a host or a connection waits for memory.
+	shortagePeriod = 15 * time.Second
 
 	busyRate = 8 << 20 // bytes allocated in a second
 	busyPoll = 50 * time.Millisecond
-	calmPoll = 500 * time.Millisecond
+	idlePoll = 500 * time.Millisecond
 )
 
 // heap is Go's own account of its memory.
@@ -48,7 +48,7 @@ func readHeap() heap {
 
 // goLimit lets Go grow by what the container has free. So it allows for the proxy and the kernel's buffers.
 func (h heap) goLimit(free int64) int64 {
-	return max(h.held+free, h.held-h.garbage+leastGarbage)
+	return max(h.held+free, h.held-h.garbage+minGarbage)
 }
 
 func (h heap) gcPercent() int {
@@ -62,18 +62,18 @@ func (b *budget) measure(c container, h heap) (limit, free int64) {
 	return limit, free
 }
 
-// governMemory keeps the budget and Go's collector in step with the container, for as long as the process lives.
-func governMemory(b *budget, c container) {
+// manageMemory keeps the budget and Go's collector in step with the container, for as long as the process lives.
+func manageMemory(b *budget, c container) {
 	// One touched page would make a whole huge page resident.
 	unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
 	setsLimit, setsPercent := os.Getenv("GOMEMLIMIT") == "", os.Getenv("GOGC") == ""
 	last, goLimit, percent := readHeap(), int64(0), 0
-	settled, polledAt, busyAt, releasedAt := last.held, time.Now(), time.Now(), time.Now()
+	baseline, polledAt, busyAt, releasedAt := last.held, time.Now(), time.Now(), time.Now()
 	for poll := busyPoll; ; {
 		h, now := readHeap(), time.Now()
 		limit, free := b.measure(c, h)
 		// Each of these calls stops all goroutines for a moment.
-		if wanted := h.goLimit(free); setsLimit && limit != unlimited && differs(goLimit, wanted, leastGarbage/4) {
+		if wanted := h.goLimit(free); setsLimit && limit != unlimited && differs(goLimit, wanted, minGarbage/4) {
 			goLimit = wanted
 			debug.SetMemoryLimit(wanted)
 		}
@@ -83,16 +83,16 @@ func governMemory(b *budget, c container) {
 		}
 
 		isBusy := float64(h.allocated-last.allocated) > busyRate*max(now.Sub(polledAt), busyPoll).Seconds()
-		if poll = min(2*poll, calmPoll); isBusy {
+		if poll = min(2*poll, idlePoll); isBusy {
 			poll, busyAt = busyPoll, now
 		}
-		last, polledAt, settled = h, now, min(settled, h.held)
-		hasGrown := h.held > settled+max(leastGarbage, settled/16)
-		isLacking := b.lacking.Load() > 0 || b.full.Load()
-		if hasGrown && now.Sub(busyAt) > calmPeriod && now.Sub(releasedAt) > calmPeriod || isLacking && now.Sub(releasedAt) > lackingPeriod {
+		last, polledAt, baseline = h, now, min(baseline, h.held)
+		hasGrown := h.held > baseline+max(minGarbage, baseline/16)
+		hasShortage := b.waiting.Load() > 0 || b.full.Load()
+		if hasGrown && now.Sub(busyAt) > idlePeriod && now.Sub(releasedAt) > idlePeriod || hasShortage && now.Sub(releasedAt) > shortagePeriod {
 			runtime.GC() // a buffer in a pool survives one collection
 			debug.FreeOSMemory()
-			settled, releasedAt = readHeap().held, time.Now()
+			baseline, releasedAt = readHeap().held, time.Now()
 			continue
 		}
 		select {

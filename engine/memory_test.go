@@ -12,11 +12,11 @@ import (
 
 const mib = 1 << 20
 
-func TestRoomLeavesOutAReserveAndCountsCachedFilesAsFree(t *testing.T) {
+func TestFreeMemoryExcludesAReserveAndIncludesCachedFiles(t *testing.T) {
 	stat := "anon 5\nactive_file 30\ninactive_file 20\ntotal_active_file 30\n"
 	for name, c := range map[string]struct {
 		files map[string]string
-		room  int64
+		free  int64
 	}{
 		"cgroup v2":   {map[string]string{"memory.max": "800\n", "memory.current": "500\n", "memory.stat": stat}, 250},
 		"cgroup v1":   {map[string]string{"memory/memory.limit_in_bytes": "800\n", "memory/memory.usage_in_bytes": "790\n", "memory/memory.stat": stat}, -40},
@@ -29,48 +29,48 @@ func TestRoomLeavesOutAReserveAndCountsCachedFilesAsFree(t *testing.T) {
 		for file, text := range c.files {
 			os.WriteFile(filepath.Join(root, file), []byte(text), 0o644)
 		}
-		if _, room := findContainer(root).memory(); room != c.room {
-			t.Errorf("%s: room is %d, not %d", name, room, c.room)
+		if _, free := findContainer(root).memory(); free != c.free {
+			t.Errorf("%s: room is %d, not %d", name, free, c.free)
 		}
 	}
 }
 
 func TestAWindowGrowsWithItsTrafficAndShrinksWithItsShare(t *testing.T) {
 	b, size := newBudget(), int64(0)
-	stream := b.meter(io.Discard, 30*time.Millisecond, func(to int64) { size = to })
+	stream := b.newWindow(io.Discard, 30*time.Millisecond, func(to int64) { size = to })
 	send := func(times, bytes int) int64 {
 		for range times {
 			stream.Write(make([]byte, bytes))
 		}
 		return size
 	}
-	if send(1000, 100) != smallestWindow || send(100, chunkSize) < largestWindow*7/8 {
+	if send(1000, 100) != minWindow || send(100, chunkSize) < maxWindow*7/8 {
 		t.Fatalf("with no limit the window is %d", size)
 	}
 	b.update(60*mib, 0, time.Now())
-	b.holding.Add(9)
+	b.blockedStreams.Add(9)
 	if send(1, chunkSize) != mib {
 		t.Fatalf("beside nine stalled streams the window is %d", size)
 	}
 	b.update(-1, 0, time.Now())
 	ended, end := context.WithCancel(t.Context())
 	end()
-	if send(1, chunkSize) != smallestWindow || b.admit(ended, admissionTimeout) {
+	if send(1, chunkSize) != minWindow || b.admit(ended, admissionTimeout) {
 		t.Fatalf("with no room the window is %d, or a connection was let in", size)
 	}
 }
 
-func TestGoMayGrowByWhatIsFreeAndKeepsRoomForSomeGarbage(t *testing.T) {
+func TestGoMemoryLimitFollowsFreeMemoryAndAllowsSomeGarbage(t *testing.T) {
 	h := heap{held: 500 * mib, live: 400 * mib, garbage: 50 * mib}
-	if roomy, over := h.goLimit(100*mib), h.goLimit(-80*mib); roomy != 600*mib || over != 450*mib+leastGarbage {
-		t.Errorf("the limits are %d and %d MiB", roomy/mib, over/mib)
+	if under, over := h.goLimit(100*mib), h.goLimit(-80*mib); under != 600*mib || over != 450*mib+minGarbage {
+		t.Errorf("the limits are %d and %d MiB", under/mib, over/mib)
 	}
 	if large, small := h.gcPercent(), (heap{live: garbageBytes / 2}).gcPercent(); large != garbagePercent || small != 200 {
 		t.Errorf("garbage may be %d%% of a large heap, and %d%% of a small one", large, small)
 	}
 }
 
-func TestAHostKeepsItsSlotUntilItsMapIsInOrItHasTimedOut(t *testing.T) {
+func TestAHostKeepsItsStartSlotUntilItHasANetworkMapOrTimesOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b, start := newBudget(), time.Now()
 		take := func() *startSlot { return b.waitToStart(t.Context(), nil) }
@@ -88,16 +88,16 @@ func TestAHostKeepsItsSlotUntilItsMapIsInOrItHasTimedOut(t *testing.T) {
 	})
 }
 
-func TestAHostThatDoesNotFitWaitsAndSaysWhy(t *testing.T) {
+func TestAHostWaitsForMemoryAndReportsTheShortage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBudget()
 		b.limit.Store(100 * mib)
-		b.notePeers(2000)
+		b.setPeerCount(2000)
 		b.update(40*mib, 0, time.Now())
 		time.AfterFunc(time.Minute, func() { b.update(60*mib, 0, time.Now()) })
 		var reports []*shortage
 		start := time.Now()
-		b.waitToStart(t.Context(), func(lack *shortage) { reports = append(reports, lack) })
+		b.waitToStart(t.Context(), func(missing *shortage) { reports = append(reports, missing) })
 		want := shortage{LimitBytes: 100 * mib, Peers: 2000, HostBytes: bytesPerHost + 2000*bytesPerPeer}
 		if time.Since(start) < time.Minute || len(reports) != 2 || *reports[0] != want || reports[1] != nil {
 			t.Fatalf("it started after %v, and reported %v", time.Since(start), reports)

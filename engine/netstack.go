@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	longestRetransmitTimeout = 3 * time.Second
-	// endlessRetries leaves it to tailnetConn.isDead to give up on a peer.
-	endlessRetries = math.MaxInt32
+	maxRetransmitTimeout = 3 * time.Second
+	// unlimitedRetries leaves it to tailnetConn.isDead to give up on a peer.
+	unlimitedRetries = math.MaxInt32
 )
 
 // tuneTCP removes the ways in which netstack's TCP does worse than the kernel's.
@@ -28,8 +28,8 @@ func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
 		// Behind a forwarder, netstack drops the SYN of a client that reuses a port in TIME-WAIT.
 		new(tcpip.TCPTimeWaitTimeoutOption(0)),
 		// Probes of a closed window double the retransmit timeout, and nothing sets it back.
-		new(tcpip.TCPMaxRTOOption(max(min(longestRetransmitTimeout, keepalive/2), tcp.MinRTO))),
-		new(tcpip.TCPMaxRetriesOption(endlessRetries)),
+		new(tcpip.TCPMaxRTOOption(max(min(maxRetransmitTimeout, keepalive/2), tcp.MinRTO))),
+		new(tcpip.TCPMaxRetriesOption(unlimitedRetries)),
 	} {
 		if err := s.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
 			return fmt.Errorf("setting netstack's %T: %v", option, err)
@@ -38,10 +38,10 @@ func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
 	return nil
 }
 
-// passFragments delivers the IPv6 fragments of UDP datagrams. tsnet checks the first one's checksum as
+// deliverFragments delivers the IPv6 fragments of UDP datagrams. tsnet checks the first one's checksum as
 // if it were whole, and drops it. The hook comes after the access rules, which judge the first fragment
 // by its port, and netstack can make no datagram without that one.
-func (d *device) passFragments() {
+func (d *device) deliverFragments() {
 	tun := d.server.Sys().Tun.Get()
 	deliver := tun.PostFilterPacketInboundFromWireGuard
 	tun.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, t *tstun.Wrapper, batch *gro.GRO) (filter.Response, *gro.GRO) {

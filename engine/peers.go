@@ -84,9 +84,9 @@ func (d *device) resolve(names []string) map[string]peer {
 	return found
 }
 
-// knowsWhomToTrust is false if Tailnet Lock is on and the device has no signing keys for it, as
+// canVerifyPeers is false if Tailnet Lock is on and the device has no signing keys for it, as
 // Tailscale would then let every peer in, signed or not.
-func (d *device) knowsWhomToTrust() bool {
+func (d *device) canVerifyPeers() bool {
 	if netMap := d.backend.NetMapNoPeers(); netMap == nil || !netMap.TKAEnabled {
 		d.hasLockAuthority.Store(false)
 		return netMap != nil

@@ -2,7 +2,7 @@ package main
 
 import "testing"
 
-func TestTheQueryForPathsDoesNotGrowWithSilentPeers(t *testing.T) {
+func TestListingActivePeersDoesNotAllocateForIdlePeers(t *testing.T) {
 	d := startOffline(t)
 	addPeers(d, 5000)
 	// Any look at every peer would allocate for each. The device's own goroutines allocate a little too.

@@ -63,7 +63,7 @@ func TestNetstackStillHasTheFieldsThatTheEngineUses(t *testing.T) {
 }
 
 func TestSlowStartOnAShortPathEndsAtTheEnginesLimit(t *testing.T) {
-	endpoint, _, _ := endpointOf(newRig(t).client)
+	endpoint, _, _ := endpointOf(newFixture(t).client)
 	var info tcpip.TCPInfoOption
 	err := setSlowStartLimit(endpoint, shortPathPackets)
 	if endpoint.GetSockOpt(&info); err != nil || info.SndSsthresh != shortPathPackets {

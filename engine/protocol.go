@@ -94,8 +94,8 @@ const (
 	opCut     = "cut"     // refuses a connection, or resets both of its sides
 )
 
-// order is one message from the proxy on the socket for connections.
-type order struct {
+// connectionCommand is one message from the proxy on the socket for connections.
+type connectionCommand struct {
 	Op       string         `json:"op"`
 	ID       connectionID   `json:"id"`
 	Device   deviceID       `json:"device"`
@@ -104,17 +104,17 @@ type order struct {
 }
 
 const (
-	noticeOpened    = "opened"    // a client has connected, and waits for opForward or opCut
-	noticeConnected = "connected" // an opDial has succeeded
-	noticeActive    = "active"    // the connection has had traffic since the last notice
-	noticeClosed    = "closed"    // the last notice of every connection
+	eventOpened    = "opened"    // a client has connected, and waits for opForward or opCut
+	eventConnected = "connected" // an opDial has succeeded
+	eventActive    = "active"    // the connection has had traffic since the last notice
+	eventClosed    = "closed"    // the last notice of every connection
 )
 
-// notice is one line of a message to the proxy on the socket for connections.
-type notice struct {
-	Notice string
-	ID     connectionID
-	// For noticeOpened.
+// connectionEvent is one line of a message to the proxy on the socket for connections.
+type connectionEvent struct {
+	Event string
+	ID    connectionID
+	// For eventOpened.
 	Device         deviceID
 	Protocol       string
 	Client, Dialed netip.AddrPort
@@ -124,37 +124,37 @@ type notice struct {
 }
 
 // appendTo does without encoding/json, whose calls are so deep that each connection's stack would have to grow.
-func (n *notice) appendTo(message []byte) []byte {
-	message = append(append(message, `{"notice":"`...), n.Notice...)
-	message = strconv.AppendUint(append(message, `","id":`...), uint64(n.ID), 10)
-	if n.Notice == noticeOpened {
-		message = strconv.AppendUint(append(message, `,"device":`...), uint64(n.Device), 10)
-		message = append(append(message, `,"protocol":"`...), n.Protocol...)
-		message = n.Client.AppendTo(append(message, `","client":"`...))
-		message = n.Dialed.AppendTo(append(message, `","dialed":"`...))
+func (e *connectionEvent) appendTo(message []byte) []byte {
+	message = append(append(message, `{"notice":"`...), e.Event...)
+	message = strconv.AppendUint(append(message, `","id":`...), uint64(e.ID), 10)
+	if e.Event == eventOpened {
+		message = strconv.AppendUint(append(message, `,"device":`...), uint64(e.Device), 10)
+		message = append(append(message, `,"protocol":"`...), e.Protocol...)
+		message = e.Client.AppendTo(append(message, `","client":"`...))
+		message = e.Dialed.AppendTo(append(message, `","dialed":"`...))
 		return append(message, "\"}\n"...)
 	}
-	message = strconv.AppendInt(append(message, `,"received":`...), n.Received, 10)
-	message = strconv.AppendInt(append(message, `,"sent":`...), n.Sent, 10)
-	if n.Error != "" {
-		quoted, _ := json.Marshal(n.Error) // a string cannot fail
+	message = strconv.AppendInt(append(message, `,"received":`...), e.Received, 10)
+	message = strconv.AppendInt(append(message, `,"sent":`...), e.Sent, 10)
+	if e.Error != "" {
+		quoted, _ := json.Marshal(e.Error) // a string cannot fail
 		message = append(append(message, `,"error":`...), quoted...)
 	}
 	return append(message, "}\n"...)
 }
 
 const (
-	askResolve     = "resolve"
-	askWhoIs       = "whoIs"
-	askConnected   = "connected"
-	askPeers       = "peers"
-	askCertificate = "certificate"
-	askReaches     = "reaches" // the only one that names no device
+	requestResolve     = "resolve"
+	requestWhoIs       = "whoIs"
+	requestConnected   = "connected"
+	requestPeers       = "peers"
+	requestCertificate = "certificate"
+	requestReaches     = "reaches" // the only one that names no device
 )
 
 // request is all that the proxy sends on a connection to the socket for requests. The reply is {"Ok": ...} or {"Err": "..."}.
 type request struct {
-	Ask     string         `json:"ask"`
+	Kind    string         `json:"ask"`
 	Device  deviceID       `json:"device"`
 	Address netip.AddrPort `json:"address"`
 	Names   []string       `json:"names"`

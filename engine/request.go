@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	certificateDeadline = 2 * time.Minute
-	probeTimeout        = 5 * time.Second
+	certificateTimeout = 2 * time.Minute
+	probeTimeout       = 5 * time.Second
 )
 
 var errNotRunning = errors.New("the device is not running")
@@ -40,10 +40,10 @@ func serveRequests(listener net.Listener, find func(deviceID) *device) {
 			if json.NewDecoder(proxy).Decode(&r) != nil {
 				return
 			}
-			if r.Ask == askReaches {
-				reply(proxy, reaches(r.URL), nil)
+			if r.Kind == requestReaches {
+				reply(proxy, isReachable(r.URL), nil)
 			} else if d := find(r.Device); d != nil {
-				value, err := d.answer(r)
+				value, err := d.handleRequest(r)
 				reply(proxy, value, err)
 			} else {
 				reply(proxy, nil, errNotRunning)
@@ -60,26 +60,26 @@ func reply(proxy io.Writer, value any, failure error) {
 	json.NewEncoder(proxy).Encode(outcome) // fails only if the proxy no longer waits
 }
 
-func (d *device) answer(r request) (any, error) {
-	switch r.Ask {
-	case askResolve:
+func (d *device) handleRequest(r request) (any, error) {
+	switch r.Kind {
+	case requestResolve:
 		return d.resolve(r.Names), nil
-	case askWhoIs:
+	case requestWhoIs:
 		return d.whoIs(r.Address)
-	case askConnected:
+	case requestConnected:
 		return d.server.Sys().HealthTracker.Get().GetInPollNetMap(), nil
-	case askPeers:
+	case requestPeers:
 		return d.activePeers()
-	case askCertificate:
+	case requestCertificate:
 		return d.certificate()
 	default:
-		return nil, fmt.Errorf("no request %q", r.Ask)
+		return nil, fmt.Errorf("no request %q", r.Kind)
 	}
 }
 
-// reaches asks a control server for its public key, as a device does first. Each probe has a connection
+// isReachable asks a control server for its public key, as a device does first. Each probe has a connection
 // of its own, as a new device has.
-func reaches(controlURL string) bool {
+func isReachable(controlURL string) bool {
 	client := http.Client{Timeout: probeTimeout, Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}}
 	response, err := client.Get(fmt.Sprintf("%s/key?v=%d", cmp.Or(controlURL, ipn.DefaultControlURL), tailcfg.CurrentCapabilityVersion))
 	if err != nil {
@@ -116,7 +116,7 @@ func (d *device) certificate() (certificate, error) {
 	if err != nil {
 		return certificate{}, err
 	}
-	ctx, cancel := context.WithTimeout(d.ctx, certificateDeadline)
+	ctx, cancel := context.WithTimeout(d.ctx, certificateTimeout)
 	defer cancel()
 	chain, key, err := client.CertPair(ctx, domains[0])
 	return certificate{Chain: string(chain), Key: string(key)}, err

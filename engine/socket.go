@@ -32,7 +32,7 @@ func newSocket(descriptor int) (*socket, error) {
 	return &socket{file: file, raw: raw}, err
 }
 
-func (s *socket) pass(to func([]byte)) error {
+func (s *socket) readChunk(to func([]byte)) error {
 	var chunk *[chunkSize]byte
 	var length int
 	var failure error

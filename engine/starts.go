@@ -15,8 +15,8 @@ const (
 	slotTimeout = 15 * time.Second
 	startRetry  = 250 * time.Millisecond
 
-	// roomToStart keeps hosts from taking the memory that their connections need.
-	roomToStart = 16 << 20
+	// startReserve keeps hosts from taking the memory that their connections need.
+	startReserve = 16 << 20
 	// A host's memory, as docs/performance.md gives it.
 	bytesPerHost = 1536 << 10
 	bytesPerPeer = 15 << 10
@@ -24,13 +24,13 @@ const (
 	assumedPeers = 1000
 )
 
-// starts lets devices start as fast as memory allows.
-type starts struct {
+// startLimiter lets devices start as fast as memory allows.
+type startLimiter struct {
 	slots chan struct{}
 	// loading devices have started, but their network maps have yet to take up memory.
 	loading atomic.Int64
-	// lacking devices wait for memory that no loading device accounts for.
-	lacking atomic.Int64
+	// waiting devices wait for memory that no loading device accounts for.
+	waiting atomic.Int64
 	peers   atomic.Pointer[int64] // of the last device that had a network map
 }
 
@@ -39,12 +39,12 @@ type startSlot struct {
 	released chan struct{}
 }
 
-func (s *starts) notePeers(count int64) {
+func (s *startLimiter) setPeerCount(count int64) {
 	s.peers.Store(&count)
 }
 
 // hostBytes estimates the memory of one more host.
-func (s *starts) hostBytes(peersIfUnknown int64) (bytes, peers int64) {
+func (s *startLimiter) hostBytes(peersIfUnknown int64) (bytes, peers int64) {
 	peers = peersIfUnknown
 	if known := s.peers.Load(); known != nil {
 		peers = *known
@@ -62,10 +62,10 @@ func (b *budget) waitToStart(ctx context.Context, report func(*shortage)) *start
 		case <-ctx.Done():
 			return nil
 		}
-		own, peers := b.hostBytes(0)
-		each, _ := b.hostBytes(assumedPeers)
-		others, spare := b.loading.Add(1)-1, b.free.Load()-roomToStart-own
-		if spare >= others*each {
+		needed, peers := b.hostBytes(0)
+		perLoadingDevice, _ := b.hostBytes(assumedPeers)
+		others, spare := b.loading.Add(1)-1, b.free.Load()-startReserve-needed
+		if spare >= others*perLoadingDevice {
 			if reported != (shortage{}) {
 				report(nil)
 			}
@@ -73,10 +73,10 @@ func (b *budget) waitToStart(ctx context.Context, report func(*shortage)) *start
 		}
 		b.loading.Add(-1)
 		<-b.slots
-		if now := (shortage{b.limit.Load(), peers, own}); spare < 0 && now != reported {
+		if now := (shortage{b.limit.Load(), peers, needed}); spare < 0 && now != reported {
 			if reported == (shortage{}) {
-				b.lacking.Add(1)
-				defer b.lacking.Add(-1)
+				b.waiting.Add(1)
+				defer b.waiting.Add(-1)
 			}
 			reported = now
 			report(&now)

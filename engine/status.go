@@ -27,12 +27,12 @@ func watchStatus(ctx context.Context, client *local.Client, registering bool, re
 	var last status
 	login := login{registering: registering}
 	for {
-		notice, err := bus.Next()
+		notification, err := bus.Next()
 		if err != nil {
 			return err
 		}
-		if notice.ErrMessage != nil {
-			login.lastError = *notice.ErrMessage
+		if notification.ErrMessage != nil {
+			login.lastError = *notification.ErrMessage
 		}
 		now, err := client.StatusWithoutPeers(ctx)
 		if err != nil {

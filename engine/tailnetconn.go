@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	shortPath = 10 * time.Millisecond
+	shortPathRoundTrip = 10 * time.Millisecond
 	// shortPathPackets is a congestion window that keeps both ends of a short path busy.
 	shortPathPackets = 1024
 )
@@ -31,11 +31,11 @@ type tailnetConn struct {
 	sentFIN, gotFIN atomic.Bool
 
 	// Only pass uses space, only Write uses pending, and only isDead uses the others.
-	space    tcpip.SliceWriter
-	pending  bytes.Reader
-	segments uint64
-	heardAt  time.Time
-	polledAt time.Time
+	readBuffer     tcpip.SliceWriter
+	pending        bytes.Reader
+	segments       uint64
+	lastReceivedAt time.Time
+	polledAt       time.Time
 }
 
 func newTailnetConn(endpoint tcpip.Endpoint, events *waiter.Queue) *tailnetConn {
@@ -82,12 +82,12 @@ func (c *tailnetConn) watch(onFailure func()) (stop func()) {
 	return func() { c.events.EventUnregister(&entry) }
 }
 
-func (c *tailnetConn) pass(to func([]byte)) error {
+func (c *tailnetConn) readChunk(to func([]byte)) error {
 	for {
 		chunk := chunks.Get().(*[chunkSize]byte)
-		c.space = chunk[:]
-		result, err := c.endpoint.Read(&c.space, tcpip.ReadOptions{})
-		if c.space = nil; err == nil {
+		c.readBuffer = chunk[:]
+		result, err := c.endpoint.Read(&c.readBuffer, tcpip.ReadOptions{})
+		if c.readBuffer = nil; err == nil {
 			to(chunk[:result.Count])
 		}
 		chunks.Put(chunk)
@@ -149,7 +149,7 @@ func (c *tailnetConn) reset() {
 func (c *tailnetConn) keepAlive(period time.Duration) {
 	c.endpoint.SetSockOpt(new(tcpip.KeepaliveIdleOption(period / 2)))
 	c.endpoint.SetSockOpt(new(tcpip.KeepaliveIntervalOption(period / 8)))
-	c.endpoint.SetSockOptInt(tcpip.KeepaliveCountOption, endlessRetries)
+	c.endpoint.SetSockOptInt(tcpip.KeepaliveCountOption, unlimitedRetries)
 	// Restarts the timer, which was set with the default period.
 	c.endpoint.SocketOptions().SetKeepAlive(true)
 }
@@ -164,11 +164,11 @@ func (c *tailnetConn) isDead(now time.Time, keepalive time.Duration) bool {
 	}
 	sincePoll := now.Sub(c.polledAt)
 	c.polledAt = now
-	if segments := c.endpoint.Stats().(*tcp.Stats).SegmentsReceived.Value(); segments != c.segments || c.heardAt.IsZero() {
-		c.segments, c.heardAt = segments, now
+	if segments := c.endpoint.Stats().(*tcp.Stats).SegmentsReceived.Value(); segments != c.segments || c.lastReceivedAt.IsZero() {
+		c.segments, c.lastReceivedAt = segments, now
 		return false
 	}
-	return now.Sub(c.heardAt)+min(sincePoll, keepalive/8) >= 2*keepalive
+	return now.Sub(c.lastReceivedAt)+min(sincePoll, keepalive/8) >= 2*keepalive
 }
 
 // roundTrip is as the handshake found it, or a long one if it did not.
@@ -180,10 +180,10 @@ func (c *tailnetConn) roundTrip() time.Duration {
 	return info.RTT
 }
 
-// startFast keeps slow start going on a short path, unless a packet is lost. netstack would end it by
+// extendSlowStart keeps slow start going on a short path, unless a packet is lost. netstack would end it by
 // a rise in the round trip, but measures that in whole milliseconds, and so ends it after a few packets.
-func (c *tailnetConn) startFast(roundTrip time.Duration) {
-	if roundTrip <= shortPath {
+func (c *tailnetConn) extendSlowStart(roundTrip time.Duration) {
+	if roundTrip <= shortPathRoundTrip {
 		setSlowStartLimit(c.endpoint, shortPathPackets) // a failure costs only speed
 	}
 }

@@ -16,8 +16,8 @@ const (
 	// resetDelay is how long a reset waits for the data that was sent before it to be delivered.
 	resetDelay = 3 * time.Second
 
-	firstDeliveryPoll   = 10 * time.Millisecond
-	longestDeliveryPoll = 500 * time.Millisecond
+	firstDeliveryPoll = 10 * time.Millisecond
+	maxDeliveryPoll   = 500 * time.Millisecond
 )
 
 // chunks are held only while they have data. Most connections are idle most of the time.
@@ -25,8 +25,8 @@ var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // stream is one side of a TCP connection.
 type stream interface {
-	// pass waits for data and writes it on. It gives io.EOF for a FIN, and never for a reset.
-	pass(to func([]byte)) error
+	// readChunk waits for data and writes it on. It gives io.EOF for a FIN, and never for a reset.
+	readChunk(to func([]byte)) error
 	Write([]byte) (int, error)
 	closeWrite()
 	// isDelivered tells whether all that was written has been acknowledged, or never can be.
@@ -37,12 +37,12 @@ type stream interface {
 // acceptTCP decides on each SYN. A port that is not open gets a reset, never netstack's default of a
 // forward to the pod's loopback. It must not wait, as tsnet holds the device's lock.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
-	if !d.tcpPorts.Load().Contains(dialed.Port()) || !d.takesConnections() {
+	if !d.tcpPorts.Load().Contains(dialed.Port()) || !d.acceptsConnections() {
 		return nil, true
 	}
 	return func(conn net.Conn) {
 		if d.admit(admissionTimeout) {
-			d.relayTCP(d.ask("TCP", client, dialed), conn)
+			d.relayTCP(d.reportClient("TCP", client, dialed), conn)
 		} else if endpoint, _, err := endpointOf(conn); err == nil {
 			endpoint.Abort()
 		}
@@ -80,7 +80,7 @@ type side struct {
 func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Duration) {
 	peer.keepAlive(keepalive)
 	roundTrip := peer.roundTrip()
-	peer.startFast(roundTrip)
+	peer.extendSlowStart(roundTrip)
 	descriptor := c.awaitSocket()
 	if descriptor == noSocket {
 		peer.reset()
@@ -97,27 +97,27 @@ func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Durati
 		peer.reset()
 		socket.reset()
 	})
-	keep := context.AfterFunc(c.ctx, reset)
+	stopReset := context.AfterFunc(c.ctx, reset)
 	defer peer.watch(func() { r.fail(&r.peer) })()
 	c.check.Store(new(func(now time.Time) {
 		if peer.isDead(now, keepalive) || socket.isDead(now, keepalive) {
-			c.cut()
+			c.cancel()
 		}
 	}))
 
 	downloaded := make(chan struct{})
 	go func() {
-		r.copy(b.meter(peer, roundTrip, peer.setSendBuffer), &r.socket, &c.sent)
+		r.copy(b.newWindow(peer, roundTrip, peer.setSendBuffer), &r.socket, &c.sent)
 		close(downloaded)
 		if !r.peer.isDrained.Load() && socket.awaitFailure() {
 			r.fail(&r.socket)
 		}
 	}()
-	r.copy(b.meter(socket, roundTrip, peer.setReceiveBuffer), &r.peer, &c.received)
+	r.copy(b.newWindow(socket, roundTrip, peer.setReceiveBuffer), &r.peer, &c.received)
 	<-downloaded
 	r.awaitDelivery(&r.peer)
 	r.awaitDelivery(&r.socket)
-	if keep() && !r.hasFailed.Load() {
+	if stopReset() && !r.hasFailed.Load() {
 		socket.close()
 	} else {
 		reset()
@@ -133,7 +133,7 @@ func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
 		r.count(total, written)
 	}
 	for readErr == nil && writeErr == nil {
-		readErr = from.pass(write)
+		readErr = from.readChunk(write)
 	}
 	if writeErr != nil {
 		r.fail(from.other)
@@ -152,19 +152,19 @@ func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
 func (r *relay) fail(broken *side) {
 	broken.isBroken.Store(true)
 	if !r.hasFailed.Swap(true) {
-		timer := time.AfterFunc(resetDelay, r.cut)
+		timer := time.AfterFunc(resetDelay, r.cancel)
 		context.AfterFunc(r.ctx, func() { timer.Stop() })
 	}
 	if broken.isDrained.Load() {
 		r.awaitDelivery(broken.other)
-		r.cut()
+		r.cancel()
 	}
 }
 
 // awaitDelivery polls, as neither netstack nor the kernel has an event for an empty send queue.
 func (r *relay) awaitDelivery(to *side) {
 	closed := r.peerClosed
-	for pause := firstDeliveryPoll; !to.isBroken.Load() && !to.isDelivered(); pause = min(2*pause, longestDeliveryPoll) {
+	for pause := firstDeliveryPoll; !to.isBroken.Load() && !to.isDelivered(); pause = min(2*pause, maxDeliveryPoll) {
 		select {
 		case <-closed:
 			closed = nil

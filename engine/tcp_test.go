@@ -22,9 +22,9 @@ import (
 
 const defaultKeepalive = 2 * time.Minute
 
-// rig is a relay between a client on a second netstack and a backend on loopback. The netstacks have a
+// fixture is a relay between a client on a second netstack and a backend on loopback. The netstacks have a
 // clock that only wait moves, so that minutes take moments.
-type rig struct {
+type fixture struct {
 	*testing.T
 	clock      *faketime.ManualClock
 	connection *connection
@@ -42,9 +42,9 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func newRig(t *testing.T) *rig {
+func newFixture(t *testing.T) *fixture {
 	t.Parallel()
-	r := &rig{T: t, clock: faketime.NewManualClock()}
+	r := &fixture{T: t, clock: faketime.NewManualClock()}
 	r.clock.Advance(time.Hour) // netstack takes the time zero for none
 	links := [2]*channel.Endpoint{channel.New(4096, 1280, ""), channel.New(4096, 1280, "")}
 	host, laptop := r.newStack(1, links[0], links[1]), r.newStack(2, links[1], links[0])
@@ -68,16 +68,16 @@ func newRig(t *testing.T) *rig {
 	t.Cleanup(func() { r.backend.Close() })
 
 	r.connection = (&connections{open: map[connectionID]*connection{}}).add(t.Context(), 1)
-	must(dialled.SyscallConn()).Control(func(socket uintptr) { r.connection.offered <- must(unix.Dup(int(socket))) })
+	must(dialled.SyscallConn()).Control(func(socket uintptr) { r.connection.socketFromProxy <- must(unix.Dup(int(socket))) })
 	go func() {
 		relayTCP(r.connection, newTailnetConn(endpoint, events), newBudget(), defaultKeepalive)
 		r.ended.Store(true)
 	}()
-	r.until("the relay runs", func() bool { return r.connection.check.Load() != nil })
+	r.waitUntil("the relay runs", func() bool { return r.connection.check.Load() != nil })
 	return r
 }
 
-func (r *rig) newStack(number byte, link, other *channel.Endpoint) *stack.Stack {
+func (r *fixture) newStack(number byte, link, other *channel.Endpoint) *stack.Stack {
 	s := stack.New(stack.Options{
 		Clock:              r.clock,
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
@@ -98,18 +98,18 @@ func (r *rig) newStack(number byte, link, other *channel.Endpoint) *stack.Stack 
 	return s
 }
 
-// until waits in real time, with the netstacks' clock stopped.
-func (r *rig) until(what string, holds func() bool) {
+// waitUntil waits in real time, with the netstacks' clock stopped.
+func (r *fixture) waitUntil(what string, condition func() bool) {
 	r.Helper()
-	for start := time.Now(); !holds(); time.Sleep(time.Millisecond) {
+	for start := time.Now(); !condition(); time.Sleep(time.Millisecond) {
 		if time.Since(start) > 20*time.Second {
 			r.Fatalf("waited in vain until %s", what)
 		}
 	}
 }
 
-// wait moves the clock in the steps in which the engine checks its connections.
-func (r *rig) wait(period time.Duration) {
+// advance moves the clock in the steps in which the engine checks its connections.
+func (r *fixture) advance(period time.Duration) {
 	for range period / reportPeriod {
 		r.clock.Advance(reportPeriod)
 		time.Sleep(200 * time.Microsecond) // lets the packets of this step go before the next
@@ -117,7 +117,7 @@ func (r *rig) wait(period time.Duration) {
 	}
 }
 
-func (r *rig) download() {
+func (r *fixture) download() {
 	go func() {
 		for chunk := make([]byte, 4096); ; {
 			length, err := r.client.Read(chunk)
@@ -129,38 +129,38 @@ func (r *rig) download() {
 }
 
 // send has the backend write, and waits until the relay has passed all of it to netstack.
-func (r *rig) send(bytes int) {
+func (r *fixture) send(bytes int) {
 	total := r.connection.sent.Load() + int64(bytes)
 	must(r.backend.Write(make([]byte, bytes)))
-	r.until("the relay has the data", func() bool { return r.connection.sent.Load() == total })
+	r.waitUntil("the relay has the data", func() bool { return r.connection.sent.Load() == total })
 }
 
-func TestAfterALongPauseALostPacketCostsAtMostFiveSeconds(t *testing.T) {
-	r := newRig(t)
+func TestAfterALongPauseALostPacketIsResentWithinFiveSeconds(t *testing.T) {
+	r := newFixture(t)
 	const size = 900 << 10
 	client, _, _ := endpointOf(r.client)
 	r.send(size)
 	r.send(size)
-	r.until("the client's window is full", func() bool {
-		r.wait(reportPeriod)
+	r.waitUntil("the client's window is full", func() bool {
+		r.advance(reportPeriod)
 		return client.Stats().(*tcp.Stats).ReceiveErrors.ZeroRcvWindowState.Value() > 0
 	})
-	r.wait(10 * time.Minute)
+	r.advance(10 * time.Minute)
 	if r.connection.ctx.Err() != nil {
 		t.Fatal("the paused download was cut")
 	}
 
 	r.pathIsDown.Store(true)
 	r.download()
-	r.until("the client has read what it had", func() bool {
+	r.waitUntil("the client has read what it had", func() bool {
 		queued, _ := client.GetSockOptInt(tcpip.ReceiveQueueSizeOption)
 		return queued == 0
 	})
-	r.wait(time.Second)
+	r.advance(time.Second)
 	r.pathIsDown.Store(false)
 	before := r.downloaded.Load()
-	r.wait(4 * time.Second)
-	r.until("the download goes on", func() bool { return r.downloaded.Load() > before })
+	r.advance(4 * time.Second)
+	r.waitUntil("the download goes on", func() bool { return r.downloaded.Load() > before })
 }
 
 func TestAConnectionSurvivesAnOutageOfTwoMinutes(t *testing.T) {
@@ -168,16 +168,16 @@ func TestAConnectionSurvivesAnOutageOfTwoMinutes(t *testing.T) {
 	for _, quiet := range []time.Duration{0, 59 * time.Second, 119 * time.Second} {
 		for name, inFlight := range map[string]int{"idle": 0, "sending": 5000} {
 			t.Run(name+" after "+quiet.String(), func(t *testing.T) {
-				r := newRig(t)
+				r := newFixture(t)
 				r.download()
-				r.wait(quiet)
+				r.advance(quiet)
 				r.pathIsDown.Store(true)
 				r.send(inFlight)
-				r.wait(2 * time.Minute)
+				r.advance(2 * time.Minute)
 				r.pathIsDown.Store(false)
-				r.wait(3 * time.Minute)
+				r.advance(3 * time.Minute)
 				r.send(1)
-				r.until("all has arrived", func() bool { return r.downloaded.Load() == int64(inFlight)+1 })
+				r.waitUntil("all has arrived", func() bool { return r.downloaded.Load() == int64(inFlight)+1 })
 			})
 		}
 	}
@@ -186,14 +186,14 @@ func TestAConnectionSurvivesAnOutageOfTwoMinutes(t *testing.T) {
 func TestAVanishedClientIsDroppedAfterTwiceTheKeepalive(t *testing.T) {
 	for name, inFlight := range map[string]int{"idle": 0, "sending": 5000} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig(t)
+			r := newFixture(t)
 			r.pathIsDown.Store(true)
 			r.send(inFlight)
-			if r.wait(2*defaultKeepalive - 2*time.Second); r.connection.ctx.Err() != nil {
+			if r.advance(2*defaultKeepalive - 2*time.Second); r.connection.ctx.Err() != nil {
 				t.Fatal("it was dropped early")
 			}
-			r.wait(2 * time.Second)
-			r.until("the relay ends", r.ended.Load)
+			r.advance(2 * time.Second)
+			r.waitUntil("the relay ends", r.ended.Load)
 			if _, err := r.backend.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
 				t.Fatalf("the backend got %v", err)
 			}
@@ -202,15 +202,15 @@ func TestAVanishedClientIsDroppedAfterTwiceTheKeepalive(t *testing.T) {
 }
 
 func TestAResetWaitsForTheDataBeforeIt(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.pathIsDown.Store(true)
 	r.send(5000)
 	r.backend.SetLinger(0)
 	r.backend.Close()
-	r.wait(10 * time.Second)
+	r.advance(10 * time.Second)
 	r.pathIsDown.Store(false)
-	r.until("the relay ends", func() bool {
-		r.wait(reportPeriod)
+	r.waitUntil("the relay ends", func() bool {
+		r.advance(reportPeriod)
 		return r.ended.Load()
 	})
 	r.client.SetReadDeadline(time.Now().Add(20 * time.Second))
@@ -220,19 +220,19 @@ func TestAResetWaitsForTheDataBeforeIt(t *testing.T) {
 }
 
 func TestAClientsResetAfterItsFINReachesASilentBackend(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.client.CloseWrite()
 	must(io.ReadAll(r.backend))
 	client, _, _ := endpointOf(r.client)
 	client.Abort()
-	r.until("the relay ends", r.ended.Load)
+	r.waitUntil("the relay ends", r.ended.Load)
 }
 
 func TestABackendsResetAfterItsFINReachesASilentClient(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.backend.CloseWrite()
 	must(io.ReadAll(r.client))
 	r.backend.SetLinger(0)
 	r.backend.Close()
-	r.until("the relay ends", r.ended.Load)
+	r.waitUntil("the relay ends", r.ended.Load)
 }

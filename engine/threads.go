@@ -23,9 +23,9 @@ const (
 )
 
 // nextThreads doubles or halves the threads, given how many cores the engine has just kept busy.
-func nextThreads(threads, most int, cores float64) int {
+func nextThreads(threads, maxThreads int, cores float64) int {
 	if cores > addThreadsAt*float64(threads) {
-		return min(2*threads, most)
+		return min(2*threads, maxThreads)
 	}
 	if fewer := (threads + 1) / 2; cores < dropThreadsAt*float64(fewer) {
 		return fewer
@@ -33,10 +33,10 @@ func nextThreads(threads, most int, cores float64) int {
 	return threads
 }
 
-// governThreads runs for as long as the process lives, unless the user has chosen a number.
-func governThreads(b *budget) {
-	threads, most := runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0)
-	if most == 1 || os.Getenv("GOMAXPROCS") != "" {
+// manageThreads runs for as long as the process lives, unless the user has chosen a number.
+func manageThreads(b *budget) {
+	threads, maxThreads := runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0)
+	if maxThreads == 1 || os.Getenv("GOMAXPROCS") != "" {
 		return
 	}
 	for used, at := cpuTime(), time.Now(); ; {
@@ -49,10 +49,10 @@ func governThreads(b *budget) {
 		usedBefore, before := used, at
 		used, at = cpuTime(), time.Now()
 		cores := (used - usedBefore).Seconds() / at.Sub(before).Seconds()
-		if b.moving.Load()+b.moved.Load() > 0 {
+		if b.activeStreams.Load()+b.lastActiveStreams.Load() > 0 {
 			cores *= transferWeight
 		}
-		wanted := nextThreads(threads, most, cores)
+		wanted := nextThreads(threads, maxThreads, cores)
 		if wanted > threads {
 			wake(b.wakeThreads)
 		}
@@ -63,9 +63,9 @@ func governThreads(b *budget) {
 	}
 }
 
-// relaxTimers lets the kernel wake the engine's threads a little late. While there is traffic, Go's
+// setTimerSlack lets the kernel wake the engine's threads a little late. While there is traffic, Go's
 // monitor thread sleeps for 20 µs at a time, and waking it that often took a tenth of the CPU.
-func relaxTimers() {
+func setTimerSlack() {
 	syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0)
 }
 

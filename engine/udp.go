@@ -27,8 +27,8 @@ func (d *device) acceptUDP(client, dialed netip.AddrPort) (handler func(nettype.
 	}
 	return func(flow nettype.ConnPacketConn) {
 		// This may wait for a lock, which the goroutine that delivers packets must not.
-		if d.takesConnections() {
-			relayUDP(d.ask("UDP", client, dialed), flow)
+		if d.acceptsConnections() {
+			relayUDP(d.reportClient("UDP", client, dialed), flow)
 		} else {
 			flow.Close()
 		}
@@ -91,7 +91,7 @@ func (s *session) fromTailnet(waiter.EventMask) {
 		if _, isEmpty := err.(*tcpip.ErrWouldBlock); isEmpty {
 			return
 		} else if err != nil {
-			s.cut()
+			s.cancel()
 			return
 		}
 		switch written, err := unix.Write(s.socket, buffer[:result.Count]); err {
@@ -99,7 +99,7 @@ func (s *session) fromTailnet(waiter.EventMask) {
 			s.count(&s.received, written)
 		case unix.EAGAIN, unix.ENOBUFS, unix.EMSGSIZE:
 		default:
-			s.cut() // the next datagram may find another backend
+			s.cancel() // the next datagram may find another backend
 			return
 		}
 	}
@@ -114,7 +114,7 @@ func (s *session) fromSocket() {
 		s.mu.Unlock()
 		if err != nil {
 			if err != unix.EAGAIN {
-				s.cut()
+				s.cancel()
 			}
 			return
 		}

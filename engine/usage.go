@@ -10,8 +10,8 @@ import (
 
 const (
 	unlimited = math.MaxInt64 / 4
-	// reserveShare of the limit is kept free for what grows between two samples.
-	reserveShare = 8
+	// reserveDivisor of the limit is kept free for what grows between two samples.
+	reserveDivisor = 8
 )
 
 // container names the files of the cgroup that holds the engine and the proxy.
@@ -32,7 +32,7 @@ func (c container) memory() (limit, free int64) {
 	if limit <= 0 || limit >= unlimited {
 		return unlimited, unlimited
 	}
-	free = limit - limit/reserveShare - readNumber(c.usage)
+	free = limit - limit/reserveDivisor - readNumber(c.usage)
 	// The kernel drops cached files before it kills anything.
 	stat, _ := os.ReadFile(c.stat)
 	for line := range strings.Lines(string(stat)) {

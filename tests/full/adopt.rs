@@ -36,7 +36,7 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
         ("balanced", "data-balanced", json!({"spec": class})),
     ];
     for (service, _, patch) in &cases {
-        world.service_to_here(service, 7600)?;
+        world.add_service_to_laptop(service, 7600)?;
         world.kube.patch("Service", &format!("data/{service}"), patch)?;
     }
     for (_, host, _) in &cases {
@@ -60,7 +60,7 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
         let plan = adopt(&world, &[&name, "--yes"])?;
         assert_eq!((&plan["done"], text(&plan["deviceID"])), (&json!(true), device.id.as_str()));
         assert_eq!(text(&plan["steps"][3]).contains("source ranges"), *service == "balanced");
-        assert_eq!((world.settled(host)?, official_pods(&world, service)?), (device.clone(), 0));
+        assert_eq!((world.wait_until_serving(host)?, official_pods(&world, service)?), (device.clone(), 0));
         world.connect(host, 7600, "legacy")?;
         adopt(&world, &[&name, "--yes"])?;
 
@@ -75,12 +75,12 @@ fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
         }
     }
 
-    mishaps_keep_the_device(&world)?;
-    assert!(!world.tailnet.steering.doubled()?.iter().any(|name| cases.iter().any(|case| case.1 == name)));
+    user_mistakes_keep_the_device(&world)?;
+    assert!(!world.tailnet.lab_api.ran_twice()?.iter().any(|name| cases.iter().any(|case| case.1 == name)));
     Ok(())
 }
 
-fn mishaps_keep_the_device(world: &World) -> Result<()> {
+fn user_mistakes_keep_the_device(world: &World) -> Result<()> {
     let device = world.tailnet.device("legacy")?;
     let check = || -> Result<()> {
         assert_eq!(world.tailnet.device("legacy")?, device);
@@ -117,6 +117,6 @@ fn mishaps_keep_the_device(world: &World) -> Result<()> {
     adopt(world, &["data/plain", "--yes"])?;
     expose_officially(true)?;
     expose_officially(false)?;
-    world.settled("legacy")?;
+    world.wait_until_serving("legacy")?;
     check()
 }

@@ -46,15 +46,15 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
         {"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 65535}}]},
         {"SrcIPs": ["*"], "CapGrant": [{"Dsts": ["0.0.0.0/0", "::/0"], "CapMap": grant}]},
     ]);
-    world.tailnet.steering.set(&json!({"certificates": true, "packetFilter": filter, "taggedPeers": true}))?;
+    world.tailnet.lab_api.set(&json!({"certificates": true, "packetFilter": filter, "taggedPeers": true}))?;
     let env = json!([{"name": "TS_DEBUG_ACME_DIRECTORY_URL", "value": world.acme_directory()}]);
     world.kube.apply(
         "ProxyClass",
         "acme",
         json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"env": env}}}}}),
     )?;
-    world.group("api", json!({"type": "kube-apiserver", "proxyClass": "acme", "drainSeconds": 0, "kubeAPIServer": {"hostname": "kube"}}))?;
-    world.reason("ProxyGroup", "api", "Ready", "Available")?;
+    world.apply_group("api", json!({"type": "kube-apiserver", "proxyClass": "acme", "drainSeconds": 0, "kubeAPIServer": {"hostname": "kube"}}))?;
+    world.wait_for_reason("ProxyGroup", "api", "Ready", "Available")?;
     assert_eq!(world.kube.get("ProxyGroup", "api")?["status"]["url"], "https://kube.tailnet.test");
     let remote = || {
         let mut kubectl = kubectl(&world, "api", "acme-root.crt").unwrap();
@@ -63,11 +63,11 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
     };
 
     let me = json!({"username": "lab@tailnet.test", "groups": ["developers", "system:authenticated"]});
-    let mut posing = remote();
-    posing.args(["--as=admin", "--as-group=system:masters", "--as-uid=1"]);
+    let mut impersonating = remote();
+    impersonating.args(["--as=admin", "--as-group=system:masters", "--as-uid=1"]);
     assert_eq!(eventually("the host answers", || who_am_i(remote()))?, me);
-    assert_eq!(who_am_i(posing)?, me);
-    world.pod(
+    assert_eq!(who_am_i(impersonating)?, me);
+    world.run_pod(
         "remote/app",
         "app",
         "nc -ll -p 9000 -e echo forwarded & while sleep 1; do cat /tmp/say; done 2>/dev/null",
@@ -120,7 +120,7 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
     world.replace_pod(&world.holder("kube")?)?;
     eventually("the host answers from the other replica", || who_am_i(remote()))?;
     assert_eq!(world.sandbox.logs("pebble")?.matches("Issued certificate").count(), 1);
-    world.tailnet.steering.set(&json!({"taggedPeers": false}))
+    world.tailnet.lab_api.set(&json!({"taggedPeers": false}))
 }
 
 #[test]
@@ -128,14 +128,14 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
 fn noauth_mode_passes_the_callers_own_credentials_with_a_certificate_from_a_secret() -> Result<()> {
     let world = WORLD.read();
     let pem = fs::read_to_string(world.sandbox.path("server.pem"))?;
-    world.put(
+    world.apply(
         "Secret",
         "tailport/own-certificate",
         json!({"type": "kubernetes.io/tls", "stringData": {"tls.crt": pem, "tls.key": pem}}),
     )?;
     let settings = json!({"mode": "noauth", "certificateSecret": "own-certificate"});
-    world.group("plain", json!({"type": "kube-apiserver", "replicas": 1, "kubeAPIServer": settings}))?;
-    world.reason("ProxyGroup", "plain", "Ready", "Available")?;
+    world.apply_group("plain", json!({"type": "kube-apiserver", "replicas": 1, "kubeAPIServer": settings}))?;
+    world.wait_for_reason("ProxyGroup", "plain", "Ready", "Available")?;
     let with_token = |token: &str| {
         let mut kubectl = kubectl(&world, "plain", "ca.crt")?;
         kubectl.args(["--tls-server-name=kubernetes.default.svc", "--token", token]);

@@ -14,18 +14,18 @@ use crate::support::{Backend, items, text};
 fn a_headless_service_is_balanced_over_endpoints_that_answer() -> Result<()> {
     let world = WORLD.read();
     for name in ["one", "two"] {
-        world.pod(&format!("data/{name}"), "pool", &format!("exec nc -ll -p 9000 -e echo {name}"))?;
+        world.run_pod(&format!("data/{name}"), "pool", &format!("exec nc -ll -p 9000 -e echo {name}"))?;
     }
-    world.pod("data/deaf", "pool", "exec sleep 1000")?;
+    world.run_pod("data/deaf", "pool", "exec sleep 1000")?;
     let spec = json!({"clusterIP": "None", "selector": {"app": "pool"}, "ports": [{"name": "main", "port": 80, "targetPort": 9000}]});
-    world.put("Service", "data/pool", json!({"spec": spec}))?;
-    world.route(json!({"pool.80": "data/pool:main"}))?;
+    world.apply("Service", "data/pool", json!({"spec": spec}))?;
+    world.patch_routes(json!({"pool.80": "data/pool:main"}))?;
     let answers_from = |endpoints: usize, wanted: &[&str]| {
         eventually("the route has the ready endpoints", || {
             ensure!(items(&world.host("pool")?["spec"]["routes"][0]["addresses"]).count() == endpoints);
             Ok(())
         })?;
-        world.host_is("pool", "Serving")?;
+        world.wait_for_host("pool", "Serving")?;
         world.connect("pool", 80, wanted[0])?;
         let greetings = (0..9).map(|_| Ok(world.try_connect("pool", 80)?.greeting)).collect::<Result<BTreeSet<_>>>()?;
         ensure!(greetings.iter().eq(wanted), "{greetings:?}");
@@ -37,8 +37,8 @@ fn a_headless_service_is_balanced_over_endpoints_that_answer() -> Result<()> {
     for pod in ["data/two", "data/deaf"] {
         world.kube.delete("Pod", pod)?;
     }
-    assert!(world.host_is("pool", "NoBackend")?.contains("no ready endpoint"));
-    world.refused("pool", 80)
+    assert!(world.wait_for_host("pool", "NoBackend")?.contains("no ready endpoint"));
+    world.wait_until_refused("pool", 80)
 }
 
 #[test]
@@ -47,18 +47,22 @@ fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
     let world = WORLD.read();
     Backend::start("outside", (world.outside_address(), 8080))?;
     // A headless Service's DNS record is whatever its endpoints say, so the name can change under the route.
-    world.put("Service", "data/record", json!({"spec": {"clusterIP": "None", "ports": [{"port": 8080}]}}))?;
+    world.apply("Service", "data/record", json!({"spec": {"clusterIP": "None", "ports": [{"port": 8080}]}}))?;
     let point_at = |address: &str| {
         let subsets = json!([{"addresses": [{"ip": address}], "ports": [{"port": 8080}]}]);
-        world.put("Endpoints", "data/record", json!({"subsets": subsets}))
+        world.apply("Endpoints", "data/record", json!({"subsets": subsets}))
     };
     point_at(&world.outside_address().to_string())?;
     let alias = |name: &str, target: &str| {
-        world.put("Service", &format!("data/{name}"), json!({"spec": {"type": "ExternalName", "externalName": target}}))
+        world.apply(
+            "Service",
+            &format!("data/{name}"),
+            json!({"spec": {"type": "ExternalName", "externalName": target}}),
+        )
     };
     alias("alias", "record.data.svc.lab.internal")?;
     alias("loopback", "127.0.0.1")?;
-    world.route(json!({"alias.1": "data/alias:8080", "alias.2": "data/loopback:8080"}))?;
+    world.patch_routes(json!({"alias.1": "data/alias:8080", "alias.2": "data/loopback:8080"}))?;
     world.connect("alias", 1, "outside")?;
 
     // The proxy's health port is on 8080. It would say nothing, where a refusal ends the connection.

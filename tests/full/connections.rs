@@ -14,16 +14,16 @@ use crate::WORLD;
 use crate::support::{Backend, Session, World, signal};
 
 /// Opens a route to a listener of this process, and returns a way to get both ends of a connection.
-pub fn wire<'a>(
+pub fn route_to_listener<'a>(
     world: &'a World,
     host: &'a str,
     port: u16,
 ) -> Result<impl Fn(usize) -> Result<(TcpStream, TcpStream)>> {
     let listener = TcpListener::bind((world.outside_address(), port))?;
     SockRef::from(&listener).set_read_timeout(Some(Duration::from_secs(10)))?; // for accept
-    world.service_to_here(host, port)?;
-    world.route(json!({format!("{host}.80"): format!("data/{host}:{port}")}))?;
-    world.host_is(host, "Serving")?;
+    world.add_service_to_laptop(host, port)?;
+    world.patch_routes(json!({format!("{host}.80"): format!("data/{host}:{port}")}))?;
+    world.wait_for_host(host, "Serving")?;
     Ok(move |family: usize| {
         eventually("a connection arrives", || {
             let client = world.laptop.connect_to(SocketAddr::new(world.laptop.addresses_of(host)?[family], 80))?;
@@ -43,7 +43,7 @@ pub fn read_all(mut stream: &TcpStream) -> std::io::Result<Vec<u8>> {
 #[ignore = "needs the full lab: cargo lab test"]
 fn half_close_and_reset_pass_both_ways_on_both_families() -> Result<()> {
     let world = WORLD.read();
-    let connect = wire(&world, "half", 7001)?;
+    let connect = route_to_listener(&world, "half", 7001)?;
     let mut payload = vec![0; 20 << 20];
     fastrand::Rng::with_seed(1).fill(&mut payload);
     let send = |mut from: &TcpStream, to: &TcpStream| {
@@ -75,9 +75,9 @@ fn dead_peers_are_dropped_and_idle_ones_are_not() -> Result<()> {
     let world = WORLD.read();
     let backend = Backend::start("quiet", (world.outside_address(), 7002))?;
     Backend::start("doomed", (world.outside_address(), 7003))?;
-    world.service_to_here("quiet", 7002)?;
-    world.service_to_here("doomed", 7003)?;
-    world.route(json!({"quiet.1": "data/quiet:7002", "quiet.2": "data/doomed:7003"}))?;
+    world.add_service_to_laptop("quiet", 7002)?;
+    world.add_service_to_laptop("doomed", 7003)?;
+    world.patch_routes(json!({"quiet.1": "data/quiet:7002", "quiet.2": "data/doomed:7003"}))?;
     let mut idle = world.connect("quiet", 1, "quiet")?;
     let mut to_dead_backend = world.connect("quiet", 2, "doomed")?;
     let other = world.tailnet.join("doomed-laptop", &[])?;
@@ -88,7 +88,7 @@ fn dead_peers_are_dropped_and_idle_ones_are_not() -> Result<()> {
     world.command("iptables").args(["-A", "INPUT", "-p", "tcp", "--dport", "7003", "-j", "DROP"]).run()?;
     to_dead_backend.expect_end()?;
     eventually("the dead client's connection is reset", || {
-        ensure!((backend.open(), backend.broken()) == (1, 1));
+        ensure!((backend.open(), backend.resets()) == (1, 1));
         Ok(())
     })?;
     throughout(Duration::from_secs(10), "the idle one stays", || {
@@ -100,12 +100,12 @@ fn dead_peers_are_dropped_and_idle_ones_are_not() -> Result<()> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn udp_has_sessions_and_keeps_datagrams_apart() -> Result<()> {
+fn udp_has_sessions_and_keeps_datagram_boundaries() -> Result<()> {
     let world = WORLD.read();
     Backend::start("both", (world.outside_address(), 7004))?;
-    world.service_to_here("both", 7004)?;
+    world.add_service_to_laptop("both", 7004)?;
     // As ingress-nginx has them.
-    world.route(json!({"53": "data/both:7004"}))?;
+    world.patch_routes(json!({"53": "data/both:7004"}))?;
     world.kube.patch("ConfigMap", "tailport/udp-services", &json!({"data": {"53": "data/both:udp"}}))?;
     world.connect("cluster", 53, "both")?;
     let addresses = world.laptop.addresses_of("cluster")?;
@@ -153,8 +153,8 @@ fn haproxy_reads_the_clients_address_from_either_header() -> Result<()> {
         "haproxy",
         world.command("haproxy").args(["-db", "-f", &world.sandbox.write("haproxy.cfg", config)?]),
     )?;
-    world.service_to_here("header", 7005)?;
-    world.route(json!({"header.1": "data/header:7005::PROXY", "header.2": "data/header:7005::proxyv2"}))?;
+    world.add_service_to_laptop("header", 7005)?;
+    world.patch_routes(json!({"header.1": "data/header:7005::PROXY", "header.2": "data/header:7005::proxyv2"}))?;
     for (family, port) in [(0, 1), (1, 1), (0, 2), (1, 2)] {
         let (reply, client, dialed) = eventually("HAProxy answers", || {
             let mut stream =

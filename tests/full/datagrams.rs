@@ -13,13 +13,13 @@ use crate::{WORLD, is_stand_in};
 /// Opens ports of a host that all lead to an echo server, and returns the host's addresses.
 fn echo_host(world: &World, host: &str, ports: &[u16], backend: u16) -> Result<Vec<IpAddr>> {
     Backend::start(host, (world.outside_address(), backend))?;
-    world.service_to_here(host, backend)?;
+    world.add_service_to_laptop(host, backend)?;
     let lines: serde_json::Value =
         ports.iter().map(|port| (format!("{host}.{port}"), format!("data/{host}:udp"))).collect();
     world.kube.patch("ConfigMap", "tailport/udp-services", &json!({"data": lines}))?;
     let addresses = eventually("the laptop knows the host", || world.laptop.addresses_of(host))?;
     for port in ports {
-        eventually("the host answers", || ask(&client(addresses[0], *port)?, b"hello"))?;
+        eventually("the host answers", || send_and_receive(&client(addresses[0], *port)?, b"hello"))?;
     }
     Ok(addresses)
 }
@@ -31,8 +31,8 @@ fn client(host: IpAddr, port: u16) -> Result<UdpSocket> {
     Ok(socket)
 }
 
-fn ask(socket: &UdpSocket, question: &[u8]) -> Result<Vec<u8>> {
-    socket.send(question)?;
+fn send_and_receive(socket: &UdpSocket, request: &[u8]) -> Result<Vec<u8>> {
+    socket.send(request)?;
     let mut answer = vec![0; 65536];
     let length = socket.recv(&mut answer)?;
     answer.truncate(length);
@@ -41,16 +41,16 @@ fn ask(socket: &UdpSocket, question: &[u8]) -> Result<Vec<u8>> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn one_shot_clients_push_out_the_longest_idle_session_and_are_never_refused() -> Result<()> {
+fn one_shot_clients_evict_the_longest_idle_session_and_are_never_refused() -> Result<()> {
     let world = WORLD.read();
     let host = echo_host(&world, "oneshot", &[53], 7806)?[0];
     let clients = (0..200).map(|_| client(host, 53)).collect::<Result<Vec<_>>>()?;
     let mut sessions = Vec::new();
     for (number, client) in clients.iter().enumerate() {
-        sessions.push(ask(client, b"who").with_context(|| format!("client {number}"))?);
+        sessions.push(send_and_receive(client, b"who").with_context(|| format!("client {number}"))?);
     }
-    assert_eq!(ask(&clients[199], b"who")?, sessions[199], "the newest session has gone");
-    assert_ne!(ask(&clients[0], b"who")?, sessions[0], "the oldest session is still there");
+    assert_eq!(send_and_receive(&clients[199], b"who")?, sessions[199], "the newest session has gone");
+    assert_ne!(send_and_receive(&clients[0], b"who")?, sessions[0], "the oldest session is still there");
     Ok(())
 }
 
@@ -62,7 +62,7 @@ fn large_datagrams_pass_on_both_families_where_the_access_rules_allow() -> Resul
     let echo = |host, port, size| {
         let mut datagram = vec![0; size];
         fastrand::Rng::with_seed(1).fill(&mut datagram);
-        ensure!(ask(&client(host, port)?, &datagram)? == datagram, "the datagram changed");
+        ensure!(send_and_receive(&client(host, port)?, &datagram)? == datagram, "the datagram changed");
         Ok(())
     };
     for host in &addresses {
@@ -75,7 +75,7 @@ fn large_datagrams_pass_on_both_families_where_the_access_rules_allow() -> Resul
     }
 
     let only_port_1 = json!([{"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 1, "Last": 1}}]}]);
-    world.tailnet.steering.set(&json!({"PacketFilter": only_port_1}))?;
+    world.tailnet.lab_api.set(&json!({"PacketFilter": only_port_1}))?;
     let is_denied = |size| {
         ensure!(echo(addresses[1], 2, size).is_err(), "{size} bytes were answered");
         Ok(())
@@ -84,7 +84,7 @@ fn large_datagrams_pass_on_both_families_where_the_access_rules_allow() -> Resul
         eventually("the open port takes large datagrams", || echo(addresses[1], 1, 9000))?;
         throughout(Duration::from_secs(3), "the closed port does not", || is_denied(9000))
     });
-    world.tailnet.steering.set(&json!({}))?;
+    world.tailnet.lab_api.set(&json!({}))?;
     eventually("the rules are lifted", || echo(addresses[1], 2, 1))?;
     outcome
 }

@@ -11,11 +11,11 @@ use lab::eventually_within;
 use socket2::SockRef;
 
 use crate::WORLD;
-use crate::connections::wire;
+use crate::connections::route_to_listener;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// What an end may leave unread. It fits any receive buffer, so no step depends on their sizes.
-const MOST_UNREAD: usize = 32 << 10;
+const MAX_UNREAD: usize = 32 << 10;
 
 /// The client is end 0, and the backend end 1.
 type End = usize;
@@ -40,7 +40,7 @@ fn script(seed: u64) -> Vec<Step> {
     for _ in 0..rng.usize(..8) {
         let (end, pause, size) = (rng.usize(..2), Duration::from_millis(rng.u64(..40)), rng.usize(1..12_000));
         steps.push(match rng.u8(..8) {
-            0..4 if is_open[end] && unread[end] + size <= MOST_UNREAD => {
+            0..4 if is_open[end] && unread[end] + size <= MAX_UNREAD => {
                 unread[end] += size;
                 Step::Write(end, size)
             }
@@ -72,7 +72,7 @@ struct Outcome {
 
 fn run(steps: &[Step], ends: [TcpStream; 2], seed: u64) -> Result<Outcome> {
     let (mut rng, mut unread) = (Rng::with_seed(seed), [Vec::new(), Vec::new()]);
-    let mut fresh = |size| {
+    let mut random_bytes = |size| {
         let mut bytes = vec![0; size];
         rng.fill(&mut bytes);
         bytes
@@ -86,12 +86,12 @@ fn run(steps: &[Step], ends: [TcpStream; 2], seed: u64) -> Result<Outcome> {
     for step in steps {
         match *step {
             Step::Write(end, size) => {
-                let bytes = fresh(size);
+                let bytes = random_bytes(size);
                 (&ends[end]).write_all(&bytes)?;
                 unread[end].extend(bytes);
             }
             Step::Transfer(end, size, pause) => {
-                let (bytes, mut writer) = (fresh(size), &ends[end]);
+                let (bytes, mut writer) = (random_bytes(size), &ends[end]);
                 let mut received = vec![0; unread[end].len() + size];
                 thread::scope(|scope| {
                     scope.spawn(|| writer.write_all(&bytes));
@@ -103,7 +103,7 @@ fn run(steps: &[Step], ends: [TcpStream; 2], seed: u64) -> Result<Outcome> {
             Step::Pause(pause) => thread::sleep(pause),
             Step::HalfClose(end) => ends[end].shutdown(Shutdown::Write)?,
             Step::Close(end) | Step::Reset(end) => {
-                settle(&ends[end], unread[1 - end].len())?;
+                wait_until_delivered(&ends[end], unread[1 - end].len())?;
                 SockRef::from(&ends[end]).set_linger(matches!(step, Step::Reset(_)).then_some(Duration::ZERO))?;
                 last = end;
             }
@@ -121,7 +121,7 @@ fn run(steps: &[Step], ends: [TcpStream; 2], seed: u64) -> Result<Outcome> {
 }
 
 /// Waits until nothing of an end's is on the wire, since a path's delay would change what a close or a reset does.
-fn settle(end: &TcpStream, unread: usize) -> Result<()> {
+fn wait_until_delivered(end: &TcpStream, unread: usize) -> Result<()> {
     poll(|| Ok(unread == 0 || end.peek(&mut vec![0; unread])? == unread))?;
     // A socket that has had both FINs has no peer, and nothing to send.
     let Ok(peer) = end.peer_addr() else { return Ok(()) };
@@ -151,7 +151,7 @@ fn poll(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
 #[ignore = "needs the full lab: cargo lab test"]
 fn random_scripts_end_as_they_do_over_a_plain_socket() -> Result<()> {
     let world = WORLD.read();
-    let through_tailport = wire(&world, "scripts", 7805)?;
+    let through_tailport = route_to_listener(&world, "scripts", 7805)?;
     let plain = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut differences = Vec::new();
     for seed in 0..env::var("SCRIPTS").map_or(Ok(100), |count| count.parse())? {

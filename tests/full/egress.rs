@@ -15,7 +15,7 @@ const READY: &str = "tailport.dev/Ready";
 
 /// Makes sure of the egress group, and gives the laptop's tailnet address.
 fn prepare(world: &World) -> Result<IpAddr> {
-    world.group("out", json!({"type": "egress", "allowedNamespaces": {}}))?;
+    world.apply_group("out", json!({"type": "egress", "allowedNamespaces": {}}))?;
     Ok(world.tailnet.device("laptop")?.addresses[0])
 }
 
@@ -25,7 +25,7 @@ fn service(world: &World, name: &str, target: &str, port: u16) -> Result<SocketA
         .map(|protocol| json!({"name": protocol.to_lowercase(), "port": 80, "targetPort": port, "protocol": protocol}));
     let annotations = json!({"tailport.dev/tailnet-target": target, "tailport.dev/proxy-group": "out"});
     let service =
-        world.put("Service", name, json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}))?;
+        world.apply("Service", name, json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}))?;
     Ok(SocketAddr::new(text(&service["spec"]["clusterIP"]).parse()?, 80))
 }
 
@@ -43,7 +43,7 @@ fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
     Backend::start("on the tailnet", (laptop, 7200))?;
     for (name, target) in [("short", "laptop"), ("full", "Laptop.tailnet.test."), ("address", &laptop.to_string())] {
         let address = service(&world, &format!("data/{name}"), target, 7200)?;
-        world.reason("Service", &format!("data/{name}"), READY, "Serving")?;
+        world.wait_for_reason("Service", &format!("data/{name}"), READY, "Serving")?;
         let mut session = eventually("TCP passes", || Session::open(dial(address)?))?;
         assert_eq!(session.greeting, "on the tailnet");
         session.echo()?;
@@ -62,7 +62,7 @@ fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
 
     let listener = TcpListener::bind((laptop, 7201))?;
     let address = service(&world, "data/halves", "laptop", 7201)?;
-    world.reason("Service", "data/halves", READY, "Serving")?;
+    world.wait_for_reason("Service", "data/halves", READY, "Serving")?;
     for client_first in [true, false] {
         let (client, (server, _)) = (eventually("the port opens", || dial(address))?, listener.accept()?);
         let (first, second) = if client_first { (client, server) } else { (server, client) };
@@ -78,7 +78,7 @@ fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn egress_goes_only_where_the_tailnet_lets_it() -> Result<()> {
+fn egress_reaches_only_what_the_tailnet_allows() -> Result<()> {
     if !is_stand_in() {
         return Ok(());
     }
@@ -89,22 +89,22 @@ fn egress_goes_only_where_the_tailnet_lets_it() -> Result<()> {
     let by_address = service(&world, "data/sideways", &world.outside_address().to_string(), 7202)?;
     service(&world, "data/cluster-name", "kubernetes.default.svc.lab.internal", 443)?;
     for name in ["data/sideways", "data/cluster-name"] {
-        assert!(world.reason("Service", name, READY, "TargetUnreachable")?.contains("is not on the tailnet"));
-        world.event(name, &["Warning TargetUnreachable"])?;
+        assert!(world.wait_for_reason("Service", name, READY, "TargetUnreachable")?.contains("is not on the tailnet"));
+        world.wait_for_event(name, &["Warning TargetUnreachable"])?;
     }
-    assert!(dial(by_address).and_then(Session::open).is_err() && backend.open() + backend.broken() == 0);
+    assert!(dial(by_address).and_then(Session::open).is_err() && backend.open() + backend.resets() == 0);
 
     Backend::start("denied", (laptop, 7203))?;
     let denied = service(&world, "data/denied", "laptop", 7203)?;
-    world.reason("Service", "data/denied", READY, "Serving")?;
+    world.wait_for_reason("Service", "data/denied", READY, "Serving")?;
     let all_but = json!([{"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 7202}}]}]);
-    world.tailnet.steering.set(&json!({"packetFilter": all_but}))?;
+    world.tailnet.lab_api.set(&json!({"packetFilter": all_but}))?;
     eventually("the denial shows", || {
         let _ = dial(denied).and_then(Session::open);
         ensure!(world.events("data/denied")?.iter().any(|event| event.contains("access rules deny the port")));
         Ok(())
     })?;
-    world.tailnet.steering.set(&json!({}))?;
+    world.tailnet.lab_api.set(&json!({}))?;
 
     let router = world.tailnet.join("router", &[])?;
     router.tailscale().args(["set", &format!("--advertise-routes={}/32", world.outside_address())]).run()?;
@@ -138,7 +138,7 @@ fn pods_reach_devices_and_edge_nodes_by_name_through_coredns() -> Result<()> {
     world.kube.apply("Node", "edge-1", json!({"metadata": {"labels": {"tailport.dev/edge": "true"}}}))?;
 
     let upstream = text(&world.kube.get("Node", "node1")?["status"]["addresses"][0]["address"]).to_owned();
-    world.put("ConfigMap", "kube-system/corefile", json!({"data": {"Corefile": corefile(&upstream)?}}))?;
+    world.apply("ConfigMap", "kube-system/corefile", json!({"data": {"Corefile": corefile(&upstream)?}}))?;
     let host_paths = [
         ("program", tools::find("coredns").unwrap().canonicalize()?, "/coredns"),
         ("lib", "/lib".into(), "/lib"),
@@ -151,14 +151,14 @@ fn pods_reach_devices_and_edge_nodes_by_name_through_coredns() -> Result<()> {
     let mounts = host_paths.iter().map(|(name, _, at)| (*name, *at)).chain(config_maps);
     let mounts: Vec<_> = mounts.map(|(name, at)| json!({"name": name, "mountPath": at, "readOnly": true})).collect();
     let container = json!({"name": "coredns", "image": image::BUSYBOX, "command": ["/coredns", "-conf", "/etc/coredns/Corefile"], "volumeMounts": mounts});
-    world.put("Pod", "kube-system/coredns", json!({"spec": {"containers": [container], "volumes": volumes}}))?;
+    world.apply("Pod", "kube-system/coredns", json!({"spec": {"containers": [container], "volumes": volumes}}))?;
     let server = eventually("CoreDNS runs", || {
         let pod = world.kube.get("Pod", "kube-system/coredns")?;
         ensure!(pod["status"]["phase"] == "Running", "{}", pod["status"]);
         Ok(text(&pod["status"]["podIP"]).to_owned())
     })?;
 
-    world.pod("apps/client", "client", &format!("echo nameserver {server} > /etc/resolv.conf; exec sleep 1000"))?;
+    world.run_pod("apps/client", "client", &format!("echo nameserver {server} > /etc/resolv.conf; exec sleep 1000"))?;
     for (host, port, greeting) in [
         ("laptop", "80", "by name"),
         ("laptop.tailnet.test", "80", "by name"),

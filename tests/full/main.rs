@@ -14,7 +14,7 @@ mod memory;
 mod pods;
 #[path = "../support/mod.rs"]
 mod support;
-mod tcp_edges;
+mod tcp_edge_cases;
 
 use std::sync::LazyLock;
 
@@ -54,22 +54,22 @@ fn is_stand_in() -> bool {
 
 impl World {
     /// An IPv4-only Service, with the same port for TCP and UDP, that leads to a server of this process.
-    fn service_to_here(&self, name: &str, port: u16) -> Result<Value> {
+    fn add_service_to_laptop(&self, name: &str, port: u16) -> Result<Value> {
         let ports = json!([{"name": "tcp", "port": port}, {"name": "udp", "port": port, "protocol": "UDP"}]);
-        let service = self.put("Service", &format!("data/{name}"), json!({"spec": {"ports": ports}}))?;
+        let service = self.apply("Service", &format!("data/{name}"), json!({"spec": {"ports": ports}}))?;
         let labels = json!({"kubernetes.io/service-name": name});
         let endpoints = json!([{"addresses": [self.outside_address()]}]);
         let slice =
             json!({"metadata": {"labels": labels}, "addressType": "IPv4", "ports": ports, "endpoints": endpoints});
-        self.put("EndpointSlice", &format!("data/{name}"), slice)?;
+        self.apply("EndpointSlice", &format!("data/{name}"), slice)?;
         Ok(service)
     }
 
     /// Runs a shell script in a pod, and returns the pod's address once it is ready.
-    fn pod(&self, name: &str, app: &str, script: &str) -> Result<String> {
+    fn run_pod(&self, name: &str, app: &str, script: &str) -> Result<String> {
         let container = json!({"name": "main", "image": image::BUSYBOX, "command": ["sh", "-c", script]});
         let pod = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container], "terminationGracePeriodSeconds": 0}});
-        eventually("the namespace takes pods", || self.put("Pod", name, pod.clone()))?;
+        eventually("the namespace takes pods", || self.apply("Pod", name, pod.clone()))?;
         eventually("the pod is ready", || {
             let pod = self.kube.get("Pod", name)?;
             ensure!(condition(&pod, "Ready")["status"] == "True", "{}", pod["status"]);

@@ -15,7 +15,7 @@ use crate::{WORLD, is_stand_in};
 const HOSTS: usize = 16;
 /// Each would be given megabytes of buffers, and together more than the limit.
 const STALLED_PER_HOST: usize = 15;
-const MOVING_PER_HOST: usize = 2;
+const ACTIVE_PER_HOST: usize = 2;
 const SIZE: u64 = 8 << 20;
 
 /// Sends `SIZE` bytes while it takes as many.
@@ -41,12 +41,12 @@ fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
     let world = WORLD.write();
     let listener = TcpListener::bind((world.outside_address(), 7700))?;
     thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| serve(stream)))));
-    world.service_to_here("bulk", 7700)?;
-    world.group("bulk", json!({"replicas": 1, "drainSeconds": 0}))?;
+    world.add_service_to_laptop("bulk", 7700)?;
+    world.apply_group("bulk", json!({"replicas": 1, "drainSeconds": 0}))?;
     let hosts: Vec<_> = (0..HOSTS).map(|number| format!("bulk-{number}")).collect();
     let groups = hosts.iter().map(|host| (format!("proxy-group.tailport.dev/{host}"), "bulk"));
     world.annotate("ConfigMap", "tailport/tcp-services", groups.collect())?;
-    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/bulk:7700")).collect())?;
+    world.patch_routes(hosts.iter().map(|host| (format!("{host}.80"), "data/bulk:7700")).collect())?;
     let open = |host: &str, choice: &[u8]| -> Result<TcpStream> {
         let mut stream = eventually("the host answers", || world.laptop.connect(host, 80))?;
         stream.set_read_timeout(Some(Duration::from_mins(2)))?;
@@ -60,47 +60,47 @@ fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
         io::copy(&mut (&stream).take(SIZE / 8), &mut io::sink())?;
         stalled.push(stream);
     }
-    let moving =
-        hosts.iter().cycle().take(HOSTS * MOVING_PER_HOST).map(|host| open(host, b"x")).collect::<Result<Vec<_>>>()?;
+    let active =
+        hosts.iter().cycle().take(HOSTS * ACTIVE_PER_HOST).map(|host| open(host, b"x")).collect::<Result<Vec<_>>>()?;
     thread::scope(|scope| {
-        for transfer in moving.iter().map(|stream| scope.spawn(|| exchange(stream))).collect::<Vec<_>>() {
+        for transfer in active.iter().map(|stream| scope.spawn(|| exchange(stream))).collect::<Vec<_>>() {
             assert_eq!(transfer.join().unwrap().unwrap(), SIZE);
         }
     });
-    never_killed(&world, "tailport-bulk-0")?;
+    check_never_killed(&world, "tailport-bulk-0")?;
     drop(stalled);
-    world.route(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
+    world.patch_routes(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
     world.kube.delete("ProxyGroup", "bulk")?;
-    hosts.iter().try_for_each(|host| world.gone(host))
+    hosts.iter().try_for_each(|host| world.wait_until_gone(host))
 }
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn a_limit_that_is_too_small_for_the_hosts_is_reported_with_one_that_works() -> Result<()> {
+fn a_memory_limit_that_is_too_small_is_reported_with_a_sufficient_limit() -> Result<()> {
     if !is_stand_in() {
         return Ok(());
     }
     let world = WORLD.write();
     let limit = |memory: &str| {
         let resources = json!({"requests": {"memory": "32Mi"}, "limits": {"memory": memory}});
-        world.put(
+        world.apply(
             "ProxyClass",
             "small",
             json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"resources": resources}}}}}),
         )
     };
     limit("128Mi")?;
-    world.group("small", json!({"replicas": 1, "drainSeconds": 0, "proxyClass": "small"}))?;
-    world.service_to_here("small", 7701)?;
-    world.tailnet.steering.set(&json!({"ExtraPeers": 1500}))?;
+    world.apply_group("small", json!({"replicas": 1, "drainSeconds": 0, "proxyClass": "small"}))?;
+    world.add_service_to_laptop("small", 7701)?;
+    world.tailnet.lab_api.set(&json!({"ExtraPeers": 1500}))?;
     let hosts: Vec<_> = (0..12).map(|number| format!("small-{number}")).collect();
     let groups = hosts.iter().map(|host| (format!("proxy-group.tailport.dev/{host}"), "small"));
     world.annotate("ConfigMap", "tailport/tcp-services", groups.collect())?;
-    world.route(hosts.iter().map(|host| (format!("{host}.80"), "data/small:7701")).collect())?;
+    world.patch_routes(hosts.iter().map(|host| (format!("{host}.80"), "data/small:7701")).collect())?;
 
     let outcome = (|| {
         let message = eventually("the group names a limit for all its hosts", || {
-            let message = world.reason("ProxyGroup", "small", "Ready", "MemoryLimit")?;
+            let message = world.wait_for_reason("ProxyGroup", "small", "Ready", "MemoryLimit")?;
             ensure!(message.contains("128Mi is too small for 12 hosts that each see 15"), "{message}");
             Ok(message)
         })?;
@@ -114,20 +114,20 @@ fn a_limit_that_is_too_small_for_the_hosts_is_reported_with_one_that_works() -> 
             ensure!(code == 1 && findings.to_string().contains(&message), "{findings}");
             Ok(())
         })?;
-        never_killed(&world, "tailport-small-0")?;
+        check_never_killed(&world, "tailport-small-0")?;
 
         limit(message.rsplit(' ').next().context("no figure")?)?;
-        world.reason("ProxyGroup", "small", "Ready", "Available")?;
-        hosts.iter().try_for_each(|host| world.host_is(host, "Serving").map(drop))?;
-        never_killed(&world, "tailport-small-0")
+        world.wait_for_reason("ProxyGroup", "small", "Ready", "Available")?;
+        hosts.iter().try_for_each(|host| world.wait_for_host(host, "Serving").map(drop))?;
+        check_never_killed(&world, "tailport-small-0")
     })();
-    world.tailnet.steering.set(&json!({"ExtraPeers": 0}))?;
-    world.route(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
+    world.tailnet.lab_api.set(&json!({"ExtraPeers": 0}))?;
+    world.patch_routes(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
     world.kube.delete("ProxyGroup", "small")?;
     outcome
 }
 
-fn never_killed(world: &World, pod: &str) -> Result<()> {
+fn check_never_killed(world: &World, pod: &str) -> Result<()> {
     let object = world.kube.get("Pod", &format!("tailport/{pod}"))?;
     ensure!(object["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
     ensure!(items(&object["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));

@@ -27,18 +27,18 @@ fn pods_are_restricted_and_none_of_their_ports_is_on_the_tailnet() -> Result<()>
         assert!(read("mounts")?.lines().any(|mount| mount.contains(" / ") && mount.contains(" ro,")));
     }
 
-    world.pod("data/web", "web", "echo hello > /tmp/index.html; exec httpd -f -p 8000 -h /tmp")?;
-    world.put(
+    world.run_pod("data/web", "web", "echo hello > /tmp/index.html; exec httpd -f -p 8000 -h /tmp")?;
+    world.apply(
         "Service",
         "data/web",
         json!({"spec": {"selector": {"app": "web"}, "ports": [{"name": "http", "port": 80, "targetPort": 8000}]}}),
     )?;
-    world.route(json!({"web.80": "web.data.svc.lab.internal:http"}))?;
+    world.patch_routes(json!({"web.80": "web.data.svc.lab.internal:http"}))?;
     let page = eventually("a stock tool finds the host by name", || {
         world.command("busybox").args(["timeout", "3", "busybox", "wget", "-qO-", "http://web/"]).run()
     })?;
     assert_eq!(page, "hello\n");
-    world.refused("web", 8080)?;
+    world.wait_until_refused("web", 8080)?;
     let holder = world.kube.get("Pod", &format!("tailport/{}", world.holder("web")?))?;
     let id = text(&holder["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
     let sockets = world.on_node(&format!(
@@ -61,9 +61,9 @@ fn pods_are_restricted_and_none_of_their_ports_is_on_the_tailnet() -> Result<()>
 fn a_deleted_pod_resets_its_clients_and_the_host_keeps_its_device() -> Result<()> {
     let world = WORLD.write();
     Backend::start("kept", (world.outside_address(), 7100))?;
-    world.service_to_here("kept", 7100)?;
-    world.route(json!({"kept.22": "data/kept:7100"}))?;
-    let device = world.settled("kept")?;
+    world.add_service_to_laptop("kept", 7100)?;
+    world.patch_routes(json!({"kept.22": "data/kept:7100"}))?;
+    let device = world.wait_until_serving("kept")?;
     let key = world.host("kept")?["spec"]["key"].clone();
     let mut session = world.connect("kept", 22, "kept")?;
     session.stream.get_ref().set_read_timeout(Some(std::time::Duration::from_mins(1)))?;
@@ -71,7 +71,7 @@ fn a_deleted_pod_resets_its_clients_and_the_host_keeps_its_device() -> Result<()
     world.replace_pod(&world.holder("kept")?)?;
     assert_eq!(session.line().unwrap_err().downcast::<std::io::Error>()?.kind(), ErrorKind::ConnectionReset);
     world.connect("kept", 22, "kept")?;
-    assert_eq!(world.settled("kept")?, device);
+    assert_eq!(world.wait_until_serving("kept")?, device);
     assert_eq!(world.host("kept")?["spec"]["key"], key);
     for pod in world.kube.list("Pod", "tailport")? {
         assert!(items(&pod["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));

@@ -12,30 +12,30 @@ const REKEY_IF_MISSING: [&str; 4] = ["annotate", "tailnethosts", "--all", "tailp
 
 #[test]
 fn a_faulty_list_or_an_expired_login_keeps_the_device() -> Result<()> {
-    let world = World::steered(&["deviceRetention=0s"])?;
-    let devices = world.hosts(&["expired", "keyless", "unlisted"])?;
-    let steering = &world.tailnet.steering;
-    steering.set(&json!({"unlisted": {"unlisted": true}, "listedWithoutKey": {"keyless": true}}))?;
-    steering.inject(&json!([{"match": "GET /api/v2/device/", "status": 500, "message": "try later"}]))?;
+    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let devices = world.add_hosts(&["expired", "keyless", "unlisted"])?;
+    let lab_api = &world.tailnet.lab_api;
+    lab_api.set(&json!({"unlisted": {"unlisted": true}, "listedWithoutKey": {"keyless": true}}))?;
+    lab_api.inject(&json!([{"match": "GET /api/v2/device/", "status": 500, "message": "try later"}]))?;
     world.list_devices_again()?;
     for host in ["keyless", "unlisted"] {
-        assert!(world.device_is(host, "DeviceUnconfirmed")?.contains("500 try later"));
+        assert!(world.wait_for_device(host, "DeviceUnconfirmed")?.contains("500 try later"));
         world.connect(host, 80, "data/db")?;
     }
 
-    steering.heal()?;
+    lab_api.clear_faults()?;
     world.tailnet.post(&format!("/device/{}/expire", devices[0].id), &json!({}))?;
-    world.event("tailport/expired", &["KeyIssued", "number 2"])?;
+    world.wait_for_event("tailport/expired", &["KeyIssued", "number 2"])?;
     for host in ["keyless", "unlisted"] {
-        world.device_is(host, "Synced")?;
+        world.wait_for_device(host, "Synced")?;
         assert_eq!(world.keys_for(host)?.len(), 1);
     }
-    steering.set(&json!({"unlisted": {"unlisted": false}}))?;
-    world.kept(&devices)?;
+    lab_api.set(&json!({"unlisted": {"unlisted": false}}))?;
+    world.check_devices_kept(&devices)?;
 
     // Nor does a faulty list leave a removed host's device behind.
-    world.route(json!({"keyless.80": null}))?;
-    world.gone("keyless")?;
+    world.patch_routes(json!({"keyless.80": null}))?;
+    world.wait_until_gone("keyless")?;
     let log = world.sandbox.logs("pod-")?;
     for step in [format!("deleting device {}", devices[1].id), "deleting Secret tailport-id-keyless".to_owned()] {
         assert!(log.lines().any(|line| line.contains(&step) && line.contains("retention ended")), "{step}: {log}");
@@ -46,58 +46,58 @@ fn a_faulty_list_or_an_expired_login_keeps_the_device() -> Result<()> {
 #[test]
 fn devices_that_vanish_together_wait_for_the_user() -> Result<()> {
     let world = World::light(&[])?;
-    let devices = world.hosts(&["a", "b", "c", "stays"])?;
+    let devices = world.add_hosts(&["a", "b", "c", "stays"])?;
     let (vanished, stays) = devices.split_at(3);
     let identity = world.identity("a")?;
     world.scale_operator(0)?;
     vanished.iter().try_for_each(|device| world.tailnet.delete_device(&device.name))?;
     world.scale_operator(1)?;
     for device in vanished {
-        assert!(world.host_is(&device.name, "DevicesVanished")?.contains("tailport.dev/rekey=if-missing"));
+        assert!(world.wait_for_host(&device.name, "DevicesVanished")?.contains("tailport.dev/rekey=if-missing"));
     }
-    assert!(world.reason("ProxyGroup", "default", "Ready", "DevicesVanished")?.contains("3 devices"));
+    assert!(world.wait_for_reason("ProxyGroup", "default", "Ready", "DevicesVanished")?.contains("3 devices"));
     assert_eq!(world.identity("a")?["data"]["_machinekey"], identity["data"]["_machinekey"]);
     assert_eq!(world.device_names()?, ["stays"]);
 
     world.kubectl(&REKEY_IF_MISSING)?;
-    vanished.iter().try_for_each(|device| world.replaced(device).map(drop))?;
-    world.reason("ProxyGroup", "default", "Ready", "Available")?;
-    world.kept(stays)?;
+    vanished.iter().try_for_each(|device| world.wait_for_new_device(device).map(drop))?;
+    world.wait_for_reason("ProxyGroup", "default", "Ready", "Available")?;
+    world.check_devices_kept(stays)?;
     assert!(!world.host("stays")?["metadata"].to_string().contains("if-missing"), "the request is used once");
 
     // One device is no accident.
     world.tailnet.delete_device("stays")?;
-    world.replaced(&stays[0])?;
+    world.wait_for_new_device(&stays[0])?;
     world.check_nothing_leaked()
 }
 
 #[test]
 fn another_tailnet_is_refused_until_the_user_moves_there() -> Result<()> {
-    let mut world = World::steered(&[])?;
-    let devices = world.hosts(&["db"])?;
+    let mut world = World::with_stand_in(&[])?;
+    let devices = world.add_hosts(&["db"])?;
     let identity = world.identity("db")?;
     let other = Tailnet::start(&Server::TAILSCALE, false)?;
-    let home = std::mem::replace(&mut world.0.tailnet.login_server, other.login_server.clone());
+    let original = std::mem::replace(&mut world.0.tailnet.login_server, other.login_server.clone());
 
     world.install(&[""; 0])?;
-    world.route(json!({"new.80": "data/db:7000"}))?;
-    world.host_is("new", "CredentialsInvalid")?;
-    assert!(world.reason("ProxyGroup", "default", "Ready", "CredentialsInvalid")?.contains("another tailnet"));
-    assert_eq!(other.steering.keys()?.len(), 0);
+    world.patch_routes(json!({"new.80": "data/db:7000"}))?;
+    world.wait_for_host("new", "CredentialsInvalid")?;
+    assert!(world.wait_for_reason("ProxyGroup", "default", "Ready", "CredentialsInvalid")?.contains("another tailnet"));
+    assert_eq!(other.lab_api.keys()?.len(), 0);
 
-    world.0.tailnet.login_server = home;
+    world.0.tailnet.login_server = original;
     world.install(&[""; 0])?;
-    world.kept(&devices)?;
-    world.settled("new")?;
+    world.check_devices_kept(&devices)?;
+    world.wait_until_serving("new")?;
     assert_eq!(world.identity("db")?["data"]["_machinekey"], identity["data"]["_machinekey"]);
 
     world.0.tailnet.login_server.clone_from(&other.login_server);
     world.install(&[""; 0])?;
-    world.reason("ProxyGroup", "default", "Ready", "CredentialsInvalid")?;
+    world.wait_for_reason("ProxyGroup", "default", "Ready", "CredentialsInvalid")?;
     world.kubectl(&REKEY_IF_MISSING)?;
     for host in ["db", "new"] {
         eventually("the host is on the other tailnet", || other.device(host))?;
-        world.host_is(host, "Serving")?;
+        world.wait_for_host(host, "Serving")?;
     }
     assert_eq!(world.tailnet.device("db")?, devices[0], "the old device is the user's to delete");
     Ok(())
@@ -105,10 +105,10 @@ fn another_tailnet_is_refused_until_the_user_moves_there() -> Result<()> {
 
 #[test]
 fn a_group_that_is_replaced_keeps_its_devices() -> Result<()> {
-    let world = World::steered(&[])?;
-    world.hosts(&["db", "web"])?;
-    world.group("out", json!({"type": "egress", "replicas": 1}))?;
-    world.settled("out-0")?;
+    let world = World::with_stand_in(&[])?;
+    world.add_hosts(&["db", "web"])?;
+    world.apply_group("out", json!({"type": "egress", "replicas": 1}))?;
+    world.wait_until_serving("out-0")?;
     let devices = world.tailnet.devices()?;
     let _busy = [world.connect("db", 80, "data/db")?, world.connect("web", 80, "data/db")?];
 
@@ -117,44 +117,44 @@ fn a_group_that_is_replaced_keeps_its_devices() -> Result<()> {
         let manifest = json!({"apiVersion": old["apiVersion"], "kind": "ProxyGroup", "metadata": {"name": name}, "spec": old["spec"]});
         let manifest = world.sandbox.write("group.json", manifest.to_string())?;
         world.kubectl(&["replace", "--force", "--timeout=60s", "-f", &manifest])?;
-        world.reason("ProxyGroup", name, "Ready", "Available")?;
+        world.wait_for_reason("ProxyGroup", name, "Ready", "Available")?;
     }
     for host in ["db", "web", "out-0"] {
-        world.settled(host)?;
+        world.wait_until_serving(host)?;
     }
     world.connect("db", 80, "data/db")?;
     assert_eq!(world.tailnet.devices()?, devices);
-    assert_eq!(world.tailnet.steering.doubled()?, Vec::<String>::new());
+    assert_eq!(world.tailnet.lab_api.ran_twice()?, Vec::<String>::new());
     Ok(())
 }
 
 #[test]
 fn a_host_moves_to_a_team_with_its_device() -> Result<()> {
     let world = World::light(&["deviceRetention=0s"])?;
-    let devices = world.hosts(&["db"])?;
-    world.service("thief/db")?;
-    world.team("thief/routes", json!({"db.80": "db:7000"}))?;
+    let devices = world.add_hosts(&["db"])?;
+    world.add_service("thief/db")?;
+    world.apply_team_routes("thief/routes", json!({"db.80": "db:7000"}))?;
     world.annotate("ConfigMap", "thief/routes", json!({"owner.tailport.dev/db": "thief"}))?;
     let handover = json!({"metadata": {"annotations": {"owner.tailport.dev/DB": " Data"}}, "data": {"db.80": null}});
     world.kube.patch("ConfigMap", "tailport/tcp-services", &handover)?;
-    assert!(world.host_is("db", "Unclaimed")?.contains("namespace data"));
-    world.event("thief/routes", &["owner.tailport.dev/db", "main ConfigMap"])?;
+    assert!(world.wait_for_host("db", "Unclaimed")?.contains("namespace data"));
+    world.wait_for_event("thief/routes", &["owner.tailport.dev/db", "main ConfigMap"])?;
 
-    world.team("data/routes", json!({"db.80": "db:7000"}))?;
-    world.kept(&devices)?;
+    world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
+    world.check_devices_kept(&devices)?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"owner.tailport.dev/DB": null}))?;
-    world.team("data/routes", json!({"db.80": "db:7000", "db.81": "db:7000"}))?;
+    world.apply_team_routes("data/routes", json!({"db.80": "db:7000", "db.81": "db:7000"}))?;
     world.connect("db", 81, "data/db")?;
     assert_eq!(world.identity("db")?["metadata"]["annotations"]["tailport.dev/owner"], "data");
-    world.kept(&devices)
+    world.check_devices_kept(&devices)
 }
 
 #[test]
-fn only_a_removal_that_still_holds_ends_a_host() -> Result<()> {
-    let world = World::steered(&["deviceRetention=8s"])?;
-    world.service("data/db")?;
-    world.team("data/routes", json!({"db.80": "db:7000"}))?;
-    let devices = [world.settled("db")?];
+fn a_refused_or_restored_route_does_not_delete_its_host() -> Result<()> {
+    let world = World::with_stand_in(&["deviceRetention=8s"])?;
+    world.add_service("data/db")?;
+    world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
+    let devices = [world.wait_until_serving("db")?];
     let outlasts_the_retention = || {
         throughout(Duration::from_secs(10), "the device stays", || {
             ensure!(world.tailnet.device("db")? == devices[0]);
@@ -165,18 +165,18 @@ fn only_a_removal_that_still_holds_ends_a_host() -> Result<()> {
     // The line is still there, but refused.
     let allow = |selector| world.kube.patch("ProxyGroup", "default", &json!({"spec": {"allowedNamespaces": selector}}));
     allow(json!({"matchLabels": {"typo": "yes"}}))?;
-    assert!(world.host_is("db", "Unclaimed")?.contains("ConfigMap data/routes"));
+    assert!(world.wait_for_host("db", "Unclaimed")?.contains("ConfigMap data/routes"));
     outlasts_the_retention()?;
     allow(json!({"matchLabels": null}))?;
-    world.kept(&devices)?;
+    world.check_devices_kept(&devices)?;
 
     // The line comes back while the operator is down, and the operator is slow to read it.
-    world.team("data/routes", json!({}))?;
-    world.claimed("db", false)?;
-    world.tailnet.steering.inject(&json!([{"match": "GET /kube/.*/configmaps\\?", "hold": true}]))?;
+    world.apply_team_routes("data/routes", json!({}))?;
+    world.wait_for_claimed("db", false)?;
+    world.tailnet.lab_api.inject(&json!([{"match": "GET /kube/.*/configmaps\\?", "hold": true}]))?;
     world.crash_leader()?;
-    world.team("data/routes", json!({"db.80": "db:7000"}))?;
+    world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
     outlasts_the_retention()?;
-    world.tailnet.steering.heal()?;
-    world.kept(&devices)
+    world.tailnet.lab_api.clear_faults()?;
+    world.check_devices_kept(&devices)
 }

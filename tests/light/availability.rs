@@ -13,11 +13,11 @@ const SHORT_LEASE: &str = "proxy.leaseDuration=5s";
 const HOSTS: [&str; 4] = ["a", "b", "c", "d"];
 
 /// A release whose hosts are spread over both replicas.
-fn spread(world: World) -> Result<World> {
-    world.service("data/db")?;
-    world.route(HOSTS.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
+fn spread_hosts(world: World) -> Result<World> {
+    world.add_service("data/db")?;
+    world.patch_routes(HOSTS.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
     for host in HOSTS {
-        world.settled(host)?;
+        world.wait_until_serving(host)?;
         world.connect(host, 80, "data/db")?;
     }
     ensure!(!hosts_on(&world, 0)?.is_empty() && !hosts_on(&world, 1)?.is_empty());
@@ -42,7 +42,7 @@ fn holders(world: &World) -> Result<Vec<Value>> {
     HOSTS.iter().map(|host| Ok(world.host(host)?["status"]["proxy"]["holder"].clone())).collect()
 }
 
-fn all_move_to(world: &World, ordinal: usize) -> Result<()> {
+fn wait_until_all_on(world: &World, ordinal: usize) -> Result<()> {
     eventually(&format!("replica {ordinal} has all hosts"), || {
         ensure!(hosts_on(world, ordinal)? == HOSTS, "{:?}", holders(world)?);
         Ok(())
@@ -51,32 +51,32 @@ fn all_move_to(world: &World, ordinal: usize) -> Result<()> {
 }
 
 /// Waits until a replica knows the Leases as they are now.
-fn has_read_the_leases(world: &World, ordinal: usize) -> Result<()> {
-    let since = world.tailnet.steering.journal()?.len();
+fn wait_for_lease_reads(world: &World, ordinal: usize) -> Result<()> {
+    let since = world.tailnet.lab_api.journal()?.len();
     let lists = format!("GET /kube/{}/apis/coordination", pod(ordinal));
     eventually("the replica has read the Leases", || {
         ensure!(
-            world.tailnet.steering.journal()?[since..].iter().filter(|call| call.line.starts_with(&lists)).count() >= 2
+            world.tailnet.lab_api.journal()?[since..].iter().filter(|call| call.line.starts_with(&lists)).count() >= 2
         );
         Ok(())
     })
 }
 
 /// The control server counts the clients that are connected with one identity.
-fn no_identity_ran_twice(world: &World) -> Result<()> {
-    assert_eq!(world.tailnet.steering.doubled()?, Vec::<String>::new());
+fn check_no_identity_ran_twice(world: &World) -> Result<()> {
+    assert_eq!(world.tailnet.lab_api.ran_twice()?, Vec::<String>::new());
     Ok(())
 }
 
 #[test]
 fn the_hosts_of_a_frozen_or_killed_replica_move_with_no_operator() -> Result<()> {
-    let world = spread(World::steered(&[SHORT_LEASE])?)?;
+    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
     let devices = world.tailnet.devices()?;
     world.scale_operator(0)?;
     let pods = world.pods()?;
 
     signal(pods.process(&pod(0))?, "STOP")?;
-    all_move_to(&world, 1)?;
+    wait_until_all_on(&world, 1)?;
     signal(pods.process(&pod(0))?, "CONT")?;
     eventually("the thawed replica has joined again", || {
         ensure!(
@@ -89,14 +89,14 @@ fn the_hosts_of_a_frozen_or_killed_replica_move_with_no_operator() -> Result<()>
 
     pods.set_restarts(false);
     signal(pods.process(&pod(1))?, "KILL")?;
-    all_move_to(&world, 0)?;
+    wait_until_all_on(&world, 0)?;
     assert_eq!(world.tailnet.devices()?, devices);
-    no_identity_ran_twice(&world)
+    check_no_identity_ran_twice(&world)
 }
 
 #[test]
 fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()> {
-    let world = spread(World::steered(&[])?)?;
+    let world = spread_hosts(World::with_stand_in(&[])?)?;
     let before = holders(&world)?;
     let mut sessions = HOSTS.iter().map(|host| world.try_connect(host, 80)).collect::<Result<Vec<_>>>()?;
     let mut serving = || {
@@ -110,25 +110,25 @@ fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()>
     // One after the other would take four minutes, and prove less.
     let api_server = world.sandbox.process("kube-apiserver")?;
     signal(api_server, "STOP")?;
-    world.tailnet.steering.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021|api/)", "cut": true}]))?;
+    world.tailnet.lab_api.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021|api/)", "cut": true}]))?;
     throughout(Duration::from_mins(2), "the hosts serve", &mut serving)?;
     signal(api_server, "CONT")?;
     throughout(Duration::from_secs(12), "the hosts serve with only the control server down", &mut serving)?;
-    world.tailnet.steering.heal()?;
-    world.route(json!({"e.80": "data/db:7000"}))?;
-    world.host_is("e", "Serving")?;
+    world.tailnet.lab_api.clear_faults()?;
+    world.patch_routes(json!({"e.80": "data/db:7000"}))?;
+    world.wait_for_host("e", "Serving")?;
     serving()?;
     assert_eq!(holders(&world)?, before);
     Ok(())
 }
 
 #[test]
-fn a_replica_that_is_cut_off_serves_while_its_sibling_answers_and_then_stops() -> Result<()> {
-    let world = spread(World::steered(&[SHORT_LEASE])?)?;
+fn a_replica_without_the_api_server_serves_only_while_the_other_replica_answers() -> Result<()> {
+    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
     let before = holders(&world)?;
     let mut session = world.try_connect(hosts_on(&world, 0)?[0], 80)?;
     let no_api = json!({"match": format!("/kube/{}/", pod(0)), "cut": true});
-    world.tailnet.steering.inject(&json!([no_api]))?;
+    world.tailnet.lab_api.inject(&json!([no_api]))?;
     throughout(Duration::from_secs(12), "promises keep its hosts where they are", || {
         ensure!(holders(&world)? == before);
         session.echo()
@@ -136,19 +136,19 @@ fn a_replica_that_is_cut_off_serves_while_its_sibling_answers_and_then_stops() -
 
     world.pods()?.set_reachable(&pod(1), false)?;
     session.expect_end()?;
-    all_move_to(&world, 1)?;
-    world.tailnet.steering.heal()?;
+    wait_until_all_on(&world, 1)?;
+    world.tailnet.lab_api.clear_faults()?;
     world.wait_for_rollout()?;
     assert_eq!(hosts_on(&world, 1)?, HOSTS);
-    no_identity_ran_twice(&world)
+    check_no_identity_ran_twice(&world)
 }
 
 #[test]
 fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
-    let world = spread(World::steered(&["defaultGroup.drainSeconds=15", "proxy.rebalanceAfter=3s"])?)?;
-    let homes = [hosts_on(&world, 0)?, hosts_on(&world, 1)?];
-    let leaving = usize::from(homes[1].len() > homes[0].len());
-    let (busy, idle) = (homes[leaving][0], homes[leaving][1]);
+    let world = spread_hosts(World::with_stand_in(&["defaultGroup.drainSeconds=15", "proxy.rebalanceAfter=3s"])?)?;
+    let original = [hosts_on(&world, 0)?, hosts_on(&world, 1)?];
+    let leaving = usize::from(original[1].len() > original[0].len());
+    let (busy, idle) = (original[leaving][0], original[leaving][1]);
     let mut session = world.try_connect(busy, 80)?;
     let staying = world.kube.get("Pod", &format!("tailport/{}", pod(1 - leaving)))?;
 
@@ -163,7 +163,7 @@ fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
     session.expect_end()?;
     world.connect(busy, 80, "data/db")?;
     eventually("the hosts have spread out again", || {
-        ensure!([hosts_on(&world, 0)?, hosts_on(&world, 1)?] == homes);
+        ensure!([hosts_on(&world, 0)?, hosts_on(&world, 1)?] == original);
         Ok(())
     })?;
 
@@ -176,18 +176,18 @@ fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
     assert_eq!(world.kube.get("PodDisruptionBudget", "tailport/tailport-default")?["spec"]["maxUnavailable"], 1);
     assert_eq!(text(&stayed["spec"]["topologySpreadConstraints"][0]["topologyKey"]), "kubernetes.io/hostname");
     assert_eq!(condition(&stayed, "Ready")["status"], "True");
-    no_identity_ran_twice(&world)
+    check_no_identity_ran_twice(&world)
 }
 
 #[test]
-fn a_replica_with_an_empty_seat_beside_it_does_not_serve_unwatched() -> Result<()> {
-    let world = spread(World::steered(&[SHORT_LEASE, "proxy.rebalanceAfter=1s"])?)?;
+fn a_replica_without_the_api_server_stops_serving_if_the_other_lease_has_no_holder() -> Result<()> {
+    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE, "proxy.rebalanceAfter=1s"])?)?;
     world.pods()?.set_restarts(false);
     signal(world.pods()?.process(&pod(1))?, "TERM")?;
-    all_move_to(&world, 0)?;
+    wait_until_all_on(&world, 0)?;
 
     // With the control server away, a host that went home could not start there.
-    world.tailnet.steering.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021)", "cut": true}]))?;
+    world.tailnet.lab_api.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021)", "cut": true}]))?;
     world.pods()?.set_restarts(true);
     throughout(Duration::from_secs(8), "no host goes home", || {
         ensure!(hosts_on(&world, 0)? == HOSTS);
@@ -199,52 +199,53 @@ fn a_replica_with_an_empty_seat_beside_it_does_not_serve_unwatched() -> Result<(
         ensure!(world.kube.get("Lease", &format!("tailport/{}", pod(1)))?["spec"]["holderIdentity"].is_null());
         Ok(())
     })?;
-    has_read_the_leases(&world, 0)?;
+    wait_for_lease_reads(&world, 0)?;
 
-    world.tailnet.steering.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
+    world.tailnet.lab_api.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
     world.pods()?.set_restarts(true);
-    all_move_to(&world, 1)?;
-    no_identity_ran_twice(&world)
+    wait_until_all_on(&world, 1)?;
+    check_no_identity_ran_twice(&world)
 }
 
 #[test]
-fn replicas_that_are_all_cut_off_never_share_an_identity_with_a_new_pod() -> Result<()> {
-    let world = spread(World::steered(&[SHORT_LEASE])?)?;
-    let (steering, before) = (&world.tailnet.steering, holders(&world)?);
+fn replicas_without_the_api_server_never_share_an_identity_with_a_new_pod() -> Result<()> {
+    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
+    let (lab_api, before) = (&world.tailnet.lab_api, holders(&world)?);
     let scale = |replicas: usize| world.kube.patch("ProxyGroup", "default", &json!({"spec": {"replicas": replicas}}));
 
     // Two replicas vouch for each other, and know nothing of a third.
-    steering.inject(&json!([{"match": "/kube/tailport-default-[01]/", "cut": true}]))?;
+    lab_api.inject(&json!([{"match": "/kube/tailport-default-[01]/", "cut": true}]))?;
     scale(3)?;
     eventually("the new pod runs", || world.http_get(&pod(2), "/healthz"))?;
     throughout(Duration::from_secs(12), "the hosts serve where they are", || {
         ensure!(holders(&world)? == before);
         world.try_connect(HOSTS[0], 80)?.echo()
     })?;
-    steering.heal()?;
+    lab_api.clear_faults()?;
     world.wait_for_rollout()?;
 
     // A group's only replica has nobody to vouch for it.
     scale(1)?;
     world.wait_for_rollout()?;
-    all_move_to(&world, 0)?;
+    wait_until_all_on(&world, 0)?;
     eventually("the surplus Leases are gone", || {
         ensure!(world.kube.list("Lease", "tailport")?.len() == 2);
         Ok(())
     })?;
-    has_read_the_leases(&world, 0)?;
-    steering.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
+    wait_for_lease_reads(&world, 0)?;
+    lab_api.inject(&json!([{"match": format!("/kube/{}/", pod(0)), "cut": true}]))?;
     scale(2)?;
-    all_move_to(&world, 1)?;
-    no_identity_ran_twice(&world)
+    wait_until_all_on(&world, 1)?;
+    check_no_identity_ran_twice(&world)
 }
 
 #[test]
-fn a_flooded_or_stalled_host_holds_up_no_other() -> Result<()> {
+fn a_flooded_or_stalled_host_does_not_block_other_hosts() -> Result<()> {
     let world = World::light(&["defaultGroup.replicas=1", "proxy.maxConnectionsPerHost=3", "proxy.maxConnections=5"])?;
-    world.service("data/db")?;
-    world.put("Service", "data/dead", json!({"spec": {"ports": [{"port": 7000}]}}))?;
-    world.route(json!({"flooded.80": "data/db:7000", "calm.80": "data/db:7000", "calm.81": "data/dead:7000"}))?;
+    world.add_service("data/db")?;
+    world.apply("Service", "data/dead", json!({"spec": {"ports": [{"port": 7000}]}}))?;
+    world
+        .patch_routes(json!({"flooded.80": "data/db:7000", "calm.80": "data/db:7000", "calm.81": "data/dead:7000"}))?;
     let mut flood = (0..3).map(|_| world.connect("flooded", 80, "data/db")).collect::<Result<Vec<_>>>()?;
     assert!(world.try_connect("flooded", 80).is_err());
 

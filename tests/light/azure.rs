@@ -25,7 +25,7 @@ fn pod(world: &World, name: &str, host_network: bool, ports: &[u16]) -> Result<(
     let ports: Vec<_> = ports.iter().map(|port| json!({"containerPort": port, "protocol": "UDP"})).collect();
     let spec = json!({"nodeName": "node", "hostNetwork": host_network, "containers": [{"name": "a", "image": "a", "ports": ports}]});
     let pod = json!({"metadata": {"labels": {"updateNSG": "true"}}, "spec": spec});
-    eventually("the namespace takes pods", || world.put("Pod", name, pod.clone()))?;
+    eventually("the namespace takes pods", || world.apply("Pod", name, pod.clone()))?;
     world
         .kube
         .patch("Pod", &format!("{name}/status"), &json!({"status": {"hostIP": "10.224.0.4", "phase": "Running"}}))
@@ -37,10 +37,10 @@ fn rule(name: &str, priority: u32, description: &str) -> Value {
 }
 
 /// Waits until the rules have these priorities, and names that start so.
-fn rules_are(world: &World, wanted: &[(u32, &str)]) -> Result<Vec<Value>> {
+fn wait_for_rules(world: &World, wanted: &[(u32, &str)]) -> Result<Vec<Value>> {
     eventually(&format!("the rules are {wanted:?}"), || {
         let mut rules: Vec<_> =
-            items(&world.tailnet.steering.security_group()?["properties"]["securityRules"]).cloned().collect();
+            items(&world.tailnet.lab_api.security_group()?["properties"]["securityRules"]).cloned().collect();
         rules.sort_by_key(|rule| rule["properties"]["priority"].as_u64());
         let fits = |(rule, (priority, name)): (&Value, &(u32, &str))| {
             rule["properties"]["priority"] == *priority && text(&rule["name"]).starts_with(name)
@@ -51,11 +51,11 @@ fn rules_are(world: &World, wanted: &[(u32, &str)]) -> Result<Vec<Value>> {
 }
 
 fn calls(world: &World, start: &str) -> Result<usize> {
-    Ok(world.tailnet.steering.journal()?.iter().filter(|call| call.line.starts_with(start)).count())
+    Ok(world.tailnet.lab_api.journal()?.iter().filter(|call| call.line.starts_with(start)).count())
 }
 
 #[test]
-fn rules_follow_pods_and_others_rules_are_never_touched() -> Result<()> {
+fn rules_follow_pods_and_foreign_rules_are_never_changed() -> Result<()> {
     let group = ["azure.subscriptionId=sub", "azure.resourceGroup=rg", "azure.securityGroupName=nsg"];
     let world = installed(
         &[
@@ -64,13 +64,13 @@ fn rules_follow_pods_and_others_rules_are_never_touched() -> Result<()> {
         ]
         .concat(),
     )?;
-    let steering = &world.tailnet.steering;
+    let lab_api = &world.tailnet.lab_api;
     world.scale_operator(0)?;
     let theirs =
         [rule("hostNetwork-games-clash", 2000, "tailport another-cluster 0123456789abcdef"), rule("by-hand", 2020, "")];
     let group =
         json!({"location": "lab", "tags": {"team": "net"}, "properties": {"securityRules": theirs, "future": true}});
-    steering.set_security_group(&json!({"group": group, "rival": rule("late", 2010, "")}))?;
+    lab_api.set_security_group(&json!({"group": group, "concurrentRule": rule("late", 2010, "")}))?;
     let long = format!("games/{}", "l".repeat(90));
     for (name, host_network, ports) in [
         ("games/a", true, &[7000, 7001, 7002, 9000][..]),
@@ -84,7 +84,7 @@ fn rules_follow_pods_and_others_rules_are_never_touched() -> Result<()> {
     world.scale_operator(1)?;
 
     let others = [(2000, "hostNetwork-games-clash"), (2010, "late"), (2020, "by-hand")];
-    let rules = rules_are(
+    let rules = wait_for_rules(
         &world,
         &[
             &others[..],
@@ -101,9 +101,9 @@ fn rules_follow_pods_and_others_rules_are_never_touched() -> Result<()> {
         (&ours["destinationPortRanges"], &ours["sourceAddressPrefixes"]),
         (&json!(["7000-7002", "9000"]), &json!(["192.0.2.0/24", "198.51.100.0/24"]))
     );
-    assert!(steering.journal()?.iter().any(|call| call.status == 412), "the race was run");
-    world.event("games/off", &["Warning", "not on the host's network"])?;
-    world.event("games/mute", &["Warning", "no container port"])?;
+    assert!(lab_api.journal()?.iter().any(|call| call.status == 412), "the race was run");
+    world.wait_for_event("games/off", &["Warning", "not on the host's network"])?;
+    world.wait_for_event("games/mute", &["Warning", "no container port"])?;
 
     let (reads, writes) = (calls(&world, "GET /azure/arm/subscriptions")?, calls(&world, "PUT /azure")?);
     throughout(Duration::from_secs(15), "no change is no write, and reads are 10 s apart", || {
@@ -116,32 +116,32 @@ fn rules_follow_pods_and_others_rules_are_never_touched() -> Result<()> {
     world.kube.patch("Pod", "games/a/status", &json!({"status": {"phase": "Succeeded"}}))?;
     world.kube.patch("Pod", "games/clash", &json!({"metadata": {"labels": null}}))?;
     world.scale_operator(1)?;
-    rules_are(&world, &[&others[..], &[(2050, "hostNetwork-games-lll")]].concat())?;
+    wait_for_rules(&world, &[&others[..], &[(2050, "hostNetwork-games-lll")]].concat())?;
     world.uninstall()?;
     assert!(
-        rules_are(&world, &others)?
+        wait_for_rules(&world, &others)?
             .iter()
             .all(|rule| rule["properties"]["future"] == json!([1]) && rule["properties"]["access"] == "Deny")
     );
-    let group = steering.security_group()?;
+    let group = lab_api.security_group()?;
     assert_eq!((&group["tags"]["team"], &group["properties"]["future"]), (&json!("net"), &json!(true)));
     assert_eq!(calls(&world, "GET /azure/imds")?, 0);
     Ok(())
 }
 
 #[test]
-fn azure_json_gives_the_other_sign_ins_and_an_outage_delays_no_route() -> Result<()> {
+fn azure_json_selects_the_credentials_and_an_azure_outage_delays_no_route() -> Result<()> {
     let world = installed(&["azure.secret=azure"])?;
-    let steering = &world.tailnet.steering;
+    let lab_api = &world.tailnet.lab_api;
     let mut file = json!({"subscriptionId": "sub", "resourceGroup": "rg", "securityGroupName": "nsg", "tenantId": "tenant", "aadClientId": "app"});
-    world.credentials("azure", json!({"azure.json": file.to_string(), "client_secret": "azure-secret\n"}))?;
+    world.set_credentials("azure", json!({"azure.json": file.to_string(), "client_secret": "azure-secret\n"}))?;
     pod(&world, "games/a", true, &[1])?;
-    rules_are(&world, &[(2000, "hostNetwork-games-a")])?;
+    wait_for_rules(&world, &[(2000, "hostNetwork-games-a")])?;
 
-    steering.inject(&json!([{"match": " /azure/arm", "status": 429, "message": "slow down", "retryAfter": "16"}]))?;
-    world.event("games/a", &["Warning SecurityRuleFailed", "429 slow down"])?;
+    lab_api.inject(&json!([{"match": " /azure/arm", "status": 429, "message": "slow down", "retryAfter": "16"}]))?;
+    world.wait_for_event("games/a", &["Warning SecurityRuleFailed", "429 slow down"])?;
     let before = calls(&world, "GET /azure")?;
-    steering.inject(&json!([{"match": " /azure/", "delayMillis": 600_000}]))?;
+    lab_api.inject(&json!([{"match": " /azure/", "delayMillis": 600_000}]))?;
     throughout(Duration::from_secs(12), "Retry-After is heeded", || {
         ensure!(calls(&world, "GET /azure")? == before);
         Ok(())
@@ -150,17 +150,17 @@ fn azure_json_gives_the_other_sign_ins_and_an_outage_delays_no_route() -> Result
         ensure!(calls(&world, "GET /azure")? > before);
         Ok(())
     })?;
-    world.service("data/db")?;
-    world.route(json!({"db.80": "data/db:7000"}))?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     world.connect("db", 80, "data/db")?;
     assert_eq!(calls(&world, "GET /azure")?, before + 1, "it still hangs");
 
-    steering.inject(&json!([{"match": " /azure/", "cut": true}]))?;
-    steering.heal()?;
+    lab_api.inject(&json!([{"match": " /azure/", "cut": true}]))?;
+    lab_api.clear_faults()?;
     file["useManagedIdentityExtension"] = true.into();
-    world.credentials("azure", json!({"azure.json": file.to_string()}))?;
+    world.set_credentials("azure", json!({"azure.json": file.to_string()}))?;
     pod(&world, "games/b", true, &[2])?;
-    rules_are(&world, &[(2000, "hostNetwork-games-a"), (2010, "hostNetwork-games-b")])?;
+    wait_for_rules(&world, &[(2000, "hostNetwork-games-a"), (2010, "hostNetwork-games-b")])?;
     assert_eq!(calls(&world, "GET /azure/imds")?, 1);
     assert!(!world.sandbox.logs("pod-")?.contains("azure-secret"));
     Ok(())

@@ -20,9 +20,9 @@ fn identity_count(world: &World) -> Result<usize> {
 #[test]
 fn a_destroyed_cluster_is_recovered_at_the_same_addresses() -> Result<()> {
     let old = World::light(&[])?;
-    let mut devices = old.hosts(&["db", "late", "retired"])?;
-    old.team("data/routes", json!({"contested.80": "db:7000", "team.80": "db:7000"}))?;
-    devices.extend([old.settled("contested")?, old.settled("team")?]);
+    let mut devices = old.add_hosts(&["db", "late", "retired"])?;
+    old.apply_team_routes("data/routes", json!({"contested.80": "db:7000", "team.80": "db:7000"}))?;
+    devices.extend([old.wait_until_serving("contested")?, old.wait_until_serving("team")?]);
 
     let file = old.sandbox.path("identities.json").display().to_string();
     assert_eq!(items(&old.tailport(&["backup", &file])?.1["hosts"]).count(), 5);
@@ -34,13 +34,13 @@ fn a_destroyed_cluster_is_recovered_at_the_same_addresses() -> Result<()> {
     new.0.tailnet.login_server.clone_from(&old.tailnet.login_server);
     new.0.tailnet.credentials.clone_from(&old.tailnet.credentials);
     new.install(&["deviceRetention=0s"])?;
-    new.service("data/db")?;
-    new.service("thief/db")?;
-    eventually("the ConfigMap exists", || new.route(json!({"db.80": "data/db:7000"})))?;
-    new.team("data/routes", json!({"team.80": "db:7000"}))?;
-    new.team("thief/routes", json!({"contested.80": "db:7000"}))?;
+    new.add_service("data/db")?;
+    new.add_service("thief/db")?;
+    eventually("the ConfigMap exists", || new.patch_routes(json!({"db.80": "data/db:7000"})))?;
+    new.apply_team_routes("data/routes", json!({"team.80": "db:7000"}))?;
+    new.apply_team_routes("thief/routes", json!({"contested.80": "db:7000"}))?;
     for host in ["contested", "db", "team"] {
-        new.device_is(host, "NameTaken")?;
+        new.wait_for_device(host, "NameTaken")?;
     }
 
     let whole = fs::read_to_string(&file)?;
@@ -71,10 +71,10 @@ fn a_destroyed_cluster_is_recovered_at_the_same_addresses() -> Result<()> {
     let repeated = ["contested create", "db unchanged", "late unchanged", "retired unchanged", "team unchanged"];
     assert_eq!((code, actions(&again)), (0, repeated.map(String::from).into()));
 
-    new.route(json!({"late.80": "data/db:7000"}))?;
-    new.team("data/routes", json!({"contested.80": "db:7000", "team.80": "db:7000"}))?;
+    new.patch_routes(json!({"late.80": "data/db:7000"}))?;
+    new.apply_team_routes("data/routes", json!({"contested.80": "db:7000", "team.80": "db:7000"}))?;
     for device in devices.iter().filter(|device| device.name != "retired") {
-        new.device_is(&device.name, "Synced")?;
+        new.wait_for_device(&device.name, "Synced")?;
         old.connect(&device.name, 80, "data/db")?;
         assert_eq!(&old.tailnet.device(&device.name)?, device);
     }

@@ -122,7 +122,7 @@ fn check_takes_the_settings_from_a_rendered_chart() -> Result<()> {
 }
 
 #[test]
-fn check_judges_groups_as_the_api_server_and_the_operator_would() -> Result<()> {
+fn check_validates_groups_as_the_api_server_and_the_operator_would() -> Result<()> {
     let with = |spec: &str, more: &str| {
         let group = format!(
             "{{apiVersion: tailport.dev/v1alpha1, kind: ProxyGroup, metadata: {{name: default}}, spec: {{type: ingress, {spec}}}}}"
@@ -146,7 +146,7 @@ fn check_judges_groups_as_the_api_server_and_the_operator_would() -> Result<()> 
 }
 
 #[test]
-fn migrate_gives_objects_that_pass_check_and_lists_the_rest() -> Result<()> {
+fn migrate_writes_objects_that_pass_check_and_lists_unsupported_settings() -> Result<()> {
     let (code, yaml) = tailport(&["migrate", "-"], OFFICIAL)?;
     let (checked, report) = check(&yaml)?;
     let expected = [
@@ -170,7 +170,7 @@ fn migrate_gives_objects_that_pass_check_and_lists_the_rest() -> Result<()> {
 }
 
 #[test]
-fn kubectl_finds_the_plugin_and_bash_takes_the_completions() -> Result<()> {
+fn kubectl_finds_the_plugin_and_bash_loads_the_completions() -> Result<()> {
     tools::prepare()?;
     let directory = std::path::Path::new(env!("CARGO_BIN_EXE_kubectl-tailport")).parent().unwrap();
     let shell = |script| {

@@ -10,19 +10,19 @@ use crate::support::{World, signal, text};
 
 #[test]
 fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()> {
-    let world = World::steered(&["defaultGroup.replicas=0", "defaultGroup.ephemeral=true"])?;
-    world.service("data/db")?;
-    world.tailnet.steering.set(&json!({"maxKeySeconds": 1}))?;
-    world.route(json!({"db.80": "data/db:7000"}))?;
-    world.device_is("db", "KeyIssued")?;
-    world.tailnet.steering.set(&json!({"maxKeySeconds": 0}))?;
+    let world = World::with_stand_in(&["defaultGroup.replicas=0", "defaultGroup.ephemeral=true"])?;
+    world.add_service("data/db")?;
+    world.tailnet.lab_api.set(&json!({"maxKeySeconds": 1}))?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    world.wait_for_device("db", "KeyIssued")?;
+    world.tailnet.lab_api.set(&json!({"maxKeySeconds": 0}))?;
     throughout(Duration::from_secs(7), "no key is wasted", || {
         ensure!(world.keys_for("db")?.len() == 1);
         Ok(())
     })?;
 
     world.kubectl(&["scale", "proxygroup", "default", "--replicas=1"])?;
-    let device = world.settled("db")?;
+    let device = world.wait_until_serving("db")?;
     let keys = world.keys_for("db")?;
     assert_eq!(keys.len(), 2);
     let expected = json!({"reusable": false, "ephemeral": true, "preauthorized": true, "tags": ["tag:k8s"]});
@@ -31,38 +31,40 @@ fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()>
     // A restart must not log an ephemeral device out.
     world.replace_pod("tailport-default-0")?;
     world.connect("db", 80, "data/db")?;
-    assert_eq!(world.settled("db")?, device);
+    assert_eq!(world.wait_until_serving("db")?, device);
     Ok(())
 }
 
 #[test]
 fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
-    let world = World::steered(&[])?;
-    world.service("data/db")?;
-    world.group("other", json!({"replicas": 1}))?;
+    let world = World::with_stand_in(&[])?;
+    world.add_service("data/db")?;
+    world.apply_group("other", json!({"replicas": 1}))?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/apart": "other"}))?;
-    world.route(json!({"apart.80": "data/db:7000", "victim.80": "data/db:7000"}))?;
-    let (apart, victim) = (world.settled("apart")?, world.settled("victim")?);
+    world.patch_routes(json!({"apart.80": "data/db:7000", "victim.80": "data/db:7000"}))?;
+    let (apart, victim) = (world.wait_until_serving("apart")?, world.wait_until_serving("victim")?);
 
-    world.tailnet.steering.set(&json!({"refuseHosts": {"looping": true}}))?;
-    world.route(json!({"looping.80": "data/db:7000"}))?;
-    let message = world.host_is("looping", "KeyRateLimited")?;
+    world.tailnet.lab_api.set(&json!({"refuseHosts": {"looping": true}}))?;
+    world.patch_routes(json!({"looping.80": "data/db:7000"}))?;
+    let message = world.wait_for_host("looping", "KeyRateLimited")?;
     assert!(message.contains("invalid key") && message.contains("the next at 20"), "{message}");
     assert_eq!(world.keys_for("looping")?.len(), 3, "a first key, and a burst of two");
-    assert!(world.reason("ProxyGroup", "default", "KeysAvailable", "RateLimited")?.contains("may be issued at 20"));
-    world.event("tailport/looping", &["Warning", "KeyRateLimited"])?;
+    assert!(
+        world.wait_for_reason("ProxyGroup", "default", "KeysAvailable", "RateLimited")?.contains("may be issued at 20")
+    );
+    world.wait_for_event("tailport/looping", &["Warning", "KeyRateLimited"])?;
     let metrics = world.http_get(&world.leader()?, "/metrics")?;
     assert!(metrics.contains(r#"tailport_keys_delayed_total{group="default"} 1"#), "{metrics}");
     assert!(metrics.contains(r#"tailport_keys_issued_total{group="default"} 4"#), "{metrics}");
 
     world.rekey("victim")?;
-    world.device_is("victim", "KeyRateLimited")?;
+    world.wait_for_device("victim", "KeyRateLimited")?;
     assert_eq!(world.tailnet.device("victim")?, victim, "its device waits with it");
     world.crash_leader()?;
     world.rekey("apart")?;
-    world.replaced(&apart)?;
+    world.wait_for_new_device(&apart)?;
 
-    world.replaced(&victim)?;
+    world.wait_for_new_device(&victim)?;
     let mut reissues = [&world.keys_for("looping")?[1..], &world.keys_for("victim")?[1..]].concat();
     reissues.sort_by_key(|key| text(&key["id"]).to_owned());
     let times: Vec<jiff::Timestamp> = reissues.iter().map(|key| text(&key["created"]).parse().unwrap()).collect();
@@ -75,28 +77,28 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
 #[test]
 fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
     let world = World::light(&[])?;
-    world.service("tailport/db")?;
+    world.add_service("tailport/db")?;
     for _ in 0..50 {
-        world.route(json!({"db.80": "db:7000"}))?;
-        world.claimed("db", true)?;
-        world.route(json!({"db.80": null}))?;
-        world.claimed("db", false)?;
+        world.patch_routes(json!({"db.80": "db:7000"}))?;
+        world.wait_for_claimed("db", true)?;
+        world.patch_routes(json!({"db.80": null}))?;
+        world.wait_for_claimed("db", false)?;
     }
-    world.route(json!({"db.80": "db:7000"}))?;
-    let device = world.settled("db")?;
+    world.patch_routes(json!({"db.80": "db:7000"}))?;
+    let device = world.wait_until_serving("db")?;
     assert_eq!(world.device_names()?, ["db"]);
 
-    world.route(json!({"db.80": null}))?;
-    world.host_is("db", "Unclaimed")?;
-    world.team("tailport/team", json!({"db.81": "db:7000"}))?;
+    world.patch_routes(json!({"db.80": null}))?;
+    world.wait_for_host("db", "Unclaimed")?;
+    world.apply_team_routes("tailport/team", json!({"db.81": "db:7000"}))?;
     world.connect("db", 81, "tailport/db")?;
-    assert_eq!(world.settled("db")?, device);
+    assert_eq!(world.wait_until_serving("db")?, device);
 
-    world.group("other", json!({"replicas": 1, "tags": ["tag:db"]}))?;
+    world.apply_group("other", json!({"replicas": 1, "tags": ["tag:db"]}))?;
     // The first try to let go of it fails.
     world
         .tailnet
-        .steering
+        .lab_api
         .inject(&json!([{"match": "PUT /kube/tailport-default-./.*/db/status", "status": 500, "times": 1}]))?;
     world.annotate("ConfigMap", "tailport/team", json!({"tailport.dev/proxy-group": "other"}))?;
     eventually("it has moved, with that group's tags", || {
@@ -104,33 +106,37 @@ fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
         Ok(())
     })?;
     world.connect("db", 81, "tailport/db")?;
-    assert_eq!(world.settled("db")?, Device { tags: vec!["tag:db".into()], ..device });
+    assert_eq!(world.wait_until_serving("db")?, Device { tags: vec!["tag:db".into()], ..device });
     assert!(world.kube.acting_as("tailport/tailport-default")?.get("Secret", "tailport/tailport-id-db").is_err());
     Ok(())
 }
 
 #[test]
-fn a_taken_name_is_reported_and_taken_when_it_is_free() -> Result<()> {
+fn a_name_in_use_is_reported_and_claimed_when_it_is_free() -> Result<()> {
     let world = World::light(&["reclaimNames=true", "reclaimAfter=2s"])?;
-    world.service("data/db")?;
+    world.add_service("data/db")?;
     let _online = world.tailnet.join("online", &["tag:k8s"])?;
     for (name, tag) in [("abandoned", "tag:k8s"), ("tenants", "tag:k8s"), ("foreign", "tag:web")] {
         signal(world.tailnet.join(name, &[tag])?.process, "TERM")?;
     }
     let [abandoned, others @ ..] =
         ["abandoned", "online", "tenants", "foreign"].map(|name| world.tailnet.device(name).unwrap());
-    world.route(json!({"online.80": "data/db:7000", "abandoned.80": "data/db:7000", "foreign.80": "data/db:7000"}))?;
-    world.team("data/routes", json!({"tenants.80": "db:7000"}))?;
+    world.patch_routes(
+        json!({"online.80": "data/db:7000", "abandoned.80": "data/db:7000", "foreign.80": "data/db:7000"}),
+    )?;
+    world.apply_team_routes("data/routes", json!({"tenants.80": "db:7000"}))?;
 
-    world.replaced(&abandoned)?;
+    world.wait_for_new_device(&abandoned)?;
     for holder in &others {
-        assert!(world.device_is(&holder.name, "NameTaken")?.contains(&format!("device {} has the name", holder.id)));
+        assert!(
+            world.wait_for_device(&holder.name, "NameTaken")?.contains(&format!("device {} has the name", holder.id))
+        );
         assert_eq!(&world.tailnet.device(&holder.name)?, holder);
     }
-    assert!(world.host_is("online", "Serving")?.contains("online-"));
+    assert!(world.wait_for_host("online", "Serving")?.contains("online-"));
 
     world.tailnet.delete_device("online")?;
-    world.replaced(&others[0])?;
+    world.wait_for_new_device(&others[0])?;
     eventually("its status has the new name", || {
         ensure!(world.host("online")?["status"]["proxy"]["dnsName"] == "online.tailnet.test");
         Ok(())
@@ -140,26 +146,26 @@ fn a_taken_name_is_reported_and_taken_when_it_is_free() -> Result<()> {
 #[test]
 fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
     let world = World::on(lab::Server::StandIn("headscale-0.29"), &["deviceRetention=0s"])?;
-    world.service("data/db")?;
-    world.route(json!({"db.80": "data/db:7000"}))?;
-    let old = world.settled("db")?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    let old = world.wait_until_serving("db")?;
 
     // After a reset, a stranger gets the id, the name and the tags that were the host's.
     world.scale_operator(0)?;
-    world.tailnet.steering.reset()?;
+    world.tailnet.lab_api.reset()?;
     let _laptop = world.tailnet.join("laptop", &[])?;
     let _stranger = world.tailnet.join("db", &["tag:k8s"])?;
     assert_eq!(world.tailnet.device("db")?, old);
     world.scale_operator(1)?;
-    world.device_is("db", "NameTaken")?;
+    world.wait_for_device("db", "NameTaken")?;
 
     world.kubectl(&["scale", "proxygroup", "default", "--replicas=0"])?;
     world.wait_for_rollout()?;
     let forged = json!({"login": "Refused", "keyGeneration": 2, "deviceID": old.id, "dnsName": "db.tailnet.test"});
     world.kube.patch("TailnetHost", "tailport/db/status", &json!({"status": {"proxy": forged}}))?;
-    world.event("tailport/db", &["KeyIssued", "number 3"])?;
+    world.wait_for_event("tailport/db", &["KeyIssued", "number 3"])?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"tailport.dev/tags": "tag:db"}))?;
-    world.route(json!({"db.80": null}))?;
+    world.patch_routes(json!({"db.80": null}))?;
     eventually("the host is gone", || {
         ensure!(!world.kube.exists("TailnetHost", "tailport/db")?);
         Ok(())
@@ -171,11 +177,11 @@ fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
 
 #[test]
 fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> Result<()> {
-    let world = World::steered(&[])?;
-    world.service("data/db")?;
-    world.tailnet.steering.set(&json!({"requireApproval": true, "maxKeySeconds": 8}))?;
-    world.route(json!({"unapproved.80": "data/db:7000"}))?;
-    world.host_is("unapproved", "NeedsApproval")?;
+    let world = World::with_stand_in(&[])?;
+    world.add_service("data/db")?;
+    world.tailnet.lab_api.set(&json!({"requireApproval": true, "maxKeySeconds": 8}))?;
+    world.patch_routes(json!({"unapproved.80": "data/db:7000"}))?;
+    world.wait_for_host("unapproved", "NeedsApproval")?;
     let one_key = |host| {
         throughout(Duration::from_secs(14), "it has one key, also when that has expired", || {
             ensure!(world.keys_for(host)?.len() == 1);
@@ -187,27 +193,27 @@ fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> R
     world.tailnet.post(&format!("/device/{id}/authorized"), &json!({"authorized": true}))?;
     world.connect("unapproved", 80, "data/db")?;
 
-    world.tailnet.steering.set(&json!({"requireApproval": false, "tailnetLock": true}))?;
-    world.route(json!({"unsigned.80": "data/db:7000"}))?;
-    assert!(world.host_is("unsigned", "NeedsSignature")?.contains("tailscale lock sign nodekey:"));
+    world.tailnet.lab_api.set(&json!({"requireApproval": false, "tailnetLock": true}))?;
+    world.patch_routes(json!({"unsigned.80": "data/db:7000"}))?;
+    assert!(world.wait_for_host("unsigned", "NeedsSignature")?.contains("tailscale lock sign nodekey:"));
     one_key("unsigned")
 }
 
 #[test]
-fn a_tailnet_with_flow_logs_costs_one_key_and_names_the_helm_value() -> Result<()> {
-    let world = World::steered(&[])?;
-    world.service("data/db")?;
-    world.route(json!({"old.80": "data/db:7000"}))?;
-    world.settled("old")?;
-    world.tailnet.steering.set(&json!({"flowLogs": true}))?;
-    world.route(json!({"new.80": "data/db:7000"}))?;
+fn with_flow_logs_a_host_gets_one_key_and_reports_the_helm_value() -> Result<()> {
+    let world = World::with_stand_in(&[])?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"old.80": "data/db:7000"}))?;
+    world.wait_until_serving("old")?;
+    world.tailnet.lab_api.set(&json!({"flowLogs": true}))?;
+    world.patch_routes(json!({"new.80": "data/db:7000"}))?;
     for host in ["old", "new"] {
-        assert!(world.host_is(host, "ProxyFailed")?.contains("the Helm value proxy.uploadLogs"));
+        assert!(world.wait_for_host(host, "ProxyFailed")?.contains("the Helm value proxy.uploadLogs"));
     }
     let devices = world.tailnet.devices()?;
 
     // Setting that value would make the devices dial Tailscale's log server.
-    world.tailnet.steering.set(&json!({"flowLogs": false}))?;
+    world.tailnet.lab_api.set(&json!({"flowLogs": false}))?;
     world.kubectl(&["delete", "pods", "--selector=tailport.dev/group=default"])?;
     for host in ["old", "new"] {
         world.connect(host, 80, "data/db")?;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::World;
 
-fn shows(world: &World, host: &str, field: &str, wanted: &Value) -> Result<()> {
+fn wait_for_status(world: &World, host: &str, field: &str, wanted: &Value) -> Result<()> {
     eventually(&format!("{host} has {field} {wanted}"), || {
         let report = &world.host(host)?["status"]["proxy"];
         ensure!(report[field] == *wanted, "{report}");
@@ -17,26 +17,27 @@ fn shows(world: &World, host: &str, field: &str, wanted: &Value) -> Result<()> {
 }
 
 #[test]
-fn hosts_keep_their_ports_and_serve_when_they_get_none() -> Result<()> {
+fn hosts_keep_their_wireguard_ports_and_also_serve_without_one() -> Result<()> {
     let world = World::light(&[])?;
-    world.service("data/db")?;
-    let path_is = |host: &str, reason| world.reason("TailnetHost", &format!("tailport/{host}"), "DirectPath", reason);
-    let _squatter = UdpSocket::bind("0.0.0.0:28001")?;
+    world.add_service("data/db")?;
+    let wait_for_path =
+        |host: &str, reason| world.wait_for_reason("TailnetHost", &format!("tailport/{host}"), "DirectPath", reason);
+    let _port_in_use = UdpSocket::bind("0.0.0.0:28001")?;
     world.kube.patch(
         "ProxyGroup",
         "default",
         &json!({"spec": {"wireguardPorts": {"port": 28000, "endPort": 28001}}}),
     )?;
     world.wait_for_rollout()?;
-    world.route(json!({"b.80": "data/db:7000"}))?;
-    shows(&world, "b", "wireguardPort", &json!(28000))?;
-    world.route(json!({"a.80": "data/db:7000", "c.80": "data/db:7000"}))?;
-    assert!(path_is("a", "PortTaken")?.contains("UDP port 28001 is taken"));
-    path_is("c", "PortsExhausted")?;
+    world.patch_routes(json!({"b.80": "data/db:7000"}))?;
+    wait_for_status(&world, "b", "wireguardPort", &json!(28000))?;
+    world.patch_routes(json!({"a.80": "data/db:7000", "c.80": "data/db:7000"}))?;
+    assert!(wait_for_path("a", "PortTaken")?.contains("UDP port 28001 is taken"));
+    wait_for_path("c", "PortsExhausted")?;
     let first = world.holder("b")?;
     world.replace_pod(&first)?;
     assert_ne!(world.holder("b")?, first);
-    shows(&world, "b", "wireguardPort", &json!(28000))?;
+    wait_for_status(&world, "b", "wireguardPort", &json!(28000))?;
 
     // They are the lab's own loopback, so nothing is sent anywhere else.
     let node = |name: &str, kind: &str, address: &str| {
@@ -48,38 +49,38 @@ fn hosts_keep_their_ports_and_serve_when_they_get_none() -> Result<()> {
         )
     };
     node("inner", "InternalIP", "127.0.0.2")?;
-    world.put(
+    world.apply(
         "Service",
         "data/squatter",
         json!({"spec": {"type": "NodePort", "ports": [{"port": 1, "nodePort": 30000}]}}),
     )?;
     let class = |port, end| json!({"spec": {"staticEndpoints": {"nodePort": {"ports": [{"port": port, "endPort": end}], "selector": {"public": "yes"}}}}});
     world.kube.apply("ProxyClass", "first", class(29999, 30001))?;
-    world.route(json!({"a.80": null}))?;
-    world.host_is("a", "Unclaimed")?;
+    world.patch_routes(json!({"a.80": null}))?;
+    world.wait_for_host("a", "Unclaimed")?;
     world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "first"}}))?;
-    shows(&world, "b", "staticEndpoints", &json!(["127.0.0.2:30001"]))?;
+    wait_for_status(&world, "b", "staticEndpoints", &json!(["127.0.0.2:30001"]))?;
     node("outer", "ExternalIP", "127.0.0.3")?;
-    shows(&world, "b", "staticEndpoints", &json!(["127.0.0.3:30001"]))?;
+    wait_for_status(&world, "b", "staticEndpoints", &json!(["127.0.0.3:30001"]))?;
     world.kube.patch(
         "ProxyGroup",
         "default",
         &json!({"spec": {"wireguardPorts": {"port": 28000, "endPort": 28005}}}),
     )?;
-    assert!(path_is("c", "NodePortsExhausted")?.contains("valid range"));
+    assert!(wait_for_path("c", "NodePortsExhausted")?.contains("valid range"));
     world.connect("c", 80, "data/db")?;
 
     world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "typo"}}))?;
-    world.reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?;
-    path_is("c", "Assigned")?;
+    world.wait_for_reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?;
+    wait_for_path("c", "Assigned")?;
     assert_eq!(world.host("b")?["spec"]["staticEndpoints"], json!(["127.0.0.3:30001"]));
     assert!(world.kube.exists("Service", "tailport/direct-b")?);
 
     world.kube.apply("ProxyClass", "second", class(30001, 30005))?;
-    world.reason("ProxyClass", "second", "Ready", "PortsOverlap")?;
+    world.wait_for_reason("ProxyClass", "second", "Ready", "PortsOverlap")?;
     world.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "second"}}))?;
-    assert!(path_is("b", "PortsOverlap")?.contains("those of first"));
-    shows(&world, "b", "staticEndpoints", &Value::Null)?;
+    assert!(wait_for_path("b", "PortsOverlap")?.contains("those of first"));
+    wait_for_status(&world, "b", "staticEndpoints", &Value::Null)?;
     assert!(!world.kube.exists("Service", "tailport/direct-b")?);
     world.connect("b", 80, "data/db").map(drop)
 }

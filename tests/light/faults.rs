@@ -16,12 +16,12 @@ fn writes() -> String {
     format!("^(POST|PUT|PATCH|DELETE) (/api/v2/(tailnet|device)|{OPERATOR}.*/(tailnethosts|secrets|roles|proxygroups))")
 }
 
-fn spoiled(world: &World, since: usize) -> Result<bool> {
-    Ok(world.tailnet.steering.journal()?[since..].iter().any(|call| call.spoiled))
+fn fault_was_injected(world: &World, since: usize) -> Result<bool> {
+    Ok(world.tailnet.lab_api.journal()?[since..].iter().any(|call| call.faulted))
 }
 
 /// Checks that devices, identities, hosts and grants are exactly those of `hosts`, and that all serve.
-fn exactly(world: &World, hosts: &[String]) -> Result<()> {
+fn check_exact_hosts(world: &World, hosts: &[String]) -> Result<()> {
     let name = |object: &Value| text(&object["metadata"]["name"]).to_owned();
     let objects = world.kube.list("TailnetHost", "tailport")?;
     let secrets = world.kube.list("Secret", "tailport")?;
@@ -47,7 +47,7 @@ fn exactly(world: &World, hosts: &[String]) -> Result<()> {
 
 /// Spoils write number `nth` of an action, and tells whether the action had that many.
 /// With `crash`, the operator is killed there; otherwise it carries on without the reply.
-fn spoil(
+fn inject_fault_at(
     world: &World,
     nth: usize,
     commits: bool,
@@ -55,45 +55,52 @@ fn spoil(
     action: &dyn Fn() -> Result<()>,
     done: &dyn Fn() -> Result<()>,
 ) -> Result<bool> {
-    let steering = &world.tailnet.steering;
+    let lab_api = &world.tailnet.lab_api;
     let lose = json!({"match": writes(), "after": nth, "times": 1, "loseReply": true});
     let cut = json!({"match": writes(), "after": nth, "cut": true});
-    let since = steering.journal()?.len();
-    steering.inject(
+    let since = lab_api.journal()?.len();
+    lab_api.inject(
         &[(commits, lose), (crash, cut)].into_iter().filter(|(used, _)| *used).map(|(_, fault)| fault).collect(),
     )?;
     action()?;
     let hit = eventually("the write comes, or the end", || {
-        if spoiled(world, since)? { Ok(true) } else { done().map(|()| false) }
+        if fault_was_injected(world, since)? { Ok(true) } else { done().map(|()| false) }
     })?;
     if hit && crash {
         world.crash_leader()?;
     }
-    steering.heal()?;
+    lab_api.clear_faults()?;
     eventually(&format!("all is well after write {nth}"), done)?;
     Ok(hit)
 }
 
-fn sweep(commits: bool, crash: bool) -> Result<()> {
+fn fail_each_write(commits: bool, crash: bool) -> Result<()> {
     // The replicas are only there for the limiter's burst: a spoiled reissue can take two keys.
-    let world = World::steered(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
-    world.service("data/db")?;
+    let world = World::with_stand_in(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
+    world.add_service("data/db")?;
     let mut hits = [0; 3];
     for nth in 0.. {
         let host = format!("h{nth}");
         let only = [host.clone()];
         let key = format!("{host}.80");
-        let create = spoil(&world, nth, commits, crash, &|| world.route(json!({&key: "data/db:7000"})), &|| {
-            exactly(&world, &only)
-        })?;
+        let create = inject_fault_at(
+            &world,
+            nth,
+            commits,
+            crash,
+            &|| world.patch_routes(json!({&key: "data/db:7000"})),
+            &|| check_exact_hosts(&world, &only),
+        )?;
         let first = world.tailnet.device(&host)?;
         let replaced = || {
             ensure!(world.tailnet.device(&host)?.id != first.id);
-            exactly(&world, &only)
+            check_exact_hosts(&world, &only)
         };
-        let reissue = spoil(&world, nth, commits, crash, &|| world.rekey(&host), &replaced)?;
+        let reissue = inject_fault_at(&world, nth, commits, crash, &|| world.rekey(&host), &replaced)?;
         let delete =
-            spoil(&world, nth, commits, crash, &|| world.route(json!({&key: null})), &|| exactly(&world, &[]))?;
+            inject_fault_at(&world, nth, commits, crash, &|| world.patch_routes(json!({&key: null})), &|| {
+                check_exact_hosts(&world, &[])
+            })?;
         for (count, hit) in hits.iter_mut().zip([create, reissue, delete]) {
             *count += usize::from(hit);
         }
@@ -106,7 +113,7 @@ fn sweep(commits: bool, crash: bool) -> Result<()> {
     println!("writes spoiled in create, reissue and delete: {hits:?}");
     assert!(hits.iter().all(|count| *count >= 5), "{hits:?}");
     // An identity that was made twice would have used a third key.
-    let keys = world.tailnet.steering.keys()?;
+    let keys = world.tailnet.lab_api.keys()?;
     let used = |host: usize| {
         keys.iter().filter(|key| key["used"] == true && key["description"] == format!("tailport h{host}")).count()
     };
@@ -116,27 +123,27 @@ fn sweep(commits: bool, crash: bool) -> Result<()> {
 
 #[test]
 fn a_crash_just_before_any_write_leaks_nothing() -> Result<()> {
-    sweep(false, true)
+    fail_each_write(false, true)
 }
 
 #[test]
 fn a_crash_just_after_any_write_leaks_nothing() -> Result<()> {
-    sweep(true, true)
+    fail_each_write(true, true)
 }
 
 #[test]
 fn a_lost_reply_to_any_write_leaks_nothing() -> Result<()> {
-    sweep(true, false)
+    fail_each_write(true, false)
 }
 
 #[test]
 fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
-    let world = World::steered(&["deviceRetention=5s"])?;
-    world.service("data/db")?;
-    world.route(json!({"db.80": "data/db:7000"}))?;
-    let device = world.settled("db")?;
+    let world = World::with_stand_in(&["deviceRetention=5s"])?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    let device = world.wait_until_serving("db")?;
     let mut claimed = world.host("db")?;
-    world.route(json!({"db.80": null}))?;
+    world.patch_routes(json!({"db.80": null}))?;
     eventually("the proxy has let go of it", || {
         ensure!(world.holder("db").is_err());
         Ok(())
@@ -145,16 +152,16 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
     // The operator goes on seeing an unclaimed host, while a claimed one with a new UID takes its place.
     world
         .tailnet
-        .steering
+        .lab_api
         .inject(&json!([{"match": format!("{OPERATOR}.*/(tailnethosts|configmaps)\\?.*watch=true"), "hold": true}]))?;
-    let since = world.tailnet.steering.journal()?.len();
-    world.route(json!({"db.80": "data/db:7000"}))?;
+    let since = world.tailnet.lab_api.journal()?.len();
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     world.kube.delete("TailnetHost", "tailport/db")?;
     let new = world.kube.apply("TailnetHost", "tailport/db", json!({"spec": claimed["spec"].take()}))?;
     let operator = format!("GET /kube/{}/", world.leader()?);
     eventually("the old deadline has passed, and the operator has twice been about to delete", || {
         ensure!(world.tailnet.device("db")? == device);
-        let calls = world.tailnet.steering.journal()?.split_off(since);
+        let calls = world.tailnet.lab_api.journal()?.split_off(since);
         ensure!(
             calls
                 .iter()
@@ -164,26 +171,26 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
         );
         Ok(())
     })?;
-    world.tailnet.steering.heal()?;
-    assert_eq!(world.settled("db")?, device);
+    world.tailnet.lab_api.clear_faults()?;
+    assert_eq!(world.wait_until_serving("db")?, device);
     assert_eq!(world.host("db")?["metadata"]["uid"], new["metadata"]["uid"]);
     Ok(())
 }
 
 #[test]
 fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
-    let world = World::steered(&["deviceRetention=0s"])?;
-    let steering = &world.tailnet.steering;
-    world.service("data/db")?;
-    world.team("data/routes", json!({"db.80": "db:7000"}))?;
-    let device = world.settled("db")?;
+    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let lab_api = &world.tailnet.lab_api;
+    world.add_service("data/db")?;
+    world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
+    let device = world.wait_until_serving("db")?;
 
     for kind in ["configmaps", "services", "namespaces", "secrets"] {
-        steering.inject(&json!([{"match": format!("GET {OPERATOR}.*/{kind}\\?"), "hold": true}]))?;
-        let (since, generation) = (steering.journal()?.len(), world.host("db")?["metadata"]["generation"].clone());
+        lab_api.inject(&json!([{"match": format!("GET {OPERATOR}.*/{kind}\\?"), "hold": true}]))?;
+        let (since, generation) = (lab_api.journal()?.len(), world.host("db")?["metadata"]["generation"].clone());
         world.crash_leader()?;
         eventually("the new operator is listing", || {
-            ensure!(spoiled(&world, since)?);
+            ensure!(fault_was_injected(&world, since)?);
             Ok(())
         })?;
         throughout(Duration::from_secs(2), &format!("nothing changes before the {kind} are listed"), || {
@@ -191,42 +198,42 @@ fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
             Ok(())
         })?;
     }
-    steering.heal()?;
-    world.team("data/routes", json!({"db.81": "db:7000"}))?;
+    lab_api.clear_faults()?;
+    world.apply_team_routes("data/routes", json!({"db.81": "db:7000"}))?;
     world.connect("db", 81, "data/db")?;
-    assert_eq!(world.settled("db")?, device);
+    assert_eq!(world.wait_until_serving("db")?, device);
 
     // The last route goes while the watch is down, and the watch cannot be resumed.
     let watch = format!("{OPERATOR}api/v1/configmaps\\?.*watch=true");
-    steering.inject(&json!([{"match": watch, "cut": true}]))?;
+    lab_api.inject(&json!([{"match": watch, "cut": true}]))?;
     world.kube.delete("ConfigMap", "data/routes")?;
-    steering.inject(&json!([{"match": watch, "expired": true, "times": 1}]))?;
-    world.gone("db")
+    lab_api.inject(&json!([{"match": watch, "expired": true, "times": 1}]))?;
+    world.wait_until_gone("db")
 }
 
 #[test]
 fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     let timing = ["leaseDuration=6s", "renewDeadline=4s", "retryPeriod=1s"]
         .map(|value| format!("operator.leaderElection.{value}"));
-    let world = World::steered(&["operator.replicas=2", &timing[0], &timing[1], &timing[2]])?;
-    let steering = &world.tailnet.steering;
-    world.service("data/db")?;
+    let world = World::with_stand_in(&["operator.replicas=2", &timing[0], &timing[1], &timing[2]])?;
+    let lab_api = &world.tailnet.lab_api;
+    world.add_service("data/db")?;
     let first = world.leader()?;
-    steering.inject(&json!([{"match": format!("/kube/{first}/.*/leases/tailport(\\?|$)"), "delayMillis": 600_000}]))?;
-    let since = steering.journal()?.len();
+    lab_api.inject(&json!([{"match": format!("/kube/{first}/.*/leases/tailport(\\?|$)"), "delayMillis": 600_000}]))?;
+    let since = lab_api.journal()?.len();
 
     // Edits keep coming, so that whoever believes that it leads has something to write.
     let mut port = 0;
     let mut edit = || {
         port += 1;
-        world.route(json!({format!("db.{port}"): "data/db:7000"}))
+        world.patch_routes(json!({format!("db.{port}"): "data/db:7000"}))
     };
     let second = eventually("the standby has taken over", || {
         edit()?;
         Some(world.leader()?).filter(|leader| *leader != first).ok_or_else(|| anyhow::anyhow!("not yet"))
     })?;
     throughout(Duration::from_secs(3), "edits go on", edit)?;
-    let mut writers = steering.journal()?.split_off(since);
+    let mut writers = lab_api.journal()?.split_off(since);
     writers.retain(|call| !call.line.starts_with("GET") && !call.line.contains("/leases/"));
     let mut writers: Vec<_> =
         writers.iter().filter_map(|call| [&first, &second].into_iter().find(|pod| call.line.contains(*pod))).collect();
@@ -234,14 +241,14 @@ fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     assert_eq!(writers, [&first, &second]);
     assert!(world.http_get(&first, "/metrics")?.contains("tailport_leader 0"));
 
-    steering.heal()?;
+    lab_api.clear_faults()?;
     world.scale_operator(0)?;
     assert_eq!(world.kube.get("Lease", "tailport/tailport")?["spec"]["holderIdentity"], Value::Null);
     Ok(())
 }
 
 /// Descriptors, and resident memory in KiB.
-fn footprint(process: u32) -> Result<(usize, usize)> {
+fn resource_usage(process: u32) -> Result<(usize, usize)> {
     let pages: usize = std::fs::read_to_string(format!("/proc/{process}/statm"))?.split(' ').nth(1).unwrap().parse()?;
     Ok((std::fs::read_dir(format!("/proc/{process}/fd"))?.count(), pages * 4))
 }
@@ -251,13 +258,13 @@ fn footprint(process: u32) -> Result<(usize, usize)> {
 fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
-    let world = World::steered(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
-    let backend = world.service("data/db")?;
-    world.route(json!({"h0.80": "data/db:7000"}))?;
-    world.settled("h0")?;
+    let world = World::with_stand_in(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
+    let backend = world.add_service("data/db")?;
+    world.patch_routes(json!({"h0.80": "data/db:7000"}))?;
+    world.wait_until_serving("h0")?;
     // This one is never killed, so whatever it leaks adds up.
     let survivor = world.pods()?.process("tailport-default-0")?;
-    let (descriptors, memory) = footprint(survivor)?;
+    let (descriptors, memory) = resource_usage(survivor)?;
 
     let mut declared = std::collections::BTreeSet::from(["h0".to_owned()]);
     for _ in 0..setting("SOAK_STEPS", 60) {
@@ -268,11 +275,11 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
             2 => world.engine_of("tailport-default-0").and_then(|engine| signal(engine, "KILL")).unwrap_or_default(),
             3..=5 => {
                 declared.remove(&host);
-                world.route(json!({format!("{host}.80"): null}))?;
+                world.patch_routes(json!({format!("{host}.80"): null}))?;
             }
             _ => {
                 declared.insert(host.clone());
-                world.route(json!({format!("{host}.80"): "data/db:7000"}))?;
+                world.patch_routes(json!({format!("{host}.80"): "data/db:7000"}))?;
             }
         }
         throughout(Duration::from_millis(random.u64(1..500)), "traffic, whether or not it passes", || {
@@ -282,14 +289,16 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     }
 
     let declared = Vec::from_iter(declared);
-    lab::eventually_within(Duration::from_mins(3), "the state is as declared", || exactly(&world, &declared))?;
+    lab::eventually_within(Duration::from_mins(3), "the state is as declared", || {
+        check_exact_hosts(&world, &declared)
+    })?;
     for host in &declared {
         world.connect(host, 80, "data/db")?;
     }
     // The API client pools connections, and each host may have needed one at the same time.
     let pooled = 4 + declared.len();
     eventually("connections, descriptors and memory are given back", || {
-        let now = footprint(survivor)?;
+        let now = resource_usage(survivor)?;
         ensure!(
             backend.open() == 0 && now.0 <= descriptors + pooled && now.1 <= memory + 8 * 1024,
             "{now:?}, from {descriptors} and {memory}"

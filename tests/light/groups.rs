@@ -7,18 +7,20 @@ use serde_json::{Value, json};
 use crate::support::{World, items, text};
 
 #[test]
-fn a_class_shapes_the_pods_and_a_bad_one_leaves_them_running() -> Result<()> {
+fn a_proxy_class_configures_the_pods_and_an_invalid_one_leaves_them_running() -> Result<()> {
     let world = World::light(&[])?;
     let running =
         || Ok::<_, anyhow::Error>(world.kube.get("Pod", "tailport/tailport-default-0")?["metadata"]["uid"].clone());
     let first = running()?;
     world.install(&["defaultProxyClass=tuned"])?;
-    assert!(world.reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?.contains("tuned"));
+    assert!(world.wait_for_reason("ProxyGroup", "default", "Ready", "ProxyClassNotFound")?.contains("tuned"));
     let bad = json!({"spec": {"statefulSet": {"pod": {"labels": {"team": "not a value"}}}}});
     world.kube.apply("ProxyClass", "tuned", bad)?;
-    world.reason("ProxyClass", "tuned", "Ready", "Invalid")?;
-    assert!(world.reason("ProxyGroup", "default", "Ready", "ProxyClassInvalid")?.contains("not a label value"));
-    world.reason("ProxyGroup", "default", "Available", "Available")?;
+    world.wait_for_reason("ProxyClass", "tuned", "Ready", "Invalid")?;
+    assert!(
+        world.wait_for_reason("ProxyGroup", "default", "Ready", "ProxyClassInvalid")?.contains("not a label value")
+    );
+    world.wait_for_reason("ProxyGroup", "default", "Available", "Available")?;
     assert_eq!(running()?, first);
 
     let term = json!({"matchExpressions": [{"key": "a", "operator": "Exists"}]});
@@ -40,8 +42,8 @@ fn a_class_shapes_the_pods_and_a_bad_one_leaves_them_running() -> Result<()> {
     pod["tailscaleContainer"]["securityContext"] = json!({"runAsGroup": 7});
     let spec = json!({"statefulSet": {"labels": {"cost": "db"}, "pod": pod}, "metrics": {"enable": true}});
     world.kube.apply("ProxyClass", "tuned", json!({"spec": spec}))?;
-    world.event("tuned", &["Warning FieldsIgnored", "metrics, tailscaleInitContainer, env TS_USERSPACE"])?;
-    world.reason("ProxyGroup", "default", "Ready", "Available")?;
+    world.wait_for_event("tuned", &["Warning FieldsIgnored", "metrics, tailscaleInitContainer, env TS_USERSPACE"])?;
+    world.wait_for_reason("ProxyGroup", "default", "Ready", "Available")?;
 
     let set = world.kube.get("StatefulSet", "tailport/tailport-default")?;
     let (metadata, spec) = (&set["spec"]["template"]["metadata"], &set["spec"]["template"]["spec"]);
@@ -74,40 +76,42 @@ fn a_class_shapes_the_pods_and_a_bad_one_leaves_them_running() -> Result<()> {
 }
 
 #[test]
-fn groups_own_their_hosts_and_the_schema_guards_them() -> Result<()> {
+fn groups_own_their_hosts_and_the_schema_rejects_invalid_groups() -> Result<()> {
     let world = World::light(&[])?;
-    world.service("data/db")?;
-    world.group("out", json!({"type": "egress", "replicas": 3, "hostnamePrefix": "exit"}))?;
-    world.reason("ProxyGroup", "out", "Ready", "Available")?;
+    world.add_service("data/db")?;
+    world.apply_group("out", json!({"type": "egress", "replicas": 3, "hostnamePrefix": "exit"}))?;
+    world.wait_for_reason("ProxyGroup", "out", "Ready", "Available")?;
     let devices = world.kube.get("ProxyGroup", "out")?["status"]["devices"].clone();
     assert_eq!(
         devices[2],
-        json!({"hostname": "exit-2.tailnet.test", "tailnetIPs": world.settled("exit-2")?.addresses})
+        json!({"hostname": "exit-2.tailnet.test", "tailnetIPs": world.wait_until_serving("exit-2")?.addresses})
     );
     assert_eq!(world.holder("exit-2")?, "tailport-out-2");
 
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/db": "out"}))?;
-    world.route(json!({"exit-7.80": "data/db:7000", "db.80": "data/db:7000"}))?;
-    world.event("tailport/tcp-services", &["exit-7", "reserved for ProxyGroup out"])?;
-    world.event("tailport/tcp-services", &["db.80", "not of type ingress"])?;
+    world.patch_routes(json!({"exit-7.80": "data/db:7000", "db.80": "data/db:7000"}))?;
+    world.wait_for_event("tailport/tcp-services", &["exit-7", "reserved for ProxyGroup out"])?;
+    world.wait_for_event("tailport/tcp-services", &["db.80", "not of type ingress"])?;
     world.kubectl(&["scale", "proxygroup", "out", "--replicas=1"])?;
-    world.gone("exit-2")?;
-    world.gone("exit-1")?;
+    world.wait_until_gone("exit-2")?;
+    world.wait_until_gone("exit-1")?;
     assert_eq!(world.device_names()?, ["exit-0"]);
 
     world.kube.apply("ProxyGroup", "api", json!({"spec": {"type": "kube-apiserver"}}))?;
-    assert!(world.reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?.contains("allowImpersonation"));
+    assert!(
+        world.wait_for_reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?.contains("allowImpersonation")
+    );
     assert!(
         !world.kube.exists("StatefulSet", "tailport/tailport-api")?
             && !world.kubectl(&["get", "clusterroles"])?.contains("impersonator")
     );
     world.kube.patch("ProxyGroup", "api", &json!({"spec": {"replicas": 1, "kubeAPIServer": {"mode": "noauth"}}}))?;
     eventually("it says that there is no certificate", || {
-        ensure!(world.host_is("api", "NoCertificate")?.contains("certificateSecret"));
+        ensure!(world.wait_for_host("api", "NoCertificate")?.contains("certificateSecret"));
         Ok(())
     })?;
     world.kube.patch("ProxyGroup", "api", &json!({"spec": {"kubeAPIServer": {"mode": "auth"}}}))?;
-    world.reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?;
+    world.wait_for_reason("ProxyGroup", "api", "Ready", "ImpersonationNotAllowed")?;
     world.kube.acting_as("tailport/tailport-api")?.get("Secret", "tailport/tailport-id-api")?;
     let metrics = world.http_get(&world.leader()?, "/metrics")?;
     for kind in ["ingress", "egress", "kube-apiserver"] {
@@ -134,9 +138,12 @@ fn egress(target: &str) -> Value {
 
 #[test]
 fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
-    let world =
-        World::steered(&["edgeNodes.enabled=true", "dns.trustedNamespaces={apps}", "dns.configMap=kube-system/names"])?;
-    world.group("out", json!({"type": "egress", "replicas": 0, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
+    let world = World::with_stand_in(&[
+        "edgeNodes.enabled=true",
+        "dns.trustedNamespaces={apps}",
+        "dns.configMap=kube-system/names",
+    ])?;
+    world.apply_group("out", json!({"type": "egress", "replicas": 0, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
     let node = |name: &str, labels: Value, addresses: Value| {
         world.kube.apply("Node", name, json!({"metadata": Value::from_iter([("labels", labels)])}))?;
         world.kube.patch(
@@ -151,16 +158,16 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     node("public", json!({}), json!([outside]))?;
     node("edge-1", json!({"tailport.dev/edge": "true"}), json!([inside]))?;
     let address = |service: Value| text(&service["spec"]["clusterIP"]).to_owned();
-    world.put("Service", "apps/older", egress("db"))?;
-    let db = address(world.put("Service", "tailport/db", egress(" DB\n"))?);
-    let web = address(world.put("Service", "apps/web", egress("web.other.ts.net."))?);
-    world.put("Service", "untrusted/bank", egress("bank.example"))?;
-    world.put("Service", "banned/db", egress("db"))?;
-    world.put("Service", "apps/bad", egress("a b"))?;
+    world.apply("Service", "apps/older", egress("db"))?;
+    let db = address(world.apply("Service", "tailport/db", egress(" DB\n"))?);
+    let web = address(world.apply("Service", "apps/web", egress("web.other.ts.net."))?);
+    world.apply("Service", "untrusted/bank", egress("bank.example"))?;
+    world.apply("Service", "banned/db", egress("db"))?;
+    world.apply("Service", "apps/bad", egress("a b"))?;
     let edge =
         eventually("the edge node has a Service", || world.kube.get("Service", "tailport/node-edge-1")).map(address)?;
 
-    let records_are = |wanted: &str| {
+    let wait_for_records = |wanted: &str| {
         eventually("the records are right", || {
             let data = &world.kube.get("ConfigMap", "kube-system/names")?["data"];
             ensure!(data["hosts"] == wanted, "{data}");
@@ -168,17 +175,17 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
         })
     };
     let wanted = format!("192.0.2.1 both\n{db} db\n{edge} edge-1\n192.0.2.2 public\n{web} web.other.ts.net\n");
-    records_are(&wanted)?;
-    world.event("apps/older", &["RecordTaken", "Service tailport/db"])?;
-    world.reason("Service", "banned/db", "tailport.dev/Ready", "NotAllowed")?;
-    world.reason("Service", "apps/bad", "tailport.dev/Ready", "InvalidAnnotation")?;
-    world.reason("Service", "untrusted/bank", "tailport.dev/Ready", "NoReplica")?;
+    wait_for_records(&wanted)?;
+    world.wait_for_event("apps/older", &["RecordTaken", "Service tailport/db"])?;
+    world.wait_for_reason("Service", "banned/db", "tailport.dev/Ready", "NotAllowed")?;
+    world.wait_for_reason("Service", "apps/bad", "tailport.dev/Ready", "InvalidAnnotation")?;
+    world.wait_for_reason("Service", "untrusted/bank", "tailport.dev/Ready", "NoReplica")?;
     world.kube.patch("ConfigMap", "kube-system/names", &json!({"data": {"hosts": "tampered", "theirs": "kept"}}))?;
-    assert_eq!(records_are(&wanted)?["theirs"], "kept");
+    assert_eq!(wait_for_records(&wanted)?["theirs"], "kept");
     world.kube.delete("ConfigMap", "kube-system/names")?;
-    records_are(&wanted)?;
+    wait_for_records(&wanted)?;
 
-    let ports_are = |wanted: &[&str]| {
+    let wait_for_ports = |wanted: &[&str]| {
         eventually("the ports are right", || {
             let service = world.kube.get("Service", "tailport/node-edge-1")?;
             let ports: Vec<_> = items(&service["spec"]["ports"])
@@ -188,7 +195,7 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
             Ok(())
         })
     };
-    ports_are(&["dnat-10250 10250"])?;
+    wait_for_ports(&["dnat-10250 10250"])?;
     world.kubectl(&[
         "patch",
         "service",
@@ -199,10 +206,10 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     let set_ports =
         |ports: &str| world.kube.patch("ConfigMap", "tailport/tailport-edge-ports", &json!({"data": {"ports": ports}}));
     set_ports("9100:19100, 10250:1, 0, 22")?;
-    ports_are(&["ssh 22", "dnat-10250 1", "dnat-9100 19100"])?;
-    world.event("tailport/tailport-edge-ports", &["Warning", r#""0" is skipped"#])?;
+    wait_for_ports(&["ssh 22", "dnat-10250 1", "dnat-9100 19100"])?;
+    world.wait_for_event("tailport/tailport-edge-ports", &["Warning", r#""0" is skipped"#])?;
     set_ports("9100")?;
-    ports_are(&["ssh 22", "dnat-9100 9100"])?;
+    wait_for_ports(&["ssh 22", "dnat-9100 9100"])?;
 
     // Assignments outlast the operator, and a pass over all that is unchanged writes nothing.
     let assignments = || Ok::<_, anyhow::Error>(world.kube.get("ProxyGroup", "out")?["status"]["egressRoutes"].clone());
@@ -212,13 +219,13 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
         Ok(())
     })?;
     world.scale_operator(0)?;
-    let (before, since) = (assignments()?, world.tailnet.steering.journal()?.len());
+    let (before, since) = (assignments()?, world.tailnet.lab_api.journal()?.len());
     world.kube.patch("Node", "public", &json!({"metadata": {"labels": {"changed": "yes"}}}))?;
     world.scale_operator(1)?;
     world.kube.delete("Node", "public")?;
-    records_are(&wanted.replace("192.0.2.2 public\n", ""))?;
+    wait_for_records(&wanted.replace("192.0.2.2 public\n", ""))?;
     assert_eq!(assignments()?, before);
-    let calls = world.tailnet.steering.journal()?.split_off(since);
+    let calls = world.tailnet.lab_api.journal()?.split_off(since);
     let rewritten: Vec<_> = calls
         .iter()
         .filter(|call| {
@@ -229,7 +236,7 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     assert!(rewritten.is_empty(), "{rewritten:#?}");
 
     world.kube.patch("Node", "edge-1", &json!({"metadata": {"labels": null}}))?;
-    records_are(&format!("192.0.2.1 both\n{db} db\n192.0.2.1 edge-1\n{web} web.other.ts.net\n"))?;
+    wait_for_records(&format!("192.0.2.1 both\n{db} db\n192.0.2.1 edge-1\n{web} web.other.ts.net\n"))?;
     eventually("its Service is gone", || {
         ensure!(!world.kube.exists("Service", "tailport/node-edge-1")?);
         Ok(())

@@ -12,7 +12,7 @@ fn secret(host: &str) -> String {
     format!("tailport/tailport-id-{host}")
 }
 
-fn has_machine_key(world: &World, host: &str, identity: &Value) -> Result<()> {
+fn wait_for_machine_key(world: &World, host: &str, identity: &Value) -> Result<()> {
     eventually(&format!("the Secret of {host} has its machine key"), || {
         ensure!(world.identity(host)?["data"]["_machinekey"] == identity["data"]["_machinekey"]);
         Ok(())
@@ -20,10 +20,10 @@ fn has_machine_key(world: &World, host: &str, identity: &Value) -> Result<()> {
 }
 
 #[test]
-fn a_secret_that_is_deleted_or_damaged_costs_no_device_while_a_proxy_runs_it() -> Result<()> {
+fn a_running_device_survives_a_deleted_or_damaged_secret() -> Result<()> {
     let world = World::light(&["deviceRetention=0s", "defaultGroup.replicas=1"])?;
     let hosts = ["corrupted", "deleted", "half", "recreated"];
-    let devices = world.hosts(&hosts)?;
+    let devices = world.add_hosts(&hosts)?;
     let identities = hosts.iter().map(|host| world.identity(host)).collect::<Result<Vec<_>>>()?;
     let mut session = world.connect("deleted", 80, "data/db")?;
 
@@ -31,17 +31,17 @@ fn a_secret_that_is_deleted_or_damaged_costs_no_device_while_a_proxy_runs_it() -
     world.kube.patch("Secret", &secret("half"), &json!({"stringData": {"_profiles": "{"}}))?;
     world.kube.delete("Secret", &secret("deleted"))?;
     world.kube.delete("Secret", &secret("recreated"))?;
-    assert!(world.device_is("recreated", "IdentityMissing")?.contains("tailport-id-recreated"));
+    assert!(world.wait_for_device("recreated", "IdentityMissing")?.contains("tailport-id-recreated"));
     world.kube.apply("Secret", &secret("recreated"), identities[3].clone())?;
     for (host, identity) in hosts.iter().zip(&identities) {
-        has_machine_key(&world, host, identity)?;
+        wait_for_machine_key(&world, host, identity)?;
     }
-    world.kept(&devices)?;
+    world.check_devices_kept(&devices)?;
     session.echo()?;
     drop(session);
 
     world.replace_pod("tailport-default-0")?;
-    world.kept(&devices)?;
+    world.check_devices_kept(&devices)?;
     for host in hosts {
         assert_eq!(world.host(host)?["spec"]["key"]["generation"], 1);
     }
@@ -52,7 +52,7 @@ fn a_secret_that_is_deleted_or_damaged_costs_no_device_while_a_proxy_runs_it() -
 #[test]
 fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request() -> Result<()> {
     let world = World::light(&["deviceRetention=45s", "defaultGroup.replicas=1"])?;
-    let devices = world.hosts(&["half", "leaked", "lost"])?;
+    let devices = world.add_hosts(&["half", "leaked", "lost"])?;
     let scale = |replicas: &str| {
         world.kubectl(&["scale", "proxygroup", "default", "--replicas", replicas])?;
         world.wait_for_rollout()
@@ -61,7 +61,7 @@ fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request()
     world.kube.delete("Secret", &secret("lost"))?;
     world.kube.patch("Secret", &secret("half"), &json!({"stringData": {"_profiles": "{"}}))?;
     scale("1")?;
-    let message = world.host_is("lost", "IdentityMissing")?;
+    let message = world.wait_for_host("lost", "IdentityMissing")?;
     assert!(message.contains("tailport restore") && message.contains("tailport.dev/rekey=true"), "{message}");
     throughout(Duration::from_secs(5), "the device waits for its identity", || {
         ensure!(world.tailnet.device("lost")? == devices[2]);
@@ -70,17 +70,17 @@ fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request()
 
     let leaked = world.identity("leaked")?;
     world.rekey("leaked")?;
-    let new = world.replaced(&devices[1])?;
+    let new = world.wait_for_new_device(&devices[1])?;
     let current = world.identity("leaked")?;
     assert_ne!(current["data"]["_machinekey"], leaked["data"]["_machinekey"]);
 
     // A sync puts the old Secret back, whose device is gone.
     world.kube.patch("Secret", &secret("leaked"), &leaked)?;
-    world.event("tailport/leaked", &["IdentityRejected", &devices[1].id])?;
-    has_machine_key(&world, "leaked", &current)?;
+    world.wait_for_event("tailport/leaked", &["IdentityRejected", &devices[1].id])?;
+    wait_for_machine_key(&world, "leaked", &current)?;
 
-    world.replaced(&devices[2])?;
-    world.kept(&[devices[0].clone(), new])?;
+    world.wait_for_new_device(&devices[2])?;
+    world.check_devices_kept(&[devices[0].clone(), new])?;
     assert_eq!(world.device_names()?, ["half", "leaked", "lost"]);
     world.check_nothing_leaked()
 }
@@ -88,15 +88,15 @@ fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request()
 #[test]
 fn an_identity_that_is_restored_after_its_route_gets_its_device_back() -> Result<()> {
     let world = World::light(&["uninstall.devices=retain"])?;
-    let devices = world.hosts(&["db"])?;
+    let devices = world.add_hosts(&["db"])?;
     let identity = world.identity("db")?;
     world.uninstall()?;
     world.kube.delete("Secret", &secret("db"))?;
     world.install(&[""; 0])?;
-    world.device_is("db", "NameTaken")?;
+    world.wait_for_device("db", "NameTaken")?;
 
     world.kube.patch("Secret", &secret("db"), &identity)?;
-    world.kept(&devices)?;
+    world.check_devices_kept(&devices)?;
     assert_eq!(world.device_names()?, ["db"]);
     Ok(())
 }

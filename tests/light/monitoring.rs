@@ -18,25 +18,25 @@ fn metric_names(text: &str) -> BTreeSet<String> {
 }
 
 #[test]
-fn metrics_and_the_connection_log_tell_what_happened() -> Result<()> {
+fn metrics_and_the_connection_log_record_the_traffic() -> Result<()> {
     let world = World::light(&[
         "logFormat=json",
         "proxy.logConnections=true",
         "deviceRetention=0s",
         "defaultGroup.replicas=1",
     ])?;
-    world.service("data/db")?;
-    world.put("Service", "data/dead", json!({"spec": {"ports": [{"port": 1}]}}))?;
-    world.route(json!({"db.80": "data/db:7000", "db.81": "data/dead:1", "going.80": "data/db:7000"}))?;
-    world.settled("going")?;
+    world.add_service("data/db")?;
+    world.apply("Service", "data/dead", json!({"spec": {"ports": [{"port": 1}]}}))?;
+    world.patch_routes(json!({"db.80": "data/db:7000", "db.81": "data/dead:1", "going.80": "data/db:7000"}))?;
+    world.wait_until_serving("going")?;
     world.connect("db", 80, "data/db")?.echo()?;
     assert!(world.try_connect("db", 81).is_err());
     let scrape = |pod: &str| {
         Ok::<_, anyhow::Error>(world.http_get(pod, "/metrics")?.split_once("\r\n\r\n").context("no body")?.1.to_owned())
     };
     assert!(scrape("tailport-default-0")?.contains(r#"host="going""#));
-    world.route(json!({"going.80": null}))?;
-    world.gone("going")?;
+    world.patch_routes(json!({"going.80": null}))?;
+    world.wait_until_gone("going")?;
 
     let (good, bad) =
         (r#"{host="db",protocol="TCP",port="80",backend="data/db:7000"}"#, r#"port="81",backend="data/dead:1"}"#);
@@ -82,7 +82,7 @@ fn metrics_and_the_connection_log_tell_what_happened() -> Result<()> {
 }
 
 #[test]
-fn the_charts_alerts_and_dashboard_are_sound() -> Result<()> {
+fn the_charts_alerts_and_dashboard_are_valid() -> Result<()> {
     tools::prepare()?;
     tools::command("promtool").args(["test", "rules"]).arg(repository().join("tests/alerts.yaml")).run()?;
     let options = ["podMonitor", "alerts", "dashboard"].map(|part| format!("--set=monitoring.{part}.enabled=true"));

@@ -12,8 +12,8 @@ use crate::support::World;
 #[test]
 fn the_interface_and_the_stored_objects_of_every_release_still_work() -> Result<()> {
     let world = World::light(&[])?;
-    world.hosts(&["db"])?;
-    world.give_endpoint("db")?;
+    world.add_hosts(&["db"])?;
+    world.add_endpoint("db")?;
     let current = interface::of(&world, repository(), env!("CARGO_BIN_EXE_tailport").as_ref())?;
 
     let mut releases: Vec<_> =

@@ -32,7 +32,7 @@ fn the_reference_names_every_label_and_annotation() -> Result<()> {
 }
 
 #[test]
-fn the_manuals_links_lead_somewhere() -> Result<()> {
+fn the_manual_has_no_broken_links() -> Result<()> {
     for page in files(&repository().join("docs")).into_iter().chain([repository().join("README.md")]) {
         let text = fs::read_to_string(&page)?;
         for link in

@@ -16,7 +16,7 @@ pub struct Backend(Arc<Counts>);
 #[derive(Default)]
 struct Counts {
     open: AtomicUsize,
-    broken: AtomicUsize,
+    resets: AtomicUsize,
 }
 
 impl Backend {
@@ -44,7 +44,7 @@ impl Backend {
     fn serve(&self, mut stream: &TcpStream, greeting: &str) {
         self.0.open.fetch_add(1, SeqCst);
         let outcome = stream.write_all(greeting.as_bytes()).and_then(|()| io::copy(&mut { stream }, &mut stream));
-        self.0.broken.fetch_add(outcome.is_err().into(), SeqCst);
+        self.0.resets.fetch_add(outcome.is_err().into(), SeqCst);
         self.0.open.fetch_sub(1, SeqCst);
     }
 
@@ -53,7 +53,7 @@ impl Backend {
     }
 
     /// How many connections ended with a reset.
-    pub fn broken(&self) -> usize {
-        self.0.broken.load(SeqCst)
+    pub fn resets(&self) -> usize {
+        self.0.resets.load(SeqCst)
     }
 }

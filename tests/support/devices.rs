@@ -10,15 +10,15 @@ use super::{World, signal, text};
 
 impl World {
     /// Gives each host a route to a new Service `data/db`, and returns their devices.
-    pub fn hosts(&self, names: &[&str]) -> Result<Vec<Device>> {
-        self.service("data/db")?;
-        self.route(names.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
-        names.iter().map(|host| self.settled(host)).collect()
+    pub fn add_hosts(&self, names: &[&str]) -> Result<Vec<Device>> {
+        self.add_service("data/db")?;
+        self.patch_routes(names.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
+        names.iter().map(|host| self.wait_until_serving(host)).collect()
     }
 
     /// The auth keys that the stand-in has made for a host.
     pub fn keys_for(&self, host: &str) -> Result<Vec<Value>> {
-        let mut keys = self.tailnet.steering.keys()?;
+        let mut keys = self.tailnet.lab_api.keys()?;
         keys.retain(|key| key["description"] == format!("tailport {host}"));
         Ok(keys)
     }
@@ -35,21 +35,21 @@ impl World {
     }
 
     /// Waits until a host serves under its own name as another device than `old`.
-    pub fn replaced(&self, old: &Device) -> Result<Device> {
+    pub fn wait_for_new_device(&self, old: &Device) -> Result<Device> {
         eventually_within(Duration::from_mins(2), &format!("{} has a new device", old.name), || {
             let new = self.tailnet.device(&old.name)?;
             ensure!(new.id != old.id && self.host(&old.name)?["spec"]["deviceID"] == *new.id, "it is {new:?}");
             Ok(())
         })?;
         self.connect(&old.name, 80, "data/db")?;
-        self.settled(&old.name)
+        self.wait_until_serving(&old.name)
     }
 
     /// Checks that each host serves as the same device, at the same addresses.
-    pub fn kept(&self, devices: &[Device]) -> Result<()> {
+    pub fn check_devices_kept(&self, devices: &[Device]) -> Result<()> {
         for device in devices {
             self.connect(&device.name, 80, "data/db")?;
-            let now = self.settled(&device.name)?;
+            let now = self.wait_until_serving(&device.name)?;
             ensure!(now == *device, "{device:?} has become {now:?}");
         }
         Ok(())
@@ -68,9 +68,9 @@ impl World {
     /// Restarts the operator, which lists the devices at once and not within 30 s, and waits for that list.
     pub fn list_devices_again(&self) -> Result<()> {
         self.crash_leader()?;
-        let since = self.tailnet.steering.journal()?.len();
+        let since = self.tailnet.lab_api.journal()?.len();
         eventually("the operator has listed the devices", || {
-            let calls = self.tailnet.steering.journal()?.split_off(since);
+            let calls = self.tailnet.lab_api.journal()?.split_off(since);
             ensure!(calls.iter().any(|call| call.line.ends_with("/-/devices") && call.status != 0));
             Ok(())
         })

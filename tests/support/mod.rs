@@ -89,7 +89,7 @@ impl World {
     }
 
     /// The same on the stand-in for Tailscale, for tests that steer it.
-    pub fn steered(set: &[&str]) -> Result<Self> {
+    pub fn with_stand_in(set: &[&str]) -> Result<Self> {
         Self::on(Server::TAILSCALE, set)
     }
 
@@ -101,7 +101,7 @@ impl World {
     }
 
     /// Applies an object, and its namespace first.
-    pub fn put(&self, kind: &str, name: &str, object: Value) -> Result<Value> {
+    pub fn apply(&self, kind: &str, name: &str, object: Value) -> Result<Value> {
         if let Some((namespace, _)) = name.split_once('/')
             && !self.kube.exists("Namespace", namespace)?
         {
@@ -111,18 +111,18 @@ impl World {
     }
 
     /// A Service with port 7000, named `main`, and a backend on its ClusterIP that greets with the Service's name.
-    pub fn service(&self, name: &str) -> Result<Backend> {
-        self.service_with(name, json!({"spec": {"ports": [{"name": "main", "port": 7000}]}}))
+    pub fn add_service(&self, name: &str) -> Result<Backend> {
+        self.add_service_with(name, json!({"spec": {"ports": [{"name": "main", "port": 7000}]}}))
     }
 
-    pub fn service_with(&self, name: &str, mut service: Value) -> Result<Backend> {
+    pub fn add_service_with(&self, name: &str, mut service: Value) -> Result<Backend> {
         service["spec"]["selector"] = json!({"app": "backend"});
-        let service = self.put("Service", name, service)?;
+        let service = self.apply("Service", name, service)?;
         Backend::start(name, (text(&service["spec"]["clusterIP"]), 7000))
     }
 
     /// Edits the main ConfigMap. A null removes a key.
-    pub fn route(&self, lines: Value) -> Result<()> {
+    pub fn patch_routes(&self, lines: Value) -> Result<()> {
         self.kube.patch("ConfigMap", "tailport/tcp-services", &Value::from_iter([("data", lines)])).map(drop)
     }
 
@@ -130,13 +130,13 @@ impl World {
         self.kube.patch(kind, name, &json!({"metadata": Value::from_iter([("annotations", annotations)])})).map(drop)
     }
 
-    pub fn team(&self, name: &str, lines: Value) -> Result<()> {
+    pub fn apply_team_routes(&self, name: &str, lines: Value) -> Result<()> {
         let mut config_map = json!({"metadata": {"labels": {"tailport.dev/services": "tcp"}}});
         config_map["data"] = lines;
-        self.put("ConfigMap", name, config_map).map(drop)
+        self.apply("ConfigMap", name, config_map).map(drop)
     }
 
-    pub fn group(&self, name: &str, mut spec: Value) -> Result<()> {
+    pub fn apply_group(&self, name: &str, mut spec: Value) -> Result<()> {
         if spec["type"].is_null() {
             spec["type"] = "ingress".into();
         }
@@ -157,7 +157,7 @@ impl World {
     }
 
     /// Waits until a condition has this reason, for the object's current generation if it names one.
-    pub fn reason(&self, kind: &str, name: &str, condition_type: &str, reason: &str) -> Result<String> {
+    pub fn wait_for_reason(&self, kind: &str, name: &str, condition_type: &str, reason: &str) -> Result<String> {
         eventually(&format!("{kind} {name} has {condition_type} {reason}"), || {
             let object = self.kube.get(kind, name)?;
             let found = condition(&object, condition_type);
@@ -167,15 +167,15 @@ impl World {
         })
     }
 
-    pub fn host_is(&self, name: &str, reason: &str) -> Result<String> {
-        self.reason("TailnetHost", &format!("tailport/{name}"), "Ready", reason)
+    pub fn wait_for_host(&self, name: &str, reason: &str) -> Result<String> {
+        self.wait_for_reason("TailnetHost", &format!("tailport/{name}"), "Ready", reason)
     }
 
-    pub fn device_is(&self, name: &str, reason: &str) -> Result<String> {
-        self.reason("TailnetHost", &format!("tailport/{name}"), "DeviceSynced", reason)
+    pub fn wait_for_device(&self, name: &str, reason: &str) -> Result<String> {
+        self.wait_for_reason("TailnetHost", &format!("tailport/{name}"), "DeviceSynced", reason)
     }
 
-    pub fn claimed(&self, name: &str, wanted: bool) -> Result<()> {
+    pub fn wait_for_claimed(&self, name: &str, wanted: bool) -> Result<()> {
         eventually(&format!("{name} is claimed: {wanted}"), || {
             ensure!(self.host(name)?["spec"]["unclaimedSince"].is_null() == wanted);
             Ok(())
@@ -183,9 +183,9 @@ impl World {
     }
 
     /// Waits until a host serves and the operator has confirmed its device.
-    pub fn settled(&self, name: &str) -> Result<lab::Device> {
-        self.device_is(name, "Synced")?;
-        self.host_is(name, "Serving")?;
+    pub fn wait_until_serving(&self, name: &str) -> Result<lab::Device> {
+        self.wait_for_device(name, "Synced")?;
+        self.wait_for_host(name, "Serving")?;
         self.tailnet.device(name)
     }
 
@@ -207,7 +207,7 @@ impl World {
     }
 
     /// Waits until the port answers with a refusal, and not just with silence.
-    pub fn refused(&self, host: &str, port: u16) -> Result<()> {
+    pub fn wait_until_refused(&self, host: &str, port: u16) -> Result<()> {
         eventually(&format!("{host}:{port} is refused"), || match self.laptop.connect(host, port) {
             Err(error) if format!("{error:#}").to_lowercase().contains("connection refused") => Ok(()),
             other => bail!("{other:?}"),
@@ -215,7 +215,7 @@ impl World {
     }
 
     /// Waits until nothing is left of a host.
-    pub fn gone(&self, host: &str) -> Result<()> {
+    pub fn wait_until_gone(&self, host: &str) -> Result<()> {
         eventually(&format!("{host} is gone"), || {
             ensure!(!self.kube.exists("TailnetHost", &format!("tailport/{host}"))?, "it is {}", self.host(host)?);
             ensure!(!self.kube.exists("Secret", &format!("tailport/tailport-id-{host}"))?, "its Secret is left");
@@ -242,7 +242,7 @@ impl World {
     }
 
     /// Waits for an Event about an object that has all these words.
-    pub fn event(&self, object: &str, words: &[&str]) -> Result<()> {
+    pub fn wait_for_event(&self, object: &str, words: &[&str]) -> Result<()> {
         eventually(&format!("{object} has an Event with {words:?}"), || {
             let events = self.events(object)?;
             ensure!(events.iter().any(|event| words.iter().all(|word| event.contains(word))), "it has {events:#?}");
@@ -306,7 +306,7 @@ impl World {
     }
 
     /// Replaces all of the credentials.
-    pub fn credentials(&self, secret: &str, values: Value) -> Result<()> {
+    pub fn set_credentials(&self, secret: &str, values: Value) -> Result<()> {
         let name = format!("tailport/{secret}");
         if !self.kube.exists("Secret", &name)? {
             return self.kube.apply("Secret", &name, json!({"stringData": values})).map(drop);

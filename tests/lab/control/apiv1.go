@@ -98,7 +98,7 @@ func (t *tailnet) retagNode(r *http.Request, n *node) *v1Error {
 		return &v1Error{grpcInvalid, tagRefusal(refused)}
 	}
 	n.tags = body.Tags
-	t.touch(n)
+	t.markChanged(n)
 	return nil
 }
 

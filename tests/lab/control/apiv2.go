@@ -35,9 +35,9 @@ func (t *tailnet) routeAPIv2(mux *http.ServeMux) {
 		mux.HandleFunc(method+" /api/v2"+path, func(w http.ResponseWriter, r *http.Request) {
 			t.mu.Lock()
 			defer t.mu.Unlock()
-			token, authentic := t.authenticate(r)
+			token, authenticated := t.authenticate(r)
 			switch name := r.PathValue("tailnet"); {
-			case !authentic:
+			case !authenticated:
 				fail(w, http.StatusUnauthorized, "API token invalid")
 			case name != "" && name != "-":
 				fail(w, http.StatusNotFound, fmt.Sprintf("tailnet %q not found", name))
@@ -224,7 +224,7 @@ func (t *tailnet) retagDevice(c v2Call, n *node) {
 		fail(c, http.StatusBadRequest, "tagged nodes cannot be untagged without reauth")
 	case t.mayAssign(c, body.Tags):
 		n.tags = body.Tags
-		t.touch(n)
+		t.markChanged(n)
 	}
 }
 
@@ -232,6 +232,6 @@ func (t *tailnet) approveDevice(c v2Call, n *node) {
 	var body struct{ Authorized bool }
 	if c.decode(&body) {
 		n.approved = body.Authorized
-		t.touch(n)
+		t.markChanged(n)
 	}
 }

@@ -18,11 +18,11 @@ const securityGroupPath = "/azure/arm/subscriptions/sub/resourceGroups/rg/provid
 var ruleName = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9_.-]{0,78}[A-Za-z0-9_])?$`)
 
 type azure struct {
-	group   object
-	rival   object // a rule that someone else adds just after the next read
-	pending object // a write that takes effect when its operation has been polled twice
-	polls   int
-	tokens  map[string]bool
+	group          object
+	concurrentRule object // a rule that someone else adds just after the next read
+	pending        object // a write that takes effect when its operation has been polled twice
+	polls          int
+	tokens         map[string]bool
 }
 
 func newAzure() *azure {
@@ -86,8 +86,8 @@ func (t *tailnet) routeAzure(mux *http.ServeMux) {
 	route("GET /azure/arm/operation", true, t.azure.poll)
 }
 
-func (a *azure) grant(w http.ResponseWriter, authentic bool, lifetime any) {
-	if !authentic {
+func (a *azure) grant(w http.ResponseWriter, authenticated bool, lifetime any) {
+	if !authenticated {
 		writeJSON(w, http.StatusUnauthorized, object{"error": "invalid_client", "error_description": "the sign-in was refused"})
 		return
 	}
@@ -99,9 +99,9 @@ func (a *azure) grant(w http.ResponseWriter, authentic bool, lifetime any) {
 func (a *azure) read(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("ETag", a.group["etag"].(string))
 	writeJSON(w, http.StatusOK, a.group)
-	if a.rival != nil {
-		a.group["properties"].(object)["securityRules"] = append(rulesOf(a.group), a.rival)
-		a.rival = nil
+	if a.concurrentRule != nil {
+		a.group["properties"].(object)["securityRules"] = append(rulesOf(a.group), a.concurrentRule)
+		a.concurrentRule = nil
 		a.store(a.group)
 	}
 }
@@ -115,8 +115,8 @@ func (a *azure) write(w http.ResponseWriter, r *http.Request) {
 		azureError(w, http.StatusTooManyRequests, "RetryableError")
 	case etag != "" && etag != a.group["etag"]:
 		azureError(w, http.StatusPreconditionFailed, "PreconditionFailed")
-	case flawIn(rulesOf(group)) != "":
-		azureError(w, http.StatusBadRequest, flawIn(rulesOf(group)))
+	case validateRules(rulesOf(group)) != "":
+		azureError(w, http.StatusBadRequest, validateRules(rulesOf(group)))
 	default:
 		a.pending, a.polls = group, 0
 		w.Header().Set("Azure-AsyncOperation", "http://"+r.Host+"/azure/arm/operation?api-version=2025-05-01")
@@ -137,8 +137,8 @@ func (a *azure) poll(w http.ResponseWriter, _ *http.Request) {
 	writeJSON(w, http.StatusOK, object{"status": "Succeeded"})
 }
 
-// flawIn gives the error code for the first documented rule that is broken.
-func flawIn(rules []any) string {
+// validateRules gives the error code for the first documented rule that is broken.
+func validateRules(rules []any) string {
 	seen := map[string]bool{}
 	for _, rule := range rules {
 		name, _ := rule.(object)["name"].(string)

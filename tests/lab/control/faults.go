@@ -35,7 +35,7 @@ type fault struct {
 type call struct {
 	Call    string    `json:"call"`
 	Status  int       `json:"status"`
-	Spoiled bool      `json:"spoiled"`
+	Faulted bool      `json:"faulted"`
 	At      time.Time `json:"at"`
 }
 
@@ -51,78 +51,78 @@ func (t *tailnet) setFaults(r *http.Request) bool {
 		}
 	}
 	t.faults = faults
-	for e := range t.open {
-		if slices.ContainsFunc(faults, func(f *fault) bool { return f.Cut && f.After == 0 && f.pattern.MatchString(e.line) }) {
-			e.cut()
+	for c := range t.open {
+		if slices.ContainsFunc(faults, func(f *fault) bool { return f.Cut && f.After == 0 && f.pattern.MatchString(c.line) }) {
+			c.cancel()
 		}
 	}
-	t.touch()
+	t.markChanged()
 	return true
 }
 
-// exchange is a call under way.
-type exchange struct {
+// activeCall is a call under way.
+type activeCall struct {
 	http.ResponseWriter
 	tailnet *tailnet
 	line    string
 	entry   int
 	status  int
 	ctx     context.Context
-	cut     context.CancelFunc
+	cancel  context.CancelFunc
 }
 
-func (t *tailnet) begin(w http.ResponseWriter, r *http.Request) (*exchange, fault) {
+func (t *tailnet) begin(w http.ResponseWriter, r *http.Request) (*activeCall, fault) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	e := &exchange{ResponseWriter: w, tailnet: t, line: r.Method + " " + r.URL.RequestURI(), entry: len(t.journal)}
-	e.ctx, e.cut = context.WithCancel(r.Context())
-	t.open[e] = true
+	c := &activeCall{ResponseWriter: w, tailnet: t, line: r.Method + " " + r.URL.RequestURI(), entry: len(t.journal)}
+	c.ctx, c.cancel = context.WithCancel(r.Context())
+	t.open[c] = true
 	var chosen fault
 	for _, f := range t.faults {
-		if !f.pattern.MatchString(e.line) {
+		if !f.pattern.MatchString(c.line) {
 			continue
 		}
 		if f.hits++; chosen.pattern == nil && f.hits > f.After && (f.Times == 0 || f.hits <= f.After+f.Times) {
 			chosen = *f
 		}
 	}
-	t.journal = append(t.journal, call{Call: e.line, Spoiled: chosen.pattern != nil, At: time.Now()})
-	return e, chosen
+	t.journal = append(t.journal, call{Call: c.line, Faulted: chosen.pattern != nil, At: time.Now()})
+	return c, chosen
 }
 
-func (t *tailnet) end(e *exchange) {
+func (t *tailnet) end(c *activeCall) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.journal[e.entry].Status = e.status
-	delete(t.open, e)
-	e.cut()
+	t.journal[c.entry].Status = c.status
+	delete(t.open, c)
+	c.cancel()
 }
 
 // heldUntil returns a channel to wait on if the reply must be kept back.
-func (e *exchange) heldUntil() <-chan struct{} {
-	t := e.tailnet
+func (c *activeCall) heldUntil() <-chan struct{} {
+	t := c.tailnet
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if slices.ContainsFunc(t.faults, func(f *fault) bool { return f.Hold && f.pattern.MatchString(e.line) }) {
+	if slices.ContainsFunc(t.faults, func(f *fault) bool { return f.Hold && f.pattern.MatchString(c.line) }) {
 		return t.changed
 	}
 	return nil
 }
 
-func (e *exchange) WriteHeader(status int) {
-	e.status = status
-	e.ResponseWriter.WriteHeader(status)
+func (c *activeCall) WriteHeader(status int) {
+	c.status = status
+	c.ResponseWriter.WriteHeader(status)
 }
 
-func (e *exchange) Write(body []byte) (int, error) {
-	for lifted := e.heldUntil(); lifted != nil; lifted = e.heldUntil() {
+func (c *activeCall) Write(body []byte) (int, error) {
+	for faultsChanged := c.heldUntil(); faultsChanged != nil; faultsChanged = c.heldUntil() {
 		select {
-		case <-lifted:
-		case <-e.ctx.Done():
-			return 0, e.ctx.Err()
+		case <-faultsChanged:
+		case <-c.ctx.Done():
+			return 0, c.ctx.Err()
 		}
 	}
-	return e.ResponseWriter.Write(body)
+	return c.ResponseWriter.Write(body)
 }
 
 // buffered finishes a handler before its reply is sent, as it may hold the tailnet's lock.
@@ -136,42 +136,42 @@ func buffered(handler http.Handler) http.Handler {
 	})
 }
 
-func (e *exchange) Flush() {
-	http.NewResponseController(e.ResponseWriter).Flush()
+func (c *activeCall) Flush() {
+	http.NewResponseController(c.ResponseWriter).Flush()
 }
 
-func (e *exchange) Hijack() (net.Conn, *bufio.ReadWriter, error) {
-	return http.NewResponseController(e.ResponseWriter).Hijack()
+func (c *activeCall) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(c.ResponseWriter).Hijack()
 }
 
 // journaled records every call, and applies the faults.
 func (t *tailnet) journaled(handler http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		e, f := t.begin(w, r)
-		defer t.end(e)
-		r = r.WithContext(e.ctx)
+		c, f := t.begin(w, r)
+		defer t.end(c)
+		r = r.WithContext(c.ctx)
 		select {
 		case <-time.After(time.Duration(f.DelayMillis) * time.Millisecond):
-		case <-e.ctx.Done():
+		case <-c.ctx.Done():
 		}
 		if f.RetryAfter != "" {
 			w.Header().Set("Retry-After", f.RetryAfter)
 		}
 		switch {
-		case f.Cut || e.ctx.Err() != nil:
+		case f.Cut || c.ctx.Err() != nil:
 			panic(http.ErrAbortHandler)
 		case f.LoseReply:
 			lost := httptest.NewRecorder()
 			handler.ServeHTTP(lost, r)
-			e.status = lost.Code
+			c.status = lost.Code
 			panic(http.ErrAbortHandler)
 		case f.Status != 0:
-			fail(e, f.Status, f.Message)
+			fail(c, f.Status, f.Message)
 		case f.Expired:
 			gone := object{"kind": "Status", "status": "Failure", "reason": "Expired", "message": "too old resource version", "code": http.StatusGone}
-			writeJSON(e, http.StatusOK, object{"type": "ERROR", "object": gone})
+			writeJSON(c, http.StatusOK, object{"type": "ERROR", "object": gone})
 		default:
-			handler.ServeHTTP(e, r)
+			handler.ServeHTTP(c, r)
 		}
 	})
 }

@@ -1,6 +1,6 @@
 // Command lab-control is the lab's control server. Unmodified Tailscale clients
 // join it, and it answers the part of the Tailscale or Headscale API that
-// tailport uses. Tests steer it through /lab (steering.go).
+// tailport uses. Tests steer it through /lab (labapi.go).
 //
 // It is a stand-in. Its tests check it against Tailscale's own Go client, and
 // against replies recorded from a real Headscale.
@@ -90,7 +90,7 @@ func (t *tailnet) handler() *http.ServeMux {
 	t.routeClients(public)
 	mux := http.NewServeMux()
 	mux.Handle("/", t.journaled(public))
-	t.routeSteering(mux)
+	t.routeLabAPI(mux)
 	return mux
 }
 

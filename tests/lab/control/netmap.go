@@ -15,8 +15,8 @@ import (
 
 const (
 	streamKeepalive = 50 * time.Second
-	// streamPause gathers a burst of changes into one update.
-	streamPause = 50 * time.Millisecond
+	// batchDelay gathers a burst of changes into one update.
+	batchDelay = 50 * time.Millisecond
 )
 
 func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.MachinePublic) {
@@ -25,7 +25,7 @@ func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.M
 		http.Error(w, "malformed map request", http.StatusBadRequest)
 		return
 	}
-	n := t.noteMapRequest(machine, request)
+	n := t.recordMapRequest(machine, request)
 	if n == nil {
 		http.Error(w, "node not found", http.StatusNotFound)
 		return
@@ -47,7 +47,7 @@ func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.M
 		}
 		select {
 		case <-changed:
-			time.Sleep(streamPause)
+			time.Sleep(batchDelay)
 		case <-time.After(streamKeepalive):
 		case <-r.Context().Done():
 			return
@@ -55,7 +55,7 @@ func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.M
 	}
 }
 
-func (t *tailnet) noteMapRequest(machine key.MachinePublic, request tailcfg.MapRequest) *node {
+func (t *tailnet) recordMapRequest(machine key.MachinePublic, request tailcfg.MapRequest) *node {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	n := t.findNode(func(n *node) bool { return n.machine == machine && n.key == request.NodeKey })
@@ -66,9 +66,9 @@ func (t *tailnet) noteMapRequest(machine key.MachinePublic, request tailcfg.MapR
 			n.hostinfo = request.Hostinfo
 		}
 		if info := n.hostinfo.NetInfo; !n.disco.IsZero() && (info == nil || info.PreferredDERP == 0) {
-			t.premature = append(t.premature, n.name)
+			t.advertisedEarly = append(t.advertisedEarly, n.name)
 		}
-		t.touch(n)
+		t.markChanged(n)
 	}
 	return n
 }
@@ -81,10 +81,10 @@ func (t *tailnet) countStream(n *node, client key.DiscoPublic, change int) {
 		delete(n.streams, client)
 	}
 	if len(n.streams) > 1 {
-		t.doubled = append(t.doubled, n.name)
+		t.ranTwice = append(t.ranTwice, n.name)
 	}
 	n.lastSeen = time.Now()
-	t.touch(n)
+	t.markChanged(n)
 }
 
 // stream is what one client has been told.

@@ -54,11 +54,11 @@ func (t *tailnet) serveIdentityToken(w http.ResponseWriter, r *http.Request) {
 	writeJSON(w, http.StatusOK, signed)
 }
 
-func (t *tailnet) grant(w http.ResponseWriter, authentic bool) {
-	if !authentic && t.dialect == headscaleV2 {
+func (t *tailnet) grant(w http.ResponseWriter, authenticated bool) {
+	if !authenticated && t.dialect == headscaleV2 {
 		writeJSON(w, http.StatusUnauthorized, object{"error": "invalid_client", "error_description": "invalid client credentials"})
 		return
-	} else if !authentic {
+	} else if !authenticated {
 		fail(w, http.StatusUnauthorized, "API token invalid")
 		return
 	}

@@ -62,14 +62,14 @@ func (t *tailnet) register(machine key.MachinePublic, request tailcfg.RegisterRe
 	case known && n.loggedOut:
 		return tailcfg.RegisterResponse{NodeKeyExpired: true}
 	case request.Auth == nil && known:
-		return welcome(n)
+		return acceptedResponse(n)
 	case request.Auth == nil:
 		return tailcfg.RegisterResponse{AuthURL: "https://login." + domain + "/a/" + rands.HexString(12)}
 	}
 
 	k := t.findKey(func(k *authKey) bool { return k.secret == request.Auth.AuthKey })
 	if known && k == n.joinedBy {
-		return welcome(n)
+		return acceptedResponse(n)
 	}
 	if k == nil || !k.usable() || t.settings.RefuseHosts[request.Hostinfo.Hostname] {
 		return tailcfg.RegisterResponse{Error: "invalid key: unable to validate API key"}
@@ -81,19 +81,19 @@ func (t *tailnet) register(machine key.MachinePublic, request tailcfg.RegisterRe
 	n.key, n.hostinfo, n.version = request.NodeKey, request.Hostinfo, request.Version
 	n.tags, n.joinedBy, n.loggedOut = k.tags, k, false
 	n.approved = !t.settings.RequireApproval
-	t.touch(n)
-	return welcome(n)
+	t.markChanged(n)
+	return acceptedResponse(n)
 }
 
 func (t *tailnet) logOut(n *node) {
 	n.loggedOut = true
-	t.touch(n)
+	t.markChanged(n)
 	if n.joinedBy.ephemeral {
 		t.deleteNode(n)
 	}
 }
 
-func welcome(n *node) tailcfg.RegisterResponse {
+func acceptedResponse(n *node) tailcfg.RegisterResponse {
 	return tailcfg.RegisterResponse{
 		User:              tailcfg.User{ID: labUser.ID, DisplayName: labUser.DisplayName},
 		Login:             tailcfg.Login{ID: 1, LoginName: labUser.LoginName, DisplayName: labUser.DisplayName},

@@ -26,22 +26,22 @@ type tailnet struct {
 	noiseKey key.MachinePrivate
 	issuer   *ecdsa.PrivateKey
 
-	mu        sync.Mutex
-	settings  settings
-	nodes     map[tailcfg.NodeID]*node
-	lastNode  tailcfg.NodeID
-	extras    []*tailcfg.Node
-	keys      []*authKey
-	tokens    map[string]accessToken
-	lock      *tailnetLock
-	azure     *azure
-	faults    []*fault
-	open      map[*exchange]bool
-	journal   []call
-	doubled   []string      // nodes that two clients ran at once
-	premature []string      // nodes that were offered to their peers before they had a relay
-	revision  int           // counts changes that clients must hear of
-	changed   chan struct{} // closed and replaced at each of them
+	mu              sync.Mutex
+	settings        settings
+	nodes           map[tailcfg.NodeID]*node
+	lastNode        tailcfg.NodeID
+	extras          []*tailcfg.Node
+	keys            []*authKey
+	tokens          map[string]accessToken
+	lock            *tailnetLock
+	azure           *azure
+	faults          []*fault
+	open            map[*activeCall]bool
+	journal         []call
+	ranTwice        []string      // nodes that two clients ran at once
+	advertisedEarly []string      // nodes that were offered to their peers before they had a relay
+	revision        int           // counts changes that clients must hear of
+	changed         chan struct{} // closed and replaced at each of them
 }
 
 type node struct {
@@ -78,22 +78,22 @@ type authKey struct {
 	revoked     time.Time
 }
 
-func newTailnet(speak dialect, relay netip.AddrPort) *tailnet {
+func newTailnet(apiDialect dialect, relay netip.AddrPort) *tailnet {
 	return &tailnet{
-		dialect:  speak,
+		dialect:  apiDialect,
 		relay:    relay,
 		noiseKey: key.NewMachine(),
 		settings: defaultSettings(),
 		nodes:    map[tailcfg.NodeID]*node{},
 		tokens:   map[string]accessToken{},
-		open:     map[*exchange]bool{},
+		open:     map[*activeCall]bool{},
 		azure:    newAzure(),
 		changed:  make(chan struct{}),
 	}
 }
 
-// touch wakes the clients' streams, and marks the nodes that changed.
-func (t *tailnet) touch(nodes ...*node) {
+// markChanged wakes the clients' streams, and marks the nodes that changed.
+func (t *tailnet) markChanged(nodes ...*node) {
 	t.revision++
 	for _, n := range nodes {
 		n.revision = t.revision
@@ -152,7 +152,7 @@ func (t *tailnet) freeName(hostname string) string {
 
 func (t *tailnet) deleteNode(n *node) {
 	delete(t.nodes, n.id)
-	t.touch()
+	t.markChanged()
 }
 
 // rename reports false if another node has the name.
@@ -161,7 +161,7 @@ func (t *tailnet) rename(n *node, name string) bool {
 		return false
 	}
 	n.name = name
-	t.touch(n)
+	t.markChanged(n)
 	return true
 }
 

@@ -6,9 +6,9 @@ mod large_tailnet;
 mod load;
 mod memory;
 mod outage;
-mod peers;
 mod scale;
 mod speed;
+mod systems;
 mod table;
 
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ use clap::{Args, ValueEnum};
 use lab::{Lab, Run, official, tools};
 
 use self::load::Backend;
-use self::peers::Peers;
+use self::systems::Systems;
 use self::table::Table;
 
 #[derive(Args)]
@@ -49,7 +49,7 @@ enum Part {
 
 struct Bench<'a> {
     lab: &'a Lab,
-    peers: Peers<'a>,
+    systems: Systems<'a>,
     backend: Backend,
     table: Table,
     quick: bool,
@@ -57,16 +57,16 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    fn turns(&self, in_full: usize) -> usize {
-        self.turns.unwrap_or(if self.quick { 1 } else { in_full })
+    fn turns(&self, full: usize) -> usize {
+        self.turns.unwrap_or(if self.quick { 1 } else { full })
     }
 
-    fn count(&self, in_full: u32) -> u32 {
-        if self.quick { in_full / 5 } else { in_full }
+    fn count(&self, full: u32) -> u32 {
+        if self.quick { full / 5 } else { full }
     }
 
-    fn seconds(&self, in_full: u32) -> Duration {
-        Duration::from_secs(in_full.into()) / if self.quick { 4 } else { 1 }
+    fn seconds(&self, full: u32) -> Duration {
+        Duration::from_secs(full.into()) / if self.quick { 4 } else { 1 }
     }
 }
 
@@ -77,17 +77,17 @@ pub fn prepare() -> Result<()> {
             .args(["build", "-tags", &tools::engine_tags()?, "-o"])
             .arg(tools::cache().join(format!("bin/lab-{program}")))
             .arg(format!("./{program}"))
-            .show()?;
+            .run_streaming()?;
     }
     Ok(())
 }
 
 pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
     let backend = Backend::start(lab.outside_address())?;
-    let peers = Peers::install(lab, set, backend.address)?;
-    let bench = Bench { lab, peers, backend, table: Table::default(), quick: flags.quick, turns: flags.turns };
-    let is_usual = |part| flags.only.is_empty() && !(flags.quick && part == Part::Scale);
-    let mut parts = Part::value_variants().iter().filter(|part| is_usual(**part) || flags.only.contains(part));
+    let systems = Systems::install(lab, set, backend.address)?;
+    let bench = Bench { lab, systems, backend, table: Table::default(), quick: flags.quick, turns: flags.turns };
+    let runs_by_default = |part| flags.only.is_empty() && !(flags.quick && part == Part::Scale);
+    let mut parts = Part::value_variants().iter().filter(|part| runs_by_default(**part) || flags.only.contains(part));
     let outcome = parts.try_for_each(|part| {
         eprintln!("lab: measuring {part:?}");
         match part {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::pki::Pki;
-use crate::sandbox::Place;
+use crate::sandbox::Location;
 use crate::{Kube, Sandbox, eventually};
 
 pub(crate) const ADMIN_TOKEN: &str = "lab-admin";
@@ -30,17 +30,17 @@ pub(crate) fn kubeconfig(server: &str, ca: &str, token: &str) -> String {
 }
 
 /// Starts the control plane, and writes an admin's `kubeconfig` into the sandbox.
-pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &str) -> Result<Kube> {
-    let address = place.address;
+pub(crate) fn start(sandbox: &Sandbox, location: Location, pki: &Pki, service_cidr: &str) -> Result<Kube> {
+    let address = location.address;
     let light = address.is_loopback();
     // Light labs run side by side, and are short of CPU rather than of memory.
-    let thrift = light.then_some(("GOGC", "400"));
+    let less_gc = light.then_some(("GOGC", "400"));
     let (etcd, peer) = (format!("http://{address}:2379"), format!("http://{address}:2380"));
     sandbox.daemon(
         "etcd",
-        place
+        location
             .command("etcd")
-            .envs(thrift)
+            .envs(less_gc)
             .args(["--unsafe-no-fsync", "--listen-client-urls", &etcd, "--advertise-client-urls", &etcd])
             .args(["--listen-peer-urls", &peer, "--election-timeout=500", "--data-dir"])
             .arg(sandbox.path("etcd")),
@@ -49,9 +49,9 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &s
     let tokens = sandbox.write("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n"))?;
     sandbox.daemon(
         "kube-apiserver",
-        place
+        location
             .command("kube-apiserver")
-            .envs(thrift)
+            .envs(less_gc)
             .args(["--etcd-servers", &etcd, "--service-cluster-ip-range", service_cidr])
             .args([format!("--bind-address={address}"), format!("--advertise-address={address}")])
             .args(["--tls-cert-file", &pki.server, "--tls-private-key-file", &pki.server])
@@ -72,7 +72,7 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, pki: &Pki, service_cidr: &s
     let config = sandbox.write("kubeconfig", kubeconfig(&server_url(address), &pki.ca, ADMIN_TOKEN))?;
     sandbox.daemon(
         "kube-controller-manager",
-        place
+        location
             .command("kube-controller-manager")
             .args(["--kubeconfig", &config, "--root-ca-file", &pki.ca, "--leader-elect=false", "--secure-port=0"])
             .args(["--controllers", if light { LIGHT_CONTROLLERS } else { "*" }]),

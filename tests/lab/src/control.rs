@@ -77,14 +77,14 @@ pub struct Call {
     /// `METHOD /path?query`. A light lab's pod reaches Kubernetes under `/kube/<pod>/`.
     pub line: String,
     pub status: u64,
-    pub spoiled: bool,
+    pub faulted: bool,
 }
 
-/// Controls of the stand-in. `control/steering.go` and `control/faults.go` list the fields.
+/// Controls of the stand-in. `control/labapi.go` and `control/faults.go` list the fields.
 #[derive(Clone)]
-pub struct Steering(pub(crate) AdminApi);
+pub struct LabApi(pub(crate) AdminApi);
 
-impl Steering {
+impl LabApi {
     pub fn set(&self, settings: &Value) -> Result<()> {
         self.0.call(Method::PATCH, "/settings", settings).map(drop)
     }
@@ -94,7 +94,7 @@ impl Steering {
         self.0.call(Method::PUT, "/faults", faults).map(drop)
     }
 
-    pub fn heal(&self) -> Result<()> {
+    pub fn clear_faults(&self) -> Result<()> {
         self.inject(&json!([]))
     }
 
@@ -102,7 +102,7 @@ impl Steering {
         let describe = |call: &Value| Call {
             line: text(&call["call"]).to_owned(),
             status: call["status"].as_u64().unwrap_or_default(),
-            spoiled: call["spoiled"] == true,
+            faulted: call["faulted"] == true,
         };
         Ok(items(&self.0.call(Method::GET, "/journal", &Value::Null)?).map(describe).collect())
     }
@@ -113,13 +113,13 @@ impl Steering {
     }
 
     /// The devices that two clients were ever connected as at once.
-    pub fn doubled(&self) -> Result<Vec<String>> {
-        Ok(serde_json::from_value(self.0.call(Method::GET, "/doubled", &Value::Null)?)?)
+    pub fn ran_twice(&self) -> Result<Vec<String>> {
+        Ok(serde_json::from_value(self.0.call(Method::GET, "/ran-twice", &Value::Null)?)?)
     }
 
     /// The devices whose peers could start a handshake before there was a relay to send it through.
-    pub fn premature(&self) -> Result<Vec<String>> {
-        Ok(serde_json::from_value(self.0.call(Method::GET, "/premature", &Value::Null)?)?)
+    pub fn advertised_early(&self) -> Result<Vec<String>> {
+        Ok(serde_json::from_value(self.0.call(Method::GET, "/advertised-early", &Value::Null)?)?)
     }
 
     /// The mock Azure's network security group.
@@ -127,7 +127,7 @@ impl Steering {
         self.0.call(Method::GET, "/security-group", &Value::Null)
     }
 
-    /// Replaces that `group`, or has a `rival` rule added to it just after it is next read.
+    /// Replaces that `group`, or has a `concurrentRule` rule added to it just after it is next read.
     pub fn set_security_group(&self, change: &Value) -> Result<()> {
         self.0.call(Method::PUT, "/security-group", change).map(drop)
     }

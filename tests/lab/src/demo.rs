@@ -10,7 +10,7 @@ use serde_json::json;
 
 const PAGE: &str = "Hello from a Service, over the tailnet.";
 
-pub fn show(lab: &Lab, set: &[String], shell: bool) -> Result<()> {
+pub fn run(lab: &Lab, set: &[String], shell: bool) -> Result<()> {
     step("Install the chart, with a short deviceRetention so that the end comes soon");
     lab.install(&[&["deviceRetention=5s".to_owned()], set].concat())?;
     kubectl(lab, &["get", "proxygroups,pods"])?;

@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 
 use anyhow::{Result, ensure};
 
-use crate::sandbox::Place;
+use crate::sandbox::Location;
 use crate::{Sandbox, eventually, tools};
 
 pub(crate) const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
@@ -55,9 +55,9 @@ pub fn inside_namespaces() -> bool {
 }
 
 /// Sets up this side as the laptop, makes the node's namespaces, and returns the way into them.
-pub(crate) fn wire(sandbox: &Sandbox) -> Result<Place> {
+pub(crate) fn set_up_network(sandbox: &Sandbox) -> Result<Location> {
     ensure!(inside_namespaces(), "the full lab must run under `cargo lab`, which gives it namespaces of its own");
-    let here = Place { address: LAPTOP, process: None };
+    let here = Location { address: LAPTOP, process: None };
     let resolver = sandbox.write("resolv.conf", "nameserver 100.100.100.100\nsearch tailnet.test\n")?;
     // The resolver's file may be a link into /run.
     here.script(&format!(
@@ -75,7 +75,7 @@ pub(crate) fn wire(sandbox: &Sandbox) -> Result<Place> {
         ip address add {LAPTOP}/24 dev eth0; ip link set eth0 up; ip route add default via {NODE}"
     ))?;
 
-    let node = Place { address: NODE, process: Some(holder) };
+    let node = Location { address: NODE, process: Some(holder) };
     let dir = sandbox.path("");
     let dir = dir.display();
     node.script(&format!(

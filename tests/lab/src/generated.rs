@@ -13,10 +13,10 @@ use crate::tools::repository;
 use crate::{Run, tools};
 
 const REFERENCE: &str = "docs/reference.md";
-const MARK: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
+const MARKER: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
 const COMMANDS: [&str; 8] = ["check", "status", "doctor", "migrate", "adopt", "backup", "restore", "crds"];
 /// Fields of Kubernetes' own types, which its reference describes.
-const BORROWED: [&str; 10] = [
+const KUBERNETES_FIELDS: [&str; 10] = [
     "affinity",
     "allowedNamespaces",
     "conditions",
@@ -33,7 +33,7 @@ const BORROWED: [&str; 10] = [
 pub fn files(tailport: &Path) -> Result<Vec<(String, String)>> {
     tools::prepare()?;
     let written = fs::read_to_string(repository().join(REFERENCE))?;
-    let mut reference = format!("{}{MARK}\n## Helm values\n\n", written.split(MARK).next().unwrap_or_default());
+    let mut reference = format!("{}{MARKER}\n## Helm values\n\n", written.split(MARKER).next().unwrap_or_default());
     describe_values(&mut reference)?;
 
     let mut files =
@@ -58,13 +58,14 @@ pub fn files(tailport: &Path) -> Result<Vec<(String, String)>> {
 
 fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-        let is_borrowed = BORROWED.contains(&name.as_str());
-        let about = if is_borrowed { "As in Kubernetes." } else { text(&field["description"]) }.replace('\n', " ");
+        let is_kubernetes_field = KUBERNETES_FIELDS.contains(&name.as_str());
+        let about =
+            if is_kubernetes_field { "As in Kubernetes." } else { text(&field["description"]) }.replace('\n', " ");
         let default = field.get("default").map(|value| format!(", by default `{value}`")).unwrap_or_default();
         if !path.is_empty() {
             writeln!(page, "| `{path}{name}` | {}{default} | {about} |", text(&field["type"]))?;
         }
-        if !is_borrowed {
+        if !is_kubernetes_field {
             let (inner, step) = field.get("items").map_or((field, "."), |item| (item, "[]."));
             describe_fields(page, &format!("{path}{name}{step}"), inner)?;
         }

@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::sandbox::Place;
+use crate::sandbox::Location;
 use crate::{Run, Sandbox, eventually};
 
 /// Starts it with the user `lab`, and returns its URL and an API key.
-pub(crate) fn start(sandbox: &Sandbox, place: Place, program: &Path) -> Result<(String, String)> {
+pub(crate) fn start(sandbox: &Sandbox, location: Location, program: &Path) -> Result<(String, String)> {
     let program = program.canonicalize().unwrap_or_else(|_| program.to_owned());
-    let address = place.address;
+    let address = location.address;
     let url = format!("http://{address}:18080");
     let relays = sandbox.write(
         "headscale/relays.yaml",
@@ -43,7 +43,7 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, program: &Path) -> Result<(
     });
     let config = sandbox.write("headscale/config.yaml", config.to_string())?;
     let headscale = |arguments: &[&str]| {
-        let mut command = place.command(&program);
+        let mut command = location.command(&program);
         command.args(["--config", &config]).args(arguments);
         command
     };

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::pki::Pki;
-use crate::pods::{Pods, Surroundings};
-use crate::sandbox::{LoopbackBlock, Place};
+use crate::pods::{PodEnvironment, Pods};
+use crate::sandbox::{Location, LoopbackBlock};
 use crate::{Kube, Laptop, Run, Sandbox, Server, Tailnet, cluster, full, image, node, tools};
 
 /// The operator's namespace.
@@ -30,7 +30,7 @@ pub struct Lab {
     pub laptop: Laptop,
     pub tailnet: Tailnet,
     pub sandbox: Arc<Sandbox>,
-    node: Place,
+    node: Location,
 }
 
 impl Lab {
@@ -38,35 +38,35 @@ impl Lab {
     pub fn light(options: &Options) -> Result<Self> {
         tools::prepare()?;
         let (sandbox, block) = (Arc::new(Sandbox::new()?), LoopbackBlock::claim()?);
-        let place = Place { address: block.address(255, 1), process: None };
-        let pki = Pki::create(&sandbox, &[place.address])?;
-        let tailnet = Tailnet::start_in(Arc::clone(&sandbox), place, &pki, &options.server, false)?;
-        let kube = cluster::start(&sandbox, place, &pki, &format!("{}/17", block.address(0, 0)))?;
-        let pods = Pods::start(Surroundings {
+        let location = Location { address: block.address(255, 1), process: None };
+        let pki = Pki::create(&sandbox, &[location.address])?;
+        let tailnet = Tailnet::start_in(Arc::clone(&sandbox), location, &pki, &options.server, false)?;
+        let kube = cluster::start(&sandbox, location, &pki, &format!("{}/17", block.address(0, 0)))?;
+        let pods = Pods::start(PodEnvironment {
             sandbox: Arc::clone(&sandbox),
             kube: kube.clone(),
             tailport: options.tailport.clone(),
-            gateway: format!("http://{}:8080/kube", place.address),
+            gateway: format!("http://{}:8080/kube", location.address),
             ca: pki.ca,
             first_address: block.address(128, 0),
         })?;
         let laptop = tailnet.join("laptop", &[])?;
-        Self { pods: Some(pods), kube, laptop, tailnet, sandbox, node: place }.furnished(&options.tailport)
+        Self { pods: Some(pods), kube, laptop, tailnet, sandbox, node: location }.finish_setup(&options.tailport)
     }
 
     /// Starts a lab with real pods, and makes this process's network the laptop. See `enter_namespaces`.
     pub fn full(options: &Options) -> Result<Self> {
         let sandbox = Arc::new(Sandbox::new()?);
-        let place = full::wire(&sandbox)?;
-        let pki = Pki::create(&sandbox, &[place.address, full::API_SERVICE, full::LAPTOP])?;
-        let tailnet = Tailnet::start_in(Arc::clone(&sandbox), place, &pki, &options.server, false)?;
-        let kube = cluster::start(&sandbox, place, &pki, full::SERVICE_CIDR)?;
-        node::start(&sandbox, place, &kube, &options.tailport)?;
+        let location = full::set_up_network(&sandbox)?;
+        let pki = Pki::create(&sandbox, &[location.address, full::API_SERVICE, full::LAPTOP])?;
+        let tailnet = Tailnet::start_in(Arc::clone(&sandbox), location, &pki, &options.server, false)?;
+        let kube = cluster::start(&sandbox, location, &pki, full::SERVICE_CIDR)?;
+        node::start(&sandbox, location, &kube, &options.tailport)?;
         let laptop = Laptop::with_tun(&tailnet)?;
-        Self { pods: None, kube, laptop, tailnet, sandbox, node: place }.furnished(&options.tailport)
+        Self { pods: None, kube, laptop, tailnet, sandbox, node: location }.finish_setup(&options.tailport)
     }
 
-    fn furnished(self, tailport: &Path) -> Result<Self> {
+    fn finish_setup(self, tailport: &Path) -> Result<Self> {
         std::fs::create_dir(self.sandbox.path("bin"))?;
         std::os::unix::fs::symlink(tailport, self.sandbox.path("bin/tailport"))?;
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});

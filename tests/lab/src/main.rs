@@ -107,12 +107,12 @@ impl Setup {
 fn main() -> Result<ExitCode> {
     match Command::parse() {
         Command::Demo { shell, setup } => {
-            let show = |lab: &Lab| demo::show(lab, &setup.set, shell).map(|()| ExitCode::SUCCESS);
+            let run_demo = |lab: &Lab| demo::run(lab, &setup.set, shell).map(|()| ExitCode::SUCCESS);
             if tools::is_root() {
-                return setup.in_full_lab(show);
+                return setup.in_full_lab(run_demo);
             }
             eprintln!("lab: not root, so the pods will be plain processes");
-            return show(&Lab::light(&setup.options()?)?);
+            return run_demo(&Lab::light(&setup.options()?)?);
         }
         Command::Run { setup, command } => {
             return setup.in_full_lab(|lab| {

@@ -7,24 +7,24 @@ use serde_json::json;
 
 use crate::full::{NODE, POD_CIDR};
 use crate::kube::items;
-use crate::sandbox::Place;
+use crate::sandbox::Location;
 use crate::{Kube, Run, Sandbox, eventually, image, tools};
 
 /// Not `cluster.local`, so that nothing can get away with assuming that.
 const CLUSTER_DOMAIN: &str = "lab.internal";
 const NAME: &str = "node1";
 
-pub(crate) fn start(sandbox: &Sandbox, place: Place, kube: &Kube, tailport: &Path) -> Result<()> {
+pub(crate) fn start(sandbox: &Sandbox, location: Location, kube: &Kube, tailport: &Path) -> Result<()> {
     let config = sandbox.path("kubeconfig").display().to_string();
-    start_containerd(sandbox, place, tailport)?;
-    start_kubelet(sandbox, place, &config)?;
+    start_containerd(sandbox, location, tailport)?;
+    start_kubelet(sandbox, location, &config)?;
     sandbox.daemon(
         "kube-scheduler",
-        place.command("kube-scheduler").args(["--kubeconfig", &config, "--leader-elect=false", "--secure-port=0"]),
+        location.command("kube-scheduler").args(["--kubeconfig", &config, "--leader-elect=false", "--secure-port=0"]),
     )?;
     sandbox.daemon(
         "kube-proxy",
-        place
+        location
             .command("kube-proxy")
             .args([
                 "--kubeconfig",
@@ -45,7 +45,7 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, kube: &Kube, tailport: &Pat
     let corefile = format!(
         ".:53 {{\n  bind {NODE}\n  errors\n  kubernetes {CLUSTER_DOMAIN} {{\n    kubeconfig {config} lab\n    ttl 1\n  }}\n}}\n"
     );
-    sandbox.daemon("coredns", place.command("coredns").args(["-conf", &sandbox.write("Corefile", corefile)?]))?;
+    sandbox.daemon("coredns", location.command("coredns").args(["-conf", &sandbox.write("Corefile", corefile)?]))?;
 
     eventually("the node is ready", || {
         let node = kube.get("Node", NAME)?;
@@ -54,7 +54,7 @@ pub(crate) fn start(sandbox: &Sandbox, place: Place, kube: &Kube, tailport: &Pat
     })
 }
 
-fn start_containerd(sandbox: &Sandbox, place: Place, tailport: &Path) -> Result<()> {
+fn start_containerd(sandbox: &Sandbox, location: Location, tailport: &Path) -> Result<()> {
     let ipam = json!({"type": "host-local", "subnet": POD_CIDR, "routes": [{"dst": "0.0.0.0/0"}], "dataDir": sandbox.path("ipam")});
     let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
     sandbox.write("cni/pods.conflist", network.to_string())?;
@@ -77,20 +77,20 @@ cni = {{ bin_dir = "{plugins}", conf_dir = "{dir}/cni" }}
     );
     sandbox.daemon(
         "containerd",
-        place.command("containerd").args(["--config", &sandbox.write("containerd.toml", config)?]),
+        location.command("containerd").args(["--config", &sandbox.write("containerd.toml", config)?]),
     )?;
 
     let (busybox, product) = (sandbox.path("busybox.tar"), sandbox.path("tailport.tar"));
     image::busybox(&busybox)?;
     image::product(tailport, &product)?;
-    eventually("containerd answers", || place.command("ctr").arg("version").run())?;
+    eventually("containerd answers", || location.command("ctr").arg("version").run())?;
     for archive in [busybox, product] {
-        place.command("ctr").args(["--namespace=k8s.io", "images", "import"]).arg(archive).run()?;
+        location.command("ctr").args(["--namespace=k8s.io", "images", "import"]).arg(archive).run()?;
     }
     Ok(())
 }
 
-fn start_kubelet(sandbox: &Sandbox, place: Place, kubeconfig: &str) -> Result<()> {
+fn start_kubelet(sandbox: &Sandbox, location: Location, kubeconfig: &str) -> Result<()> {
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
@@ -104,7 +104,7 @@ fn start_kubelet(sandbox: &Sandbox, place: Place, kubeconfig: &str) -> Result<()
     });
     sandbox.daemon(
         "kubelet",
-        place
+        location
             .command("kubelet")
             .args(["--config", &sandbox.write("kubelet.json", config.to_string())?, "--kubeconfig", kubeconfig])
             .args(["--hostname-override", NAME, "--node-ip", &NODE.to_string(), "--root-dir"])

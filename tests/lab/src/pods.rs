@@ -17,16 +17,16 @@ use reqwest::blocking::Client;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::door::Door;
 use crate::kube::{items, text};
 use crate::laptop::LOOPBACK_ONLY;
+use crate::partition::Partition;
 use crate::pki::http_client;
 use crate::{Kube, NAMESPACE, Sandbox, cluster, tools};
 
 const TICK: Duration = Duration::from_millis(200);
 
 /// What a pod's process needs from the lab.
-pub(crate) struct Surroundings {
+pub(crate) struct PodEnvironment {
     pub sandbox: Arc<Sandbox>,
     pub kube: Kube,
     pub tailport: PathBuf,
@@ -49,7 +49,7 @@ enum Wake {
 }
 
 impl Pods {
-    pub(crate) fn start(lab: Surroundings) -> Result<Self> {
+    pub(crate) fn start(lab: PodEnvironment) -> Result<Self> {
         let (wake, wakes) = channel();
         let changes = BufReader::new(lab.kube.watch("Pod", NAMESPACE)?);
         let sender = wake.clone();
@@ -63,7 +63,7 @@ impl Pods {
             loop {
                 match wakes.recv_timeout(TICK) {
                     Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) => return,
-                    wake => shared.lock().tend(wake.is_ok()),
+                    wake => shared.lock().sync_pods(wake.is_ok()),
                 }
             }
         });
@@ -82,7 +82,7 @@ impl Pods {
 
     /// Whether other pods can reach this one.
     pub fn set_reachable(&self, pod: &str, reachable: bool) -> Result<()> {
-        self.with_process(pod, |process| process.door.set_open(reachable))
+        self.with_process(pod, |process| process.partition.set_reachable(reachable))
     }
 
     /// Whether a process that ends is started again.
@@ -115,7 +115,7 @@ struct Process {
     child: Child,
     address: Ipv4Addr,
     http_address: String,
-    door: Door,
+    partition: Partition,
     reported: Value,
     kill_at: Option<Instant>,
 }
@@ -128,7 +128,7 @@ impl Drop for Process {
 }
 
 struct Runner {
-    lab: Surroundings,
+    lab: PodEnvironment,
     probe: Client,
     pods: Vec<Value>,
     /// By pod UID.
@@ -138,7 +138,7 @@ struct Runner {
 }
 
 impl Runner {
-    fn tend(&mut self, pods_changed: bool) {
+    fn sync_pods(&mut self, pods_changed: bool) {
         if pods_changed && let Ok(pods) = self.lab.kube.list("Pod", NAMESPACE) {
             self.processes.retain(|uid, _| pods.iter().any(|pod| pod["metadata"]["uid"] == **uid));
             self.pods = pods;
@@ -208,7 +208,7 @@ impl Runner {
         self.started += 1;
         let address = Ipv4Addr::from_bits(lab.first_address.to_bits() + self.started);
         let http_address = format!("{}:8080", Ipv4Addr::from_bits(address.to_bits() + (1 << 14)));
-        let door = Door::between((address, 8080), &http_address)?;
+        let partition = Partition::start((address, 8080), &http_address)?;
         let account = format!("{NAMESPACE}/{}", text(&spec["serviceAccountName"]));
         let config = cluster::kubeconfig(&format!("{}/{name}", lab.gateway), &lab.ca, &lab.kube.token_for(&account)?);
 
@@ -235,7 +235,7 @@ impl Runner {
             child,
             address,
             http_address,
-            door,
+            partition,
             reported: Value::Null,
             kill_at: None,
         })

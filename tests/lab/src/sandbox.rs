@@ -125,12 +125,12 @@ impl LoopbackBlock {
 
 /// Where a server runs: on `address`, and in the namespaces of `process` if there is one.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub address: Ipv4Addr,
     pub process: Option<u32>,
 }
 
-impl Place {
+impl Location {
     pub fn command(self, program: impl AsRef<OsStr>) -> Command {
         let Some(process) = self.process else { return tools::command(program) };
         let mut command = tools::command("nsenter");
@@ -147,7 +147,7 @@ pub trait Run {
     /// Runs to the end, and returns the output or an error that holds it.
     fn run(&mut self) -> Result<String>;
     /// Runs to the end with the output on show.
-    fn show(&mut self) -> Result<()>;
+    fn run_streaming(&mut self) -> Result<()>;
 }
 
 impl Run for Command {
@@ -164,7 +164,7 @@ impl Run for Command {
         Ok(stdout.into_owned())
     }
 
-    fn show(&mut self) -> Result<()> {
+    fn run_streaming(&mut self) -> Result<()> {
         let name = describe(self);
         let status = self.status().with_context(|| format!("starting {name}"))?;
         ensure!(status.success(), "{name}: {status}");

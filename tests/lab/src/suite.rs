@@ -27,7 +27,10 @@ pub fn run(filters: &[String]) -> Result<()> {
     part("installing promtool", tools::install_promtool());
     if filters.is_empty() {
         let go_test = |module, tags: &str| {
-            tools::go(module)?.stdout(std::io::stdout()).args(["test", "-vet=off", "-tags", tags, "./..."]).show()
+            tools::go(module)?
+                .stdout(std::io::stdout())
+                .args(["test", "-vet=off", "-tags", tags, "./..."])
+                .run_streaming()
         };
         part("engine", go_test("engine", &tools::engine_tags()?));
         part("control server", go_test("tests/lab/control", ""));
@@ -82,5 +85,5 @@ fn on_loopback(command: &[OsString]) -> Result<()> {
         plain.args(command);
         plain
     };
-    tests.current_dir(tools::repository()).env(tools::PREPARED, "true").show()
+    tests.current_dir(tools::repository()).env(tools::PREPARED, "true").run_streaming()
 }

@@ -100,7 +100,7 @@ pub fn prepare() -> Result<()> {
         install_conda_packages()?;
         install_tailscale(&["tailscaled", "tailscale", "derper"])?;
         build_engine()?;
-        go("tests/lab/control")?.args(["build", "-o"]).arg(cache().join("bin/lab-control")).show()
+        go("tests/lab/control")?.args(["build", "-o"]).arg(cache().join("bin/lab-control")).run_streaming()
     };
     OUTCOME.get_or_init(|| work().map_err(|error| format!("{error:#}"))).clone().map_err(|error| anyhow!(error))
 }
@@ -116,12 +116,12 @@ pub fn prepare_full() -> Result<()> {
         bail!("the full lab needs these Debian packages, or their like: {}", packages.join(" "));
     }
     let apt = || installer("apt-get");
-    apt().args(["update", "-qq"]).show()?;
+    apt().args(["update", "-qq"]).run_streaming()?;
     apt()
         .env("DEBIAN_FRONTEND", "noninteractive")
         .args(["install", "-qq", "--yes", "--no-install-recommends"])
         .args(packages)
-        .show()
+        .run_streaming()
 }
 
 /// conda-forge has none. Debian's is only unpacked, as installing it would start a server.
@@ -132,12 +132,16 @@ pub fn install_promtool() -> Result<()> {
     let (_lock, scratch) = (lock()?, tempfile::tempdir()?);
     let fetch = "apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus";
     let script = format!(r#"{fetch} || {{ apt-get update -qq; {fetch}; }}; dpkg-deb --extract ./*.deb "$0""#);
-    let unpacked = installer("sh").current_dir(&scratch).args(["-ec", &script]).arg(cache().join("debian")).show();
+    let unpacked =
+        installer("sh").current_dir(&scratch).args(["-ec", &script]).arg(cache().join("debian")).run_streaming();
     unpacked.context("the tests need Prometheus's promtool; put it on PATH")
 }
 
 pub fn build_engine() -> Result<()> {
-    go("engine")?.args(["build", "-tags", &engine_tags()?, "-o"]).arg(cache().join("bin/tailport-engine")).show()
+    go("engine")?
+        .args(["build", "-tags", &engine_tags()?, "-o"])
+        .arg(cache().join("bin/tailport-engine"))
+        .run_streaming()
 }
 
 /// Builds `tailport`, and returns its path.
@@ -224,7 +228,7 @@ fn install_conda_packages() -> Result<()> {
     let prefix = cache().join("conda");
     let verb = if prefix.join("conda-meta").exists() { "install" } else { "create" };
     let flags = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
-    installer(conda).arg(verb).args(flags).arg(prefix).args(packages).show()
+    installer(conda).arg(verb).args(flags).arg(prefix).args(packages).run_streaming()
 }
 
 pub(crate) fn install_tailscale(programs: &[&str]) -> Result<()> {
@@ -234,5 +238,5 @@ pub(crate) fn install_tailscale(programs: &[&str]) -> Result<()> {
         return Ok(());
     }
     eprintln!("lab: building {}", packages.join(" "));
-    go(".")?.env("GOBIN", cache().join("go")).arg("install").args(packages).show()
+    go(".")?.env("GOBIN", cache().join("go")).arg("install").args(packages).run_streaming()
 }

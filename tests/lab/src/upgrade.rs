@@ -41,8 +41,8 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], save: Option<&Path>) ->
     lab.on_node(&format!("ctr --namespace=k8s.io images import {}", archive.display()))?;
     lab.apply_chart(&release.chart(), &[&values[..], &["image.tag=released"]].concat())?;
     lab.wait_for_rollout()?;
-    let probes = fill(lab)?;
-    let before = settle(lab, &probes)?;
+    let probes = create_hosts(lab)?;
+    let before = wait_until_serving(lab, &probes)?;
     println!("{}", before.hosts.keys().cloned().collect::<Vec<_>>().join(", "));
     if let Some(directory) = save {
         save_samples(lab, release, directory)?;
@@ -55,7 +55,7 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], save: Option<&Path>) ->
             .map(|(name, probe)| (name, scope.spawn(|| probe.longest_outage(|| running.load(Relaxed)))))
             .collect();
         let outcome = upgrade(lab, &values, || {
-            let now = settle(lab, &probes)?;
+            let now = wait_until_serving(lab, &probes)?;
             ensure!(now == before, "the tailnet was {before:#?}, and is {now:#?}");
             Ok(())
         });
@@ -65,8 +65,8 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], save: Option<&Path>) ->
         }
         outcome
     })?;
-    let doubled = lab.tailnet.steering.doubled()?;
-    ensure!(doubled.is_empty(), "these identities ran twice: {doubled:?}");
+    let ran_twice = lab.tailnet.lab_api.ran_twice()?;
+    ensure!(ran_twice.is_empty(), "these identities ran twice: {ran_twice:?}");
     println!("No device changed, and no key was issued.");
     Ok(())
 }
@@ -80,14 +80,14 @@ fn upgrade(lab: &Lab, values: &[&str], nothing_changed: impl Fn() -> Result<()>)
     keep_old(1)?;
     lab.apply_chart(&tools::repository().join("deploy/chart"), values)?;
     let images = [RELEASED_IMAGE, image::PRODUCT];
-    runs(lab, DEFAULT_PODS[1], image::PRODUCT, &Value::Null)?;
+    wait_for_image(lab, DEFAULT_PODS[1], image::PRODUCT, &Value::Null)?;
     nothing_changed()?;
 
     println!("== Move the hosts to the new replica, and then to the old one");
     for (pod, image) in DEFAULT_PODS.into_iter().zip(images) {
         let old = lab.kube.get("Pod", pod)?;
         lab.kube.delete("Pod", pod)?;
-        runs(lab, pod, image, &old["metadata"]["uid"])?;
+        wait_for_image(lab, pod, image, &old["metadata"]["uid"])?;
         nothing_changed()?;
     }
 
@@ -102,14 +102,14 @@ fn upgrade(lab: &Lab, values: &[&str], nothing_changed: impl Fn() -> Result<()>)
     keep_old(0)?;
     lab.kube.patch("ProxyClass", "pinned", &json!({"spec": {"statefulSet": null}}))?;
     for pod in [DEFAULT_PODS[0], "tailport/tailport-pinned-0"] {
-        runs(lab, pod, image::PRODUCT, &Value::Null)?;
+        wait_for_image(lab, pod, image::PRODUCT, &Value::Null)?;
     }
     lab.wait_for_rollout()?;
     nothing_changed()
 }
 
 /// Waits until a pod other than `replaced` is ready with this image.
-fn runs(lab: &Lab, pod: &str, image: &str, replaced: &Value) -> Result<()> {
+fn wait_for_image(lab: &Lab, pod: &str, image: &str, replaced: &Value) -> Result<()> {
     eventually(&format!("{pod} runs {image}"), || {
         let pod = lab.kube.get("Pod", pod)?;
         let is_ready = pod["status"]["containerStatuses"][0]["ready"] == true;
@@ -125,7 +125,7 @@ fn address(lab: &Lab, host: &str, port: u16) -> Result<SocketAddr> {
 }
 
 /// Applies the sample, and returns a client for each kind of route.
-fn fill(lab: &Lab) -> Result<Vec<(String, Probe)>> {
+fn create_hosts(lab: &Lab) -> Result<Vec<(String, Probe)>> {
     traffic::start_echo_server()?;
     let (credentials, pem) = (lab.kube.get("Secret", "tailport/tailport-credentials")?, lab.sandbox.path("server.pem"));
     lab.kube.apply("Secret", "tailport/second", json!({"data": credentials["data"]}))?;
@@ -168,7 +168,7 @@ fn fill(lab: &Lab) -> Result<Vec<(String, Probe)>> {
 }
 
 /// Waits until every client gets its answer and every host is in order.
-fn settle(lab: &Lab, probes: &[(String, Probe)]) -> Result<Tailnet> {
+fn wait_until_serving(lab: &Lab, probes: &[(String, Probe)]) -> Result<Tailnet> {
     for (name, probe) in probes {
         eventually(&format!("{name} answers"), || probe.once())?;
     }
@@ -186,7 +186,7 @@ fn settle(lab: &Lab, probes: &[(String, Probe)]) -> Result<Tailnet> {
         }
         Ok(hosts)
     })?;
-    Ok(Tailnet { devices: lab.tailnet.devices()?, hosts, keys: lab.tailnet.steering.keys()?.len() })
+    Ok(Tailnet { devices: lab.tailnet.devices()?, hosts, keys: lab.tailnet.lab_api.keys()?.len() })
 }
 
 fn save_samples(lab: &Lab, release: &Release, directory: &Path) -> Result<()> {

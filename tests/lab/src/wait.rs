@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(150);
 const SLOWEST_POLL: Duration = Duration::from_millis(500);
 
 /// Tries `check` until it succeeds. A time-out reports its last error.
 pub fn eventually<T>(what: &str, check: impl FnMut() -> Result<T>) -> Result<T> {
-    eventually_within(PATIENCE, what, check)
+    eventually_within(TIMEOUT, what, check)
 }
 
-pub fn eventually_within<T>(patience: Duration, what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + patience;
+pub fn eventually_within<T>(timeout: Duration, what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + timeout;
     loop {
         let start = Instant::now();
         match check() {
             // A costly check would take the CPU from what it waits for.
             Err(_) if Instant::now() < deadline => sleep((4 * start.elapsed()).clamp(POLL, SLOWEST_POLL)),
-            result => return result.with_context(|| format!("waited {patience:?} for this: {what}")),
+            result => return result.with_context(|| format!("waited {timeout:?} for this: {what}")),
         }
     }
 }

@@ -27,9 +27,9 @@ func main() {
 	backend := flag.String("backend", "", "where port 80 leads")
 	flag.Parse()
 
-	turn := must(os.Open(server.Dir))
-	defer turn.Close()
-	must(0, syscall.Flock(int(turn.Fd()), syscall.LOCK_EX))
+	lock := must(os.Open(server.Dir))
+	defer lock.Close()
+	must(0, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
 	must(0, os.WriteFile(filepath.Join(server.Dir, "holder"), []byte(must(os.Hostname())), 0o644))
 
 	listener := must(server.Listen("tcp", ":80"))

@@ -25,9 +25,9 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	line := make(chan packet, 1<<16)
+	queue := make(chan packet, 1<<16)
 	go func() {
-		for p := range line {
+		for p := range queue {
 			time.Sleep(time.Until(p.due))
 			tun.Write(p.data) // a failure is a lost packet
 		}
@@ -38,7 +38,7 @@ func main() {
 		if err != nil {
 			log.Fatal(err)
 		}
-		line <- packet{time.Now().Add(*delay), bytes.Clone(buffer[:n])}
+		queue <- packet{time.Now().Add(*delay), bytes.Clone(buffer[:n])}
 	}
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use lab::{Run, eventually, tools};
 
 use super::Bench;
-use super::peers::Peer;
+use super::systems::System;
 
 pub const PORT: u16 = 5432;
 /// PostgreSQL refuses to run as root.
@@ -19,12 +19,12 @@ const NOBODY: u32 = 65534;
 pub fn measure(bench: &Bench) -> Result<()> {
     start(bench)?;
     for _ in 0..bench.turns(5) {
-        for peer in Peer::OPERATORS {
-            let address = SocketAddr::new(bench.peers.direct_address(peer)?.ip(), PORT);
+        for system in System::OPERATORS {
+            let address = SocketAddr::new(bench.systems.direct_address(system)?.ip(), PORT);
             let seconds = format!("--time={}", bench.seconds(2).as_secs().max(1));
             let report = pgbench(address, &["--select-only", "--client=4", "--no-vacuum", &seconds])?;
             let rate = report.split("tps = ").nth(1).and_then(|rest| rest.split(' ').next());
-            bench.table.add("pgbench_tps", peer, rate.with_context(|| format!("no rate in {report}"))?.parse()?);
+            bench.table.add("pgbench_tps", system, rate.with_context(|| format!("no rate in {report}"))?.parse()?);
         }
     }
     Ok(())
@@ -54,5 +54,5 @@ fn start(bench: &Bench) -> Result<()> {
     let listen = ["-h", &server.ip().to_string(), "-k", ""];
     bench.lab.sandbox.daemon("postgres", as_nobody("postgres").args(listen))?;
     eventually("the database has its tables", || pgbench(server, &["--initialize"]))?;
-    bench.peers.route_to_database()
+    bench.systems.route_to_database()
 }

@@ -5,20 +5,20 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::Bench;
-use super::peers::{PORT, Peer};
+use super::systems::{PORT, System};
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    let Bench { peers, table, .. } = bench;
+    let Bench { systems, table, .. } = bench;
     for (_, total) in (0..bench.turns(5)).zip(2..) {
-        for peer in Peer::OPERATORS {
-            table.add("new_host_seconds", peer, peers.grow(peer, total)?);
+        for system in System::OPERATORS {
+            table.add("new_host_seconds", system, systems.grow_to(system, total)?);
         }
-        table.add("new_port_seconds", Peer::Tailport, add_port(bench)?);
+        table.add("new_port_seconds", System::Tailport, add_port(bench)?);
     }
     for _ in 0..bench.turns(3) {
-        for peer in Peer::OPERATORS {
-            Peer::OPERATORS.into_iter().try_for_each(|peer| peers.shrink(peer))?;
-            table.add("twenty_hosts_seconds", peer, peers.grow(peer, 1 + bench.count(20))?);
+        for system in System::OPERATORS {
+            System::OPERATORS.into_iter().try_for_each(|system| systems.remove_extra_hosts(system))?;
+            table.add("twenty_hosts_seconds", system, systems.grow_to(system, 1 + bench.count(20))?);
         }
     }
     Ok(())
@@ -26,10 +26,10 @@ pub fn measure(bench: &Bench) -> Result<()> {
 
 /// The seconds until a second port of a serving host answers. It is removed again.
 pub fn add_port(bench: &Bench) -> Result<f64> {
-    let (host, start) = ([bench.peers.first_host(Peer::Tailport)?], Instant::now());
-    bench.peers.route(&host, PORT + 1, true)?;
-    bench.peers.wait_for_answers(&host, PORT + 1)?;
+    let (host, start) = ([bench.systems.first_host(System::Tailport)?], Instant::now());
+    bench.systems.route(&host, PORT + 1, true)?;
+    bench.systems.wait_for_answers(&host, PORT + 1)?;
     let seconds = start.elapsed().as_secs_f64();
-    bench.peers.route(&host, PORT + 1, false)?;
+    bench.systems.route(&host, PORT + 1, false)?;
     Ok(seconds)
 }

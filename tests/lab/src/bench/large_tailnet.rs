@@ -8,19 +8,19 @@ use lab::{NAMESPACE, eventually_within};
 use serde_json::json;
 
 use super::Bench;
-use super::memory::rest;
-use super::peers::Peer;
+use super::memory::stay_idle;
+use super::systems::System;
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    let Bench { lab, peers, table, .. } = bench;
+    let Bench { lab, systems, table, .. } = bench;
     let (hosts, seen) = (bench.count(100), bench.count(300));
-    peers.grow(Peer::Tailport, hosts)?;
+    systems.grow_to(System::Tailport, hosts)?;
     scale(bench, 0)?;
     let others = u32::try_from(lab.tailnet.devices()?.len())? - 1;
-    lab.tailnet.steering.set(&json!({"TaggedPeers": true, "ExtraPeers": seen.saturating_sub(others)}))?;
+    lab.tailnet.lab_api.set(&json!({"TaggedPeers": true, "ExtraPeers": seen.saturating_sub(others)}))?;
 
     scale(bench, 1)?;
-    let (proxy, start) = (Peer::Tailport.proxies()?, Instant::now());
+    let (proxy, start) = (System::Tailport.proxies()?, Instant::now());
     let all_run = || {
         let running = lab.kube.list("TailnetHost", NAMESPACE)?;
         let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
@@ -31,15 +31,15 @@ pub fn measure(bench: &Bench) -> Result<()> {
         thread::sleep(Duration::from_secs(1));
         all_run()
     })?;
-    table.add("large_tailnet_seconds", Peer::Tailport, start.elapsed().as_secs_f64());
-    rest(bench, 40);
+    table.add("large_tailnet_seconds", System::Tailport, start.elapsed().as_secs_f64());
+    stay_idle(bench, 40);
     all_run()?;
     // Both fail if the engine was killed meanwhile.
-    table.add("large_tailnet_peak_mib", Peer::Tailport, proxy.peak_mib()?);
-    table.add("large_tailnet_mib", Peer::Tailport, proxy.memory_mib()?);
+    table.add("large_tailnet_peak_mib", System::Tailport, proxy.peak_mib()?);
+    table.add("large_tailnet_mib", System::Tailport, proxy.memory_mib()?);
 
     scale(bench, 0)?;
-    lab.tailnet.steering.set(&json!({"TaggedPeers": false, "ExtraPeers": 0}))?;
+    lab.tailnet.lab_api.set(&json!({"TaggedPeers": false, "ExtraPeers": 0}))?;
     scale(bench, 2)
 }
 

@@ -14,7 +14,7 @@ const ECHO: u8 = b'e';
 /// The backend answers, and closes first.
 const FETCH: u8 = b'f';
 const CHUNK: usize = 128 << 10;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -52,7 +52,7 @@ impl Backend {
 
     /// Megabits a second on one stream, counted by the receiver after a third of `period` to gather speed.
     pub fn transfer(&self, address: SocketAddr, direction: Direction, period: Duration) -> Result<f64> {
-        let mut stream = connect(address, PATIENCE)?;
+        let mut stream = connect(address, TIMEOUT)?;
         stream.write_all(&[direction as u8])?;
         let mut chunk = vec![0; CHUNK];
         let mut run_for = |period| {
@@ -133,21 +133,21 @@ fn serve(mut stream: TcpStream, arrived: &AtomicU64) -> io::Result<()> {
     }
 }
 
-fn connect(address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(&address, patience)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.set_write_timeout(Some(patience))?;
+fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect_timeout(&address, timeout)?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))?;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
 
 /// A connection on which one byte has gone to the backend and come back.
 pub fn open(address: SocketAddr) -> io::Result<TcpStream> {
-    probe(address, PATIENCE)
+    probe(address, TIMEOUT)
 }
 
-pub fn probe(address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
-    let mut stream = connect(address, patience)?;
+pub fn probe(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let mut stream = connect(address, timeout)?;
     ping(&mut stream)?;
     Ok(stream)
 }
@@ -158,7 +158,7 @@ pub fn ping(stream: &mut TcpStream) -> io::Result<()> {
 }
 
 /// One datagram each way from a port of its own, as a DNS client sends.
-pub fn ask_once(address: SocketAddr) -> io::Result<UdpSocket> {
+pub fn udp_request(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.set_read_timeout(Some(Duration::from_secs(2)))?;
     socket.send_to(&[ECHO], address)?;
@@ -168,7 +168,7 @@ pub fn ask_once(address: SocketAddr) -> io::Result<UdpSocket> {
 
 /// One exchange that the backend ends, as an HTTP/1.0 server does.
 pub fn fetch(address: SocketAddr) -> io::Result<()> {
-    let (mut stream, mut answer) = (connect(address, PATIENCE)?, Vec::new());
+    let (mut stream, mut answer) = (connect(address, TIMEOUT)?, Vec::new());
     stream.write_all(&[FETCH])?;
     stream.read_to_end(&mut answer)?;
     if answer == [FETCH] { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }

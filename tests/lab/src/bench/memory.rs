@@ -9,54 +9,54 @@ use serde_json::json;
 
 use super::Bench;
 use super::load::{self, Direction};
-use super::peers::Peer;
+use super::systems::System;
 
 /// Memory counts as given back once no more than this share of the growth is left.
 const LEFT_OVER: f64 = 0.25;
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    let Bench { peers, table, .. } = bench;
-    peers.grow(Peer::Official, bench.count(20))?;
-    peers.grow(Peer::Tailport, bench.count(50))?;
-    rest(bench, 20);
-    table.add("idle_mib_per_host", Peer::Official, per_host(bench, Peer::Official)?);
+    let Bench { systems, table, .. } = bench;
+    systems.grow_to(System::Official, bench.count(20))?;
+    systems.grow_to(System::Tailport, bench.count(50))?;
+    stay_idle(bench, 20);
+    table.add("idle_mib_per_host", System::Official, per_host(bench, System::Official)?);
     for _ in 0..bench.turns(3) {
-        Peer::ALL.into_iter().try_for_each(|peer| transfer(bench, peer))?;
+        System::ALL.into_iter().try_for_each(|system| transfer(bench, system))?;
     }
 
-    peers.grow(Peer::Tailport, bench.count(100))?;
+    systems.grow_to(System::Tailport, bench.count(100))?;
     add_unrelated_objects(bench)?;
-    rest(bench, 20);
-    table.add("idle_mib_per_host", Peer::Tailport, per_host(bench, Peer::Tailport)?);
-    for peer in Peer::OPERATORS {
-        table.add("operator_mib", peer, peer.operator()?.memory_mib()?);
+    stay_idle(bench, 20);
+    table.add("idle_mib_per_host", System::Tailport, per_host(bench, System::Tailport)?);
+    for system in System::OPERATORS {
+        table.add("operator_mib", system, system.operator()?.memory_mib()?);
     }
 
-    bench.lab.tailnet.steering.set(&json!({"TaggedPeers": true}))?;
-    rest(bench, 30);
-    for peer in Peer::OPERATORS {
-        table.add("meshed_mib_per_host", peer, per_host(bench, peer)?);
+    bench.lab.tailnet.lab_api.set(&json!({"TaggedPeers": true}))?;
+    stay_idle(bench, 30);
+    for system in System::OPERATORS {
+        table.add("meshed_mib_per_host", system, per_host(bench, system)?);
     }
-    bench.lab.tailnet.steering.set(&json!({"TaggedPeers": false}))?;
-    Peer::OPERATORS.into_iter().try_for_each(|peer| peers.shrink(peer))?;
-    rest(bench, 20);
+    bench.lab.tailnet.lab_api.set(&json!({"TaggedPeers": false}))?;
+    System::OPERATORS.into_iter().try_for_each(|system| systems.remove_extra_hosts(system))?;
+    stay_idle(bench, 20);
     // The sessions outlast the next step, which would otherwise use their memory again.
     udp_sessions(bench)?;
-    Peer::ALL.into_iter().try_for_each(|peer| open_connections(bench, peer))
+    System::ALL.into_iter().try_for_each(|system| open_connections(bench, system))
 }
 
 /// Idle means idle for this long.
-pub fn rest(bench: &Bench, seconds: u32) {
+pub fn stay_idle(bench: &Bench, seconds: u32) {
     thread::sleep(bench.seconds(seconds));
 }
 
-fn per_host(bench: &Bench, peer: Peer) -> Result<f64> {
-    let hosts = u32::try_from(bench.peers.hosts(peer).len())?;
-    Ok(peer.proxies()?.memory_mib()? / f64::from(hosts))
+fn per_host(bench: &Bench, system: System) -> Result<f64> {
+    let hosts = u32::try_from(bench.systems.hosts(system).len())?;
+    Ok(system.proxies()?.memory_mib()? / f64::from(hosts))
 }
 
-fn transfer(bench: &Bench, peer: Peer) -> Result<()> {
-    let (address, proxies) = (bench.peers.direct_address(peer)?, peer.proxies()?);
+fn transfer(bench: &Bench, system: System) -> Result<()> {
+    let (address, proxies) = (bench.systems.direct_address(system)?, system.proxies()?);
     let (idle, period, backend) = (proxies.private_mib()?, bench.seconds(3), &bench.backend);
     let (peak, speed) = thread::scope(|scope| {
         let transfers = scope.spawn(|| {
@@ -70,10 +70,10 @@ fn transfer(bench: &Bench, peer: Peer) -> Result<()> {
         }
         anyhow::Ok((peak, transfers.join().map_err(|_| anyhow!("the transfer panicked"))??))
     })?;
-    bench.table.add("transfer_peak_mib", peer, peak - idle);
-    if peer == Peer::Tailport {
-        bench.table.add("crowded_down_mbps", peer, speed);
-        bench.table.add("given_back_seconds", peer, seconds_until(&proxies, idle + (peak - idle) * LEFT_OVER)?);
+    bench.table.add("transfer_peak_mib", system, peak - idle);
+    if system == System::Tailport {
+        bench.table.add("crowded_down_mbps", system, speed);
+        bench.table.add("given_back_seconds", system, seconds_until(&proxies, idle + (peak - idle) * LEFT_OVER)?);
     }
     Ok(())
 }
@@ -100,27 +100,27 @@ fn add_unrelated_objects(bench: &Bench) -> Result<()> {
 }
 
 fn udp_sessions(bench: &Bench) -> Result<()> {
-    let (address, proxies) = (bench.peers.direct_address(Peer::Tailport)?, Peer::Tailport.proxies()?);
+    let (address, proxies) = (bench.systems.direct_address(System::Tailport)?, System::Tailport.proxies()?);
     let line =
-        json!({format!("{}.{}", bench.peers.first_host(Peer::Tailport)?, address.port()): "default/backend:echo"});
+        json!({format!("{}.{}", bench.systems.first_host(System::Tailport)?, address.port()): "default/backend:echo"});
     bench.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/udp-services"), &json!({"data": line}))?;
-    eventually("UDP answers", || Ok(load::ask_once(address)?))?;
+    eventually("UDP answers", || Ok(load::udp_request(address)?))?;
     let (before, count) = (proxies.private_mib()?, bench.count(5000));
     // They stay open so that no two have the same port.
-    let _clients = (0..count).map(|_| load::ask_once(address)).collect::<Result<Vec<_>, _>>()?;
-    rest(bench, 10);
+    let _clients = (0..count).map(|_| load::udp_request(address)).collect::<Result<Vec<_>, _>>()?;
+    stay_idle(bench, 10);
     let growth = proxies.private_mib()? - before;
-    bench.table.add("kib_per_udp_session", Peer::Tailport, growth * 1024.0 / f64::from(count));
+    bench.table.add("kib_per_udp_session", System::Tailport, growth * 1024.0 / f64::from(count));
     Ok(())
 }
 
-fn open_connections(bench: &Bench, peer: Peer) -> Result<()> {
-    let (address, proxies, count) = (bench.peers.direct_address(peer)?, peer.proxies()?, bench.count(5000));
+fn open_connections(bench: &Bench, system: System) -> Result<()> {
+    let (address, proxies, count) = (bench.systems.direct_address(system)?, system.proxies()?, bench.count(5000));
     let before = proxies.private_mib()?;
     let mut open = (0..count).map(|_| load::open(address)).collect::<Result<Vec<_>, _>>()?;
-    rest(bench, 10);
+    stay_idle(bench, 10);
     let growth = proxies.private_mib()? - before;
     open.iter_mut().try_for_each(load::ping)?;
-    bench.table.add("kib_per_connection", peer, growth * 1024.0 / f64::from(count));
+    bench.table.add("kib_per_connection", system, growth * 1024.0 / f64::from(count));
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use lab::{NAMESPACE, eventually_within};
 
-use super::memory::rest;
-use super::peers::Peer;
+use super::memory::stay_idle;
+use super::systems::System;
 use super::{Bench, hosts};
 
 /// What tailport writes, but for Leases, which it renews at a fixed rate, and ConfigMaps, which the benchmark edits.
@@ -14,13 +14,13 @@ const RESOURCES: [&str; 7] = ["tailnethosts", "proxygroups", "secrets", "roles",
 const QUIET: Duration = Duration::from_secs(3);
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    Peer::OPERATORS.into_iter().try_for_each(|peer| bench.peers.shrink(peer))?;
+    System::OPERATORS.into_iter().try_for_each(|system| bench.systems.remove_extra_hosts(system))?;
     for total in [10, 100, 500].map(|total| bench.count(total)) {
-        let add = |what: &str, value| bench.table.add(&format!("hosts_{total}_{what}"), Peer::Tailport, value);
-        let (before, had) = (settled_writes(bench)?, bench.peers.hosts(Peer::Tailport).len());
+        let add = |what: &str, value| bench.table.add(&format!("hosts_{total}_{what}"), System::Tailport, value);
+        let (before, had) = (stable_write_count(bench)?, bench.systems.hosts(System::Tailport).len());
         let added = f64::from(total - u32::try_from(had)?);
-        add("seconds", bench.peers.grow(Peer::Tailport, total)?);
-        add("writes_per_host", (settled_writes(bench)? - before) / added);
+        add("seconds", bench.systems.grow_to(System::Tailport, total)?);
+        add("writes_per_host", (stable_write_count(bench)? - before) / added);
 
         eventually_within(Duration::from_mins(5), "no host has an active peer", || {
             std::thread::sleep(QUIET);
@@ -28,26 +28,26 @@ pub fn measure(bench: &Bench) -> Result<()> {
             ensure!(hosts.iter().all(|host| host["status"]["proxy"]["peers"].is_null()));
             Ok(())
         })?;
-        let processes = [Peer::Tailport.proxies()?, Peer::Tailport.operator()?];
+        let processes = [System::Tailport.proxies()?, System::Tailport.operator()?];
         let cpu_time = || processes.iter().map(lab::Processes::cpu_time).sum::<Result<Duration>>();
         let (used, start) = (cpu_time()?, Instant::now());
-        rest(bench, 20);
+        stay_idle(bench, 20);
         add("idle_millicores", cpu_time()?.saturating_sub(used).div_duration_f64(start.elapsed()) * 1000.0);
         add("proxies_mib", processes[0].memory_mib()?);
         add("operator_mib", processes[1].memory_mib()?);
 
-        let before = settled_writes(bench)?;
-        bench.peers.route(&[bench.peers.first_host(Peer::Tailport)?], 9, true)?;
-        add("writes_per_edit", settled_writes(bench)? - before);
-        bench.peers.route(&[bench.peers.first_host(Peer::Tailport)?], 9, false)?;
-        settled_writes(bench)?;
+        let before = stable_write_count(bench)?;
+        bench.systems.route(&[bench.systems.first_host(System::Tailport)?], 9, true)?;
+        add("writes_per_edit", stable_write_count(bench)? - before);
+        bench.systems.route(&[bench.systems.first_host(System::Tailport)?], 9, false)?;
+        stable_write_count(bench)?;
         add("new_port_seconds", hosts::add_port(bench)?);
     }
     Ok(())
 }
 
 /// The API server's own count of writes, once it has stopped rising.
-fn settled_writes(bench: &Bench) -> Result<f64> {
+fn stable_write_count(bench: &Bench) -> Result<f64> {
     let mut last = writes(bench)?;
     eventually_within(Duration::from_mins(5), "the writes have stopped", || {
         std::thread::sleep(QUIET);

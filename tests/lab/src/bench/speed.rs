@@ -4,57 +4,57 @@ use anyhow::{Context, Result, ensure};
 use lab::tools;
 
 use super::load::{self, Direction};
-use super::peers::Peer;
+use super::systems::System;
 use super::{Bench, database};
 
 const ROUND_TRIP_MS: f64 = 30.0;
 const PARALLEL_STREAMS: usize = 32;
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    let Bench { peers, backend, table, .. } = bench;
+    let Bench { systems, backend, table, .. } = bench;
     for _ in 0..bench.turns(5) {
-        for peer in Peer::ALL {
-            let address = peers.direct_address(peer)?;
+        for system in System::ALL {
+            let address = systems.direct_address(system)?;
             for (direction, name) in [(Direction::Up, "up"), (Direction::Down, "down")] {
-                let (proxies, arrived) = (peer.proxies()?, backend.gigabytes()?);
+                let (proxies, arrived) = (system.proxies()?, backend.gigabytes()?);
                 let used = proxies.cpu_time()?;
-                table.add(&format!("{name}_mbps"), peer, backend.transfer(address, direction, bench.seconds(3))?);
+                table.add(&format!("{name}_mbps"), system, backend.transfer(address, direction, bench.seconds(3))?);
                 let seconds = proxies.cpu_time()?.saturating_sub(used).as_secs_f64();
-                table.add(&format!("{name}_cpu_seconds_per_gb"), peer, seconds / (backend.gigabytes()? - arrived));
+                table.add(&format!("{name}_cpu_seconds_per_gb"), system, seconds / (backend.gigabytes()? - arrived));
             }
             let connections = load::rate(bench.seconds(2), || load::open(address).map(drop));
-            table.add("connections_per_second", peer, connections.context(peer.name())?);
-            table.add("round_trip_ms", peer, round_trip_ms(bench, peer)?);
+            table.add("connections_per_second", system, connections.context(system.name())?);
+            table.add("round_trip_ms", system, round_trip_ms(bench, system)?);
         }
         // Bare tsnet hangs when a client reuses a port that the backend closed.
-        for peer in Peer::OPERATORS {
-            let address = peers.direct_address(peer)?;
-            table.add("parallel_down_mbps", peer, backend.downloads(address, PARALLEL_STREAMS, bench.seconds(2))?);
+        for system in System::OPERATORS {
+            let address = systems.direct_address(system)?;
+            table.add("parallel_down_mbps", system, backend.downloads(address, PARALLEL_STREAMS, bench.seconds(2))?);
             let connections = load::rate(bench.seconds(2), || load::fetch(address));
-            table.add("backend_closes_per_second", peer, connections.context(peer.name())?);
+            table.add("backend_closes_per_second", system, connections.context(system.name())?);
         }
     }
     database::measure(bench)?;
 
-    lengthen_path(bench)?;
+    add_latency(bench)?;
     for _ in 0..bench.turns(5) {
-        for peer in Peer::ALL {
-            ensure!(round_trip_ms(bench, peer)? >= ROUND_TRIP_MS, "{} got around the delay", peer.name());
-            let address = peers.direct_address(peer)?;
-            table.add("delayed_mbps", peer, backend.transfer(address, Direction::Down, bench.seconds(3))?);
-            table.add("delayed_up_mbps", peer, backend.transfer(address, Direction::Up, bench.seconds(3))?);
+        for system in System::ALL {
+            ensure!(round_trip_ms(bench, system)? >= ROUND_TRIP_MS, "{} got around the delay", system.name());
+            let address = systems.direct_address(system)?;
+            table.add("delayed_mbps", system, backend.transfer(address, Direction::Down, bench.seconds(3))?);
+            table.add("delayed_up_mbps", system, backend.transfer(address, Direction::Up, bench.seconds(3))?);
         }
     }
     bench.lab.on_node("ip rule delete priority 11; ip rule delete priority 12").map(drop)
 }
 
-fn round_trip_ms(bench: &Bench, peer: Peer) -> Result<f64> {
-    let mut stream = load::open(bench.peers.direct_address(peer)?)?;
+fn round_trip_ms(bench: &Bench, system: System) -> Result<f64> {
+    let mut stream = load::open(bench.systems.direct_address(system)?)?;
     Ok(1000.0 / load::rate(bench.seconds(1), || load::ping(&mut stream))?)
 }
 
 /// Delays WireGuard's packets between the laptop and the pods, and not the backend's.
-fn lengthen_path(bench: &Bench) -> Result<()> {
+fn add_latency(bench: &Bench) -> Result<()> {
     let (laptop, program) = (bench.lab.outside_address(), tools::cache().join("bin/lab-delay"));
     let (program, log, one_way) = (program.display(), bench.lab.sandbox.path("logs/delay"), ROUND_TRIP_MS / 2.0);
     let script = format!(

@@ -4,19 +4,19 @@ use std::cell::RefCell;
 
 use serde_json::Value;
 
-use super::peers::Peer;
+use super::systems::System;
 
 /// Rows in the order of their first sample.
 #[derive(Default)]
 pub struct Table(RefCell<Vec<(String, Samples)>>);
 
 #[derive(Default)]
-struct Samples(Vec<(Peer, f64)>);
+struct Samples(Vec<(System, f64)>);
 
 impl Samples {
     /// The least, the median and the greatest.
-    fn spread(&self, peer: Peer) -> Option<[f64; 3]> {
-        let mut values: Vec<_> = self.0.iter().filter(|sample| sample.0 == peer).map(|sample| sample.1).collect();
+    fn min_median_max(&self, system: System) -> Option<[f64; 3]> {
+        let mut values: Vec<_> = self.0.iter().filter(|sample| sample.0 == system).map(|sample| sample.1).collect();
         values.sort_by(f64::total_cmp);
         let last = values.len().checked_sub(1)?;
         Some([values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]])
@@ -24,18 +24,21 @@ impl Samples {
 }
 
 impl Table {
-    pub fn add(&self, row: &str, peer: Peer, value: f64) {
-        eprintln!("lab: {row} of {}: {}", peer.name(), rounded(value));
+    pub fn add(&self, row: &str, system: System, value: f64) {
+        eprintln!("lab: {row} of {}: {}", system.name(), rounded(value));
         let mut rows = self.0.borrow_mut();
         match rows.iter_mut().find(|(name, _)| name == row) {
-            Some((_, samples)) => samples.0.push((peer, value)),
-            None => rows.push((row.to_owned(), Samples(vec![(peer, value)]))),
+            Some((_, samples)) => samples.0.push((system, value)),
+            None => rows.push((row.to_owned(), Samples(vec![(system, value)]))),
         }
     }
 
     pub fn medians(&self) -> Value {
         let row = |samples: &Samples| -> Value {
-            Peer::ALL.into_iter().map(|peer| (peer.name(), samples.spread(peer).map(|spread| spread[1]))).collect()
+            System::ALL
+                .into_iter()
+                .map(|system| (system.name(), samples.min_median_max(system).map(|min_median_max| min_median_max[1])))
+                .collect()
         };
         self.0.borrow().iter().map(|(name, samples)| (name, row(samples))).collect()
     }
@@ -44,15 +47,15 @@ impl Table {
         let line = |first: &str, cells: [String; 3]| {
             format!("| {first:<31} | {} |\n", cells.map(|cell| format!("{cell:<22}")).join(" | "))
         };
-        let mut text = line("Median (least to most)", Peer::ALL.map(|peer| peer.name().to_owned()));
-        text += &line("---", Peer::ALL.map(|_| "---".to_owned()));
+        let mut text = line("Median (least to most)", System::ALL.map(|system| system.name().to_owned()));
+        text += &line("---", System::ALL.map(|_| "---".to_owned()));
         for (name, samples) in self.0.borrow().iter() {
-            let cell = |peer| match samples.spread(peer).map(|spread| spread.map(rounded)) {
-                Some([least, median, most]) if least != most => format!("{median} ({least} to {most})"),
+            let cell = |system| match samples.min_median_max(system).map(|min_median_max| min_median_max.map(rounded)) {
+                Some([min, median, max]) if min != max => format!("{median} ({min} to {max})"),
                 Some([_, median, _]) => median,
                 None => String::new(),
             };
-            text += &line(&format!("`{name}`"), Peer::ALL.map(cell));
+            text += &line(&format!("`{name}`"), System::ALL.map(cell));
         }
         text
     }

@@ -40,7 +40,7 @@ impl Release {
         go.current_dir(engine)
             .args(["build", "-tags", tags.trim(), "-o"])
             .arg(self.program("tailport-engine"))
-            .show()?;
+            .run_streaming()?;
 
         // The dependencies are shared with the checkout. Another profile keeps the two builds of tailport apart.
         let mut cargo = tools::cargo();

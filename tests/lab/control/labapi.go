@@ -42,7 +42,7 @@ func defaultSettings() settings {
 	}
 }
 
-func (t *tailnet) routeSteering(mux *http.ServeMux) {
+func (t *tailnet) routeLabAPI(mux *http.ServeMux) {
 	route := func(pattern string, handle func(*http.Request) (any, bool)) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			t.mu.Lock()
@@ -59,15 +59,15 @@ func (t *tailnet) routeSteering(mux *http.ServeMux) {
 	route("GET /lab/journal", func(*http.Request) (any, bool) { return append([]call{}, t.journal...), true })
 	route("GET /lab/security-group", func(*http.Request) (any, bool) { return t.azure.group, true })
 	route("PUT /lab/security-group", func(r *http.Request) (any, bool) {
-		var body struct{ Group, Rival object }
+		var body struct{ Group, ConcurrentRule object }
 		ok := readJSON(r, &body)
-		if t.azure.rival = body.Rival; body.Group != nil {
+		if t.azure.concurrentRule = body.ConcurrentRule; body.Group != nil {
 			t.azure.store(body.Group)
 		}
 		return nil, ok
 	})
-	route("GET /lab/doubled", func(*http.Request) (any, bool) { return orEmpty(t.doubled), true })
-	route("GET /lab/premature", func(*http.Request) (any, bool) { return orEmpty(t.premature), true })
+	route("GET /lab/ran-twice", func(*http.Request) (any, bool) { return orEmpty(t.ranTwice), true })
+	route("GET /lab/advertised-early", func(*http.Request) (any, bool) { return orEmpty(t.advertisedEarly), true })
 	route("GET /lab/keys", func(*http.Request) (any, bool) {
 		keys := []object{}
 		for _, k := range t.keys {
@@ -81,7 +81,7 @@ func (t *tailnet) routeSteering(mux *http.ServeMux) {
 	route("POST /lab/reset", func(*http.Request) (any, bool) {
 		clear(t.nodes)
 		t.lastNode = 0
-		t.touch()
+		t.markChanged()
 		return nil, true
 	})
 	mux.HandleFunc("GET /lab/identity-token", t.serveIdentityToken)
@@ -100,6 +100,6 @@ func (t *tailnet) changeSettings(r *http.Request) bool {
 	if t.settings.TailnetLock && t.lock == nil {
 		t.lock, err = newTailnetLock()
 	}
-	t.touch(t.allNodes()...)
+	t.markChanged(t.allNodes()...)
 	return err == nil
 }

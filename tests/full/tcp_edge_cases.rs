@@ -11,17 +11,17 @@ use serde_json::json;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::WORLD;
-use crate::connections::{read_all, wire};
+use crate::connections::{read_all, route_to_listener};
 use crate::support::World;
 
 /// Four times what the manual gives for a dead peer, and a fraction of what TCP itself would take.
-const DEAD_PEER: Duration = Duration::from_secs(32);
+const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(32);
 
 /// Drops the packets that arrive for one end of a connection, while it lives.
-struct Loss<'a>(&'a World, String);
+struct PacketLoss<'a>(&'a World, String);
 
-impl<'a> Loss<'a> {
-    fn before(world: &'a World, end: &TcpStream) -> Result<Self> {
+impl<'a> PacketLoss<'a> {
+    fn towards(world: &'a World, end: &TcpStream) -> Result<Self> {
         let (local, remote) = (end.local_addr()?, end.peer_addr()?);
         let loss = Self(world, format!("-p tcp -s {} --sport {} --dport {}", remote.ip(), remote.port(), local.port()));
         loss.change("-A")?;
@@ -33,7 +33,7 @@ impl<'a> Loss<'a> {
     }
 }
 
-impl Drop for Loss<'_> {
+impl Drop for PacketLoss<'_> {
     fn drop(&mut self) {
         let _ = self.change("-D");
     }
@@ -55,17 +55,17 @@ fn a_client_can_reuse_its_port_after_the_backend_closed_first() -> Result<()> {
     let world = WORLD.read();
     let listener = TcpListener::bind((world.outside_address(), 7801))?;
     thread::spawn(move || listener.incoming().flatten().for_each(|mut stream| drop(stream.write_all(b"bye"))));
-    world.service_to_here("reuse", 7801)?;
-    world.route(json!({"reuse.80": "data/reuse:7801"}))?;
+    world.add_service_to_laptop("reuse", 7801)?;
+    world.patch_routes(json!({"reuse.80": "data/reuse:7801"}))?;
     eventually("the host answers", || Ok(read_all(&world.laptop.connect("reuse", 80)?)?))?;
     let host = SocketAddr::new(world.laptop.addresses_of("reuse")?[0], 80);
 
-    for turn in 0..20 {
+    for attempt in 0..20 {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         eventually("the client's port is free", || {
             Ok(socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 7811)).into())?)
         })?;
-        socket.connect_timeout(&host.into(), Duration::from_secs(10)).with_context(|| format!("turn {turn}"))?;
+        socket.connect_timeout(&host.into(), Duration::from_secs(10)).with_context(|| format!("turn {attempt}"))?;
         assert_eq!(read_all(&socket.into())?, b"bye");
     }
     Ok(())
@@ -73,9 +73,9 @@ fn a_client_can_reuse_its_port_after_the_backend_closed_first() -> Result<()> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn a_paused_download_stays_open_and_a_loss_after_it_costs_only_seconds() -> Result<()> {
+fn a_paused_download_stays_open_and_recovers_from_packet_loss_in_seconds() -> Result<()> {
     let world = WORLD.read();
-    let (mut client, server) = wire(&world, "paused", 7802)?(0)?;
+    let (mut client, server) = route_to_listener(&world, "paused", 7802)?(0)?;
     let backend = flood(server);
     read_megabyte(&client)?;
     throughout(Duration::from_secs(15), "the paused download stays open", || {
@@ -84,7 +84,7 @@ fn a_paused_download_stays_open_and_a_loss_after_it_costs_only_seconds() -> Resu
     })?;
 
     // Emptying the buffer opens the window, and what is sent into it is lost.
-    let loss = Loss::before(&world, &client)?;
+    let loss = PacketLoss::towards(&world, &client)?;
     client.set_read_timeout(Some(Duration::from_millis(500)))?;
     assert_eq!(io::copy(&mut client, &mut io::sink()).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
     drop(loss);
@@ -94,13 +94,13 @@ fn a_paused_download_stays_open_and_a_loss_after_it_costs_only_seconds() -> Resu
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn an_end_that_vanishes_with_data_in_flight_is_dropped() -> Result<()> {
+fn a_client_or_backend_that_vanishes_with_data_in_flight_is_dropped() -> Result<()> {
     let world = WORLD.read();
-    let connect = wire(&world, "vanish", 7803)?;
+    let connect = route_to_listener(&world, "vanish", 7803)?;
     let ((lost_client, server), (client, lost_server)) = (connect(0)?, connect(0)?);
-    let _losses = [Loss::before(&world, &lost_client)?, Loss::before(&world, &lost_server)?];
+    let _losses = [PacketLoss::towards(&world, &lost_client)?, PacketLoss::towards(&world, &lost_server)?];
     let writers = [("client", flood(server)), ("backend", flood(client))];
-    eventually_within(DEAD_PEER, "the other ends are reset", || {
+    eventually_within(DEAD_PEER_TIMEOUT, "the other ends are reset", || {
         let held: Vec<_> = writers.iter().filter(|(_, writer)| !writer.is_finished()).map(|(lost, _)| lost).collect();
         ensure!(held.is_empty(), "still held: the vanished {held:?}");
         Ok(())
@@ -112,9 +112,9 @@ fn an_end_that_vanishes_with_data_in_flight_is_dropped() -> Result<()> {
 fn a_drain_waits_for_a_slow_download_whose_client_has_half_closed() -> Result<()> {
     const SIZE: usize = 400 << 10;
     let world = WORLD.read();
-    world.group("slow", json!({"replicas": 1, "drainSeconds": 80}))?;
+    world.apply_group("slow", json!({"replicas": 1, "drainSeconds": 80}))?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/slow": "slow"}))?;
-    let (client, mut server) = wire(&world, "slow", 7804)?(0)?;
+    let (client, mut server) = route_to_listener(&world, "slow", 7804)?(0)?;
     SockRef::from(&client).set_recv_buffer_size(32 << 10)?;
     client.shutdown(Shutdown::Write)?;
     server.write_all(&vec![7; SIZE])?;

@@ -14,17 +14,17 @@ use super::{database, load};
 
 pub const PORT: u16 = 80;
 /// A probe's time-out, and so the resolution of the times.
-pub const PROBE: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_mins(10);
+pub const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
+const TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Peer {
+pub enum System {
     Tailport,
     Official,
     Tsnet,
 }
 
-impl Peer {
+impl System {
     pub const ALL: [Self; 3] = [Self::Tailport, Self::Official, Self::Tsnet];
     pub const OPERATORS: [Self; 2] = [Self::Tailport, Self::Official];
 
@@ -51,26 +51,26 @@ impl Peer {
     }
 }
 
-pub struct Peers<'a> {
+pub struct Systems<'a> {
     lab: &'a Lab,
     backend: SocketAddr,
     /// The hosts that there are. No name is used twice, so that no client remembers one.
-    hosts: RefCell<Vec<(Peer, String)>>,
+    hosts: RefCell<Vec<(System, String)>>,
     last_number: RefCell<u32>,
 }
 
-impl<'a> Peers<'a> {
+impl<'a> Systems<'a> {
     /// Each has one host afterwards, which it keeps.
     pub fn install(lab: &'a Lab, set: &[String], backend: SocketAddr) -> Result<Self> {
-        let peers = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
+        let systems = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
         lab.install(&[&["deviceRetention=0s".to_owned()], set].concat())?;
         lab.install_official()?;
-        peers.service("backend", &json!({}))?;
-        peers.start_tsnet()?;
-        for peer in Peer::OPERATORS {
-            peers.grow(peer, 1)?;
+        systems.service("backend", &json!({}))?;
+        systems.start_tsnet()?;
+        for system in System::OPERATORS {
+            systems.grow_to(system, 1)?;
         }
-        Ok(peers)
+        Ok(systems)
     }
 
     fn start_tsnet(&self) -> Result<()> {
@@ -95,7 +95,7 @@ impl<'a> Peers<'a> {
         let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}});
         let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": template});
         lab.kube.apply("Deployment", "default/tsnet", json!({"spec": spec}))?;
-        self.hosts.borrow_mut().push((Peer::Tsnet, "tsnet".to_owned()));
+        self.hosts.borrow_mut().push((System::Tsnet, "tsnet".to_owned()));
         Ok(())
     }
 
@@ -122,27 +122,27 @@ impl<'a> Peers<'a> {
 
     /// The official proxy forwards every port already.
     pub fn route_to_database(&self) -> Result<()> {
-        let (host, port) = (self.first_host(Peer::Tailport)?, database::PORT);
+        let (host, port) = (self.first_host(System::Tailport)?, database::PORT);
         let line = json!({format!("{host}.{port}"): format!("default/backend:{port}")});
         self.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/tcp-services"), &json!({"data": line}))?;
         eventually("the port is open", || self.lab.laptop.connect(&host, port)).map(drop)
     }
 
-    pub fn hosts(&self, peer: Peer) -> Vec<String> {
-        self.hosts.borrow().iter().filter(|host| host.0 == peer).map(|host| host.1.clone()).collect()
+    pub fn hosts(&self, system: System) -> Vec<String> {
+        self.hosts.borrow().iter().filter(|host| host.0 == system).map(|host| host.1.clone()).collect()
     }
 
-    pub fn first_host(&self, peer: Peer) -> Result<String> {
-        self.hosts(peer).into_iter().next().context("it has no host")
+    pub fn first_host(&self, system: System) -> Result<String> {
+        self.hosts(system).into_iter().next().context("it has no host")
     }
 
     /// Adds hosts until there are so many, and returns the seconds until each new one has answered.
-    pub fn grow(&self, peer: Peer, total: u32) -> Result<f64> {
-        let name = |_| format!("{}-{}", peer.name(), self.last_number.replace_with(|last| *last + 1));
-        let new: Vec<_> = (self.hosts(peer).len()..total as usize).map(name).collect();
-        self.hosts.borrow_mut().extend(new.iter().map(|host| (peer, host.clone())));
+    pub fn grow_to(&self, system: System, total: u32) -> Result<f64> {
+        let name = |_| format!("{}-{}", system.name(), self.last_number.replace_with(|last| *last + 1));
+        let new: Vec<_> = (self.hosts(system).len()..total as usize).map(name).collect();
+        self.hosts.borrow_mut().extend(new.iter().map(|host| (system, host.clone())));
         let start = Instant::now();
-        if peer == Peer::Official {
+        if system == System::Official {
             for host in &new {
                 self.service(host, &json!({"tailscale.com/expose": "true", "tailscale.com/hostname": host}))?;
             }
@@ -154,17 +154,17 @@ impl<'a> Peers<'a> {
     }
 
     /// Removes all hosts but the first, and waits until their devices and pods have gone.
-    pub fn shrink(&self, peer: Peer) -> Result<()> {
-        let surplus = self.hosts(peer).split_off(1);
-        self.hosts.borrow_mut().retain(|host| !surplus.contains(&host.1));
-        if peer == Peer::Official {
-            surplus.iter().try_for_each(|host| self.lab.kube.delete("Service", &format!("default/{host}")))?;
+    pub fn remove_extra_hosts(&self, system: System) -> Result<()> {
+        let extra = self.hosts(system).split_off(1);
+        self.hosts.borrow_mut().retain(|host| !extra.contains(&host.1));
+        if system == System::Official {
+            extra.iter().try_for_each(|host| self.lab.kube.delete("Service", &format!("default/{host}")))?;
         } else {
-            self.route(&surplus, PORT, false)?;
+            self.route(&extra, PORT, false)?;
         }
-        eventually_within(PATIENCE, "the hosts have gone", || {
-            ensure!(self.lab.tailnet.devices()?.iter().all(|device| !surplus.contains(&device.name)));
-            let operator_and_proxies = 1 + self.hosts(Peer::Official).len();
+        eventually_within(TIMEOUT, "the hosts have gone", || {
+            ensure!(self.lab.tailnet.devices()?.iter().all(|device| !extra.contains(&device.name)));
+            let operator_and_proxies = 1 + self.hosts(System::Official).len();
             ensure!(self.lab.kube.list("Pod", official::NAMESPACE)?.len() == operator_and_proxies);
             Ok(())
         })
@@ -172,9 +172,9 @@ impl<'a> Peers<'a> {
 
     /// Tries each host from the moment that the laptop learns of it, as an impatient client would.
     pub fn wait_for_answers(&self, hosts: &[String], port: u16) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         // Asking the laptop costs it more the more hosts there are.
-        let pause = PROBE / 5 + Duration::from_millis(2) * u32::try_from(hosts.len())?;
+        let pause = PROBE_TIMEOUT / 5 + Duration::from_millis(2) * u32::try_from(hosts.len())?;
         thread::scope(|scope| {
             let mut unknown: Vec<_> = hosts.iter().collect();
             while !unknown.is_empty() && Instant::now() < deadline {
@@ -183,8 +183,8 @@ impl<'a> Peers<'a> {
                     let Some(address) = known.get(*host).and_then(|addresses| addresses.first()) else { return true };
                     let address = SocketAddr::new(*address, port);
                     scope.spawn(move || {
-                        while load::probe(address, PROBE.max(pause)).is_err() && Instant::now() < deadline {
-                            thread::sleep(PROBE / 5);
+                        while load::probe(address, PROBE_TIMEOUT.max(pause)).is_err() && Instant::now() < deadline {
+                            thread::sleep(PROBE_TIMEOUT / 5);
                         }
                     });
                     false
@@ -193,13 +193,13 @@ impl<'a> Peers<'a> {
             }
             anyhow::Ok(())
         })?;
-        ensure!(Instant::now() < deadline, "not every host answered within {PATIENCE:?}");
+        ensure!(Instant::now() < deadline, "not every host answered within {TIMEOUT:?}");
         Ok(())
     }
 
     /// The first host's address, once the path to it is direct, as most clients' is.
-    pub fn direct_address(&self, peer: Peer) -> Result<SocketAddr> {
-        let host = self.first_host(peer)?;
+    pub fn direct_address(&self, system: System) -> Result<SocketAddr> {
+        let host = self.first_host(system)?;
         self.wait_for_answers(std::slice::from_ref(&host), PORT)?;
         let address = *self.lab.laptop.addresses_of(&host)?.first().context("no address")?;
         eventually("the path is direct", || {
@@ -209,22 +209,22 @@ impl<'a> Peers<'a> {
     }
 
     /// The namespace and name of the pod that runs the first host, once all pods are ready.
-    pub fn holder(&self, peer: Peer) -> Result<(&'static str, String)> {
+    pub fn holder(&self, system: System) -> Result<(&'static str, String)> {
         self.lab.wait_for_rollout()?;
-        let host = self.first_host(peer)?;
+        let host = self.first_host(system)?;
         let text = |value: &Value| value.as_str().map(str::to_owned);
         eventually("a pod holds the host", || {
-            let (namespace, pod) = match peer {
-                Peer::Tailport => {
+            let (namespace, pod) = match system {
+                System::Tailport => {
                     let host = self.lab.kube.get("TailnetHost", &format!("{NAMESPACE}/{host}"))?;
                     (NAMESPACE, text(&host["status"]["proxy"]["holder"]["replica"]))
                 }
-                Peer::Official => {
+                System::Official => {
                     let pods = self.lab.kube.list("Pod", official::NAMESPACE)?;
                     let mut names = pods.iter().filter_map(|pod| text(&pod["metadata"]["name"]));
                     (official::NAMESPACE, names.find(|pod| pod.starts_with(&format!("ts-{host}-"))))
                 }
-                Peer::Tsnet => {
+                System::Tsnet => {
                     ensure!(self.lab.kube.get("Deployment", "default/tsnet")?["status"]["readyReplicas"] == 2);
                     ("default", fs::read_to_string(self.lab.sandbox.path("baseline/holder")).ok())
                 }
