@@ -9,21 +9,21 @@ import (
 	"tailscale.com/types/key"
 )
 
-// WireGuard tries a lost handshake again only after 5 s. A client loses one if it tries a device
-// that is new or has just moved, so this file spares it that wait.
+// WireGuard retries a lost handshake only after 5 s. A client loses a handshake if it connects to a device
+// that is new or has just moved. This file avoids that delay.
 
 const (
 	announceTimeout = 5 * time.Second
 	announceRetry   = 200 * time.Millisecond
 	announceRounds  = 4
 
-	// relayTimeout bounds the wait for a relay, as a tailnet may have none that answers.
+	// relayTimeout limits the wait for a DERP relay, because a tailnet may have no working relay.
 	relayTimeout = 10 * time.Second
 	relayPoll    = 10 * time.Millisecond
 )
 
-// hideUntilReachable keeps a new device's discovery key from the control server until the device has
-// reached its relay. A client starts no handshake with a peer that has no such key.
+// hideUntilReachable does not send a new device's discovery key to the control server until the device has
+// reached its relay. Clients start no handshake with a peer that has no discovery key.
 func (d *device) hideUntilReachable() error {
 	control, err := controlClientOf(d.backend)
 	if control == nil {
@@ -31,7 +31,8 @@ func (d *device) hideUntilReachable() error {
 	}
 	control.SetDiscoPublicKey(key.DiscoPublic{})
 	d.discoKeyPublished.Go(func() {
-		// The login has no deadline, but its end gives the start slot back.
+		// Wait for the login, which releases the start slot when it ends. The login has no timeout of its
+		// own.
 		select {
 		case <-d.slot.released:
 		case <-time.After(announceTimeout):
@@ -59,8 +60,8 @@ func (d *device) hasReachedRelay() bool {
 	return len(relays.Regions) == 0
 }
 
-// announce starts a handshake with each peer that was using the device before it moved. Those peers
-// would send theirs to the old pod.
+// announce starts a handshake with each peer that was using the device before it moved. Otherwise those
+// peers would send their handshakes to the old pod.
 func (d *device) announce() {
 	for _, address := range d.recentPeers {
 		go d.announceTo(address)
@@ -74,7 +75,7 @@ func (d *device) announceTo(address netip.Addr) {
 	if !isPeer {
 		return
 	}
-	// Pings overlap, so that a slow path is not taken for a dead one.
+	// Pings overlap, so that a slow path is not mistaken for a dead one.
 	pongs := make(chan time.Duration, announceTimeout/announceRetry+1)
 	ping := func(kind tailcfg.PingType) {
 		if pong, err := d.backend.Ping(ctx, address, kind, 0); err == nil && pong.Err == "" && kind == tailcfg.PingDisco {
@@ -82,8 +83,8 @@ func (d *device) announceTo(address netip.Addr) {
 		}
 	}
 
-	// An answer shows that the peer has learnt of this run of the device. After a start from a cached
-	// network map only the handshake can tell it.
+	// A pong shows that the peer knows the device's new discovery key. A device that started from a cached
+	// network map does not wait for a pong, because only the handshake can give the peer that key.
 	var roundTrip time.Duration
 	netMap := d.backend.NetMapNoPeers()
 	for answered := netMap == nil || netMap.Cached; !answered; {
@@ -101,9 +102,9 @@ func (d *device) announceTo(address netip.Addr) {
 		if peer, known := d.server.Sys().Engine.Get().PeerByKey(found.Node.Key()); known && !peer.LastHandshake().IsZero() {
 			return
 		}
-		// With its paths forgotten, the device's next packet comes with a list of its addresses.
-		// The answer to that packet may still go to the old one, and so there is another round.
-		d.rebinds.Do(d.server.Sys().MagicSock.Get().Rebind) // one serves all peers
+		// Rebind clears the device's paths, so the next packet is sent together with the device's addresses.
+		// The peer's reply may still go to the old address, which is why there are several rounds.
+		d.rebinds.Do(d.server.Sys().MagicSock.Get().Rebind) // one rebind is enough for all peers
 		d.wireguard.RemovePeer(found.Node.Key().Raw32())
 		go ping(tailcfg.PingTSMP)
 		select {

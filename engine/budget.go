@@ -10,41 +10,44 @@ import (
 )
 
 const (
-	// minBulkWrite is the least write that counts as a transfer. Smaller ones need no share, and are never held up.
+	// minBulkWrite is the smallest write that counts as a bulk transfer. Smaller writes need no share of the
+	// budget, and are never delayed.
 	minBulkWrite = 1 << 10
 
-	// minWindow covers what netstack has promised in its handshake.
+	// minWindow covers the window that netstack has already advertised in the handshake.
 	minWindow = 128 << 10
 	maxWindow = 8 << 20
-	// On a short path a window over shortPathWindow only fills queues. A long one gets what maxBytesPerSecond needs.
+	// On a path with a short round trip, a window above shortPathWindow only fills queues. A longer path
+	// gets the window that it needs to reach maxBytesPerSecond.
 	shortPathWindow   = 2 << 20
 	maxBytesPerSecond = 500 << 20 // bytes a second
-	// windowCost is the memory that a byte of window may come to: a small packet takes a whole page.
+	// windowCost is how many bytes of memory one byte of window can use, as a small packet takes a whole
+	// page.
 	windowCost = 6
 
 	samplePeriod = time.Second
 	// admissionTimeout is how long a new connection waits for memory before it is refused.
 	admissionTimeout = 5 * time.Second
-	// memoryRetry is the step in which connections and transfers wait for memory.
+	// memoryRetry is how long a connection or a transfer sleeps each time that it finds no free memory.
 	memoryRetry = 20 * time.Millisecond
 )
 
-// budget shares the container's free memory out among the streams that are moving, as TCP buffers.
-// Stalled streams still count, so each that stalls takes less than the last, and they never take all.
+// budget divides the container's free memory among the active streams, as TCP buffers. Blocked streams still
+// count, so each new stream gets a smaller share, and together they never use all the memory.
 type budget struct {
 	startLimiter
 	limit     atomic.Int64
 	free      atomic.Int64
-	available atomic.Int64 // also counts the garbage that a collection would free
+	available atomic.Int64 // free memory, plus the garbage that a collection would free
 	full      atomic.Bool
 	warnings  rate.Sometimes
-	// Each gets a signal when the engine's use of it may be about to grow.
+	// These wake manageMemory and manageThreads when the load may be about to grow.
 	wakeMemory, wakeThreads chan struct{}
 
-	period                           atomic.Int64 // numbers the sample periods
+	period                           atomic.Int64 // the number of the current sample period
 	periodStarted                    time.Time
-	activeStreams, lastActiveStreams atomic.Int64 // the streams of this period and of the last
-	blockedStreams                   atomic.Int64 // those that are waiting to pass something on
+	activeStreams, lastActiveStreams atomic.Int64 // streams with a bulk write in this period, and in the last
+	blockedStreams                   atomic.Int64 // streams that are blocked in a write
 }
 
 func newBudget() *budget {
@@ -57,7 +60,8 @@ func newBudget() *budget {
 func (b *budget) update(free, garbage int64, now time.Time) {
 	b.free.Store(free)
 	b.available.Store(free + garbage)
-	// Go lets garbage fill what is free, so only the use of the reserve shows that it cannot keep up.
+	// Go lets garbage fill the free memory, so no free memory is normal. The container is full only when the
+	// garbage collector cannot keep up, and the engine starts to use the reserve.
 	b.full.Store(free+min(garbage, b.limit.Load()/reserveDivisor/4) <= 0)
 	if now.Sub(b.periodStarted) >= samplePeriod {
 		b.periodStarted = now
@@ -76,7 +80,7 @@ func (b *budget) share() int64 {
 	return max(b.available.Load()/windowCost/streams, minWindow)
 }
 
-// admit waits until there is memory for another connection, and tells whether there is.
+// admit waits until there is memory for another connection. It returns false if it gives up.
 func (b *budget) admit(ctx context.Context, timeout time.Duration) bool {
 	for deadline := time.Now().Add(timeout); b.full.Load(); time.Sleep(memoryRetry) {
 		if ctx.Err() != nil || !time.Now().Before(deadline) {
@@ -94,10 +98,10 @@ type window struct {
 	maxSize    int64
 	size       int64
 	written    int64
-	lastPeriod int64 // the sample period that has this stream
+	lastPeriod int64 // the last sample period that counted this stream as active
 }
 
-// newWindow gives a writer that passes a stream on to another, and sizes the stream's buffer.
+// newWindow wraps a writer, and calls resize to fit the stream's TCP buffer to its traffic.
 func (b *budget) newWindow(to io.Writer, roundTrip time.Duration, resize func(int64)) io.Writer {
 	resize(minWindow)
 	maxSize := min(max(int64(roundTrip.Seconds()*maxBytesPerSecond), shortPathWindow), maxWindow)
@@ -115,7 +119,7 @@ func (w *window) Write(p []byte) (int, error) {
 		b.activeStreams.Add(1)
 		b.wake()
 	}
-	// Four times what has passed keeps ahead of a sender's slow start.
+	// A window of four times the bytes written stays ahead of the sender's slow start.
 	want := min(max(4*w.written, minWindow), w.maxSize, b.share())
 	if want > w.size+w.size/8 || want < w.size/2 {
 		w.size = want

@@ -16,17 +16,17 @@ import (
 )
 
 const (
-	// reportPeriod is how often the proxy hears of a connection's traffic.
+	// reportPeriod is how often a connection's byte counts are sent to the proxy.
 	reportPeriod = 500 * time.Millisecond
-	// flushBytes is the size at which notices go out. The proxy reads twice as much at a time.
+	// flushBytes is the size at which a batch of events is sent. The proxy's read buffer is twice as large.
 	flushBytes      = 16 << 10
 	eventBatchDelay = 10 * time.Millisecond
 	dialTimeout     = 10 * time.Second
 	noSocket        = -1
 )
 
-// connections are the open TCP connections and UDP sessions of all devices. The proxy decides about
-// each, and passes the socket to join it to.
+// connections are the open TCP connections and UDP sessions of all devices. The proxy accepts or refuses
+// each connection, and passes the socket to forward it to.
 type connections struct {
 	proxy     *net.UnixConn
 	datagrams *poller
@@ -42,12 +42,12 @@ type connection struct {
 	table  *connections
 	ctx    context.Context // ends when the connection must be reset
 	cancel context.CancelFunc
-	// socketFromProxy holds the socket from the proxy until the connection takes it.
+	// socketFromProxy holds the socket until the connection's goroutine takes it.
 	socketFromProxy chan int
 
 	received, sent atomic.Int64
 	isActive       atomic.Bool
-	// check is called every period, if it is set.
+	// check is called in every report period, if it is set.
 	check atomic.Pointer[func(now time.Time)]
 }
 
@@ -56,7 +56,7 @@ func newConnections(proxy *net.UnixConn) (*connections, error) {
 	return &connections{proxy: proxy, datagrams: datagrams, open: map[connectionID]*connection{}, next: 1}, err
 }
 
-// add makes up an id if it is given none.
+// add registers a connection. If id is 0, it assigns the next odd id.
 func (t *connections) add(device context.Context, id connectionID) *connection {
 	c := &connection{id: id, table: t, socketFromProxy: make(chan int, 1)}
 	c.ctx, c.cancel = context.WithCancel(device)
@@ -70,14 +70,14 @@ func (t *connections) add(device context.Context, id connectionID) *connection {
 	return c
 }
 
-// reportClient tells the proxy of a client. The answer comes from awaitSocket.
+// reportClient tells the proxy about a new client. Call awaitSocket for the proxy's decision.
 func (d *device) reportClient(protocol string, client, dialed netip.AddrPort) *connection {
 	c := d.connections.add(d.ctx, 0)
 	c.table.send(connectionEvent{Event: eventOpened, ID: c.id, Device: d.id, Protocol: protocol, Client: client, Dialed: dialed})
 	return c
 }
 
-// awaitSocket gives noSocket if the connection is refused. The caller must close any other.
+// awaitSocket returns noSocket if the connection is refused. Otherwise the caller must close the socket.
 func (c *connection) awaitSocket() int {
 	select {
 	case socket := <-c.socketFromProxy:
@@ -114,7 +114,7 @@ func (c *connection) finish(failure error) {
 	c.table.sendBatched(last)
 }
 
-// sendBatched gathers notices for a moment, which spares the proxy a wake-up for each.
+// sendBatched collects events for a moment, so that the proxy does not wake up for each event.
 func (t *connections) sendBatched(e connectionEvent) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -133,13 +133,13 @@ func (t *connections) send(events ...connectionEvent) {
 	message := make([]byte, 0, 256)
 	for i, e := range events {
 		if message = e.appendTo(message); len(message) >= flushBytes || i == len(events)-1 {
-			t.proxy.Write(message) // fails only when the proxy is gone, which also ends the commands
+			t.proxy.Write(message) // fails only if the proxy has exited, and then the engine exits too
 			message = message[:0]
 		}
 	}
 }
 
-// monitor reports traffic and runs the checks, for as long as the process lives.
+// monitor reports each connection's traffic and runs its check. It never returns.
 func (t *connections) monitor(period time.Duration) {
 	for now := range time.Tick(period) {
 		t.mu.Lock()
@@ -158,7 +158,7 @@ func (t *connections) monitor(period time.Duration) {
 	}
 }
 
-// handleCommands follows the proxy's orders until it hangs up.
+// handleCommands runs the proxy's connection commands until the proxy closes the socket.
 func (t *connections) handleCommands(find func(deviceID) *device) {
 	message, attachment := make([]byte, 1<<10), make([]byte, unix.CmsgSpace(4))
 	for {
@@ -176,8 +176,8 @@ func (t *connections) handleCommands(find func(deviceID) *device) {
 	}
 }
 
-// deliverSocket gives a connection its socket, and tells whether it has taken it. With none, the connection
-// is cut: either that is the order, or the engine had no descriptor left for the socket.
+// deliverSocket gives a connection its socket, and reports whether the connection took it. noSocket cancels
+// the connection: either the command was opCut, or the engine had no free descriptor to receive the socket.
 func (t *connections) deliverSocket(id connectionID, socket int) (taken bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -232,7 +232,7 @@ func (t *connections) startDial(d *device, cmd connectionCommand, socket int) {
 	}()
 }
 
-// dial goes straight to netstack. tsnet's own Dial would fall back to the pod's network and DNS.
+// dial uses netstack directly, because tsnet's Dial would fall back to the pod's network and DNS.
 func (d *device) dial(ctx context.Context, protocol string, address netip.AddrPort) (net.Conn, error) {
 	if !d.acceptsConnections() || !d.onTailnet(address.Addr()) {
 		return nil, errors.New("the address is not on the tailnet")

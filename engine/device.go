@@ -22,9 +22,9 @@ import (
 )
 
 const (
-	// resetGrace lets the resets of open connections leave before WireGuard closes.
+	// resetGrace is the time for open connections to send their resets before WireGuard closes.
 	resetGrace = 250 * time.Millisecond
-	// logoutRetry spaces the attempts to tell an unreachable control server.
+	// logoutRetry is the pause between logout attempts while the control server is unreachable.
 	logoutRetry = 2 * time.Second
 )
 
@@ -35,12 +35,12 @@ type device struct {
 	budget      *budget
 	connections *connections
 	server      *tsnet.Server
-	internals   // set before started
+	internals   // valid once started is true
 	files       savedFiles
 	slot        *startSlot
 	emit        func(event)
 
-	// recentPeers are told that the device is here, once it first runs.
+	// recentPeers used the device before it moved. It announces itself to them when it is first running.
 	recentPeers       []netip.Addr
 	rebinds           rate.Sometimes
 	announced         sync.Once
@@ -64,8 +64,8 @@ func newDevice(s settings, b *budget, table *connections, c command, emit func(e
 	d.rebinds.Interval = announceRetry * 3 / 4
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
-	// Ephemeral stays unset, as it logs out on every stop. AdvertiseTags stays
-	// unset, as Headscale refuses it beside a key. The key carries both.
+	// Ephemeral is not set, because it logs the device out at every stop. AdvertiseTags is not set, because
+	// Headscale refuses it together with an auth key. The auth key carries both settings.
 	d.server = &tsnet.Server{
 		Dir:        filepath.Join(s.dir, fmt.Sprint(c.Device)),
 		Hostname:   c.Hostname,
@@ -96,7 +96,7 @@ func (d *device) acceptsConnections() bool {
 	return d.started.Load() && d.ctx.Err() == nil && d.canVerifyPeers()
 }
 
-// admit waits for memory for another connection, and says so now and then if there is none.
+// admit waits for memory for another connection. If there is none, it sends the proxy a rate-limited event.
 func (d *device) admit(timeout time.Duration) bool {
 	admitted := d.budget.admit(d.ctx, timeout)
 	if !admitted && d.ctx.Err() == nil {
@@ -120,7 +120,7 @@ func (d *device) applyEndpoints() {
 	d.server.Sys().MagicSock.Get().SetStaticEndpoints(views.SliceOf(d.endpoints))
 }
 
-// run lasts from the device's start until it is off the tailnet again.
+// run starts the device, and returns when the device has stopped.
 func (d *device) run() {
 	defer d.emit(event{Event: eventStopped, Device: d.id})
 	defer os.RemoveAll(d.server.Dir)
@@ -150,7 +150,7 @@ func (d *device) run() {
 	}
 }
 
-// prepare adapts a device that tsnet has just started, and lets it take connections.
+// prepare configures a device that tsnet has just started, and lets it accept connections.
 func (d *device) prepare() (err error) {
 	if d.internals, err = internalsOf(d.server); err != nil {
 		return err
@@ -222,7 +222,7 @@ func (d *device) report(s status) {
 		s.Port = d.server.Sys().MagicSock.Get().LocalPort()
 	}
 	if key := d.server.AuthKey; key != "" {
-		s.Message = strings.ReplaceAll(s.Message, key, "[key]") // a server may quote it
+		s.Message = strings.ReplaceAll(s.Message, key, "[key]") // a server's error may contain the key
 	}
 	d.emit(event{Event: eventStatus, Device: d.id, Status: &s})
 }

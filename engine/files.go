@@ -20,10 +20,10 @@ import (
 	"tailscale.com/ipn"
 )
 
-// Tailscale keeps two things in files that must move with a device: Tailnet Lock's signing keys, and
-// the cached network map, where the tailnet allows one. Each is saved in the device's state as an archive.
+// Tailscale keeps two things in files that must move with a device: Tailnet Lock's signing keys, and the
+// cached network map, if the tailnet allows caching. Each is saved in the device's state as an archive.
 
-// archive is one kind of file.
+// archive names a set of files, and the key in the state that holds them.
 type archive struct {
 	key     ipn.StateKey
 	pattern string
@@ -35,19 +35,20 @@ var (
 )
 
 const (
-	// maxArchiveBytes leaves room for both in a Secret, which holds 1 MiB.
+	// maxArchiveBytes lets both archives fit in a Secret, which holds 1 MiB.
 	maxArchiveBytes = 448 << 10
 	// maxUnpackedBytes keeps a damaged archive from filling the disk.
 	maxUnpackedBytes = 64 << 20
 
 	filePoll = 10 * time.Second
-	// minMapSaveInterval bounds the writes to the Secret, as a tailnet's peers can change all the time.
+	// minMapSaveInterval limits the writes to the Secret, because a tailnet's peers can change all the time.
 	minMapSaveInterval = time.Minute
-	// mapRefreshInterval is how soon a mere change in a peer, such as a new endpoint, is saved.
+	// mapRefreshInterval is how often the map is saved if only a peer's details, such as its endpoints,
+	// change.
 	mapRefreshInterval = time.Hour
 )
 
-// peerFilePrefix starts the names of the cached map's files that each hold one peer.
+// peerFilePrefix marks the files of the cached network map that each hold one peer.
 var peerFilePrefix = hex.EncodeToString([]byte("peer-"))
 
 type savedFiles struct {
@@ -62,7 +63,7 @@ func (f *savedFiles) restore() (failures error) {
 	for _, kind := range []archive{lockArchive, mapArchive} {
 		if packed, err := f.store.ReadState(kind.key); err == nil {
 			if err := unpack(packed, f.dir); err != nil {
-				// Half of an archive is worse than none.
+				// A partly unpacked archive is worse than none.
 				paths, _ := filepath.Glob(filepath.Join(f.dir, kind.pattern))
 				for _, path := range paths {
 					os.RemoveAll(filepath.Dir(path))
@@ -74,7 +75,7 @@ func (f *savedFiles) restore() (failures error) {
 	return failures
 }
 
-// startSaving saves changes in the background. The function that it returns saves them a last time.
+// startSaving saves changed files in the background. stop saves them a last time.
 func (f *savedFiles) startSaving() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var saving sync.WaitGroup
@@ -103,7 +104,7 @@ func (f *savedFiles) saveLock() {
 	f.save(lockArchive, false)
 }
 
-// save packs an archive if its files have changed, or in any case, and tells whether it saved any file.
+// save stores an archive if its files have changed or always is true, and reports whether it saved any file.
 func (f *savedFiles) save(kind archive, always bool) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -113,7 +114,7 @@ func (f *savedFiles) save(kind archive, always bool) bool {
 	}
 	packed, err := pack(f.dir, paths)
 	if err != nil {
-		return false // a file has just gone, and the next poll sees the rest
+		return false // a file was just deleted; the next poll saves the others
 	}
 	if f.versions == nil {
 		f.versions = map[archive]uint64{}
@@ -130,8 +131,8 @@ func (f *savedFiles) save(kind archive, always bool) bool {
 	return len(paths) > 0
 }
 
-// list finds the files under the directories that match. The version changes with their names, and
-// with the content of all but the peers' files.
+// list finds the files in the directories that match the pattern. The version is a hash of their names and
+// contents, without the contents of the peers' files.
 func list(dir, pattern string) (paths []string, version uint64, err error) {
 	files, hash := os.DirFS(dir), fnv.New64()
 	roots, err := fs.Glob(files, pattern)
@@ -153,7 +154,7 @@ func list(dir, pattern string) (paths []string, version uint64, err error) {
 	return paths, hash.Sum64(), err
 }
 
-// pack gives the same bytes for the same files, and none for none.
+// pack returns the same bytes for the same files, and nil if there are no files.
 func pack(dir string, paths []string) ([]byte, error) {
 	if len(paths) == 0 {
 		return nil, nil

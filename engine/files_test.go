@@ -53,9 +53,9 @@ func TestADamagedArchiveLeavesNoFile(t *testing.T) {
 	writeFile(source, "outside", "text")
 	whole := must(pack(source, []string{lockFile}))
 	for name, packed := range map[string][]byte{
-		"cut short":      whole[:len(whole)-4],
+		"truncated":      whole[:len(whole)-4],
 		"not an archive": []byte("text"),
-		"leading out":    must(pack(filepath.Join(source, "tka-profiles"), []string{"../outside"})),
+		"path traversal": must(pack(filepath.Join(source, "tka-profiles"), []string{"../outside"})),
 	} {
 		parent := t.TempDir()
 		files := savedFiles{dir: filepath.Join(parent, "device"), store: newStore(map[string][]byte{string(lockArchive.key): packed}, nil)}

@@ -1,8 +1,7 @@
-// Command tailport-engine holds many tailnet devices in one process on behalf
-// of `tailport proxy`, its parent. It knows nothing of Kubernetes or backends:
-// it takes commands on standard input, reports on standard output, and joins
-// the tailnet's connections to sockets that the proxy passes to it. protocol.go
-// has the formats.
+// Command tailport-engine runs many tailnet devices in one process for its parent, `tailport proxy`. It
+// knows nothing about Kubernetes or backends. It reads commands on standard input, writes events to standard
+// output, and forwards the tailnet's connections to sockets that the proxy passes to it. protocol.go has the
+// formats.
 //
 // Build it with the tags in the file build-tags. They leave out the parts of
 // Tailscale that would listen on the pod or probe its network.
@@ -38,10 +37,10 @@ type settings struct {
 func main() {
 	var s settings
 	flag.StringVar(&s.dir, "dir", "", "scratch directory")
-	flag.StringVar(&s.socket, "socket", "", "Unix socket on which the proxy decides about connections")
-	flag.StringVar(&s.requests, "requests", "", "Unix socket on which to take requests")
+	flag.StringVar(&s.socket, "socket", "", "Unix socket on which the proxy accepts or refuses connections")
+	flag.StringVar(&s.requests, "requests", "", "Unix socket on which to serve the proxy's requests")
 	flag.BoolVar(&s.acceptRoutes, "accept-routes", false, "use the tailnet's subnet routes")
-	flag.DurationVar(&s.keepalive, "keepalive", 2*time.Minute, "half the silence after which a client or backend counts as dead")
+	flag.DurationVar(&s.keepalive, "keepalive", 2*time.Minute, "keepalive period; a client or backend that is silent for two periods is dropped")
 	flag.BoolVar(&s.verbose, "verbose", false, "print Tailscale's own log")
 	flag.Parse()
 	log.SetFlags(0)
@@ -51,15 +50,15 @@ func main() {
 	if !s.verbose {
 		log.SetOutput(io.Discard) // Tailscale's packages write to the default logger
 	}
-	// Tailscale would tie its sockets to the default interface, to keep them out of a tun device. There
-	// is none here, and a node may have several networks.
+	// Tailscale would bind its sockets to the default interface, to keep their packets out of its tun
+	// device. The engine has no tun device, and a node may have several networks.
 	netns.SetEnabled(false)
 	if envknob.NoLogsNoSupport() {
-		logtail.Disable() // each device would still write, compress and then drop its log
+		logtail.Disable() // otherwise each device still writes and compresses a log, only to drop it
 	}
 	setTimerSlack()
 	b, pod := newBudget(), findContainer("/sys/fs/cgroup")
-	b.measure(pod, readHeap()) // before the first device asks
+	b.measure(pod, readHeap()) // the first device needs a measurement to start
 	go manageMemory(b, pod)
 	go manageThreads(b)
 	if err := serve(s, b, os.Stdin, os.Stdout); err != nil {
@@ -68,12 +67,12 @@ func main() {
 	}
 }
 
-// serve obeys commands until they end, then stops every device.
+// serve handles commands until the input ends, then stops every device.
 func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 	emit := newEmitter(events)
 	devices := map[deviceID]*device{}
-	var devicesMu sync.Mutex // for changes here, and for reads elsewhere
-	os.Remove(s.requests)    // an earlier run's
+	var devicesMu sync.Mutex // held to change devices, and to read it from other goroutines
+	os.Remove(s.requests)    // left by an earlier run
 	listener, err := net.Listen("unix", s.requests)
 	if err != nil {
 		return err
@@ -108,7 +107,7 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 		running.Wait()
 	}()
 
-	// A frozen proxy cannot stop its devices, and its siblings are about to start them elsewhere.
+	// A frozen proxy cannot stop its devices, and other replicas will soon start them. So the engine exits.
 	watchdog := time.AfterFunc(time.Hour, func() {
 		fmt.Fprintln(os.Stderr, "tailport-engine: no heartbeat from the proxy")
 		os.Exit(1)
@@ -144,7 +143,7 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 			delete(devices, c.Device)
 			devicesMu.Unlock()
 		default:
-			return fmt.Errorf("command %q does not fit device %d", c.Op, c.Device)
+			return fmt.Errorf("command %q is not valid for device %d", c.Op, c.Device)
 		}
 	}
 }

@@ -11,15 +11,16 @@ import (
 )
 
 const (
-	// Garbage may grow to the larger of these before Go collects it. By default it could double the heap.
+	// Garbage may grow to the larger of these two before Go collects it. Go's default could double the heap.
 	garbageBytes   = 24 << 20
 	garbagePercent = 25
-	// minGarbage keeps a pod that is at its limit from doing nothing but collect.
+	// minGarbage keeps a pod at its memory limit from spending all its time on garbage collection.
 	minGarbage = 4 << 20
 
-	// idlePeriod is the time without a transfer or a start after which freed memory goes back to the kernel.
+	// idlePeriod is how long the engine must be idle before it returns freed memory to the kernel.
 	idlePeriod = 5 * time.Second
-	// shortagePeriod is how often that is done in any case while a host or a connection waits for memory.
+	// shortagePeriod is how often even a busy engine returns memory, while a host or a connection waits for
+	// it.
 	shortagePeriod = 15 * time.Second
 
 	busyRate = 8 << 20 // bytes allocated in a second
@@ -27,12 +28,12 @@ const (
 	idlePoll = 500 * time.Millisecond
 )
 
-// heap is Go's own account of its memory.
+// heap is the Go runtime's memory statistics, in bytes.
 type heap struct {
-	held      int64 // from the kernel, as the memory limit counts it
+	held      int64 // taken from the kernel; Go's memory limit applies to this
 	live      int64 // heap and stacks, at the last collection
-	garbage   int64 // what a collection would free if nothing had come to stay since the last
-	allocated int64 // ever
+	garbage   int64 // what a collection would free, if live has not grown since the last one
+	allocated int64 // total since the process started
 }
 
 func readHeap() heap {
@@ -46,7 +47,8 @@ func readHeap() heap {
 	return heap{held: at(0) - at(1), live: at(4) + at(5), garbage: max(at(2)+at(3)-at(4), 0), allocated: at(6)}
 }
 
-// goLimit lets Go grow by what the container has free. So it allows for the proxy and the kernel's buffers.
+// goLimit lets Go grow by the container's free memory. This accounts for the proxy and the kernel's buffers,
+// which are in the same container.
 func (h heap) goLimit(free int64) int64 {
 	return max(h.held+free, h.held-h.garbage+minGarbage)
 }
@@ -62,9 +64,10 @@ func (b *budget) measure(c container, h heap) (limit, free int64) {
 	return limit, free
 }
 
-// manageMemory keeps the budget and Go's collector in step with the container, for as long as the process lives.
+// manageMemory updates the budget and the garbage collector's settings from the container's memory use. It
+// never returns.
 func manageMemory(b *budget, c container) {
-	// One touched page would make a whole huge page resident.
+	// Disable huge pages: using one small page would make a whole huge page resident.
 	unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
 	setsLimit, setsPercent := os.Getenv("GOMEMLIMIT") == "", os.Getenv("GOGC") == ""
 	last, goLimit, percent := readHeap(), int64(0), 0

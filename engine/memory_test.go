@@ -30,7 +30,7 @@ func TestFreeMemoryExcludesAReserveAndIncludesCachedFiles(t *testing.T) {
 			os.WriteFile(filepath.Join(root, file), []byte(text), 0o644)
 		}
 		if _, free := findContainer(root).memory(); free != c.free {
-			t.Errorf("%s: room is %d, not %d", name, free, c.free)
+			t.Errorf("%s: free memory is %d, not %d", name, free, c.free)
 		}
 	}
 }
@@ -50,13 +50,13 @@ func TestAWindowGrowsWithItsTrafficAndShrinksWithItsShare(t *testing.T) {
 	b.update(60*mib, 0, time.Now())
 	b.blockedStreams.Add(9)
 	if send(1, chunkSize) != mib {
-		t.Fatalf("beside nine stalled streams the window is %d", size)
+		t.Fatalf("with nine blocked streams the window is %d", size)
 	}
 	b.update(-1, 0, time.Now())
 	ended, end := context.WithCancel(t.Context())
 	end()
 	if send(1, chunkSize) != minWindow || b.admit(ended, admissionTimeout) {
-		t.Fatalf("with no room the window is %d, or a connection was let in", size)
+		t.Fatalf("with no free memory the window is %d, or a connection was admitted", size)
 	}
 }
 
@@ -83,7 +83,7 @@ func TestAHostKeepsItsStartSlotUntilItHasANetworkMapOrTimesOut(t *testing.T) {
 			t.Fatalf("the next host started after %v", time.Since(start))
 		}
 		if take(); time.Since(start) != slotTimeout {
-			t.Fatalf("beside hosts that get no map, the next started after %v", time.Since(start))
+			t.Fatalf("while other hosts get no network map, the next host started after %v", time.Since(start))
 		}
 	})
 }
@@ -103,7 +103,7 @@ func TestAHostWaitsForMemoryAndReportsTheShortage(t *testing.T) {
 			t.Fatalf("it started after %v, and reported %v", time.Since(start), reports)
 		}
 
-		// What is free does not show the first host's map yet.
+		// The free memory does not yet account for the first host's network map.
 		soon, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		if b.waitToStart(soon, nil) != nil {

@@ -18,16 +18,16 @@ import (
 
 const (
 	maxRetransmitTimeout = 3 * time.Second
-	// unlimitedRetries leaves it to tailnetConn.isDead to give up on a peer.
+	// unlimitedRetries stops netstack from giving up on a peer. tailnetConn.isDead decides that.
 	unlimitedRetries = math.MaxInt32
 )
 
-// tuneTCP removes the ways in which netstack's TCP does worse than the kernel's.
+// tuneTCP changes the settings with which netstack's TCP does worse than the kernel's.
 func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
 	for _, option := range []tcpip.SettableTransportProtocolOption{
 		// Behind a forwarder, netstack drops the SYN of a client that reuses a port in TIME-WAIT.
 		new(tcpip.TCPTimeWaitTimeoutOption(0)),
-		// Probes of a closed window double the retransmit timeout, and nothing sets it back.
+		// Zero-window probes double the retransmit timeout, and netstack never resets it.
 		new(tcpip.TCPMaxRTOOption(max(min(maxRetransmitTimeout, keepalive/2), tcp.MinRTO))),
 		new(tcpip.TCPMaxRetriesOption(unlimitedRetries)),
 	} {
@@ -38,9 +38,9 @@ func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
 	return nil
 }
 
-// deliverFragments delivers the IPv6 fragments of UDP datagrams. tsnet checks the first one's checksum as
-// if it were whole, and drops it. The hook comes after the access rules, which judge the first fragment
-// by its port, and netstack can make no datagram without that one.
+// deliverFragments passes the IPv6 fragments of UDP datagrams to netstack. tsnet would verify the first
+// fragment's checksum as if it were a whole datagram, and drop it. The access rules still apply: they run
+// before this hook and check the port in the first fragment, which netstack needs to build the datagram.
 func (d *device) deliverFragments() {
 	tun := d.server.Sys().Tun.Get()
 	deliver := tun.PostFilterPacketInboundFromWireGuard

@@ -11,13 +11,13 @@ import (
 	"tailscale.com/types/key"
 )
 
-// activePeriod is how long after its last packet Tailscale calls a peer active.
+// activePeriod is how long Tailscale counts a peer as active after its last packet.
 const activePeriod = 45 * time.Second
 
-// activePeers looks only at the peers that have a WireGuard session, however many others there are.
+// activePeers reads only the peers that have a WireGuard session, so a large tailnet does not slow it down.
 func (d *device) activePeers() (active peers, err error) {
 	var sessions []key.NodePublic
-	// WireGuard has no other way to list them.
+	// This removes nothing. WireGuard has no other way to list its peers.
 	d.wireguard.RemoveMatchingPeers(func(peer wireguard.NoisePublicKey) (remove bool) {
 		sessions = append(sessions, key.NodePublicFromRaw32(mem.B(peer[:])))
 		return false
@@ -52,13 +52,13 @@ func (d *device) countPeers() (count int64) {
 	return count
 }
 
-// onTailnet reports whether a peer, or a subnet route that was accepted, has the address.
+// onTailnet reports whether the address belongs to a peer or to an accepted subnet route.
 func (d *device) onTailnet(address netip.Addr) bool {
 	return d.server.Sys().Dialer.Get().UseNetstackForIP(address)
 }
 
-// resolve looks names up among the peers alone. Those that it does not find are left out. Only the
-// tailnet's own devices have a short name, and not those that are shared into it.
+// resolve looks up names among the peers only, and omits the names that it does not find. Devices that are
+// shared from another tailnet have no short name.
 func (d *device) resolve(names []string) map[string]peer {
 	found, wanted := map[string]peer{}, map[string]bool{}
 	for _, name := range names {
@@ -84,15 +84,15 @@ func (d *device) resolve(names []string) map[string]peer {
 	return found
 }
 
-// canVerifyPeers is false if Tailnet Lock is on and the device has no signing keys for it, as
-// Tailscale would then let every peer in, signed or not.
+// canVerifyPeers is false if Tailnet Lock is on and the device does not have the signing keys. Tailscale
+// would then accept every peer, signed or not.
 func (d *device) canVerifyPeers() bool {
 	if netMap := d.backend.NetMapNoPeers(); netMap == nil || !netMap.TKAEnabled {
 		d.hasLockAuthority.Store(false)
 		return netMap != nil
 	}
 	if !d.hasLockAuthority.Load() {
-		d.hasLockAuthority.Store(d.backend.TailnetLockStatus().Enabled) // costs in proportion to the peers
+		d.hasLockAuthority.Store(d.backend.TailnetLockStatus().Enabled) // cached, because this call reads every peer
 	}
 	return d.hasLockAuthority.Load()
 }

@@ -5,7 +5,7 @@ import "testing"
 func TestListingActivePeersDoesNotAllocateForIdlePeers(t *testing.T) {
 	d := startOffline(t)
 	addPeers(d, 5000)
-	// Any look at every peer would allocate for each. The device's own goroutines allocate a little too.
+	// Reading every peer would allocate once per peer. The device's own goroutines also allocate a little.
 	allocations := testing.AllocsPerRun(100, func() {
 		if active, err := d.activePeers(); err != nil || active.Direct+active.Relayed > 0 {
 			t.Fatalf("got %+v, %v", active, err)

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// poller waits for many sockets with one goroutine. Go's own way costs a goroutine's stack for each.
+// poller waits for many sockets with one goroutine. Go's net package would need a goroutine for each socket.
 type poller struct {
 	epoll   int
 	mu      sync.Mutex
@@ -36,7 +36,7 @@ func newPoller() (*poller, error) {
 	return p, nil
 }
 
-// serve tells whether there may be more to do.
+// serve reads from the sockets that are ready, and reports whether more may be ready.
 func (p *poller) serve(events []unix.EpollEvent) bool {
 	ready, err := unix.EpollWait(p.epoll, events, 0)
 	for _, event := range events[:max(ready, 0)] {
@@ -50,7 +50,7 @@ func (p *poller) serve(events []unix.EpollEvent) bool {
 	return ready > 0 || err == unix.EINTR
 }
 
-// add has read called for as long as the socket has something to read.
+// add registers a socket. The poller calls read whenever the socket is readable.
 func (p *poller) add(socket int, read func()) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -58,7 +58,7 @@ func (p *poller) add(socket int, read func()) error {
 	return unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(socket)})
 }
 
-// remove must come before the socket is closed.
+// remove must be called before the socket is closed.
 func (p *poller) remove(socket int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

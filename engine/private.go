@@ -23,10 +23,11 @@ import (
 	"tailscale.com/types/key"
 )
 
-// Every use of a private field of Tailscale or netstack is in this file. None is a promised API, so
-// each field's type is checked, and private_test.go fails if an upgrade moves one.
+// Every use of a private field of Tailscale or netstack is in this file. These fields are not a stable API,
+// so each field's type is checked, and private_test.go fails if an upgrade moves a field.
 
-// field finds a private field by its path. It needs unsafe because reflect will not hand one out.
+// field finds a private field by its path. It needs unsafe because reflect gives no access to private
+// fields.
 func field[T any](object any, failure *error, path ...string) *T {
 	value := reflect.ValueOf(object)
 	for _, name := range path {
@@ -43,15 +44,15 @@ func field[T any](object any, failure *error, path ...string) *T {
 	return (*T)(unsafe.Pointer(value.UnsafeAddr()))
 }
 
-// internals are the parts of a started device that tsnet does not give out.
+// internals are the parts of a started device that tsnet does not export.
 type internals struct {
-	// backend answers questions about one peer. The local API would encode all of them.
+	// backend can look up one peer. The local API would encode all peers.
 	backend *ipnlocal.LocalBackend
-	// wireguard knows which peers have a session, and can forget a handshake that got no answer.
+	// wireguard lists the peers that have a session, and can drop a handshake that got no answer.
 	wireguard *wireguard.Device
-	// stack takes TCP options.
+	// stack is where TCP options are set.
 	stack *stack.Stack
-	// dispatcher takes the packets that tsnet would drop.
+	// dispatcher delivers the packets that tsnet would drop.
 	dispatcher stack.NetworkDispatcher
 }
 
@@ -65,7 +66,7 @@ func internalsOf(server *tsnet.Server) (parts internals, err error) {
 	return parts, err
 }
 
-// controlClientOf lets a new device hold back its discovery key. It is nil after a shutdown.
+// controlClientOf returns the client that hideUntilReachable needs, or nil after a shutdown.
 func controlClientOf(backend *ipnlocal.LocalBackend) (client controlclient.Client, err error) {
 	lock := field[syncs.Mutex](backend, &err, "mu")
 	lock.Lock()
@@ -74,7 +75,8 @@ func controlClientOf(backend *ipnlocal.LocalBackend) (client controlclient.Clien
 	return client, err
 }
 
-// endpointOf gives the controls that gonet hides: resets, keepalive, buffers, and waiting without a buffer.
+// endpointOf returns the netstack endpoint that gonet hides. The engine needs it to send resets, to set
+// keepalive and buffer sizes, and to wait for data without holding a buffer.
 func endpointOf(conn net.Conn) (endpoint tcpip.Endpoint, events *waiter.Queue, err error) {
 	endpoint, events = *field[tcpip.Endpoint](conn, &err, "ep"), *field[*waiter.Queue](conn, &err, "wq")
 	return endpoint, events, err
@@ -99,7 +101,7 @@ type path struct {
 	isDirect bool
 }
 
-// pathTo reads one peer's path. The public status has it only together with every other peer's.
+// pathTo reads the path to one peer. The public status API can only list the paths to all peers.
 func pathTo(server *tsnet.Server, peer key.NodePublic) (path, error) {
 	endpoint, err := server.Sys().MagicSock.Get().ParseEndpoint(peer.UntypedHexString())
 	if err != nil {

@@ -75,7 +75,7 @@ func TestAFieldThatHasMovedIsAnError(t *testing.T) {
 	for _, path := range [][]string{{"ep"}, {"gone"}, {"wq", "gone"}} {
 		var err error
 		if field[*stack.Stack](gonet.NewTCPConn(nil, nil), &err, path...); err == nil {
-			t.Errorf("%v was taken for a stack", path)
+			t.Errorf("%v was accepted as a stack", path)
 		}
 	}
 }

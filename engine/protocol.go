@@ -10,10 +10,10 @@ import (
 	"tailscale.com/tailcfg"
 )
 
-// Commands and events are JSON, one to a line. src/proxy/engine/protocol.rs is
-// the other end. Both ship in one image, so the format has no version.
+// Commands and events are JSON, one per line. src/proxy/engine/protocol.rs is the other end. Both programs
+// ship in one image, so the format has no version.
 
-// deviceID names one run of a device. The proxy never uses one twice.
+// deviceID identifies one run of a device. The proxy never reuses an id.
 type deviceID uint64
 
 const (
@@ -22,7 +22,7 @@ const (
 	opAdvertise = "advertise" // replaces the static endpoints
 	opLogout    = "logout"
 	opStop      = "stop"
-	opHeartbeat = "heartbeat" // the engine exits unless another comes in time
+	opHeartbeat = "heartbeat" // the engine exits unless the next heartbeat comes in time
 )
 
 type command struct {
@@ -34,7 +34,7 @@ type command struct {
 	State       map[string][]byte `json:"state"`
 	TCP         []uint16          `json:"tcp"`
 	UDP         []uint16          `json:"udp"`
-	Port        uint16            `json:"port"` // for WireGuard; 0 is any
+	Port        uint16            `json:"port"` // for WireGuard; 0 means any port
 	Endpoints   []netip.AddrPort  `json:"endpoints"`
 	RecentPeers []netip.Addr      `json:"recentPeers"`
 	ValidMillis int64             `json:"validMillis"`
@@ -73,28 +73,29 @@ type status struct {
 	ID        string       `json:"id,omitempty"`
 	DNSName   string       `json:"dnsName,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
-	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another if the one asked for is taken
+	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another port if the requested one is in use
 	// Shortage is set while the device waits for memory.
 	Shortage *shortage `json:"shortage,omitempty"`
 }
 
-// shortage is what the proxy needs to work out a memory limit that would do.
+// shortage is what the proxy needs to recommend a sufficient memory limit.
 type shortage struct {
 	LimitBytes int64 `json:"limitBytes"`
 	Peers      int64 `json:"peers"`
-	HostBytes  int64 `json:"hostBytes"` // for one host with so many peers
+	HostBytes  int64 `json:"hostBytes"` // the memory for one host with this many peers
 }
 
-// connectionID names a TCP connection or a UDP session. The engine's are odd, and the proxy's even.
+// connectionID identifies a TCP connection or a UDP session. The engine assigns odd ids, and the proxy even
+// ids.
 type connectionID uint64
 
 const (
-	opForward = "forward" // joins a connection that the engine has opened to the attached socket
-	opDial    = "dial"    // joins the attached socket to a new connection to a peer
+	opForward = "forward" // forwards a client's connection to the attached socket
+	opDial    = "dial"    // connects to a peer, and forwards the attached socket to it
 	opCut     = "cut"     // refuses a connection, or resets both of its sides
 )
 
-// connectionCommand is one message from the proxy on the socket for connections.
+// connectionCommand is one message from the proxy on the connections socket.
 type connectionCommand struct {
 	Op       string         `json:"op"`
 	ID       connectionID   `json:"id"`
@@ -106,11 +107,11 @@ type connectionCommand struct {
 const (
 	eventOpened    = "opened"    // a client has connected, and waits for opForward or opCut
 	eventConnected = "connected" // an opDial has succeeded
-	eventActive    = "active"    // the connection has had traffic since the last notice
-	eventClosed    = "closed"    // the last notice of every connection
+	eventActive    = "active"    // the connection has had traffic since its last event
+	eventClosed    = "closed"    // the last event of every connection
 )
 
-// connectionEvent is one line of a message to the proxy on the socket for connections.
+// connectionEvent is one line of a message to the proxy on the connections socket.
 type connectionEvent struct {
 	Event string
 	ID    connectionID
@@ -118,12 +119,12 @@ type connectionEvent struct {
 	Device         deviceID
 	Protocol       string
 	Client, Dialed netip.AddrPort
-	// All bytes from and to the tailnet so far.
+	// The total bytes received from the tailnet, and sent to it.
 	Received, Sent int64
 	Error          string // why an opDial failed
 }
 
-// appendTo does without encoding/json, whose calls are so deep that each connection's stack would have to grow.
+// appendTo avoids encoding/json, whose deep calls would grow the stack of every connection's goroutine.
 func (e *connectionEvent) appendTo(message []byte) []byte {
 	message = append(append(message, `{"notice":"`...), e.Event...)
 	message = strconv.AppendUint(append(message, `","id":`...), uint64(e.ID), 10)
@@ -149,10 +150,11 @@ const (
 	requestConnected   = "connected"
 	requestPeers       = "peers"
 	requestCertificate = "certificate"
-	requestReaches     = "reaches" // the only one that names no device
+	requestReaches     = "reaches" // the only request without a device
 )
 
-// request is all that the proxy sends on a connection to the socket for requests. The reply is {"Ok": ...} or {"Err": "..."}.
+// request is the one message that the proxy sends on each connection to the requests socket. The reply is
+// {"Ok": ...} or {"Err": "..."}.
 type request struct {
 	Kind    string         `json:"ask"`
 	Device  deviceID       `json:"device"`
@@ -190,7 +192,7 @@ func newEmitter(w io.Writer) func(event) {
 	return func(e event) {
 		mu.Lock()
 		defer mu.Unlock()
-		// A write fails only when the proxy is gone, which also ends the commands.
+		// A write fails only if the proxy has exited, and then the engine exits too.
 		_ = encoder.Encode(e)
 	}
 }

@@ -57,7 +57,7 @@ func reply(proxy io.Writer, value any, failure error) {
 	if failure != nil {
 		outcome = map[string]any{"Err": failure.Error()}
 	}
-	json.NewEncoder(proxy).Encode(outcome) // fails only if the proxy no longer waits
+	json.NewEncoder(proxy).Encode(outcome) // fails only if the proxy has stopped waiting
 }
 
 func (d *device) handleRequest(r request) (any, error) {
@@ -73,12 +73,12 @@ func (d *device) handleRequest(r request) (any, error) {
 	case requestCertificate:
 		return d.certificate()
 	default:
-		return nil, fmt.Errorf("no request %q", r.Kind)
+		return nil, fmt.Errorf("unknown request %q", r.Kind)
 	}
 }
 
-// isReachable asks a control server for its public key, as a device does first. Each probe has a connection
-// of its own, as a new device has.
+// isReachable requests the control server's public key, which is also a device's first request. Each probe
+// opens a new connection, as a new device would.
 func isReachable(controlURL string) bool {
 	client := http.Client{Timeout: probeTimeout, Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}}
 	response, err := client.Get(fmt.Sprintf("%s/key?v=%d", cmp.Or(controlURL, ipn.DefaultControlURL), tailcfg.CurrentCapabilityVersion))
@@ -106,7 +106,7 @@ func (d *device) whoIs(address netip.AddrPort) (caller, error) {
 	}, nil
 }
 
-// certificate is the tailnet's own for the device. Tailscale orders, stores and renews it.
+// certificate returns the device's HTTPS certificate. Tailscale orders, stores and renews it.
 func (d *device) certificate() (certificate, error) {
 	domains := d.server.CertDomains()
 	if len(domains) == 0 {

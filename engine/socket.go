@@ -10,13 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socket is the cluster's side of a TCP connection. The proxy has made it non-blocking, and has set it
-// to be reset when it is closed, so that the death of either process never looks like a FIN.
+// socket is the cluster's side of a TCP connection. The proxy has made it non-blocking, and has set
+// SO_LINGER so that closing it sends a reset. So a crash of the proxy or the engine never looks like a FIN.
 type socket struct {
 	file *os.File
 	raw  syscall.RawConn
 
-	// The kernel reports a reset only once, perhaps to a write, and after that as an end.
+	// The kernel reports a reset only once, possibly to a write. Later reads see a normal EOF.
 	mu       sync.Mutex
 	wasReset bool
 
@@ -92,7 +92,8 @@ func (s *socket) closeWrite() {
 	s.control(func(descriptor int) { unix.Shutdown(descriptor, unix.SHUT_WR) })
 }
 
-// awaitFailure tells whether the socket broke before it was closed. It is for after the FIN.
+// awaitFailure waits for an error on a socket that has received a FIN. It returns false if the socket is
+// closed first.
 func (s *socket) awaitFailure() bool {
 	return s.raw.Read(func(descriptor uintptr) (done bool) { return hasError(int(descriptor)) }) == nil
 }
@@ -103,7 +104,7 @@ func hasError(descriptor int) bool {
 	return events[0].Revents&unix.POLLERR != 0
 }
 
-// info is nil for a Unix socket, on which the proxy serves the connection itself.
+// info returns nil for a Unix socket, which the proxy passes when it serves the connection itself.
 func (s *socket) info() (info *unix.TCPInfo) {
 	s.control(func(descriptor int) {
 		if found, err := unix.GetsockoptTCPInfo(descriptor, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
@@ -128,8 +129,8 @@ func (s *socket) isDelivered() bool {
 	return isOnlyFIN
 }
 
-// isDead tells whether data has gone unanswered for two periods. The kernel's keepalive covers only an
-// idle socket, and its TCP_USER_TIMEOUT would also end a reader that has paused.
+// isDead reports whether data has been unacknowledged for two keepalive periods. The kernel's keepalive
+// covers only idle sockets, and TCP_USER_TIMEOUT would also drop a reader that has only paused.
 func (s *socket) isDead(now time.Time, keepalive time.Duration) bool {
 	if now.Sub(s.polledAt) < keepalive/8 {
 		return false

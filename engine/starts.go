@@ -8,30 +8,30 @@ import (
 )
 
 const (
-	// startSlots bounds the devices that load their first network map at once. That takes far more
-	// memory than holding it, and so much CPU that hundreds would starve the heartbeat.
+	// startSlots limits how many devices load their first network map at once. Loading a map takes far more
+	// memory than holding it, and so much CPU that hundreds of devices would delay the heartbeat.
 	startSlots = 8
-	// slotTimeout gives the others their turn if the control server does not answer a device.
+	// slotTimeout frees a slot for other devices if the control server does not answer.
 	slotTimeout = 15 * time.Second
 	startRetry  = 250 * time.Millisecond
 
-	// startReserve keeps hosts from taking the memory that their connections need.
+	// startReserve is the memory that new hosts must leave free for connections.
 	startReserve = 16 << 20
-	// A host's memory, as docs/performance.md gives it.
+	// The memory that a host needs, from docs/performance.md.
 	bytesPerHost = 1536 << 10
 	bytesPerPeer = 15 << 10
-	// assumedPeers stands in until a device has had a network map.
+	// assumedPeers is the estimate until some device has received a network map.
 	assumedPeers = 1000
 )
 
 // startLimiter lets devices start as fast as memory allows.
 type startLimiter struct {
 	slots chan struct{}
-	// loading devices have started, but their network maps have yet to take up memory.
+	// loading counts the devices that have started, but whose network maps do not use memory yet.
 	loading atomic.Int64
-	// waiting devices wait for memory that no loading device accounts for.
+	// waiting counts the devices that would not have enough memory even if no device were loading.
 	waiting atomic.Int64
-	peers   atomic.Pointer[int64] // of the last device that had a network map
+	peers   atomic.Pointer[int64] // the peer count in the latest network map of any device
 }
 
 type startSlot struct {
@@ -52,8 +52,8 @@ func (s *startLimiter) hostBytes(peersIfUnknown int64) (bytes, peers int64) {
 	return bytesPerHost + peers*bytesPerPeer, peers
 }
 
-// waitToStart gives a slot once there is memory, or nil if the context ends first. It reports a lack of
-// memory, each change in it, and its end.
+// waitToStart returns a slot once there is enough memory, or nil if the context ends first. It calls report
+// when a shortage begins or changes, and with nil when the shortage ends.
 func (b *budget) waitToStart(ctx context.Context, report func(*shortage)) *startSlot {
 	var reported shortage
 	for {
@@ -95,7 +95,7 @@ func (b *budget) newSlot() *startSlot {
 	timeout := time.AfterFunc(slotTimeout, func() { <-b.slots })
 	slot.release = sync.OnceFunc(func() {
 		close(slot.released)
-		// The device counts until the next sample of the container's memory has it.
+		// The device counts as loading until the next memory sample includes its network map.
 		time.AfterFunc(2*busyPoll, func() { b.loading.Add(-1) })
 		b.wake()
 		if timeout.Stop() {

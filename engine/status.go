@@ -13,7 +13,8 @@ import (
 	"tailscale.com/ipn/ipnstate"
 )
 
-// logsRequired is how Tailscale reports the capability data-plane-audit-logs on a device that uploads no logs.
+// logsRequired is Tailscale's message when the tailnet has flow logs (the capability data-plane-audit-logs)
+// and the device does not upload logs.
 const logsRequired = "tailnet requires logging to be enabled"
 
 // watchStatus calls report with each change of a device's status.
@@ -48,15 +49,15 @@ func watchStatus(ctx context.Context, client *local.Client, registering bool, re
 	}
 }
 
-// login is what the status itself does not tell about logging in.
+// login is the login state that Tailscale's status does not include.
 type login struct {
 	registering bool   // the device has no profile yet, and depends on its auth key
-	lastError   string // the control server's last complaint
+	lastError   string // the control server's last error message
 }
 
-// summarize reduces Tailscale's status to what the proxy acts on. A refusal
-// makes the operator issue a key, so a mere error counts as one only while the
-// device has no profile: servers report their own faults the same way.
+// summarize reduces Tailscale's status to what the proxy needs. phaseRefused makes the operator issue a new
+// key, and control servers report their own failures in the same way as a bad key. So a login error counts
+// as a refusal only while the device has no profile.
 func summarize(now *ipnstate.Status, login login) status {
 	s := status{Phase: phaseStarting}
 	if now.Self != nil && len(now.TailscaleIPs) > 0 {
@@ -87,8 +88,8 @@ func summarize(now *ipnstate.Status, login login) status {
 	return s
 }
 
-// hasValidKey tells whether the control server has accepted the node key. Tailscale
-// still says NeedsLogin for a moment after that.
+// hasValidKey reports whether the control server has accepted the node key. Tailscale still says NeedsLogin
+// for a moment after that.
 func hasValidKey(now *ipnstate.Status) bool {
 	return len(now.TailscaleIPs) > 0 && now.Self != nil && (now.Self.KeyExpiry == nil || now.Self.KeyExpiry.After(time.Now()))
 }
@@ -97,7 +98,7 @@ func hasWarning(now *ipnstate.Status, text string) bool {
 	return slices.ContainsFunc(now.Health, func(warning string) bool { return strings.Contains(warning, text) })
 }
 
-// loginWarning tells why the control server cannot be reached, if it is known.
+// loginWarning returns the reason why the control server is unreachable, if it is known.
 func loginWarning(now *ipnstate.Status) string {
 	for _, warning := range now.Health {
 		if _, cause, found := strings.Cut(warning, "The last login error was: "); found {

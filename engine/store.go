@@ -8,9 +8,9 @@ import (
 	"tailscale.com/ipn"
 )
 
-// store keeps a device's state in memory and hands a copy over at each change.
-// It never waits for the save: Tailscale writes while holding its main lock, so
-// a slow API server would stall the device.
+// store keeps a device's state in memory, and passes a copy to changed after each change. It never waits
+// until the state is saved: Tailscale writes while holding its main lock, so a slow API server would stall
+// the device.
 type store struct {
 	mu      sync.Mutex
 	values  map[string][]byte

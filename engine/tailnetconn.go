@@ -30,7 +30,7 @@ type tailnetConn struct {
 	closed          chan struct{}
 	sentFIN, gotFIN atomic.Bool
 
-	// Only pass uses space, only Write uses pending, and only isDead uses the others.
+	// Only readChunk uses readBuffer, only Write uses pending, and only isDead uses the other fields.
 	readBuffer     tcpip.SliceWriter
 	pending        bytes.Reader
 	segments       uint64
@@ -49,8 +49,8 @@ func (c *tailnetConn) state() tcp.EndpointState {
 	return tcp.EndpointState(c.endpoint.State())
 }
 
-// watch must come before any read or write. It calls onFailure if the connection breaks, even while
-// nothing is reading it, as after a half-close.
+// watch must be called before any read or write. It calls onFailure if the connection breaks, even while
+// nothing is reading it, such as after a half-close.
 func (c *tailnetConn) watch(onFailure func()) (stop func()) {
 	var ended sync.Once
 	// netstack may hold the endpoint's lock here.
@@ -97,7 +97,7 @@ func (c *tailnetConn) readChunk(to func([]byte)) error {
 		case *tcpip.ErrWouldBlock:
 			<-c.readable
 		default:
-			// netstack reports a reset only once, perhaps to Write, and after that as an end.
+			// netstack reports a reset only once, possibly to Write. Later reads see a normal EOF.
 			if c.gotFIN.Load() || c.state() != tcp.StateError {
 				return io.EOF
 			}
@@ -126,13 +126,14 @@ func (c *tailnetConn) closeWrite() {
 	c.endpoint.Shutdown(tcpip.ShutdownWrite)
 }
 
-// isDelivered may be asked only after the last write.
+// isDelivered may be called only after the last write.
 func (c *tailnetConn) isDelivered() bool {
 	switch c.state() {
 	case tcp.StateFinWait1, tcp.StateClosing, tcp.StateLastAck:
 		return false
 	case tcp.StateEstablished, tcp.StateCloseWait:
-		// netstack does not tell the size of its send queue, but a buffer of one byte has room only if that is empty.
+		// netstack does not expose the size of its send queue. But a send buffer of one byte is writable
+		// only if the queue is empty.
 		c.setSendBuffer(1)
 		return c.endpoint.Readiness(waiter.WritableEvents)&waiter.WritableEvents != 0
 	default:
@@ -144,8 +145,8 @@ func (c *tailnetConn) reset() {
 	c.endpoint.Abort()
 }
 
-// keepAlive has a silent peer probed early enough that an outage of one period never looks like two.
-// The probes never end the connection themselves; isDead does.
+// keepAlive starts probing a silent peer after half a period, so that an outage of one period never looks
+// like two periods of silence. The probes never end the connection; isDead decides that.
 func (c *tailnetConn) keepAlive(period time.Duration) {
 	c.endpoint.SetSockOpt(new(tcpip.KeepaliveIdleOption(period / 2)))
 	c.endpoint.SetSockOpt(new(tcpip.KeepaliveIntervalOption(period / 8)))
@@ -154,8 +155,8 @@ func (c *tailnetConn) keepAlive(period time.Duration) {
 	c.endpoint.SocketOptions().SetKeepAlive(true)
 }
 
-// isDead tells whether the peer will have been silent for two periods by the next poll. One that is
-// alive answers keepalive probes, window probes or retransmissions, whichever are being sent.
+// isDead reports whether the peer will have been silent for two keepalive periods by the next poll. A live
+// peer is never silent: it answers keepalive probes, window probes or retransmissions.
 func (c *tailnetConn) isDead(now time.Time, keepalive time.Duration) bool {
 	select {
 	case <-c.closed:
@@ -171,7 +172,7 @@ func (c *tailnetConn) isDead(now time.Time, keepalive time.Duration) bool {
 	return now.Sub(c.lastReceivedAt)+min(sincePoll, keepalive/8) >= 2*keepalive
 }
 
-// roundTrip is as the handshake found it, or a long one if it did not.
+// roundTrip returns the round-trip time that the handshake measured, or a long one if it is unknown.
 func (c *tailnetConn) roundTrip() time.Duration {
 	var info tcpip.TCPInfoOption
 	if c.endpoint.GetSockOpt(&info) != nil || info.RTT <= 0 {
@@ -180,11 +181,12 @@ func (c *tailnetConn) roundTrip() time.Duration {
 	return info.RTT
 }
 
-// extendSlowStart keeps slow start going on a short path, unless a packet is lost. netstack would end it by
-// a rise in the round trip, but measures that in whole milliseconds, and so ends it after a few packets.
+// extendSlowStart keeps slow start going on a short path, unless a packet is lost. netstack ends slow start
+// when the round-trip time rises. It measures that in whole milliseconds, so on a short path it would end
+// slow start after a few packets.
 func (c *tailnetConn) extendSlowStart(roundTrip time.Duration) {
 	if roundTrip <= shortPathRoundTrip {
-		setSlowStartLimit(c.endpoint, shortPathPackets) // a failure costs only speed
+		setSlowStartLimit(c.endpoint, shortPathPackets) // a failure only makes the transfer slower
 	}
 }
 
@@ -196,7 +198,7 @@ func (c *tailnetConn) setSendBuffer(size int64) {
 	c.endpoint.SocketOptions().SetSendBufferSize(size, true)
 }
 
-// wake leaves one signal in a channel with a buffer.
+// wake sends a signal on a buffered channel, unless one is already waiting there.
 func wake(signals chan<- struct{}) {
 	select {
 	case signals <- struct{}{}:

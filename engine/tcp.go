@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// chunkSize is the most full segments that netstack sends as one packet.
+	// chunkSize is the largest number of full segments that netstack sends as one packet, in bytes.
 	chunkSize = 54 * 1200
 	// resetDelay is how long a reset waits for the data that was sent before it to be delivered.
 	resetDelay = 3 * time.Second
@@ -20,22 +20,22 @@ const (
 	maxDeliveryPoll   = 500 * time.Millisecond
 )
 
-// chunks are held only while they have data. Most connections are idle most of the time.
+// chunks is a pool of buffers. A connection holds one only while it has data, as most connections are idle.
 var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // stream is one side of a TCP connection.
 type stream interface {
-	// readChunk waits for data and writes it on. It gives io.EOF for a FIN, and never for a reset.
+	// readChunk waits for data and calls to with it. It returns io.EOF for a FIN, and never for a reset.
 	readChunk(to func([]byte)) error
 	Write([]byte) (int, error)
 	closeWrite()
-	// isDelivered tells whether all that was written has been acknowledged, or never can be.
+	// isDelivered reports whether all written data has been acknowledged, or never can be.
 	isDelivered() bool
 	reset()
 }
 
-// acceptTCP decides on each SYN. A port that is not open gets a reset, never netstack's default of a
-// forward to the pod's loopback. It must not wait, as tsnet holds the device's lock.
+// acceptTCP is called for each SYN. A port that is not open gets a reset, because netstack's default would
+// forward it to the pod's loopback. It must not block, because tsnet holds the device's lock.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
 	if !d.tcpPorts.Load().Contains(dialed.Port()) || !d.acceptsConnections() {
 		return nil, true
@@ -60,7 +60,8 @@ func (d *device) relayTCP(c *connection, conn net.Conn) {
 	c.finish(err)
 }
 
-// relay joins two streams. A FIN passes as a FIN and a reset as a reset, each after the data before it.
+// relay copies between two streams. A FIN passes as a FIN and a reset as a reset, each after the data before
+// it.
 type relay struct {
 	*connection
 	peer, socket side
@@ -71,7 +72,7 @@ type relay struct {
 type side struct {
 	stream
 	other *side
-	// isDrained is set once all that will ever come from this side has been passed on.
+	// isDrained is set once this side has ended and all its data has been written to the other side.
 	isDrained, isBroken atomic.Bool
 }
 
@@ -124,7 +125,7 @@ func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Durati
 	}
 }
 
-// copy passes on all that comes from one side, until that ends or the other side breaks.
+// copy forwards the data from one side, until that side ends or the other side breaks.
 func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
 	var readErr, writeErr error
 	write := func(data []byte) {
@@ -148,7 +149,7 @@ func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
 	}
 }
 
-// fail resets the other side once it has what the broken side sent, or after resetDelay.
+// fail resets the other side once it has received the broken side's data, or after resetDelay.
 func (r *relay) fail(broken *side) {
 	broken.isBroken.Store(true)
 	if !r.hasFailed.Swap(true) {

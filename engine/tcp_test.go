@@ -22,8 +22,8 @@ import (
 
 const defaultKeepalive = 2 * time.Minute
 
-// fixture is a relay between a client on a second netstack and a backend on loopback. The netstacks have a
-// clock that only wait moves, so that minutes take moments.
+// fixture is a relay between a client on a second netstack and a backend on loopback. The netstacks use a
+// fake clock that only advance moves, so that a test of several minutes runs quickly.
 type fixture struct {
 	*testing.T
 	clock      *faketime.ManualClock
@@ -45,7 +45,7 @@ func must[T any](value T, err error) T {
 func newFixture(t *testing.T) *fixture {
 	t.Parallel()
 	r := &fixture{T: t, clock: faketime.NewManualClock()}
-	r.clock.Advance(time.Hour) // netstack takes the time zero for none
+	r.clock.Advance(time.Hour) // netstack treats the zero time as unset
 	links := [2]*channel.Endpoint{channel.New(4096, 1280, ""), channel.New(4096, 1280, "")}
 	host, laptop := r.newStack(1, links[0], links[1]), r.newStack(2, links[1], links[0])
 	if err := tuneTCP(host, defaultKeepalive); err != nil {
@@ -83,7 +83,7 @@ func (r *fixture) newStack(number byte, link, other *channel.Endpoint) *stack.St
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol},
 	})
-	s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPRecovery(0))) // as tsnet has it
+	s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPRecovery(0))) // the same setting as in tsnet
 	s.CreateNIC(1, link)
 	address := tcpip.AddrFrom4([4]byte{100, 64, 0, number}).WithPrefix()
 	s.AddProtocolAddress(1, tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: address}, stack.AddressProperties{})
@@ -103,7 +103,7 @@ func (r *fixture) waitUntil(what string, condition func() bool) {
 	r.Helper()
 	for start := time.Now(); !condition(); time.Sleep(time.Millisecond) {
 		if time.Since(start) > 20*time.Second {
-			r.Fatalf("waited in vain until %s", what)
+			r.Fatalf("timed out waiting until %s", what)
 		}
 	}
 }
@@ -112,7 +112,7 @@ func (r *fixture) waitUntil(what string, condition func() bool) {
 func (r *fixture) advance(period time.Duration) {
 	for range period / reportPeriod {
 		r.clock.Advance(reportPeriod)
-		time.Sleep(200 * time.Microsecond) // lets the packets of this step go before the next
+		time.Sleep(200 * time.Microsecond) // lets this step's packets be delivered before the next step
 		(*r.connection.check.Load())(r.clock.Now())
 	}
 }
@@ -128,7 +128,7 @@ func (r *fixture) download() {
 	}()
 }
 
-// send has the backend write, and waits until the relay has passed all of it to netstack.
+// send writes from the backend, and waits until the relay has passed all the data to netstack.
 func (r *fixture) send(bytes int) {
 	total := r.connection.sent.Load() + int64(bytes)
 	must(r.backend.Write(make([]byte, bytes)))
@@ -147,7 +147,7 @@ func TestAfterALongPauseALostPacketIsResentWithinFiveSeconds(t *testing.T) {
 	})
 	r.advance(10 * time.Minute)
 	if r.connection.ctx.Err() != nil {
-		t.Fatal("the paused download was cut")
+		t.Fatal("the paused download was reset")
 	}
 
 	r.pathIsDown.Store(true)
@@ -160,7 +160,7 @@ func TestAfterALongPauseALostPacketIsResentWithinFiveSeconds(t *testing.T) {
 	r.pathIsDown.Store(false)
 	before := r.downloaded.Load()
 	r.advance(4 * time.Second)
-	r.waitUntil("the download goes on", func() bool { return r.downloaded.Load() > before })
+	r.waitUntil("the download continues", func() bool { return r.downloaded.Load() > before })
 }
 
 func TestAConnectionSurvivesAnOutageOfTwoMinutes(t *testing.T) {
@@ -177,7 +177,7 @@ func TestAConnectionSurvivesAnOutageOfTwoMinutes(t *testing.T) {
 				r.pathIsDown.Store(false)
 				r.advance(3 * time.Minute)
 				r.send(1)
-				r.waitUntil("all has arrived", func() bool { return r.downloaded.Load() == int64(inFlight)+1 })
+				r.waitUntil("all data has arrived", func() bool { return r.downloaded.Load() == int64(inFlight)+1 })
 			})
 		}
 	}

@@ -9,16 +9,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A packet passes through five goroutines each way. With idle cores, Go wakes another thread at each
-// step, which costs more than the step. So the engine runs on one thread until that is busy.
+// A packet passes through five goroutines each way. If cores are idle, Go wakes another thread at each step,
+// which costs more than the step itself. So the engine runs on one thread until that thread is busy.
 
 const (
 	timerSlack = time.Millisecond
 	threadPoll = 200 * time.Millisecond
-	// Shares of the threads' time. The second is of the next smaller number of threads.
+	// Threads are doubled when they are busier than addThreadsAt. They are halved when the remaining threads
+	// would be less busy than dropThreadsAt.
 	addThreadsAt  = 0.6
 	dropThreadsAt = 0.45
-	// A transfer's steps are long enough to gain from running side by side, so it gets threads sooner.
+	// The steps of a bulk transfer are long enough to gain from running in parallel, so its CPU time counts
+	// more.
 	transferWeight = 2
 )
 
@@ -33,7 +35,7 @@ func nextThreads(threads, maxThreads int, cores float64) int {
 	return threads
 }
 
-// manageThreads runs for as long as the process lives, unless the user has chosen a number.
+// manageThreads keeps adjusting GOMAXPROCS to the load, unless the user has set that variable.
 func manageThreads(b *budget) {
 	threads, maxThreads := runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0)
 	if maxThreads == 1 || os.Getenv("GOMAXPROCS") != "" {
@@ -64,7 +66,7 @@ func manageThreads(b *budget) {
 }
 
 // setTimerSlack lets the kernel wake the engine's threads a little late. While there is traffic, Go's
-// monitor thread sleeps for 20 µs at a time, and waking it that often took a tenth of the CPU.
+// monitor thread sleeps for 20 µs at a time, and waking it that often would take a tenth of the CPU time.
 func setTimerSlack() {
 	syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0)
 }

@@ -13,20 +13,20 @@ import (
 	"tailscale.com/types/nettype"
 )
 
-// datagramBurst is how many datagrams one session may pass before the next has its turn.
+// datagramBurst is how many datagrams one session may forward before the poller serves the next session.
 const datagramBurst = 16
 
 type datagramBuffer [64 << 10]byte
 
 var datagramBuffers = sync.Pool{New: func() any { return new(datagramBuffer) }}
 
-// acceptUDP decides on the first datagram from each client address and port.
+// acceptUDP is called for the first datagram from each client address and port.
 func (d *device) acceptUDP(client, dialed netip.AddrPort) (handler func(nettype.ConnPacketConn), intercept bool) {
 	if !d.udpPorts.Load().Contains(dialed.Port()) || !d.admit(0) {
 		return nil, true
 	}
 	return func(flow nettype.ConnPacketConn) {
-		// This may wait for a lock, which the goroutine that delivers packets must not.
+		// This check may wait for a lock, so it cannot run above, in the goroutine that delivers packets.
 		if d.acceptsConnections() {
 			relayUDP(d.reportClient("UDP", client, dialed), flow)
 		} else {
@@ -35,8 +35,8 @@ func (d *device) acceptUDP(client, dialed netip.AddrPort) (handler func(nettype.
 	}, true
 }
 
-// session joins a UDP flow to a socket. It has no goroutine and no buffer of its own, as a one-shot
-// client leaves its session behind. A datagram that cannot be sent is lost, as on any network.
+// session forwards between a UDP flow and a socket. It has no goroutine and no buffer of its own, because
+// every one-shot client leaves an idle session behind. A datagram that cannot be sent is dropped.
 type session struct {
 	*connection
 	endpoint tcpip.Endpoint
@@ -46,7 +46,7 @@ type session struct {
 	socket int // noSocket once it is closed
 }
 
-// relayUDP returns once the session is set up. The session lasts until it is cut.
+// relayUDP returns once the session is set up. The session lasts until it is cancelled.
 func relayUDP(c *connection, flow net.Conn) {
 	endpoint, events, err := endpointOf(flow)
 	s := &session{connection: c, endpoint: endpoint, socket: c.awaitSocket()}
@@ -80,7 +80,7 @@ func (s *session) closeSocket() {
 	}
 }
 
-// fromTailnet runs in the goroutine that delivers the device's packets, so it never waits.
+// fromTailnet runs in the goroutine that delivers the device's packets, so it must not block.
 func (s *session) fromTailnet(waiter.EventMask) {
 	buffer := datagramBuffers.Get().(*datagramBuffer)
 	defer datagramBuffers.Put(buffer)
@@ -99,7 +99,7 @@ func (s *session) fromTailnet(waiter.EventMask) {
 			s.count(&s.received, written)
 		case unix.EAGAIN, unix.ENOBUFS, unix.EMSGSIZE:
 		default:
-			s.cancel() // the next datagram may find another backend
+			s.cancel() // the next datagram starts a new session, which may get another backend
 			return
 		}
 	}

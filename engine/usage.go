@@ -10,7 +10,7 @@ import (
 
 const (
 	unlimited = math.MaxInt64 / 4
-	// reserveDivisor of the limit is kept free for what grows between two samples.
+	// limit/reserveDivisor is kept free, for memory use that grows between two samples.
 	reserveDivisor = 8
 )
 
@@ -26,14 +26,14 @@ func findContainer(root string) container {
 	return container{root + "/memory.max", root + "/memory.current", root + "/memory.stat"}
 }
 
-// memory gives the limit, and what may still be used. The limit is read each time, as a pod can be resized.
+// memory returns the limit and the free memory. It reads the limit each time, because a pod can be resized.
 func (c container) memory() (limit, free int64) {
 	limit = readNumber(c.limit)
 	if limit <= 0 || limit >= unlimited {
 		return unlimited, unlimited
 	}
 	free = limit - limit/reserveDivisor - readNumber(c.usage)
-	// The kernel drops cached files before it kills anything.
+	// Cached files count as free, because the kernel drops them before it kills a process.
 	stat, _ := os.ReadFile(c.stat)
 	for line := range strings.Lines(string(stat)) {
 		if name, value, _ := strings.Cut(line, " "); name == "active_file" || name == "inactive_file" {
@@ -43,7 +43,7 @@ func (c container) memory() (limit, free int64) {
 	return limit, free
 }
 
-// readNumber gives 0 for a missing file, and for "max".
+// readNumber returns 0 for a missing file, and for "max".
 func readNumber(path string) int64 {
 	text, _ := os.ReadFile(path)
 	return parseNumber(string(text))

@@ -1,4 +1,4 @@
-//! Beside the real official operator.
+//! `tailport adopt`, with the real official operator.
 
 use std::process::Stdio;
 
@@ -96,7 +96,7 @@ fn user_mistakes_keep_the_device(world: &World) -> Result<()> {
     };
     world.command("tailport").args(["adopt", "data/plain", "--yes"]).run()?;
 
-    // An undo is cut short, and the user changes their mind.
+    // An undo is interrupted, and the user adopts the device again.
     let undo = ["adopt", "data/plain", "--undo", "--yes"];
     let mut undoing = world.command("tailport").args(undo).stdout(Stdio::null()).spawn()?;
     eventually("the undo has begun", || {
@@ -113,7 +113,7 @@ fn user_mistakes_keep_the_device(world: &World) -> Result<()> {
     adopt(world, &undo[1..])?;
     check()?;
 
-    // It is applied again and then corrected, so the official operator cleans up after all.
+    // The old manifest is applied again and then corrected, so the official operator runs its cleanup.
     adopt(world, &["data/plain", "--yes"])?;
     expose_officially(true)?;
     expose_officially(false)?;

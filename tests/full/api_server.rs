@@ -27,7 +27,7 @@ fn who_am_i(mut kubectl: Command) -> Result<Value> {
     Ok(serde_json::from_str::<Value>(&kubectl.args(["auth", "whoami", "-o=json"]).run()?)?["status"]["userInfo"].take())
 }
 
-/// Starts a command that does not end, and gives a way to wait for a line of its output.
+/// Starts a command that keeps running. Also returns a function that waits for a line of its output.
 fn follow(kubectl: &mut Command) -> Result<(Child, impl FnMut(&str) -> bool + use<>)> {
     let mut child = kubectl.stdout(Stdio::piped()).spawn()?;
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
@@ -58,7 +58,7 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
     assert_eq!(world.kube.get("ProxyGroup", "api")?["status"]["url"], "https://kube.tailnet.test");
     let remote = || {
         let mut kubectl = kubectl(&world, "api", "acme-root.crt").unwrap();
-        kubectl.arg("--token=lab-admin"); // a real one, which must not get through
+        kubectl.arg("--token=lab-admin"); // a valid token, which the proxy must not pass on
         kubectl
     };
 
@@ -78,7 +78,7 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
     for what in [&rights[..], &["rolebinding", "developer", "--role=developer", "--group=developers"]] {
         world.kubectl(&[&["--namespace=remote", "create"], what].concat())?;
     }
-    assert!(eventually("the grant holds", || remote().args(["get", "pods"]).run())?.contains("app"));
+    assert!(eventually("the grant applies", || remote().args(["get", "pods"]).run())?.contains("app"));
     assert!(remote().args(["get", "secrets"]).run().unwrap_err().to_string().contains("Forbidden"));
 
     let (watch, mut watch_shows) = follow(remote().args(["get", "pods", "--watch", "--show-labels"]))?;
@@ -116,7 +116,7 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<(
         json!({"username": "robot.tailnet.test", "groups": ["developers", "tag:web", "system:authenticated"]})
     );
 
-    // The certificate moves with the identity, so none is ordered again.
+    // The certificate moves with the identity, so no new certificate is ordered.
     world.replace_pod(&world.holder("kube")?)?;
     eventually("the host answers from the other replica", || who_am_i(remote()))?;
     assert_eq!(world.sandbox.logs("pebble")?.matches("Issued certificate").count(), 1);

@@ -65,7 +65,7 @@ fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
     world.patch_routes(json!({"alias.1": "data/alias:8080", "alias.2": "data/loopback:8080"}))?;
     world.connect("alias", 1, "outside")?;
 
-    // The proxy's health port is on 8080. It would say nothing, where a refusal ends the connection.
+    // The proxy's health port is 8080. A connection to it would stay open and silent, while a refused one is reset.
     let is_refused = |port| {
         world.laptop.connect("alias", port).map_or(Ok(()), |stream| {
             stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
@@ -80,7 +80,7 @@ fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
     is_refused(2)?;
     let holder = world.holder("alias")?;
     point_at(text(&world.kube.get("Pod", &format!("tailport/{holder}"))?["status"]["podIP"]))?;
-    eventually("a name that has come to mean the proxy itself is refused", || is_refused(1))?;
+    eventually("a name that now resolves to the proxy itself is refused", || is_refused(1))?;
     assert!(world.kubectl(&["logs", &holder])?.contains("leads only to addresses that are loopback"));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What passes through a connection.
+//! How TCP and UDP traffic passes through a host.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -13,7 +13,8 @@ use socket2::SockRef;
 use crate::WORLD;
 use crate::support::{Backend, Session, World, signal};
 
-/// Opens a route to a listener of this process, and returns a way to get both ends of a connection.
+/// Adds a route to a listener in this process. Returns a function that connects over IPv4 (0) or IPv6 (1), and returns
+/// both ends.
 pub fn route_to_listener<'a>(
     world: &'a World,
     host: &'a str,
@@ -91,7 +92,7 @@ fn dead_peers_are_dropped_and_idle_ones_are_not() -> Result<()> {
         ensure!((backend.open(), backend.resets()) == (1, 1));
         Ok(())
     })?;
-    throughout(Duration::from_secs(10), "the idle one stays", || {
+    throughout(Duration::from_secs(10), "the idle connection stays open", || {
         ensure!(backend.open() == 1);
         Ok(())
     })?;
@@ -104,7 +105,7 @@ fn udp_has_sessions_and_keeps_datagram_boundaries() -> Result<()> {
     let world = WORLD.read();
     Backend::start("both", (world.outside_address(), 7004))?;
     world.add_service_to_laptop("both", 7004)?;
-    // As ingress-nginx has them.
+    // Keys with only a port, as in ingress-nginx.
     world.patch_routes(json!({"53": "data/both:7004"}))?;
     world.kube.patch("ConfigMap", "tailport/udp-services", &json!({"data": {"53": "data/both:udp"}}))?;
     world.connect("cluster", 53, "both")?;
@@ -132,7 +133,7 @@ fn udp_has_sessions_and_keeps_datagram_boundaries() -> Result<()> {
     }
     world.try_connect("cluster", 53)?.echo()?;
     let earlier = who(&second)?;
-    throughout(Duration::from_secs(6), "a session in use outlasts the idle time-out", || {
+    throughout(Duration::from_secs(6), "a session in use survives the idle timeout", || {
         ensure!(who(&first)? == session);
         Ok(())
     })?;

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::support::{Backend, World};
 use crate::{WORLD, is_stand_in};
 
-/// Opens ports of a host that all lead to an echo server, and returns the host's addresses.
+/// Routes these ports of a host to an echo server, and returns the host's addresses.
 fn echo_host(world: &World, host: &str, ports: &[u16], backend: u16) -> Result<Vec<IpAddr>> {
     Backend::start(host, (world.outside_address(), backend))?;
     world.add_service_to_laptop(host, backend)?;
@@ -80,11 +80,11 @@ fn large_datagrams_pass_on_both_families_where_the_access_rules_allow() -> Resul
         ensure!(echo(addresses[1], 2, size).is_err(), "{size} bytes were answered");
         Ok(())
     };
-    let outcome = eventually("the rules are in force", || is_denied(1)).and_then(|()| {
-        eventually("the open port takes large datagrams", || echo(addresses[1], 1, 9000))?;
-        throughout(Duration::from_secs(3), "the closed port does not", || is_denied(9000))
+    let outcome = eventually("the access rules apply", || is_denied(1)).and_then(|()| {
+        eventually("the open port accepts large datagrams", || echo(addresses[1], 1, 9000))?;
+        throughout(Duration::from_secs(3), "the closed port drops large datagrams", || is_denied(9000))
     });
     world.tailnet.lab_api.set(&json!({}))?;
-    eventually("the rules are lifted", || echo(addresses[1], 2, 1))?;
+    eventually("the access rules are removed", || echo(addresses[1], 2, 1))?;
     outcome
 }

@@ -1,4 +1,5 @@
-//! Random scripts of writes, pauses, half-closes and resets must end alike through tailport and over a plain socket.
+//! Random scripts of writes, pauses, half-closes and resets must have the same result through tailport and over a
+//! plain socket.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -14,7 +15,7 @@ use crate::WORLD;
 use crate::connections::route_to_listener;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// What an end may leave unread. It fits any receive buffer, so no step depends on their sizes.
+/// The most data that an end may leave unread. It fits any receive buffer, so no step depends on buffer sizes.
 const MAX_UNREAD: usize = 32 << 10;
 
 /// The client is end 0, and the backend end 1.
@@ -22,15 +23,15 @@ type End = usize;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
-    /// The other end does not read yet.
+    /// Writes data that the other end does not read yet.
     Write(End, usize),
-    /// The other end reads this and all before it, after a pause.
+    /// Writes data. After a pause, the other end reads it and all earlier data.
     Transfer(End, usize, Duration),
     Pause(Duration),
     HalfClose(End),
-    /// A FIN, or a reset if the end has unread data. It is the last step.
+    /// Sends a FIN, or a reset if the end has unread data. Only used as the last step.
     Close(End),
-    /// It is the last step.
+    /// Only used as the last step.
     Reset(End),
 }
 
@@ -60,7 +61,7 @@ fn script(seed: u64) -> Vec<Step> {
     steps
 }
 
-/// What the end that is left sees after the last step.
+/// What the remaining end sees after the last step.
 #[derive(Debug, PartialEq)]
 struct Outcome {
     unread_bytes: usize,
@@ -120,7 +121,8 @@ fn run(steps: &[Step], ends: [TcpStream; 2], seed: u64) -> Result<Outcome> {
     })
 }
 
-/// Waits until nothing of an end's is on the wire, since a path's delay would change what a close or a reset does.
+/// Waits until no data to or from an end is in flight, because network delay would change the result of a close or a
+/// reset.
 fn wait_until_delivered(end: &TcpStream, unread: usize) -> Result<()> {
     poll(|| Ok(unread == 0 || end.peek(&mut vec![0; unread])? == unread))?;
     // A socket that has had both FINs has no peer, and nothing to send.
@@ -134,7 +136,7 @@ fn wait_until_delivered(end: &TcpStream, unread: usize) -> Result<()> {
     })
 }
 
-/// Looks often at first, as a script takes only milliseconds.
+/// Checks every few milliseconds, because a script is that short.
 fn poll(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     eventually_within(TIMEOUT, "a step is done", || {
         for _ in 0..20 {
@@ -143,7 +145,7 @@ fn poll(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
             }
             thread::sleep(Duration::from_millis(3));
         }
-        anyhow::bail!("it is not")
+        anyhow::bail!("not done yet")
     })
 }
 

@@ -1,4 +1,5 @@
-//! From the cluster to the tailnet. The laptop is both a pod's stand-in, by way of ClusterIPs, and the target.
+//! Egress from the cluster to the tailnet. The laptop is the target, and also acts as a pod by connecting to
+//! ClusterIPs.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -13,13 +14,13 @@ use crate::{WORLD, is_stand_in};
 
 const READY: &str = "tailport.dev/Ready";
 
-/// Makes sure of the egress group, and gives the laptop's tailnet address.
+/// Applies the egress group, and returns the laptop's tailnet address.
 fn prepare(world: &World) -> Result<IpAddr> {
     world.apply_group("out", json!({"type": "egress", "allowedNamespaces": {}}))?;
     Ok(world.tailnet.device("laptop")?.addresses[0])
 }
 
-/// Makes an egress Service whose port 80 leads to `port`, for TCP and UDP, and gives where to dial it.
+/// Applies an egress Service that forwards TCP and UDP port 80 to `port`, and returns the Service's address.
 fn service(world: &World, name: &str, target: &str, port: u16) -> Result<SocketAddr> {
     let ports = ["TCP", "UDP"]
         .map(|protocol| json!({"name": protocol.to_lowercase(), "port": 80, "targetPort": port, "protocol": protocol}));
@@ -99,7 +100,7 @@ fn egress_reaches_only_what_the_tailnet_allows() -> Result<()> {
     world.wait_for_reason("Service", "data/denied", READY, "Serving")?;
     let all_but = json!([{"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 7202}}]}]);
     world.tailnet.lab_api.set(&json!({"packetFilter": all_but}))?;
-    eventually("the denial shows", || {
+    eventually("an Event reports the denial", || {
         let _ = dial(denied).and_then(Session::open);
         ensure!(world.events("data/denied")?.iter().any(|event| event.contains("access rules deny the port")));
         Ok(())
@@ -112,13 +113,13 @@ fn egress_reaches_only_what_the_tailnet_allows() -> Result<()> {
     world.kube.patch("ProxyGroup", "out", &json!({"spec": {"proxyClass": "routes"}}))?;
     world.wait_for_rollout()?;
     assert_eq!(
-        eventually("an accepted subnet route leads there", || Session::open(dial(by_address)?))?.greeting,
+        eventually("an accepted subnet route reaches the server", || Session::open(dial(by_address)?))?.greeting,
         "off the tailnet"
     );
     Ok(())
 }
 
-/// The stanza is the one in `docs/egress.md`.
+/// A Corefile with the `hosts` block from `docs/egress.md`.
 fn corefile(upstream: &str) -> Result<String> {
     let manual = std::fs::read_to_string(tools::repository().join("docs/egress.md"))?;
     let stanza = &manual[manual.find("hosts /etc/tailport/hosts").unwrap()..];
@@ -132,7 +133,7 @@ fn pods_reach_devices_and_edge_nodes_by_name_through_coredns() -> Result<()> {
     let laptop = prepare(&world)?;
     Backend::start("by name", (laptop, 7204))?;
     service(&world, "apps/laptop", "laptop", 7204)?;
-    // A client in userspace passes its ports on to loopback.
+    // A client in userspace mode forwards incoming connections to loopback.
     Backend::start("kubelet", ("127.0.0.1", 10250))?;
     let _edge = world.tailnet.join("edge-1", &[])?;
     world.kube.apply("Node", "edge-1", json!({"metadata": {"labels": {"tailport.dev/edge": "true"}}}))?;

@@ -24,7 +24,7 @@ use parking_lot::RwLock;
 use serde_json::{Value, json};
 use support::{World, condition, options, text};
 
-/// Tests that disturb the proxies take it for writing.
+/// The shared lab. Tests that disturb the proxies take the write lock.
 static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
     let mut world = World(Lab::full(&options(Server::from_env())).unwrap());
     world.0.tailnet.credentials["caCert"] = world.start_acme().unwrap().into();
@@ -43,17 +43,17 @@ static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
     RwLock::new(world)
 });
 
-/// Whether the control server can be steered. A test that needs that is left out on a real Headscale.
+/// Whether the control server is the lab's stand-in. Tests that need the lab API are skipped on a real Headscale.
 fn is_stand_in() -> bool {
     let stand_in = matches!(Server::from_env(), Server::StandIn(_));
     if !stand_in {
-        eprintln!("left out: it needs the lab's own control server");
+        eprintln!("skipped: this test needs the lab's own control server");
     }
     stand_in
 }
 
 impl World {
-    /// An IPv4-only Service, with the same port for TCP and UDP, that leads to a server of this process.
+    /// Adds an IPv4-only Service, with the same port for TCP and UDP, whose endpoint is a server in this process.
     fn add_service_to_laptop(&self, name: &str, port: u16) -> Result<Value> {
         let ports = json!([{"name": "tcp", "port": port}, {"name": "udp", "port": port, "protocol": "UDP"}]);
         let service = self.apply("Service", &format!("data/{name}"), json!({"spec": {"ports": ports}}))?;
@@ -69,7 +69,7 @@ impl World {
     fn run_pod(&self, name: &str, app: &str, script: &str) -> Result<String> {
         let container = json!({"name": "main", "image": image::BUSYBOX, "command": ["sh", "-c", script]});
         let pod = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container], "terminationGracePeriodSeconds": 0}});
-        eventually("the namespace takes pods", || self.apply("Pod", name, pod.clone()))?;
+        eventually("the namespace accepts pods", || self.apply("Pod", name, pod.clone()))?;
         eventually("the pod is ready", || {
             let pod = self.kube.get("Pod", name)?;
             ensure!(condition(&pod, "Ready")["status"] == "True", "{}", pod["status"]);

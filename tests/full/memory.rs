@@ -13,12 +13,12 @@ use crate::support::{World, condition, items};
 use crate::{WORLD, is_stand_in};
 
 const HOSTS: usize = 16;
-/// Each would be given megabytes of buffers, and together more than the limit.
+/// Without a budget each would get megabytes of buffers, and together they would exceed the limit.
 const STALLED_PER_HOST: usize = 15;
 const ACTIVE_PER_HOST: usize = 2;
 const SIZE: u64 = 8 << 20;
 
-/// Sends `SIZE` bytes while it takes as many.
+/// Sends `SIZE` bytes while it receives, and returns the number of bytes received.
 fn exchange(mut stream: &TcpStream) -> io::Result<u64> {
     thread::scope(|scope| {
         scope.spawn(move || {
@@ -28,7 +28,7 @@ fn exchange(mut stream: &TcpStream) -> io::Result<u64> {
     })
 }
 
-/// The first byte chooses: an exchange, or a download without end.
+/// The first byte selects an exchange (`x`) or an endless download.
 fn serve(mut stream: TcpStream) -> io::Result<u64> {
     let mut choice = [0];
     stream.read_exact(&mut choice)?;
@@ -109,14 +109,15 @@ fn a_memory_limit_that_is_too_small_is_reported_with_a_sufficient_limit() -> Res
             let reasons = hosts.iter().map(reason).collect::<Result<Vec<_>>>()?;
             ensure!(reasons.iter().all(|reason| reason == "Serving" || reason == "MemoryLimit"), "{reasons:?}");
             ensure!(reasons.contains(&"Serving".into()), "{reasons:?}");
-            let waiting = reasons.iter().position(|reason| reason == "MemoryLimit").context("none waits")?;
+            let waiting =
+                reasons.iter().position(|reason| reason == "MemoryLimit").context("no host waits for memory")?;
             let (code, findings) = world.tailport(&["doctor", &hosts[waiting]])?;
             ensure!(code == 1 && findings.to_string().contains(&message), "{findings}");
             Ok(())
         })?;
         check_never_killed(&world, "tailport-small-0")?;
 
-        limit(message.rsplit(' ').next().context("no figure")?)?;
+        limit(message.rsplit(' ').next().context("the message has no limit")?)?;
         world.wait_for_reason("ProxyGroup", "small", "Ready", "Available")?;
         hosts.iter().try_for_each(|host| world.wait_for_host(host, "Serving").map(drop))?;
         check_never_killed(&world, "tailport-small-0")
@@ -131,7 +132,7 @@ fn check_never_killed(world: &World, pod: &str) -> Result<()> {
     let object = world.kube.get("Pod", &format!("tailport/{pod}"))?;
     ensure!(object["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
     ensure!(items(&object["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));
-    // The kernel could have killed the engine alone.
+    // The kernel could have killed only the engine, which does not restart the container.
     let log = world.kubectl(&["logs", pod])?;
     ensure!(log.contains("Running") && !log.contains("has stopped"), "{log}");
     Ok(())

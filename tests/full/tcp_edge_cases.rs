@@ -1,4 +1,4 @@
-//! Where a TCP in user space could differ from the kernel's. The lab's keepalive is 4 s.
+//! Cases in which a userspace TCP stack could differ from the kernel's. The lab's keepalive is 4 s.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -14,10 +14,10 @@ use crate::WORLD;
 use crate::connections::{read_all, route_to_listener};
 use crate::support::World;
 
-/// Four times what the manual gives for a dead peer, and a fraction of what TCP itself would take.
+/// Four times the manual's time to detect a dead peer, and far less than TCP's own timeout.
 const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(32);
 
-/// Drops the packets that arrive for one end of a connection, while it lives.
+/// Drops the packets that arrive for one end of a connection, until this value is dropped.
 struct PacketLoss<'a>(&'a World, String);
 
 impl<'a> PacketLoss<'a> {
@@ -65,7 +65,7 @@ fn a_client_can_reuse_its_port_after_the_backend_closed_first() -> Result<()> {
         eventually("the client's port is free", || {
             Ok(socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 7811)).into())?)
         })?;
-        socket.connect_timeout(&host.into(), Duration::from_secs(10)).with_context(|| format!("turn {attempt}"))?;
+        socket.connect_timeout(&host.into(), Duration::from_secs(10)).with_context(|| format!("attempt {attempt}"))?;
         assert_eq!(read_all(&socket.into())?, b"bye");
     }
     Ok(())
@@ -83,7 +83,7 @@ fn a_paused_download_stays_open_and_recovers_from_packet_loss_in_seconds() -> Re
         Ok(())
     })?;
 
-    // Emptying the buffer opens the window, and what is sent into it is lost.
+    // Reading the buffer empty opens the TCP window, and the data that is then sent is lost.
     let loss = PacketLoss::towards(&world, &client)?;
     client.set_read_timeout(Some(Duration::from_millis(500)))?;
     assert_eq!(io::copy(&mut client, &mut io::sink()).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
@@ -102,7 +102,7 @@ fn a_client_or_backend_that_vanishes_with_data_in_flight_is_dropped() -> Result<
     let writers = [("client", flood(server)), ("backend", flood(client))];
     eventually_within(DEAD_PEER_TIMEOUT, "the other ends are reset", || {
         let held: Vec<_> = writers.iter().filter(|(_, writer)| !writer.is_finished()).map(|(lost, _)| lost).collect();
-        ensure!(held.is_empty(), "still held: the vanished {held:?}");
+        ensure!(held.is_empty(), "still connected to the vanished {held:?}");
         Ok(())
     })
 }

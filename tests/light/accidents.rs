@@ -1,4 +1,4 @@
-//! Accidents on the control server and in the cluster. None may cost a host its device.
+//! Accidents on the control server and in the cluster. A host must keep its device through all of them.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ fn a_faulty_list_or_an_expired_login_keeps_the_device() -> Result<()> {
     lab_api.set(&json!({"unlisted": {"unlisted": false}}))?;
     world.check_devices_kept(&devices)?;
 
-    // Nor does a faulty list leave a removed host's device behind.
+    // A removed host's device is deleted even if the device list is faulty.
     world.patch_routes(json!({"keyless.80": null}))?;
     world.wait_until_gone("keyless")?;
     let log = world.sandbox.logs("pod-")?;
@@ -65,7 +65,7 @@ fn devices_that_vanish_together_wait_for_the_user() -> Result<()> {
     world.check_devices_kept(stays)?;
     assert!(!world.host("stays")?["metadata"].to_string().contains("if-missing"), "the request is used once");
 
-    // One device is no accident.
+    // A single deleted device is replaced without waiting for the user.
     world.tailnet.delete_device("stays")?;
     world.wait_for_new_device(&stays[0])?;
     world.check_nothing_leaked()
@@ -99,7 +99,7 @@ fn another_tailnet_is_refused_until_the_user_moves_there() -> Result<()> {
         eventually("the host is on the other tailnet", || other.device(host))?;
         world.wait_for_host(host, "Serving")?;
     }
-    assert_eq!(world.tailnet.device("db")?, devices[0], "the old device is the user's to delete");
+    assert_eq!(world.tailnet.device("db")?, devices[0], "the old device is left for the user to delete");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Failover, drains and outages. Leases are short here, so that the tests are.
+//! Failover, drains and outages. Short Lease durations keep these tests fast.
 
 use std::io::Write;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::support::{World, condition, signal, text};
 const SHORT_LEASE: &str = "proxy.leaseDuration=5s";
 const HOSTS: [&str; 4] = ["a", "b", "c", "d"];
 
-/// A release whose hosts are spread over both replicas.
+/// Adds the hosts, and checks that both replicas have some.
 fn spread_hosts(world: World) -> Result<World> {
     world.add_service("data/db")?;
     world.patch_routes(HOSTS.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect())?;
@@ -50,7 +50,7 @@ fn wait_until_all_on(world: &World, ordinal: usize) -> Result<()> {
     HOSTS.iter().try_for_each(|host| world.connect(host, 80, "data/db").map(drop))
 }
 
-/// Waits until a replica knows the Leases as they are now.
+/// Waits until a replica has read the current Leases.
 fn wait_for_lease_reads(world: &World, ordinal: usize) -> Result<()> {
     let since = world.tailnet.lab_api.journal()?.len();
     let lists = format!("GET /kube/{}/apis/coordination", pod(ordinal));
@@ -107,7 +107,7 @@ fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()>
         Ok(())
     };
 
-    // One after the other would take four minutes, and prove less.
+    // Both outages overlap. In sequence they would take four minutes, and prove less.
     let api_server = world.sandbox.process("kube-apiserver")?;
     signal(api_server, "STOP")?;
     world.tailnet.lab_api.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021|api/)", "cut": true}]))?;
@@ -129,7 +129,7 @@ fn a_replica_without_the_api_server_serves_only_while_the_other_replica_answers(
     let mut session = world.try_connect(hosts_on(&world, 0)?[0], 80)?;
     let no_api = json!({"match": format!("/kube/{}/", pod(0)), "cut": true});
     world.tailnet.lab_api.inject(&json!([no_api]))?;
-    throughout(Duration::from_secs(12), "promises keep its hosts where they are", || {
+    throughout(Duration::from_secs(12), "its hosts stay while the other replica answers", || {
         ensure!(holders(&world)? == before);
         session.echo()
     })?;
@@ -186,16 +186,16 @@ fn a_replica_without_the_api_server_stops_serving_if_the_other_lease_has_no_hold
     signal(world.pods()?.process(&pod(1))?, "TERM")?;
     wait_until_all_on(&world, 0)?;
 
-    // With the control server away, a host that went home could not start there.
+    // While the control server is down, a host that moved back to its preferred replica could not start there.
     world.tailnet.lab_api.inject(&json!([{"match": "^[A-Z]+ /(key|ts2021)", "cut": true}]))?;
     world.pods()?.set_restarts(true);
-    throughout(Duration::from_secs(8), "no host goes home", || {
+    throughout(Duration::from_secs(8), "no host moves back", || {
         ensure!(hosts_on(&world, 0)? == HOSTS);
         Ok(())
     })?;
     world.pods()?.set_restarts(false);
     signal(world.pods()?.process(&pod(1))?, "TERM")?;
-    eventually("the seat is empty", || {
+    eventually("the other replica's Lease has no holder", || {
         ensure!(world.kube.get("Lease", &format!("tailport/{}", pod(1)))?["spec"]["holderIdentity"].is_null());
         Ok(())
     })?;
@@ -213,7 +213,7 @@ fn replicas_without_the_api_server_never_share_an_identity_with_a_new_pod() -> R
     let (lab_api, before) = (&world.tailnet.lab_api, holders(&world)?);
     let scale = |replicas: usize| world.kube.patch("ProxyGroup", "default", &json!({"spec": {"replicas": replicas}}));
 
-    // Two replicas vouch for each other, and know nothing of a third.
+    // Two replicas lose the API server but still reach each other. Neither learns about a third replica.
     lab_api.inject(&json!([{"match": "/kube/tailport-default-[01]/", "cut": true}]))?;
     scale(3)?;
     eventually("the new pod runs", || world.http_get(&pod(2), "/healthz"))?;
@@ -224,7 +224,7 @@ fn replicas_without_the_api_server_never_share_an_identity_with_a_new_pod() -> R
     lab_api.clear_faults()?;
     world.wait_for_rollout()?;
 
-    // A group's only replica has nobody to vouch for it.
+    // A group's only replica has no other replica to confirm that it may keep serving.
     scale(1)?;
     world.wait_for_rollout()?;
     wait_until_all_on(&world, 0)?;
@@ -249,7 +249,7 @@ fn a_flooded_or_stalled_host_does_not_block_other_hosts() -> Result<()> {
     let mut flood = (0..3).map(|_| world.connect("flooded", 80, "data/db")).collect::<Result<Vec<_>>>()?;
     assert!(world.try_connect("flooded", 80).is_err());
 
-    // It writes and never reads, until every buffer on the way there and back is full.
+    // This client writes and never reads, until every buffer in both directions is full.
     let stalled = flood[0].stream.get_mut();
     stalled.set_write_timeout(Some(Duration::from_secs(2)))?;
     while stalled.write_all(&vec![0; 1 << 16]).is_ok() {}

@@ -1,4 +1,4 @@
-//! Security rules, against the lab's mock of Azure. Every endpoint, for tokens too, is the mock's.
+//! Security rules, against the lab's mock of Azure. All endpoints, including those for tokens, point to the mock.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ fn pod(world: &World, name: &str, host_network: bool, ports: &[u16]) -> Result<(
     let ports: Vec<_> = ports.iter().map(|port| json!({"containerPort": port, "protocol": "UDP"})).collect();
     let spec = json!({"nodeName": "node", "hostNetwork": host_network, "containers": [{"name": "a", "image": "a", "ports": ports}]});
     let pod = json!({"metadata": {"labels": {"updateNSG": "true"}}, "spec": spec});
-    eventually("the namespace takes pods", || world.apply("Pod", name, pod.clone()))?;
+    eventually("the namespace accepts pods", || world.apply("Pod", name, pod.clone()))?;
     world
         .kube
         .patch("Pod", &format!("{name}/status"), &json!({"status": {"hostIP": "10.224.0.4", "phase": "Running"}}))
@@ -36,7 +36,7 @@ fn rule(name: &str, priority: u32, description: &str) -> Value {
     json!({"name": name, "properties": {"priority": priority, "direction": "Inbound", "access": "Deny", "protocol": "*", "description": description, "future": [1]}})
 }
 
-/// Waits until the rules have these priorities, and names that start so.
+/// Waits until the rules have these priorities and name prefixes.
 fn wait_for_rules(world: &World, wanted: &[(u32, &str)]) -> Result<Vec<Value>> {
     eventually(&format!("the rules are {wanted:?}"), || {
         let mut rules: Vec<_> =
@@ -101,12 +101,12 @@ fn rules_follow_pods_and_foreign_rules_are_never_changed() -> Result<()> {
         (&ours["destinationPortRanges"], &ours["sourceAddressPrefixes"]),
         (&json!(["7000-7002", "9000"]), &json!(["192.0.2.0/24", "198.51.100.0/24"]))
     );
-    assert!(lab_api.journal()?.iter().any(|call| call.status == 412), "the race was run");
+    assert!(lab_api.journal()?.iter().any(|call| call.status == 412), "the concurrent write caused a conflict");
     world.wait_for_event("games/off", &["Warning", "not on the host's network"])?;
     world.wait_for_event("games/mute", &["Warning", "no container port"])?;
 
     let (reads, writes) = (calls(&world, "GET /azure/arm/subscriptions")?, calls(&world, "PUT /azure")?);
-    throughout(Duration::from_secs(15), "no change is no write, and reads are 10 s apart", || {
+    throughout(Duration::from_secs(15), "nothing is written without a change, and reads are 10 s apart", || {
         ensure!(calls(&world, "PUT /azure")? == writes && calls(&world, "GET /azure/arm/subscriptions")? <= reads + 2);
         Ok(())
     })?;
@@ -142,7 +142,7 @@ fn azure_json_selects_the_credentials_and_an_azure_outage_delays_no_route() -> R
     world.wait_for_event("games/a", &["Warning SecurityRuleFailed", "429 slow down"])?;
     let before = calls(&world, "GET /azure")?;
     lab_api.inject(&json!([{"match": " /azure/", "delayMillis": 600_000}]))?;
-    throughout(Duration::from_secs(12), "Retry-After is heeded", || {
+    throughout(Duration::from_secs(12), "Retry-After is respected", || {
         ensure!(calls(&world, "GET /azure")? == before);
         Ok(())
     })?;

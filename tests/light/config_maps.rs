@@ -1,4 +1,4 @@
-//! From a ConfigMap line to a host, and back.
+//! How ConfigMap lines create, change and remove hosts.
 
 use std::time::Duration;
 
@@ -199,7 +199,7 @@ fn a_resync_writes_nothing_and_tampering_is_repaired() -> Result<()> {
         Ok(())
     })?;
 
-    // A new leader has no memory: it asks for a token, and posts the standing Warnings once more.
+    // A new leader has no state: it requests a token, and posts the current Warning Events again.
     world.scale_operator(0)?;
     world.scale_operator(1)?;
     world.leader()?;
@@ -222,7 +222,7 @@ fn a_resync_writes_nothing_and_tampering_is_repaired() -> Result<()> {
 
 #[test]
 fn a_group_enforces_its_limits_and_one_edit_writes_only_one_host() -> Result<()> {
-    // With no credentials no device is made, which 500 of would take this machine minutes.
+    // Without credentials no devices are created. Creating 500 would take minutes.
     let world =
         World::with_stand_in(&["credentials.clientId=", "credentials.clientSecret=", "defaultGroup.replicas=0"])?;
     world.add_service("data/db")?;
@@ -231,7 +231,7 @@ fn a_group_enforces_its_limits_and_one_edit_writes_only_one_host() -> Result<()>
     eventually("every host has its status", || {
         let hosts = world.kube.list("TailnetHost", "tailport")?;
         let reported = hosts.iter().filter(|host| condition(host, "Ready")["reason"] == "CredentialsMissing").count();
-        ensure!(reported == 500, "{reported} have");
+        ensure!(reported == 500, "only {reported} hosts have it");
         Ok(())
     })?;
 

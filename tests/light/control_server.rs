@@ -13,7 +13,7 @@ fn cut_control_server(world: &World) -> Result<()> {
 }
 
 fn wait_for_max_unavailable(world: &World, pods: u32) -> Result<()> {
-    eventually(&format!("the disruption budget lets {pods} pods go"), || {
+    eventually(&format!("the PodDisruptionBudget has maxUnavailable {pods}"), || {
         ensure!(world.kube.get("PodDisruptionBudget", "tailport/tailport-default")?["spec"]["maxUnavailable"] == pods);
         Ok(())
     })
@@ -36,7 +36,10 @@ fn a_new_host_is_advertised_to_clients_only_after_it_has_reached_its_relay() -> 
     world.add_hosts(&["db"])?;
     world.connect("db", 80, "data/db")?;
     let advertised_early = world.tailnet.lab_api.advertised_early()?;
-    assert!(advertised_early.contains(&"laptop".to_owned()), "a stock client is, so the check can fail");
+    assert!(
+        advertised_early.contains(&"laptop".to_owned()),
+        "a stock client is advertised early, which shows that the check works"
+    );
     assert!(!advertised_early.contains(&"db".to_owned()));
     Ok(())
 }
@@ -81,13 +84,13 @@ fn a_host_moves_on_its_cached_network_map_while_the_control_server_is_down() -> 
 
     cut_control_server(&world)?;
     let holder = world.holder("db")?;
-    eventually("the holder has noticed", || {
+    eventually("the holder reports that the control server is unreachable", || {
         let lease = world.kube.get("Lease", &format!("tailport/{holder}"))?;
         ensure!(lease["metadata"]["annotations"]["tailport.dev/control-server-unreachable"] == "true");
         Ok(())
     })?;
     world.kube.delete("Pod", &format!("tailport/{holder}"))?;
-    eventually("the host runs on the sibling", || {
+    eventually("the host runs on the other replica", || {
         ensure!(world.holder("db")? != holder && world.host("db")?["status"]["proxy"]["login"] == "Running");
         Ok(())
     })?;

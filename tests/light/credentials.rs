@@ -40,7 +40,7 @@ fn credentials_rotate_with_no_restart() -> Result<()> {
     world.wait_until_serving("token")?;
     assert_eq!(processes()?, before);
 
-    // As with credentials for another tailnet, which lists none of the devices.
+    // This looks like credentials for another tailnet: the device list has none of the devices.
     let key = world.host("token")?["spec"]["key"].clone();
     world.tailnet.lab_api.inject(&json!([{"match": "GET /api/v2/tailnet/-/devices", "status": 500}]))?;
     world.tailnet.lab_api.reset()?;
@@ -149,7 +149,7 @@ fn a_failing_api_stops_no_host_and_loses_no_deletion() -> Result<()> {
     let api_calls =
         || Ok::<_, anyhow::Error>(lab_api.journal()?.iter().filter(|call| call.line.contains(" /api/")).count());
     let before = api_calls()?;
-    throughout(Duration::from_secs(5), "Retry-After is heeded", || {
+    throughout(Duration::from_secs(5), "Retry-After is respected", || {
         ensure!(api_calls()? == before);
         Ok(())
     })?;

@@ -59,7 +59,7 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
 
     world.rekey("victim")?;
     world.wait_for_device("victim", "KeyRateLimited")?;
-    assert_eq!(world.tailnet.device("victim")?, victim, "its device waits with it");
+    assert_eq!(world.tailnet.device("victim")?, victim, "its device is kept while it waits for a key");
     world.crash_leader()?;
     world.rekey("apart")?;
     world.wait_for_new_device(&apart)?;
@@ -95,7 +95,7 @@ fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
     assert_eq!(world.wait_until_serving("db")?, device);
 
     world.apply_group("other", json!({"replicas": 1, "tags": ["tag:db"]}))?;
-    // The first try to let go of it fails.
+    // The old replica's first attempt to release the host fails.
     world
         .tailnet
         .lab_api
@@ -150,7 +150,7 @@ fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let old = world.wait_until_serving("db")?;
 
-    // After a reset, a stranger gets the id, the name and the tags that were the host's.
+    // After a reset, an unrelated device gets the id, the name and the tags that the host had.
     world.scale_operator(0)?;
     world.tailnet.lab_api.reset()?;
     let _laptop = world.tailnet.join("laptop", &[])?;
@@ -212,7 +212,7 @@ fn with_flow_logs_a_host_gets_one_key_and_reports_the_helm_value() -> Result<()>
     }
     let devices = world.tailnet.devices()?;
 
-    // Setting that value would make the devices dial Tailscale's log server.
+    // Turn flow logs off instead of setting that Helm value, which would make the devices dial Tailscale's log server.
     world.tailnet.lab_api.set(&json!({"flowLogs": false}))?;
     world.kubectl(&["delete", "pods", "--selector=tailport.dev/group=default"])?;
     for host in ["old", "new"] {

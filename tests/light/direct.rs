@@ -1,4 +1,4 @@
-//! The ports of direct paths, and what is said when there are none to be had.
+//! The ports for direct paths, and the conditions that report when no port is available.
 
 use std::net::UdpSocket;
 
@@ -39,7 +39,7 @@ fn hosts_keep_their_wireguard_ports_and_also_serve_without_one() -> Result<()> {
     assert_ne!(world.holder("b")?, first);
     wait_for_status(&world, "b", "wireguardPort", &json!(28000))?;
 
-    // They are the lab's own loopback, so nothing is sent anywhere else.
+    // The nodes' addresses are on loopback, so nothing is sent outside the lab.
     let node = |name: &str, kind: &str, address: &str| {
         world.kube.apply("Node", name, json!({"metadata": {"labels": {"public": "yes"}}}))?;
         world.kube.patch(

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use crate::support::{World, items, options, text};
 
 impl World {
-    /// Waits until the first broken link is this one, and its message has these words.
+    /// Waits until the first broken link that `doctor` reports is this one, and its message has these words.
     fn wait_for_finding(&self, host: &[&str], link: &str, words: &str) -> Result<()> {
-        eventually(&format!("doctor blames {link}: {words}"), || {
+        eventually(&format!("doctor reports {link}: {words}"), || {
             let (code, report) = self.tailport(&[&["doctor"], host].concat())?;
             let first =
                 items(&report["findings"]).find(|finding| finding["health"] == "broken").unwrap_or(&Value::Null);
@@ -26,7 +26,7 @@ impl World {
         })
     }
 
-    /// The light lab has no controller that would.
+    /// Gives a Service an endpoint. The light lab has no EndpointSlice controller.
     pub fn add_endpoint(&self, name: &str) -> Result<()> {
         let labels = json!({"kubernetes.io/service-name": name});
         let slice =

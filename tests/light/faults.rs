@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::support::{World, condition, signal, text};
 
-/// Any operator pod. A proxy's name ends in its ordinal.
+/// Matches any operator pod, but no proxy pod, whose name ends in its ordinal.
 const OPERATOR: &str = "/kube/tailport-[a-z0-9]+-[a-z0-9]{5}/";
 
-/// The writes that make up a host's life, to Kubernetes and to Tailscale.
+/// Matches the writes that create, rekey and delete a host, to Kubernetes and to Tailscale.
 fn writes() -> String {
     format!("^(POST|PUT|PATCH|DELETE) (/api/v2/(tailnet|device)|{OPERATOR}.*/(tailnethosts|secrets|roles|proxygroups))")
 }
@@ -45,8 +45,8 @@ fn check_exact_hosts(world: &World, hosts: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Spoils write number `nth` of an action, and tells whether the action had that many.
-/// With `crash`, the operator is killed there; otherwise it carries on without the reply.
+/// Injects a fault into write number `nth` of an action, and returns whether the action had that many writes. With
+/// `commits`, the write takes effect but its reply is lost. With `crash`, the operator is then killed.
 fn inject_fault_at(
     world: &World,
     nth: usize,
@@ -59,23 +59,28 @@ fn inject_fault_at(
     let lose = json!({"match": writes(), "after": nth, "times": 1, "loseReply": true});
     let cut = json!({"match": writes(), "after": nth, "cut": true});
     let since = lab_api.journal()?.len();
-    lab_api.inject(
-        &[(commits, lose), (crash, cut)].into_iter().filter(|(used, _)| *used).map(|(_, fault)| fault).collect(),
-    )?;
+    let mut faults = Vec::new();
+    if commits {
+        faults.push(lose);
+    }
+    if crash {
+        faults.push(cut);
+    }
+    lab_api.inject(&Value::Array(faults))?;
     action()?;
-    let hit = eventually("the write comes, or the end", || {
+    let hit = eventually("the write is attempted or the action is done", || {
         if fault_was_injected(world, since)? { Ok(true) } else { done().map(|()| false) }
     })?;
     if hit && crash {
         world.crash_leader()?;
     }
     lab_api.clear_faults()?;
-    eventually(&format!("all is well after write {nth}"), done)?;
+    eventually(&format!("the action completes after a fault in write {nth}"), done)?;
     Ok(hit)
 }
 
 fn fail_each_write(commits: bool, crash: bool) -> Result<()> {
-    // The replicas are only there for the limiter's burst: a spoiled reissue can take two keys.
+    // The replicas only raise the key limiter's burst: a reissue with a fault can need two keys.
     let world = World::with_stand_in(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
     world.add_service("data/db")?;
     let mut hits = [0; 3];
@@ -107,10 +112,10 @@ fn fail_each_write(commits: bool, crash: bool) -> Result<()> {
         if !(create || reissue || delete) {
             break;
         }
-        // Forgets the limiter's state, which went with the host's own record of it.
+        // A restart resets the key limiter, because its saved state was deleted with the host.
         world.crash_leader()?;
     }
-    println!("writes spoiled in create, reissue and delete: {hits:?}");
+    println!("faults injected in create, reissue and delete: {hits:?}");
     assert!(hits.iter().all(|count| *count >= 5), "{hits:?}");
     // An identity that was made twice would have used a third key.
     let keys = world.tailnet.lab_api.keys()?;
@@ -144,12 +149,12 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
     let device = world.wait_until_serving("db")?;
     let mut claimed = world.host("db")?;
     world.patch_routes(json!({"db.80": null}))?;
-    eventually("the proxy has let go of it", || {
+    eventually("the proxy has released the host", || {
         ensure!(world.holder("db").is_err());
         Ok(())
     })?;
 
-    // The operator goes on seeing an unclaimed host, while a claimed one with a new UID takes its place.
+    // The operator's cache keeps the unclaimed host, while a claimed host with a new UID replaces it.
     world
         .tailnet
         .lab_api
@@ -203,7 +208,7 @@ fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
     world.connect("db", 81, "data/db")?;
     assert_eq!(world.wait_until_serving("db")?, device);
 
-    // The last route goes while the watch is down, and the watch cannot be resumed.
+    // The last route is deleted while the watch is down, and the watch cannot be resumed.
     let watch = format!("{OPERATOR}api/v1/configmaps\\?.*watch=true");
     lab_api.inject(&json!([{"match": watch, "cut": true}]))?;
     world.kube.delete("ConfigMap", "data/routes")?;
@@ -222,7 +227,7 @@ fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     lab_api.inject(&json!([{"match": format!("/kube/{first}/.*/leases/tailport(\\?|$)"), "delayMillis": 600_000}]))?;
     let since = lab_api.journal()?.len();
 
-    // Edits keep coming, so that whoever believes that it leads has something to write.
+    // Edits continue, so that any operator that considers itself the leader has something to write.
     let mut port = 0;
     let mut edit = || {
         port += 1;
@@ -230,9 +235,11 @@ fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     };
     let second = eventually("the standby has taken over", || {
         edit()?;
-        Some(world.leader()?).filter(|leader| *leader != first).ok_or_else(|| anyhow::anyhow!("not yet"))
+        let leader = world.leader()?;
+        ensure!(leader != first, "{first} is still the leader");
+        Ok(leader)
     })?;
-    throughout(Duration::from_secs(3), "edits go on", edit)?;
+    throughout(Duration::from_secs(3), "edits continue", edit)?;
     let mut writers = lab_api.journal()?.split_off(since);
     writers.retain(|call| !call.line.starts_with("GET") && !call.line.contains("/leases/"));
     let mut writers: Vec<_> =
@@ -253,7 +260,7 @@ fn resource_usage(process: u32) -> Result<(usize, usize)> {
     Ok((std::fs::read_dir(format!("/proc/{process}/fd"))?.count(), pages * 4))
 }
 
-/// `SOAK_STEPS` and `SOAK_SEED` make a longer or another run.
+/// `SOAK_STEPS` sets the length of the run, and `SOAK_SEED` its random seed.
 #[test]
 fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
@@ -262,7 +269,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let backend = world.add_service("data/db")?;
     world.patch_routes(json!({"h0.80": "data/db:7000"}))?;
     world.wait_until_serving("h0")?;
-    // This one is never killed, so whatever it leaks adds up.
+    // This proxy is never killed, so any leak adds up.
     let survivor = world.pods()?.process("tailport-default-0")?;
     let (descriptors, memory) = resource_usage(survivor)?;
 
@@ -297,7 +304,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     }
     // The API client pools connections, and each host may have needed one at the same time.
     let pooled = 4 + declared.len();
-    eventually("connections, descriptors and memory are given back", || {
+    eventually("connections, descriptors and memory are released", || {
         let now = resource_usage(survivor)?;
         ensure!(
             backend.open() == 0 && now.0 <= descriptors + pooled && now.1 <= memory + 8 * 1024,

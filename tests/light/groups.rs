@@ -1,4 +1,4 @@
-//! ProxyClasses, what groups say of themselves, and the parts of egress and DNS that need no traffic.
+//! ProxyClasses, the status of groups, and the parts of egress and DNS that need no traffic.
 
 use anyhow::{Result, ensure};
 use lab::eventually;
@@ -66,7 +66,7 @@ fn a_proxy_class_configures_the_pods_and_an_invalid_one_leaves_them_running() ->
     assert_eq!(keepalive, [&json!({"name": "TAILPORT_KEEPALIVE", "value": "9s"})]);
 
     world.kube.apply("ProxyClass", "tuned", json!({"spec": {"statefulSet": {"labels": {"cost": "db"}}}}))?;
-    eventually("a field that is taken out is undone", || {
+    eventually("a field that is removed from the class is removed from the pods", || {
         ensure!(
             world.kube.get("StatefulSet", "tailport/tailport-default")?["spec"]["template"]["spec"]["nodeSelector"]
                 .is_null()
@@ -211,7 +211,7 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     set_ports("9100")?;
     wait_for_ports(&["ssh 22", "dnat-9100 9100"])?;
 
-    // Assignments outlast the operator, and a pass over all that is unchanged writes nothing.
+    // Port assignments survive an operator restart, and a pass over unchanged objects writes nothing.
     let assignments = || Ok::<_, anyhow::Error>(world.kube.get("ProxyGroup", "out")?["status"]["egressRoutes"].clone());
     eventually("the slice has the last port", || {
         ensure!(items(&world.kube.get("EndpointSlice", "tailport/node-edge-1.tailport")?["ports"]).count() == 2);

@@ -74,7 +74,7 @@ fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request()
     let current = world.identity("leaked")?;
     assert_ne!(current["data"]["_machinekey"], leaked["data"]["_machinekey"]);
 
-    // A sync puts the old Secret back, whose device is gone.
+    // A sync tool restores the old Secret, whose device has been deleted.
     world.kube.patch("Secret", &secret("leaked"), &leaked)?;
     world.wait_for_event("tailport/leaked", &["IdentityRejected", &devices[1].id])?;
     wait_for_machine_key(&world, "leaked", &current)?;

@@ -92,7 +92,7 @@ fn the_charts_alerts_and_dashboard_are_valid() -> Result<()> {
     let container = &object("Deployment")["spec"]["template"]["spec"]["containers"][0];
     assert_eq!(object("PodMonitor")["spec"]["podMetricsEndpoints"][0]["port"], container["ports"][0]["name"]);
 
-    // As rules, so that promtool parses the dashboard's queries.
+    // Wrap the dashboard's queries in rules, so that promtool parses them.
     let dashboard: Value = serde_json::from_str(text(&object("ConfigMap")["data"]["tailport.json"]))?;
     let queries =
         items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"])).map(|target| text(&target["expr"]));

@@ -1,4 +1,4 @@
-//! What each release promised. `src/crd/tests.rs` opens the same samples with the operator's types.
+//! Compatibility with every release. `src/crd/tests.rs` parses the same samples with the operator's types.
 
 use std::fs;
 

@@ -16,7 +16,10 @@ fn files(path: &Path) -> Vec<PathBuf> {
 #[test]
 fn generated_files_are_current() -> Result<()> {
     for (file, content) in lab::generated::files(env!("CARGO_BIN_EXE_tailport").as_ref())? {
-        assert!(fs::read_to_string(repository().join(&file))? == content, "{file} is not; run cargo lab generate");
+        assert!(
+            fs::read_to_string(repository().join(&file))? == content,
+            "{file} is out of date; run cargo lab generate"
+        );
     }
     Ok(())
 }

@@ -57,7 +57,7 @@ fn a_service_keeps_its_device_from_annotation_to_load_balancer_and_group() -> Re
     has_ingress(&expected)?;
     assert_eq!(world.tailnet.devices()?[1..], [device]);
 
-    // Nothing of tailport's holds up a namespace.
+    // tailport has no finalizer that blocks the deletion of a namespace.
     world.scale_operator(0)?;
     world.kubectl(&["delete", "namespace", "data", "--timeout=60s"])?;
     world.scale_operator(1)?;
@@ -122,7 +122,7 @@ fn a_tenant_cannot_take_another_tenants_host_or_exceed_the_groups_permissions() 
     )?;
     let first = world.wait_until_serving("db")?;
 
-    // Its Service is the older, and still takes nothing that is being served.
+    // Service b/db is older, but still cannot take a host that is being served.
     world.annotate("Service", "b/db", json!({"tailport.dev/hostname": "db", "tailport.dev/tcp-service-1": "7000", "tailport.dev/tcp-service-2": "7000"}))?;
     for port in ["tcp-service-1", "tcp-service-2"] {
         world.wait_for_event("b/db", &["Warning HostTaken", port, "belongs to Service a/db"])?;
@@ -189,7 +189,7 @@ fn the_mirror_changes_only_its_own_lines() -> Result<()> {
     wanted = json!({"2": "data/db:7000", "3": "theirs/x:1", "9": "theirs/y:1"});
     wait_for_lines(&world, "default/nginx", &wanted)?;
 
-    // A line that someone edits has become theirs.
+    // The mirror no longer owns a line that someone else has edited.
     world.kube.patch("ConfigMap", "default/nginx", &json!({"data": {"2": "theirs/z:1"}}))?;
     world.wait_for_event("data/db", &["NotMirrored", "already leads to theirs/z:1"])?;
     world.kube.delete("Service", "data/db")?;
@@ -251,7 +251,7 @@ fn with_watched_namespaces_nothing_else_can_be_read() -> Result<()> {
     );
     assert_eq!(items(&world.kube.get("Service", "unseen/db")?["status"]["conditions"]).count(), 0);
 
-    // A watched namespace that is deleted takes the operator's rights there with it.
+    // Deleting a watched namespace also deletes the operator's permissions in it.
     world.apply("ConfigMap", "going/x", json!({}))?;
     world.install(&["watchNamespaces={default,going}"])?;
     world.kubectl(&["delete", "namespace", "going", "--timeout=60s"])?;

@@ -1,4 +1,4 @@
-//! A server for routes to lead to.
+//! A backend server for the tests' routes.
 
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
@@ -8,8 +8,8 @@ use std::thread;
 
 use anyhow::Result;
 
-/// On TCP it speaks first, a line with its name, and then echoes. On UDP it echoes, and
-/// answers `who` with its name and the port that asked.
+/// On TCP it sends a greeting, a line with its name, and then echoes. On UDP it echoes, and answers `who` with its
+/// name and the sender's port.
 #[derive(Clone, Default)]
 pub struct Backend(Arc<Counts>);
 

@@ -1,4 +1,4 @@
-//! Questions about devices, keys and identities.
+//! Helpers for devices, keys and identities.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ impl World {
         Ok(json!({"metadata": metadata, "type": secret["type"], "data": secret["data"]}))
     }
 
-    /// Waits until a host serves under its own name as another device than `old`.
+    /// Waits until a host serves under its own name with a different device than `old`.
     pub fn wait_for_new_device(&self, old: &Device) -> Result<Device> {
         eventually_within(Duration::from_mins(2), &format!("{} has a new device", old.name), || {
             let new = self.tailnet.device(&old.name)?;
@@ -65,7 +65,7 @@ impl World {
         running.iter().try_for_each(|pod| signal(pods.process(text(&pod["metadata"]["name"]))?, "KILL"))
     }
 
-    /// Restarts the operator, which lists the devices at once and not within 30 s, and waits for that list.
+    /// Restarts the operator and waits until it has listed the devices. Without a restart that could take 30 s.
     pub fn list_devices_again(&self) -> Result<()> {
         self.crash_leader()?;
         let since = self.tailnet.lab_api.journal()?.len();

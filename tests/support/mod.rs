@@ -1,4 +1,4 @@
-//! What the tests of both labs share: an installed release, and ways to ask it things.
+//! Helpers for the tests of both labs: installing a release, changing its objects and waiting for results.
 #![allow(dead_code)] // each test binary uses a part
 
 mod backend;
@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 pub use backend::Backend;
 
+/// A test's environment: a lab, with helpers for the release in it.
 pub struct World(pub Lab);
 
 impl Deref for World {
@@ -88,7 +89,7 @@ impl World {
         Self::on(Server::from_env(), set)
     }
 
-    /// The same on the stand-in for Tailscale, for tests that steer it.
+    /// Like `light`, but always on the stand-in for Tailscale, for tests that use the lab API.
     pub fn with_stand_in(set: &[&str]) -> Result<Self> {
         Self::on(Server::TAILSCALE, set)
     }
@@ -100,7 +101,7 @@ impl World {
         Ok(world)
     }
 
-    /// Applies an object, and its namespace first.
+    /// Applies an object, and creates its namespace if that is missing.
     pub fn apply(&self, kind: &str, name: &str, object: Value) -> Result<Value> {
         if let Some((namespace, _)) = name.split_once('/')
             && !self.kube.exists("Namespace", namespace)?
@@ -110,7 +111,8 @@ impl World {
         self.kube.apply(kind, name, object)
     }
 
-    /// A Service with port 7000, named `main`, and a backend on its ClusterIP that greets with the Service's name.
+    /// Adds a Service with port 7000, named `main`. Its backend listens on the ClusterIP, and greets with the
+    /// Service's name.
     pub fn add_service(&self, name: &str) -> Result<Backend> {
         self.add_service_with(name, json!({"spec": {"ports": [{"name": "main", "port": 7000}]}}))
     }
@@ -130,6 +132,7 @@ impl World {
         self.kube.patch(kind, name, &json!({"metadata": Value::from_iter([("annotations", annotations)])})).map(drop)
     }
 
+    /// Applies a team's own ConfigMap of TCP routes.
     pub fn apply_team_routes(&self, name: &str, lines: Value) -> Result<()> {
         let mut config_map = json!({"metadata": {"labels": {"tailport.dev/services": "tcp"}}});
         config_map["data"] = lines;
@@ -144,7 +147,7 @@ impl World {
         self.wait_for_rollout()
     }
 
-    /// Runs one of the commands for people, and returns its exit code and its JSON.
+    /// Runs a `tailport` command, and returns its exit code and its JSON output.
     pub fn tailport(&self, arguments: &[&str]) -> Result<(i32, Value)> {
         let output = self.command("tailport").args(arguments).arg("--output=json").output()?;
         let json = serde_json::from_slice(&output.stdout)
@@ -156,7 +159,8 @@ impl World {
         self.kube.get("TailnetHost", &format!("tailport/{name}"))
     }
 
-    /// Waits until a condition has this reason, for the object's current generation if it names one.
+    /// Waits until a condition has this reason, and returns its message. If the condition has an `observedGeneration`,
+    /// that must be current.
     pub fn wait_for_reason(&self, kind: &str, name: &str, condition_type: &str, reason: &str) -> Result<String> {
         eventually(&format!("{kind} {name} has {condition_type} {reason}"), || {
             let object = self.kube.get(kind, name)?;
@@ -167,10 +171,12 @@ impl World {
         })
     }
 
+    /// Waits until a host's Ready condition has this reason, and returns its message.
     pub fn wait_for_host(&self, name: &str, reason: &str) -> Result<String> {
         self.wait_for_reason("TailnetHost", &format!("tailport/{name}"), "Ready", reason)
     }
 
+    /// Waits until a host's DeviceSynced condition has this reason, and returns its message.
     pub fn wait_for_device(&self, name: &str, reason: &str) -> Result<String> {
         self.wait_for_reason("TailnetHost", &format!("tailport/{name}"), "DeviceSynced", reason)
     }
@@ -189,6 +195,7 @@ impl World {
         self.tailnet.device(name)
     }
 
+    /// The proxy pod that runs a host.
     pub fn holder(&self, host: &str) -> Result<String> {
         Ok(self.host(host)?["status"]["proxy"]["holder"]["replica"].as_str().context("no holder")?.to_owned())
     }
@@ -197,16 +204,16 @@ impl World {
         Session::open(self.laptop.connect(host, port)?)
     }
 
-    /// Waits until `host:port` leads to the backend with this greeting.
+    /// Waits until `host:port` reaches the backend with this greeting.
     pub fn connect(&self, host: &str, port: u16, backend: &str) -> Result<Session> {
-        eventually(&format!("{host}:{port} leads to {backend}"), || {
+        eventually(&format!("{host}:{port} reaches {backend}"), || {
             let session = self.try_connect(host, port)?;
-            ensure!(session.greeting == backend, "it leads to {}", session.greeting);
+            ensure!(session.greeting == backend, "it reaches {}", session.greeting);
             Ok(session)
         })
     }
 
-    /// Waits until the port answers with a refusal, and not just with silence.
+    /// Waits until connections to the port are refused. A timeout does not count.
     pub fn wait_until_refused(&self, host: &str, port: u16) -> Result<()> {
         eventually(&format!("{host}:{port} is refused"), || match self.laptop.connect(host, port) {
             Err(error) if format!("{error:#}").to_lowercase().contains("connection refused") => Ok(()),
@@ -224,7 +231,7 @@ impl World {
         })
     }
 
-    /// Sorted, and without the laptop.
+    /// The names of all devices except the laptop, sorted.
     pub fn device_names(&self) -> Result<Vec<String>> {
         let mut names: Vec<_> =
             self.tailnet.devices()?.into_iter().map(|device| device.name).filter(|name| name != "laptop").collect();
@@ -258,15 +265,15 @@ impl World {
     }
 
     pub fn leader(&self) -> Result<String> {
-        eventually("an operator leads", || {
+        eventually("an operator is the leader", || {
             let lease = self.kube.get("Lease", "tailport/tailport")?;
-            Ok(lease["spec"]["holderIdentity"].as_str().context("nobody does")?.to_owned())
+            Ok(lease["spec"]["holderIdentity"].as_str().context("the Lease has no holder")?.to_owned())
         })
     }
 
-    /// It may not be back yet from its last crash.
+    /// Kills the leader. It retries, because the leader may still be restarting after its last crash.
     pub fn crash_leader(&self) -> Result<()> {
-        eventually("the leader is there to be killed", || signal(self.pods()?.process(&self.leader()?)?, "KILL"))
+        eventually("the leader's process can be killed", || signal(self.pods()?.process(&self.leader()?)?, "KILL"))
     }
 
     pub fn scale_operator(&self, replicas: usize) -> Result<()> {
@@ -277,7 +284,7 @@ impl World {
         })
     }
 
-    /// Deletes a proxy's pod, and waits for the next.
+    /// Deletes a proxy's pod, and waits until its replacement is ready.
     pub fn replace_pod(&self, pod: &str) -> Result<()> {
         let name = format!("tailport/{pod}");
         let old = self.kube.get("Pod", &name)?;
@@ -314,7 +321,7 @@ impl World {
         self.kube.patch("Secret", &name, &Value::from_iter([("data", Value::Null), ("stringData", values)])).map(drop)
     }
 
-    /// Checks that no key or token stands where people look, and no used key in a Secret.
+    /// Checks that no key or token appears in logs, Events or other objects, and that no Secret keeps a used auth key.
     pub fn check_nothing_leaked(&self) -> Result<()> {
         let mut seen = self.sandbox.logs("pod-")?;
         ensure!(seen.contains("leading"), "the logs were not read");

@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-// Headscale's API v1, as 0.27 and 0.29 have it.
+// Headscale's API v1, as in versions 0.27 and 0.29.
 
 var headscaleUser = object{"id": "1", "name": "lab"}
 

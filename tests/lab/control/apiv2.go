@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// Tailscale's API v2, and where it differs, Headscale's rendering of it.
+// Tailscale's API v2, and Headscale's version of it where the two differ.
 
 const maxKeySeconds = 90 * 24 * 60 * 60
 
@@ -95,7 +95,7 @@ func (t *tailnet) withDevice(handle func(v2Call, *node)) func(v2Call) {
 	}
 }
 
-// mayAssign applies the tag rule: the caller's own whole set, or tags that it owns.
+// mayAssign allows exactly the caller's own set of tags, or any tags that the caller owns.
 func (t *tailnet) mayAssign(c v2Call, tags []string) bool {
 	refused := t.refusedTags(tags, c.token.tags)
 	if len(refused) == 0 || slices.Equal(tags, c.token.tags) {

@@ -37,7 +37,7 @@ func rulesOf(group object) []any {
 	return rules
 }
 
-// store gives the group and all its rules one new ETag, and the rules their unused plural fields.
+// store gives the group and its rules one new ETag, and sets the rules' unused list fields to empty lists.
 func (a *azure) store(group object) {
 	group["etag"] = fmt.Sprintf(`W/"%s"`, rands.HexString(16))
 	for _, rule := range rulesOf(group) {
@@ -137,7 +137,7 @@ func (a *azure) poll(w http.ResponseWriter, _ *http.Request) {
 	writeJSON(w, http.StatusOK, object{"status": "Succeeded"})
 }
 
-// validateRules gives the error code for the first documented rule that is broken.
+// validateRules returns Azure's error code for the first invalid rule, or "" if all are valid.
 func validateRules(rules []any) string {
 	seen := map[string]bool{}
 	for _, rule := range rules {

@@ -68,7 +68,7 @@ func TestTailscalesOwnClientWorks(t *testing.T) {
 				}
 			}
 			if join(net, "db", keys[0].Key).Error == "" || !must(client.Keys().Get(ctx, keys[0].ID)).Invalid {
-				t.Error("a single-use key outlived its use")
+				t.Error("a single-use key is still valid after its use")
 			}
 
 			devices := must(client.Devices().List(ctx))

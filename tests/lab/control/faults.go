@@ -12,26 +12,26 @@ import (
 	"time"
 )
 
-// fault spoils the calls that it matches. PUT /lab/faults replaces the list, and the first match wins.
+// fault makes the calls that it matches fail. PUT /lab/faults replaces the list, and the first match wins.
 type fault struct {
 	Match string // a regular expression on "METHOD /path?query"
-	After int    // lets so many matching calls pass first
-	Times int    // then spoils so many; 0 is all
+	After int    // the number of matching calls that pass first
+	Times int    // the number of calls that then fail; 0 means all
 
 	DelayMillis int
-	Status      int // answer with this instead of acting
+	Status      int // reply with this status instead of handling the call
 	Message     string
 	RetryAfter  string
 	Expired     bool // answer a watch with 410 Gone, as the API server does
-	LoseReply   bool // act, then drop the connection
-	Cut         bool // drop the connection, also of calls that are under way
-	Hold        bool // keep the reply back until the fault is lifted, also of calls that are under way
+	LoseReply   bool // handle the call, then drop the connection
+	Cut         bool // drop the connection, also for calls in progress
+	Hold        bool // hold the reply until the fault is removed, also for calls in progress
 
 	pattern *regexp.Regexp
 	hits    int
 }
 
-// call is one line of GET /lab/journal. The status is 0 until there is one.
+// call is one entry of GET /lab/journal. Its status is 0 until the call has ended.
 type call struct {
 	Call    string    `json:"call"`
 	Status  int       `json:"status"`
@@ -60,7 +60,7 @@ func (t *tailnet) setFaults(r *http.Request) bool {
 	return true
 }
 
-// activeCall is a call under way.
+// activeCall is a call in progress.
 type activeCall struct {
 	http.ResponseWriter
 	tailnet *tailnet
@@ -98,7 +98,7 @@ func (t *tailnet) end(c *activeCall) {
 	c.cancel()
 }
 
-// heldUntil returns a channel to wait on if the reply must be kept back.
+// heldUntil returns a channel to wait on if a fault holds the reply, and nil otherwise.
 func (c *activeCall) heldUntil() <-chan struct{} {
 	t := c.tailnet
 	t.mu.Lock()
@@ -125,7 +125,8 @@ func (c *activeCall) Write(body []byte) (int, error) {
 	return c.ResponseWriter.Write(body)
 }
 
-// buffered finishes a handler before its reply is sent, as it may hold the tailnet's lock.
+// buffered lets a handler finish before its reply is sent, so that a held reply does not keep the tailnet
+// locked.
 func buffered(handler http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		reply := httptest.NewRecorder()

@@ -6,7 +6,7 @@ import (
 	"tailscale.com/tailcfg"
 )
 
-// settings change with PATCH /lab/settings. Fields that are left out stay, and maps are merged.
+// settings are changed with PATCH /lab/settings. Omitted fields keep their values, and maps are merged.
 type settings struct {
 	AdminToken       string
 	ClientSecret     string // changing it also revokes the tokens that were granted
@@ -14,19 +14,19 @@ type settings struct {
 	TokenSeconds     int
 	MaxKeySeconds    int // overrides the lifetime of new keys, if set
 	TagOwners        map[string][]string
-	PacketFilter     []tailcfg.FilterRule // allows all, unless the last change set it
+	PacketFilter     []tailcfg.FilterRule // every PATCH that omits it resets it to allow all
 	RefuseHosts      map[string]bool      // hosts that cannot log in with any key
 	RequireApproval  bool                 // even with a pre-authorised key
 	TailnetLock      bool
-	ExtraPeers       int             // made-up peers for each tagged node that connects from now on
+	ExtraPeers       int             // fake peers for each tagged node that connects from now on
 	Signed           map[string]bool // nodes that Tailnet Lock has signed, by name
 	LockUnavailable  bool            // a node cannot fetch the lock's signing keys
 	LockDenied       bool            // nodes are told that the lock is off, with no proof
 	CacheNetworkMaps bool
 	TaggedPeers      bool // tagged nodes see each other
-	Certificates     bool // devices may order one for their name
+	Certificates     bool // devices may order a certificate for their name
 	FlowLogs         bool // devices must upload their logs
-	// Faults of the device list, by device name. A read of one device stays right.
+	// Faults of the device list, by device name. They do not affect a GET of one device.
 	Unlisted         map[string]bool
 	ListedWithoutKey map[string]bool
 }
@@ -42,6 +42,7 @@ func defaultSettings() settings {
 	}
 }
 
+// routeLabAPI serves the lab API, with which tests change settings, inject faults and read what happened.
 func (t *tailnet) routeLabAPI(mux *http.ServeMux) {
 	route := func(pattern string, handle func(*http.Request) (any, bool)) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
@@ -77,7 +78,7 @@ func (t *tailnet) routeLabAPI(mux *http.ServeMux) {
 		}
 		return keys, true
 	})
-	// A lost database: every node goes, and ids start again.
+	// Simulates a lost database: every node is deleted, and ids start again.
 	route("POST /lab/reset", func(*http.Request) (any, bool) {
 		clear(t.nodes)
 		t.lastNode = 0

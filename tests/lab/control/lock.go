@@ -9,7 +9,7 @@ import (
 	"tailscale.com/types/tkatype"
 )
 
-// tailnetLock is a Tailnet Lock that signs only the nodes that the settings name.
+// tailnetLock is a Tailnet Lock that signs only the nodes in settings.Signed.
 type tailnetLock struct {
 	signer    key.NLPrivate
 	authority *tka.Authority

@@ -1,6 +1,6 @@
 // Command lab-control is the lab's control server. Unmodified Tailscale clients
 // join it, and it answers the part of the Tailscale or Headscale API that
-// tailport uses. Tests steer it through /lab (labapi.go).
+// tailport uses. Tests control it through the lab API under /lab (labapi.go).
 //
 // It is a stand-in. Its tests check it against Tailscale's own Go client, and
 // against replies recorded from a real Headscale.
@@ -19,7 +19,7 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 )
 
-// dialect is the server whose API and habits are imitated.
+// dialect is the control server whose API and behaviour are imitated.
 type dialect string
 
 const (

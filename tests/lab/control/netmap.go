@@ -15,7 +15,7 @@ import (
 
 const (
 	streamKeepalive = 50 * time.Second
-	// batchDelay gathers a burst of changes into one update.
+	// batchDelay collects a burst of changes into one update.
 	batchDelay = 50 * time.Millisecond
 )
 
@@ -40,7 +40,7 @@ func (t *tailnet) serveMap(w http.ResponseWriter, r *http.Request, machine key.M
 	for {
 		update, changed, deleted := t.nextUpdate(&s)
 		if deleted && t.dialect == tailscale {
-			return // Headscale leaves a deleted node's stream open, and says nothing
+			return // Headscale instead keeps a deleted node's stream open, and does not tell the node
 		}
 		if sendUpdate(w, update, request.Compress == "zstd") != nil {
 			return
@@ -59,7 +59,7 @@ func (t *tailnet) recordMapRequest(machine key.MachinePublic, request tailcfg.Ma
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	n := t.findNode(func(n *node) bool { return n.machine == machine && n.key == request.NodeKey })
-	// A streaming request only reads: clients send their news in separate ones.
+	// A streaming request only reads. Clients send their changes in separate requests.
 	if n != nil && !request.Stream {
 		n.disco, n.endpoints = request.DiscoKey, request.Endpoints
 		if request.Hostinfo != nil {
@@ -73,7 +73,7 @@ func (t *tailnet) recordMapRequest(machine key.MachinePublic, request tailcfg.Ma
 	return n
 }
 
-// countStream tells clients apart by their disco key, which is new at each start.
+// countStream counts a node's open streams for each client. A client's disco key is new at each start.
 func (t *tailnet) countStream(n *node, client key.DiscoPublic, change int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -87,7 +87,7 @@ func (t *tailnet) countStream(n *node, client key.DiscoPublic, change int) {
 	t.markChanged(n)
 }
 
-// stream is what one client has been told.
+// stream records what has been sent to one client.
 type stream struct {
 	node     *node
 	revision int
@@ -154,7 +154,7 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 	update.DERPMap = &tailcfg.DERPMap{Regions: map[int]*tailcfg.DERPRegion{
 		900: {RegionID: 900, RegionCode: "lab", RegionName: "lab", Nodes: []*tailcfg.DERPNode{relay}},
 	}}
-	// The detection would call Tailscale's own servers.
+	// Captive portal detection would call Tailscale's own servers.
 	update.Node.CapMap = tailcfg.NodeCapMap{tailcfg.NodeAttrDisableCaptivePortalDetection: nil}
 	if t.settings.FlowLogs {
 		update.Node.CapMap[tailcfg.CapabilityDataPlaneAuditLogs] = nil

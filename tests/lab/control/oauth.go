@@ -43,7 +43,7 @@ func (t *tailnet) serveTokenExchange(w http.ResponseWriter, r *http.Request) {
 	t.grant(w, err == nil && r.FormValue("client_id") == clientID)
 }
 
-// serveIdentityToken plays the cluster, for tests that have none.
+// serveIdentityToken issues a ServiceAccount token, for tests that have no cluster.
 func (t *tailnet) serveIdentityToken(w http.ResponseWriter, r *http.Request) {
 	claims := jwt.MapClaims{"aud": audience, "sub": subject, "exp": time.Now().Add(time.Hour).Unix()}
 	signed, err := jwt.NewWithClaims(jwt.SigningMethodES256, claims).SignedString(t.issuer)

@@ -9,11 +9,11 @@ import (
 	"tailscale.com/types/key"
 )
 
-// firstExtraID keeps the made-up peers' ids and addresses apart from those of real nodes.
+// firstExtraID keeps the fake peers' ids separate from those of real nodes.
 const firstExtraID = 1 << 16
 
-// extraPeers makes up the devices of a large tailnet. Each looks like a laptop, with keys, four
-// endpoints and a Hostinfo, but nothing runs it.
+// extraPeers generates the fake devices of a large tailnet. Each looks like a laptop, with keys, four
+// endpoints and a Hostinfo, but no client runs it.
 func (t *tailnet) extraPeers() []*tailcfg.Node {
 	for number := len(t.extras); number < t.settings.ExtraPeers; number++ {
 		name := fmt.Sprintf("extra-%d", number)

@@ -19,7 +19,7 @@ import (
 
 const domain = "tailnet.test"
 
-// tailnet is all that the server knows. mu guards every field below it.
+// tailnet is the server's whole state. mu guards every field below it.
 type tailnet struct {
 	dialect  dialect
 	relay    netip.AddrPort
@@ -39,9 +39,9 @@ type tailnet struct {
 	open            map[*activeCall]bool
 	journal         []call
 	ranTwice        []string      // nodes that two clients ran at once
-	advertisedEarly []string      // nodes that were offered to their peers before they had a relay
-	revision        int           // counts changes that clients must hear of
-	changed         chan struct{} // closed and replaced at each of them
+	advertisedEarly []string      // nodes that were advertised to their peers before they had a relay
+	revision        int           // counts the changes that clients must receive
+	changed         chan struct{} // closed and replaced at each change
 }
 
 type node struct {
@@ -205,8 +205,8 @@ func (k *authKey) usable() bool {
 	return k.revoked.IsZero() && (k.reusable || !k.used) && time.Now().Before(k.expires)
 }
 
-// refusedTags returns those that the policy lacks, or that none of owners owns.
-// With no owners the caller is an admin.
+// refusedTags returns the tags that the policy does not define, or that none of owners may assign. nil
+// owners means that the caller is an admin.
 func (t *tailnet) refusedTags(tags, owners []string) []string {
 	return slices.DeleteFunc(slices.Clone(tags), func(tag string) bool {
 		allowed, defined := t.settings.TagOwners[tag]

@@ -1,4 +1,4 @@
-//! A certificate authority that speaks ACME: Let's Encrypt's own test server.
+//! An ACME certificate authority: Pebble, the test server of Let's Encrypt.
 
 use anyhow::Result;
 use serde_json::json;

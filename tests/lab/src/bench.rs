@@ -1,4 +1,5 @@
-//! `cargo lab bench`: tailport beside the official operator and bare tsnet. `docs/performance.md` has the method.
+//! `cargo lab bench` compares tailport with the official operator and bare tsnet. `docs/performance.md` has the
+//! method.
 
 mod database;
 mod hosts;
@@ -24,10 +25,10 @@ use self::table::Table;
 
 #[derive(Args)]
 pub struct Flags {
-    /// Take one short turn, with a fifth of the hosts and connections, and leave the scale part out
+    /// Measure once and briefly, with a fifth of the hosts and connections, and skip the scale part
     #[arg(long)]
     quick: bool,
-    /// Take so many turns of each measurement
+    /// Repeat each measurement this many times
     #[arg(long)]
     turns: Option<usize>,
     /// Also write the medians to this file
@@ -98,7 +99,7 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
             Part::Scale => scale::measure(&bench),
         }
     });
-    // What was measured before a failure is still worth seeing.
+    // Print the results so far even if a part failed.
     print!("{}", bench.table.markdown());
     if let Some(file) = &flags.json {
         std::fs::write(file, format!("{:#}\n", bench.table.medians()))?;

@@ -15,7 +15,7 @@ impl Lab {
         Ok(notes)
     }
 
-    /// The same with any chart, and without the wait.
+    /// Like `install`, but for any chart, and without waiting for the pods.
     pub fn apply_chart(&self, chart: &Path, set: &[impl AsRef<str>]) -> Result<String> {
         let values = json!({"loginServer": self.tailnet.login_server, "credentials": self.tailnet.credentials});
         self.command("helm")

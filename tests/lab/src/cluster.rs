@@ -11,7 +11,7 @@ use crate::{Kube, Sandbox, eventually};
 
 pub(crate) const ADMIN_TOKEN: &str = "lab-admin";
 
-/// What the light lab needs. The others would act on its missing node, or on loopback endpoints.
+/// The controllers that the light lab needs. The others would react to its missing node or its loopback endpoints.
 const LIGHT_CONTROLLERS: &str =
     "deployment,replicaset,statefulset,job,namespace,serviceaccount,garbagecollector,root-ca-cert-publisher";
 
@@ -33,7 +33,7 @@ pub(crate) fn kubeconfig(server: &str, ca: &str, token: &str) -> String {
 pub(crate) fn start(sandbox: &Sandbox, location: Location, pki: &Pki, service_cidr: &str) -> Result<Kube> {
     let address = location.address;
     let light = address.is_loopback();
-    // Light labs run side by side, and are short of CPU rather than of memory.
+    // Light labs run in parallel, and need to save CPU more than memory.
     let less_gc = light.then_some(("GOGC", "400"));
     let (etcd, peer) = (format!("http://{address}:2379"), format!("http://{address}:2380"));
     sandbox.daemon(

@@ -1,4 +1,4 @@
-//! The admin's side of a control server: its API, and the stand-in's steering.
+//! Clients for a control server's admin API, and for the stand-in's lab API.
 
 use std::net::IpAddr;
 
@@ -18,7 +18,7 @@ pub struct Device {
     pub tags: Vec<String>,
 }
 
-/// Tailscale's API v2 or Headscale's v1, by the end of `base`.
+/// A client for Tailscale's API v2 or Headscale's API v1. The end of `base` decides which.
 #[derive(Clone)]
 pub(crate) struct AdminApi {
     pub http: Client,
@@ -71,16 +71,18 @@ impl AdminApi {
     }
 }
 
-/// One line of the stand-in's journal.
+/// One entry in the stand-in's journal of calls.
 #[derive(Clone, Debug)]
 pub struct Call {
     /// `METHOD /path?query`. A light lab's pod reaches Kubernetes under `/kube/<pod>/`.
     pub line: String,
     pub status: u64,
+    /// Whether an injected fault applied to the call.
     pub faulted: bool,
 }
 
-/// Controls of the stand-in. `control/labapi.go` and `control/faults.go` list the fields.
+/// Changes the stand-in's settings, injects faults, and reads what happened. `control/labapi.go` and
+/// `control/faults.go` list the fields.
 #[derive(Clone)]
 pub struct LabApi(pub(crate) AdminApi);
 
@@ -112,12 +114,12 @@ impl LabApi {
         Ok(serde_json::from_value(self.0.call(Method::GET, "/keys", &Value::Null)?)?)
     }
 
-    /// The devices that two clients were ever connected as at once.
+    /// The devices that two clients have ever run at the same time.
     pub fn ran_twice(&self) -> Result<Vec<String>> {
         Ok(serde_json::from_value(self.0.call(Method::GET, "/ran-twice", &Value::Null)?)?)
     }
 
-    /// The devices whose peers could start a handshake before there was a relay to send it through.
+    /// The devices that were advertised to their peers before they had a relay to receive a handshake through.
     pub fn advertised_early(&self) -> Result<Vec<String>> {
         Ok(serde_json::from_value(self.0.call(Method::GET, "/advertised-early", &Value::Null)?)?)
     }
@@ -127,7 +129,8 @@ impl LabApi {
         self.0.call(Method::GET, "/security-group", &Value::Null)
     }
 
-    /// Replaces that `group`, or has a `concurrentRule` rule added to it just after it is next read.
+    /// `change` can have a `group` that replaces the security group, and a `concurrentRule` that is added just after
+    /// the next read.
     pub fn set_security_group(&self, change: &Value) -> Result<()> {
         self.0.call(Method::PUT, "/security-group", change).map(drop)
     }
@@ -137,7 +140,7 @@ impl LabApi {
         self.0.call(Method::POST, "/reset", &Value::Null).map(drop)
     }
 
-    /// A token such as the cluster gives the operator for workload identity federation.
+    /// A token like the one that the cluster gives the operator for workload identity federation.
     pub fn identity_token(&self) -> Result<String> {
         Ok(text(&self.0.call(Method::GET, "/identity-token", &Value::Null)?).to_owned())
     }

@@ -11,7 +11,7 @@ use serde_json::json;
 const PAGE: &str = "Hello from a Service, over the tailnet.";
 
 pub fn run(lab: &Lab, set: &[String], shell: bool) -> Result<()> {
-    step("Install the chart, with a short deviceRetention so that the end comes soon");
+    step("Install the chart, with a short deviceRetention so that the demo ends soon");
     lab.install(&[&["deviceRetention=5s".to_owned()], set].concat())?;
     kubectl(lab, &["get", "proxygroups,pods"])?;
 
@@ -30,7 +30,7 @@ pub fn run(lab: &Lab, set: &[String], shell: bool) -> Result<()> {
         lab.command(std::env::var_os("SHELL").unwrap_or_else(|| "sh".into())).status()?;
     }
 
-    step("Remove the line, and the device goes");
+    step("Remove the line, which deletes the device");
     println!("devices: {}", device_names(lab)?.join(", "));
     kubectl(lab, &["patch", "configmap", "tcp-services", "--patch", r#"{"data": {"web.80": null}}"#])?;
     let left = eventually("the device is deleted", || {
@@ -68,9 +68,9 @@ fn start_web_server(lab: &Lab) -> Result<()> {
         let script = format!("echo '{PAGE}' > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
         let container = json!({"name": "web", "image": image::BUSYBOX, "command": ["sh", "-c", script]});
         let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}});
-        return eventually("the namespace takes pods", || lab.kube.apply("Pod", "demo/web", pod.clone())).map(drop);
+        return eventually("the namespace accepts pods", || lab.kube.apply("Pod", "demo/web", pod.clone())).map(drop);
     }
-    // In the light lab a ClusterIP is a loopback address, so a thread can stand for the pod.
+    // In the light lab a ClusterIP is a loopback address, so a thread can replace the pod.
     let listener = TcpListener::bind((service["spec"]["clusterIP"].as_str().context("no ClusterIP")?, 8080))?;
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {

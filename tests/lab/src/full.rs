@@ -1,4 +1,4 @@
-//! The full lab's namespaces. The caller becomes the laptop, and a cable leads from there to the node.
+//! The full lab's Linux namespaces. The caller becomes the laptop, and a veth pair connects it to the node.
 
 use std::env;
 use std::ffi::OsString;
@@ -19,11 +19,12 @@ pub(crate) const API_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
 
 const INSIDE: &str = "LAB_INSIDE_NAMESPACES";
 
-/// The kubelet leaves these behind. Those that are in use, by another lab too, refuse to go.
+/// The kubelet leaves its cgroups behind. Cgroups that are in use, also by another lab, cannot be removed.
 const REMOVE_CGROUPS: &str =
     "find /sys/fs/cgroup/k8s.io /sys/fs/cgroup/*/k8s.io -depth -type d -exec rmdir {} + 2>&1 | { ! grep -q busy; }";
 
-/// What the kubelet would write to the whole machine. It finds these copies, already right, and leaves them.
+/// The sysctls that the kubelet would set for the whole machine. The lab mounts files with these values over them, so
+/// the kubelet changes nothing.
 const KUBELET_SYSCTLS: [(&str, u32); 6] = [
     ("vm/overcommit_memory", 1),
     ("vm/panic_on_oom", 0),
@@ -38,7 +39,7 @@ pub fn enter_namespaces(command: &[OsString]) -> Result<ExitStatus> {
     ensure!(tools::is_root(), "the full lab runs real pods, so it needs root");
     tools::prepare_full()?;
     let sandbox = Sandbox::with_cleanup(REMOVE_CGROUPS)?;
-    // If this process dies, so does the shell, and with process 1 goes all that is inside.
+    // If this process dies, the shell is killed. The shell is PID 1, so every process in the namespace dies with it.
     let status = tools::command("setpriv")
         .args(["--pdeathsig=KILL", "unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"])
         .args(["sh", "-c", r#""$@"; exit $?"#, "init"])
@@ -54,7 +55,7 @@ pub fn inside_namespaces() -> bool {
     env::var_os(INSIDE).is_some()
 }
 
-/// Sets up this side as the laptop, makes the node's namespaces, and returns the way into them.
+/// Sets up this process's network as the laptop, creates the node's namespaces, and returns the node's location.
 pub(crate) fn set_up_network(sandbox: &Sandbox) -> Result<Location> {
     ensure!(inside_namespaces(), "the full lab must run under `cargo lab`, which gives it namespaces of its own");
     let here = Location { address: LAPTOP, process: None };

@@ -15,7 +15,7 @@ use crate::{Run, tools};
 const REFERENCE: &str = "docs/reference.md";
 const MARKER: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
 const COMMANDS: [&str; 8] = ["check", "status", "doctor", "migrate", "adopt", "backup", "restore", "crds"];
-/// Fields of Kubernetes' own types, which its reference describes.
+/// Fields with Kubernetes' own types, which the Kubernetes reference describes.
 const KUBERNETES_FIELDS: [&str; 10] = [
     "affinity",
     "allowedNamespaces",
@@ -73,7 +73,7 @@ fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> 
     Ok(())
 }
 
-/// Reads the file by its lines, since a parser would drop the comments.
+/// Reads `values.yaml` line by line, because a YAML parser would drop the comments.
 fn describe_values(page: &mut String) -> Result<()> {
     *page += "| Value | Default | |\n|---|---|---|\n";
     let values = fs::read_to_string(repository().join("deploy/chart/values.yaml"))?;

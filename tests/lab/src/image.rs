@@ -22,7 +22,7 @@ pub fn product(tailport: &Path, out: &Path) -> Result<()> {
     named(PRODUCT, tailport, &tools::cache().join("bin/tailport-engine"), out)
 }
 
-/// The same with another name and another engine.
+/// Like `product`, but with another name and another engine.
 pub fn named(name: &str, tailport: &Path, engine: &Path, out: &Path) -> Result<()> {
     let mut layer = Layer::new()?;
     layer.program("usr/local/bin/tailport", tailport)?;
@@ -35,7 +35,7 @@ pub fn named(name: &str, tailport: &Path, engine: &Path, out: &Path) -> Result<(
     layer.into_image(name, &config, out)
 }
 
-/// Writes an image with every applet of this machine's busybox. It is also the pods' sandbox.
+/// Writes an image with every applet of this machine's busybox. It is also the pods' pause image.
 pub(crate) fn busybox(out: &Path) -> Result<()> {
     Layer::with_busybox()?.into_image(BUSYBOX, &json!({"Cmd": ["/bin/sleep", "2147483647"], "Env": ["PATH=/bin"]}), out)
 }
@@ -49,7 +49,7 @@ pub(crate) fn with_shell(name: &str, entry_point: &str, others: &[&str], out: &P
     layer.into_image(name, &json!({"Entrypoint": [entry_point], "Env": ["PATH=/bin"]}), out)
 }
 
-/// Writes an image of this machine's PostgreSQL that starts as the usual one does.
+/// Writes an image of this machine's PostgreSQL that starts like the official `postgres` image.
 pub fn postgres(name: &str, out: &Path) -> Result<()> {
     let initdb = tools::find("initdb").context("no PostgreSQL")?.canonicalize()?;
     let directory =
@@ -101,7 +101,7 @@ impl Layer {
         self.add(EntryType::Regular, 0o755, path, &fs::read(source)?)?;
         let listing = Command::new("ldd").arg(source).run().unwrap_or_default(); // fails for a static program
         for library in listing.split_whitespace().filter_map(|word| word.strip_prefix('/')) {
-            // A program may find its libraries by way of its own directory.
+            // A program may find its libraries by a path relative to its own directory.
             self.add(
                 EntryType::Regular,
                 0o755,

@@ -33,7 +33,8 @@ pub fn of(lab: &Lab, tree: &Path, tailport: &Path) -> Result<BTreeSet<String>> {
         all.extend(flags.chain(variables).map(|flag| format!("flag {command} {}", flag.trim_end_matches(','))));
     }
 
-    // Tests compare the first page with the code, and the second with a real scrape.
+    // The manual is a reliable source here: tests compare reference.md with the code, and monitoring.md with a real
+    // scrape.
     let reference = fs::read_to_string(tree.join("docs/reference.md"))?;
     let names = reference.split("## Helm values").next().unwrap_or_default().split('`');
     all.extend(names.filter(|name| name.contains("tailport.dev/")).map(|name| format!("name {name}")));
@@ -67,9 +68,11 @@ fn add_outcomes(all: &mut BTreeSet<String>, lab: &Lab, tailport: &Path) -> Resul
             *objects = json!([]); // Kubernetes' own fields
         }
         add_paths(all, &format!("json {} ", arguments[0]), &json);
-        for route in items(&json["routes"]).filter(|_| case == "check with no problem") {
-            let fields = ["address", "backend", "group", "tags", "source"].map(|field| &route[field]);
-            all.insert(format!("route {}", json!(fields)));
+        if case == "check with no problem" {
+            for route in items(&json["routes"]) {
+                let fields = ["address", "backend", "group", "tags", "source"].map(|field| &route[field]);
+                all.insert(format!("route {}", json!(fields)));
+            }
         }
     }
     Ok(())

@@ -45,7 +45,7 @@ impl Kube {
         Ok(Self { http: http_client(Some(ca))?.build()?, server: server.to_owned(), token: token.to_owned() })
     }
 
-    /// A client with the rights of a ServiceAccount.
+    /// A client with the permissions of a ServiceAccount.
     pub fn acting_as(&self, account: &str) -> Result<Self> {
         Ok(Self { token: self.token_for(account)?, ..self.clone() })
     }
@@ -95,7 +95,7 @@ impl Kube {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    /// A stream with a line for each change from now on.
+    /// Returns a stream with one line for each change from now on.
     pub(crate) fn watch(&self, kind: &str, namespace: &str) -> Result<Response> {
         let collection = self.collection(kind, namespace)?;
         let list = body(self.fetch(&collection)?)?;

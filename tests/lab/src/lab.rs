@@ -1,4 +1,4 @@
-//! A cluster, a tailnet and a laptop, in either size.
+//! A cluster, a tailnet and a laptop, as a light lab or a full lab.
 
 use std::ffi::OsStr;
 use std::net::Ipv4Addr;
@@ -24,7 +24,7 @@ pub struct Options {
 }
 
 pub struct Lab {
-    // Fields drop in this order, and the pods' thread must stop before the sandbox goes.
+    // Fields drop in this order, and the pods' thread must stop before the sandbox is deleted.
     pods: Option<Pods>,
     pub kube: Kube,
     pub laptop: Laptop,
@@ -74,7 +74,7 @@ impl Lab {
         Ok(self)
     }
 
-    /// The processes that stand for the light lab's pods.
+    /// The processes that run as the light lab's pods.
     pub fn pods(&self) -> Result<&Pods> {
         self.pods.as_ref().context("the full lab's pods are real")
     }
@@ -88,7 +88,7 @@ impl Lab {
         if self.is_full() { full::LAPTOP } else { self.node.address }
     }
 
-    /// A command on the laptop, with the environment that `cargo lab run` promises.
+    /// A command on the laptop, with the environment that `docs/lab.md` lists for `cargo lab run`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut path = self.sandbox.path("bin").into_os_string();
         path.push(":");

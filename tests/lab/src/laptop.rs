@@ -21,11 +21,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Laptop {
-    /// The id of its `tailscaled`.
+    /// The process id of its `tailscaled`.
     pub process: u32,
     socket: PathBuf,
     local_api: Client,
-    /// How a client without a tun device is asked to connect.
+    /// The SOCKS5 proxy of a client that has no tun device.
     pub socks: Option<SocketAddr>,
 }
 
@@ -59,7 +59,7 @@ impl Laptop {
         let local_api = http_client(None)?.unix_socket(socket.clone()).build()?;
         let laptop = Self { process, socket, local_api, socks: None };
         eventually("tailscaled answers", || laptop.status())?;
-        // The lab sets up the resolver itself, so that tailscaled leaves /etc alone.
+        // The lab sets up the resolver itself, so that tailscaled does not change /etc.
         let flags = ["--accept-dns=false", "--netfilter-mode=off", "--timeout=60s"];
         laptop
             .tailscale()
@@ -89,7 +89,7 @@ impl Laptop {
         Ok(self.status()?["Peer"].as_object().into_iter().flat_map(|peers| peers.values()).map(describe).collect())
     }
 
-    /// An unknown name is an error, so nothing is asked of the machine's resolver.
+    /// An unknown name is an error. It is never sent to the machine's resolver.
     pub fn addresses_of(&self, host: &str) -> Result<Vec<IpAddr>> {
         self.peers()?.remove(host).with_context(|| format!("the laptop knows no host {host}"))
     }
@@ -111,7 +111,7 @@ impl Laptop {
     }
 }
 
-/// Keeps a client from telling its peers of the machine's other addresses, or from needing any.
+/// Makes a client work with only loopback, and not advertise the machine's other addresses.
 pub(crate) const LOOPBACK_ONLY: [(&str, &str); 2] =
     [("TS_DEBUG_OMIT_LOCAL_ADDRS", "true"), ("TS_ASSUME_NETWORK_UP_FOR_TEST", "true")];
 

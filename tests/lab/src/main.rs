@@ -15,16 +15,16 @@ use anyhow::{Context, Result};
 use clap::{Args, Parser};
 use lab::{Lab, Options, Server, generated, image, tools};
 
-/// Where the process inside the namespaces finds the program that was built outside.
+/// Passes the path of the built `tailport` to the process inside the namespaces.
 const TAILPORT: &str = "LAB_TAILPORT";
 
 /// A real cluster and a real tailnet on this machine
 #[derive(Parser)]
 #[command(bin_name = "cargo lab")]
 enum Command {
-    /// Show a ConfigMap line becoming a host, and going again
+    /// Add a ConfigMap line, reach its host over the tailnet, and remove the line again
     Demo {
-        /// Stop at the laptop's prompt while the host is up
+        /// Open a shell on the laptop while the host is up
         #[arg(long)]
         shell: bool,
         #[command(flatten)]
@@ -35,7 +35,7 @@ enum Command {
         /// Run only the Rust tests whose names contain one of these
         filters: Vec<String>,
     },
-    /// Measure tailport beside the official operator and bare tsnet
+    /// Compare tailport's performance with the official operator and bare tsnet
     Bench {
         #[command(flatten)]
         flags: bench::Flags,
@@ -54,25 +54,25 @@ enum Command {
         #[arg(last = true, required = true, value_name = "CMD")]
         command: Vec<OsString>,
     },
-    /// Install an earlier commit, fill it with every kind of host, and upgrade it in place under traffic
+    /// Install an earlier commit, create every kind of host, and upgrade it in place under traffic
     Upgrade {
         #[arg(value_name = "REV")]
         revision: String,
-        /// Write what that commit stored, and its interface, into this directory
+        /// Save that commit's stored objects and its interface in this directory
         #[arg(long, value_name = "DIR")]
         save: Option<PathBuf>,
         #[command(flatten)]
         setup: Setup,
     },
-    /// Write the CRDs, the plain manifests and the reference anew
+    /// Regenerate the CRDs, the plain manifests and the reference
     Generate,
-    /// Install and build what the lab needs, and print a PATH that has it
+    /// Install and build the lab's programs, and print a PATH that includes them
     Path,
 }
 
 #[derive(Args)]
 struct Setup {
-    /// A value for Helm
+    /// Set a Helm value
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     /// Use this Headscale as the control server
@@ -155,7 +155,7 @@ fn main() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// As a shell reports it.
+/// The exit code as a shell reports it: 128 plus the signal for a killed process.
 fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)

@@ -10,7 +10,7 @@ use crate::kube::items;
 use crate::sandbox::Location;
 use crate::{Kube, Run, Sandbox, eventually, image, tools};
 
-/// Not `cluster.local`, so that nothing can get away with assuming that.
+/// Not `cluster.local`, so that code that assumes the default domain fails.
 const CLUSTER_DOMAIN: &str = "lab.internal";
 const NAME: &str = "node1";
 
@@ -98,7 +98,7 @@ fn start_kubelet(sandbox: &Sandbox, location: Location, kubeconfig: &str) -> Res
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "cgroupDriver": "cgroupfs", "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "failSwapOn": false,
         "evictionHard": {"imagefs.available": "0%", "nodefs.available": "0%"}, "imageGCHighThresholdPercent": 100,
-        "syncFrequency": "3s", // how soon a mounted ConfigMap follows
+        "syncFrequency": "3s", // how soon a mounted ConfigMap is updated
         "clusterDNS": [NODE], "clusterDomain": CLUSTER_DOMAIN, "resolvConf": "",
         "podLogsDir": sandbox.path("logs/pods"), "volumePluginDir": sandbox.path("volume-plugins"),
     });

@@ -1,4 +1,4 @@
-//! Tailscale's own operator: the benchmark's peer, and what `tailport adopt` is tested against.
+//! Tailscale's official operator, for the benchmark and the test of `tailport adopt`.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,8 @@ use crate::{Lab, Run, eventually, image, tools};
 
 pub const NAMESPACE: &str = "tailscale";
 
-/// Builds its programs, and finds its chart. This needs the network, so it comes before the namespaces.
+/// Builds the official operator, and finds its chart. This needs the network, so call it before entering the
+/// namespaces.
 pub fn prepare() -> Result<()> {
     tools::install_tailscale(&["k8s-operator", "containerboot"])?;
     if !manifests().exists() {
@@ -29,7 +30,7 @@ fn manifests() -> PathBuf {
 }
 
 impl Lab {
-    /// Installs it in a full lab, on the stand-in for Tailscale.
+    /// Installs the official operator in a full lab that uses the stand-in for Tailscale.
     pub fn install_official(&self) -> Result<()> {
         let operator = self.import_image("k8s-operator", &[])?;
         let proxy = self.import_image("containerboot", &["tailscaled", "tailscale"])?;
@@ -59,14 +60,14 @@ impl Lab {
             .arg(manifests().join("chart"))
             .args(["--values", &self.sandbox.write("official-values.json", values.to_string())?])
             .run()?;
-        eventually("the official operator is at work", || {
+        eventually("the official operator is running", || {
             let ready = "--output=jsonpath={.status.conditions[0].status}";
             ensure!(self.kubectl(&["get", "proxyclasses.tailscale.com", "lab", ready])? == "True");
             Ok(())
         })
     }
 
-    /// Returns the image as that chart's values name one.
+    /// Builds and imports an image, and returns it in the format of the official chart's values.
     fn import_image(&self, entry_point: &str, others: &[&str]) -> Result<Value> {
         let (repository, archive) = (format!("localhost/{entry_point}"), self.sandbox.path("official.tar"));
         image::with_shell(&format!("{repository}:lab"), entry_point, others, &archive)?;

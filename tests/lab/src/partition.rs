@@ -1,4 +1,5 @@
-//! A TCP forwarder that can be shut. It stands at a light pod's address, so that tests can cut pods off from each other.
+//! Network partitions for the light lab. A TCP forwarder listens on each pod's address, so that a test can make the
+//! pod unreachable for other pods.
 
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
@@ -7,7 +8,7 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-/// The connections that have passed, or None while it is shut.
+/// Holds the forwarded connections, or None while the pod is unreachable.
 pub(crate) struct Partition(Arc<Mutex<Option<Vec<TcpStream>>>>);
 
 impl Partition {
@@ -17,8 +18,10 @@ impl Partition {
         let clients = Arc::clone(&partition.0);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                if let Some(clients) = clients.lock().as_mut() {
-                    clients.extend(forward(&client, &target).ok().map(|()| client));
+                if let Some(clients) = clients.lock().as_mut()
+                    && forward(&client, &target).is_ok()
+                {
+                    clients.push(client);
                 }
             }
         });

@@ -33,7 +33,7 @@ pub(crate) struct PodEnvironment {
     /// Pods reach the API server under `<gateway>/<pod>`.
     pub gateway: String,
     pub ca: String,
-    /// Pods get the addresses that follow it.
+    /// Pods get the addresses after this one.
     pub first_address: Ipv4Addr,
 }
 
@@ -70,7 +70,7 @@ impl Pods {
         Ok(Self { runner, wake, thread: Some(thread) })
     }
 
-    /// The id of a pod's process.
+    /// The process id of a pod.
     pub fn process(&self, pod: &str) -> Result<u32> {
         self.with_process(pod, |process| process.child.id())
     }
@@ -80,12 +80,12 @@ impl Pods {
         self.with_process(pod, |process| process.http_address.clone())
     }
 
-    /// Whether other pods can reach this one.
+    /// Sets whether other pods can reach this pod.
     pub fn set_reachable(&self, pod: &str, reachable: bool) -> Result<()> {
         self.with_process(pod, |process| process.partition.set_reachable(reachable))
     }
 
-    /// Whether a process that ends is started again.
+    /// Sets whether a process that exits is restarted.
     pub fn set_restarts(&self, restarts: bool) {
         self.runner.lock().restarts = restarts;
     }
@@ -144,7 +144,7 @@ impl Runner {
             self.pods = pods;
         }
         for pod in self.pods.clone() {
-            // Whatever fails is tried again at the next tick.
+            // A failure is retried at the next tick.
             let _ = if pod["metadata"]["deletionTimestamp"].is_null() { self.run(&pod) } else { self.terminate(&pod) };
         }
     }

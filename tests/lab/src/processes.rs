@@ -8,13 +8,13 @@ use anyhow::{Context, Result, ensure};
 
 use crate::Run;
 
-/// The unit of the times in /proc, which Linux fixes for all programs.
+/// The unit of the CPU times in /proc, which is constant on Linux.
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Processes(Vec<String>);
 
 impl Processes {
-    /// Those of the pods whose name passes a test. A pod is known by the host name that it sees.
+    /// The processes of the pods whose name `is_wanted`. A process's pod is found from its `/etc/hostname`.
     pub fn of_pods(is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let in_pod = |id: &String| {
             fs::read_to_string(format!("/proc/{id}/root/etc/hostname")).is_ok_and(|name| is_wanted(name.trim()))
@@ -26,7 +26,7 @@ impl Processes {
     }
 
     pub fn signal(&self, name: &str) -> Result<()> {
-        // The first to be killed takes the rest of its container along.
+        // Killing a container's first process also kills the others, so a KILL may fail for them.
         let script = format!("kill -s {name} {} || [ {name} = KILL ]", self.0.join(" "));
         Command::new("sh").args(["-c", &script]).run().map(drop)
     }
@@ -40,12 +40,12 @@ impl Processes {
         self.sum_mib("smaps_rollup", "Pss:")
     }
 
-    /// Resident memory that no file backs. It is cheap to read, and all that a transfer adds to.
+    /// Anonymous resident memory. It is cheap to read, and is the only kind that a transfer adds to.
     pub fn private_mib(&self) -> Result<f64> {
         self.sum_mib("status", "RssAnon:")
     }
 
-    /// The most that each has ever had resident, by the kernel's own record, summed.
+    /// The sum of each process's peak resident memory, as the kernel records it.
     pub fn peak_mib(&self) -> Result<f64> {
         self.sum_mib("status", "VmHWM:")
     }

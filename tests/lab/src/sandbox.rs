@@ -1,4 +1,4 @@
-//! A scratch directory and the processes that use it, which go together however the owner ends.
+//! A scratch directory and the processes that use it. Both are cleaned up even if their owner is killed.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::tools;
 
-/// Runs when its standard input closes, which a killed owner cannot fail to do.
+/// The cleanup script. It runs when its standard input closes, which also happens when the owner is killed.
 const REAPER: &str = r#"read -r _; kill -s KILL -- "-$1"
 for _ in $(seq 100); do rm -rf "$2" && eval "$3" && break; sleep 0.1; done"#;
 
@@ -55,14 +55,14 @@ impl Sandbox {
         Ok(path.display().to_string())
     }
 
-    /// Starts a process that logs to `logs/<name>`, and leaves waiting for it to the caller.
+    /// Starts a process that logs to `logs/<name>`. The caller must wait for it.
     pub(crate) fn spawn(&self, name: &str, command: &mut Command) -> Result<Child> {
         let log = File::options().create(true).append(true).open(self.path("logs").join(name))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(self.group);
         command.spawn().with_context(|| format!("starting {name}"))
     }
 
-    /// Starts a process that runs to the sandbox's end, and returns its id.
+    /// Starts a process that runs until the sandbox is dropped, and returns its id.
     pub fn daemon(&self, name: &str, command: &mut Command) -> Result<u32> {
         let child = self.spawn(name, command)?;
         let id = child.id();
@@ -88,7 +88,7 @@ impl Sandbox {
         Ok(text)
     }
 
-    /// Copies the logs to where they outlive the sandbox, with those of a lab inside it that never got to.
+    /// Copies the logs to `target/lab/logs`, including those of a nested lab that ended before it could copy its own.
     fn keep_logs(&self) -> Result<()> {
         let thread = std::thread::current();
         let kept = tools::cache().join("logs").join(thread.name().unwrap_or("main").replace("::", "."));
@@ -100,7 +100,7 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         let _ = self.keep_logs();
-        let _ = self.reaper.wait(); // closes its input first
+        let _ = self.reaper.wait(); // `wait` closes the reaper's input, which starts the cleanup
         for (_, child) in self.children.get_mut() {
             let _ = child.wait();
         }
@@ -112,7 +112,7 @@ impl Drop for Sandbox {
 pub(crate) struct LoopbackBlock(u8);
 
 impl LoopbackBlock {
-    /// The claim lasts as long as the process, since a test's servers do too.
+    /// The claim lasts until the process exits, because a test's servers run that long too.
     pub fn claim() -> Result<Self> {
         let is_ours = |block: &Self| TcpListener::bind((block.address(255, 1), 9999)).map(std::mem::forget).is_ok();
         (96..255).map(Self).find(is_ours).context("no free block of loopback addresses; the lab needs Linux")
@@ -144,9 +144,9 @@ impl Location {
 }
 
 pub trait Run {
-    /// Runs to the end, and returns the output or an error that holds it.
+    /// Runs the command, and returns its standard output. An error includes all the output.
     fn run(&mut self) -> Result<String>;
-    /// Runs to the end with the output on show.
+    /// Runs the command without capturing its output.
     fn run_streaming(&mut self) -> Result<()>;
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use lab::{Run, tools};
 
-/// Most of a test's time is spent waiting, but each one starts an API server.
+/// Tests mostly wait, so several can run at once. Each starts an API server, so not many can.
 const THREADS: &str = "4";
 
 /// Installs and builds the programs of the labs that this user can run.
@@ -53,7 +53,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         command.push("--ignored".into());
         part("full lab", in_full_lab(&command));
     } else {
-        eprintln!("lab: left out tests/full, which runs real pods and so needs root");
+        eprintln!("lab: skipped tests/full, which runs real pods and so needs root");
     }
     ensure!(
         failed.is_empty(),

@@ -16,7 +16,7 @@ use crate::{Device, LabApi, Laptop, Sandbox, cluster, eventually, headscale, too
 
 #[derive(Clone, Debug)]
 pub enum Server {
-    /// The lab's own, as `tailscale`, `headscale-0.27`, `headscale-0.29` or `headscale-v2`.
+    /// The lab's own control server, imitating `tailscale`, `headscale-0.27`, `headscale-0.29` or `headscale-v2`.
     StandIn(&'static str),
     /// A real Headscale program.
     Headscale(PathBuf),
@@ -35,7 +35,7 @@ pub struct Tailnet {
     pub login_server: String,
     /// The chart's `credentials` value for this server.
     pub credentials: Value,
-    /// The stand-in runs even beside a real Headscale, as the gateway to Kubernetes.
+    /// The stand-in also runs when the tests use a real Headscale, because it is the pods' gateway to Kubernetes.
     pub lab_api: LabApi,
     /// The same as `lab_api`, under the name that `src/control/tests.rs` uses.
     pub steering: LabApi,

@@ -76,7 +76,7 @@ pub fn find(program: &str) -> Option<PathBuf> {
 
 const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"];
 
-/// A command for use inside the lab, where no proxy is of any use.
+/// A command for use inside the lab. It ignores HTTP proxies, which cannot reach the lab.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("PATH", search_path());
@@ -86,10 +86,10 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Set for child processes that need not, and with no network could not, prepare again.
+/// Tells child processes to skip `prepare`. It is already done, and they may have no network.
 pub const PREPARED: &str = "LAB_PREPARED";
 
-/// Makes sure of all that the light lab needs. It does the work once in a process.
+/// Installs and builds what the light lab needs, once per process.
 pub fn prepare() -> Result<()> {
     static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
     if env::var_os(PREPARED).is_some() {
@@ -113,7 +113,7 @@ pub fn prepare_full() -> Result<()> {
         return Ok(());
     }
     if !is_root() || find("apt-get").is_none() {
-        bail!("the full lab needs these Debian packages, or their like: {}", packages.join(" "));
+        bail!("the full lab needs these Debian packages, or their equivalents: {}", packages.join(" "));
     }
     let apt = || installer("apt-get");
     apt().args(["update", "-qq"]).run_streaming()?;
@@ -124,7 +124,7 @@ pub fn prepare_full() -> Result<()> {
         .run_streaming()
 }
 
-/// conda-forge has none. Debian's is only unpacked, as installing it would start a server.
+/// conda-forge has no promtool. Debian's package is only unpacked, because installing it would start a server.
 pub fn install_promtool() -> Result<()> {
     if find("promtool").is_some() {
         return Ok(());
@@ -181,7 +181,8 @@ pub fn go(module: &str) -> Result<Command> {
     Ok(go)
 }
 
-/// The engine needs a later Go than the lab. Go fetches that even where it is set to use only its own, if told to by name.
+/// The engine needs a later Go than the lab. Naming the version makes Go download it, even where the default is
+/// `GOTOOLCHAIN=local`.
 fn engine_toolchain() -> Result<String> {
     let module = fs::read_to_string(repository().join("engine/go.mod"))?;
     let version = module.lines().find_map(|line| line.strip_prefix("go ")).context("engine/go.mod names no Go")?;
@@ -192,7 +193,7 @@ pub fn engine_tags() -> Result<String> {
     Ok(fs::read_to_string(repository().join("engine/build-tags"))?.trim().to_owned())
 }
 
-/// Keeps standard output free for the command that the user asked for.
+/// A command that writes to standard error, to keep standard output free for the user's command.
 fn installer(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("PATH", search_path()).stdout(stderr());

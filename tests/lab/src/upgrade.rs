@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 pub use self::release::Release;
 use self::traffic::Probe;
 
-/// As the sample's ProxyClass names it.
+/// The image that the sample's ProxyClass names.
 const RELEASED_IMAGE: &str = "localhost/tailport:released";
 const VALUES: [&str; 2] = ["defaultGroup.allowExternalBackends=true", "deviceRetention=1h"];
 const DEFAULT_PODS: [&str; 2] = ["tailport/tailport-default-0", "tailport/tailport-default-1"];
@@ -26,16 +26,16 @@ const DEFAULT_PODS: [&str; 2] = ["tailport/tailport-default-0", "tailport/tailpo
 #[derive(Debug, PartialEq)]
 struct Tailnet {
     devices: Vec<Device>,
-    /// By TailnetHost: its key's number, its machine key, and its device.
+    /// For each TailnetHost: its key generation, its machine key, and its device id.
     hosts: BTreeMap<String, Value>,
-    /// Only the stand-in counts them.
+    /// The number of auth keys issued. Only the stand-in counts them.
     keys: usize,
 }
 
 /// With `save`, it also writes what the release stored, and its interface, into that directory.
 pub fn run(lab: &Lab, release: &Release, set: &[String], save: Option<&Path>) -> Result<()> {
     let values: Vec<_> = VALUES.into_iter().chain(set.iter().map(String::as_str)).collect();
-    println!("== Install the release, and fill it with every kind of host");
+    println!("== Install the release, and create every kind of host");
     let archive = lab.sandbox.path("released.tar");
     image::named(RELEASED_IMAGE, &release.program("tailport"), &release.program("tailport-engine"), &archive)?;
     lab.on_node(&format!("ctr --namespace=k8s.io images import {}", archive.display()))?;
@@ -61,7 +61,7 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], save: Option<&Path>) ->
         });
         running.store(false, Relaxed);
         for (name, client) in clients {
-            println!("{name}: out for at most {:.1?}", client.join().map_err(|_| anyhow!("a client panicked"))?);
+            println!("{name}: down for at most {:.1?}", client.join().map_err(|_| anyhow!("a client panicked"))?);
         }
         outcome
     })?;
@@ -91,7 +91,7 @@ fn upgrade(lab: &Lab, values: &[&str], nothing_changed: impl Fn() -> Result<()>)
         nothing_changed()?;
     }
 
-    println!("== Have old proxies serve an edit that the new operator makes");
+    println!("== Check that old proxies serve a route that the new operator adds");
     lab.kube.patch("ConfigMap", "tailport/tcp-services", &json!({"data": {"db.83": "data/echo:7000"}}))?;
     lab.kube.patch("ConfigMap", "data/routes", &json!({"data": {"team.83": "echo:7000"}}))?;
     for host in ["db", "team"] {
@@ -167,12 +167,12 @@ fn create_hosts(lab: &Lab) -> Result<Vec<(String, Probe)>> {
     Ok(probes)
 }
 
-/// Waits until every client gets its answer and every host is in order.
+/// Waits until every client gets its answer and every host is healthy.
 fn wait_until_serving(lab: &Lab, probes: &[(String, Probe)]) -> Result<Tailnet> {
     for (name, probe) in probes {
         eventually(&format!("{name} answers"), || probe.once())?;
     }
-    let hosts = eventually("every host is in order", || {
+    let hosts = eventually("every host is healthy", || {
         let mut hosts = BTreeMap::new();
         for host in lab.kube.list("TailnetHost", NAMESPACE)? {
             let (name, spec) = (host["metadata"]["name"].as_str().unwrap_or_default(), &host["spec"]);

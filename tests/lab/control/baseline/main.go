@@ -1,7 +1,7 @@
-// Command baseline is the benchmark's peer: one bare tsnet device that forwards one port.
+// Command baseline is what the benchmark compares against: one bare tsnet device that forwards one port.
 //
-// Copies that share a state directory take turns, the next starting the moment that the last has
-// ended. That is the quickest that tsnet alone can move an identity.
+// Copies that share a state directory run one at a time, and the next starts as soon as the last has exited.
+// That is the fastest way for tsnet alone to move an identity.
 package main
 
 import (
@@ -24,7 +24,7 @@ func main() {
 	flag.StringVar(&server.Dir, "dir", "", "state directory")
 	flag.StringVar(&server.Hostname, "hostname", "tsnet", "name on the tailnet")
 	flag.StringVar(&server.ControlURL, "control", "", "control server; the key comes from TS_AUTHKEY")
-	backend := flag.String("backend", "", "where port 80 leads")
+	backend := flag.String("backend", "", "address to forward port 80 to")
 	flag.Parse()
 
 	lock := must(os.Open(server.Dir))

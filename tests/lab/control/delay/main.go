@@ -1,5 +1,5 @@
-// Command delay makes a long path: it holds each packet that is routed into a tun device for a
-// while, then gives it back. Not every kernel has netem.
+// Command delay adds latency: it holds each packet that is routed into a tun device for a while, then writes
+// it back. It exists because not every kernel has netem.
 package main
 
 import (
@@ -42,7 +42,7 @@ func main() {
 	}
 }
 
-// attach asks for batches of datagrams to pass whole, so that this program is not what limits the speed.
+// attach opens the tun device with UDP offload, so that this program does not limit the throughput.
 func attach(name string) (*os.File, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR, 0)
 	if err != nil {

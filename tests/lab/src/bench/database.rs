@@ -1,4 +1,4 @@
-//! A real protocol's round trips: PostgreSQL's own `pgbench`, against a server beside the client.
+//! Round trips of a real protocol: `pgbench` against a PostgreSQL server on the client's machine.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -42,7 +42,7 @@ fn start(bench: &Bench) -> Result<()> {
     chown(&data, Some(NOBODY), Some(NOBODY))?;
     let as_nobody = |program: &str| -> Command {
         let mut command = tools::command("setpriv");
-        // The capability lets it read its programs, wherever the lab has put them.
+        // The capability lets that user read PostgreSQL's programs, wherever the lab has installed them.
         command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}"), "--clear-groups".to_owned()]);
         command.args(["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search", program]);
         command.env("PGDATA", &data).current_dir(&data);

@@ -1,4 +1,4 @@
-//! How soon what is applied answers.
+//! How long a new host or a new port takes to answer.
 
 use std::time::Instant;
 
@@ -24,7 +24,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// The seconds until a second port of a serving host answers. It is removed again.
+/// Returns the seconds until a second port of a serving host answers, and removes the port again.
 pub fn add_port(bench: &Bench) -> Result<f64> {
     let (host, start) = ([bench.systems.first_host(System::Tailport)?], Instant::now());
     bench.systems.route(&host, PORT + 1, true)?;

@@ -24,7 +24,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let all_run = || {
         let running = lab.kube.list("TailnetHost", NAMESPACE)?;
         let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
-        ensure!(running == hosts as usize, "{running} do");
+        ensure!(running == hosts as usize, "only {running} hosts run");
         Ok(())
     };
     eventually_within(Duration::from_mins(5), "all hosts run", || {
@@ -34,7 +34,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     table.add("large_tailnet_seconds", System::Tailport, start.elapsed().as_secs_f64());
     stay_idle(bench, 40);
     all_run()?;
-    // Both fail if the engine was killed meanwhile.
+    // Both reads fail if the engine was killed in the meantime.
     table.add("large_tailnet_peak_mib", System::Tailport, proxy.peak_mib()?);
     table.add("large_tailnet_mib", System::Tailport, proxy.memory_mib()?);
 

@@ -1,4 +1,4 @@
-//! Both ends of the traffic. A connection's first byte tells the backend what to do.
+//! The benchmark's client and backend. A connection's first byte tells the backend what to do.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -50,7 +50,7 @@ impl Backend {
         Ok(backend)
     }
 
-    /// Megabits a second on one stream, counted by the receiver after a third of `period` to gather speed.
+    /// Returns the megabits per second that one stream receives, after a warm-up of a third of `period`.
     pub fn transfer(&self, address: SocketAddr, direction: Direction, period: Duration) -> Result<f64> {
         let mut stream = connect(address, TIMEOUT)?;
         stream.write_all(&[direction as u8])?;
@@ -69,7 +69,7 @@ impl Backend {
         run_for(period)
     }
 
-    /// The same for so many downloads at once, in all.
+    /// Returns the total megabits per second of `streams` parallel downloads.
     pub fn downloads(&self, address: SocketAddr, streams: usize, period: Duration) -> Result<f64> {
         let (streams, is_over) =
             ((0..streams).map(|_| open(address)).collect::<Result<Vec<_>, _>>()?, AtomicBool::new(false));
@@ -100,7 +100,7 @@ impl Backend {
         Ok(f64::from(kilobytes) / 125.0 / start.elapsed().as_secs_f64())
     }
 
-    /// All that has ever arrived.
+    /// The total data that has arrived since the start.
     pub fn gigabytes(&self) -> Result<f64> {
         Ok(f64::from(u32::try_from(self.arrived.load(Relaxed) / 1_000_000)?) / 1000.0)
     }
@@ -141,7 +141,7 @@ fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-/// A connection on which one byte has gone to the backend and come back.
+/// Opens a connection, and waits for the backend to echo one byte.
 pub fn open(address: SocketAddr) -> io::Result<TcpStream> {
     probe(address, TIMEOUT)
 }
@@ -157,7 +157,7 @@ pub fn ping(stream: &mut TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
-/// One datagram each way from a port of its own, as a DNS client sends.
+/// Sends one datagram from a new port and waits for the reply, as a DNS client does.
 pub fn udp_request(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.set_read_timeout(Some(Duration::from_secs(2)))?;
@@ -166,7 +166,7 @@ pub fn udp_request(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
-/// One exchange that the backend ends, as an HTTP/1.0 server does.
+/// Makes one request after which the backend closes the connection, as an HTTP/1.0 server does.
 pub fn fetch(address: SocketAddr) -> io::Result<()> {
     let (mut stream, mut answer) = (connect(address, TIMEOUT)?, Vec::new());
     stream.write_all(&[FETCH])?;
@@ -174,7 +174,7 @@ pub fn fetch(address: SocketAddr) -> io::Result<()> {
     if answer == [FETCH] { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
-/// How often a second `work` is done, one after the other. It must succeed every time.
+/// Runs `work` in a loop, and returns the runs per second. Every run must succeed.
 pub fn rate(period: Duration, mut work: impl FnMut() -> io::Result<()>) -> Result<f64> {
     let (start, mut done) = (Instant::now(), 0.0);
     while start.elapsed() < period {

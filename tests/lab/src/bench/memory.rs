@@ -1,4 +1,4 @@
-//! Memory: idle, in a transfer, for open connections, and the operators'.
+//! The memory of the operators, and of the proxies when idle, in a transfer and with open connections.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use super::Bench;
 use super::load::{self, Direction};
 use super::systems::System;
 
-/// Memory counts as given back once no more than this share of the growth is left.
+/// Memory counts as released once no more than this share of the growth is left.
 const LEFT_OVER: f64 = 0.25;
 
 pub fn measure(bench: &Bench) -> Result<()> {
@@ -40,12 +40,12 @@ pub fn measure(bench: &Bench) -> Result<()> {
     bench.lab.tailnet.lab_api.set(&json!({"TaggedPeers": false}))?;
     System::OPERATORS.into_iter().try_for_each(|system| systems.remove_extra_hosts(system))?;
     stay_idle(bench, 20);
-    // The sessions outlast the next step, which would otherwise use their memory again.
+    // The UDP sessions stay open during the next step, which would otherwise reuse their memory.
     udp_sessions(bench)?;
     System::ALL.into_iter().try_for_each(|system| open_connections(bench, system))
 }
 
-/// Idle means idle for this long.
+/// Sends no traffic for this long, so that the next measurement is of an idle system.
 pub fn stay_idle(bench: &Bench, seconds: u32) {
     thread::sleep(bench.seconds(seconds));
 }
@@ -78,7 +78,7 @@ fn transfer(bench: &Bench, system: System) -> Result<()> {
     Ok(())
 }
 
-/// Gives up after three minutes.
+/// Returns the seconds until the proxies use at most `mib`. Gives up after three minutes.
 fn seconds_until(proxies: &Processes, mib: f64) -> Result<f64> {
     let start = Instant::now();
     while proxies.private_mib()? > mib && start.elapsed() < Duration::from_mins(3) {
@@ -106,7 +106,7 @@ fn udp_sessions(bench: &Bench) -> Result<()> {
     bench.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/udp-services"), &json!({"data": line}))?;
     eventually("UDP answers", || Ok(load::udp_request(address)?))?;
     let (before, count) = (proxies.private_mib()?, bench.count(5000));
-    // They stay open so that no two have the same port.
+    // The sockets stay open so that no two have the same port.
     let _clients = (0..count).map(|_| load::udp_request(address)).collect::<Result<Vec<_>, _>>()?;
     stay_idle(bench, 10);
     let growth = proxies.private_mib()? - before;

@@ -10,7 +10,7 @@ use lab::Processes;
 use super::systems::{PROBE_TIMEOUT, System};
 use super::{Bench, load};
 
-/// How long probes must succeed before a turn starts, and before it counts as over.
+/// How long probes must succeed before a failure is injected, and before the outage counts as over.
 const STABLE_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,11 +50,12 @@ fn outage(bench: &Bench, system: System, failure: Failure) -> Result<f64> {
     Ok(gap.as_secs_f64())
 }
 
-/// The longest time between two new connections that succeed, until they long have and the old pod `is_stopped`.
+/// Returns the longest time between two successful new connections. It measures until the old pod has stopped and
+/// connections have succeeded for `STABLE_PERIOD`.
 fn longest_gap(address: SocketAddr, is_stopped: impl Fn() -> bool) -> Result<Duration> {
     let (mut last_success, mut last_unstable, mut longest) = (Instant::now(), Instant::now(), Duration::ZERO);
     while last_unstable.elapsed() < STABLE_PERIOD {
-        ensure!(last_success.elapsed() < Duration::from_mins(2), "{address} has been out for two minutes");
+        ensure!(last_success.elapsed() < Duration::from_mins(2), "{address} has been down for two minutes");
         let answered = load::probe(address, PROBE_TIMEOUT).is_ok();
         if answered {
             longest = longest.max(last_success.elapsed());

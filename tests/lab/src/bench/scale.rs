@@ -9,7 +9,8 @@ use super::memory::stay_idle;
 use super::systems::System;
 use super::{Bench, hosts};
 
-/// What tailport writes, but for Leases, which it renews at a fixed rate, and ConfigMaps, which the benchmark edits.
+/// The resources whose writes are counted. Leases are left out because they are renewed at a fixed rate, and
+/// ConfigMaps because the benchmark edits them.
 const RESOURCES: [&str; 7] = ["tailnethosts", "proxygroups", "secrets", "roles", "services", "statefulsets", "events"];
 const QUIET: Duration = Duration::from_secs(3);
 

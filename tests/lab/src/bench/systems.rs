@@ -1,4 +1,4 @@
-//! The three that are compared: how each is installed, and how it gets a host.
+//! The three systems that are compared: how each is installed, and how it gets a host.
 
 use std::cell::RefCell;
 use std::fs;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{database, load};
 
 pub const PORT: u16 = 80;
-/// A probe's time-out, and so the resolution of the times.
+/// This is also the resolution of the measured times.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_mins(10);
 
@@ -54,13 +54,13 @@ impl System {
 pub struct Systems<'a> {
     lab: &'a Lab,
     backend: SocketAddr,
-    /// The hosts that there are. No name is used twice, so that no client remembers one.
+    /// The current hosts. No name is used twice, so that no client has it cached.
     hosts: RefCell<Vec<(System, String)>>,
     last_number: RefCell<u32>,
 }
 
 impl<'a> Systems<'a> {
-    /// Each has one host afterwards, which it keeps.
+    /// Installs all three systems, each with one host that is never removed.
     pub fn install(lab: &'a Lab, set: &[String], backend: SocketAddr) -> Result<Self> {
         let systems = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
         lab.install(&[&["deviceRetention=0s".to_owned()], set].concat())?;
@@ -78,7 +78,7 @@ impl<'a> Systems<'a> {
         let state = lab.sandbox.path("baseline");
         fs::create_dir(&state)?;
         let key = lab.tailnet.reusable_key(&["tag:k8s"])?;
-        // Through the Service, as the other two go.
+        // Connect through the Service, as the other two systems do.
         let service = lab.kube.get("Service", "default/backend")?;
         let backend = format!("{}:{PORT}", service["spec"]["clusterIP"].as_str().context("no ClusterIP")?);
         let container = json!({
@@ -99,7 +99,7 @@ impl<'a> Systems<'a> {
         Ok(())
     }
 
-    /// A ClusterIP Service that leads to the backend.
+    /// Applies a ClusterIP Service for the backend.
     fn service(&self, name: &str, annotations: &Value) -> Result<()> {
         let echo = |port| json!({"name": "echo", "port": port, "protocol": "UDP"});
         let slice = json!({
@@ -120,7 +120,7 @@ impl<'a> Systems<'a> {
         self.lab.kube.patch("ConfigMap", &format!("{NAMESPACE}/tcp-services"), &json!({"data": lines})).map(drop)
     }
 
-    /// The official proxy forwards every port already.
+    /// Only tailport needs this route. The official proxy forwards every port.
     pub fn route_to_database(&self) -> Result<()> {
         let (host, port) = (self.first_host(System::Tailport)?, database::PORT);
         let line = json!({format!("{host}.{port}"): format!("default/backend:{port}")});
@@ -136,7 +136,7 @@ impl<'a> Systems<'a> {
         self.hosts(system).into_iter().next().context("it has no host")
     }
 
-    /// Adds hosts until there are so many, and returns the seconds until each new one has answered.
+    /// Adds hosts until there are `total`, and returns the seconds until all the new hosts have answered.
     pub fn grow_to(&self, system: System, total: u32) -> Result<f64> {
         let name = |_| format!("{}-{}", system.name(), self.last_number.replace_with(|last| *last + 1));
         let new: Vec<_> = (self.hosts(system).len()..total as usize).map(name).collect();
@@ -170,10 +170,10 @@ impl<'a> Systems<'a> {
         })
     }
 
-    /// Tries each host from the moment that the laptop learns of it, as an impatient client would.
+    /// Probes each host from the moment that the laptop learns about it.
     pub fn wait_for_answers(&self, hosts: &[String], port: u16) -> Result<()> {
         let deadline = Instant::now() + TIMEOUT;
-        // Asking the laptop costs it more the more hosts there are.
+        // Listing the laptop's peers uses more CPU with more hosts, so poll less often.
         let pause = PROBE_TIMEOUT / 5 + Duration::from_millis(2) * u32::try_from(hosts.len())?;
         thread::scope(|scope| {
             let mut unknown: Vec<_> = hosts.iter().collect();
@@ -197,7 +197,7 @@ impl<'a> Systems<'a> {
         Ok(())
     }
 
-    /// The first host's address, once the path to it is direct, as most clients' is.
+    /// Returns the first host's address once the path to it is direct, as it is for most clients.
     pub fn direct_address(&self, system: System) -> Result<SocketAddr> {
         let host = self.first_host(system)?;
         self.wait_for_answers(std::slice::from_ref(&host), PORT)?;
@@ -229,7 +229,7 @@ impl<'a> Systems<'a> {
                     ("default", fs::read_to_string(self.lab.sandbox.path("baseline/holder")).ok())
                 }
             };
-            Ok((namespace, pod.context("none does")?))
+            Ok((namespace, pod.context("no pod holds it")?))
         })
     }
 }

@@ -14,7 +14,7 @@ pub struct Table(RefCell<Vec<(String, Samples)>>);
 struct Samples(Vec<(System, f64)>);
 
 impl Samples {
-    /// The least, the median and the greatest.
+    /// None if the system has no samples.
     fn min_median_max(&self, system: System) -> Option<[f64; 3]> {
         let mut values: Vec<_> = self.0.iter().filter(|sample| sample.0 == system).map(|sample| sample.1).collect();
         values.sort_by(f64::total_cmp);

@@ -14,8 +14,9 @@ pub struct Release {
 impl Release {
     pub fn at(revision: &str) -> Result<Self> {
         let commit = git().args(["rev-parse", "--verify", "--end-of-options", &format!("{revision}^{{commit}}")]).run();
-        let commit = commit
-            .with_context(|| format!("{revision} is no commit here; a shallow clone needs git fetch --unshallow"))?;
+        let commit = commit.with_context(|| {
+            format!("{revision} is not a commit in this repository; a shallow clone needs git fetch --unshallow")
+        })?;
         Ok(Self { tree: tools::cache().join("releases").join(commit.trim()) })
     }
 
@@ -23,7 +24,7 @@ impl Release {
         self.tree.join("bin").join(name)
     }
 
-    /// It needs the network, so it comes before the namespaces.
+    /// This needs the network, so call it before entering the namespaces.
     pub fn build(&self) -> Result<()> {
         if self.program("tailport").exists() {
             return Ok(());
@@ -31,7 +32,7 @@ impl Release {
         fs::create_dir_all(self.tree.join("bin"))?;
         let archive = self.tree.join("source.tar");
         git().args(["archive", "--output"]).arg(&archive).arg(self.tree.file_name().context("no commit")?).run()?;
-        // With the commit's own times, Cargo could take another commit's build for this one's.
+        // `-m` gives the files the current time. With older times, Cargo could reuse the build of another commit.
         Command::new("tar").current_dir(&self.tree).args(["-xmf", "source.tar"]).run()?;
 
         let engine = self.tree.join("engine");

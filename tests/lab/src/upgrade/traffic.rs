@@ -57,7 +57,7 @@ impl Probe {
         Ok(())
     }
 
-    /// Goes on while `running` holds, and returns the longest time without an answer.
+    /// Probes while `running` returns true, and returns the longest time without an answer.
     pub fn longest_outage(&self, running: impl Fn() -> bool) -> Duration {
         let (mut longest, mut failing_since) = (Duration::ZERO, None);
         while running() {
