@@ -20,7 +20,7 @@ const (
 	// On a path with a short round trip, a window above shortPathWindow only fills queues. A longer path
 	// gets the window that it needs to reach maxBytesPerSecond.
 	shortPathWindow   = 2 << 20
-	maxBytesPerSecond = 500 << 20 // bytes a second
+	maxBytesPerSecond = 500 << 20
 	// windowCost is how many bytes of memory one byte of window can use, as a small packet takes a whole
 	// page.
 	windowCost = 6

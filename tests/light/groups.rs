@@ -132,6 +132,15 @@ fn groups_own_their_hosts_and_the_schema_rejects_invalid_groups() -> Result<()> 
     Ok(())
 }
 
+fn add_node(world: &World, name: &str, labels: Value, addresses: Value) -> Result<Value> {
+    world.kube.apply("Node", name, json!({"metadata": Value::from_iter([("labels", labels)])}))?;
+    world.kube.patch(
+        "Node",
+        &format!("{name}/status"),
+        &json!({"status": Value::from_iter([("addresses", addresses)])}),
+    )
+}
+
 fn egress(target: &str) -> Value {
     json!({"metadata": {"annotations": {"tailport.dev/tailnet-target": target}}, "spec": {"ports": [{"port": 80}]}})
 }
@@ -144,19 +153,11 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
         "dns.configMap=kube-system/names",
     ])?;
     world.apply_group("out", json!({"type": "egress", "replicas": 0, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
-    let node = |name: &str, labels: Value, addresses: Value| {
-        world.kube.apply("Node", name, json!({"metadata": Value::from_iter([("labels", labels)])}))?;
-        world.kube.patch(
-            "Node",
-            &format!("{name}/status"),
-            &json!({"status": Value::from_iter([("addresses", addresses)])}),
-        )
-    };
     let (inside, outside) =
         (json!({"type": "InternalIP", "address": "192.0.2.1"}), json!({"type": "ExternalIP", "address": "192.0.2.2"}));
-    node("both", json!({}), json!([outside, inside]))?;
-    node("public", json!({}), json!([outside]))?;
-    node("edge-1", json!({"tailport.dev/edge": "true"}), json!([inside]))?;
+    add_node(&world, "both", json!({}), json!([outside, inside]))?;
+    add_node(&world, "public", json!({}), json!([outside]))?;
+    add_node(&world, "edge-1", json!({"tailport.dev/edge": "true"}), json!([inside]))?;
     let address = |service: Value| text(&service["spec"]["clusterIP"]).to_owned();
     world.apply("Service", "apps/older", egress("db"))?;
     let db = address(world.apply("Service", "tailport/db", egress(" DB\n"))?);

@@ -22,8 +22,8 @@ fn the_interface_and_the_stored_objects_of_every_release_still_work() -> Result<
     assert!(!releases.is_empty());
     for release in releases {
         let promised = fs::read_to_string(release.join("interface.txt"))?;
-        let lost: Vec<_> = promised.lines().filter(|item| !current.contains(*item)).collect();
-        assert!(lost.is_empty(), "{} had {lost:#?}", release.display());
+        let missing: Vec<_> = promised.lines().filter(|item| !current.contains(*item)).collect();
+        assert!(missing.is_empty(), "{} had {missing:#?}", release.display());
 
         let mut stored: Vec<Value> = serde_json::from_str(&fs::read_to_string(release.join("objects.json"))?)?;
         stored.retain(|object| object["kind"] != "Secret");
@@ -36,7 +36,7 @@ fn the_interface_and_the_stored_objects_of_every_release_still_work() -> Result<
         let flags = ["create", "--dry-run=server", "--validate=strict", "--output=json", "--filename", &list];
         let accepted = world.command("kubectl").args(flags).run()?;
         let accepted = serde_json::Deserializer::from_str(&accepted).into_iter().collect::<Result<Vec<Value>, _>>()?;
-        let specs = |objects: &[Value]| Vec::from_iter(objects.iter().map(|object| object["spec"].clone()));
+        let specs = |objects: &[Value]| objects.iter().map(|object| object["spec"].clone()).collect::<Vec<_>>();
         assert_eq!(specs(&accepted), specs(&stored));
     }
     Ok(())

@@ -37,7 +37,7 @@ impl Table {
         let row = |samples: &Samples| -> Value {
             System::ALL
                 .into_iter()
-                .map(|system| (system.name(), samples.min_median_max(system).map(|min_median_max| min_median_max[1])))
+                .map(|system| (system.name(), samples.min_median_max(system).map(|[_, median, _]| median)))
                 .collect()
         };
         self.0.borrow().iter().map(|(name, samples)| (name, row(samples))).collect()
@@ -50,7 +50,7 @@ impl Table {
         let mut text = line("Median (least to most)", System::ALL.map(|system| system.name().to_owned()));
         text += &line("---", System::ALL.map(|_| "---".to_owned()));
         for (name, samples) in self.0.borrow().iter() {
-            let cell = |system| match samples.min_median_max(system).map(|min_median_max| min_median_max.map(rounded)) {
+            let cell = |system| match samples.min_median_max(system).map(|values| values.map(rounded)) {
                 Some([min, median, max]) if min != max => format!("{median} ({min} to {max})"),
                 Some([_, median, _]) => median,
                 None => String::new(),
