@@ -7,13 +7,13 @@ mod cli;
 mod cluster;
 mod control;
 mod crd;
+mod inspect;
+mod migrate;
 mod model;
-mod official;
 mod operator;
 mod plan;
 mod proxy;
 mod runtime;
 mod source;
-mod survey;
 
 pub use cli::run;

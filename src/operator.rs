@@ -1,21 +1,9 @@
 //! `tailport operator`: the loops, while this process leads.
 
-mod azure;
-mod classes;
 mod context;
+mod controllers;
 mod devices;
-mod direct;
-mod dns;
-mod edge;
-mod egress;
-mod groups;
-mod hosts;
-mod identities;
 mod metrics;
-mod mirror;
-mod routes;
-mod services;
-mod tailnets;
 mod uninstall;
 
 use std::net::SocketAddr;
@@ -24,11 +12,14 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub use azure::{Account, AzureSettings};
 pub use context::{ConfigMapName, EdgeSettings, Settings};
+pub use controllers::azure::{Account, AzureSettings};
 pub use uninstall::{helm_is_uninstalling, uninstall};
 
 use self::context::Context;
+use self::controllers::{
+    azure, classes, direct, dns, edge, egress, groups, hosts, identities, mirror, routes, services, tailnets,
+};
 use self::metrics::Metrics;
 use crate::cluster::{self, Election, ElectionTiming, Events};
 use crate::runtime::{self, Health};

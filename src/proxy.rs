@@ -1,25 +1,9 @@
 //! `tailport proxy`: one replica of a group. It needs the operator for nothing that is already running.
 
-mod api_server;
-mod certificate;
-mod control_server;
-mod dial;
-mod egress;
 mod engine;
-mod header;
+mod failover;
+mod forward;
 mod host;
-mod identity;
-mod limits;
-mod membership;
-mod metrics;
-mod paths;
-mod placement;
-mod report;
-mod siblings;
-mod tally;
-mod tcp;
-mod traffic;
-mod udp;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -34,13 +18,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub use limits::Limits;
-pub use tally::CONNECTION_LOG;
+pub use forward::limits::Limits;
+pub use forward::stats::CONNECTION_LOG;
 
-use self::api_server::ApiServer;
 use self::engine::{Engine, Requests};
-use self::membership::Membership;
-use self::traffic::Traffic;
+use self::failover::lease::Membership;
+use self::failover::{control_server, peers, placement};
+use self::forward::accept::Traffic;
+use self::forward::api_server::ApiServer;
 use crate::cluster::{Cache, Scope};
 use crate::crd::{GroupType, TailnetHost};
 use crate::runtime::{self, Health};
@@ -127,7 +112,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         replica.settings.listen,
         health,
         readiness,
-        siblings::routes(Arc::clone(&replica.membership)).merge(replica.traffic.metrics.routes()),
+        peers::routes(Arc::clone(&replica.membership)).merge(replica.traffic.metrics.routes()),
     )
     .await?;
 

@@ -12,7 +12,7 @@ use super::Outcome;
 use super::identities::{self, Location};
 use super::output::{self, BAD, Output};
 use crate::crd::{self, StoredIdentity, names};
-use crate::survey::Complaint;
+use crate::inspect::Complaint;
 
 #[derive(Args)]
 pub struct Backup {

@@ -11,9 +11,9 @@ use k8s_openapi::api::apps::v1::Deployment;
 use super::output::{self, BAD, DOUBTFUL, Output, plain};
 use super::{Outcome, installation};
 use crate::crd::names;
+use crate::inspect::manifests::{self, LARGEST_FILE, Manifest};
+use crate::inspect::{Complaint, offline};
 use crate::model::parse_label;
-use crate::survey::manifests::{self, LARGEST_FILE, Manifest};
-use crate::survey::{Complaint, offline};
 
 #[derive(Args)]
 pub struct Check {

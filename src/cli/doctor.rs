@@ -11,7 +11,7 @@ use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
 use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
-use crate::survey::diagnosis::{Diagnosis, Facts, Finding, Health, Link};
+use crate::inspect::diagnosis::{Diagnosis, Facts, Finding, Health, Link};
 
 #[derive(Args)]
 pub struct Doctor {

@@ -8,13 +8,13 @@ use k8s_openapi::api::apps::v1::Deployment;
 
 use super::{duration, period};
 use crate::crd::ControlServer;
+use crate::inspect::Rules;
 use crate::model::{Hostname, Protocol, Tags, parse_dns_name, parse_label};
 use crate::operator::{Account, AzureSettings, ConfigMapName, EdgeSettings, Settings};
+use crate::plan::direct::security_rules::Sources;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
-use crate::plan::security_rules::Sources;
 use crate::plan::workload::ProxyTemplate;
-use crate::survey::Rules;
 
 #[derive(Args)]
 #[expect(clippy::struct_excessive_bools)] // they are flags

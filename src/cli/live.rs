@@ -16,8 +16,8 @@ use kube::{Api, Client, Config, ResourceExt};
 use super::installation;
 use crate::cluster::{self, Cache, Scope};
 use crate::crd::{ProxyGroup, TailnetHost, names};
+use crate::inspect::{Objects, Rules, Survey};
 use crate::runtime::Wake;
-use crate::survey::{Objects, Rules, Survey};
 
 const LIST_DEADLINE: Duration = Duration::from_secs(30);
 pub const NOT_INSTALLED: &str =

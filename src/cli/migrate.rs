@@ -16,9 +16,9 @@ use super::check::read_files;
 use super::live::Connection;
 use super::output::{self, Output, plain};
 use crate::cluster;
-use crate::official::API_GROUP;
-use crate::official::migration::{Migration, Remark};
-use crate::survey::manifests::Manifest;
+use crate::inspect::manifests::Manifest;
+use crate::migrate::API_GROUP;
+use crate::migrate::migration::{Migration, Remark};
 
 #[derive(Args)]
 pub struct Migrate {

@@ -8,8 +8,8 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
+use crate::inspect::Complaint;
 use crate::model::quote;
-use crate::survey::Complaint;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();

@@ -16,7 +16,7 @@ use super::identities::{self, Location};
 use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use crate::cluster::{self, Error};
 use crate::crd::{Backup, Identity, StoredIdentity, TailnetHost, names};
-use crate::plan::restore::{self, Action, Decision, Facts};
+use crate::plan::devices::restore::{self, Action, Decision, Facts};
 
 /// The operator and the proxies write the same Secrets.
 const CONFLICT_RETRIES: usize = 10;

@@ -11,7 +11,7 @@ use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use super::{Outcome, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
-use crate::survey::{PENDING, Row, SERVING, Survey};
+use crate::inspect::{PENDING, Row, SERVING, Survey};
 
 #[derive(Args)]
 pub struct Status {

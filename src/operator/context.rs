@@ -14,17 +14,16 @@ use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::Error;
-use super::azure::AzureSettings;
+use super::controllers::azure::AzureSettings;
 use super::metrics::Metrics;
 use crate::cluster::{self, Cache, Events, Object, Scope};
 use crate::control::IdentityTokens;
 use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
-use crate::plan::class;
-use crate::plan::device::removal;
+use crate::plan::devices::removal;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
-use crate::plan::workload::ProxyTemplate;
+use crate::plan::workload::{ProxyTemplate, class};
 use crate::source::{self, Reader};
 
 #[derive(Clone, Debug, PartialEq)]

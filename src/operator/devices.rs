@@ -3,7 +3,7 @@
 //! A step is decided from the caches, then again from live reads, and is taken only if both agree.
 
 mod limiter;
-mod link;
+mod session;
 mod steps;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -17,16 +17,16 @@ use kube::ResourceExt;
 use tokio::time::Instant;
 
 use self::limiter::Limiter;
-use self::link::Link;
+use self::session::Link;
 use self::steps::{Failure, Job};
 use super::context::Context;
+use super::controllers::routes::Outcomes;
+use super::controllers::tailnets::{Board, TailnetReport};
 use super::metrics::count;
-use super::routes::Outcomes;
-use super::tailnets::{Board, TailnetReport};
 use crate::cluster::{self, Error, Notice, Standing};
 use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, Verdict};
 use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
-use crate::plan::device::{self, Assessment, Cause, Facts, Step};
+use crate::plan::devices::{self, Assessment, Cause, Facts, Step};
 use crate::runtime::{Backoff, Wake, reconcile};
 
 /// Steps taken side by side in one pass.
@@ -155,7 +155,7 @@ impl Devices<'_> {
     fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
         let context = self.context;
         let is_removed = || self.outcomes.borrow().as_ref().is_some_and(|plan| plan.removed.contains(&host.name_any()));
-        device::decide(&Facts {
+        devices::decide(&Facts {
             host,
             identity: &StoredIdentity::read(secret),
             ephemeral: context.is_ephemeral(host),

@@ -18,10 +18,11 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Error;
 use super::context::{Context, Settings};
+use super::controllers::routes::Outcome;
+use super::controllers::{azure, egress, groups, services, tailnets};
 use super::metrics::Metrics;
-use super::routes::Outcome;
-use super::{Error, azure, egress, groups, services, tailnets};
 use crate::cluster::{self, Events, Object, call};
 use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::runtime::Backoff;

@@ -1,5 +1,7 @@
 //! Static endpoints: for each host a NodePort that leads only to the replica that holds it.
 
+pub mod security_rules;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -10,9 +12,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
-use super::class::{Choice, overlap};
-use super::edge::{node_address, service_name};
-use super::readiness::runs_in;
+use super::egress::edge::{node_address, service_name};
+use super::status::runs_in;
+use super::workload::class::{Choice, overlap};
 use crate::crd::conditions::Verdict;
 use crate::crd::{NodePorts, ProxyClass, ProxyGroup, TailnetHost, names};
 

@@ -3,6 +3,9 @@
 //! A port is assigned in its group's status first. Hosts and slices are made only from what stands there,
 //! so they agree whatever happens in between.
 
+pub mod dns;
+pub mod edge;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::Range;
@@ -15,8 +18,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 
-use super::readiness::{is_ready, runs_in};
 use super::routes::admission::{Labels, may_use, no_such_group};
+use super::status::{is_ready, runs_in};
 use crate::crd::conditions::Verdict;
 use crate::crd::{EgressRoute, GroupType, Login, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem};

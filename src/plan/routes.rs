@@ -1,10 +1,12 @@
 //! From claims to TailnetHosts. `docs/exposing.md` states the rules for users.
 
 pub mod admission;
-mod contest;
+pub mod backend;
+mod conflicts;
 mod generated;
-mod keeping;
 mod limits;
+pub mod mirror;
+mod retention;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +15,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::backend::{Backend, Catalog};
-use super::ports;
+use self::backend::{Backend, Catalog};
+use super::workload::ports;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
 use crate::model::{Claim, Fault, Handover, Hostname, Mention, Problem, Source, Tags, Target, Wish};

@@ -1,5 +1,10 @@
 //! The objects that run a ProxyGroup.
 
+pub mod class;
+pub mod eviction;
+pub mod ports;
+pub mod sizing;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetSpec};
@@ -18,7 +23,7 @@ use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
-use super::ports::GroupPorts;
+use self::ports::GroupPorts;
 use crate::crd::{PortRange, ProxyGroup, names};
 
 const CA_VARIABLE: &str = "TAILPORT_CA";

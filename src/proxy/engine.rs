@@ -26,7 +26,7 @@ pub use requests::Requests;
 
 use self::protocol::{Addressed, Command};
 use super::Settings;
-use super::membership::Membership;
+use super::failover::lease::Membership;
 use crate::crd::{Identity, TailnetHostSpec};
 use crate::runtime::Backoff;
 

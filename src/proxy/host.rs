@@ -1,5 +1,10 @@
 //! One host, from when this replica takes it until it lets it go.
 
+mod certificate;
+mod identity;
+mod paths;
+mod status;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +15,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use self::identity::IdentityStore;
+use self::status::Reporter;
+use super::Replica;
 use super::engine::{Device, DeviceId, Event, Status};
-use super::identity::IdentityStore;
-use super::report::Reporter;
-use super::traffic::HostTraffic;
-use super::{Replica, certificate, egress, paths};
+use super::forward::accept::HostTraffic;
+use super::forward::egress;
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
 use crate::model::{Protocol, shorten};

@@ -17,11 +17,11 @@ use crate::cli::live::Live;
 use crate::cluster::{self, Object};
 use crate::crd::conditions::{self, DEVICE_SYNCED, READY};
 use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
+use crate::inspect::{REFUSED, full_name};
+use crate::migrate::adoption::{self, Device, Original};
+use crate::migrate::{RANGES_WARNING, has_source_ranges};
 use crate::model::Tags;
-use crate::official::adoption::{self, Device, Original};
-use crate::official::{RANGES_WARNING, has_source_ranges};
-use crate::plan::readiness::is_ready;
-use crate::survey::{REFUSED, full_name};
+use crate::plan::status::is_ready;
 
 type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 

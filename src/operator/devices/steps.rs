@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::link::Link;
+use super::session::Link;
 use crate::cluster::{self, Notice};
 use crate::control::{self, Access, ControlPlane, KeyRequest};
 use crate::crd::conditions::Verdict;
@@ -18,7 +18,7 @@ use crate::crd::{Identity, KeyRecord, ReplacedDevice, StoredIdentity, TailnetHos
 use crate::model::{Device, MachineKey, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
-use crate::plan::device::{Cause, Step};
+use crate::plan::devices::{Cause, Step};
 
 /// Short, because a key whose reply is lost can only be left to expire.
 const KEY_LIFETIME: Duration = Duration::from_mins(10);

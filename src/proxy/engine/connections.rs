@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use super::protocol::{ConnectionId, DeviceId, NewConnection, Notice, Order};
 use crate::model::Protocol;
-use crate::proxy::tally::Tally;
+use crate::proxy::forward::stats::Tally;
 
 /// How often the engine reports a connection's traffic.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);

@@ -10,7 +10,7 @@ use crate::control::{Access, ControlPlane};
 use crate::crd::{KeyRecord, ReplacedDevice, StoredIdentity};
 use crate::model::Device;
 use crate::operator::metrics::count;
-use crate::plan::device::{Cause, View};
+use crate::plan::devices::{Cause, View};
 
 pub const REMOVED: &str = "the user removed the host and its retention ended";
 

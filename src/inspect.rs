@@ -1,0 +1,237 @@
+//! What the operator's planner makes of a set of objects, in the form that people are shown. It is pure.
+
+pub mod diagnosis;
+pub mod manifests;
+pub mod offline;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use crate::crd::conditions::{self, READY, Verdict};
+use crate::crd::{EgressRoute, ProxyGroup, Route, TailnetHost, TailnetHostSpec, names};
+use crate::model::{Problem, Protocol, Target};
+use crate::plan::egress;
+use crate::plan::routes::backend::Catalog;
+use crate::plan::routes::{self, Policy, Snapshot};
+use crate::source::Reader;
+use crate::source::egress::EgressService;
+
+pub const SERVING: &str = "Serving";
+pub const REFUSED: &str = "Refused";
+/// The operator has not acted on it.
+pub const PENDING: &str = "Pending";
+
+/// Problems that cost no route.
+const WARNINGS: [&str; 2] = ["UnknownAnnotation", "NodePortsOpen"];
+
+/// The operator's settings that bear on routes.
+#[derive(Clone)]
+pub struct Rules {
+    pub policy: Policy,
+    /// By `namespace/name`.
+    pub main_config_maps: BTreeMap<String, Protocol>,
+    pub tunack: bool,
+    pub watch_namespaces: BTreeSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Objects {
+    pub config_maps: Vec<Arc<ConfigMap>>,
+    pub services: Vec<Arc<Service>>,
+    pub slices: Vec<Arc<EndpointSlice>>,
+    pub namespaces: Vec<Arc<Namespace>>,
+    pub groups: Vec<Arc<ProxyGroup>>,
+    pub hosts: Vec<Arc<TailnetHost>>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Survey {
+    /// With the entries that were refused.
+    pub routes: Vec<Row>,
+    pub problems: Vec<Complaint>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    /// None for egress, and for an entry whose host could not be read.
+    pub host: Option<String>,
+    pub protocol: Option<Protocol>,
+    pub port: Option<u16>,
+    /// What clients dial.
+    pub address: String,
+    #[serde(rename = "tailnetIPs")]
+    pub tailnet_ips: Vec<String>,
+    pub backend: String,
+    pub group: String,
+    pub tags: Vec<String>,
+    pub source: String,
+    pub state: String,
+    pub message: String,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct Complaint {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    pub object: String,
+    pub key: String,
+    /// The host that the key asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// `namespace/name`.
+pub fn full_name(object: &impl ResourceExt) -> String {
+    format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
+}
+
+fn by_name<K: ResourceExt>(objects: &[Arc<K>]) -> BTreeMap<String, Arc<K>> {
+    objects.iter().map(|object| (object.name_any(), Arc::clone(object))).collect()
+}
+
+impl Objects {
+    fn read<'a>(&self, rules: &'a Rules) -> Reader<'a> {
+        let mut reader = Reader::new(&rules.policy.shared_host, rules.tunack);
+        self.services.iter().for_each(|service| reader.read_service(service));
+        let main = |map: &Arc<ConfigMap>| Some((*rules.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
+        let teams = self.config_maps.iter().filter(|map| map.labels().contains_key(names::SERVICES_LABEL));
+        reader.read_config_maps(self.config_maps.iter().filter_map(main), teams.cloned());
+        reader
+    }
+}
+
+impl Survey {
+    pub fn of(objects: &Objects, rules: &Rules, now: Timestamp) -> Self {
+        let reader = objects.read(rules);
+        let snapshot = Snapshot {
+            groups: by_name(&objects.groups),
+            hosts: by_name(&objects.hosts),
+            namespace_labels: objects.namespaces.iter().map(|one| (one.name_any(), one.labels().clone())).collect(),
+            identity_owners: BTreeMap::new(),
+            catalog: Catalog::new(&objects.services, &objects.slices, &rules.watch_namespaces),
+        };
+        let asked: BTreeMap<_, _> = (reader.requests.claims.iter())
+            .map(|claim| {
+                ((Arc::clone(&claim.source), claim.key.clone()), (claim.host.to_string(), claim.protocol, claim.port))
+            })
+            .collect();
+        let plan = routes::plan(reader.requests, &rules.policy, &snapshot, now);
+
+        let mut survey = Self::default();
+        for (name, spec) in &plan.hosts {
+            let live = snapshot.hosts.get(name).map(AsRef::as_ref);
+            survey.routes.extend(spec.routes.iter().map(|route| ingress_row(spec, route, live, &snapshot.catalog)));
+        }
+        let mut problems: Vec<_> = plan.problems.into_iter().chain(reader.problems).collect();
+        problems.extend(survey.add_egress(objects, rules, snapshot, now));
+        problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+        let granted: BTreeSet<_> = survey.routes.iter().map(Row::identity).collect();
+        for problem in problems {
+            let route = asked.get(&(Arc::clone(&problem.source), problem.key.clone()));
+            survey.add_problem(problem, route, &granted);
+        }
+        survey
+    }
+
+    fn add_egress(&mut self, objects: &Objects, rules: &Rules, ingress: Snapshot, now: Timestamp) -> Vec<Problem> {
+        let Snapshot { groups, namespace_labels, .. } = ingress;
+        // How the replicas fare is taken from each Service's condition, so they need not be known.
+        let (namespace, hosts, pods) = (rules.policy.namespace.as_str(), Vec::new(), BTreeMap::new());
+        let snapshot = egress::Snapshot { namespace, groups, hosts, pods, namespace_labels };
+        let plan = egress::plan(&EgressService::read_all(&objects.services), &snapshot, now);
+        let services: BTreeMap<_, _> =
+            objects.services.iter().map(|service| (full_name(&**service), service)).collect();
+        for (group, routes) in &plan.routes {
+            let in_force = routes.iter().filter(|route| route.released_at.is_none());
+            self.routes
+                .extend(in_force.filter_map(|route| Some(egress_row(group, route, services.get(&route.service)?))));
+        }
+        plan.problems
+    }
+
+    fn add_problem(&mut self, problem: Problem, route: Option<&(String, Protocol, u16)>, granted: &BTreeSet<Identity>) {
+        let Problem { source, key, fault } = problem;
+        let mut row = Row { source: source.to_string(), address: key.clone(), ..Row::default() };
+        if let Some((host, protocol, port)) = route {
+            (row.host, row.protocol, row.port) = (Some(host.clone()), Some(*protocol), Some(*port));
+            row.address = address(host, *protocol, *port);
+        }
+        let (object, host, message) = (row.source.clone(), row.host.clone(), fault.message.clone());
+        self.problems.push(Complaint { file: None, object, key, host, reason: fault.reason, message });
+        if !WARNINGS.contains(&fault.reason) && !granted.contains(&row.identity()) {
+            self.routes.push(Row { state: REFUSED.to_owned(), message: fault.message, ..row });
+        }
+    }
+}
+
+type Identity = (String, Option<String>, Option<Protocol>, Option<u16>);
+
+impl Row {
+    fn identity(&self) -> Identity {
+        (self.source.clone(), self.host.clone(), self.protocol, self.port)
+    }
+}
+
+fn address(name: &str, protocol: Protocol, port: u16) -> String {
+    if protocol == Protocol::Tcp { format!("{name}:{port}") } else { format!("{name}:{port}/{protocol}") }
+}
+
+fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, catalog: &Catalog) -> Row {
+    let report = live.and_then(TailnetHost::report);
+    let name = report.and_then(|report| report.dns_name.as_ref()).unwrap_or(&spec.hostname);
+    let readiness =
+        live.filter(|host| host.spec.routes.contains(route)).and_then(|host| conditions::get(host.conditions(), READY));
+    let is_deserted = Target::parse(&route.backend, "").is_ok_and(|target| catalog.is_deserted(&target));
+    let (state, message) = match (readiness, &route.problem) {
+        (_, Some(problem)) if !route.is_open() => ("NoBackend".to_owned(), problem.clone()),
+        (None, _) => (PENDING.to_owned(), String::new()),
+        (Some(Verdict { holds: false, reason, message }), _) => (reason, message),
+        (_, Some(problem)) => ("Degraded".to_owned(), problem.clone()),
+        _ if is_deserted => {
+            let advice = format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend);
+            ("NoEndpoints".to_owned(), advice)
+        }
+        _ => (SERVING.to_owned(), String::new()),
+    };
+    Row {
+        host: Some(spec.hostname.clone()),
+        protocol: Some(route.protocol),
+        port: Some(route.port),
+        address: address(name, route.protocol, route.port),
+        tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),
+        backend: route.backend.clone(),
+        group: spec.group.clone(),
+        tags: spec.tags.clone(),
+        source: route.source.clone(),
+        state,
+        message,
+    }
+}
+
+fn egress_row(group: &str, route: &EgressRoute, service: &Service) -> Row {
+    let all = service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let verdict = conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Verdict::no(PENDING, ""));
+    let name = format!("{}.{}", service.name_any(), service.namespace().unwrap_or_default());
+    Row {
+        protocol: Some(route.protocol),
+        port: Some(route.service_port),
+        address: address(&name, route.protocol, route.service_port),
+        backend: format!("{}:{} on the tailnet", route.target, route.target_port),
+        group: group.to_owned(),
+        source: format!("Service {}", route.service),
+        message: if verdict.reason == SERVING { String::new() } else { verdict.message },
+        state: verdict.reason,
+        ..Row::default()
+    }
+}

@@ -1,0 +1,270 @@
+//! The chain from the CRDs to a client's path, link by link.
+
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::{Objects, PENDING, REFUSED, SERVING, Survey};
+use crate::crd::conditions::{self, CONTROL_PLANE_READY, DEVICE_SYNCED, DIRECT_PATH, KEYS_AVAILABLE, READY, Verdict};
+use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
+use crate::model::quote;
+use crate::plan::status::is_ready;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    Crds,
+    Operator,
+    Credentials,
+    Tags,
+    Group,
+    Entry,
+    Key,
+    Device,
+    Name,
+    Backend,
+    Path,
+}
+
+impl Link {
+    pub fn is_about_a_host(self) -> bool {
+        ![Self::Crds, Self::Operator, Self::Credentials, Self::Group].contains(&self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ok,
+    Warning,
+    Broken,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct Finding {
+    pub link: Link,
+    pub subject: String,
+    pub health: Health,
+    pub message: String,
+}
+
+#[derive(Default, Serialize)]
+pub struct Diagnosis {
+    pub findings: Vec<Finding>,
+}
+
+pub struct Facts<'a> {
+    pub operator: &'a Deployment,
+    pub lease: Option<Lease>,
+    /// Those of the operator's namespace.
+    pub pods: Vec<Pod>,
+    pub objects: &'a Objects,
+    pub survey: &'a Survey,
+}
+
+impl Diagnosis {
+    pub fn add(&mut self, link: Link, subject: &str, health: Health, message: impl Into<String>) {
+        let finding = Finding { link, subject: subject.to_owned(), health, message: message.into() };
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.findings.iter().any(|finding| finding.health == Health::Broken)
+    }
+
+    /// Examines one host and what it depends on, or everything. `only` may be a DNS name, and have a port.
+    pub fn examine(&mut self, facts: &Facts, only: Option<&str>) {
+        let only = only.map(|name| name.trim().split(['.', ':']).next().unwrap_or_default().to_ascii_lowercase());
+        let is_wanted = |host: Option<&String>| only.is_none() || host == only.as_ref();
+        let mut hosts: Vec<_> =
+            facts.objects.hosts.iter().filter(|host| is_wanted(Some(&host.spec.hostname))).collect();
+        hosts.retain(|host| only.is_some() || host.is_claimed());
+        hosts.sort_by_key(|host| host.name_any());
+        let rows: Vec<_> = facts.survey.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
+
+        self.operator(facts);
+        for group in &facts.objects.groups {
+            let name = group.name_any();
+            if hosts.is_empty() && rows.is_empty() || only.is_none() || rows.iter().any(|row| row.group == name) {
+                self.group(group, &facts.pods);
+            }
+        }
+        for problem in &facts.survey.problems {
+            let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
+            let is_about_backend = ["ServiceNotFound", "PortNotFound", "NoEndpoints"].contains(&problem.reason);
+            if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
+                let link = if is_about_backend { Link::Backend } else { Link::Entry };
+                let harmless = ["NodePortsOpen", "IgnoredOption"].contains(&problem.reason);
+                let message = format!("{}: {}", quote(&problem.key), problem.message);
+                self.add(link, &problem.object, if harmless { Health::Warning } else { Health::Broken }, message);
+            }
+        }
+        for host in &hosts {
+            self.host(host);
+        }
+        for row in &rows {
+            match (row.state.as_str(), &row.host) {
+                (SERVING, _) => self.add(Link::Backend, &row.address, Health::Ok, format!("leads to {}", row.backend)),
+                (PENDING, _) => {
+                    self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
+                }
+                (REFUSED, _) => {}
+                ("NoEndpoints", _) | (_, None) => self.add(Link::Backend, &row.address, Health::Broken, &row.message),
+                _ => {}
+            }
+        }
+        if let Some(name) = only.as_ref().filter(|_| hosts.is_empty() && rows.is_empty()) {
+            let known = facts.survey.routes.iter().filter_map(|row| row.host.as_ref());
+            let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
+            let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
+            let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
+            self.add(Link::Entry, name, Health::Broken, advice);
+        }
+        self.findings.sort_by_key(|finding| finding.link);
+    }
+
+    fn operator(&mut self, Facts { operator, lease, pods, .. }: &Facts) {
+        let namespace = operator.namespace().unwrap_or_default();
+        let is_operator =
+            |pod: &&Pod| pod.labels().get("app.kubernetes.io/component").is_some_and(|is| is == "operator");
+        let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.clone());
+        let leader = pods.iter().find(|pod| pod.metadata.name == holder && is_ready(pod));
+        let (health, message) = if let Some(leader) = leader {
+            (Health::Ok, format!("pod {} leads", leader.name_any()))
+        } else if operator.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0)) {
+            let fix = format!("kubectl -n {namespace} scale deployment {} --replicas=1", names::OPERATOR);
+            (Health::Broken, format!("it is scaled to 0, so nothing changes and what follows may be stale; run {fix}"))
+        } else {
+            let cause = pods.iter().filter(is_operator).find_map(trouble_of);
+            let cause = cause.unwrap_or(format!("see kubectl -n {namespace} describe deployment {}", names::OPERATOR));
+            (Health::Broken, format!("no operator leads, so what follows may be stale; {cause}"))
+        };
+        self.add(Link::Operator, &namespace, health, message);
+    }
+
+    fn group(&mut self, group: &ProxyGroup, pods: &[Pod]) {
+        let name = group.name_any();
+        let condition = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
+        let control = condition(CONTROL_PLANE_READY);
+        if let Some(verdict) = &control {
+            self.judge(Link::Credentials, &name, verdict, verdict.reason == "AuthKeyOnly");
+        }
+        if let Some(verdict) = condition(KEYS_AVAILABLE).filter(|verdict| !verdict.holds) {
+            self.add(Link::Key, &name, Health::Warning, verdict.message);
+        }
+        match condition(READY) {
+            _ if group.spec.replicas == 0 && group.spec.kind != GroupType::KubeApiserver => {
+                let advice = format!(
+                    "it has no replicas; run kubectl scale proxygroups.{} {name} --replicas=2",
+                    names::API_GROUP
+                );
+                self.add(Link::Group, &name, Health::Broken, advice);
+            }
+            Some(verdict) if Some(&verdict) == control.as_ref() => {}
+            Some(verdict) => self.judge(Link::Group, &name, &verdict, false),
+            None => self.add(Link::Group, &name, Health::Broken, "the operator has not acted on it yet"),
+        }
+        for pod in pods.iter().filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&name)) {
+            if let Some(trouble) = trouble_of(pod) {
+                self.add(Link::Group, &name, if is_ready(pod) { Health::Warning } else { Health::Broken }, trouble);
+            }
+        }
+    }
+
+    fn host(&mut self, host: &TailnetHost) {
+        let name = &host.spec.hostname;
+        let condition = |kind| conditions::get(host.conditions(), kind);
+        let (synced, report) = (condition(DEVICE_SYNCED), host.report().cloned().unwrap_or_default());
+        match &synced {
+            Some(verdict) if verdict.reason == "Synced" => {
+                self.add(Link::Tags, name, Health::Ok, format!("the device has {}", host.spec.tags.join(", ")));
+                self.add(Link::Key, name, Health::Ok, "it has logged in, and needs no key");
+                self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
+            }
+            Some(verdict) => {
+                let link = match verdict.reason.as_str() {
+                    "TagsRefused" => Link::Tags,
+                    "NameTaken" => Link::Name,
+                    reason if reason.starts_with("Credentials") || reason == "PermissionMissing" => Link::Credentials,
+                    _ => Link::Key,
+                };
+                if !self.findings.iter().any(|said| said.link == Link::Credentials && said.message == verdict.message) {
+                    self.judge(link, name, verdict, false);
+                }
+            }
+            None => {}
+        }
+        match condition(READY) {
+            Some(verdict) if verdict.holds || verdict.reason == "NoBackend" => {
+                let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
+                self.add(
+                    Link::Device,
+                    name,
+                    Health::Ok,
+                    format!("{} runs it, at {addresses}", replica.unwrap_or_default()),
+                );
+            }
+            Some(verdict) if Some(&verdict) != synced.as_ref() => self.judge(Link::Device, name, &verdict, false),
+            _ => {}
+        }
+        if let Some(verdict) = condition(DIRECT_PATH).filter(|verdict| !verdict.holds) {
+            self.add(Link::Path, name, Health::Warning, verdict.message);
+        }
+        match report.peers {
+            Some(peers) if peers.relayed > 0 => {
+                let (relayed, all) = (peers.relayed, peers.relayed.saturating_add(peers.direct));
+                let fix = "open UDP to the proxies, or give the group a ProxyClass with staticEndpoints or hostNetwork";
+                self.add(
+                    Link::Path,
+                    name,
+                    Health::Warning,
+                    format!("{relayed} of {all} peers use a relay, which is slow; {fix}"),
+                );
+            }
+            Some(peers) => self.add(Link::Path, name, Health::Ok, format!("direct, for {} of {0} peers", peers.direct)),
+            None if host.is_ready() => {
+                let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, check the \
+                     tailnet's access rules";
+                self.add(Link::Path, name, Health::Ok, hint);
+            }
+            None => {}
+        }
+    }
+
+    fn judge(&mut self, link: Link, subject: &str, verdict: &Verdict, is_limited: bool) {
+        let health = match (verdict.holds, is_limited) {
+            (false, _) => Health::Broken,
+            (true, true) => Health::Warning,
+            (true, false) => Health::Ok,
+        };
+        self.add(link, subject, health, &verdict.message);
+    }
+}
+
+/// What the kubelet or the scheduler says is wrong, with the fix.
+fn trouble_of(pod: &Pod) -> Option<String> {
+    let (name, status) = (pod.name_any(), pod.status.as_ref()?);
+    if let Some(unscheduled) =
+        status.conditions.iter().flatten().find(|is| is.type_ == "PodScheduled" && is.status == "False")
+    {
+        let cause = unscheduled.message.as_deref().unwrap_or_default();
+        return Some(format!("pod {name} fits no node ({cause}); loosen its node selector or its requests"));
+    }
+    let ContainerStatus { state, last_state, image, .. } = status.container_statuses.as_ref()?.first()?;
+    let waiting = state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_deref());
+    let ended = last_state.as_ref().and_then(|state| state.terminated.as_ref()?.reason.as_deref());
+    match (waiting, ended) {
+        (Some(reason), _) if reason.contains("Image") => {
+            Some(format!("pod {name} cannot get the image {image}; push it, and set image.repository and image.tag"))
+        }
+        (_, Some("OOMKilled")) => Some(format!("pod {name} ran out of memory; raise its limit, or add replicas")),
+        (Some("CrashLoopBackOff"), _) => {
+            Some(format!("pod {name} keeps ending; see kubectl -n {} logs --previous {name}", pod.namespace()?))
+        }
+        _ => None,
+    }
+}

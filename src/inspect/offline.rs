@@ -1,0 +1,234 @@
+//! A survey of files alone. What only a cluster could tell is assumed to be in order, and noted.
+
+mod assumptions;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::manifests::Manifest;
+use super::{Complaint, Objects, REFUSED, Row, Rules, Survey};
+use crate::crd::{ProxyClass, ProxyGroup, names};
+use crate::model::{Protocol, Tags, Target};
+use crate::plan::workload::class;
+
+/// Stands for the ClusterIP that a Service will be given.
+const SOME_ADDRESS: &str = "192.0.2.1";
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub routes: Vec<Row>,
+    pub problems: Vec<Complaint>,
+    pub notes: Vec<Complaint>,
+}
+
+struct Checker {
+    rules: Rules,
+    objects: Objects,
+    report: Report,
+}
+
+/// `namespace` is that of objects that name none.
+pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> Report {
+    let mut checker = Checker { rules, objects: Objects::default(), report: Report::default() };
+    let mut latest = BTreeMap::new();
+    for mut manifest in manifests.into_iter().filter(is_read) {
+        checker.complete(&mut manifest, namespace);
+        if let Some(earlier) = latest.insert(manifest.title(), manifest) {
+            checker.note(&earlier, "Replaced", "a later object of this name replaces it".to_owned());
+        }
+    }
+    for manifest in latest.values() {
+        checker.take(manifest);
+    }
+
+    let Checker { rules, mut objects, mut report } = checker;
+    report.notes.extend(assumptions::namespaces(&mut objects, &rules));
+    report.notes.extend(assumptions::groups(&mut objects, &rules));
+    let Survey { mut routes, problems } = Survey::of(&objects, &rules, now);
+    for mut problem in problems {
+        problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
+        if problem.reason == "ServiceNotFound" && problem.message.contains("does not exist") {
+            let service = problem.message.split(' ').nth(1).unwrap_or_default();
+            let message = format!("Service {service} is not in the files, so its port was not checked");
+            report.notes.push(Complaint { message, ..problem });
+        } else if problem.reason != "NoEndpoints" {
+            report.problems.push(problem);
+        }
+    }
+    routes.retain(|row| row.state != REFUSED);
+    let planned = |row| Row { state: "Planned".to_owned(), message: String::new(), ..row };
+    Report { routes: routes.into_iter().map(planned).collect(), ..report }
+}
+
+fn is_read(manifest: &Manifest) -> bool {
+    matches!(
+        manifest.kind(),
+        ("", "ConfigMap" | "Service" | "Namespace") | (names::API_GROUP, "ProxyGroup" | "ProxyClass")
+    )
+}
+
+impl Checker {
+    fn note(&mut self, manifest: &Manifest, reason: &'static str, message: String) {
+        self.report.notes.push(about(manifest, "", reason, message));
+    }
+
+    /// Fills in what the API server would.
+    fn complete(&mut self, manifest: &mut Manifest, default_namespace: &str) {
+        if !manifest.object["metadata"].is_object() {
+            return;
+        }
+        let (kind, name) = (manifest.kind().1.to_owned(), manifest.text("/metadata/name").to_owned());
+        let mut main = self.rules.main_config_maps.keys().filter_map(|full| full.split_once('/'));
+        let home = main.find(|main| kind == "ConfigMap" && main.1 == name).map(|main| main.0.to_owned());
+        let is_team = manifest.object["metadata"]["labels"].get(names::SERVICES_LABEL).is_some();
+        if ["ConfigMap", "Service"].contains(&kind.as_str()) && manifest.text("/metadata/namespace").is_empty() {
+            manifest.object["metadata"]["namespace"] =
+                home.as_deref().filter(|_| !is_team).unwrap_or(default_namespace).into();
+        }
+        manifest.object["metadata"]["uid"] = manifest.title().into();
+
+        // Another controller's ConfigMap, such as ingress-nginx's.
+        let full = format!("{}/{name}", manifest.text("/metadata/namespace"));
+        let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
+        if let Some(protocol) = protocol.filter(|_| !is_team && !self.rules.main_config_maps.contains_key(&full)) {
+            let value = if protocol == Protocol::Tcp { "tcpServicesConfigMap" } else { "udpServicesConfigMap" };
+            self.note(manifest, "NotMain", format!("the operator reads it only if the value {value} is {full}"));
+            self.rules.main_config_maps.insert(full, protocol);
+        }
+    }
+
+    fn take(&mut self, manifest: &Manifest) {
+        let mut object = manifest.object.clone();
+        let is_main = self.rules.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
+        let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
+        if manifest.kind().1 == "ConfigMap" && !is_main && !is_team {
+            if looks_like_routes(&object) {
+                let advice = format!(
+                    "it is no main ConfigMap, so it is not read; rename it, or give it the label {}",
+                    names::SERVICES_LABEL
+                );
+                self.note(manifest, "NotRead", advice);
+            }
+            return;
+        }
+        for pointer in ["/data", "/metadata/annotations", "/metadata/labels"] {
+            if let Some(entries) = object.pointer_mut(pointer).and_then(Value::as_object_mut) {
+                entries.retain(|key, value| self.is_accepted(manifest, pointer == "/data", key, value));
+            }
+        }
+        match manifest.kind().1 {
+            "ConfigMap" => self.typed(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map))),
+            "Service" => self.typed(manifest, object, |objects, service| objects.services.push(with_address(service))),
+            "Namespace" => {
+                self.typed(manifest, object, |objects, namespace| objects.namespaces.push(Arc::new(namespace)));
+            }
+            "ProxyGroup" => {
+                let mut flaw = None;
+                self.typed(manifest, object, |objects, group: ProxyGroup| {
+                    flaw = flaw_of(&group);
+                    objects.groups.push(Arc::new(group));
+                });
+                self.report.problems.extend(flaw.map(|flaw| about(manifest, "", "InvalidObject", flaw)));
+            }
+            _ => {
+                let mut verdict = None;
+                self.typed(manifest, object, |_, class: ProxyClass| verdict = Some(class::judge(&class, &[])));
+                match verdict.filter(|verdict| verdict.reason != "Valid") {
+                    Some(verdict) if verdict.holds => self.note(manifest, "FieldsIgnored", verdict.message),
+                    Some(verdict) => self.report.problems.push(about(manifest, "", "InvalidObject", verdict.message)),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Whether the API server takes an entry of a map of strings. The others are still worth checking if not.
+    fn is_accepted(&mut self, manifest: &Manifest, is_data: bool, key: &str, value: &Value) -> bool {
+        let is_key_character = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        let advice = match value {
+            Value::Null => return false,
+            Value::String(_) if !is_data || key.chars().all(is_key_character) => return true,
+            Value::String(_) => "Kubernetes allows only letters, digits, '-', '.' and '_' in a key; remove the rest",
+            _ => "Kubernetes takes only text here; put the value in quotes",
+        };
+        self.report.problems.push(about(manifest, key, "InvalidObject", advice.to_owned()));
+        false
+    }
+
+    fn typed<K: DeserializeOwned + Serialize>(
+        &mut self,
+        manifest: &Manifest,
+        object: Value,
+        keep: impl FnOnce(&mut Objects, K),
+    ) {
+        let named =
+            if manifest.text("/metadata/name").is_empty() { Err("it has no name".to_owned()) } else { Ok(object) };
+        match named.and_then(|object| serde_json::from_value(object).map_err(|error| error.to_string())) {
+            Ok(object) => {
+                let known = serde_json::to_value(&object).unwrap_or_default();
+                // Kubernetes' own kinds have fields that are newer than the types here.
+                let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
+                    .filter(|_| manifest.kind().0 == names::API_GROUP);
+                let advice = || "there is no such field; see the reference for those that there are".to_owned();
+                self.report
+                    .problems
+                    .extend(unknown.map(|path| about(manifest, &format!("spec{path}"), "InvalidObject", advice())));
+                keep(&mut self.objects, object);
+            }
+            Err(cause) => {
+                let message = format!(
+                    "Kubernetes would refuse it: {cause}; compare it with kubectl explain {}",
+                    manifest.kind().1
+                );
+                self.report.problems.push(about(manifest, "", "InvalidObject", message));
+            }
+        }
+    }
+}
+
+/// The path of a field that was lost in reading. Empty values may be left out for good reason.
+fn unknown_field(written: &Value, known: &Value) -> Option<String> {
+    let below = |step: String, written, known| Some(step + &unknown_field(written, known)?);
+    match written {
+        Value::Object(fields) if !known.is_null() => {
+            fields.iter().find_map(|(name, value)| below(format!(".{name}"), value, &known[name]))
+        }
+        Value::Array(items) => {
+            items.iter().enumerate().find_map(|(index, item)| below(format!("[{index}]"), item, &known[index]))
+        }
+        _ => (known.is_null() && !written.is_null() && written != "").then(String::new),
+    }
+}
+
+/// The likeliest of the things that the CRD's schema refuses.
+fn flaw_of(group: &ProxyGroup) -> Option<String> {
+    let bad_tag = group.spec.tags.iter().chain(&group.spec.allowed_tags).find_map(|tag| tag.parse::<Tags>().err());
+    bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))
+}
+
+fn looks_like_routes(config_map: &Value) -> bool {
+    let is_route = |(key, value): (&String, &Value)| {
+        key.ends_with(|c: char| c.is_ascii_digit())
+            && value.as_str().is_some_and(|value| Target::parse(value, "any").is_ok())
+    };
+    config_map["data"].as_object().is_some_and(|lines| lines.iter().any(is_route))
+}
+
+fn with_address(mut service: Service) -> Arc<Service> {
+    if let Some(spec) = service.spec.as_mut().filter(|spec| spec.type_.as_deref() != Some("ExternalName")) {
+        spec.cluster_ip =
+            spec.cluster_ip.take().filter(|address| !address.is_empty()).or(Some(SOME_ADDRESS.to_owned()));
+    }
+    Arc::new(service)
+}
+
+fn about(manifest: &Manifest, key: &str, reason: &'static str, message: String) -> Complaint {
+    let file = Some(manifest.file.clone());
+    Complaint { file, object: manifest.title(), key: key.to_owned(), host: None, reason, message }
+}

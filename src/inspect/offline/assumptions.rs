@@ -1,0 +1,91 @@
+//! Stand-ins for the groups and namespaces that are not in the files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::crd::{GroupType, ProxyGroup, names};
+use crate::inspect::{Complaint, Objects, Rules};
+use crate::model::Tags;
+use crate::source::egress::EgressService;
+
+/// The API server gives it to every namespace.
+const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+fn note(object: String, reason: &'static str, message: &str) -> Complaint {
+    Complaint { object, reason, message: format!("it is not in the files, so {message}"), ..Complaint::default() }
+}
+
+/// Adds namespaces with the labels that the groups select by, and returns a note for each that this matters for.
+pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
+    let selectors = objects.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
+    let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
+    wanted.remove(NAME_LABEL);
+    let ingress =
+        objects.read(rules).requests.claims.into_iter().map(|claim| claim.source).filter(|source| !source.main);
+    let egress = EgressService::read_all(&objects.services).into_iter().map(|service| service.source);
+    let mut absent: BTreeSet<_> = ingress.chain(egress).map(|source| source.namespace.clone()).collect();
+    absent.retain(|name| objects.namespaces.iter().all(|namespace| namespace.name_any() != *name));
+
+    for name in &absent {
+        let mut namespace = Namespace::default();
+        (namespace.metadata.name, namespace.metadata.labels) = (Some(name.clone()), Some(wanted.clone()));
+        objects.namespaces.push(Arc::new(namespace));
+    }
+    for namespace in objects.namespaces.iter_mut().map(Arc::make_mut) {
+        let name = namespace.name_any();
+        namespace.labels_mut().insert(NAME_LABEL.to_owned(), name);
+    }
+    let unchecked = absent.into_iter().filter(|_| !wanted.is_empty());
+    unchecked
+        .map(|name| note(format!("Namespace {name}"), "NamespaceNotFound", "its labels were not checked"))
+        .collect()
+}
+
+fn labels_for(selector: LabelSelector) -> impl Iterator<Item = (String, String)> {
+    let needed = selector
+        .match_expressions
+        .into_iter()
+        .flatten()
+        .filter(|term| ["In", "Exists"].contains(&term.operator.as_str()));
+    let needed = needed.map(|term| (term.key, term.values.into_iter().flatten().next().unwrap_or_default()));
+    needed.chain(selector.match_labels.into_iter().flatten())
+}
+
+/// Adds groups that allow what is asked of them, and returns a note for each but the chart's own.
+pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
+    let mut notes = Vec::new();
+    for (name, (kind, tags)) in named_groups(objects, rules) {
+        let is_there = |group: &Arc<ProxyGroup>| group.name_any() == name;
+        let spec = json!({"type": kind, "allowedNamespaces": {}, "allowedTags": tags, "allowExternalBackends": true});
+        let assumed = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
+        if let (false, Ok(group)) = (objects.groups.iter().any(is_there), assumed) {
+            objects.groups.push(Arc::new(group));
+            if name != names::DEFAULT_GROUP || !tags.is_empty() {
+                notes.push(note(format!("ProxyGroup {name}"), "GroupNotFound", "what it allows was not checked"));
+            }
+        }
+    }
+    notes
+}
+
+/// The groups that the objects need, and the tags that tenants ask of each.
+fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
+    let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
+    for claim in objects.read(rules).requests.claims {
+        let Ok(wish) = claim.wish else { continue };
+        let (_, tags) = groups.entry(wish.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
+        tags.extend(wish.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));
+    }
+    let has_egress = objects.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
+    let egress: Vec<_> =
+        EgressService::read_all(&objects.services).into_iter().flat_map(|service| service.group).collect();
+    let named: Vec<_> = egress.iter().flatten().cloned().collect();
+    let unnamed = (!has_egress && named.is_empty() && !egress.is_empty()).then(|| "egress".to_owned());
+    groups.extend(named.into_iter().chain(unnamed).map(|name| (name, (GroupType::Egress, BTreeSet::new()))));
+    groups
+}

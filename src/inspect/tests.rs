@@ -1,0 +1,177 @@
+//! Seeded fuzzing of all that users type. `FUZZ_RUNS` and `FUZZ_SEED` make a longer or another run.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::Rules;
+use super::manifests::{self, Manifest};
+use super::offline::{self, Report};
+use crate::migrate::migration::Migration;
+use crate::model::Protocol;
+use crate::plan::routes::Policy;
+
+const KEYS: [&str; 4] = ["db.5432", "80", "a-b.65535", "x.1"];
+const VALUES: [&str; 5] =
+    ["data/pg:5432", "pg:sql", "pg.data.svc.cluster.local:1", "a/b:80::PROXYv2", "a/b:80:PROXY:PROXY"];
+const ANNOTATIONS: [(&str, &str); 7] = [
+    ("tailport.dev/hostname", "db"),
+    ("tailport.dev/tags", "tag:k8s, tag:db"),
+    ("tailport.dev/proxy-group", "default"),
+    ("tailport.dev/proxy-protocol", "v2"),
+    ("tailport.dev/tcp-service-80", "sql"),
+    ("tailport.dev/expose", "true"),
+    ("tailport.dev/tailnet-target", "nas.example.ts.net"),
+];
+const PIECES: [&str; 24] = [
+    ":",
+    "::",
+    "/",
+    ".",
+    "-",
+    ",",
+    " ",
+    "\t",
+    "\r\n",
+    "\0",
+    "\u{1b}[2J",
+    "\u{feff}",
+    "\u{a0}",
+    "é",
+    "İ",
+    "\u{212a}",
+    "٣",
+    "0",
+    "+",
+    "65536",
+    "99999999999999999999",
+    "PROXY",
+    "[]",
+    "{}",
+];
+
+fn runs(usual: u64) -> impl Iterator<Item = (u64, Rng)> {
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let first = number("FUZZ_SEED", 0) << 32;
+    (first..first + number("FUZZ_RUNS", usual)).map(|seed| (seed, Rng::with_seed(seed)))
+}
+
+fn mutate(text: &str, random: &mut Rng) -> String {
+    let mut characters: Vec<_> = text.chars().collect();
+    for _ in 0..random.usize(0..4) {
+        let at = random.usize(..=characters.len());
+        let end = (at + random.usize(0..3)).min(characters.len());
+        let piece = match random.u8(..10) {
+            0 => "a".repeat(random.usize(60..3000)),
+            1 | 2 => String::new(),
+            3 => random.char(..).to_string(),
+            _ => random.choice(PIECES).unwrap().to_owned(),
+        };
+        characters.splice(at..end, piece.chars());
+    }
+    characters.into_iter().collect()
+}
+
+fn check(manifests: Vec<Manifest>) -> Report {
+    let (shared_host, default_tags) = ("cluster".parse().unwrap(), "tag:k8s".parse().unwrap());
+    let policy = Policy { namespace: "tailport".to_owned(), shared_host, default_tags, control_server: <_>::default() };
+    let main_config_maps = BTreeMap::from([("tailport/tcp-services".to_owned(), Protocol::Tcp)]);
+    let rules = Rules { policy, main_config_maps, tunack: false, watch_namespaces: <_>::default() };
+    offline::check(manifests, rules, "default", Timestamp::UNIX_EPOCH)
+}
+
+fn check_object(object: &Value) -> Report {
+    let report = check(vec![Manifest { file: String::new(), object: object.clone() }]);
+    for problem in &report.problems {
+        let is_fit = problem.message.len() < 1000 && !problem.message.contains(char::is_control);
+        assert!(is_fit, "{object} gives {:?}", problem.message);
+    }
+    for row in &report.routes {
+        let is_plain =
+            |text: &str| text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-./: ".contains(c));
+        assert!(row.host.iter().chain(&row.tags).chain([&row.backend]).all(|text| is_plain(text)), "{object}");
+        assert!(row.host.as_ref().is_none_or(|host| host.len() <= 63) && row.port != Some(0), "{object}");
+    }
+    report
+}
+
+fn line(key: &str, value: &str) -> Report {
+    check_object(
+        &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tcp-services"}, "data": {key: value}}),
+    )
+}
+
+#[test]
+fn a_line_gives_a_route_or_a_problem_whatever_its_case_and_padding() {
+    let routes = |report: &Report| json!(report.routes);
+    let mut accepted = 0;
+    for (seed, mut random) in runs(3000) {
+        let (key, value) = (random.choice(KEYS).unwrap(), random.choice(VALUES).unwrap());
+        let (key, value) = if random.bool() {
+            (mutate(key, &mut random), value.to_owned())
+        } else {
+            (key.to_owned(), mutate(value, &mut random))
+        };
+        let (report, context) = (line(&key, &value), format!("seed {seed}: {key:?}: {value:?}"));
+        let is_blank = value.chars().all(|c| c.is_whitespace() || c == '\u{feff}');
+        assert!(is_blank || !report.routes.is_empty() || !report.problems.is_empty(), "{context} is lost");
+        let shouted = line(&key.to_ascii_uppercase(), &format!(" {}\r\n", value.to_ascii_uppercase()));
+        assert_eq!(routes(&shouted), routes(&report), "{context}");
+        if let [route] = &report.routes[..] {
+            accepted += 1;
+            assert_eq!(routes(&line(&route.address.replace(':', "."), &route.backend)), routes(&report), "{context}");
+        }
+    }
+    assert!(accepted > 0);
+}
+
+#[test]
+fn an_annotation_gives_a_route_or_a_problem() {
+    for (seed, mut random) in runs(3000) {
+        let (key, value) = random.choice(ANNOTATIONS).unwrap();
+        let mut annotations = json!({"tailport.dev/tcp-service-1": "sql"});
+        let key = if random.u8(..4) == 0 { mutate(key, &mut random) } else { key.to_owned() };
+        annotations[key] = mutate(value, &mut random).into();
+        let (metadata, spec) =
+            (json!({"name": "pg", "annotations": annotations}), json!({"ports": [{"name": "sql", "port": 5432}]}));
+        let report = check_object(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
+        assert!(!report.routes.is_empty() || !report.problems.is_empty(), "seed {seed}: {annotations} is lost");
+    }
+}
+
+/// Replaces one value anywhere in an object by one of another type.
+fn misshape(value: &mut Value, random: &mut Rng) {
+    let children: Vec<_> = match value {
+        Value::Object(entries) => entries.values_mut().collect(),
+        Value::Array(items) => items.iter_mut().collect(),
+        _ => Vec::new(),
+    };
+    match random.choice(children).filter(|_| random.u8(..4) > 0) {
+        Some(child) => misshape(child, random),
+        None => {
+            *value = random.choice([json!(null), json!(-1), json!("x"), json!([1]), json!({}), json!(true)]).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_damaged_file_is_read_or_refused_with_a_reason() {
+    let samples = [include_str!("../../tests/samples/routes.yaml"), include_str!("../../tests/samples/official.yaml")];
+    let mut read = 0;
+    for (seed, mut random) in runs(400) {
+        match manifests::parse("", mutate(random.choice(samples).unwrap(), &mut random).as_bytes()) {
+            Ok(mut manifests) => {
+                read += 1;
+                for manifest in &mut manifests {
+                    misshape(&mut manifest.object, &mut random);
+                }
+                assert!(Migration::of(&manifests).objects.len() <= manifests.len(), "seed {seed}");
+                assert!(check(manifests).problems.iter().all(|problem| !problem.message.is_empty()), "seed {seed}");
+            }
+            Err(cause) => assert!(cause.len() < 1000, "seed {seed}: {cause}"),
+        }
+    }
+    assert!(read > 0);
+}

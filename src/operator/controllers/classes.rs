@@ -1,0 +1,41 @@
+//! The Ready condition of ProxyClasses.
+
+use jiff::Timestamp;
+use kube::Api;
+
+use crate::cluster::{self, Notice, Standing};
+use crate::crd::ProxyClass;
+use crate::crd::conditions::{self, READY};
+use crate::operator::context::Context;
+use crate::plan::workload::class::judge;
+use crate::runtime::{Wake, reconcile};
+
+pub async fn run(context: &Context<'_>) {
+    let api = Api::<ProxyClass>::all(context.client.clone());
+    let mut standing = Standing::default();
+    reconcile("classes", Wake::on(&[&context.classes]), context.settings.resync, async || {
+        let classes = context.classes.all();
+        let flawed = classes
+            .iter()
+            .map(|class| (class, judge(class, &classes)))
+            .filter(|(_, verdict)| verdict.reason != "Valid");
+        standing.update(
+            &context.events,
+            flawed.map(|(class, verdict)| Notice::warning(&**class, &verdict.reason, verdict.message)),
+        );
+        let set = |class: &mut ProxyClass| {
+            let (verdict, generation) = (judge(class, &classes), class.metadata.generation);
+            conditions::set(
+                &mut class.status.get_or_insert_default().conditions,
+                READY,
+                &verdict,
+                generation,
+                Timestamp::now(),
+            );
+        };
+        cluster::each(classes.iter().map(async |class| cluster::update_status(&api, &**class, set).await.map(drop)))
+            .await
+            .map(|()| None)
+    })
+    .await;
+}

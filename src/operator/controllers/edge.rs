@@ -1,0 +1,51 @@
+//! The egress Services of edge nodes. With edge nodes off, it only removes those that are left.
+
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use kube::ResourceExt;
+
+use crate::cluster::{self, Cache, Error, Notice, Scope, Standing};
+use crate::crd::names;
+use crate::operator::context::{ConfigMapName, Context, by_name};
+use crate::plan::egress::edge::{self, KUBELET_PORT};
+use crate::runtime::{Wake, reconcile};
+
+/// Warnings about bad entries, at a time.
+const COMPLAINTS: usize = 100;
+
+pub async fn run(context: &Context<'_>) {
+    let (settings, api) = (context.settings.edge.as_ref(), context.api::<Service>());
+    let name = ConfigMapName { namespace: context.namespace().to_owned(), name: names::EDGE_PORTS.to_owned() };
+    let config = Cache::of(settings.map(|_| name.scope(&context.client)));
+    // The shared cache has only parts of them, and these are written back whole.
+    let services = Cache::of([Scope::namespace(&context.client, context.namespace()).labels(names::EDGE_NODE_LABEL)]);
+    tokio::join!(config.listed(), services.listed(), context.nodes.listed());
+    let mut standing = Standing::default();
+    reconcile("edge nodes", Wake::on(&[&config, &services, &context.nodes]), context.settings.resync, async || {
+        let config_map = config.get(Some(&name.namespace), &name.name);
+        if settings.is_some() && config_map.is_none() {
+            let data = [("ports".to_owned(), format!("{KUBELET_PORT}\n"))].into();
+            context.store(&ConfigMap { data: Some(data), ..name.empty() }).await?;
+        }
+        let (ports, complaints) = edge::read_ports(config_map.as_deref());
+        let warning = |complaint| Some(Notice::warning(config_map.as_deref()?, "InvalidEntry", complaint));
+        standing.update(&context.events, complaints.into_iter().take(COMPLAINTS).filter_map(warning));
+
+        let mut surplus = by_name(&services);
+        let mut changed = Vec::new();
+        for node in context.edge_and_other_nodes().0 {
+            let current = surplus.remove(&edge::service_name("node", &node.name_any()));
+            let wanted = edge::service(
+                &node.name_any(),
+                current.as_deref(),
+                &ports,
+                settings.and_then(|edge| edge.group.as_deref()),
+            );
+            changed.extend((current.as_deref() != Some(&wanted)).then_some(wanted));
+        }
+        let stored =
+            cluster::each(changed.iter().map(async |service| cluster::store(&api, service).await.map(drop))).await;
+        stored.and(cluster::each(surplus.values().map(|service| cluster::delete(&api, service))).await)?;
+        Ok::<_, Error>(None)
+    })
+    .await;
+}

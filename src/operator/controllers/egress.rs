@@ -1,0 +1,85 @@
+//! Egress Services to port assignments and EndpointSlices.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{Api, ResourceExt};
+use tokio::sync::watch;
+
+use crate::cluster::{self, Cache, Error, Notice, Standing};
+use crate::crd::conditions::Verdict;
+use crate::crd::{EgressRoute, ProxyGroup};
+use crate::operator::context::{Context, by_name};
+use crate::plan::egress::{self, MANAGED_BY, Plan, Snapshot};
+use crate::runtime::{Wake, reconcile};
+use crate::source::egress::EgressService;
+
+/// Each egress Service's condition, by its UID. None until there has been a plan.
+pub type Verdicts = watch::Sender<Option<Arc<BTreeMap<String, Verdict>>>>;
+
+pub async fn run(context: &Context<'_>, published: &Verdicts) {
+    let slices = our_slices(context).await;
+    context.services.listed().await;
+    let wake =
+        Wake::on(&[&slices, &context.services, &context.groups, &context.hosts, &context.pods, &context.namespaces]);
+    let mut standing = Standing::default();
+    reconcile("egress", wake, context.settings.resync, async || {
+        let snapshot = Snapshot {
+            namespace: context.namespace(),
+            groups: by_name(&context.groups),
+            hosts: context.hosts.all(),
+            pods: by_name(&context.pods),
+            namespace_labels: context.namespace_labels(),
+        };
+        let Plan { routes, slices: wanted, verdicts, problems } =
+            egress::plan(&EgressService::read_all(&context.services.all()), &snapshot, Timestamp::now());
+        standing.update(&context.events, Notice::of_problems(&problems));
+        let verdicts = Some(Arc::new(verdicts));
+        published.send_if_modified(|current| std::mem::replace(current, verdicts) != *current);
+
+        let assignments =
+            routes.iter().filter_map(|(name, routes)| Some(assign(context, snapshot.groups.get(name)?, routes)));
+        let assigned = cluster::each(assignments).await;
+        assigned.and(sync_slices(context, &slices, wanted).await).map(|()| None)
+    })
+    .await;
+}
+
+pub async fn delete_slices(context: &Context<'_>) -> Result<(), Error> {
+    sync_slices(context, &our_slices(context).await, Vec::new()).await
+}
+
+async fn our_slices(context: &Context<'_>) -> Cache<EndpointSlice> {
+    let selector = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
+    let slices = Cache::of(context.watched().into_iter().map(|scope| scope.labels(&selector)));
+    slices.listed().await;
+    slices
+}
+
+async fn assign(context: &Context<'_>, group: &ProxyGroup, routes: &[EgressRoute]) -> Result<(), Error> {
+    // Only over the assignments that the plan started from, or a port could be given twice.
+    let change = |live: &mut ProxyGroup| {
+        if live.egress_routes() == group.egress_routes() && live.egress_routes() != routes {
+            live.status.get_or_insert_default().egress_routes = routes.to_vec();
+        }
+    };
+    cluster::update_status(&Api::all(context.client.clone()), group, change).await.map(drop)
+}
+
+async fn sync_slices(
+    context: &Context<'_>,
+    cache: &Cache<EndpointSlice>,
+    wanted: Vec<EndpointSlice>,
+) -> Result<(), Error> {
+    let api = |slice: &EndpointSlice| Api::namespaced(context.client.clone(), &slice.namespace().unwrap_or_default());
+    let key = |slice: &EndpointSlice| (slice.namespace(), slice.name_any(), slice.address_type.clone());
+    let keep: BTreeSet<_> = wanted.iter().map(key).collect();
+    let mut surplus = cache.all();
+    surplus.retain(|slice| !keep.contains(&key(slice)));
+    let pruned = cluster::each(surplus.iter().map(async |slice| cluster::delete(&api(slice), &**slice).await)).await;
+    pruned.and(
+        cluster::each(wanted.into_iter().map(async |slice| cluster::apply(&api(&slice), cache, slice).await)).await,
+    )
+}

@@ -1,0 +1,25 @@
+//! Labels the identity Secrets that an earlier release or another tool wrote, also those that no host uses.
+
+use kube::ResourceExt;
+
+use crate::cluster;
+use crate::crd::{Identity, StoredIdentity};
+use crate::operator::context::Context;
+use crate::runtime::{Wake, reconcile};
+
+pub async fn run(context: &Context<'_>) {
+    let (api, (key, value)) = (context.api(), Identity::label());
+    reconcile("identities", Wake::on(&[&context.identities]), context.settings.resync, async || {
+        let mut secrets = context.identities.all();
+        secrets.retain(|secret| {
+            secret.labels().get(&key) != Some(&value) && StoredIdentity::read(Some(secret)).present().is_some()
+        });
+        let labelled = secrets.iter().map(async |secret| {
+            let mut secret = (**secret).clone();
+            secret.labels_mut().insert(key.clone(), value.clone());
+            cluster::replace(&api, &secret).await.map(drop)
+        });
+        cluster::each(labelled).await.map(|()| None)
+    })
+    .await;
+}

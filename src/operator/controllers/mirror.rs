@@ -1,0 +1,58 @@
+//! Keeps Services' port annotations as lines in another ingress controller's ConfigMaps.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use crate::cluster::{self, Cache, Notice, Standing};
+use crate::model::{Claim, Fault, Problem};
+use crate::operator::context::Context;
+use crate::plan::routes::mirror;
+use crate::runtime::{Wake, reconcile};
+
+pub async fn run(context: &Context<'_>) {
+    let mirrors = &context.settings.mirrors;
+    if mirrors.is_empty() {
+        return;
+    }
+    let config_maps = Cache::of(mirrors.iter().map(|(_, name)| name.scope(&context.client)));
+    tokio::join!(config_maps.listed(), context.services.listed());
+    let mut standing = Standing::default();
+    reconcile("mirror", Wake::on(&[&config_maps, &context.services]), context.settings.resync, async || {
+        let (writes, problems) = plan(context, &config_maps);
+        standing.update(&context.events, Notice::of_problems(&problems));
+        cluster::each(writes.iter().map(|config_map| context.store(config_map))).await.map(|()| None)
+    })
+    .await;
+}
+
+fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, Vec<Problem>) {
+    let reader = context.read_services(&context.services.all());
+    let claims = [reader.requests.claims, reader.requests.unreadable].concat();
+    let service_of = |claim: &Claim| context.services.get(Some(&claim.source.namespace), &claim.source.name);
+    let (mut writes, mut problems) = (Vec::new(), Vec::new());
+    for (protocol, name) in &context.settings.mirrors {
+        let existing = config_maps.get(Some(&name.namespace), &name.name);
+        if existing.is_none() && !context.settings.create_mirrors {
+            let advice = format!(
+                "it is not mirrored, because ConfigMap {}/{} does not exist; create it, or set the value mirror.create",
+                name.namespace, name.name
+            );
+            let fault = Fault::new("NotMirrored", advice);
+            let problem = |claim: &Claim| Problem {
+                source: Arc::clone(&claim.source),
+                key: claim.key.clone(),
+                fault: fault.clone(),
+            };
+            problems.extend(mirror::candidates(&claims, *protocol).map(problem));
+            continue;
+        }
+        let current = existing.as_deref().cloned().unwrap_or_else(|| name.empty());
+        let (wanted, refused) = mirror::plan(&current, *protocol, &claims, service_of, context.namespace());
+        problems.extend(refused);
+        if existing.as_deref() != Some(&wanted) {
+            writes.push(wanted);
+        }
+    }
+    (writes, problems)
+}

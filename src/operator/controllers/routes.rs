@@ -1,0 +1,191 @@
+//! ConfigMaps and Services to TailnetHosts. Each pass plans from all that there is, so a deletion
+//! needs no event and no finalizer, and a restart forgets nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{Api, ResourceExt};
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use crate::cluster::{self, Cache, Error, Notice, Standing};
+use crate::crd::{Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
+use crate::model::{Problem, Source, Target};
+use crate::operator::context::{Context, by_name};
+use crate::operator::metrics::show;
+use crate::plan::routes::backend::{Catalog, ServiceKey, key_of, service_of};
+use crate::plan::routes::{self, Plan, Snapshot};
+use crate::runtime::{Backoff, Wake, reconcile};
+
+/// How each source fared in the last plan.
+#[derive(Default, PartialEq)]
+pub struct Outcome {
+    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+    pub problems: Vec<Problem>,
+    /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
+    pub removed: BTreeSet<String>,
+}
+
+/// None until there has been a plan.
+pub type Outcomes = watch::Sender<Option<Arc<Outcome>>>;
+
+struct Inputs {
+    main: Cache<ConfigMap>,
+    teams: Cache<ConfigMap>,
+    slices: Cache<EndpointSlice>,
+    /// The Services that routes lead to. Endpoints change all the time, and only theirs are worth a pass.
+    backends: Arc<RwLock<BTreeSet<ServiceKey>>>,
+}
+
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
+    let inputs = Inputs::watch(context);
+    let (Inputs { main, teams, slices, .. }, namespaces) = (&inputs, &context.namespaces);
+    tokio::join!(main.listed(), teams.listed(), slices.listed(), context.services.listed());
+    let wake = Wake::on(&[
+        main,
+        teams,
+        namespaces,
+        slices,
+        &context.services,
+        &context.groups,
+        &context.hosts,
+        &context.identities,
+    ]);
+    let mut standing = Standing::default();
+    let mut known = Vec::new();
+    let planning = reconcile("routes", wake, context.settings.resync, async || {
+        let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
+        standing.update(&context.events, Notice::of_problems(&problems));
+        show(&context.metrics.problems, problems.len());
+        let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
+        let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
+        let outcome = Some(Arc::new(Outcome { granted, problems, removed }));
+        outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
+        let api = context.api();
+        let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
+        if restored.is_ok() {
+            known = snapshot.hosts.values().cloned().collect();
+        }
+        cluster::each(hosts.into_iter().map(|(name, spec)| write_host(&api, snapshot.hosts.get(&name), name, spec)))
+            .await?;
+        restored.map(|()| None)
+    });
+    tokio::join!(planning, create_main_config_maps(context, main));
+}
+
+impl Inputs {
+    fn watch(context: &Context) -> Self {
+        let (client, settings) = (&context.client, context.settings);
+        let backends = Arc::<RwLock<BTreeSet<ServiceKey>>>::default();
+        let wanted = Arc::clone(&backends);
+        let trim_slice = move |slice: &mut EndpointSlice| {
+            slice.metadata.annotations = None;
+            slice.metadata.owner_references = None;
+            for endpoint in &mut slice.endpoints {
+                (endpoint.target_ref, endpoint.node_name, endpoint.hints) = (None, None, None);
+            }
+            service_of(slice).is_some_and(|service| wanted.read().contains(&service))
+        };
+        let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
+        Self {
+            main: Cache::of(main.map(|(_, name)| name.scope(client))),
+            teams: Cache::of(context.watched().into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
+            slices: Cache::filtered(context.watched(), trim_slice),
+            backends,
+        }
+    }
+
+    fn plan(&self, context: &Context) -> (Plan, Snapshot) {
+        let settings = context.settings;
+        let services = context.services.all();
+        let mut reader = context.read_services(&services);
+        let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
+        let main =
+            main.filter_map(|(protocol, name)| Some((*protocol, self.main.get(Some(&name.namespace), &name.name)?)));
+        reader.read_config_maps(main, self.teams.all().into_iter());
+        let hosts = by_name(&context.hosts);
+
+        // Set before the slices are read, so that no change falls between the two.
+        let claimed = reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.wish.as_ref().ok()?.target)));
+        let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
+        *self.backends.write() =
+            claimed.chain(kept.filter_map(|route| Some(key_of(&Target::parse(&route.backend, "").ok()?)))).collect();
+
+        let snapshot = Snapshot {
+            groups: by_name(&context.groups),
+            hosts,
+            namespace_labels: context.namespace_labels(),
+            identity_owners: context
+                .identities
+                .all()
+                .iter()
+                .filter_map(|secret| owner_entry(secret, context.namespace()))
+                .collect(),
+            catalog: Catalog::new(&services, &self.slices.all(), &settings.watch_namespaces),
+        };
+        let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, Timestamp::now());
+        plan.problems.extend(reader.problems);
+        // The caches have no order, and messages that list problems must not change by themselves.
+        plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+        (plan, snapshot)
+    }
+}
+
+/// An identity that names no owner is the operator's, so that no tenant can inherit it.
+fn owner_entry(secret: &Secret, operator_namespace: &str) -> Option<(String, String)> {
+    let host = names::host_of_identity(secret.metadata.name.as_deref()?)?;
+    Some((host.to_owned(), Identity::owner_of(secret).unwrap_or(operator_namespace).to_owned()))
+}
+
+async fn write_host(
+    api: &Api<TailnetHost>,
+    current: Option<&Arc<TailnetHost>>,
+    name: String,
+    spec: TailnetHostSpec,
+) -> Result<(), Error> {
+    match current {
+        Some(host) if host.spec == spec => Ok(()),
+        Some(host) => {
+            cluster::replace(api, &TailnetHost { metadata: host.metadata.clone(), spec, status: None }).await.map(drop)
+        }
+        None => cluster::create(api, &TailnetHost::new(&name, spec)).await.map(drop),
+    }
+}
+
+/// An unclaimed host that someone deletes comes back, since nothing else would clean up its device and identity.
+/// The last pass may still have seen it claimed.
+async fn restore_deleted(
+    context: &Context<'_>,
+    known: &[Arc<TailnetHost>],
+    planned: &BTreeMap<String, TailnetHostSpec>,
+    snapshot: &Snapshot,
+) -> Result<(), Error> {
+    let is_orphaned = |name: &String| !planned.contains_key(name) && snapshot.identity_owners.contains_key(name);
+    for host in known.iter().filter(|host| is_orphaned(&host.name_any())) {
+        let name = host.name_any();
+        // The cache may only be late with the Secret's deletion.
+        let secret = cluster::call(context.api::<Secret>().get_opt(&names::identity_secret(&name))).await?;
+        let stored_key = StoredIdentity::read(secret.as_ref()).present().and_then(Identity::public_machine_key);
+        if stored_key.is_some() && stored_key.as_deref() == host.machine_key() {
+            let spec = host.unclaimed_spec(None, Timestamp::now());
+            cluster::create(&context.api(), &TailnetHost::new(&name, spec)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// So that there is something to `kubectl edit`.
+async fn create_main_config_maps(context: &Context<'_>, cache: &Cache<ConfigMap>) {
+    let names = context.settings.main_config_maps.iter().map(|(_, name)| name);
+    for name in names
+        .filter(|name| name.namespace == context.namespace() && cache.get(Some(&name.namespace), &name.name).is_none())
+    {
+        let mut backoff = Backoff::quick();
+        while let Err(Error::Unavailable(_)) = cluster::create(&context.api(), &name.empty()).await {
+            backoff.wait().await;
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! The next thing to do about a host's key, identity and device.
+//!
+//! A device or an identity is destroyed only on proof: the user has removed it and its retention has passed, or the
+//! control server has answered about that one device. `docs/devices.md` lists every such step.
+
+mod listing;
+pub mod removal;
+pub mod restore;
+mod secret;
+mod tailnet;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+pub use self::listing::{Answer, Listing, Lookup, View};
+pub use self::secret::may_inherit;
+pub use self::tailnet::{Assessment, rekey_missing_command};
+use crate::crd::conditions::Verdict;
+use crate::crd::{Identity, KeyRecord, Login, Rekey, ReplacedDevice, StoredIdentity, TailnetHost, names};
+use crate::model::{Device, Presence, Tags, parse_dns_name, quote};
+
+/// How long a device that has just registered may be missing from the list.
+const LISTING_LAG: Duration = Duration::from_secs(10);
+
+pub struct Facts<'a> {
+    pub host: &'a TailnetHost,
+    pub identity: &'a StoredIdentity,
+    /// Whether the host's group lets the control server drop its devices.
+    pub ephemeral: bool,
+    pub view: View<'a>,
+    pub tailnet: Assessment,
+    /// The digest of the credentials in use.
+    pub credentials: &'a str,
+    /// The machine keys of all hosts on the tailnet.
+    pub machine_keys: &'a BTreeSet<String>,
+    /// When the identity was first seen registered.
+    pub registered_at: Option<Timestamp>,
+    /// When the host is to go, if the user has removed it.
+    pub deadline: Option<Timestamp>,
+    /// The operator's namespace.
+    pub namespace: &'a str,
+    pub retention: Duration,
+    /// How long a name's holder must have been offline to be deleted, if that is allowed at all.
+    pub reclaim_after: Option<Duration>,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Nothing is to be done. The verdict, if any, says how things stand.
+    Rest(Option<Verdict>),
+    /// Wait for a new list of devices.
+    Look,
+    /// Read the device with this id, which the list does not show.
+    Ask(String),
+    /// Take on an identity that was there before the host, with this machine key.
+    Adopt(String),
+    /// Change to the identity that was restored into the Secret. The current device is deleted: at once, or after the
+    /// retention if its id is in `retain`.
+    Restore {
+        machine_key: String,
+        retain: Option<String>,
+    },
+    /// Take a restored identity out of the Secret again, for this reason.
+    Reject(String),
+    /// Record that the Secret has lost the identity, which makes a proxy write it back.
+    MarkMissing,
+    MarkFound,
+    /// Give the proxy a Secret to write to, as it may not create one.
+    EmptySecret,
+    /// Copy the owner and the credentials' digest to the Secret, and drop the state that a restore replaced.
+    UpdateSecret,
+    Issue(Cause),
+    /// Record that these credentials see the host's device, which has this id.
+    Confirm(String),
+    RecordDomain(String),
+    /// The host needs no new identity after all.
+    DropRekeyRequest,
+    Retag(Device),
+    Rename(Device),
+    /// Delete the device that holds the name.
+    Reclaim(Device),
+    DeleteReplaced(ReplacedDevice),
+    LogOut,
+    /// Delete device, identity and host.
+    Retire,
+}
+
+impl Step {
+    /// Whether the step may only be taken on a list that was read after its cause was seen.
+    pub fn needs_fresh_list(&self) -> bool {
+        match self {
+            Self::Issue(cause) => *cause != Cause::NewHost,
+            Self::Look
+            | Self::Restore { .. }
+            | Self::Reject(_)
+            | Self::Retag(_)
+            | Self::Rename(_)
+            | Self::Reclaim(_)
+            | Self::DeleteReplaced(_)
+            | Self::Retire => true,
+            Self::Rest(_)
+            | Self::Ask(_)
+            | Self::Adopt(_)
+            | Self::MarkMissing
+            | Self::MarkFound
+            | Self::EmptySecret
+            | Self::UpdateSecret
+            | Self::Confirm(_)
+            | Self::RecordDomain(_)
+            | Self::DropRekeyRequest
+            | Self::LogOut => false,
+        }
+    }
+
+    /// Whether the step must wait while the control server's API cannot be used.
+    pub fn needs_api(&self, host: &TailnetHost) -> bool {
+        match self {
+            Self::Retire => host.spec.key.is_some(),
+            Self::Issue(_) | Self::Ask(_) => true,
+            _ => self.needs_fresh_list(),
+        }
+    }
+}
+
+/// Why a host gets an auth key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    NewHost,
+    KeyExpired,
+    KeyRefused,
+    KeyLost,
+    /// The device exists, and logs in again with its machine key.
+    LoginLost,
+    IdentityLost,
+    DeviceGone,
+    Requested,
+}
+
+impl Cause {
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::NewHost => "the host is new",
+            Self::KeyExpired => "its key expired unused",
+            Self::KeyRefused => "the control server refused its unused key",
+            Self::KeyLost => "its unused key is no longer in its Secret",
+            Self::LoginLost => "its device must log in again",
+            Self::IdentityLost => "its identity Secret has been missing for the whole retention, and no proxy runs it",
+            Self::DeviceGone => "the control server says that its device does not exist",
+            Self::Requested => "the annotation tailport.dev/rekey asks for a new identity",
+        }
+    }
+}
+
+pub fn decide(facts: &Facts) -> Step {
+    let host = facts.host;
+    if !host.is_claimed() {
+        return removal::decide(facts);
+    }
+    let secret = names::identity_secret(&host.name_any());
+    let stored = match facts.identity {
+        StoredIdentity::Foreign => {
+            let advice = format!(
+                "Secret {secret} is not of type {}, so it is left alone; rename it, or the host",
+                Identity::SECRET_TYPE
+            );
+            return Step::Rest(Some(Verdict::no("ForeignSecret", advice)));
+        }
+        StoredIdentity::TooNew => {
+            let advice = format!("Secret {secret} was written by a later release of tailport; upgrade to that release");
+            return Step::Rest(Some(Verdict::no("IdentityTooNew", advice)));
+        }
+        StoredIdentity::Missing => None,
+        StoredIdentity::Present(identity) => Some(identity),
+    };
+    let Some(key) = &host.spec.key else { return first_identity(facts, stored) };
+    match host.rekey_request() {
+        Ok(Some(Rekey::Always)) => return Step::Issue(Cause::Requested),
+        Ok(_) => {}
+        Err(value) => {
+            let advice = format!("annotation {} is {}; write true or if-missing", names::REKEY, quote(value));
+            return Step::Rest(Some(Verdict::no("InvalidAnnotation", advice)));
+        }
+    }
+    match stored.and_then(|identity| Some((identity, identity.usable_as()?))) {
+        Some((identity, machine_key)) if machine_key == key.machine_key => keep_up(facts, key, identity),
+        Some((identity, machine_key)) if identity.is_registered() => {
+            secret::restored(facts, key, identity, machine_key)
+        }
+        _ => secret::missing(facts, key),
+    }
+}
+
+fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
+    // Even a damaged identity is worth having while its machine key is whole: its device can log in again.
+    match stored.and_then(|identity| Some((identity, identity.public_machine_key()?))) {
+        Some((identity, machine_key)) if !facts.machine_keys.contains(&machine_key) => {
+            secret::wrong_owner(facts, identity).map_or(Step::Adopt(machine_key), |verdict| Step::Rest(Some(verdict)))
+        }
+        _ => Step::Issue(Cause::NewHost),
+    }
+}
+
+/// The Secret holds the host's identity.
+fn keep_up(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
+    let spec = &facts.host.spec;
+    if spec.identity_missing_since.is_some() {
+        return Step::MarkFound;
+    }
+    if identity.owner.as_ref() != Some(&spec.owner)
+        || identity.credentials != key.credentials
+        || identity.previous.is_some()
+    {
+        return Step::UpdateSecret;
+    }
+    let is_refused = facts.host.login() == Some(Login::Refused);
+    // After a new login the identity knows best which device it is.
+    let own_id = identity.device_id();
+    let is_settling = spec.device_id.is_none() && !is_overdue(facts);
+    match (facts.view, facts.view.find(&key.machine_key, own_id.as_deref().or(spec.device_id.as_deref()))) {
+        (View::NoApi, _) if is_refused => Step::Issue(Cause::LoginLost),
+        (View::NoApi, _) => tidy_up(facts, None).unwrap_or_else(|| {
+            let limits =
+                "with only an auth key, the device has that key's tags, and cannot be renamed, retagged or deleted";
+            Step::Rest(Some(Verdict::yes("Limited", limits)))
+        }),
+        (_, Lookup::Unknown) if spec.device_id.is_some() => Step::Rest(None),
+        (_, Lookup::Unknown) => Step::Look,
+        (_, Lookup::Found(device))
+            if spec.device_id.as_ref() != Some(&device.id) || key.credentials.as_deref() != Some(facts.credentials) =>
+        {
+            Step::Confirm(device.id.clone())
+        }
+        (_, Lookup::Found(_)) if is_refused => Step::Issue(Cause::LoginLost),
+        (_, Lookup::Found(device)) => tidy_up(facts, Some(device)).unwrap_or_else(|| maintain(facts, device)),
+        _ if spec.device_id.is_none() && !identity.is_registered() => unused_key(facts, key),
+        _ if is_settling => Step::Look,
+        (_, Lookup::Unasked(id)) => Step::Ask(id.to_owned()),
+        (_, Lookup::Gone(id)) => device_gone(facts, key, id),
+        (_, Lookup::Unconfirmed(doubt)) => unconfirmed(&doubt),
+    }
+}
+
+/// Whether a device that has registered should be in the list by now.
+fn is_overdue(facts: &Facts) -> bool {
+    let View::Listed(listing, _) = facts.view else { return false };
+    facts.registered_at.is_some_and(|time| has_passed(LISTING_LAG, time, listing.taken_at))
+}
+
+fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
+    let has_expired = key.expires_at.as_ref().is_some_and(|time| time.0 <= facts.now);
+    if facts.host.login() == Some(Login::Refused) {
+        Step::Issue(Cause::KeyRefused)
+    } else if has_expired && facts.host.holder().is_some() {
+        // With no proxy to use it, the next key would only expire too.
+        Step::Issue(Cause::KeyExpired)
+    } else {
+        Step::Rest(Some(Verdict::yes("KeyIssued", "the host has an auth key, and has not used it yet")))
+    }
+}
+
+/// The control server says that the host's device does not exist. So would another tailnet's, or one that lost its data.
+fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
+    if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
+        return Step::Issue(Cause::DeviceGone);
+    }
+    if key.credentials.as_deref() != Some(facts.credentials) {
+        let message = format!(
+            "device {id} is not found, but these credentials have never seen it and may be for another tailnet. \
+             Correct them, or to give the host a new device and new addresses, run: {}",
+            rekey_missing_command(facts.namespace)
+        );
+        return Step::Rest(Some(Verdict::no("DeviceUnconfirmed", message)));
+    }
+    let wait = facts.tailnet.mass_loss(facts.host, facts.ephemeral);
+    wait.map_or(Step::Issue(Cause::DeviceGone), |verdict| Step::Rest(Some(verdict)))
+}
+
+fn unconfirmed(doubt: &str) -> Step {
+    let message = format!("{doubt}. Nothing is changed until the control server gives a clear answer");
+    Step::Rest(Some(Verdict::no("DeviceUnconfirmed", message)))
+}
+
+/// What is left to record or remove for a host whose device is in order.
+fn tidy_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
+    let spec = &facts.host.spec;
+    if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
+        return Some(Step::DropRekeyRequest);
+    }
+    if let Some(domain) = new_domain(facts.host, device) {
+        return Some(Step::RecordDomain(domain));
+    }
+    let expired = spec.replaced_devices.iter().find(|old| has_passed(facts.retention, old.since.0, facts.now));
+    expired.cloned().map(Step::DeleteReplaced)
+}
+
+/// Only Tailscale's API names the domain. Elsewhere a proxy's first report is believed, and no later one.
+fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
+    host.spec.egress.as_ref()?;
+    let domain = match device.and_then(|device| device.domain.as_deref()) {
+        Some(domain) => domain,
+        None if host.spec.domain.is_some() || host.login() != Some(Login::Running) => return None,
+        None => host.report()?.dns_name.as_ref()?.split_once('.')?.1,
+    };
+    parse_dns_name("domain", domain).ok().filter(|domain| host.spec.domain.as_ref() != Some(domain))
+}
+
+fn maintain(facts: &Facts, device: &Device) -> Step {
+    let spec = &facts.host.spec;
+    let tags = Tags::from_checked(&spec.tags);
+    if device.tags != tags {
+        return Step::Retag(device.clone());
+    }
+    if device.name == spec.hostname {
+        return Step::Rest(Some(Verdict::yes("Synced", format!("device {} has the host's name and tags", device.id))));
+    }
+    let View::Listed(listing, _) = facts.view else { return Step::Look };
+    let Some(holder) = listing.named(&spec.hostname) else { return Step::Rename(device.clone()) };
+    let abandoned = match (holder.presence, facts.reclaim_after) {
+        (Presence::OfflineSince(since), Some(after)) => {
+            SystemTime::from(facts.now).duration_since(since).is_ok_and(|age| age >= after)
+        }
+        _ => false,
+    };
+    // A holder without a machine key could be another host's device.
+    let is_foreign = !holder.machine_key.is_empty() && !facts.machine_keys.contains(&holder.machine_key);
+    if abandoned && spec.main && holder.tags == tags && is_foreign {
+        return Step::Reclaim(holder.clone());
+    }
+    let (wanted, given, id) = (&spec.hostname, &device.name, &holder.id);
+    let advice = format!(
+        "the host is called {given}, because device {id} has the name {wanted}; remove or rename that device, and the host takes the name"
+    );
+    Step::Rest(Some(Verdict::no("NameTaken", advice)))
+}
+
+fn has_passed(period: Duration, since: Timestamp, now: Timestamp) -> bool {
+    Duration::try_from(now.duration_since(since)).is_ok_and(|age| age >= period)
+}

@@ -1,0 +1,4 @@
+//! How a group's replicas share its hosts, and take over from one that fails.
+
+pub mod lease_table;
+pub mod placement;

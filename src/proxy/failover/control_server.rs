@@ -1,0 +1,42 @@
+//! Whether this replica can reach the control server, without which it can start no host.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::cluster::Cache;
+use crate::crd::TailnetHost;
+use crate::plan::workload::eviction;
+use crate::proxy::Replica;
+
+const PROBE_PERIOD: Duration = Duration::from_secs(10);
+/// While the server does not answer.
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
+/// While the engine, which makes the probe, is starting.
+const ENGINE_PERIOD: Duration = Duration::from_millis(100);
+
+/// Keeps the replica's Lease and its readiness up to date. It never ends.
+pub async fn watch(replica: &Replica, hosts: &Cache<TailnetHost>) {
+    let Replica { settings, requests, membership, .. } = replica;
+    loop {
+        let started = Instant::now();
+        let Ok(is_reachable) = requests.reaches(&settings.login_server).await else {
+            sleep(ENGINE_PERIOD).await;
+            continue;
+        };
+        match (membership.note_control_server(is_reachable), is_reachable) {
+            (true, false) => tracing::warn!("the control server does not answer, so this replica cannot start hosts"),
+            (true, true) => tracing::info!("the control server answers again"),
+            (false, _) => {}
+        }
+        let is_useless = !is_reachable && {
+            let all = hosts.all();
+            let members = all.iter().map(Arc::as_ref).filter(|host| host.spec.group == settings.group);
+            eviction::is_useless_to_siblings(&settings.pod_name, members)
+        };
+        replica.waits_for_control_server.store(is_useless, Ordering::Relaxed);
+        sleep_until(started + if is_reachable { PROBE_PERIOD } else { RETRY_PERIOD }).await;
+    }
+}

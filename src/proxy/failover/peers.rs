@@ -1,0 +1,56 @@
+//! Replicas asking each other for a promise not to take their hosts.
+//!
+//! The question carries the asker's holder id, which only those who can read the Leases know.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use futures::future::try_join_all;
+use reqwest::Client;
+
+use super::lease::Membership;
+
+const PATH: &str = "/promise";
+
+pub fn routes(membership: Arc<Membership>) -> Router {
+    Router::new().route(
+        PATH,
+        post(async move |holder: String| membership.promise(&holder).map(Json).ok_or(StatusCode::CONFLICT)),
+    )
+}
+
+pub struct Siblings(Client);
+
+impl Siblings {
+    pub fn new(deadline: Duration) -> reqwest::Result<Self> {
+        Client::builder().no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
+    }
+
+    /// Asks everyone at `addresses`, and everyone whom they know of: a replica may have joined since.
+    pub async fn all_promise(&self, holder: &str, own_address: &str, mut addresses: Vec<String>) -> bool {
+        let mut asked = BTreeSet::from([own_address.to_owned()]);
+        loop {
+            addresses.retain(|address| asked.insert(address.clone()));
+            if addresses.is_empty() {
+                return true;
+            }
+            match try_join_all(addresses.iter().map(|address| self.ask(address, holder))).await {
+                Ok(known) => addresses = known.concat(),
+                Err(error) => {
+                    tracing::warn!(%error, "a sibling gave no promise");
+                    return false;
+                }
+            }
+        }
+    }
+
+    async fn ask(&self, address: &str, holder: &str) -> Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>> {
+        let url = format!("http://{}{PATH}", address.parse::<SocketAddr>()?);
+        Ok(self.0.post(url).body(holder.to_owned()).send().await?.error_for_status()?.json().await?)
+    }
+}

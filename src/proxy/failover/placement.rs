@@ -1,0 +1,206 @@
+//! Takes hosts, and lets them go.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use tokio::sync::watch;
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::lease::Standing;
+use crate::cluster::{Cache, Error};
+use crate::crd::{GroupType, Holder, TailnetHost};
+use crate::plan::failover::placement::{self, Drain, is_free, may_run, preferred, takers};
+use crate::proxy::forward::accept::HostTraffic;
+use crate::proxy::{Replica, host};
+use crate::runtime::{Backoff, Wake};
+
+const TICK: Duration = Duration::from_secs(2);
+const DRAINING_TICK: Duration = Duration::from_millis(100);
+/// How long an egress replica still gets new connections after it has stopped being ready.
+const ENDPOINT_LAG: Duration = Duration::from_secs(3);
+/// Gathers a burst of changes into one look at all hosts.
+const SPACING: Duration = Duration::from_millis(20);
+
+/// A host whose task is running.
+struct Held {
+    holder: Holder,
+    object: watch::Sender<Arc<TailnetHost>>,
+    traffic: Arc<HostTraffic>,
+    stop: CancellationToken,
+}
+
+struct Placement<'a> {
+    replica: &'a Arc<Replica>,
+    cache: &'a Cache<TailnetHost>,
+    held: HashMap<String, Held>,
+    /// Each ends with its host's name.
+    tasks: JoinSet<(String, Result<(), Error>)>,
+    /// When a host whose last task failed may be tried again.
+    retries: HashMap<String, (Instant, Backoff)>,
+    free_since: HashMap<String, Instant>,
+    rebalanced_at: Instant,
+    draining_since: Option<Instant>,
+}
+
+/// Returns once `shutdown` has come and every host has been let go.
+pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &CancellationToken) {
+    let mut wake = Wake::on(&[cache, &replica.membership.standing]);
+    let mut placement = Placement {
+        replica,
+        cache,
+        held: HashMap::new(),
+        tasks: JoinSet::new(),
+        retries: HashMap::new(),
+        free_since: HashMap::new(),
+        rebalanced_at: Instant::now(),
+        draining_since: None,
+    };
+    while placement.draining_since.is_none() || !placement.held.is_empty() {
+        let standing = replica.membership.standing.borrow().clone();
+        placement.let_go(&standing);
+        shutdown.run_until_cancelled(placement.take(&standing)).await;
+        shutdown.run_until_cancelled(placement.rebalance(&standing)).await;
+        sleep(SPACING).await;
+        let tick = if placement.draining_since.is_some() { DRAINING_TICK } else { TICK };
+        let retries = placement.retries.values().filter_map(|(time, _)| time.checked_duration_since(Instant::now()));
+        let pause = retries.fold(tick, Duration::min);
+        tokio::select! {
+            () = shutdown.cancelled(), if placement.draining_since.is_none() => {
+                placement.draining_since = Some(Instant::now());
+                replica.membership.begin_drain().await;
+            }
+            Some(ended) = placement.tasks.join_next() => placement.forget(ended),
+            () = wake.change() => {}
+            () = sleep(pause) => {}
+        }
+    }
+}
+
+impl Placement<'_> {
+    fn forget(&mut self, ended: Result<(String, Result<(), Error>), JoinError>) {
+        for ended in std::iter::once(ended).chain(std::iter::from_fn(|| self.tasks.try_join_next())) {
+            // After a panic its device may still be running, and only the process's end is sure to stop it.
+            let (name, outcome) = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+            self.held.remove(&name);
+            let earlier = self.retries.remove(&name);
+            if let Err(error) = outcome {
+                // The first failures are routine: the right to a new host comes a moment after the host.
+                let mut backoff = earlier.map_or_else(Backoff::quick, |(_, backoff)| backoff);
+                let delay = backoff.delay();
+                if delay > TICK {
+                    tracing::warn!(host = name, %error, "cannot take the host, or give it back");
+                }
+                self.retries.insert(name, (Instant::now() + delay, backoff));
+            }
+        }
+    }
+
+    /// Passes changes on to the hosts that stay, and stops the others.
+    fn let_go(&mut self, standing: &Standing) {
+        let settings = &self.replica.settings;
+        let takers = takers(&standing.seats, &settings.group);
+        let pinned = settings.group_type == GroupType::Egress;
+        let draining_for = self.draining_since.map(|since| since.elapsed());
+        let drain = draining_for.filter(|time| !pinned || *time >= ENDPOINT_LAG).map(|time| Drain {
+            overdue: time >= settings.drain,
+            has_successor: takers.clone().any(|replica| replica != settings.pod_name),
+            all_idle: self.held.values().all(|held| held.traffic.idle_for().is_some()),
+        });
+        for (name, held) in self.held.iter().filter(|(_, held)| !held.stop.is_cancelled()) {
+            let latest =
+                self.cache.get(Some(&settings.namespace), name).filter(|host| host.uid() == held.object.borrow().uid());
+            let latest = latest.filter(|host| {
+                may_run(host, &settings.group, &settings.pod_name) && standing.holder.as_ref() == Some(&held.holder)
+            });
+            let idle_for = held.traffic.idle_for();
+            match latest.filter(|_| !drain.is_some_and(|drain| placement::hands_over(drain, idle_for))) {
+                Some(host) => {
+                    held.object.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, host), known));
+                }
+                None => held.stop.cancel(),
+            }
+        }
+    }
+
+    /// Lets one idle host go back to its preferred replica, if that can start it: it needs both servers.
+    async fn rebalance(&mut self, standing: &Standing) {
+        let Replica { settings, membership, traffic, requests, .. } = &**self.replica;
+        if self.rebalanced_at.elapsed() < TICK
+            || settings.group_type == GroupType::Egress
+            || !membership.is_in_contact()
+        {
+            return;
+        }
+        self.rebalanced_at = Instant::now();
+        let is_away = |name| {
+            preferred(name, takers(&standing.seats, &settings.group))
+                .is_some_and(|replica| replica != settings.pod_name)
+        };
+        let due = self
+            .held
+            .iter()
+            .filter(|(name, held)| held.traffic.idle_for() >= Some(settings.rebalance_after) && is_away(name));
+        if let Some((_, held)) = fastrand::choice(due.collect::<Vec<_>>())
+            && let Some(device) = traffic.device_of(&held.traffic)
+            && timeout(TICK, requests.is_connected(device)).await == Ok(true)
+        {
+            held.stop.cancel();
+        }
+    }
+
+    async fn take(&mut self, standing: &Standing) {
+        let (settings, membership) = (&self.replica.settings, &self.replica.membership);
+        let Some(holder) = standing.holder.as_ref().filter(|_| standing.settled && membership.is_valid()) else {
+            return;
+        };
+        self.retries.retain(|name, _| self.cache.get(Some(&settings.namespace), name).is_some());
+        let mut hosts = self.cache.all();
+        hosts.retain(|host| {
+            (may_run(host, &settings.group, &settings.pod_name) || host.holder() == Some(holder))
+                && self.retries.get(&host.name_any()).is_none_or(|(time, _)| *time <= Instant::now())
+                && !self.held.contains_key(&host.name_any())
+                && is_free(host, &standing.seats, &holder.id)
+        });
+        if hosts.is_empty() {
+            return self.free_since.clear();
+        }
+        // What is known of the seats may be older than the hosts' holders.
+        let Ok(Ok(seats)) = timeout(TICK, membership.all_seats()).await else { return };
+        let before = std::mem::take(&mut self.free_since);
+        for host in hosts.into_iter().filter(|host| is_free(host, &seats, &holder.id)) {
+            let name = host.name_any();
+            let since = before.get(&name).copied().unwrap_or_else(Instant::now);
+            // If the preferred replica does not take it, for whatever reason, any other does.
+            if host.spec.egress.is_some()
+                || host.holder() == Some(holder)
+                || preferred(&name, takers(&seats, &settings.group)) == Some(&settings.pod_name)
+                || since.elapsed() > settings.lease_duration
+            {
+                self.hold(name, host, holder.clone());
+            } else {
+                self.free_since.insert(name, since);
+            }
+        }
+    }
+
+    fn hold(&mut self, name: String, host: Arc<TailnetHost>, holder: Holder) {
+        let held =
+            Held { holder, object: watch::Sender::new(host), traffic: Arc::default(), stop: CancellationToken::new() };
+        if !may_run(&held.object.borrow(), &held.holder.group, &self.replica.settings.pod_name) {
+            held.stop.cancel(); // it is taken only to be given back
+        }
+        let task = host::Host {
+            replica: Arc::clone(self.replica),
+            object: held.object.subscribe(),
+            traffic: Arc::clone(&held.traffic),
+            stop: held.stop.clone(),
+        };
+        let holder = held.holder.clone();
+        self.held.insert(name.clone(), held);
+        self.tasks.spawn(async move { (name, task.hold(holder).await) });
+    }
+}

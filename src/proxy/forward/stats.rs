@@ -1,0 +1,66 @@
+//! What one connection did, for its route's metrics and for the connection log.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tokio::time::Instant;
+
+use super::metrics::{RouteLabels, RouteMeter};
+use crate::proxy::engine::Caller;
+
+/// The log's target, which has a level of its own.
+pub const CONNECTION_LOG: &str = "connections";
+
+pub fn is_logged() -> bool {
+    tracing::enabled!(target: CONNECTION_LOG, tracing::Level::INFO)
+}
+
+/// It is logged when it is dropped, so that a connection that is cut off has its line too.
+pub struct Tally {
+    pub route: Arc<RouteMeter>,
+    /// Known for ingress, if there is a log.
+    pub caller: Caller,
+    client: SocketAddr,
+    start: Instant,
+    received: AtomicU64,
+    sent: AtomicU64,
+}
+
+impl Tally {
+    pub fn open(route: &Arc<RouteMeter>, client: SocketAddr) -> Self {
+        route.connections.inc();
+        route.open.inc();
+        let (received, sent) = Default::default();
+        Self { route: Arc::clone(route), caller: Caller::default(), client, start: Instant::now(), received, sent }
+    }
+
+    /// Takes the engine's totals so far.
+    pub fn raise_to(&self, received: u64, sent: u64) {
+        self.route.received.inc_by(received.saturating_sub(self.received.fetch_max(received, Relaxed)));
+        self.route.sent.inc_by(sent.saturating_sub(self.sent.fetch_max(sent, Relaxed)));
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.route.open.dec();
+        let (RouteLabels { host, protocol, port, backend }, caller) = (&self.route.labels, &self.caller);
+        tracing::info!(
+            target: CONNECTION_LOG,
+            client = %self.client,
+            // A tagged device belongs to no user, whatever name the control server fills in.
+            user = Some(&caller.login).filter(|login| caller.tags.is_empty() && !login.is_empty()),
+            tags = Some(caller.tags.join(",")).filter(|tags| !tags.is_empty()),
+            device = Some(&caller.device).filter(|device| !device.is_empty()),
+            host,
+            protocol,
+            port,
+            backend,
+            seconds = self.start.elapsed().as_secs_f64(),
+            received_bytes = *self.received.get_mut(),
+            sent_bytes = *self.sent.get_mut(),
+            "connection"
+        );
+    }
+}

@@ -1,0 +1,59 @@
+//! Whether a host is up, and whether its peers reach it directly or through a relay.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+use super::Host;
+use crate::crd::{Login, Peers, ProxyReport};
+use crate::proxy::engine::{ActivePeers, DeviceId};
+use crate::proxy::forward::metrics::HostMeter;
+
+const POLL: Duration = Duration::from_secs(5);
+/// Paths change all the time, and each change of status is a write.
+const STATUS_SPACING: Duration = Duration::from_secs(30);
+const RECENT_PEERS: usize = 32;
+/// For a question that holds up a handover.
+const LAST_LOOK: Duration = Duration::from_millis(100);
+
+pub async fn watch(host: &Host, name: &str, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+    let meter = HostMeter { metrics: &host.replica.traffic.metrics, host: name };
+    let (mut peers, mut next_write, mut news) = (ActivePeers::default(), Instant::now(), report.subscribe());
+    let mut polls = interval_at(Instant::now() + POLL, POLL);
+    polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        meter.set(news.borrow_and_update().login == Login::Running, peers.counts);
+        let shown = Some(peers.counts).filter(|peers| *peers != Peers::default());
+        if next_write <= Instant::now()
+            && report.send_if_modified(|report| {
+                remember(report, &peers) | (std::mem::replace(&mut report.peers, shown) != shown)
+            })
+        {
+            next_write = Instant::now() + STATUS_SPACING;
+        }
+        tokio::select! {
+            _ = polls.tick() => {}
+            Ok(()) = news.changed() => continue,
+        }
+        // Asking goes through every peer, so an idle host is left in peace.
+        if shown.is_some() || host.traffic.idle_for().is_none_or(|idle| idle < POLL * 2) {
+            peers = host.replica.requests.peers(device).await.unwrap_or_default();
+        }
+    }
+}
+
+/// For the replica that takes the host next.
+pub async fn note_last_peers(host: &Host, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+    if let Ok(Ok(peers)) = timeout(LAST_LOOK, host.replica.requests.peers(device)).await {
+        report.send_if_modified(|report| remember(report, &peers));
+    }
+}
+
+/// Tells whether that changed the report.
+fn remember(report: &mut ProxyReport, peers: &ActivePeers) -> bool {
+    let mut addresses = peers.addresses.clone();
+    addresses.sort();
+    addresses.truncate(RECENT_PEERS);
+    !addresses.is_empty() && std::mem::replace(&mut report.recent_peers, addresses) != report.recent_peers
+}
