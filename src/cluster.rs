@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 pub use apply::apply;
 pub use cache::{Cache, Scope};
 pub use election::{Election, ElectionTiming};
-pub use events::{Events, Notice, Standing};
+pub use events::{ActiveEvents, Event, Events};
 pub use write::{Error, call, create, delete, each, replace, store, update_status};
 
 /// A built-in or custom resource with a Rust type.

@@ -15,7 +15,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use crate::crd::conditions::{self, READY, Verdict};
+use crate::crd::conditions::{self, Condition, READY};
 use crate::crd::{EgressRoute, ProxyGroup, Route, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Problem, Protocol, Target};
 use crate::plan::egress;
@@ -53,10 +53,10 @@ pub struct Objects {
 }
 
 #[derive(Default, Serialize)]
-pub struct Survey {
+pub struct Report {
     /// With the entries that were refused.
     pub routes: Vec<Row>,
-    pub problems: Vec<Complaint>,
+    pub problems: Vec<Finding>,
 }
 
 #[derive(Default, Serialize)]
@@ -79,7 +79,7 @@ pub struct Row {
 }
 
 #[derive(Clone, Default, Serialize)]
-pub struct Complaint {
+pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
     pub object: String,
@@ -111,7 +111,7 @@ impl Objects {
     }
 }
 
-impl Survey {
+impl Report {
     pub fn of(objects: &Objects, rules: &Rules, now: Timestamp) -> Self {
         let reader = objects.read(rules);
         let snapshot = Snapshot {
@@ -128,20 +128,20 @@ impl Survey {
             .collect();
         let plan = routes::plan(reader.requests, &rules.policy, &snapshot, now);
 
-        let mut survey = Self::default();
+        let mut report = Self::default();
         for (name, spec) in &plan.hosts {
             let live = snapshot.hosts.get(name).map(AsRef::as_ref);
-            survey.routes.extend(spec.routes.iter().map(|route| ingress_row(spec, route, live, &snapshot.catalog)));
+            report.routes.extend(spec.routes.iter().map(|route| ingress_row(spec, route, live, &snapshot.catalog)));
         }
         let mut problems: Vec<_> = plan.problems.into_iter().chain(reader.problems).collect();
-        problems.extend(survey.add_egress(objects, rules, snapshot, now));
+        problems.extend(report.add_egress(objects, rules, snapshot, now));
         problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
-        let granted: BTreeSet<_> = survey.routes.iter().map(Row::identity).collect();
+        let granted: BTreeSet<_> = report.routes.iter().map(Row::identity).collect();
         for problem in problems {
             let route = asked.get(&(Arc::clone(&problem.source), problem.key.clone()));
-            survey.add_problem(problem, route, &granted);
+            report.add_problem(problem, route, &granted);
         }
-        survey
+        report
     }
 
     fn add_egress(&mut self, objects: &Objects, rules: &Rules, ingress: Snapshot, now: Timestamp) -> Vec<Problem> {
@@ -168,7 +168,7 @@ impl Survey {
             row.address = address(host, *protocol, *port);
         }
         let (object, host, message) = (row.source.clone(), row.host.clone(), fault.message.clone());
-        self.problems.push(Complaint { file: None, object, key, host, reason: fault.reason, message });
+        self.problems.push(Finding { file: None, object, key, host, reason: fault.reason, message });
         if !WARNINGS.contains(&fault.reason) && !granted.contains(&row.identity()) {
             self.routes.push(Row { state: REFUSED.to_owned(), message: fault.message, ..row });
         }
@@ -192,13 +192,13 @@ fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>
     let name = report.and_then(|report| report.dns_name.as_ref()).unwrap_or(&spec.hostname);
     let readiness =
         live.filter(|host| host.spec.routes.contains(route)).and_then(|host| conditions::get(host.conditions(), READY));
-    let is_deserted = Target::parse(&route.backend, "").is_ok_and(|target| catalog.is_deserted(&target));
+    let has_no_endpoints = Target::parse(&route.backend, "").is_ok_and(|target| catalog.has_no_endpoints(&target));
     let (state, message) = match (readiness, &route.problem) {
         (_, Some(problem)) if !route.is_open() => ("NoBackend".to_owned(), problem.clone()),
         (None, _) => (PENDING.to_owned(), String::new()),
-        (Some(Verdict { holds: false, reason, message }), _) => (reason, message),
+        (Some(Condition { is_true: false, reason, message }), _) => (reason, message),
         (_, Some(problem)) => ("Degraded".to_owned(), problem.clone()),
-        _ if is_deserted => {
+        _ if has_no_endpoints => {
             let advice = format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend);
             ("NoEndpoints".to_owned(), advice)
         }
@@ -221,7 +221,7 @@ fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>
 
 fn egress_row(group: &str, route: &EgressRoute, service: &Service) -> Row {
     let all = service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-    let verdict = conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Verdict::no(PENDING, ""));
+    let condition = conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Condition::no(PENDING, ""));
     let name = format!("{}.{}", service.name_any(), service.namespace().unwrap_or_default());
     Row {
         protocol: Some(route.protocol),
@@ -230,8 +230,8 @@ fn egress_row(group: &str, route: &EgressRoute, service: &Service) -> Row {
         backend: format!("{}:{} on the tailnet", route.target, route.target_port),
         group: group.to_owned(),
         source: format!("Service {}", route.service),
-        message: if verdict.reason == SERVING { String::new() } else { verdict.message },
-        state: verdict.reason,
+        message: if condition.reason == SERVING { String::new() } else { condition.message },
+        state: condition.reason,
         ..Row::default()
     }
 }

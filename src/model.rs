@@ -5,7 +5,7 @@ mod device;
 mod names;
 mod target;
 
-pub use claim::{Claim, Fault, Handover, Mention, Problem, Source, SourceKind, Wish};
+pub use claim::{Claim, Fault, Handover, HostEntry, Problem, RouteConfig, Source, SourceKind};
 pub use device::{Device, MachineKey, Presence};
 pub use names::{Hostname, Tags, digest, parse_dns_name, parse_label, parse_port, quote, shorten, with_causes};
 pub use target::{Protocol, ProxyProtocol, ServicePort, Target};

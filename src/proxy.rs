@@ -131,6 +131,6 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         () = control_server::watch(&replica, &hosts) => {}
     }
     background.shutdown().await;
-    replica.membership.leave().await;
+    replica.membership.release().await;
     Ok(())
 }

@@ -16,7 +16,7 @@ use kube::api::ObjectMeta;
 pub use config_map::Rank;
 pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation};
 
-use crate::model::{Claim, Fault, Handover, Hostname, Mention, Problem, Source, SourceKind};
+use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source, SourceKind};
 
 /// What the objects ask for.
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Requests {
     /// Claims whose host could not be read. They only keep a route that their source has, on whichever host.
     pub unreadable: Vec<Claim>,
     /// Lines of which only the host could be read.
-    pub broken: Vec<Mention>,
+    pub broken: Vec<HostEntry>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
 }

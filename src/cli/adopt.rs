@@ -66,7 +66,7 @@ impl Adopt {
             self.output.say(&if self.undo {
                 "The official operator has the device again.\n".to_owned()
             } else {
-                handover.parting_words()
+                handover.next_steps()
             })?;
         } else {
             self.output.say(if plan.obstacles.is_empty() {

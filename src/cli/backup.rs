@@ -12,7 +12,7 @@ use super::Outcome;
 use super::identities::{self, Location};
 use super::output::{self, BAD, Output};
 use crate::crd::{self, StoredIdentity, names};
-use crate::inspect::Complaint;
+use crate::inspect::Finding;
 
 #[derive(Args)]
 pub struct Backup {
@@ -28,11 +28,11 @@ pub struct Backup {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct BackupReport {
     file: String,
     hosts: Vec<String>,
     /// The Secrets that were left out.
-    problems: Vec<Complaint>,
+    problems: Vec<Finding>,
 }
 
 impl Backup {
@@ -55,14 +55,15 @@ impl Backup {
             };
             let object = format!("Secret {namespace}/{}", names::identity_secret(&host));
             let message = format!("it is left out, because {cause}");
-            problems.push(Complaint { object, host: Some(host), reason: "LeftOut", message, ..Complaint::default() });
+            problems.push(Finding { object, host: Some(host), reason: "LeftOut", message, ..Finding::default() });
         }
         // An empty file could take the place of the last good backup.
         if saved.is_empty() {
             return Err(format!("namespace {namespace} has no working identity, so no file was written").into());
         }
 
-        let report = Report { file: self.file.display().to_string(), hosts: saved.keys().cloned().collect(), problems };
+        let report =
+            BackupReport { file: self.file.display().to_string(), hosts: saved.keys().cloned().collect(), problems };
         let json = crd::Backup { namespace, identities: saved }.to_json()?;
         self.write(&json).map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => format!("{} exists; choose another name, or add --overwrite", report.file),
@@ -70,7 +71,7 @@ impl Backup {
         })?;
         self.output.show(&report, || {
             let summary = format!("Wrote the identities of {} hosts to {}.\n", report.hosts.len(), report.file);
-            Ok(summary + &output::complaints(BAD, "problem", &report.problems))
+            Ok(summary + &output::findings(BAD, "problem", &report.problems))
         })?;
         Ok(output::exit_code(!report.problems.is_empty()))
     }

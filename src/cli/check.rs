@@ -12,7 +12,7 @@ use super::output::{self, BAD, DOUBTFUL, Output, plain};
 use super::{Outcome, installation};
 use crate::crd::names;
 use crate::inspect::manifests::{self, LARGEST_FILE, Manifest};
-use crate::inspect::{Complaint, offline};
+use crate::inspect::{Finding, offline};
 use crate::model::parse_label;
 
 #[derive(Args)]
@@ -38,19 +38,19 @@ fn namespace(text: &str) -> Result<String, String> {
 }
 
 /// The objects of those files that can be parsed, and a complaint about each of the others.
-pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Complaint>), String> {
-    let (mut all, mut complaints) = (Vec::new(), Vec::new());
+pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), String> {
+    let (mut all, mut findings) = (Vec::new(), Vec::new());
     for path in files {
         let file = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
         let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| format!("reading {file}: {error}"))?;
         match manifests::parse(&file, &bytes) {
             Ok(manifests) => all.extend(manifests),
             Err(message) => {
-                complaints.push(Complaint { file: Some(file), reason: "InvalidFile", message, ..Complaint::default() });
+                findings.push(Finding { file: Some(file), reason: "InvalidFile", message, ..Finding::default() });
             }
         }
     }
-    Ok((all, complaints))
+    Ok((all, findings))
 }
 
 /// A file, or standard input for `-`. Of one that is larger than `limit`, it reads one byte more.
@@ -85,8 +85,8 @@ impl Check {
                 output::table([head].into_iter().chain(rows))?
             };
             Ok(routes
-                + &output::complaints(DOUBTFUL, "note", &report.notes)
-                + &output::complaints(BAD, "problem", &report.problems))
+                + &output::findings(DOUBTFUL, "note", &report.notes)
+                + &output::findings(BAD, "problem", &report.problems))
         })?;
         Ok(output::exit_code(!report.problems.is_empty()))
     }

@@ -11,7 +11,7 @@ use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
 use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
-use crate::inspect::diagnosis::{Diagnosis, Facts, Finding, Health, Link};
+use crate::inspect::diagnosis::{Check, Diagnosis, Facts, Health, Link};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -28,8 +28,8 @@ impl Doctor {
         let diagnosis = self.diagnose(&self.connection.client().await?).await?;
         // Of hundreds of hosts, only those in trouble are worth reading about.
         let is_shown =
-            |finding: &&Finding| self.host.is_some() || finding.health != Health::Ok || !finding.link.is_about_a_host();
-        let cells = |Finding { link, subject, health, message }: &Finding| {
+            |finding: &&Check| self.host.is_some() || finding.health != Health::Ok || !finding.link.is_about_a_host();
+        let cells = |Check { link, subject, health, message }: &Check| {
             let style = match health {
                 Health::Ok => GOOD,
                 Health::Warning => DOUBTFUL,
@@ -43,12 +43,12 @@ impl Doctor {
             ]
         };
         self.output.show(&diagnosis, || {
-            let verdict = if diagnosis.is_broken() {
+            let summary = if diagnosis.is_broken() {
                 "Mend the first that is broken: the later ones may follow from it."
             } else {
                 "Nothing is broken."
             };
-            Ok(output::table(diagnosis.findings.iter().filter(is_shown).map(cells))? + verdict + "\n")
+            Ok(output::table(diagnosis.findings.iter().filter(is_shown).map(cells))? + summary + "\n")
         })?;
         Ok(output::exit_code(diagnosis.is_broken()))
     }
@@ -86,7 +86,7 @@ impl Doctor {
                     .items;
                 let objects = &live.objects();
                 diagnosis.examine(
-                    &Facts { operator: &operator, lease, pods, objects, survey: &live.survey(objects) },
+                    &Facts { operator: &operator, lease, pods, objects, report: &live.report(objects) },
                     self.host.as_deref(),
                 );
             }

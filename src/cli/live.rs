@@ -16,7 +16,7 @@ use kube::{Api, Client, Config, ResourceExt};
 use super::installation;
 use crate::cluster::{self, Cache, Scope};
 use crate::crd::{ProxyGroup, TailnetHost, names};
-use crate::inspect::{Objects, Rules, Survey};
+use crate::inspect::{Objects, Report, Rules};
 use crate::runtime::Wake;
 
 const LIST_DEADLINE: Duration = Duration::from_secs(30);
@@ -111,7 +111,7 @@ impl Live {
         Objects { config_maps, services, slices, namespaces: self.namespaces.all(), groups, hosts: self.hosts.all() }
     }
 
-    pub fn survey(&self, objects: &Objects) -> Survey {
-        Survey::of(objects, &self.rules, Timestamp::now())
+    pub fn report(&self, objects: &Objects) -> Report {
+        Report::of(objects, &self.rules, Timestamp::now())
     }
 }

@@ -34,8 +34,8 @@ pub struct Migrate {
 impl Migrate {
     pub async fn run(self) -> Outcome {
         let (mut manifests, unreadable) = read_files(&self.files)?;
-        if let Some(complaint) = unreadable.into_iter().next() {
-            return Err(format!("{}: {}", complaint.file.unwrap_or_default(), complaint.message).into());
+        if let Some(finding) = unreadable.into_iter().next() {
+            return Err(format!("{}: {}", finding.file.unwrap_or_default(), finding.message).into());
         }
         if self.files.is_empty() {
             manifests = read_cluster(&self.connection.client().await?).await?;

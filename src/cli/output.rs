@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::inspect::Complaint;
+use crate::inspect::Finding;
 use crate::model::quote;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -73,8 +73,8 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io:
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
-pub fn complaints(style: Style, label: &str, all: &[Complaint]) -> String {
-    let line = |Complaint { file, object, key, message, .. }: &Complaint| {
+pub fn findings(style: Style, label: &str, all: &[Finding]) -> String {
+    let line = |Finding { file, object, key, message, .. }: &Finding| {
         let key = if key.is_empty() { String::new() } else { quote(key) };
         let parts = [file.as_deref().unwrap_or_default(), object, &key, message];
         let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();

@@ -11,7 +11,7 @@ use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use super::{Outcome, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
-use crate::inspect::{PENDING, Row, SERVING, Survey};
+use crate::inspect::{PENDING, Report, Row, SERVING};
 
 #[derive(Args)]
 pub struct Status {
@@ -26,9 +26,9 @@ pub struct Status {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Report<'a> {
+struct StatusReport<'a> {
     #[serde(flatten)]
-    survey: &'a Survey,
+    report: &'a Report,
     /// None if the caller may not list Secrets.
     unused_identities: Option<Vec<UnusedIdentity>>,
 }
@@ -49,25 +49,25 @@ impl Status {
         let live = Live::find(&client).await?;
         let (mut wake, mut shown) = (live.wake(), String::new());
         loop {
-            let survey = live.survey(&live.objects());
-            let report = Report { survey: &survey, unused_identities: unused_identities(&client, &live).await? };
+            let report = live.report(&live.objects());
+            let status = StatusReport { report: &report, unused_identities: unused_identities(&client, &live).await? };
             let text = self
                 .output
-                .render(&report, || Ok(describe(&survey)? + &describe_unused(report.unused_identities.as_deref())))?;
+                .render(&status, || Ok(describe(&report)? + &describe_unused(status.unused_identities.as_deref())))?;
             if text != shown {
                 output::print(&format!("{}{text}", if shown.is_empty() { "" } else { "\n" }))?;
                 shown = text;
             }
             if !self.watch {
-                let all_serve = survey.routes.iter().all(|row| row.state == SERVING);
-                return Ok(output::exit_code(!all_serve || !survey.problems.is_empty()));
+                let all_serve = report.routes.iter().all(|row| row.state == SERVING);
+                return Ok(output::exit_code(!all_serve || !report.problems.is_empty()));
             }
             wake.burst().await;
         }
     }
 }
 
-fn describe(survey: &Survey) -> io::Result<String> {
+fn describe(report: &Report) -> io::Result<String> {
     let head = ["ADDRESS", "IP", "BACKEND", "STATE", "SOURCE"].map(str::to_owned);
     let cells = |row: &Row| {
         let style = match row.state.as_str() {
@@ -79,12 +79,12 @@ fn describe(survey: &Survey) -> io::Result<String> {
         let (ip, backend) = (or_dash(row.tailnet_ips.first()), or_dash(Some(&row.backend)));
         [plain(&row.address), ip, backend, paint(style, &row.state), plain(&row.source)]
     };
-    let routes = if survey.routes.is_empty() {
+    let routes = if report.routes.is_empty() {
         "No routes.\n".to_owned()
     } else {
-        output::table([head].into_iter().chain(survey.routes.iter().map(cells)))?
+        output::table([head].into_iter().chain(report.routes.iter().map(cells)))?
     };
-    Ok(routes + &output::complaints(BAD, "problem", &survey.problems))
+    Ok(routes + &output::findings(BAD, "problem", &report.problems))
 }
 
 async fn unused_identities(client: &Client, live: &Live) -> Result<Option<Vec<UnusedIdentity>>, cluster::Error> {

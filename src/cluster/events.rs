@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ObjectMeta;
 use kube::{Api, Client};
@@ -22,14 +22,14 @@ const REPEAT_AFTER: Duration = Duration::from_mins(50);
 const PER_SOURCE: usize = 100;
 
 #[derive(Clone)]
-pub struct Notice {
+pub struct Event {
     about: ObjectReference,
     warning: bool,
     reason: String,
     message: String,
 }
 
-impl Notice {
+impl Event {
     pub fn normal(about: &impl Object, reason: &str, message: impl Into<String>) -> Self {
         Self { about: about.object_ref(&()), warning: false, reason: reason.to_owned(), message: message.into() }
     }
@@ -41,7 +41,7 @@ impl Notice {
     /// A Warning for each problem, up to a limit for each source and then one for the rest.
     pub fn of_problems(problems: &[Problem]) -> Vec<Self> {
         let mut counts = HashMap::<&str, usize>::new();
-        let mut notices = Vec::new();
+        let mut events = Vec::new();
         for problem in problems {
             let source = &problem.source;
             let count = counts.entry(&source.uid).or_default();
@@ -62,15 +62,15 @@ impl Notice {
                 uid: Some(source.uid.clone()),
                 ..ObjectReference::default()
             };
-            notices.push(Self { about, warning: true, reason: reason.to_owned(), message });
+            events.push(Self { about, warning: true, reason: reason.to_owned(), message });
         }
-        notices
+        events
     }
 
-    fn into_event(self, namespace: &str) -> Event {
+    fn into_object(self, namespace: &str) -> core::Event {
         let now = Timestamp::now();
         let name = format!("{}.{:x}", names::OPERATOR, now.as_nanosecond());
-        Event {
+        core::Event {
             metadata: ObjectMeta { name: Some(name), namespace: Some(namespace.to_owned()), ..ObjectMeta::default() },
             involved_object: self.about,
             type_: Some(if self.warning { "Warning" } else { "Normal" }.to_owned()),
@@ -80,22 +80,22 @@ impl Notice {
             first_timestamp: Some(Time(now)),
             last_timestamp: Some(Time(now)),
             count: Some(1),
-            ..Event::default()
+            ..core::Event::default()
         }
     }
 }
 
-pub struct Events(mpsc::Sender<Notice>);
+pub struct Events(mpsc::Sender<Event>);
 
 impl Events {
     /// Events are posted only while the returned future runs.
     pub fn new(client: Client) -> (Self, impl Future<Output = ()>) {
-        let (sender, mut queue) = mpsc::channel::<Notice>(QUEUE);
+        let (sender, mut queue) = mpsc::channel::<Event>(QUEUE);
         let posting = async move {
-            while let Some(notice) = queue.recv().await {
+            while let Some(event) = queue.recv().await {
                 // Events about a cluster-scoped object belong in the default namespace.
-                let namespace = notice.about.namespace.clone().unwrap_or_else(|| "default".to_owned());
-                let (api, event) = (Api::namespaced(client.clone(), &namespace), notice.into_event(&namespace));
+                let namespace = event.about.namespace.clone().unwrap_or_else(|| "default".to_owned());
+                let (api, event) = (Api::namespaced(client.clone(), &namespace), event.into_object(&namespace));
                 let mut backoff = Backoff::quick();
                 while let Err(Error::Unavailable(_)) = create(&api, &event).await {
                     backoff.wait().await;
@@ -106,21 +106,21 @@ impl Events {
     }
 
     /// Logs the notice, and posts it unless the queue is full.
-    pub fn post(&self, notice: Notice) {
-        let Notice { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &notice;
+    pub fn post(&self, event: Event) {
+        let Event { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &event;
         if *warning {
             tracing::warn!(kind, namespace, name, reason, "{message}");
         } else {
             tracing::info!(kind, namespace, name, reason, "{message}");
         }
-        let _ = self.0.try_send(notice);
+        let _ = self.0.try_send(event);
     }
 
     /// For a notice that the next pass offers again. Returns false, and logs nothing, if the queue is full.
-    fn offer(&self, notice: Notice) -> bool {
+    fn offer(&self, event: Event) -> bool {
         let has_room = self.0.capacity() > 0;
         if has_room {
-            self.post(notice);
+            self.post(event);
         }
         has_room
     }
@@ -128,16 +128,16 @@ impl Events {
 
 /// Notices that hold for as long as their cause does. Each is posted when it appears, and not at every pass.
 #[derive(Default)]
-pub struct Standing(HashMap<(Option<String>, String), Instant>);
+pub struct ActiveEvents(HashMap<(Option<String>, String), Instant>);
 
-impl Standing {
-    pub fn update(&mut self, events: &Events, notices: impl IntoIterator<Item = Notice>) {
+impl ActiveEvents {
+    pub fn update(&mut self, events: &Events, current: impl IntoIterator<Item = Event>) {
         let before = std::mem::take(&mut self.0);
-        for notice in notices {
-            let key = (notice.about.uid.clone(), notice.message.clone());
+        for event in current {
+            let key = (event.about.uid.clone(), event.message.clone());
             let recent =
                 before.get(&key).or(self.0.get(&key)).copied().filter(|posted| posted.elapsed() < REPEAT_AFTER);
-            if let Some(posted) = recent.or_else(|| events.offer(notice).then(Instant::now)) {
+            if let Some(posted) = recent.or_else(|| events.offer(event).then(Instant::now)) {
                 self.0.insert(key, posted);
             }
         }
@@ -158,7 +158,7 @@ mod tests {
         tracing::subscriber::with_default(subscriber, || {
             let events = Events(sender);
             for message in ["the first", "the second"] {
-                events.post(Notice::normal(&Secret::default(), "DeviceDeleted", message));
+                events.post(Event::normal(&Secret::default(), "DeviceDeleted", message));
             }
         });
         assert!(std::fs::read_to_string(log).unwrap().contains("the second"));

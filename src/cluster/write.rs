@@ -12,7 +12,7 @@ use crate::runtime::metrics;
 
 /// The client has no read time-out of its own.
 const DEADLINE: Duration = Duration::from_secs(15);
-const SIDE_BY_SIDE: usize = 8;
+const CONCURRENCY: usize = 8;
 const CONFLICT_RETRIES: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -103,5 +103,5 @@ pub async fn update_status<K: Object>(api: &Api<K>, object: &K, change: impl Fn(
 
 /// Does all the jobs, a few at a time, whatever becomes of the others. Returns the first error.
 pub async fn each<F: Future<Output = Result<(), Error>>>(jobs: impl IntoIterator<Item = F>) -> Result<(), Error> {
-    stream::iter(jobs).buffer_unordered(SIDE_BY_SIDE).fold(Ok(()), async |so_far, outcome| so_far.and(outcome)).await
+    stream::iter(jobs).buffer_unordered(CONCURRENCY).fold(Ok(()), async |so_far, outcome| so_far.and(outcome)).await
 }

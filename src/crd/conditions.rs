@@ -1,7 +1,7 @@
 //! Status conditions.
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 
 use crate::model::{Fault, shorten};
 
@@ -24,42 +24,48 @@ const MESSAGE_LIMIT: usize = 2000;
 
 /// What a condition says, without its type and times.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verdict {
-    pub holds: bool,
+pub struct Condition {
+    pub is_true: bool,
     pub reason: String,
     pub message: String,
 }
 
-impl Verdict {
+impl Condition {
     pub fn yes(reason: &str, message: impl Into<String>) -> Self {
-        Self { holds: true, reason: reason.to_owned(), message: message.into() }
+        Self { is_true: true, reason: reason.to_owned(), message: message.into() }
     }
 
     pub fn no(reason: &str, message: impl Into<String>) -> Self {
-        Self { holds: false, ..Self::yes(reason, message) }
+        Self { is_true: false, ..Self::yes(reason, message) }
     }
 }
 
-impl From<&Fault> for Verdict {
+impl From<&Fault> for Condition {
     fn from(fault: &Fault) -> Self {
         Self::no(fault.reason, &fault.message)
     }
 }
 
-pub fn get(conditions: &[Condition], kind: &str) -> Option<Verdict> {
+pub fn get(conditions: &[meta::Condition], kind: &str) -> Option<Condition> {
     let found = conditions.iter().find(|condition| condition.type_ == kind)?;
-    Some(Verdict { holds: found.status == "True", reason: found.reason.clone(), message: found.message.clone() })
+    Some(Condition { is_true: found.status == "True", reason: found.reason.clone(), message: found.message.clone() })
 }
 
 /// Sets a condition. Its time moves only with its truth, so setting the same twice changes nothing.
-pub fn set(conditions: &mut Vec<Condition>, kind: &str, verdict: &Verdict, generation: Option<i64>, now: Timestamp) {
-    let mut next = Condition {
+pub fn set(
+    conditions: &mut Vec<meta::Condition>,
+    kind: &str,
+    condition: &Condition,
+    generation: Option<i64>,
+    now: Timestamp,
+) {
+    let mut next = meta::Condition {
         type_: kind.to_owned(),
-        status: if verdict.holds { "True" } else { "False" }.to_owned(),
-        reason: verdict.reason.clone(),
-        message: shorten(&verdict.message, MESSAGE_LIMIT),
+        status: if condition.is_true { "True" } else { "False" }.to_owned(),
+        reason: condition.reason.clone(),
+        message: shorten(&condition.message, MESSAGE_LIMIT),
         observed_generation: generation,
-        last_transition_time: Time(now),
+        last_transition_time: meta::Time(now),
     };
     match conditions.iter_mut().find(|condition| condition.type_ == kind) {
         Some(current) => {

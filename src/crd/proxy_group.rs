@@ -281,7 +281,7 @@ impl ProxyGroup {
         self.status.as_ref().map_or(&[], |status| &status.egress_routes)
     }
 
-    pub fn is_going(&self) -> bool {
+    pub fn is_being_deleted(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }
 }

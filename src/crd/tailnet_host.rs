@@ -286,7 +286,7 @@ impl TailnetHost {
     }
 
     pub fn is_ready(&self) -> bool {
-        conditions::get(self.conditions(), conditions::READY).is_some_and(|verdict| verdict.holds)
+        conditions::get(self.conditions(), conditions::READY).is_some_and(|condition| condition.is_true)
     }
 
     /// Whether its device is to outlive it, for another program to run.

@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{Objects, PENDING, REFUSED, SERVING, Survey};
-use crate::crd::conditions::{self, CONTROL_PLANE_READY, DEVICE_SYNCED, DIRECT_PATH, KEYS_AVAILABLE, READY, Verdict};
+use super::{Objects, PENDING, REFUSED, Report, SERVING};
+use crate::crd::conditions::{self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, KEYS_AVAILABLE, READY};
 use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::quote;
 use crate::plan::status::is_ready;
@@ -43,7 +43,7 @@ pub enum Health {
 }
 
 #[derive(PartialEq, Serialize)]
-pub struct Finding {
+pub struct Check {
     pub link: Link,
     pub subject: String,
     pub health: Health,
@@ -52,7 +52,7 @@ pub struct Finding {
 
 #[derive(Default, Serialize)]
 pub struct Diagnosis {
-    pub findings: Vec<Finding>,
+    pub findings: Vec<Check>,
 }
 
 pub struct Facts<'a> {
@@ -61,12 +61,12 @@ pub struct Facts<'a> {
     /// Those of the operator's namespace.
     pub pods: Vec<Pod>,
     pub objects: &'a Objects,
-    pub survey: &'a Survey,
+    pub report: &'a Report,
 }
 
 impl Diagnosis {
     pub fn add(&mut self, link: Link, subject: &str, health: Health, message: impl Into<String>) {
-        let finding = Finding { link, subject: subject.to_owned(), health, message: message.into() };
+        let finding = Check { link, subject: subject.to_owned(), health, message: message.into() };
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
@@ -84,7 +84,7 @@ impl Diagnosis {
             facts.objects.hosts.iter().filter(|host| is_wanted(Some(&host.spec.hostname))).collect();
         hosts.retain(|host| only.is_some() || host.is_claimed());
         hosts.sort_by_key(|host| host.name_any());
-        let rows: Vec<_> = facts.survey.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
+        let rows: Vec<_> = facts.report.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
 
         self.operator(facts);
         for group in &facts.objects.groups {
@@ -93,7 +93,7 @@ impl Diagnosis {
                 self.group(group, &facts.pods);
             }
         }
-        for problem in &facts.survey.problems {
+        for problem in &facts.report.problems {
             let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
             let is_about_backend = ["ServiceNotFound", "PortNotFound", "NoEndpoints"].contains(&problem.reason);
             if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
@@ -118,7 +118,7 @@ impl Diagnosis {
             }
         }
         if let Some(name) = only.as_ref().filter(|_| hosts.is_empty() && rows.is_empty()) {
-            let known = facts.survey.routes.iter().filter_map(|row| row.host.as_ref());
+            let known = facts.report.routes.iter().filter_map(|row| row.host.as_ref());
             let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
             let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
             let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
@@ -139,7 +139,7 @@ impl Diagnosis {
             let fix = format!("kubectl -n {namespace} scale deployment {} --replicas=1", names::OPERATOR);
             (Health::Broken, format!("it is scaled to 0, so nothing changes and what follows may be stale; run {fix}"))
         } else {
-            let cause = pods.iter().filter(is_operator).find_map(trouble_of);
+            let cause = pods.iter().filter(is_operator).find_map(pod_problem);
             let cause = cause.unwrap_or(format!("see kubectl -n {namespace} describe deployment {}", names::OPERATOR));
             (Health::Broken, format!("no operator leads, so what follows may be stale; {cause}"))
         };
@@ -148,15 +148,15 @@ impl Diagnosis {
 
     fn group(&mut self, group: &ProxyGroup, pods: &[Pod]) {
         let name = group.name_any();
-        let condition = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
-        let control = condition(CONTROL_PLANE_READY);
-        if let Some(verdict) = &control {
-            self.judge(Link::Credentials, &name, verdict, verdict.reason == "AuthKeyOnly");
+        let get = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
+        let control = get(CONTROL_PLANE_READY);
+        if let Some(condition) = &control {
+            self.judge(Link::Credentials, &name, condition, condition.reason == "AuthKeyOnly");
         }
-        if let Some(verdict) = condition(KEYS_AVAILABLE).filter(|verdict| !verdict.holds) {
-            self.add(Link::Key, &name, Health::Warning, verdict.message);
+        if let Some(condition) = get(KEYS_AVAILABLE).filter(|condition| !condition.is_true) {
+            self.add(Link::Key, &name, Health::Warning, condition.message);
         }
-        match condition(READY) {
+        match get(READY) {
             _ if group.spec.replicas == 0 && group.spec.kind != GroupType::KubeApiserver => {
                 let advice = format!(
                     "it has no replicas; run kubectl scale proxygroups.{} {name} --replicas=2",
@@ -164,12 +164,12 @@ impl Diagnosis {
                 );
                 self.add(Link::Group, &name, Health::Broken, advice);
             }
-            Some(verdict) if Some(&verdict) == control.as_ref() => {}
-            Some(verdict) => self.judge(Link::Group, &name, &verdict, false),
+            Some(condition) if Some(&condition) == control.as_ref() => {}
+            Some(condition) => self.judge(Link::Group, &name, &condition, false),
             None => self.add(Link::Group, &name, Health::Broken, "the operator has not acted on it yet"),
         }
         for pod in pods.iter().filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&name)) {
-            if let Some(trouble) = trouble_of(pod) {
+            if let Some(trouble) = pod_problem(pod) {
                 self.add(Link::Group, &name, if is_ready(pod) { Health::Warning } else { Health::Broken }, trouble);
             }
         }
@@ -177,29 +177,30 @@ impl Diagnosis {
 
     fn host(&mut self, host: &TailnetHost) {
         let name = &host.spec.hostname;
-        let condition = |kind| conditions::get(host.conditions(), kind);
-        let (synced, report) = (condition(DEVICE_SYNCED), host.report().cloned().unwrap_or_default());
+        let get = |kind| conditions::get(host.conditions(), kind);
+        let (synced, report) = (get(DEVICE_SYNCED), host.report().cloned().unwrap_or_default());
         match &synced {
-            Some(verdict) if verdict.reason == "Synced" => {
+            Some(condition) if condition.reason == "Synced" => {
                 self.add(Link::Tags, name, Health::Ok, format!("the device has {}", host.spec.tags.join(", ")));
                 self.add(Link::Key, name, Health::Ok, "it has logged in, and needs no key");
                 self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
             }
-            Some(verdict) => {
-                let link = match verdict.reason.as_str() {
+            Some(condition) => {
+                let link = match condition.reason.as_str() {
                     "TagsRefused" => Link::Tags,
                     "NameTaken" => Link::Name,
                     reason if reason.starts_with("Credentials") || reason == "PermissionMissing" => Link::Credentials,
                     _ => Link::Key,
                 };
-                if !self.findings.iter().any(|said| said.link == Link::Credentials && said.message == verdict.message) {
-                    self.judge(link, name, verdict, false);
+                if !self.findings.iter().any(|said| said.link == Link::Credentials && said.message == condition.message)
+                {
+                    self.judge(link, name, condition, false);
                 }
             }
             None => {}
         }
-        match condition(READY) {
-            Some(verdict) if verdict.holds || verdict.reason == "NoBackend" => {
+        match get(READY) {
+            Some(condition) if condition.is_true || condition.reason == "NoBackend" => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
                 self.add(
                     Link::Device,
@@ -208,11 +209,11 @@ impl Diagnosis {
                     format!("{} runs it, at {addresses}", replica.unwrap_or_default()),
                 );
             }
-            Some(verdict) if Some(&verdict) != synced.as_ref() => self.judge(Link::Device, name, &verdict, false),
+            Some(condition) if Some(&condition) != synced.as_ref() => self.judge(Link::Device, name, &condition, false),
             _ => {}
         }
-        if let Some(verdict) = condition(DIRECT_PATH).filter(|verdict| !verdict.holds) {
-            self.add(Link::Path, name, Health::Warning, verdict.message);
+        if let Some(condition) = get(DIRECT_PATH).filter(|condition| !condition.is_true) {
+            self.add(Link::Path, name, Health::Warning, condition.message);
         }
         match report.peers {
             Some(peers) if peers.relayed > 0 => {
@@ -235,18 +236,18 @@ impl Diagnosis {
         }
     }
 
-    fn judge(&mut self, link: Link, subject: &str, verdict: &Verdict, is_limited: bool) {
-        let health = match (verdict.holds, is_limited) {
+    fn judge(&mut self, link: Link, subject: &str, condition: &Condition, is_limited: bool) {
+        let health = match (condition.is_true, is_limited) {
             (false, _) => Health::Broken,
             (true, true) => Health::Warning,
             (true, false) => Health::Ok,
         };
-        self.add(link, subject, health, &verdict.message);
+        self.add(link, subject, health, &condition.message);
     }
 }
 
 /// What the kubelet or the scheduler says is wrong, with the fix.
-fn trouble_of(pod: &Pod) -> Option<String> {
+fn pod_problem(pod: &Pod) -> Option<String> {
     let (name, status) = (pod.name_any(), pod.status.as_ref()?);
     if let Some(unscheduled) =
         status.conditions.iter().flatten().find(|is| is.type_ == "PodScheduled" && is.status == "False")

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::manifests::Manifest;
-use super::{Complaint, Objects, REFUSED, Row, Rules, Survey};
+use super::{Finding, Objects, REFUSED, Report, Row, Rules};
 use crate::crd::{ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Tags, Target};
 use crate::plan::workload::class;
@@ -21,21 +21,21 @@ use crate::plan::workload::class;
 const SOME_ADDRESS: &str = "192.0.2.1";
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct CheckReport {
     pub routes: Vec<Row>,
-    pub problems: Vec<Complaint>,
-    pub notes: Vec<Complaint>,
+    pub problems: Vec<Finding>,
+    pub notes: Vec<Finding>,
 }
 
 struct Checker {
     rules: Rules,
     objects: Objects,
-    report: Report,
+    report: CheckReport,
 }
 
 /// `namespace` is that of objects that name none.
-pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> Report {
-    let mut checker = Checker { rules, objects: Objects::default(), report: Report::default() };
+pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> CheckReport {
+    let mut checker = Checker { rules, objects: Objects::default(), report: CheckReport::default() };
     let mut latest = BTreeMap::new();
     for mut manifest in manifests.into_iter().filter(is_read) {
         checker.complete(&mut manifest, namespace);
@@ -50,20 +50,20 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
     let Checker { rules, mut objects, mut report } = checker;
     report.notes.extend(assumptions::namespaces(&mut objects, &rules));
     report.notes.extend(assumptions::groups(&mut objects, &rules));
-    let Survey { mut routes, problems } = Survey::of(&objects, &rules, now);
+    let Report { mut routes, problems } = Report::of(&objects, &rules, now);
     for mut problem in problems {
         problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
         if problem.reason == "ServiceNotFound" && problem.message.contains("does not exist") {
             let service = problem.message.split(' ').nth(1).unwrap_or_default();
             let message = format!("Service {service} is not in the files, so its port was not checked");
-            report.notes.push(Complaint { message, ..problem });
+            report.notes.push(Finding { message, ..problem });
         } else if problem.reason != "NoEndpoints" {
             report.problems.push(problem);
         }
     }
     routes.retain(|row| row.state != REFUSED);
     let planned = |row| Row { state: "Planned".to_owned(), message: String::new(), ..row };
-    Report { routes: routes.into_iter().map(planned).collect(), ..report }
+    CheckReport { routes: routes.into_iter().map(planned).collect(), ..report }
 }
 
 fn is_read(manifest: &Manifest) -> bool {
@@ -137,11 +137,13 @@ impl Checker {
                 self.report.problems.extend(flaw.map(|flaw| about(manifest, "", "InvalidObject", flaw)));
             }
             _ => {
-                let mut verdict = None;
-                self.typed(manifest, object, |_, class: ProxyClass| verdict = Some(class::judge(&class, &[])));
-                match verdict.filter(|verdict| verdict.reason != "Valid") {
-                    Some(verdict) if verdict.holds => self.note(manifest, "FieldsIgnored", verdict.message),
-                    Some(verdict) => self.report.problems.push(about(manifest, "", "InvalidObject", verdict.message)),
+                let mut condition = None;
+                self.typed(manifest, object, |_, class: ProxyClass| condition = Some(class::judge(&class, &[])));
+                match condition.filter(|condition| condition.reason != "Valid") {
+                    Some(condition) if condition.is_true => self.note(manifest, "FieldsIgnored", condition.message),
+                    Some(condition) => {
+                        self.report.problems.push(about(manifest, "", "InvalidObject", condition.message))
+                    }
                     None => {}
                 }
             }
@@ -228,7 +230,7 @@ fn with_address(mut service: Service) -> Arc<Service> {
     Arc::new(service)
 }
 
-fn about(manifest: &Manifest, key: &str, reason: &'static str, message: String) -> Complaint {
+fn about(manifest: &Manifest, key: &str, reason: &'static str, message: String) -> Finding {
     let file = Some(manifest.file.clone());
-    Complaint { file, object: manifest.title(), key: key.to_owned(), host: None, reason, message }
+    Finding { file, object: manifest.title(), key: key.to_owned(), host: None, reason, message }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Rules;
 use super::manifests::{self, Manifest};
-use super::offline::{self, Report};
+use super::offline::{self, CheckReport};
 use crate::migrate::migration::Migration;
 use crate::model::Protocol;
 use crate::plan::routes::Policy;
@@ -74,7 +74,7 @@ fn mutate(text: &str, random: &mut Rng) -> String {
     characters.into_iter().collect()
 }
 
-fn check(manifests: Vec<Manifest>) -> Report {
+fn check(manifests: Vec<Manifest>) -> CheckReport {
     let (shared_host, default_tags) = ("cluster".parse().unwrap(), "tag:k8s".parse().unwrap());
     let policy = Policy { namespace: "tailport".to_owned(), shared_host, default_tags, control_server: <_>::default() };
     let main_config_maps = BTreeMap::from([("tailport/tcp-services".to_owned(), Protocol::Tcp)]);
@@ -82,7 +82,7 @@ fn check(manifests: Vec<Manifest>) -> Report {
     offline::check(manifests, rules, "default", Timestamp::UNIX_EPOCH)
 }
 
-fn check_object(object: &Value) -> Report {
+fn check_object(object: &Value) -> CheckReport {
     let report = check(vec![Manifest { file: String::new(), object: object.clone() }]);
     for problem in &report.problems {
         let is_fit = problem.message.len() < 1000 && !problem.message.contains(char::is_control);
@@ -97,7 +97,7 @@ fn check_object(object: &Value) -> Report {
     report
 }
 
-fn line(key: &str, value: &str) -> Report {
+fn line(key: &str, value: &str) -> CheckReport {
     check_object(
         &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tcp-services"}, "data": {key: value}}),
     )
@@ -105,7 +105,7 @@ fn line(key: &str, value: &str) -> Report {
 
 #[test]
 fn a_line_gives_a_route_or_a_problem_whatever_its_case_and_padding() {
-    let routes = |report: &Report| json!(report.routes);
+    let routes = |report: &CheckReport| json!(report.routes);
     let mut accepted = 0;
     for (seed, mut random) in runs(3000) {
         let (key, value) = (random.choice(KEYS).unwrap(), random.choice(VALUES).unwrap());

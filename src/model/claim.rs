@@ -40,11 +40,11 @@ pub struct Claim {
     pub protocol: Protocol,
     pub port: u16,
     /// An error if the route is known but the rest could not be read.
-    pub wish: Result<Wish, Fault>,
+    pub config: Result<RouteConfig, Fault>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
+pub struct RouteConfig {
     pub target: Target,
     pub proxy_protocol: Option<ProxyProtocol>,
     /// CIDR ranges. None means everyone.
@@ -55,7 +55,7 @@ pub struct Wish {
 
 /// An entry that names a host, whether or not it can be served.
 #[derive(Clone, Debug)]
-pub struct Mention {
+pub struct HostEntry {
     pub source: Arc<Source>,
     pub key: String,
     pub host: Hostname,

@@ -17,14 +17,14 @@ use kube::ResourceExt;
 use tokio::time::Instant;
 
 use self::limiter::Limiter;
-use self::session::Link;
+use self::session::Session;
 use self::steps::{Failure, Job};
 use super::context::Context;
 use super::controllers::routes::Outcomes;
-use super::controllers::tailnets::{Board, TailnetReport};
+use super::controllers::tailnets::{TailnetStatus, TailnetStatuses};
 use super::metrics::count;
-use crate::cluster::{self, Error, Notice, Standing};
-use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, Verdict};
+use crate::cluster::{self, ActiveEvents, Error, Event};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DEVICES_VANISHED};
 use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
 use crate::plan::devices::{self, Assessment, Cause, Facts, Step};
 use crate::runtime::{Backoff, Wake, reconcile};
@@ -41,7 +41,7 @@ struct Pause {
     /// The pause ends early if the step or the tags change.
     about: (Step, Vec<String>),
     until: Instant,
-    verdict: Option<Verdict>,
+    condition: Option<Condition>,
     next_key: Option<Timestamp>,
     backoff: Backoff,
 }
@@ -49,29 +49,29 @@ struct Pause {
 struct Devices<'a> {
     context: &'a Context<'a>,
     outcomes: &'a Outcomes,
-    board: &'a Board,
-    link: Link<'a>,
+    statuses: &'a TailnetStatuses,
+    session: Session<'a>,
     limiter: Limiter,
     assessment: Assessment,
     /// Set while hosts wait for the user because many devices are gone.
-    mass_loss: Option<Verdict>,
+    mass_loss: Option<Condition>,
     hosts: Vec<Arc<TailnetHost>>,
     machine_keys: BTreeSet<String>,
     /// By machine key.
     registered_at: HashMap<String, Timestamp>,
     /// By host.
     pauses: HashMap<String, Pause>,
-    standing: Standing,
+    events: ActiveEvents,
 }
 
-pub async fn run(context: &Context<'_>, server: ControlServer, outcomes: &Outcomes, board: &Board) {
-    let link = Link::watch(context, server).await;
-    let wake = Wake::on(&[link.secret(), &context.hosts, &context.identities, &context.groups, outcomes]);
+pub async fn run(context: &Context<'_>, server: ControlServer, outcomes: &Outcomes, statuses: &TailnetStatuses) {
+    let session = Session::watch(context, server).await;
+    let wake = Wake::on(&[session.secret(), &context.hosts, &context.identities, &context.groups, outcomes]);
     let mut devices = Devices {
         context,
         outcomes,
-        board,
-        link,
+        statuses,
+        session,
         limiter: Limiter::default(),
         assessment: Assessment::default(),
         mass_loss: None,
@@ -79,34 +79,34 @@ pub async fn run(context: &Context<'_>, server: ControlServer, outcomes: &Outcom
         machine_keys: BTreeSet::new(),
         registered_at: HashMap::new(),
         pauses: HashMap::new(),
-        standing: Standing::default(),
+        events: ActiveEvents::default(),
     };
     reconcile("devices", wake, TICK, async || devices.pass().await).await;
 }
 
 impl Devices<'_> {
     async fn pass(&mut self) -> Result<Option<Duration>, Error> {
-        if self.link.reload() {
+        if self.session.reload() {
             self.pauses.clear();
         }
         self.publish();
         self.gather();
         let (on_list, others): (Vec<_>, Vec<_>) = self.due().into_iter().partition(|(_, step)| step.needs_fresh_list());
         // Waiting until a list may be taken would hold up the steps that need none, such as first keys.
-        let has_fresh_list = !on_list.is_empty() && (others.is_empty() || self.link.may_list_now());
-        self.link.refresh(has_fresh_list).await;
+        let has_fresh_list = !on_list.is_empty() && (others.is_empty() || self.session.may_list_now());
+        self.session.refresh(has_fresh_list).await;
         let more_to_ask = self.ask_for_unlisted_devices().await;
 
         let (ready, waiting): (Vec<_>, Vec<_>) =
             self.due().into_iter().partition(|(_, step)| has_fresh_list || !step.needs_fresh_list());
         let more = more_to_ask || ready.len() > BATCH || !waiting.is_empty();
-        let batch = ready.into_iter().filter(|(_, step)| *step != Step::Look).take(BATCH);
+        let batch = ready.into_iter().filter(|(_, step)| *step != Step::List).take(BATCH);
         let verified = join_all(batch.map(|(host, step)| self.verify(host, step))).await;
         let mut jobs = Vec::new();
         for job in verified {
             jobs.extend(job?.and_then(|job| self.permit(job)));
         }
-        let outcomes = join_all(jobs.iter().map(|job| job.run(self.context, &self.link, &self.machine_keys))).await;
+        let outcomes = join_all(jobs.iter().map(|job| job.run(self.context, &self.session, &self.machine_keys))).await;
         for (job, outcome) in jobs.iter().zip(outcomes) {
             self.note(job, outcome);
         }
@@ -119,7 +119,7 @@ impl Devices<'_> {
     fn gather(&mut self) {
         let (context, now) = (self.context, Timestamp::now());
         self.hosts = context.hosts.all();
-        self.hosts.retain(|host| self.link.serves(host));
+        self.hosts.retain(|host| self.session.serves(host));
         // Those that have waited longest for a key go first, so a looping host starves no other.
         self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
         self.machine_keys = self.hosts.iter().filter_map(|host| host.machine_key().map(str::to_owned)).collect();
@@ -140,16 +140,16 @@ impl Devices<'_> {
 
     /// Tells whether some are left for the next pass.
     async fn ask_for_unlisted_devices(&mut self) -> bool {
-        self.link.expire_answers();
-        let unasked = |(_, step)| if let Step::Ask(id) = step { Some(id) } else { None };
+        self.session.expire_answers();
+        let unasked = |(_, step)| if let Step::Get(id) = step { Some(id) } else { None };
         let mut ids = self.steps().filter_map(unasked);
         let (batch, more) = (ids.by_ref().take(QUESTIONS).collect(), ids.next().is_some());
         drop(ids);
-        self.link.ask(batch).await;
+        self.session.ask(batch).await;
         let hosts = self.hosts.iter().map(|host| (&**host, self.context.is_ephemeral(host)));
-        self.assessment = Assessment::of(hosts, self.link.view(), self.link.credentials());
-        self.link.set_wrong_tailnet(self.assessment.is_another);
-        more && self.link.trouble().is_none()
+        self.assessment = Assessment::of(hosts, self.session.view(), self.session.credentials());
+        self.session.set_wrong_tailnet(self.assessment.is_another);
+        more && self.session.last_error().is_none()
     }
 
     fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
@@ -159,9 +159,9 @@ impl Devices<'_> {
             host,
             identity: &StoredIdentity::read(secret),
             ephemeral: context.is_ephemeral(host),
-            view: self.link.view(),
+            view: self.session.view(),
             tailnet: self.assessment,
-            credentials: self.link.credentials(),
+            credentials: self.session.credentials(),
             machine_keys: &self.machine_keys,
             registered_at: host.machine_key().and_then(|key| self.registered_at.get(key)).copied(),
             deadline: context.deadline_of(host).filter(|_| is_removed()),
@@ -181,12 +181,12 @@ impl Devices<'_> {
     }
 
     fn is_possible(&self, host: &TailnetHost, step: &Step) -> bool {
-        self.link.trouble().is_none() || !step.needs_api(host)
+        self.session.last_error().is_none() || !step.needs_api(host)
     }
 
     fn due(&self) -> Vec<(Arc<TailnetHost>, Step)> {
         let is_due = |(host, step): &(&Arc<TailnetHost>, Step)| {
-            !matches!(step, Step::Rest(_) | Step::Ask(_))
+            !matches!(step, Step::Idle(_) | Step::Get(_))
                 && self.is_possible(host, step)
                 && self.pause_of(host, step).is_none_or(|pause| pause.until <= Instant::now())
         };
@@ -205,7 +205,7 @@ impl Devices<'_> {
         let obstacle = matches!(StoredIdentity::read(secret.as_ref()), StoredIdentity::Foreign) && host.is_claimed();
         let job = Job { host, secret, step, limiter_full_at: None, obstacle: None };
         Ok(match live {
-            Step::Rest(verdict) if obstacle => Some(Job { obstacle: verdict, ..job }),
+            Step::Idle(condition) if obstacle => Some(Job { obstacle: condition, ..job }),
             live => (live == job.step && job.host.uid() == cached.uid()).then_some(job),
         })
     }
@@ -213,8 +213,8 @@ impl Devices<'_> {
     /// Asks the limiter, before anything is deleted.
     fn permit(&mut self, mut job: Job) -> Option<Job> {
         let group = job.host.spec.group.clone();
-        if let Some(verdict) = job.obstacle.take() {
-            self.pause(&job, Some(verdict), None);
+        if let Some(condition) = job.obstacle.take() {
+            self.pause(&job, Some(condition), None);
             return None;
         }
         let Step::Issue(cause) = job.step else { return Some(job) };
@@ -243,19 +243,19 @@ impl Devices<'_> {
                     cause.explain(),
                     conditions::spell(next_key)
                 );
-                self.pause(&job, Some(Verdict::no("KeyRateLimited", message)), Some(wait)).next_key = Some(next_key);
+                self.pause(&job, Some(Condition::no("KeyRateLimited", message)), Some(wait)).next_key = Some(next_key);
                 None
             }
         }
     }
 
     /// Pauses a step for `wait`, or else for longer each time.
-    fn pause(&mut self, job: &Job, verdict: Option<Verdict>, wait: Option<Duration>) -> &mut Pause {
+    fn pause(&mut self, job: &Job, condition: Option<Condition>, wait: Option<Duration>) -> &mut Pause {
         let earlier = self.pause_of(&job.host, &job.step).map(|pause| pause.backoff.clone());
         let mut backoff = earlier.unwrap_or(Backoff::new(Duration::from_millis(500), Duration::from_mins(1)));
         let until = Instant::now() + wait.unwrap_or_else(|| backoff.delay());
         let pause =
-            Pause { about: (job.step.clone(), job.host.spec.tags.clone()), until, verdict, next_key: None, backoff };
+            Pause { about: (job.step.clone(), job.host.spec.tags.clone()), until, condition, next_key: None, backoff };
         self.pauses.entry(job.host.name_any()).insert_entry(pause).into_mut()
     }
 
@@ -266,49 +266,52 @@ impl Devices<'_> {
                 self.pause(job, None, None);
             }
             Err(Failure::Cluster(error)) => {
-                self.pause(job, Some(Verdict::no("KubernetesError", error.to_string())), None);
+                self.pause(job, Some(Condition::no("KubernetesError", error.to_string())), None);
             }
-            Err(Failure::Unconfirmed(doubt)) => {
-                self.pause(job, Some(Verdict::no("DeviceUnconfirmed", doubt)), None);
+            Err(Failure::Unconfirmed(cause)) => {
+                self.pause(job, Some(Condition::no("DeviceUnconfirmed", cause)), None);
             }
             Err(Failure::Control(error)) => {
-                let fault = self.link.explain(&error, &job.host.spec.tags);
-                self.link.heed(&error);
-                self.pause(job, Some(Verdict::from(&fault)), None);
+                let fault = self.session.explain(&error, &job.host.spec.tags);
+                self.session.back_off_if_needed(&error);
+                self.pause(job, Some(Condition::from(&fault)), None);
             }
         }
     }
 
     /// Writes each host's DeviceSynced. A host with nothing to do is not marked when the API fails.
     async fn report(&mut self) -> Result<(), Error> {
-        let mut verdicts = Vec::new();
+        let mut by_host = Vec::new();
         let mut waiting = BTreeSet::new();
         for (host, step) in self.steps() {
             let pause = self.pause_of(host, &step);
             waiting.extend(pause.map(|_| host.name_any()));
-            let verdict = match step {
-                Step::Rest(verdict) => verdict,
-                _ if self.is_possible(host, &step) => pause.and_then(|pause| pause.verdict.clone()),
-                _ => self.link.trouble().map(Verdict::from),
+            let condition = match step {
+                Step::Idle(condition) => condition,
+                _ if self.is_possible(host, &step) => pause.and_then(|pause| pause.condition.clone()),
+                _ => self.session.last_error().map(Condition::from),
             };
-            verdicts.extend(verdict.map(|verdict| (Arc::clone(host), verdict)));
+            by_host.extend(condition.map(|condition| (Arc::clone(host), condition)));
         }
         self.pauses.retain(|name, _| waiting.contains(name));
-        self.mass_loss =
-            verdicts.iter().map(|(_, verdict)| verdict).find(|verdict| verdict.reason == DEVICES_VANISHED).cloned();
+        self.mass_loss = by_host
+            .iter()
+            .map(|(_, condition)| condition)
+            .find(|condition| condition.reason == DEVICES_VANISHED)
+            .cloned();
 
-        let troubled = verdicts.iter().filter(|(_, verdict)| !verdict.holds);
-        self.standing.update(
+        let failing = by_host.iter().filter(|(_, condition)| !condition.is_true);
+        self.events.update(
             &self.context.events,
-            troubled.map(|(host, verdict)| Notice::warning(&**host, &verdict.reason, &verdict.message)),
+            failing.map(|(host, condition)| Event::warning(&**host, &condition.reason, &condition.message)),
         );
         let api = self.context.api();
-        cluster::each(verdicts.iter().map(async |(host, verdict)| {
+        cluster::each(by_host.iter().map(async |(host, condition)| {
             let set = |host: &mut TailnetHost| {
                 conditions::set(
                     &mut host.status.get_or_insert_default().conditions,
                     DEVICE_SYNCED,
-                    verdict,
+                    condition,
                     None,
                     Timestamp::now(),
                 );
@@ -325,11 +328,12 @@ impl Devices<'_> {
         for (group, time) in self.pauses.iter().filter_map(|(name, pause)| Some((group_of(name)?, pause.next_key?))) {
             next_keys.entry(group).and_modify(|latest| *latest = time.max(*latest)).or_insert(time);
         }
-        let mut report = TailnetReport { next_keys, ..self.link.report() };
-        if let (None, Some(loss)) = (self.link.trouble(), &self.mass_loss) {
+        let mut report = TailnetStatus { next_keys, ..self.session.report() };
+        if let (None, Some(loss)) = (self.session.last_error(), &self.mass_loss) {
             report.health = Some(loss.clone());
         }
-        self.board.send_if_modified(|board| board.insert(self.link.tailnet(), report.clone()) != Some(report));
+        self.statuses
+            .send_if_modified(|statuses| statuses.insert(self.session.tailnet(), report.clone()) != Some(report));
     }
 
     fn next_wake(&self) -> Option<Duration> {
@@ -337,7 +341,7 @@ impl Devices<'_> {
         let deadlines =
             self.hosts.iter().filter_map(|host| self.context.deadline_of(host)?.duration_since(now).try_into().ok());
         let pauses = self.pauses.values().filter_map(|pause| pause.until.checked_duration_since(Instant::now()));
-        let looking = self.steps().any(|(_, step)| step == Step::Look).then_some(Duration::from_secs(1));
+        let looking = self.steps().any(|(_, step)| step == Step::List).then_some(Duration::from_secs(1));
         deadlines.chain(pauses).chain(looking).min()
     }
 }

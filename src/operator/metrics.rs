@@ -54,7 +54,7 @@ impl Metrics {
     }
 
     /// A counter that starts at zero shows its first rise.
-    pub fn introduce(&self, group: &str) {
+    pub fn add_group(&self, group: &str) {
         for family in [&self.keys_issued, &self.keys_delayed, &self.devices_deleted] {
             family.get_or_create(&Group { group: group.to_owned() }).inc_by(0);
         }

@@ -29,7 +29,7 @@ use crate::runtime::Backoff;
 
 const POLL: Duration = Duration::from_millis(250);
 /// A pod on a lost node never goes, and has long stopped leading.
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(20);
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(20);
 const OPERATOR_PODS: &str = "app.kubernetes.io/name=tailport,app.kubernetes.io/component=operator";
 
 /// Whether Helm is uninstalling this release. Tools that only render the chart create its hooks at every install.
@@ -44,21 +44,21 @@ pub async fn helm_is_uninstalling(client: &Client, namespace: &str, release: &st
     Ok(latest.and_then(|labels| labels.get("status")).is_some_and(|status| status == "uninstalling"))
 }
 
-/// Identities whose devices could not be deleted within `patience` are kept, so that a new installation finds them.
+/// Identities whose devices could not be deleted within `time_limit` are kept, so that a new installation finds them.
 pub async fn uninstall(
     client: Client,
     settings: Settings,
     delete_devices: bool,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<(), Error> {
     let settings = Settings { device_retention: Duration::ZERO, ..settings };
     let metrics = Metrics::default();
     let (events, _never_posted) = Events::new(client.clone());
     let context = Context::start(&client, &settings, &metrics, events).await?;
 
-    let _ = timeout(OPERATOR_PATIENCE, retry(async || stop_operator(&context).await)).await;
+    let _ = timeout(OPERATOR_TIMEOUT, retry(async || stop_operator(&context).await)).await;
     let devices = async {
-        if delete_devices && timeout(patience, Box::pin(retire_hosts(&context))).await.is_err() {
+        if delete_devices && timeout(time_limit, Box::pin(retire_hosts(&context))).await.is_err() {
             for host in context.hosts.all() {
                 tracing::warn!(
                     host = host.name_any(),
@@ -68,7 +68,7 @@ pub async fn uninstall(
             }
         }
     };
-    if tokio::join!(timeout(patience, Box::pin(azure::remove_rules(&context))), devices).0.is_err() {
+    if tokio::join!(timeout(time_limit, Box::pin(azure::remove_rules(&context))), devices).0.is_err() {
         tracing::warn!("out of time: the Azure security rules stay");
     }
     context.services.listed().await;
@@ -122,10 +122,10 @@ async fn retire_hosts(context: &Context<'_>) {
             sleep(POLL).await;
         }
     };
-    let board = watch::Sender::default();
+    let statuses = watch::Sender::default();
     tokio::select! {
         () = emptied => {}
-        () = tailnets::run(context, &outcomes, &board) => {}
+        () = tailnets::run(context, &outcomes, &statuses) => {}
     }
 }
 

@@ -20,7 +20,7 @@ use kube::ResourceExt;
 pub use self::listing::{Answer, Listing, Lookup, View};
 pub use self::secret::may_inherit;
 pub use self::tailnet::{Assessment, rekey_missing_command};
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, Login, Rekey, ReplacedDevice, StoredIdentity, TailnetHost, names};
 use crate::model::{Device, Presence, Tags, parse_dns_name, quote};
 
@@ -53,11 +53,11 @@ pub struct Facts<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     /// Nothing is to be done. The verdict, if any, says how things stand.
-    Rest(Option<Verdict>),
+    Idle(Option<Condition>),
     /// Wait for a new list of devices.
-    Look,
+    List,
     /// Read the device with this id, which the list does not show.
-    Ask(String),
+    Get(String),
     /// Take on an identity that was there before the host, with this machine key.
     Adopt(String),
     /// Change to the identity that was restored into the Secret. The current device is deleted: at once, or after the
@@ -96,7 +96,7 @@ impl Step {
     pub fn needs_fresh_list(&self) -> bool {
         match self {
             Self::Issue(cause) => *cause != Cause::NewHost,
-            Self::Look
+            Self::List
             | Self::Restore { .. }
             | Self::Reject(_)
             | Self::Retag(_)
@@ -104,8 +104,8 @@ impl Step {
             | Self::Reclaim(_)
             | Self::DeleteReplaced(_)
             | Self::Retire => true,
-            Self::Rest(_)
-            | Self::Ask(_)
+            Self::Idle(_)
+            | Self::Get(_)
             | Self::Adopt(_)
             | Self::MarkMissing
             | Self::MarkFound
@@ -122,7 +122,7 @@ impl Step {
     pub fn needs_api(&self, host: &TailnetHost) -> bool {
         match self {
             Self::Retire => host.spec.key.is_some(),
-            Self::Issue(_) | Self::Ask(_) => true,
+            Self::Issue(_) | Self::Get(_) => true,
             _ => self.needs_fresh_list(),
         }
     }
@@ -169,11 +169,11 @@ pub fn decide(facts: &Facts) -> Step {
                 "Secret {secret} is not of type {}, so it is left alone; rename it, or the host",
                 Identity::SECRET_TYPE
             );
-            return Step::Rest(Some(Verdict::no("ForeignSecret", advice)));
+            return Step::Idle(Some(Condition::no("ForeignSecret", advice)));
         }
         StoredIdentity::TooNew => {
             let advice = format!("Secret {secret} was written by a later release of tailport; upgrade to that release");
-            return Step::Rest(Some(Verdict::no("IdentityTooNew", advice)));
+            return Step::Idle(Some(Condition::no("IdentityTooNew", advice)));
         }
         StoredIdentity::Missing => None,
         StoredIdentity::Present(identity) => Some(identity),
@@ -184,11 +184,11 @@ pub fn decide(facts: &Facts) -> Step {
         Ok(_) => {}
         Err(value) => {
             let advice = format!("annotation {} is {}; write true or if-missing", names::REKEY, quote(value));
-            return Step::Rest(Some(Verdict::no("InvalidAnnotation", advice)));
+            return Step::Idle(Some(Condition::no("InvalidAnnotation", advice)));
         }
     }
     match stored.and_then(|identity| Some((identity, identity.usable_as()?))) {
-        Some((identity, machine_key)) if machine_key == key.machine_key => keep_up(facts, key, identity),
+        Some((identity, machine_key)) if machine_key == key.machine_key => with_identity(facts, key, identity),
         Some((identity, machine_key)) if identity.is_registered() => {
             secret::restored(facts, key, identity, machine_key)
         }
@@ -200,14 +200,15 @@ fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
     // Even a damaged identity is worth having while its machine key is whole: its device can log in again.
     match stored.and_then(|identity| Some((identity, identity.public_machine_key()?))) {
         Some((identity, machine_key)) if !facts.machine_keys.contains(&machine_key) => {
-            secret::wrong_owner(facts, identity).map_or(Step::Adopt(machine_key), |verdict| Step::Rest(Some(verdict)))
+            secret::wrong_owner(facts, identity)
+                .map_or(Step::Adopt(machine_key), |condition| Step::Idle(Some(condition)))
         }
         _ => Step::Issue(Cause::NewHost),
     }
 }
 
 /// The Secret holds the host's identity.
-fn keep_up(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
+fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
     let spec = &facts.host.spec;
     if spec.identity_missing_since.is_some() {
         return Step::MarkFound;
@@ -224,25 +225,25 @@ fn keep_up(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
     let is_settling = spec.device_id.is_none() && !is_overdue(facts);
     match (facts.view, facts.view.find(&key.machine_key, own_id.as_deref().or(spec.device_id.as_deref()))) {
         (View::NoApi, _) if is_refused => Step::Issue(Cause::LoginLost),
-        (View::NoApi, _) => tidy_up(facts, None).unwrap_or_else(|| {
+        (View::NoApi, _) => clean_up(facts, None).unwrap_or_else(|| {
             let limits =
                 "with only an auth key, the device has that key's tags, and cannot be renamed, retagged or deleted";
-            Step::Rest(Some(Verdict::yes("Limited", limits)))
+            Step::Idle(Some(Condition::yes("Limited", limits)))
         }),
-        (_, Lookup::Unknown) if spec.device_id.is_some() => Step::Rest(None),
-        (_, Lookup::Unknown) => Step::Look,
+        (_, Lookup::Unknown) if spec.device_id.is_some() => Step::Idle(None),
+        (_, Lookup::Unknown) => Step::List,
         (_, Lookup::Found(device))
             if spec.device_id.as_ref() != Some(&device.id) || key.credentials.as_deref() != Some(facts.credentials) =>
         {
             Step::Confirm(device.id.clone())
         }
         (_, Lookup::Found(_)) if is_refused => Step::Issue(Cause::LoginLost),
-        (_, Lookup::Found(device)) => tidy_up(facts, Some(device)).unwrap_or_else(|| maintain(facts, device)),
+        (_, Lookup::Found(device)) => clean_up(facts, Some(device)).unwrap_or_else(|| maintain(facts, device)),
         _ if spec.device_id.is_none() && !identity.is_registered() => unused_key(facts, key),
-        _ if is_settling => Step::Look,
-        (_, Lookup::Unasked(id)) => Step::Ask(id.to_owned()),
+        _ if is_settling => Step::List,
+        (_, Lookup::NotRead(id)) => Step::Get(id.to_owned()),
         (_, Lookup::Gone(id)) => device_gone(facts, key, id),
-        (_, Lookup::Unconfirmed(doubt)) => unconfirmed(&doubt),
+        (_, Lookup::Unconfirmed(cause)) => unconfirmed(&cause),
     }
 }
 
@@ -260,7 +261,7 @@ fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
         // With no proxy to use it, the next key would only expire too.
         Step::Issue(Cause::KeyExpired)
     } else {
-        Step::Rest(Some(Verdict::yes("KeyIssued", "the host has an auth key, and has not used it yet")))
+        Step::Idle(Some(Condition::yes("KeyIssued", "the host has an auth key, and has not used it yet")))
     }
 }
 
@@ -275,19 +276,19 @@ fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
              Correct them, or to give the host a new device and new addresses, run: {}",
             rekey_missing_command(facts.namespace)
         );
-        return Step::Rest(Some(Verdict::no("DeviceUnconfirmed", message)));
+        return Step::Idle(Some(Condition::no("DeviceUnconfirmed", message)));
     }
     let wait = facts.tailnet.mass_loss(facts.host, facts.ephemeral);
-    wait.map_or(Step::Issue(Cause::DeviceGone), |verdict| Step::Rest(Some(verdict)))
+    wait.map_or(Step::Issue(Cause::DeviceGone), |condition| Step::Idle(Some(condition)))
 }
 
-fn unconfirmed(doubt: &str) -> Step {
-    let message = format!("{doubt}. Nothing is changed until the control server gives a clear answer");
-    Step::Rest(Some(Verdict::no("DeviceUnconfirmed", message)))
+fn unconfirmed(cause: &str) -> Step {
+    let message = format!("{cause}. Nothing is changed until the control server gives a clear answer");
+    Step::Idle(Some(Condition::no("DeviceUnconfirmed", message)))
 }
 
 /// What is left to record or remove for a host whose device is in order.
-fn tidy_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
+fn clean_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
     let spec = &facts.host.spec;
     if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
         return Some(Step::DropRekeyRequest);
@@ -317,9 +318,12 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
         return Step::Retag(device.clone());
     }
     if device.name == spec.hostname {
-        return Step::Rest(Some(Verdict::yes("Synced", format!("device {} has the host's name and tags", device.id))));
+        return Step::Idle(Some(Condition::yes(
+            "Synced",
+            format!("device {} has the host's name and tags", device.id),
+        )));
     }
-    let View::Listed(listing, _) = facts.view else { return Step::Look };
+    let View::Listed(listing, _) = facts.view else { return Step::List };
     let Some(holder) = listing.named(&spec.hostname) else { return Step::Rename(device.clone()) };
     let abandoned = match (holder.presence, facts.reclaim_after) {
         (Presence::OfflineSince(since), Some(after)) => {
@@ -336,7 +340,7 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
     let advice = format!(
         "the host is called {given}, because device {id} has the name {wanted}; remove or rename that device, and the host takes the name"
     );
-    Step::Rest(Some(Verdict::no("NameTaken", advice)))
+    Step::Idle(Some(Condition::no("NameTaken", advice)))
 }
 
 fn has_passed(period: Duration, since: Timestamp, now: Timestamp) -> bool {

@@ -15,7 +15,7 @@ use kube::{Resource, ResourceExt};
 use super::egress::edge::{node_address, service_name};
 use super::status::runs_in;
 use super::workload::class::{Choice, overlap};
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{NodePorts, ProxyClass, ProxyGroup, TailnetHost, names};
 
 /// Peers try every endpoint, and each node leads to the same replica.
@@ -42,7 +42,7 @@ pub struct Path {
     pub objects: Option<(Service, EndpointSlice)>,
     pub endpoints: Vec<String>,
     /// None for a host that was asked for no direct path.
-    pub verdict: Option<Verdict>,
+    pub condition: Option<Condition>,
 }
 
 pub fn node_port_of(service: &Service) -> Option<u16> {
@@ -52,7 +52,7 @@ pub fn node_port_of(service: &Service) -> Option<u16> {
 /// A NodePort that this gives out is added to those taken.
 pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
     let trouble = |reason, advice: String| Path {
-        verdict: Some(Verdict::no(
+        condition: Some(Condition::no(
             reason,
             format!("{advice}. Meanwhile the host serves, through the relay if need be"),
         )),
@@ -74,17 +74,17 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
         .filter(|report| report.observed_generation == host.metadata.generation)
         .and_then(|report| report.wireguard_port);
     let standing = match bound {
-        Some(bound) if bound != port => trouble("PortTaken", format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).verdict,
-        _ => Some(Verdict::yes("Assigned", format!("the host has WireGuard port {port}"))),
+        Some(bound) if bound != port => trouble("PortTaken", format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).condition,
+        _ => Some(Condition::yes("Assigned", format!("the host has WireGuard port {port}"))),
     };
     let name = service_name("direct", &host.name_any());
     let current = snapshot.services.get(&name).and_then(|service| node_port_of(service));
     let Ok(class) = snapshot.class_of.get(group).cloned().unwrap_or(Ok(None)) else {
         let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
-        return Path { objects, endpoints: host.spec.static_endpoints.clone(), verdict: standing };
+        return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition: standing };
     };
     let Some((class, settings)) = class.as_ref().and_then(|class| Some((class, class.node_ports()?))) else {
-        return Path { verdict: standing, ..Path::default() };
+        return Path { condition: standing, ..Path::default() };
     };
     if let Some(cause) = overlap(class, &snapshot.classes) {
         return trouble("PortsOverlap", cause);
@@ -106,13 +106,13 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
             "NoNodes",
             format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any()),
         )
-        .verdict
+        .condition
     };
     Path {
         objects: Some(objects(host, &name, node_port, port, snapshot)),
         // Only once the port is really ours.
         endpoints: addresses.iter().filter_map(|address| Some(SocketAddr::new(*address, held?).to_string())).collect(),
-        verdict: if addresses.is_empty() { no_nodes() } else { standing },
+        condition: if addresses.is_empty() { no_nodes() } else { standing },
     }
 }
 

@@ -20,7 +20,7 @@ use kube::api::ObjectMeta;
 
 use super::routes::admission::{Labels, may_use, no_such_group};
 use super::status::{is_ready, runs_in};
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{EgressRoute, GroupType, Login, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem};
 use crate::source::egress::{EgressPort, EgressService};
@@ -48,7 +48,7 @@ pub struct Plan {
     pub routes: BTreeMap<String, Vec<EgressRoute>>,
     pub slices: Vec<EndpointSlice>,
     /// By the Service's UID.
-    pub verdicts: BTreeMap<String, Verdict>,
+    pub conditions: BTreeMap<String, Condition>,
     pub problems: Vec<Problem>,
 }
 
@@ -75,14 +75,14 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
             judge(service, group, &replicas, &target, &mut faults)
         });
         let listed = faults.iter().map(|fault| fault.message.as_str()).collect::<Vec<_>>().join(". ");
-        let verdict = match (standing, faults.first()) {
-            (Some(verdict), None) => verdict,
-            (Some(verdict), Some(_)) if verdict.holds => {
-                Verdict::yes("Degraded", format!("{}; {listed}", verdict.message))
+        let condition = match (standing, faults.first()) {
+            (Some(condition), None) => condition,
+            (Some(condition), Some(_)) if condition.is_true => {
+                Condition::yes("Degraded", format!("{}; {listed}", condition.message))
             }
-            (_, first) => Verdict::no(first.map_or("InvalidEntry", |fault| fault.reason), listed),
+            (_, first) => Condition::no(first.map_or("InvalidEntry", |fault| fault.reason), listed),
         };
-        plan.verdicts.insert(service.source.uid.clone(), verdict);
+        plan.conditions.insert(service.source.uid.clone(), condition);
         let problem =
             |fault| Problem { source: Arc::clone(&service.source), key: names::TAILNET_TARGET.to_owned(), fault };
         plan.problems.extend(faults.into_iter().map(problem));
@@ -264,12 +264,12 @@ fn judge(
     replicas: &[(&TailnetHost, IpAddr)],
     target: &str,
     faults: &mut Vec<Fault>,
-) -> Verdict {
+) -> Condition {
     if replicas.is_empty() {
-        return Verdict::no("NoReplica", format!("ProxyGroup {} has no ready replica", group.name_any()));
+        return Condition::no("NoReplica", format!("ProxyGroup {} has no ready replica", group.name_any()));
     }
     if replicas.iter().all(|(_, address)| Some(address.is_ipv4()) != service.cluster_ip.map(|own| own.is_ipv4())) {
-        return Verdict::no(
+        return Condition::no(
             "UnsuitableService",
             "its first IP family is not the pods' first; set spec.ipFamilies to match",
         );
@@ -291,9 +291,9 @@ fn judge(
         }
     }
     if working {
-        Verdict::yes("Serving", format!("leads to {target}"))
+        Condition::yes("Serving", format!("leads to {target}"))
     } else {
-        Verdict::no("Connecting", "the replicas are taking it in")
+        Condition::no("Connecting", "the replicas are taking it in")
     }
 }
 

@@ -19,7 +19,7 @@ use self::backend::{Backend, Catalog};
 use super::workload::ports;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
-use crate::model::{Claim, Fault, Handover, Hostname, Mention, Problem, Source, Tags, Target, Wish};
+use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, RouteConfig, Source, Tags, Target};
 use crate::source::Requests;
 
 /// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
@@ -54,22 +54,22 @@ pub struct Plan {
 }
 
 /// A claim that can be served as far as it alone goes.
-struct Bid {
+struct Candidate {
     claim: Claim,
-    wish: Wish,
+    config: RouteConfig,
     /// Whether its source has this route now.
     served: bool,
-    /// Why `wish` is the last good one, and not what the source says.
+    /// Why `config` is the last good one, and not what the source says.
     kept_despite: Option<Fault>,
 }
 
 /// A host as its contest ended.
-struct Award {
+struct ResolvedHost {
     name: String,
     /// Without its routes.
     spec: TailnetHostSpec,
     /// Best first. Equal bids for one port are all here.
-    bids: Vec<Bid>,
+    candidates: Vec<Candidate>,
 }
 
 struct Planner<'a> {
@@ -83,7 +83,7 @@ struct Planner<'a> {
 pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
     let Requests { mut claims, unreadable, mut broken, handovers } = requests;
     let mut planner = Planner { policy, snapshot, handovers, problems: Vec::new() };
-    claims.extend(unreadable.into_iter().map(|claim| planner.rehome(claim)));
+    claims.extend(unreadable.into_iter().map(|claim| planner.move_to_serving_host(claim)));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
     // The caches have no order, and the entry that a host's status names must not change by itself.
@@ -93,9 +93,9 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         broken_by_host.entry(entry.host.to_string()).or_default().push(entry);
     }
 
-    let (mut awards, mut asked) = (Vec::new(), BTreeMap::new());
+    let (mut resolved_hosts, mut asked) = (Vec::new(), BTreeMap::new());
     for (name, claims) in planner.by_host(claims) {
-        let mention = |claim: &Claim| Mention {
+        let mention = |claim: &Claim| HostEntry {
             source: Arc::clone(&claim.source),
             key: claim.key.clone(),
             host: claim.host.clone(),
@@ -107,12 +107,12 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
             }
             continue;
         }
-        let bids = claims.into_iter().filter_map(|claim| planner.bid(&name, claim)).collect();
-        awards.extend(planner.contest(name, bids));
+        let candidates = claims.into_iter().filter_map(|claim| planner.candidate(&name, claim)).collect();
+        resolved_hosts.extend(planner.resolve_conflicts(name, candidates));
     }
     let mut plan = Plan { hosts: planner.generated_hosts(), ..Plan::default() };
-    for award in planner.within_limits(awards) {
-        planner.add_routes(award, &mut plan);
+    for resolved in planner.within_limits(resolved_hosts) {
+        planner.add_routes(resolved, &mut plan);
     }
     for (name, host) in &snapshot.hosts {
         plan.hosts
@@ -135,7 +135,7 @@ impl Planner<'_> {
     }
 
     /// Moves a claim whose host is unreadable to where its source has that port now.
-    fn rehome(&self, claim: Claim) -> Claim {
+    fn move_to_serving_host(&self, claim: Claim) -> Claim {
         let serving = self.snapshot.hosts.values().find(|host| route_of(host, &claim).is_some());
         Claim { host: serving.and_then(|host| host.spec.hostname.parse().ok()).unwrap_or(claim.host), ..claim }
     }
@@ -151,7 +151,7 @@ impl Planner<'_> {
         let mut inherited = BTreeMap::new();
         let mut hosts = BTreeMap::<_, Vec<_>>::new();
         for claim in claims {
-            let own = match claim.wish.as_ref().map(|wish| &wish.group) {
+            let own = match claim.config.as_ref().map(|config| &config.group) {
                 Ok(None) => None,
                 Ok(Some(group)) => on_group(&claim.host, group).or_else(|| self.host_serving(&claim)),
                 Err(_) => self.host_serving(&claim),
@@ -168,9 +168,9 @@ impl Planner<'_> {
     }
 
     fn host_serving(&self, claim: &Claim) -> Option<String> {
-        let namesakes = self.snapshot.hosts.range(claim.host.to_string()..format!("{}/", claim.host));
-        let mut namesakes = namesakes.filter(|(_, host)| host.spec.hostname == claim.host.as_str());
-        namesakes.find(|(_, host)| route_of(host, claim).is_some()).map(|(name, _)| name.clone())
+        let same_name = self.snapshot.hosts.range(claim.host.to_string()..format!("{}/", claim.host));
+        let mut same_name = same_name.filter(|(_, host)| host.spec.hostname == claim.host.as_str());
+        same_name.find(|(_, host)| route_of(host, claim).is_some()).map(|(name, _)| name.clone())
     }
 
     /// The namespace for which a claim would win a host.
@@ -178,32 +178,32 @@ impl Planner<'_> {
         if claim.source.main { &self.policy.namespace } else { &claim.source.namespace }
     }
 
-    fn bid(&mut self, name: &str, claim: Claim) -> Option<Bid> {
+    fn candidate(&mut self, name: &str, claim: Claim) -> Option<Candidate> {
         let current = self.snapshot.hosts.get(name).and_then(|host| Some((host, route_of(host, &claim)?)));
         let served = current.is_some();
-        let wish = claim.wish.clone().and_then(|wish| {
-            let unknown = wish.group.as_ref().filter(|group| !self.snapshot.groups.contains_key(*group));
-            unknown.map(|group| admission::no_such_group(group)).map_or(Ok(wish), Err)
+        let config = claim.config.clone().and_then(|config| {
+            let unknown = config.group.as_ref().filter(|group| !self.snapshot.groups.contains_key(*group));
+            unknown.map(|group| admission::no_such_group(group)).map_or(Ok(config), Err)
         });
-        let fault = match wish {
-            Ok(wish) => return Some(Bid { claim, wish, served, kept_despite: None }),
+        let fault = match config {
+            Ok(config) => return Some(Candidate { claim, config, served, kept_despite: None }),
             Err(fault) => fault,
         };
-        let Some(wish) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
+        let Some(config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
             self.refuse(&claim, fault);
             return None;
         };
         let fault = Fault {
-            message: format!("{}. Until then the last good route stays, to {}", fault.message, wish.target),
+            message: format!("{}. Until then the last good route stays, to {}", fault.message, config.target),
             ..fault
         };
         self.refuse(&claim, fault.clone());
-        Some(Bid { claim, wish, served, kept_despite: Some(fault) })
+        Some(Candidate { claim, config, served, kept_despite: Some(fault) })
     }
 
-    fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<Wish> {
+    fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<RouteConfig> {
         let group_tags = self.snapshot.groups.get(&host.group)?.tags(&self.policy.default_tags);
-        Some(Wish {
+        Some(RouteConfig {
             target: Target::parse(&route.backend, "").ok()?,
             proxy_protocol: route.proxy_protocol,
             allowed_clients: route.allowed_clients.clone(),
@@ -212,21 +212,21 @@ impl Planner<'_> {
         })
     }
 
-    fn add_routes(&mut self, Award { name, mut spec, bids }: Award, plan: &mut Plan) {
+    fn add_routes(&mut self, ResolvedHost { name, mut spec, candidates }: ResolvedHost, plan: &mut Plan) {
         let mut routes = BTreeMap::new();
-        let addresses_each = ADDRESSES_PER_HOST / bids.len().max(1);
-        for Bid { claim, wish, kept_despite, .. } in bids {
+        let addresses_each = ADDRESSES_PER_HOST / candidates.len().max(1);
+        for Candidate { claim, config, kept_despite, .. } in candidates {
             let mut route = Route {
                 protocol: claim.protocol,
                 port: claim.port,
                 source: claim.source.to_string(),
-                backend: wish.target.to_string(),
-                proxy_protocol: wish.proxy_protocol,
-                allowed_clients: wish.allowed_clients,
+                backend: config.target.to_string(),
+                proxy_protocol: config.proxy_protocol,
+                allowed_clients: config.allowed_clients,
                 problem: kept_despite.map(|fault| fault.message),
                 ..Route::default()
             };
-            match self.snapshot.catalog.resolve(&wish.target, claim.protocol) {
+            match self.snapshot.catalog.resolve(&config.target, claim.protocol) {
                 Ok(Backend::Addresses(all)) => {
                     route.addresses = all.iter().take(addresses_each).map(ToString::to_string).collect();
                 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
 use super::workload::sizing;
-use crate::crd::conditions::{self, DEVICE_SYNCED, DEVICES_VANISHED, READY, Verdict};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DEVICES_VANISHED, READY};
 use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
 use crate::model::{Fault, Problem, Protocol};
 
@@ -17,18 +17,18 @@ pub fn of_host(
     holder_pod: Option<&Pod>,
     deadline: Option<Timestamp>,
     hosts_per_replica: impl Fn() -> usize,
-) -> Option<Verdict> {
+) -> Option<Condition> {
     if let Some(deadline) = deadline {
         let when = conditions::spell(deadline);
-        return Some(Verdict::no(
+        return Some(Condition::no(
             "Unclaimed",
             format!("nothing claims the host; its device and identity go at {when}"),
         ));
     }
     if let Some(reason) = &host.spec.kept_because {
-        return Some(Verdict::no("Unclaimed", format!("no route uses the host, but it keeps its device: {reason}")));
+        return Some(Condition::no("Unclaimed", format!("no route uses the host, but it keeps its device: {reason}")));
     }
-    let device_trouble = conditions::get(host.conditions(), DEVICE_SYNCED).filter(|verdict| !verdict.holds);
+    let device_trouble = conditions::get(host.conditions(), DEVICE_SYNCED).filter(|condition| !condition.is_true);
     // A proxy is not always told that its device is gone.
     if device_trouble.as_ref().is_some_and(|trouble| trouble.reason == DEVICES_VANISHED) {
         return device_trouble;
@@ -38,7 +38,7 @@ pub fn of_host(
     };
     let Some(report) = host.report().filter(is_held) else {
         let advice = format!("no running replica holds the host; see kubectl describe proxygroup {}", host.spec.group);
-        return Some(device_trouble.unwrap_or_else(|| Verdict::no("NoReplica", advice)));
+        return Some(device_trouble.unwrap_or_else(|| Condition::no("NoReplica", advice)));
     };
     if let Some(shortage) = report.memory_shortage {
         return Some(sizing::too_small(shortage, hosts_per_replica()));
@@ -51,7 +51,7 @@ pub fn of_host(
         );
     }
     if let Some(problem) = &report.certificate_problem {
-        return Some(Verdict::no("NoCertificate", problem));
+        return Some(Condition::no("NoCertificate", problem));
     }
     (report.observed_generation == host.metadata.generation).then(|| of_routes(&host.spec.routes, report))
 }
@@ -67,7 +67,7 @@ pub fn runs_in(holder: &Holder, pod: &Pod) -> bool {
         && (is_ready(pod) || pod.metadata.deletion_timestamp.is_some())
 }
 
-fn why_not_running(login: Login, report: &ProxyReport) -> Option<Verdict> {
+fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
     let (reason, message) = match login {
         Login::Running => return None,
         Login::NeedsKey => ("WaitingForKey", "the proxy is waiting for an auth key"),
@@ -77,19 +77,19 @@ fn why_not_running(login: Login, report: &ProxyReport) -> Option<Verdict> {
         Login::NeedsSignature => ("NeedsSignature", "the device is waiting for a Tailnet Lock signature"),
         Login::Failed => ("ProxyFailed", "the device cannot run"),
     };
-    Some(Verdict::no(
+    Some(Condition::no(
         reason,
         report.message.as_ref().map_or(message.to_owned(), |detail| format!("{message}: {detail}")),
     ))
 }
 
-fn of_routes(routes: &[Route], report: &ProxyReport) -> Verdict {
+fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
     let name = report.dns_name.as_deref().unwrap_or_default();
     let mut problems =
         routes.iter().filter_map(|route| Some(format!("port {}: {}", route.port, route.problem.as_ref()?)));
     match problems.next() {
-        None => Verdict::yes("Serving", format!("serving at {name}")),
-        Some(first) if routes.iter().any(Route::is_open) => Verdict::yes(
+        None => Condition::yes("Serving", format!("serving at {name}")),
+        Some(first) if routes.iter().any(Route::is_open) => Condition::yes(
             "Degraded",
             format!(
                 "serving at {name}, with a problem on {} of {} routes; {first}",
@@ -97,7 +97,7 @@ fn of_routes(routes: &[Route], report: &ProxyReport) -> Verdict {
                 routes.len()
             ),
         ),
-        Some(first) => Verdict::no("NoBackend", first),
+        Some(first) => Condition::no("NoBackend", first),
     }
 }
 
@@ -114,13 +114,13 @@ pub fn ports_of(host: &TailnetHost) -> String {
 pub fn of_group(
     group: &ProxyGroup,
     workload: Result<Option<&StatefulSet>, &Fault>,
-    control: Option<&Verdict>,
+    control: Option<&Condition>,
     members: &[&TailnetHost],
-) -> Verdict {
+) -> Condition {
     let hosts = members.len();
-    let control_trouble = control.filter(|verdict| !verdict.holds);
-    if group.is_going() {
-        return Verdict::no("Deleting", format!("waiting for the proxies to stop its {hosts} hosts"));
+    let control_trouble = control.filter(|condition| !condition.is_true);
+    if group.is_being_deleted() {
+        return Condition::no("Deleting", format!("waiting for the proxies to stop its {hosts} hosts"));
     }
     let workload = match workload {
         Ok(workload) => workload,
@@ -139,7 +139,7 @@ pub fn of_group(
             "waiting for {wanted} ready replicas; see the StatefulSet {}",
             names::workload(group.metadata.name.as_deref().unwrap_or_default())
         );
-        return Verdict::no("RollingOut", advice);
+        return Condition::no("RollingOut", advice);
     }
     if let Some(shortage) = members.iter().find_map(|host| host.report()?.memory_shortage) {
         return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
@@ -148,30 +148,32 @@ pub fn of_group(
         return trouble;
     }
     match control {
-        Some(_) => Verdict::yes("Available", format!("{wanted} of {wanted} replicas are ready")),
-        None => Verdict::no("CheckingCredentials", "waiting for the control server's first answer"),
+        Some(_) => Condition::yes("Available", format!("{wanted} of {wanted} replicas are ready")),
+        None => Condition::no("CheckingCredentials", "waiting for the control server's first answer"),
     }
 }
 
 /// The hosts that a group makes for itself are part of it.
-fn trouble_with_own_hosts(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Verdict> {
+fn trouble_with_own_hosts(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Condition> {
     let expected = match group.spec.kind {
         GroupType::Ingress => return None,
         GroupType::Egress => group.spec.replicas,
         GroupType::KubeApiserver => group.spec.replicas.min(1),
     };
-    let verdicts = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
-    let (ready, unready): (Vec<_>, Vec<_>) = verdicts.partition(|verdict| verdict.holds);
-    let missing = || Verdict::no("HostsMissing", "its hosts are being made, unless an older group has their names");
+    let all = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
+    let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
+    let missing = || Condition::no("HostsMissing", "its hosts are being made, unless an older group has their names");
     (i32::try_from(ready.len()).is_ok_and(|ready| ready < expected))
         .then(|| unready.into_iter().next().unwrap_or_else(missing))
 }
 
 /// A Service's condition and its addresses, from the hosts that carry it and the problems that it has.
-pub fn of_service(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Verdict, Vec<LoadBalancerIngress>) {
+pub fn of_service(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Condition, Vec<LoadBalancerIngress>) {
     let state = |host: &TailnetHost| conditions::get(host.conditions(), READY);
-    let serving =
-        hosts.iter().filter(|host| state(host).is_some_and(|verdict| verdict.holds)).filter_map(|host| host.report());
+    let serving = hosts
+        .iter()
+        .filter(|host| state(host).is_some_and(|condition| condition.is_true))
+        .filter_map(|host| host.report());
     let mut places = Vec::new();
     let mut ingress = Vec::new();
     for report in serving {
@@ -186,13 +188,13 @@ pub fn of_service(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Verdict, Ve
         places.push(format!("{} ({})", report.dns_name.as_deref().unwrap_or_default(), report.addresses.join(", ")));
     }
     let listed = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join(". ");
-    let verdict = match (places.is_empty(), hosts.first(), problems.first()) {
-        (false, _, None) => Verdict::yes("Serving", format!("serving at {}", places.join(" and "))),
-        (false, _, Some(_)) => Verdict::yes("Degraded", format!("serving at {}; {listed}", places.join(" and "))),
-        (true, None, Some(problem)) => Verdict::no(problem.fault.reason, listed),
+    let condition = match (places.is_empty(), hosts.first(), problems.first()) {
+        (false, _, None) => Condition::yes("Serving", format!("serving at {}", places.join(" and "))),
+        (false, _, Some(_)) => Condition::yes("Degraded", format!("serving at {}; {listed}", places.join(" and "))),
+        (true, None, Some(problem)) => Condition::no(problem.fault.reason, listed),
         (true, host, _) => {
-            host.and_then(|host| state(host)).unwrap_or_else(|| Verdict::no("Connecting", "the host is being made"))
+            host.and_then(|host| state(host)).unwrap_or_else(|| Condition::no("Connecting", "the host is being made"))
         }
     };
-    (verdict, ingress)
+    (condition, ingress)
 }

@@ -152,10 +152,10 @@ impl Workload<'_> {
         Lease { metadata: ObjectMeta { name: Some(replica.to_owned()), ..self.metadata() }, spec: None }
     }
 
-    pub fn disruption_budget(&self, holds_back: bool) -> PodDisruptionBudget {
+    pub fn disruption_budget(&self, blocks_evictions: bool) -> PodDisruptionBudget {
         let spec = PodDisruptionBudgetSpec {
             selector: Some(self.selector()),
-            max_unavailable: Some(IntOrString::Int((!holds_back).into())),
+            max_unavailable: Some(IntOrString::Int((!blocks_evictions).into())),
             unhealthy_pod_eviction_policy: Some("AlwaysAllow".to_owned()),
             min_available: None,
         };

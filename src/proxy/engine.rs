@@ -126,10 +126,10 @@ impl Engine {
         Err(ended.err().unwrap_or_else(|| io::Error::other(status.to_string())))
     }
 
-    async fn read_events(&self, stdout: ChildStdout, patience: Duration) -> io::Result<()> {
+    async fn read_events(&self, stdout: ChildStdout, time_limit: Duration) -> io::Result<()> {
         let mut lines = BufReader::new(stdout).lines();
         let silent = |_| io::Error::other("it does not answer");
-        while let Some(line) = timeout(patience, lines.next_line()).await.map_err(silent)?? {
+        while let Some(line) = timeout(time_limit, lines.next_line()).await.map_err(silent)?? {
             // serde's own message could quote a key.
             let Addressed { device, event } =
                 serde_json::from_str(&line).map_err(|_| io::Error::other("it sent an unreadable event"))?;
@@ -196,7 +196,7 @@ async fn write_commands(
         let command = tokio::select! {
             biased;
             Ok(()) = renewals.changed() => {
-                Command::Heartbeat { valid_millis: membership.engine_allowance().as_millis().try_into().unwrap_or(u64::MAX) }
+                Command::Heartbeat { valid_millis: membership.engine_timeout().as_millis().try_into().unwrap_or(u64::MAX) }
             }
             Some(command) = queue.recv() => command,
             else => return Ok(()),

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::identity::IdentityStore;
-use self::status::Reporter;
+use self::status::StatusWriter;
 use super::Replica;
 use super::engine::{Device, DeviceId, Event, Status};
 use super::forward::accept::HostTraffic;
@@ -26,7 +26,7 @@ use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, Pro
 use crate::model::{Protocol, shorten};
 
 /// For the last writes, which must not hold up a handover for long.
-const PARTING_DEADLINE: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 const FAILED_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Host {
@@ -51,20 +51,20 @@ impl Host {
         let host = self.current();
         let span = tracing::info_span!("host", name = host.name_any());
         let held = async {
-            let (mut reporter, report) = Reporter::take(&self.replica.hosts, &host, holder).await?;
+            let (mut status_writer, report) = StatusWriter::take(&self.replica.hosts, &host, holder).await?;
             tracing::info!("taken");
             let report = watch::Sender::new(report);
             let mut running = pin!(self.run(&report));
             tokio::select! {
                 () = &mut running => {}
-                () = reporter.follow(self.object.clone(), report.subscribe()) => {
+                () = status_writer.follow(self.object.clone(), report.subscribe()) => {
                     self.stop.cancel();
                     running.await;
                 }
             }
             let last = report.borrow().clone();
             tracing::info!("letting go");
-            timeout(PARTING_DEADLINE, reporter.release(&last))
+            timeout(RELEASE_TIMEOUT, status_writer.release(&last))
                 .await
                 .map_err(|_| Error::Unavailable("time-out".to_owned()))?
         };
@@ -114,7 +114,7 @@ impl Host {
             () = &mut saving => return,
         }
         drop(session);
-        let _ = timeout(PARTING_DEADLINE, saving).await;
+        let _ = timeout(RELEASE_TIMEOUT, saving).await;
     }
 
     /// Runs the device once, and tells whether to run it again.
@@ -138,7 +138,7 @@ impl Host {
             () = self.superseded(generation) => false,
             () = membership.must_stop() => true,
             _ = object.wait_for(|now| now.spec.wireguard_port != host.spec.wireguard_port) => true,
-            () = self.special_duty(id, report) => true,
+            () = self.run_group_type_tasks(id, report) => true,
             () = paths::watch(self, &name, id, report) => true,
             () = self.serve(&mut device, session) => true,
         };
@@ -160,7 +160,7 @@ impl Host {
     }
 
     /// What the host does besides forwarding its routes. It never ends.
-    async fn special_duty(&self, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+    async fn run_group_type_tasks(&self, device: DeviceId, report: &watch::Sender<ProxyReport>) {
         match (&self.replica.api_server, self.replica.settings.group_type) {
             (Some(api_server), _) => certificate::keep(&self.replica, api_server, device, report).await,
             (None, GroupType::Egress) => egress::run(self, device, report).await,

@@ -15,12 +15,12 @@ use tokio::net::TcpListener;
 #[derive(Clone)]
 pub struct Health {
     last_beat: Arc<Mutex<Instant>>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Health {
-    pub fn new(patience: Duration) -> Self {
-        Self { last_beat: Arc::new(Mutex::new(Instant::now())), patience }
+    pub fn new(timeout: Duration) -> Self {
+        Self { last_beat: Arc::new(Mutex::new(Instant::now())), timeout }
     }
 
     pub fn beat(&self) {
@@ -28,7 +28,7 @@ impl Health {
     }
 
     fn check(&self) -> Result<(), &'static str> {
-        if self.last_beat.lock().elapsed() < self.patience { Ok(()) } else { Err("the Lease loop has stalled") }
+        if self.last_beat.lock().elapsed() < self.timeout { Ok(()) } else { Err("the Lease loop has stalled") }
     }
 }
 

@@ -10,8 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, mirrored, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Handover, Hostname, Mention, Protocol, ProxyProtocol, Source, SourceKind, Target, Wish, parse_label,
-    parse_port, quote,
+    Claim, Fault, Handover, HostEntry, Hostname, Protocol, ProxyProtocol, RouteConfig, Source, SourceKind, Target,
+    parse_label, parse_port, quote,
 };
 
 #[derive(Clone, Copy)]
@@ -111,7 +111,11 @@ impl Reader<'_> {
             Ok((host, _)) => Ok(host),
             Err(_) => key.split('.').next().unwrap_or_default().parse(),
         };
-        self.requests.broken.extend(host.map(|host| Mention { source: Arc::clone(source), key: key.to_owned(), host }));
+        self.requests.broken.extend(host.map(|host| HostEntry {
+            source: Arc::clone(source),
+            key: key.to_owned(),
+            host,
+        }));
     }
 
     fn read_line(
@@ -133,7 +137,7 @@ impl Reader<'_> {
                 return self.report(source, key, Fault::invalid(cause));
             }
         };
-        let wish = parse_value(value, source, protocol).and_then(|value| {
+        let config = parse_value(value, source, protocol).and_then(|value| {
             if let Some(word) = value.ignored {
                 let advice =
                     format!("{} is ignored; after a TCP port, ::PROXY or ::PROXYv2 sends a PROXY header", quote(word));
@@ -144,7 +148,7 @@ impl Reader<'_> {
                     .filter(|key| annotations.contains_key(key))
                     .unwrap_or(general.to_owned())
             };
-            Ok(Wish {
+            Ok(RouteConfig {
                 target: value.target,
                 proxy_protocol: value.proxy_protocol,
                 allowed_clients: Vec::new(),
@@ -158,7 +162,7 @@ impl Reader<'_> {
             host,
             protocol,
             port,
-            wish,
+            config,
         });
     }
 }

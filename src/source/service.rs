@@ -10,7 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Hostname, Protocol, ProxyProtocol, ServicePort, Source, SourceKind, Target, Wish, parse_port, quote,
+    Claim, Fault, Hostname, Protocol, ProxyProtocol, RouteConfig, ServicePort, Source, SourceKind, Target, parse_port,
+    quote,
 };
 
 const KNOWN: [&str; 8] = [
@@ -72,9 +73,9 @@ impl Reader<'_> {
         }
         let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
         for Request { key, default_host, protocol, port, service_port } in requests {
-            let wish = host.clone().and(service_port).and_then(|port| {
+            let config = host.clone().and(service_port).and_then(|port| {
                 let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
-                Ok(Wish {
+                Ok(RouteConfig {
                     target: Target { namespace: source.namespace.clone(), service: source.name.clone(), port },
                     proxy_protocol: proxy_protocol.filter(|_| protocol == Protocol::Tcp),
                     allowed_clients: allowed_clients(service, spec)?,
@@ -84,7 +85,7 @@ impl Reader<'_> {
             });
             let claims = if host.is_ok() { &mut self.requests.claims } else { &mut self.requests.unreadable };
             let host = host.clone().ok().flatten().unwrap_or(default_host);
-            claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, wish });
+            claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, config });
         }
     }
 

@@ -25,7 +25,7 @@ use crate::plan::status::is_ready;
 
 type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 
-const PATIENCE: Duration = Duration::from_mins(3);
+const TIMEOUT: Duration = Duration::from_mins(3);
 const POLL: Duration = Duration::from_millis(250);
 
 pub struct Handover {
@@ -110,16 +110,16 @@ impl Handover {
         self.original.give_to_tailport(&mut service, hostname, self.tags.as_deref());
         objects.services.retain(|other| other.uid() != service.uid());
         objects.services.push(Arc::new(service));
-        let (survey, source) = (self.live.survey(&objects), format!("Service {}", full_name(&self.service)));
-        let routes: Vec<_> = survey.routes.iter().filter(|row| row.source == source).collect();
+        let (report, source) = (self.live.report(&objects), format!("Service {}", full_name(&self.service)));
+        let routes: Vec<_> = report.routes.iter().filter(|row| row.source == source).collect();
 
-        let problems = survey.problems.iter().filter(|problem| problem.object == source);
+        let problems = report.problems.iter().filter(|problem| problem.object == source);
         let mut obstacles: Vec<_> = problems.map(|problem| problem.message.clone()).collect();
         obstacles.dedup();
         let group = objects.groups.iter().find(|group| routes.iter().any(|row| row.group == group.name_any()));
         let is_up = |group: &&Arc<ProxyGroup>| {
             let ready = group.status.as_ref().and_then(|status| conditions::get(&status.conditions, READY));
-            group.spec.replicas > 0 && ready.is_some_and(|verdict| verdict.holds)
+            group.spec.replicas > 0 && ready.is_some_and(|condition| condition.is_true)
         };
         if obstacles.is_empty() && group.as_ref().is_none_or(|x| !is_up(x)) {
             obstacles.push("tailport is not ready to serve it; run tailport doctor".to_owned());
@@ -189,7 +189,8 @@ impl Handover {
         }
         let is_settled = |host: &TailnetHost| {
             let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
-            host.is_ready() && synced.is_some_and(|verdict| ["Synced", "Limited"].contains(&verdict.reason.as_str()))
+            host.is_ready()
+                && synced.is_some_and(|condition| ["Synced", "Limited"].contains(&condition.reason.as_str()))
         };
         wait("the host serves; run tailport doctor", async || Ok(self.host().is_some_and(|host| is_settled(&host))))
             .await?;
@@ -218,7 +219,7 @@ impl Handover {
         Ok(cluster::call(pods.get_opt(&replica_of(&self.workload))).await?)
     }
 
-    pub fn parting_words(&self) -> String {
+    pub fn next_steps(&self) -> String {
         let (home, selector) = (self.workload.namespace().unwrap_or_default(), adoption::proxy_selector(&self.service));
         format!(
             "tailport serves {}. Change the Service's manifest to match, if you keep one.\n\
@@ -252,7 +253,7 @@ impl Handover {
         // A host that is being made must be there before it can be marked.
         let source = format!("Service {}", full_name(&self.service));
         let is_asked_for = || {
-            self.live.survey(&self.live.objects()).routes.iter().any(|row| row.source == source && row.state != REFUSED)
+            self.live.report(&self.live.objects()).routes.iter().any(|row| row.source == source && row.state != REFUSED)
         };
         wait("the operator has made the host; run tailport doctor", async || {
             Ok(self.host().is_some() || !is_asked_for())
@@ -311,11 +312,11 @@ fn replica_of(workload: &StatefulSet) -> String {
     format!("{}-0", workload.name_any())
 }
 
-async fn wait(what: &str, mut holds: impl AsyncFnMut() -> Fallible<bool>) -> Fallible {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds().await? {
+async fn wait(what: &str, mut is_done: impl AsyncFnMut() -> Fallible<bool>) -> Fallible {
+    let deadline = Instant::now() + TIMEOUT;
+    while !is_done().await? {
         if Instant::now() > deadline {
-            return Err(format!("waited {PATIENCE:?} until {what}").into());
+            return Err(format!("waited {TIMEOUT:?} until {what}").into());
         }
         sleep(POLL).await;
     }

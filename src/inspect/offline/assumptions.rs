@@ -9,19 +9,19 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use crate::crd::{GroupType, ProxyGroup, names};
-use crate::inspect::{Complaint, Objects, Rules};
+use crate::inspect::{Finding, Objects, Rules};
 use crate::model::Tags;
 use crate::source::egress::EgressService;
 
 /// The API server gives it to every namespace.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-fn note(object: String, reason: &'static str, message: &str) -> Complaint {
-    Complaint { object, reason, message: format!("it is not in the files, so {message}"), ..Complaint::default() }
+fn note(object: String, reason: &'static str, message: &str) -> Finding {
+    Finding { object, reason, message: format!("it is not in the files, so {message}"), ..Finding::default() }
 }
 
 /// Adds namespaces with the labels that the groups select by, and returns a note for each that this matters for.
-pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
+pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
     let selectors = objects.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
     let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
     wanted.remove(NAME_LABEL);
@@ -57,7 +57,7 @@ fn labels_for(selector: LabelSelector) -> impl Iterator<Item = (String, String)>
 }
 
 /// Adds groups that allow what is asked of them, and returns a note for each but the chart's own.
-pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
+pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
     let mut notes = Vec::new();
     for (name, (kind, tags)) in named_groups(objects, rules) {
         let is_there = |group: &Arc<ProxyGroup>| group.name_any() == name;
@@ -77,9 +77,9 @@ pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Complaint> {
 fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
     let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
     for claim in objects.read(rules).requests.claims {
-        let Ok(wish) = claim.wish else { continue };
-        let (_, tags) = groups.entry(wish.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
-        tags.extend(wish.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));
+        let Ok(config) = claim.config else { continue };
+        let (_, tags) = groups.entry(config.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
+        tags.extend(config.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));
     }
     let has_egress = objects.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
     let egress: Vec<_> =

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep_until};
 
 use crate::azure::{self, Error, SecurityGroup};
-use crate::cluster::{Cache, Notice, Scope, Standing};
+use crate::cluster::{ActiveEvents, Cache, Event, Scope};
 use crate::model::Fault;
 use crate::operator::context::Context;
 use crate::plan::direct::security_rules::{self, Plan, Sources};
@@ -49,7 +49,7 @@ pub async fn run(context: &Context<'_>) {
     let Some(mut rules) = Rules::start(context).await else { return };
     let pods = Cache::filtered([Scope::cluster(&context.client).labels(&rules.settings.pods)], trim);
     pods.listed().await;
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("Azure", Wake::on(&[&pods, &rules.secret]), context.settings.resync.max(SPACING), async || {
         let outcome = rules.sync(|| pods.all()).await;
         let problems = match &outcome {
@@ -58,9 +58,9 @@ pub async fn run(context: &Context<'_>) {
                 pods.all().into_iter().map(|pod| (pod, Fault::new("SecurityRuleFailed", error.to_string()))).collect()
             }
         };
-        standing.update(
+        events.update(
             &context.events,
-            problems.iter().map(|(pod, fault)| Notice::warning(&**pod, fault.reason, &fault.message)),
+            problems.iter().map(|(pod, fault)| Event::warning(&**pod, fault.reason, &fault.message)),
         );
         outcome.map(|_| None)
     })

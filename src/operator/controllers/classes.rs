@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use kube::Api;
 
-use crate::cluster::{self, Notice, Standing};
+use crate::cluster::{self, ActiveEvents, Event};
 use crate::crd::ProxyClass;
 use crate::crd::conditions::{self, READY};
 use crate::operator::context::Context;
@@ -12,23 +12,23 @@ use crate::runtime::{Wake, reconcile};
 
 pub async fn run(context: &Context<'_>) {
     let api = Api::<ProxyClass>::all(context.client.clone());
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("classes", Wake::on(&[&context.classes]), context.settings.resync, async || {
         let classes = context.classes.all();
         let flawed = classes
             .iter()
             .map(|class| (class, judge(class, &classes)))
-            .filter(|(_, verdict)| verdict.reason != "Valid");
-        standing.update(
+            .filter(|(_, condition)| condition.reason != "Valid");
+        events.update(
             &context.events,
-            flawed.map(|(class, verdict)| Notice::warning(&**class, &verdict.reason, verdict.message)),
+            flawed.map(|(class, condition)| Event::warning(&**class, &condition.reason, condition.message)),
         );
         let set = |class: &mut ProxyClass| {
-            let (verdict, generation) = (judge(class, &classes), class.metadata.generation);
+            let (condition, generation) = (judge(class, &classes), class.metadata.generation);
             conditions::set(
                 &mut class.status.get_or_insert_default().conditions,
                 READY,
-                &verdict,
+                &condition,
                 generation,
                 Timestamp::now(),
             );

@@ -9,8 +9,8 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
-use crate::cluster::{self, Cache, Error, Notice, Scope, Standing, apply};
-use crate::crd::conditions::{self, DIRECT_PATH, Verdict};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope, apply};
+use crate::crd::conditions::{self, Condition, DIRECT_PATH};
 use crate::crd::{TailnetHost, names};
 use crate::operator::context::{Context, by_name};
 use crate::plan::direct::{self, Path, Snapshot, node_port_of};
@@ -38,17 +38,17 @@ pub async fn run(context: &Context<'_>) {
     let Context { hosts, groups, classes, nodes, pods, services, .. } = context;
     tokio::join!(paths.services.listed(), paths.slices.listed(), classes.listed(), nodes.listed(), services.listed());
     let wake = Wake::on(&[&paths.services, &paths.slices, hosts, groups, classes, nodes, pods, services]);
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("direct paths", wake, context.settings.resync, async || {
         let mut snapshot = paths.snapshot();
         let planned: Vec<_> =
             by_name(hosts).into_values().map(|host| (direct::plan(&host, &mut snapshot), host)).collect();
         let troubled = planned
             .iter()
-            .filter_map(|(path, host)| Some((host, path.verdict.as_ref().filter(|verdict| !verdict.holds)?)));
-        standing.update(
+            .filter_map(|(path, host)| Some((host, path.condition.as_ref().filter(|condition| !condition.is_true)?)));
+        events.update(
             &context.events,
-            troubled.map(|(host, verdict)| Notice::warning(&**host, &verdict.reason, &verdict.message)),
+            troubled.map(|(host, condition)| Event::warning(&**host, &condition.reason, &condition.message)),
         );
         let refusals = paths.refused.lock().len();
         let pruned = paths.prune(planned.iter().filter_map(|(path, _)| path.objects.as_ref())).await;
@@ -99,7 +99,10 @@ impl Paths<'_> {
             if let (Err(Error::Refused(refusal)), Some(port)) = (&applied, node_port_of(service)) {
                 self.refused.lock().insert(port, (Instant::now(), refusal.clone()));
                 return self
-                    .report(host, Some(&Verdict::no("NodePortRefused", format!("{refusal}; the next is being tried"))))
+                    .report(
+                        host,
+                        Some(&Condition::no("NodePortRefused", format!("{refusal}; the next is being tried"))),
+                    )
                     .await;
             }
             applied?;
@@ -110,15 +113,15 @@ impl Paths<'_> {
             host.spec.static_endpoints.clone_from(&path.endpoints);
             return cluster::replace(&context.api(), &host).await.map(drop);
         }
-        self.report(host, path.verdict.as_ref()).await
+        self.report(host, path.condition.as_ref()).await
     }
 
-    async fn report(&self, host: &TailnetHost, verdict: Option<&Verdict>) -> Result<(), Error> {
-        let set = |host: &mut TailnetHost| match (verdict, &mut host.status) {
-            (Some(verdict), status) => conditions::set(
+    async fn report(&self, host: &TailnetHost, condition: Option<&Condition>) -> Result<(), Error> {
+        let set = |host: &mut TailnetHost| match (condition, &mut host.status) {
+            (Some(condition), status) => conditions::set(
                 &mut status.get_or_insert_default().conditions,
                 DIRECT_PATH,
-                verdict,
+                condition,
                 None,
                 Timestamp::now(),
             ),

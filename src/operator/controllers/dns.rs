@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cluster::{Cache, Notice, Standing};
+use crate::cluster::{ActiveEvents, Cache, Event};
 use crate::operator::context::Context;
 use crate::plan::egress::dns::{self, Snapshot};
 use crate::runtime::{Wake, reconcile};
@@ -16,7 +16,7 @@ pub async fn run(context: &Context<'_>) {
     let cache = Cache::of([name.scope(&context.client)]);
     tokio::join!(cache.listed(), context.services.listed(), context.nodes.listed());
     let wake = Wake::on(&[&cache, &context.services, &context.groups, &context.hosts, &context.nodes]);
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("DNS", wake, settings.resync.max(SHORTEST_RESYNC), async || {
         let (edge_nodes, other_nodes) = context.edge_and_other_nodes();
         let (records, problems) = dns::plan(&Snapshot {
@@ -28,7 +28,7 @@ pub async fn run(context: &Context<'_>) {
             edge_nodes: &edge_nodes,
             other_nodes: &other_nodes,
         });
-        standing.update(&context.events, Notice::of_problems(&problems));
+        events.update(&context.events, Event::of_problems(&problems));
         let mut config_map =
             cache.get(Some(&name.namespace), &name.name).map_or_else(|| name.empty(), |current| (*current).clone());
         if config_map.data.get_or_insert_default().insert(KEY.to_owned(), records.clone()) == Some(records) {

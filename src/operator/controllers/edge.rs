@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::ResourceExt;
 
-use crate::cluster::{self, Cache, Error, Notice, Scope, Standing};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope};
 use crate::crd::names;
 use crate::operator::context::{ConfigMapName, Context, by_name};
 use crate::plan::egress::edge::{self, KUBELET_PORT};
@@ -19,16 +19,16 @@ pub async fn run(context: &Context<'_>) {
     // The shared cache has only parts of them, and these are written back whole.
     let services = Cache::of([Scope::namespace(&context.client, context.namespace()).labels(names::EDGE_NODE_LABEL)]);
     tokio::join!(config.listed(), services.listed(), context.nodes.listed());
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("edge nodes", Wake::on(&[&config, &services, &context.nodes]), context.settings.resync, async || {
         let config_map = config.get(Some(&name.namespace), &name.name);
         if settings.is_some() && config_map.is_none() {
             let data = [("ports".to_owned(), format!("{KUBELET_PORT}\n"))].into();
             context.store(&ConfigMap { data: Some(data), ..name.empty() }).await?;
         }
-        let (ports, complaints) = edge::read_ports(config_map.as_deref());
-        let warning = |complaint| Some(Notice::warning(config_map.as_deref()?, "InvalidEntry", complaint));
-        standing.update(&context.events, complaints.into_iter().take(COMPLAINTS).filter_map(warning));
+        let (ports, findings) = edge::read_ports(config_map.as_deref());
+        let warning = |finding| Some(Event::warning(config_map.as_deref()?, "InvalidEntry", finding));
+        events.update(&context.events, findings.into_iter().take(COMPLAINTS).filter_map(warning));
 
         let mut surplus = by_name(&services);
         let mut changed = Vec::new();

@@ -8,8 +8,8 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
-use crate::cluster::{self, Cache, Error, Notice, Standing};
-use crate::crd::conditions::Verdict;
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
+use crate::crd::conditions::Condition;
 use crate::crd::{EgressRoute, ProxyGroup};
 use crate::operator::context::{Context, by_name};
 use crate::plan::egress::{self, MANAGED_BY, Plan, Snapshot};
@@ -17,14 +17,14 @@ use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
 /// Each egress Service's condition, by its UID. None until there has been a plan.
-pub type Verdicts = watch::Sender<Option<Arc<BTreeMap<String, Verdict>>>>;
+pub type EgressConditions = watch::Sender<Option<Arc<BTreeMap<String, Condition>>>>;
 
-pub async fn run(context: &Context<'_>, published: &Verdicts) {
+pub async fn run(context: &Context<'_>, published: &EgressConditions) {
     let slices = our_slices(context).await;
     context.services.listed().await;
     let wake =
         Wake::on(&[&slices, &context.services, &context.groups, &context.hosts, &context.pods, &context.namespaces]);
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("egress", wake, context.settings.resync, async || {
         let snapshot = Snapshot {
             namespace: context.namespace(),
@@ -33,11 +33,11 @@ pub async fn run(context: &Context<'_>, published: &Verdicts) {
             pods: by_name(&context.pods),
             namespace_labels: context.namespace_labels(),
         };
-        let Plan { routes, slices: wanted, verdicts, problems } =
+        let Plan { routes, slices: wanted, conditions, problems } =
             egress::plan(&EgressService::read_all(&context.services.all()), &snapshot, Timestamp::now());
-        standing.update(&context.events, Notice::of_problems(&problems));
-        let verdicts = Some(Arc::new(verdicts));
-        published.send_if_modified(|current| std::mem::replace(current, verdicts) != *current);
+        events.update(&context.events, Event::of_problems(&problems));
+        let conditions = Some(Arc::new(conditions));
+        published.send_if_modified(|current| std::mem::replace(current, conditions) != *current);
 
         let assignments =
             routes.iter().filter_map(|(name, routes)| Some(assign(context, snapshot.groups.get(name)?, routes)));

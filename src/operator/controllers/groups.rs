@@ -15,16 +15,16 @@ use kube::core::NamespaceResourceScope;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 
-use super::tailnets::{Board, TailnetReport};
-use crate::cluster::{self, Cache, Error, Notice, Object, Scope, Standing, apply};
-use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, KEYS_AVAILABLE, READY, Verdict};
+use super::tailnets::{TailnetStatus, TailnetStatuses};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Object, Scope, apply};
+use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY};
 use crate::crd::{
     GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, StoredIdentity, TailnetHost, names,
 };
 use crate::model::Fault;
 use crate::operator::context::Context;
 use crate::plan::devices::removal;
-use crate::plan::failover::lease_table::Seat;
+use crate::plan::failover::lease_table::Member;
 use crate::plan::status;
 use crate::plan::workload::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload, class, eviction};
@@ -46,7 +46,7 @@ struct Groups<'a> {
     sets: Cache<StatefulSet>,
 }
 
-pub async fn run(context: &Context<'_>, board: &Board) {
+pub async fn run(context: &Context<'_>, statuses: &TailnetStatuses) {
     fn ours<K: Object + Resource<Scope = NamespaceResourceScope>>(context: &Context) -> [Scope<K>; 1] {
         [Scope::namespace(&context.client, context.namespace()).labels(names::GROUP_LABEL)]
     }
@@ -80,7 +80,7 @@ pub async fn run(context: &Context<'_>, board: &Board) {
         hosts,
         identities,
         pods,
-        board,
+        statuses,
         accounts,
         roles,
         bindings,
@@ -88,10 +88,10 @@ pub async fn run(context: &Context<'_>, board: &Board) {
         budgets,
         sets,
     ]);
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("groups", wake, context.settings.resync, async || {
-        let (all, hosts, tailnets) = (context.groups.all(), hosts.all(), board.borrow().clone());
-        standing.update(&context.events, all.iter().flat_map(|group| warnings(group)));
+        let (all, hosts, tailnets) = (context.groups.all(), hosts.all(), statuses.borrow().clone());
+        events.update(&context.events, all.iter().flat_map(|group| warnings(group)));
         for kind in GroupType::ALL {
             let count = all.iter().filter(|group| group.spec.kind == kind).count();
             crate::operator::metrics::show(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
@@ -107,17 +107,17 @@ pub async fn run(context: &Context<'_>, board: &Board) {
             }),
         )
         .await
-        .map(|()| all.iter().any(|group| group.is_going()).then_some(DELETION_POLL))
+        .map(|()| all.iter().any(|group| group.is_being_deleted()).then_some(DELETION_POLL))
     })
     .await;
 }
 
-fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Notice> {
+fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Event> {
     let conditions = group.status.iter().flat_map(|status| &status.conditions);
     let alarming = conditions.filter(|c| {
         c.status == "False" && (c.type_ == CONTROL_PLANE_READY || WORKLOAD_FAULTS.contains(&c.reason.as_str()))
     });
-    alarming.map(|condition| Notice::warning(group, &condition.reason, &condition.message))
+    alarming.map(|condition| Event::warning(group, &condition.reason, &condition.message))
 }
 
 impl Groups<'_> {
@@ -125,7 +125,7 @@ impl Groups<'_> {
         &self,
         group: &ProxyGroup,
         hosts: &[Arc<TailnetHost>],
-        tailnet: &TailnetReport,
+        tailnet: &TailnetStatus,
         ports: GroupPorts,
     ) -> Result<(), Error> {
         let (context, name) = (self.context, group.name_any());
@@ -133,13 +133,13 @@ impl Groups<'_> {
         let mut members: Vec<_> = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
         let delays =
             |host: &&TailnetHost| removal::delays_group_deletion(host, context.deadline_of(host), Timestamp::now());
-        if group.is_going() && !members.iter().any(delays) {
+        if group.is_being_deleted() && !members.iter().any(delays) {
             context.metrics.forget(&name);
             return set_finalizer(&api, group, false).await;
         }
-        context.metrics.introduce(&name);
+        context.metrics.add_group(&name);
         // A group that is going keeps its pods as they are, for the hosts that they must stop or log out.
-        let applied = if group.is_going() {
+        let applied = if group.is_being_deleted() {
             Ok(None)
         } else {
             set_finalizer(&api, group, true).await?;
@@ -150,7 +150,7 @@ impl Groups<'_> {
             Err(Error::Refused(refusal)) => Some(Fault::new("WorkloadFailed", refusal)),
             Err(_) => return applied.map(drop),
         };
-        members.retain(|host| host.is_claimed() || group.is_going());
+        members.retain(|host| host.is_claimed() || group.is_being_deleted());
         members.sort_by_key(|host| &host.metadata.name);
         let status = self.status(group, tailnet, &members, fault.as_ref());
         let status = ProxyGroupStatus { wireguard_ports: ports.wireguard, host_network_port: ports.http, ..status };
@@ -168,7 +168,7 @@ impl Groups<'_> {
         &self,
         group: &ProxyGroup,
         hosts: &[Arc<TailnetHost>],
-        tailnet: &TailnetReport,
+        tailnet: &TailnetStatus,
         ports: GroupPorts,
     ) -> Result<Option<Fault>, Error> {
         let (context, name) = (self.context, group.name_any());
@@ -200,12 +200,12 @@ impl Groups<'_> {
         {
             cluster::delete(&context.api::<Lease>(), lease).await?;
         }
-        let seats: Vec<_> =
-            self.leases.all().iter().map(|lease| Seat::read(lease)).filter(|seat| seat.group == name).collect();
+        let replicas: Vec<_> =
+            self.leases.all().iter().map(|lease| Member::read(lease)).filter(|member| member.group == name).collect();
         let members = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name);
         let identity_of =
             |host: &TailnetHost| StoredIdentity::read(context.identity_of(host).as_deref()).present().cloned();
-        let budget = workload.disruption_budget(eviction::holds_back(&seats, members, identity_of));
+        let budget = workload.disruption_budget(eviction::blocks_evictions(&replicas, members, identity_of));
         apply(&context.api(), &self.budgets, budget).await?;
 
         let server = group.spec.control_server.as_ref().unwrap_or(&context.settings.policy.control_server);
@@ -234,7 +234,7 @@ impl Groups<'_> {
     fn status(
         &self,
         group: &ProxyGroup,
-        tailnet: &TailnetReport,
+        tailnet: &TailnetStatus,
         members: &[&TailnetHost],
         fault: Option<&Fault>,
     ) -> ProxyGroupStatus {
@@ -245,23 +245,23 @@ impl Groups<'_> {
         let control = tailnet.health.clone().or_else(|| conditions::get(&conditions, CONTROL_PLANE_READY));
         let keys = match tailnet.next_keys.get(&name) {
             Some(time) => {
-                Verdict::no("RateLimited", format!("the next key may be issued at {}", conditions::spell(*time)))
+                Condition::no("RateLimited", format!("the next key may be issued at {}", conditions::spell(*time)))
             }
-            None => Verdict::yes("NoneWaiting", "no host is waiting for a key"),
+            None => Condition::yes("NoneWaiting", "no host is waiting for a key"),
         };
         let ready = status::of_group(group, fault.map_or(Ok(set.as_deref()), Err), control.as_ref(), members);
         let available = match counts.ready_replicas.unwrap_or(0) {
-            0 => Verdict::no("NoReplica", "no replica is ready"),
-            _ => Verdict::yes("Available", "at least one replica is ready"),
+            0 => Condition::no("NoReplica", "no replica is ready"),
+            _ => Condition::yes("Available", "at least one replica is ready"),
         };
-        for (kind, verdict) in [
+        for (kind, condition) in [
             (READY, Some(ready)),
             (AVAILABLE, Some(available)),
             (CONTROL_PLANE_READY, control),
             (KEYS_AVAILABLE, Some(keys)),
         ] {
-            if let Some(verdict) = verdict {
-                conditions::set(&mut conditions, kind, &verdict, group.metadata.generation, Timestamp::now());
+            if let Some(condition) = condition {
+                conditions::set(&mut conditions, kind, &condition, group.metadata.generation, Timestamp::now());
             }
         }
         let device = |report: &ProxyReport| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use crate::cluster::{self, Cache, Notice, Standing};
+use crate::cluster::{self, ActiveEvents, Cache, Event};
 use crate::model::{Claim, Fault, Problem};
 use crate::operator::context::Context;
 use crate::plan::routes::mirror;
@@ -17,10 +17,10 @@ pub async fn run(context: &Context<'_>) {
     }
     let config_maps = Cache::of(mirrors.iter().map(|(_, name)| name.scope(&context.client)));
     tokio::join!(config_maps.listed(), context.services.listed());
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     reconcile("mirror", Wake::on(&[&config_maps, &context.services]), context.settings.resync, async || {
         let (writes, problems) = plan(context, &config_maps);
-        standing.update(&context.events, Notice::of_problems(&problems));
+        events.update(&context.events, Event::of_problems(&problems));
         cluster::each(writes.iter().map(|config_map| context.store(config_map))).await.map(|()| None)
     })
     .await;

@@ -11,7 +11,7 @@ use kube::{Api, ResourceExt};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::cluster::{self, Cache, Error, Notice, Standing};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
 use crate::crd::{Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Problem, Source, Target};
 use crate::operator::context::{Context, by_name};
@@ -54,11 +54,11 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         &context.hosts,
         &context.identities,
     ]);
-    let mut standing = Standing::default();
+    let mut events = ActiveEvents::default();
     let mut known = Vec::new();
     let planning = reconcile("routes", wake, context.settings.resync, async || {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
-        standing.update(&context.events, Notice::of_problems(&problems));
+        events.update(&context.events, Event::of_problems(&problems));
         show(&context.metrics.problems, problems.len());
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
@@ -109,7 +109,8 @@ impl Inputs {
         let hosts = by_name(&context.hosts);
 
         // Set before the slices are read, so that no change falls between the two.
-        let claimed = reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.wish.as_ref().ok()?.target)));
+        let claimed =
+            reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.config.as_ref().ok()?.target)));
         let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
         *self.backends.write() =
             claimed.chain(kept.filter_map(|route| Some(key_of(&Target::parse(&route.backend, "").ok()?)))).collect();

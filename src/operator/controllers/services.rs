@@ -8,11 +8,11 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::egress::Verdicts;
+use super::egress::EgressConditions;
 use super::routes::{Outcome, Outcomes};
 use crate::cluster::{self, Error};
 use crate::crd::TailnetHost;
-use crate::crd::conditions::{self, Verdict};
+use crate::crd::conditions::{self, Condition};
 use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
 use crate::model::Problem;
 use crate::operator::context::{Context, by_name};
@@ -20,7 +20,7 @@ use crate::plan::status;
 use crate::runtime::{Wake, reconcile};
 use crate::source::is_our_load_balancer;
 
-pub async fn run(context: &Context<'_>, outcomes: &Outcomes, egress: &Verdicts) {
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes, egress: &EgressConditions) {
     let wake = Wake::on(&[outcomes, egress, &context.services, &context.hosts]);
     reconcile("Service status", wake, context.settings.resync, async || {
         let latest = outcomes.borrow().clone().zip(egress.borrow().clone());
@@ -39,7 +39,11 @@ struct Exposure<'a> {
 }
 
 /// Services that neither `outcome` nor `egress` mentions lose what was written on them.
-pub async fn report(context: &Context<'_>, outcome: &Outcome, egress: &BTreeMap<String, Verdict>) -> Result<(), Error> {
+pub async fn report(
+    context: &Context<'_>,
+    outcome: &Outcome,
+    egress: &BTreeMap<String, Condition>,
+) -> Result<(), Error> {
     let hosts = by_name(&context.hosts);
     let mut exposures = HashMap::<&str, Exposure>::new();
     for (source, names) in &outcome.granted {
@@ -56,7 +60,7 @@ pub async fn report(context: &Context<'_>, outcome: &Outcome, egress: &BTreeMap<
     let standing_of = |service: &Service| {
         let uid = service.metadata.uid.as_deref()?;
         let exposure = exposures.get(uid).map(|exposure| status::of_service(&exposure.hosts, &exposure.problems));
-        egress.get(uid).map(|verdict| (verdict.clone(), Vec::new())).or(exposure)
+        egress.get(uid).map(|condition| (condition.clone(), Vec::new())).or(exposure)
     };
     cluster::each(services.iter().map(|service| write_status(context, service, standing_of(service)))).await
 }
@@ -64,7 +68,7 @@ pub async fn report(context: &Context<'_>, outcome: &Outcome, egress: &BTreeMap<
 async fn write_status(
     context: &Context<'_>,
     service: &Service,
-    standing: Option<(Verdict, Vec<LoadBalancerIngress>)>,
+    events: Option<(Condition, Vec<LoadBalancerIngress>)>,
 ) -> Result<(), Error> {
     let current = service.status.clone().unwrap_or_default();
     let current = (
@@ -72,14 +76,20 @@ async fn write_status(
         current.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
     );
     let (mut conditions, mut ingress) = current.clone();
-    match &standing {
-        Some((verdict, _)) => {
-            conditions::set(&mut conditions, SERVICE_CONDITION, verdict, service.metadata.generation, Timestamp::now());
+    match &events {
+        Some((condition, _)) => {
+            conditions::set(
+                &mut conditions,
+                SERVICE_CONDITION,
+                condition,
+                service.metadata.generation,
+                Timestamp::now(),
+            );
         }
         None => conditions.retain(|condition| condition.type_ != SERVICE_CONDITION),
     }
     if is_our_load_balancer(service) {
-        ingress = standing.map(|(_, ingress)| ingress).unwrap_or_default();
+        ingress = events.map(|(_, ingress)| ingress).unwrap_or_default();
     }
     if (&conditions, &ingress) == (&current.0, &current.1) {
         return Ok(());

@@ -10,26 +10,26 @@ use tokio::sync::watch;
 
 use super::routes::Outcomes;
 use crate::crd::ControlServer;
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::operator::context::Context;
 use crate::operator::devices;
 use crate::runtime::Wake;
 
 /// What a devices loop tells the groups loop.
 #[derive(Clone, Default, PartialEq)]
-pub struct TailnetReport {
+pub struct TailnetStatus {
     pub has_secret: bool,
     pub ca: Option<String>,
     /// None until the control server has answered, or failed to.
-    pub health: Option<Verdict>,
+    pub health: Option<Condition>,
     /// For each group whose hosts are waiting, when the limiter allows the next key.
     pub next_keys: BTreeMap<String, Timestamp>,
 }
 
 /// By `ControlServer::tailnet`.
-pub type Board = watch::Sender<BTreeMap<String, TailnetReport>>;
+pub type TailnetStatuses = watch::Sender<BTreeMap<String, TailnetStatus>>;
 
-pub async fn run(context: &Context<'_>, outcomes: &Outcomes, board: &Board) {
+pub async fn run(context: &Context<'_>, outcomes: &Outcomes, statuses: &TailnetStatuses) {
     let mut wake = Wake::on(&[&context.groups, &context.hosts]);
     let mut running = BTreeMap::<ControlServer, AbortHandle>::new();
     let mut loops = FuturesUnordered::new();
@@ -38,11 +38,11 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes, board: &Board) {
         for (_, unused) in running.extract_if(.., |server, _| wanted.get(&server.tailnet()) != Some(server)) {
             unused.abort();
         }
-        board
+        statuses
             .send_if_modified(|reports| reports.extract_if(.., |tailnet, _| !wanted.contains_key(tailnet)).count() > 0);
         for server in wanted.into_values() {
             running.entry(server.clone()).or_insert_with(|| {
-                let (devices, handle) = abortable(devices::run(context, server, outcomes, board));
+                let (devices, handle) = abortable(devices::run(context, server, outcomes, statuses));
                 loops.push(devices);
                 handle
             });

@@ -10,11 +10,11 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::{Cache, Scope};
 use crate::control::{self, Access, Credentials, Error};
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{ControlServer, TailnetHost};
 use crate::model::{Fault, digest};
 use crate::operator::context::Context;
-use crate::operator::controllers::tailnets::TailnetReport;
+use crate::operator::controllers::tailnets::TailnetStatus;
 use crate::plan::devices::{Answer, Listing, View, rekey_missing_command};
 use crate::runtime::Backoff;
 
@@ -26,7 +26,7 @@ const ASK_RETRY: Duration = Duration::from_secs(10);
 
 type Values = BTreeMap<String, Vec<u8>>;
 
-pub struct Link<'a> {
+pub struct Session<'a> {
     context: &'a Context<'a>,
     server: ControlServer,
     secret: Cache<Secret>,
@@ -44,7 +44,7 @@ struct State {
     /// About devices that the list lacks, by id.
     answers: HashMap<String, Answer>,
     answers_expire_at: HashMap<String, Instant>,
-    trouble: Option<Fault>,
+    last_error: Option<Fault>,
     /// Set while the credentials work, but seem to be for another tailnet.
     wrong_tailnet: Option<Fault>,
     retry_at: Instant,
@@ -60,7 +60,7 @@ impl State {
             listed_at: None,
             answers: HashMap::new(),
             answers_expire_at: HashMap::new(),
-            trouble: None,
+            last_error: None,
             wrong_tailnet: None,
             retry_at: Instant::now(),
             backoff,
@@ -68,7 +68,7 @@ impl State {
     }
 }
 
-impl<'a> Link<'a> {
+impl<'a> Session<'a> {
     pub async fn watch(context: &'a Context<'a>, server: ControlServer) -> Self {
         let secret =
             Cache::of([Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret)]);
@@ -106,8 +106,8 @@ impl<'a> Link<'a> {
     }
 
     /// Why the API must not be used now.
-    pub fn trouble(&self) -> Option<&Fault> {
-        self.state.trouble.as_ref().or(self.state.wrong_tailnet.as_ref())
+    pub fn last_error(&self) -> Option<&Fault> {
+        self.state.last_error.as_ref().or(self.state.wrong_tailnet.as_ref())
     }
 
     pub fn set_wrong_tailnet(&mut self, is_wrong: bool) {
@@ -122,20 +122,20 @@ impl<'a> Link<'a> {
         });
     }
 
-    pub fn report(&self) -> TailnetReport {
+    pub fn report(&self) -> TailnetStatus {
         let working = match self.view() {
-            View::Listed(..) => Some(Verdict::yes("Connected", "the control server accepts the credentials")),
-            View::NoApi => Some(Verdict::yes(
+            View::Listed(..) => Some(Condition::yes("Connected", "the control server accepts the credentials")),
+            View::NoApi => Some(Condition::yes(
                 "AuthKeyOnly",
                 "there is only an auth key, so devices cannot be deleted, renamed or retagged",
             )),
             View::Pending => None,
         };
-        TailnetReport {
+        TailnetStatus {
             has_secret: self.values.is_some(),
             ca: self.values.as_ref().and_then(control::ca_of),
-            health: self.trouble().map(Verdict::from).or(working),
-            ..TailnetReport::default()
+            health: self.last_error().map(Condition::from).or(working),
+            ..TailnetStatus::default()
         }
     }
 
@@ -163,14 +163,16 @@ impl<'a> Link<'a> {
 
     /// Reads devices one by one. The list has just worked, so a 404 comes from the real API.
     pub async fn ask(&mut self, ids: BTreeSet<String>) {
-        let Some(Access::Api(api)) = self.state.access.clone().filter(|_| self.state.trouble.is_none()) else { return };
+        let Some(Access::Api(api)) = self.state.access.clone().filter(|_| self.state.last_error.is_none()) else {
+            return;
+        };
         let replies = join_all(ids.iter().map(|id| api.get_device(id))).await;
         for (id, reply) in ids.into_iter().zip(replies) {
             let (answer, lifetime) = match reply {
                 Ok(device) => (Ok(Some(device)), LIST_PERIOD),
                 Err(error) if error.is_about_a_missing_device() => (Ok(None), LIST_PERIOD),
                 Err(error) => {
-                    self.heed(&error);
+                    self.back_off_if_needed(&error);
                     (Err(error.to_string()), ASK_RETRY)
                 }
             };
@@ -186,7 +188,7 @@ impl<'a> Link<'a> {
     /// Connects and lists, if it is time or `fresh` asks for it. Afterwards there is either a list or trouble.
     pub async fn refresh(&mut self, fresh: bool) {
         let recent = self.state.listed_at.is_some_and(|time| time.elapsed() < LIST_PERIOD);
-        if Instant::now() < self.state.retry_at || recent && !fresh && self.state.trouble.is_none() {
+        if Instant::now() < self.state.retry_at || recent && !fresh && self.state.last_error.is_none() {
             return;
         }
         let Some(values) = self.values.clone() else {
@@ -194,12 +196,12 @@ impl<'a> Link<'a> {
                 "{} does not exist; create it with client_id and client_secret, or with api_key",
                 self.secret_name()
             );
-            self.state.trouble = Some(Fault::new("CredentialsMissing", advice));
+            self.state.last_error = Some(Fault::new("CredentialsMissing", advice));
             return;
         };
         match self.list(&values).await {
             Ok(()) => {
-                self.state.trouble = None;
+                self.state.last_error = None;
                 self.state.backoff.reset();
             }
             Err(error) => self.back_off(&error),
@@ -227,7 +229,7 @@ impl<'a> Link<'a> {
     }
 
     /// Stops all calls for a while if the error of one says that the others would fail too.
-    pub fn heed(&mut self, error: &Error) {
+    pub fn back_off_if_needed(&mut self, error: &Error) {
         if matches!(error, Error::Unauthorized(_) | Error::Unavailable { throttled: true, .. }) {
             self.back_off(error);
         }
@@ -236,7 +238,7 @@ impl<'a> Link<'a> {
     fn back_off(&mut self, error: &Error) {
         let asked = if let Error::Unavailable { retry_after, .. } = error { *retry_after } else { None };
         self.state.retry_at = Instant::now() + self.state.backoff.delay().max(asked.unwrap_or_default());
-        self.state.trouble = Some(self.explain(error, &[]));
+        self.state.last_error = Some(self.explain(error, &[]));
     }
 
     /// The error with its fix. `tags` are those of the host that it befell.

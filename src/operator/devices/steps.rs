@@ -10,10 +10,10 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::session::Link;
-use crate::cluster::{self, Notice};
+use super::session::Session;
+use crate::cluster::{self, Event};
 use crate::control::{self, Access, ControlPlane, KeyRequest};
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, ReplacedDevice, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Device, MachineKey, Tags};
 use crate::operator::context::Context;
@@ -43,21 +43,21 @@ pub struct Job {
     /// From the limiter, for a reissue.
     pub limiter_full_at: Option<Timestamp>,
     /// Why the step cannot be taken after all.
-    pub obstacle: Option<Verdict>,
+    pub obstacle: Option<Condition>,
 }
 
 impl Job {
     pub async fn run(
         &self,
         context: &Context<'_>,
-        link: &Link<'_>,
+        session: &Session<'_>,
         machine_keys: &BTreeSet<String>,
     ) -> Result<(), Failure> {
         let identity = StoredIdentity::read(self.secret.as_ref()).present().cloned().unwrap_or_default();
-        let run = Run { job: self, context, link, identity };
+        let run = Run { job: self, context, session, identity };
         let spec = &self.host.spec;
         let now = Time(Timestamp::now());
-        match (&self.step, link.access()) {
+        match (&self.step, session.access()) {
             (Step::Adopt(machine_key), _) => run.change_spec(|spec| run.use_stored_identity(spec, machine_key)).await,
             (Step::Restore { machine_key, retain }, _) => run.restore(machine_key, retain.as_deref()).await,
             (Step::Reject(why), _) => run.reject(why).await,
@@ -65,13 +65,13 @@ impl Job {
             (Step::MarkFound, _) => run.change_spec(|spec| spec.identity_missing_since = None).await,
             (Step::EmptySecret, _) => {
                 run.log("writing an empty identity Secret for the proxy to fill, as no login is stored");
-                run.store(run.as_the_hosts(Identity::default())).await
+                run.store(run.with_host_metadata(Identity::default())).await
             }
-            (Step::UpdateSecret, _) => run.store(run.as_the_hosts(run.identity.clone())).await,
+            (Step::UpdateSecret, _) => run.store(run.with_host_metadata(run.identity.clone())).await,
             (Step::Confirm(id), _) => {
                 run.change_spec(|spec| {
                     spec.device_id = Some(id.clone());
-                    spec.key.get_or_insert_default().credentials = Some(link.credentials().to_owned());
+                    spec.key.get_or_insert_default().credentials = Some(session.credentials().to_owned());
                 })
                 .await
             }
@@ -90,12 +90,12 @@ impl Job {
             (Step::Retag(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
                 let tags = Tags::from_checked(&spec.tags);
                 api.retag(&device.id, &tags).await?;
-                run.announce("DeviceRetagged", format!("gave device {} the tags {tags}", device.id));
+                run.post_event("DeviceRetagged", format!("gave device {} the tags {tags}", device.id));
                 Ok(())
             }
             (Step::Rename(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
                 api.rename(&device.id, &spec.hostname).await?;
-                run.announce(
+                run.post_event(
                     "DeviceRenamed",
                     format!("renamed device {} from {} to {}", device.id, device.name, spec.hostname),
                 );
@@ -117,7 +117,7 @@ async fn is_unchanged(api: &dyn ControlPlane, listed: &Device) -> Result<bool, F
 struct Run<'a> {
     job: &'a Job,
     context: &'a Context<'a>,
-    link: &'a Link<'a>,
+    session: &'a Session<'a>,
     /// What the Secret holds. It is empty if there is none.
     identity: Identity,
 }
@@ -138,7 +138,7 @@ impl Run<'_> {
             generation,
             issued_at: Some(Time(Timestamp::now())),
             limiter_full_at,
-            credentials: Some(self.link.credentials().to_owned()),
+            credentials: Some(self.session.credentials().to_owned()),
             ..KeyRecord::default()
         };
         let auth_key = match access {
@@ -176,7 +176,7 @@ impl Run<'_> {
         })
         .await?;
         count(&self.context.metrics.keys_issued, &spec.group);
-        self.announce("KeyIssued", format!("issued auth key number {generation}, as {}", cause.explain()));
+        self.post_event("KeyIssued", format!("issued auth key number {generation}, as {}", cause.explain()));
         Ok(())
     }
 
@@ -196,7 +196,7 @@ impl Run<'_> {
         })
         .await?;
         let device = self.identity.device_id().unwrap_or_default();
-        self.announce("IdentityRestored", format!("the host now uses the restored identity of device {device}"));
+        self.post_event("IdentityRestored", format!("the host now uses the restored identity of device {device}"));
         Ok(())
     }
 
@@ -215,13 +215,13 @@ impl Run<'_> {
     /// Puts back the state that `tailport restore` replaced. Without that the Secret is empty, for the proxy to fill.
     async fn reject(&self, why: &str) -> Result<(), Failure> {
         let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
-        self.context.events.post(Notice::warning(&self.job.host, "IdentityRejected", message));
+        self.context.events.post(Event::warning(&self.job.host, "IdentityRejected", message));
         let state = self.identity.previous.clone().unwrap_or_default();
-        self.store(self.as_the_hosts(Identity { state, ..Identity::default() })).await
+        self.store(self.with_host_metadata(Identity { state, ..Identity::default() })).await
     }
 
     /// The identity with the annotations that follow from the host's spec.
-    fn as_the_hosts(&self, identity: Identity) -> Identity {
+    fn with_host_metadata(&self, identity: Identity) -> Identity {
         let spec = &self.job.host.spec;
         let credentials = spec.key.as_ref().and_then(|key| key.credentials.clone());
         Identity { owner: Some(spec.owner.clone()), credentials, previous: None, ..identity }
@@ -261,8 +261,8 @@ impl Run<'_> {
         Err(cluster::Error::Stale(format!("{} has changed", host.name_any())).into())
     }
 
-    fn announce(&self, reason: &str, message: String) {
-        self.context.events.post(Notice::normal(&self.job.host, reason, message));
+    fn post_event(&self, reason: &str, message: String) {
+        self.context.events.post(Event::normal(&self.job.host, reason, message));
     }
 
     /// For a destructive step, before it is taken: its reply may be lost, or the operator may crash.

@@ -53,7 +53,7 @@ pub enum Lookup<'a> {
     /// Asked for this id, the control server said that it has no such device, or showed another machine's.
     Gone(&'a str),
     /// The device is not in the list, and the control server must be asked for this id.
-    Unasked(&'a str),
+    NotRead(&'a str),
     /// The device is not in the list, and asking for it settled nothing.
     Unconfirmed(String),
     /// There is no list.
@@ -72,7 +72,7 @@ impl<'a> View<'a> {
             return Lookup::Unconfirmed("the control server does not list its device, whose id is unknown".to_owned());
         };
         match answers.get(id) {
-            None => Lookup::Unasked(id),
+            None => Lookup::NotRead(id),
             Some(Ok(Some(device))) if device.machine_key == machine_key => Lookup::Found(device),
             Some(Ok(Some(device))) if device.machine_key.is_empty() => {
                 Lookup::Unconfirmed(format!("the control server shows device {id} without its machine key"))

@@ -26,7 +26,9 @@ pub fn deadline(host: &TailnetHost, retention: Duration, group: Option<&ProxyGro
 fn is_scaled_away(host: &TailnetHost, group: &ProxyGroup) -> bool {
     let Some(egress) = &host.spec.egress else { return false };
     let mut replicas = (0..group.spec.replicas).map(|ordinal| names::replica(&group.name_any(), ordinal));
-    group.spec.kind == GroupType::Egress && !group.is_going() && replicas.all(|replica| replica != egress.replica)
+    group.spec.kind == GroupType::Egress
+        && !group.is_being_deleted()
+        && replicas.all(|replica| replica != egress.replica)
 }
 
 /// Whether a group that is being deleted still needs its pods for this host: to stop it, or to log it out.
@@ -40,9 +42,9 @@ pub fn delays_group_deletion(host: &TailnetHost, deadline: Option<Timestamp>, no
 
 pub(super) fn decide(facts: &Facts) -> Step {
     let host = facts.host;
-    let Some(deadline) = facts.deadline.filter(|deadline| *deadline <= facts.now) else { return Step::Rest(None) };
+    let Some(deadline) = facts.deadline.filter(|deadline| *deadline <= facts.now) else { return Step::Idle(None) };
     if matches!(facts.view, View::Pending) && (host.spec.key.is_some() || facts.identity.present().is_some()) {
-        return Step::Look;
+        return Step::List;
     }
     let logs_out = matches!(facts.view, View::NoApi)
         && !host.hands_device_over()
@@ -57,6 +59,6 @@ pub(super) fn decide(facts: &Facts) -> Step {
     } else if logs_out && !host.spec.log_out {
         Step::LogOut
     } else {
-        Step::Rest(None)
+        Step::Idle(None)
     }
 }

@@ -36,14 +36,14 @@ pub struct Decision {
 }
 
 pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
-    let leave = |action, message| Decision { action, message, identity: None };
+    let no_write = |action, message| Decision { action, message, identity: None };
     let secret = names::identity_secret(facts.name);
     let current = match facts.stored {
         StoredIdentity::Foreign => {
-            return leave(Action::Refused, format!("Secret {secret} is not an identity; rename it"));
+            return no_write(Action::Refused, format!("Secret {secret} is not an identity; rename it"));
         }
         StoredIdentity::TooNew => {
-            return leave(
+            return no_write(
                 Action::Refused,
                 format!("a later release of tailport wrote Secret {secret}; use that release"),
             );
@@ -54,10 +54,10 @@ pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
     let machine_key = saved.usable_as();
     // The installation's copy may be newer than the backup's.
     if current.is_some_and(|current| current.usable_as() == machine_key) {
-        return leave(Action::Unchanged, String::new());
+        return no_write(Action::Unchanged, String::new());
     }
     if let Some(other) = machine_key.and_then(|key| facts.machine_keys.get(&key)).filter(|name| *name != facts.name) {
-        return leave(Action::Refused, format!("host {other} already has this identity"));
+        return no_write(Action::Refused, format!("host {other} already has this identity"));
     }
     let owner = saved.owner.as_deref().filter(|owner| *owner != facts.backup_namespace).unwrap_or(facts.namespace);
     if let Some(host) = facts.host.filter(|host| !may_inherit(&host.spec, owner, facts.namespace)) {
@@ -66,7 +66,7 @@ pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
              wait until the host is gone, and restore again",
             host.spec.owner
         );
-        return leave(Action::Refused, advice);
+        return no_write(Action::Refused, advice);
     }
 
     let working = current.filter(|current| current.is_registered());

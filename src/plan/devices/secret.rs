@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::{Cause, Facts, Lookup, Step, View, device_gone, has_passed, unconfirmed};
-use crate::crd::conditions::{self, Verdict};
+use crate::crd::conditions::{self, Condition};
 use crate::crd::{Identity, KeyRecord, Login, TailnetHostSpec, names};
 use crate::model::Presence;
 
@@ -21,7 +21,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
     let device = facts.view.find(&key.machine_key, host.spec.device_id.as_deref());
     match device {
         Lookup::Gone(id) => return device_gone(facts, key, id),
-        Lookup::Unasked(id) => return Step::Ask(id.to_owned()),
+        Lookup::NotRead(id) => return Step::Get(id.to_owned()),
         Lookup::Unconfirmed(_) if host.spec.device_id.is_none() && !proxy_has_it => return Step::Issue(Cause::KeyLost),
         _ => {}
     }
@@ -59,7 +59,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
         )
     };
     let message = format!("Secret {} is missing or damaged. {wait}", names::identity_secret(&name));
-    Step::Rest(Some(Verdict::no("IdentityMissing", message)))
+    Step::Idle(Some(Condition::no("IdentityMissing", message)))
 }
 
 /// The Secret holds another identity, which has logged in. `machine_key` is that identity's.
@@ -68,16 +68,16 @@ pub(super) fn restored(facts: &Facts, key: &KeyRecord, identity: &Identity, mach
     if facts.machine_keys.contains(&machine_key) {
         return Step::Reject("it is a copy of another host's".to_owned());
     }
-    if let Some(verdict) = wrong_owner(facts, identity) {
-        return Step::Rest(Some(verdict));
+    if let Some(condition) = wrong_owner(facts, identity) {
+        return Step::Idle(Some(condition));
     }
     let id = identity.device_id();
     let current = facts.view.find(&key.machine_key, spec.device_id.as_deref());
     let retain = match (facts.view.find(&machine_key, id.as_deref()), current) {
-        (Lookup::Unknown, _) if matches!(facts.view, View::Pending) => return Step::Look,
-        (Lookup::Unasked(id), _) | (_, Lookup::Unasked(id)) => return Step::Ask(id.to_owned()),
-        (Lookup::Unconfirmed(doubt), _) => return unconfirmed(&format!("another identity was restored, but {doubt}")),
-        (_, Lookup::Unconfirmed(doubt)) if spec.device_id.is_some() => return unconfirmed(&doubt),
+        (Lookup::Unknown, _) if matches!(facts.view, View::Pending) => return Step::List,
+        (Lookup::NotRead(id), _) | (_, Lookup::NotRead(id)) => return Step::Get(id.to_owned()),
+        (Lookup::Unconfirmed(cause), _) => return unconfirmed(&format!("another identity was restored, but {cause}")),
+        (_, Lookup::Unconfirmed(cause)) if spec.device_id.is_some() => return unconfirmed(&cause),
         (Lookup::Gone(id), Lookup::Found(_)) => {
             return Step::Reject(format!("the control server says that its device {id} does not exist"));
         }
@@ -93,7 +93,7 @@ pub fn may_inherit(host: &TailnetHostSpec, identity_owner: &str, operator_namesp
     host.owner == identity_owner || host.owner == operator_namespace || host.handed_over
 }
 
-pub(super) fn wrong_owner(facts: &Facts, identity: &Identity) -> Option<Verdict> {
+pub(super) fn wrong_owner(facts: &Facts, identity: &Identity) -> Option<Condition> {
     let spec = &facts.host.spec;
     let owner = identity.owner.as_deref().unwrap_or(facts.namespace);
     if may_inherit(spec, owner, facts.namespace) {
@@ -107,5 +107,5 @@ pub(super) fn wrong_owner(facts: &Facts, identity: &Identity) -> Option<Verdict>
         names::HOST_OWNER_PREFIX,
         spec.hostname
     );
-    Some(Verdict::no("IdentityNotOwned", message))
+    Some(Condition::no("IdentityNotOwned", message))
 }

@@ -1,7 +1,7 @@
 //! What all hosts together tell about the tailnet. One missing device is a deletion; many are an accident.
 
 use super::listing::{Lookup, View};
-use crate::crd::conditions::{DEVICES_VANISHED, Verdict};
+use crate::crd::conditions::{Condition, DEVICES_VANISHED};
 use crate::crd::{TailnetHost, names};
 
 /// So many devices do not go missing together by chance.
@@ -33,7 +33,7 @@ impl Assessment {
     }
 
     /// Why a host whose device is gone must wait for the user, if it must.
-    pub(super) fn mass_loss(self, host: &TailnetHost, ephemeral: bool) -> Option<Verdict> {
+    pub(super) fn mass_loss(self, host: &TailnetHost, ephemeral: bool) -> Option<Condition> {
         (self.missing >= MANY && is_expected(host, ephemeral)).then(|| {
             let message = format!(
                 "{} devices have vanished from the control server, so their identities are kept. \
@@ -41,7 +41,7 @@ impl Assessment {
                 self.missing,
                 rekey_missing_command(host.metadata.namespace.as_deref().unwrap_or_default())
             );
-            Verdict::no(DEVICES_VANISHED, message)
+            Condition::no(DEVICES_VANISHED, message)
         })
     }
 }

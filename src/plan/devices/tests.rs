@@ -147,7 +147,7 @@ impl Case {
             let mut case = self.clone();
             change(&mut case);
             let outcome = match case.step() {
-                Step::Rest(Some(verdict)) => verdict.reason,
+                Step::Idle(Some(condition)) => condition.reason,
                 step => format!("{step:?}"),
             };
             assert!(outcome.starts_with(expected), "row {index}: {outcome}, and not {expected}");
@@ -317,9 +317,9 @@ fn the_end_waits_for_the_proxy_but_not_for_ever() {
     let mut case = Case::new();
     case.host.spec.unclaimed_since = Some(Time(at(0)));
     for (deadline, step) in [
-        (None, Step::Rest(None)),
-        (Some(1001), Step::Rest(None)),
-        (Some(990), Step::Rest(None)),
+        (None, Step::Idle(None)),
+        (Some(1001), Step::Idle(None)),
+        (Some(990), Step::Idle(None)),
         (Some(970), Step::Retire),
     ] {
         case.deadline = deadline.map(at);

@@ -19,7 +19,7 @@ const NO_CONTROL_SERVER: &str = "tailport.dev/control-server-unreachable";
 
 /// What a replica's Lease says.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Seat {
+pub struct Member {
     pub group: String,
     pub replica: String,
     pub holder: Option<String>,
@@ -30,7 +30,7 @@ pub struct Seat {
     pub duration: Duration,
 }
 
-impl Seat {
+impl Member {
     pub fn read(lease: &Lease) -> Self {
         let spec = lease.spec.clone().unwrap_or_default();
         Self {
@@ -68,21 +68,21 @@ impl Seat {
 
 struct Watched {
     lease: Lease,
-    seat: Seat,
+    member: Member,
     /// The last renewal that was seen, or promise that was given.
-    spared_at: Instant,
+    extended_at: Instant,
     /// An eviction was sent, and may have taken effect even if no reply came.
     evicting: bool,
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct LeaseTable {
     leases: BTreeMap<String, Watched>,
     /// None while out of contact with the API server.
     observed_at: Option<Instant>,
 }
 
-impl Roster {
+impl LeaseTable {
     /// Takes in a fresh list of the group's Leases.
     pub fn observe(&mut self, leases: Vec<Lease>, now: Instant) {
         let mut before = std::mem::take(&mut self.leases);
@@ -90,16 +90,16 @@ impl Roster {
             let unchanged =
                 before.remove(&lease.name_any()).filter(|old| old.lease.resource_version() == lease.resource_version());
             let mut watched = unchanged.unwrap_or_else(|| Watched {
-                seat: Seat::read(&lease),
+                member: Member::read(&lease),
                 lease,
-                spared_at: now,
+                extended_at: now,
                 evicting: false,
             });
             // After an outage nobody has had the chance to renew, so the clock starts again.
             if self.observed_at.is_none() {
-                watched.spared_at = now;
+                watched.extended_at = now;
             }
-            self.leases.insert(watched.seat.replica.clone(), watched);
+            self.leases.insert(watched.member.replica.clone(), watched);
         }
         self.observed_at = Some(now);
     }
@@ -112,49 +112,49 @@ impl Roster {
         self.observed_at.is_some_and(|time| now.saturating_duration_since(time) < period)
     }
 
-    pub fn seats(&self) -> Vec<Seat> {
-        self.leases.values().map(|watched| watched.seat.clone()).collect()
+    pub fn members(&self) -> Vec<Member> {
+        self.leases.values().map(|watched| watched.member.clone()).collect()
     }
 
     /// When the next Lease lapses, unless it is renewed. `me` is this replica's holder id.
-    pub fn next_lapse(&self, me: &str) -> Option<Instant> {
+    pub fn next_expiry(&self, me: &str) -> Option<Instant> {
         self.leases
             .values()
             .filter(|watched| self.observed_at.is_some() && !watched.evicting)
-            .filter_map(|watched| watched.lapses_at(me))
+            .filter_map(|watched| watched.expires_at(me))
             .min()
     }
 
     /// The Leases to clear now. Their holders get no more promises.
     pub fn begin_evictions(&mut self, me: &str, now: Instant) -> Vec<Lease> {
-        let lapsed = self
+        let expired = self
             .leases
             .values_mut()
-            .filter(|watched| self.observed_at.is_some() && watched.lapses_at(me).is_some_and(|time| time <= now));
+            .filter(|watched| self.observed_at.is_some() && watched.expires_at(me).is_some_and(|time| time <= now));
         let begin = |watched: &mut Watched| {
             watched.evicting = true;
             watched.lease.clone()
         };
-        lapsed.map(begin).collect()
+        expired.map(begin).collect()
     }
 
     /// Whether a replica that was added to the group must stay out for now, given a fresh list of the Leases.
     ///
     /// Silent siblings may be serving on each other's promises. They know nothing of the new Lease until one renews.
-    pub fn is_unknown_to_siblings(&self, replica: &str, leases: &[Lease]) -> bool {
+    pub fn is_unknown_to_others(&self, replica: &str, leases: &[Lease]) -> bool {
         let renewed_at = |lease: &Lease| lease.spec.as_ref()?.renew_time.clone();
         let has_renewed = |lease: &Lease| {
             self.leases.get(&lease.name_any()).is_some_and(|watched| renewed_at(&watched.lease) != renewed_at(lease))
         };
         let is_new = leases.iter().any(|lease| lease.name_any() == replica && renewed_at(lease).is_none());
-        let holders = leases.iter().filter(|lease| Seat::read(lease).holder.is_some()).count();
+        let holders = leases.iter().filter(|lease| Member::read(lease).holder.is_some()).count();
         is_new && holders >= 2 && !leases.iter().any(has_renewed)
     }
 
     /// Whether promises can take the place of renewals. A new pod may take an empty Lease, or the Lease of a group's
     /// only replica, and it has promised nothing.
     pub fn can_rely_on_promises(&self) -> bool {
-        self.leases.len() >= 2 && self.leases.values().all(|watched| watched.seat.holder.is_some())
+        self.leases.len() >= 2 && self.leases.values().all(|watched| watched.member.holder.is_some())
     }
 
     /// Promises not to evict a holder for one more Lease duration, unless it is too late for that.
@@ -165,14 +165,18 @@ impl Roster {
         let seated = self
             .leases
             .values_mut()
-            .find(|watched| watched.seat.holder.as_deref() == Some(holder) && !watched.evicting);
-        seated.map(|watched| watched.spared_at = now).is_some()
+            .find(|watched| watched.member.holder.as_deref() == Some(holder) && !watched.evicting);
+        seated.map(|watched| watched.extended_at = now).is_some()
     }
 }
 
 impl Watched {
-    fn lapses_at(&self, me: &str) -> Option<Instant> {
-        self.seat.holder.as_ref().filter(|holder| *holder != me).and(self.spared_at.checked_add(self.seat.duration))
+    fn expires_at(&self, me: &str) -> Option<Instant> {
+        self.member
+            .holder
+            .as_ref()
+            .filter(|holder| *holder != me)
+            .and(self.extended_at.checked_add(self.member.duration))
     }
 }
 
@@ -184,8 +188,8 @@ mod tests {
         let mut lease = Lease::default();
         lease.metadata.name = Some(replica.into());
         lease.metadata.resource_version = Some(version.to_string());
-        let seat = Seat { holder: holder.map(Into::into), duration: Duration::from_secs(8), ..Seat::default() };
-        seat.written_to(lease, Timestamp::from_second(version.into()).unwrap())
+        let member = Member { holder: holder.map(Into::into), duration: Duration::from_secs(8), ..Member::default() };
+        member.written_to(lease, Timestamp::from_second(version.into()).unwrap())
     }
 
     /// A group of two, whose other Lease is held by `a`.
@@ -200,36 +204,36 @@ mod tests {
 
     #[test]
     fn a_lease_lapses_a_duration_after_its_last_seen_renewal() {
-        let (at, mut roster) = (clock(), Roster::default());
+        let (at, mut lease_table) = (clock(), LeaseTable::default());
         for (second, version) in [(0, 1), (2, 2), (4, 2), (9, 2)] {
-            roster.observe(lease("b", version), at(second));
-            assert!(roster.begin_evictions("a", at(second)).is_empty());
+            lease_table.observe(lease("b", version), at(second));
+            assert!(lease_table.begin_evictions("a", at(second)).is_empty());
         }
-        assert_eq!(roster.next_lapse("a"), Some(at(10)));
-        let evicted: Vec<_> = roster.begin_evictions("a", at(10)).iter().map(ResourceExt::name_any).collect();
+        assert_eq!(lease_table.next_expiry("a"), Some(at(10)));
+        let evicted: Vec<_> = lease_table.begin_evictions("a", at(10)).iter().map(ResourceExt::name_any).collect();
         assert_eq!(evicted, ["r-1"], "nobody evicts itself");
     }
 
     #[test]
     fn the_clock_starts_again_after_an_outage() {
-        let (at, mut roster) = (clock(), Roster::default());
-        roster.observe(lease("b", 1), at(0));
-        roster.lose_contact();
-        assert!(roster.begin_evictions("a", at(100)).is_empty());
-        roster.observe(lease("b", 1), at(120));
-        assert_eq!(roster.next_lapse("a"), Some(at(128)));
+        let (at, mut lease_table) = (clock(), LeaseTable::default());
+        lease_table.observe(lease("b", 1), at(0));
+        lease_table.lose_contact();
+        assert!(lease_table.begin_evictions("a", at(100)).is_empty());
+        lease_table.observe(lease("b", 1), at(120));
+        assert_eq!(lease_table.next_expiry("a"), Some(at(128)));
     }
 
     #[test]
     fn a_promise_and_an_eviction_exclude_each_other() {
-        let (at, mut roster) = (clock(), Roster::default());
-        roster.observe(lease("b", 1), at(0));
-        assert!(roster.promise("b", at(7)) && !roster.promise("stranger", at(7)));
-        assert!(roster.begin_evictions("a", at(14)).is_empty());
-        assert_eq!(roster.begin_evictions("a", at(15)).len(), 1);
-        assert!(!roster.promise("b", at(15)));
-        roster.observe(lease("b", 2), at(16));
-        assert!(roster.promise("b", at(16)), "a renewal shows that the eviction lost");
+        let (at, mut lease_table) = (clock(), LeaseTable::default());
+        lease_table.observe(lease("b", 1), at(0));
+        assert!(lease_table.promise("b", at(7)) && !lease_table.promise("stranger", at(7)));
+        assert!(lease_table.begin_evictions("a", at(14)).is_empty());
+        assert_eq!(lease_table.begin_evictions("a", at(15)).len(), 1);
+        assert!(!lease_table.promise("b", at(15)));
+        lease_table.observe(lease("b", 2), at(16));
+        assert!(lease_table.promise("b", at(16)), "a renewal shows that the eviction lost");
     }
 
     #[test]
@@ -238,21 +242,21 @@ mod tests {
         for (leases, expected) in
             [(vec![held("a")], false), (vec![held("a"), held("b")], true), (vec![held("a"), held("b"), empty], false)]
         {
-            let mut roster = Roster::default();
-            roster.observe(leases, Instant::now());
-            assert_eq!([roster.can_rely_on_promises(), roster.promise("a", Instant::now())], [expected; 2]);
+            let mut lease_table = LeaseTable::default();
+            lease_table.observe(leases, Instant::now());
+            assert_eq!([lease_table.can_rely_on_promises(), lease_table.promise("a", Instant::now())], [expected; 2]);
         }
     }
 
     #[test]
     fn an_added_replica_waits_until_a_sibling_renews() {
         let with_new = |version| [lease("b", version), vec![Lease { spec: None, ..lease_of("r-2", None, 1) }]].concat();
-        let mut roster = Roster::default();
-        assert!(roster.is_unknown_to_siblings("r-2", &with_new(1)));
-        roster.observe(with_new(1), Instant::now());
-        assert!(roster.is_unknown_to_siblings("r-2", &with_new(1)));
-        assert!(!roster.is_unknown_to_siblings("r-2", &with_new(2)));
-        assert!(!roster.is_unknown_to_siblings("r-2", &with_new(1)[1..]), "one replica alone stops by itself");
-        assert!(!roster.is_unknown_to_siblings("r-1", &with_new(1)));
+        let mut lease_table = LeaseTable::default();
+        assert!(lease_table.is_unknown_to_others("r-2", &with_new(1)));
+        lease_table.observe(with_new(1), Instant::now());
+        assert!(lease_table.is_unknown_to_others("r-2", &with_new(1)));
+        assert!(!lease_table.is_unknown_to_others("r-2", &with_new(2)));
+        assert!(!lease_table.is_unknown_to_others("r-2", &with_new(1)[1..]), "one replica alone stops by itself");
+        assert!(!lease_table.is_unknown_to_others("r-1", &with_new(1)));
     }
 }

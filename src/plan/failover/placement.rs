@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::lease_table::Seat;
+use super::lease_table::Member;
 use crate::crd::{Login, TailnetHost};
 use crate::model::digest;
 
@@ -20,19 +20,19 @@ pub fn preferred<'a>(host: &str, replicas: impl IntoIterator<Item = &'a str>) ->
 }
 
 /// The replicas that can take hosts.
-pub fn takers<'a>(seats: &'a [Seat], group: &'a str) -> impl Iterator<Item = &'a str> + Clone {
-    seats
+pub fn available_replicas<'a>(members: &'a [Member], group: &'a str) -> impl Iterator<Item = &'a str> + Clone {
+    members
         .iter()
-        .filter(move |seat| seat.group == group && seat.holder.is_some() && !seat.draining)
-        .map(|seat| seat.replica.as_str())
+        .filter(move |member| member.group == group && member.holder.is_some() && !member.draining)
+        .map(|member| member.replica.as_str())
 }
 
-/// Whether no other replica can be running the host. `seats` must have been read after `host`.
-pub fn is_free(host: &TailnetHost, seats: &[Seat], my_id: &str) -> bool {
+/// Whether no other replica can be running the host. `members` must have been read after `host`.
+pub fn is_free(host: &TailnetHost, members: &[Member], my_id: &str) -> bool {
     let Some(holder) = host.holder() else { return true };
     // Any proxy can write any id on its own Lease, so only the holder's Lease counts.
-    let is_seated = |seat: &Seat| seat.replica == holder.replica && seat.holder.as_ref() == Some(&holder.id);
-    holder.id == my_id || !seats.iter().any(is_seated)
+    let holds_lease = |member: &Member| member.replica == holder.replica && member.holder.as_ref() == Some(&holder.id);
+    holder.id == my_id || !members.iter().any(holds_lease)
 }
 
 /// How a replica stands when it is told to stop.
@@ -61,15 +61,15 @@ mod tests {
         let holder = json!({"group": "main", "replica": "tailport-main-0", "id": "dead"});
         let mut host = TailnetHost::new("db", TailnetHostSpec::default());
         host.status = from_value(json!({"proxy": {"holder": holder, "login": "Running"}})).unwrap();
-        let seats = |name: &str| {
+        let members = |name: &str| {
             let metadata = json!({"name": name, "labels": {"tailport.dev/group": "main"}});
-            [Seat::read(
+            [Member::read(
                 &from_value::<Lease>(json!({"metadata": metadata, "spec": {"holderIdentity": "dead"}})).unwrap(),
             )]
         };
         for (lease, is_ours) in [("tailport-main-0", true), ("tailport-other-0", false), ("tailport-main-0-0", false)] {
-            assert_eq!(is_free(&host, &seats(lease), "me"), !is_ours, "{lease}");
-            assert_eq!(takers(&seats(lease), "main").count(), usize::from(is_ours), "{lease}");
+            assert_eq!(is_free(&host, &members(lease), "me"), !is_ours, "{lease}");
+            assert_eq!(available_replicas(&members(lease), "main").count(), usize::from(is_ours), "{lease}");
         }
     }
 

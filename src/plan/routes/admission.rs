@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
-use super::{Bid, Planner};
+use super::{Candidate, Planner};
 use crate::crd::{GroupType, ProxyGroup, names};
 use crate::model::{Fault, Tags};
 
@@ -19,9 +19,12 @@ pub fn no_such_group(group: &str) -> Fault {
 /// Whether a namespace with these labels may use a group for one type of traffic at all.
 pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option<&Labels>)>) -> Result<(), Fault> {
     let name = group.name_any();
-    if group.is_going() || group.spec.kind != kind {
-        let cause =
-            if group.is_going() { "is being deleted".to_owned() } else { format!("is not of type {}", kind.name()) };
+    if group.is_being_deleted() || group.spec.kind != kind {
+        let cause = if group.is_being_deleted() {
+            "is being deleted".to_owned()
+        } else {
+            format!("is not of type {}", kind.name())
+        };
         return Err(Fault::new(
             "GroupNotFound",
             format!("ProxyGroup {name} {cause}; name another in {}", names::PROXY_GROUP),
@@ -39,8 +42,8 @@ pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option
 }
 
 impl Planner<'_> {
-    pub(super) fn admit(&self, bid: &Bid, group: &ProxyGroup) -> Result<(), Fault> {
-        let (name, namespace) = (group.name_any(), self.owner_of(&bid.claim));
+    pub(super) fn admit(&self, candidate: &Candidate, group: &ProxyGroup) -> Result<(), Fault> {
+        let (name, namespace) = (group.name_any(), self.owner_of(&candidate.claim));
         let tenant =
             (namespace != self.policy.namespace).then(|| (namespace, self.snapshot.namespace_labels.get(namespace)));
         may_use(group, GroupType::Ingress, tenant)?;
@@ -51,11 +54,11 @@ impl Planner<'_> {
             |what: &str, fix: &str| Err(Fault::new("NotAllowed", format!("{what}; {fix} of ProxyGroup {name}")));
         let allowed =
             Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(&group.spec.allowed_tags));
-        if let Some(tag) = bid.wish.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
+        if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
             return refusal(&format!("namespace {namespace} may not use {tag}"), "add it to spec.allowedTags");
         }
-        if self.snapshot.catalog.is_external(&bid.wish.target) && !group.spec.allow_external_backends {
-            let service = &bid.wish.target.service;
+        if self.snapshot.catalog.is_external(&candidate.config.target) && !group.spec.allow_external_backends {
+            let service = &candidate.config.target.service;
             let what = format!(
                 "Service {namespace}/{service} is an ExternalName or has no selector, so it can point outside its namespace"
             );

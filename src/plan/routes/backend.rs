@@ -63,7 +63,7 @@ impl Catalog {
     }
 
     /// Whether connections to a Service's ClusterIP would find nothing behind it.
-    pub fn is_deserted(&self, target: &Target) -> bool {
+    pub fn has_no_endpoints(&self, target: &Target) -> bool {
         let key = key_of(target);
         let is_alias = |service: &Arc<Service>| service.spec.as_ref().is_some_and(|spec| spec.external_name.is_some());
         let mut endpoints = self.slices.get(&key).into_iter().flatten().flat_map(|slice| &slice.endpoints);

@@ -17,7 +17,7 @@ fn api_server_host(group: &ProxyGroup) -> Option<String> {
 impl Planner<'_> {
     /// Of two groups that want one name, the older has it.
     pub(super) fn generated_hosts(&self) -> BTreeMap<String, TailnetHostSpec> {
-        let mut groups: Vec<_> = self.snapshot.groups.values().filter(|group| !group.is_going()).collect();
+        let mut groups: Vec<_> = self.snapshot.groups.values().filter(|group| !group.is_being_deleted()).collect();
         groups.sort_by_key(|group| group.creation_timestamp());
         let mut hosts = BTreeMap::new();
         for group in groups {

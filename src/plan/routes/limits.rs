@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Award, Planner};
+use super::{Planner, ResolvedHost};
 use crate::model::{Fault, Protocol};
 
 const HOSTS_PER_GROUP: usize = 500;
@@ -20,19 +20,26 @@ struct Load {
 }
 
 impl Planner<'_> {
-    pub(super) fn within_limits(&mut self, mut awards: Vec<Award>) -> Vec<Award> {
+    pub(super) fn within_limits(&mut self, mut resolved_hosts: Vec<ResolvedHost>) -> Vec<ResolvedHost> {
         let mut groups = BTreeMap::<String, Load>::new();
         for host in self.snapshot.hosts.values().filter(|host| !host.is_claimed()) {
             groups.entry(host.spec.group.clone()).or_default().retained += 1;
         }
         let mut queue = Vec::new();
-        for (index, award) in awards.iter().enumerate() {
-            let current = self.snapshot.hosts.get(&award.name).filter(|host| host.spec.group == award.spec.group);
+        for (index, resolved) in resolved_hosts.iter().enumerate() {
+            let current = self.snapshot.hosts.get(&resolved.name).filter(|host| host.spec.group == resolved.spec.group);
             let in_force: BTreeSet<_> =
                 current.iter().flat_map(|host| &host.spec.routes).map(|route| (route.protocol, route.port)).collect();
-            for claim in award.bids.iter().map(|bid| &bid.claim) {
+            for claim in resolved.candidates.iter().map(|candidate| &candidate.claim) {
                 let route = (claim.protocol, claim.port);
-                queue.push((!in_force.contains(&route), !claim.source.main, &claim.source, index, route, &award.spec));
+                queue.push((
+                    !in_force.contains(&route),
+                    !claim.source.main,
+                    &claim.source,
+                    index,
+                    route,
+                    &resolved.spec,
+                ));
             }
         }
         queue.sort_by_key(|&(new, team, source, index, route, _)| (new, team, source, index, route));
@@ -50,7 +57,7 @@ impl Planner<'_> {
                     format!("ProxyGroup {group} has reached its limit of {HOSTS_PER_GROUP} hosts; use another group")
                 }
                 None if load.retained >= RETAINED_PER_GROUP
-                    && !self.snapshot.hosts.contains_key(&awards[index].name) =>
+                    && !self.snapshot.hosts.contains_key(&resolved_hosts[index].name) =>
                 {
                     format!(
                         "ProxyGroup {group} has reached its limit of {RETAINED_PER_GROUP} hosts in retention; wait for them to go"
@@ -68,12 +75,12 @@ impl Planner<'_> {
             refused.insert((index, route), Fault::new("LimitReached", advice));
         }
 
-        for (index, award) in awards.iter_mut().enumerate() {
-            self.keep(&mut award.bids, |_, bid| {
-                refused.get(&(index, (bid.claim.protocol, bid.claim.port))).cloned().map_or(Ok(()), Err)
+        for (index, resolved) in resolved_hosts.iter_mut().enumerate() {
+            self.keep(&mut resolved.candidates, |_, candidate| {
+                refused.get(&(index, (candidate.claim.protocol, candidate.claim.port))).cloned().map_or(Ok(()), Err)
             });
         }
-        awards.retain(|award| !award.bids.is_empty());
-        awards
+        resolved_hosts.retain(|resolved| !resolved.candidates.is_empty());
+        resolved_hosts
     }
 }

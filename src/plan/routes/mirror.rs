@@ -40,8 +40,8 @@ pub fn plan(
     for claim in claims {
         let Some(service) = service_of(claim) else { continue };
         let has_port = |target| service.spec.as_ref().is_some_and(|spec| find_port(spec, target, protocol).is_ok());
-        let line = match &claim.wish {
-            Ok(wish) => has_port(&wish.target).then(|| wish.target.to_string()),
+        let line = match &claim.config {
+            Ok(config) => has_port(&config.target).then(|| config.target.to_string()),
             Err(_) => line_in_force(claim).cloned(),
         };
         // The routes loop reports what is wrong with the annotation itself.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Planner;
 use crate::crd::{TailnetHost, names};
-use crate::model::{Mention, quote};
+use crate::model::{HostEntry, quote};
 
 impl Planner<'_> {
     /// Why an unclaimed host must keep its device, and what ends that.
@@ -14,12 +14,12 @@ impl Planner<'_> {
         &self,
         name: &str,
         host: &TailnetHost,
-        refused: &BTreeMap<String, Vec<Mention>>,
-        unreadable: &BTreeMap<String, Vec<Mention>>,
+        refused: &BTreeMap<String, Vec<HostEntry>>,
+        unreadable: &BTreeMap<String, Vec<HostEntry>>,
     ) -> Option<String> {
         let spec = &host.spec;
         // Deleting a group removes its hosts, whatever still asks for them.
-        let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_going());
+        let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_being_deleted());
         if spec.key.is_none() || !has_group || host.is_marked_removed() || host.hands_device_over() {
             return None;
         }
@@ -33,7 +33,7 @@ impl Planner<'_> {
         }
         let is_shared = spec.hostname == self.policy.shared_host.as_str();
         let mut entries = refused.get(name).into_iter().chain(unreadable.get(&spec.hostname)).flatten();
-        if let Some(Mention { source, key, .. }) =
+        if let Some(HostEntry { source, key, .. }) =
             entries.find(|entry| is_shared || entry.source.main || entry.source.namespace == spec.owner)
         {
             return Some(format!(

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{ContainerSettings, PodSettings, ProxyClass, names};
 use crate::model::{Fault, parse_dns_name, quote};
 
@@ -22,15 +22,15 @@ const RESERVED_LABELS: [&str; 3] =
 type Strings = BTreeMap<String, String>;
 
 /// The class's own Ready.
-pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Verdict {
+pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
     if let Some(cause) = overlap(class, all).filter(|_| validate(class).is_ok()) {
-        return Verdict::yes("PortsOverlap", cause);
+        return Condition::yes("PortsOverlap", cause);
     }
     let ignored = ignored_fields(class);
     match validate(class) {
-        Err(cause) => Verdict::no("Invalid", cause),
-        Ok(()) if ignored.is_empty() => Verdict::yes("Valid", "the class can be used"),
-        Ok(()) => Verdict::yes(
+        Err(cause) => Condition::no("Invalid", cause),
+        Ok(()) if ignored.is_empty() => Condition::yes("Valid", "the class can be used"),
+        Ok(()) => Condition::yes(
             "FieldsIgnored",
             format!("these have no meaning in tailport, so remove them: {}", ignored.join(", ")),
         ),

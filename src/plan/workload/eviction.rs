@@ -1,26 +1,26 @@
 //! While the control server is down, a host that moves cannot start. These rules keep hosts where they run.
 
 use crate::crd::{Identity, Login, TailnetHost};
-use crate::plan::failover::lease_table::Seat;
+use crate::plan::failover::lease_table::Member;
 
 /// Whether a replica that cannot reach the control server should stop being Ready, which holds back a rollout and the
 /// eviction of its siblings. One that runs a host stays Ready, since a pod that is not may always be evicted.
-pub fn is_useless_to_siblings<'a>(replica: &str, members: impl IntoIterator<Item = &'a TailnetHost>) -> bool {
+pub fn should_be_unready<'a>(replica: &str, members: impl IntoIterator<Item = &'a TailnetHost>) -> bool {
     let running = members.into_iter().filter(|host| host.login() == Some(Login::Running));
     let holders: Vec<_> = running.filter_map(TailnetHost::holder).map(|holder| &holder.replica).collect();
     !holders.is_empty() && holders.iter().all(|holder| *holder != replica)
 }
 
 /// Whether no pod of a group may be evicted: a replica cannot start hosts, and a running host would need it to.
-pub fn holds_back<'a>(
-    seats: &[Seat],
+pub fn blocks_evictions<'a>(
+    replicas: &[Member],
     members: impl IntoIterator<Item = &'a TailnetHost>,
     identity_of: impl Fn(&TailnetHost) -> Option<Identity>,
 ) -> bool {
     let needs_control_server = |host: &TailnetHost| {
         host.login() == Some(Login::Running) && !identity_of(host).is_some_and(|identity| has_network_map(&identity))
     };
-    seats.iter().any(|seat| seat.cannot_reach_control) && members.into_iter().any(needs_control_server)
+    replicas.iter().any(|member| member.cannot_reach_control) && members.into_iter().any(needs_control_server)
 }
 
 /// The engine saves the map under this key, where the tailnet allows it.

@@ -1,6 +1,6 @@
 //! The memory limit that a group's hosts need. `docs/performance.md` has the rule.
 
-use crate::crd::conditions::Verdict;
+use crate::crd::conditions::Condition;
 use crate::crd::{GroupType, MemoryShortage, ProxyGroup};
 
 const MIB: u64 = 1 << 20;
@@ -14,7 +14,7 @@ pub fn hosts_per_replica(group: Option<&ProxyGroup>, claimed: usize) -> usize {
 }
 
 /// What Ready says while a host waits for memory.
-pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Verdict {
+pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Condition {
     let MemoryShortage { limit_bytes, peers, .. } = shortage;
     let message = format!(
         "the proxy's memory limit of {}Mi is too small for {hosts} hosts that each see {peers} peers; set the Helm value \
@@ -22,7 +22,7 @@ pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Verdict {
         limit_bytes / MIB,
         needed_mib(shortage, hosts)
     );
-    Verdict::no("MemoryLimit", message)
+    Condition::no("MemoryLimit", message)
 }
 
 fn needed_mib(shortage: MemoryShortage, hosts: usize) -> u64 {

@@ -18,9 +18,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
-use super::protocol::{ConnectionId, DeviceId, NewConnection, Notice, Order};
+use super::protocol::{ConnectionCommand, ConnectionEvent, ConnectionId, DeviceId, NewConnection};
 use crate::model::Protocol;
-use crate::proxy::forward::stats::Tally;
+use crate::proxy::forward::stats::ConnectionStats;
 
 /// How often the engine reports a connection's traffic.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
@@ -51,7 +51,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     /// Kept until the engine's last notice, so that a connection that is cut has all its bytes counted.
-    tally: Option<Arc<Tally>>,
+    stats: Option<Arc<ConnectionStats>>,
     is_connected: bool,
     had_traffic: bool,
     is_closed: bool,
@@ -67,8 +67,8 @@ impl Shared {
 
 impl State {
     fn count(&self, received: u64, sent: u64) {
-        if let Some(tally) = &self.tally {
-            tally.raise_to(received, sent);
+        if let Some(stats) = &self.stats {
+            stats.raise_to(received, sent);
         }
     }
 }
@@ -85,9 +85,9 @@ impl Connections {
         while let Ok(length @ 1..) =
             self.engine.async_io(Interest::READABLE, || Ok(rustix::io::read(&self.engine, &mut message[..])?)).await
         {
-            for notice in serde_json::Deserializer::from_slice(&message[..length]).into_iter() {
-                match notice {
-                    Ok(notice) => self.take(notice, &accept),
+            for event in serde_json::Deserializer::from_slice(&message[..length]).into_iter() {
+                match event {
+                    Ok(event) => self.take(event, &accept),
                     Err(error) => tracing::warn!(%error, "the engine sent an unreadable notice"),
                 }
             }
@@ -98,19 +98,19 @@ impl Connections {
         }
     }
 
-    fn take(self: &Arc<Self>, notice: Notice, accept: &impl Fn(NewConnection, Connection)) {
+    fn take(self: &Arc<Self>, event: ConnectionEvent, accept: &impl Fn(NewConnection, Connection)) {
         let find = |id| self.open.lock().as_ref()?.get(&id).cloned();
-        match notice {
-            Notice::Opened(new) => {
+        match event {
+            ConnectionEvent::Opened(new) => {
                 let connection = self.add(new.id);
                 accept(new, connection);
             }
-            Notice::Connected { id } => {
+            ConnectionEvent::Connected { id } => {
                 if let Some(shared) = find(id) {
                     shared.update(|state| state.is_connected = true);
                 }
             }
-            Notice::Active { id, received, sent } => {
+            ConnectionEvent::Active { id, received, sent } => {
                 if let Some(shared) = find(id) {
                     shared.update(|state| {
                         state.count(received, sent);
@@ -118,7 +118,7 @@ impl Connections {
                     });
                 }
             }
-            Notice::Closed { id, received, sent, error } => {
+            ConnectionEvent::Closed { id, received, sent, error } => {
                 if let Some(shared) = self.remove(id) {
                     shared.update(|state| {
                         state.count(received, sent);
@@ -149,12 +149,13 @@ impl Connections {
         protocol: Protocol,
         address: SocketAddr,
         socket: impl AsFd,
-        tally: Arc<Tally>,
+        stats: Arc<ConnectionStats>,
     ) -> io::Result<Connection> {
         let mut connection = self.add(self.next_id.fetch_add(2, Ordering::Relaxed));
-        connection.shared.state.lock().tally = Some(tally);
+        connection.shared.state.lock().stats = Some(stats);
         connection.is_known_to_engine = false;
-        self.send(&Order::Dial { id: connection.id, device, protocol, address }, Some(socket.as_fd())).await?;
+        self.send(&ConnectionCommand::Dial { id: connection.id, device, protocol, address }, Some(socket.as_fd()))
+            .await?;
         connection.is_known_to_engine = true;
         drop(socket);
         let outcome = |state: &mut State| {
@@ -170,8 +171,8 @@ impl Connections {
         Ok(connection)
     }
 
-    async fn send(&self, order: &Order, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let message = serde_json::to_vec(order)?;
+    async fn send(&self, command: &ConnectionCommand, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let message = serde_json::to_vec(command)?;
         let send = || {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut attachment = SendAncillaryBuffer::new(&mut space);
@@ -194,9 +195,9 @@ pub struct Connection {
 
 impl Connection {
     /// Gives the engine the socket that a client's connection is to be joined to.
-    pub async fn forward_to(&self, socket: impl AsFd, tally: &Arc<Tally>) -> io::Result<()> {
-        self.shared.state.lock().tally = Some(Arc::clone(tally));
-        self.table.send(&Order::Forward { id: self.id }, Some(socket.as_fd())).await
+    pub async fn forward_to(&self, socket: impl AsFd, stats: &Arc<ConnectionStats>) -> io::Result<()> {
+        self.shared.state.lock().stats = Some(Arc::clone(stats));
+        self.table.send(&ConnectionCommand::Forward { id: self.id }, Some(socket.as_fd())).await
     }
 
     /// Waits until each side has all of the other's data, or has been reset.
@@ -232,7 +233,7 @@ impl Drop for Connection {
         {
             // An order fails only if the engine has gone, and the connection with it.
             let table = Arc::clone(&self.table);
-            runtime.spawn(async move { table.send(&Order::Cut { id }, None).await });
+            runtime.spawn(async move { table.send(&ConnectionCommand::Cut { id }, None).await });
         }
     }
 }

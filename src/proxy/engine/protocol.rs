@@ -86,7 +86,7 @@ pub type ConnectionId = u64;
 /// One message to the engine on the socket for connections.
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "camelCase")]
-pub enum Order {
+pub enum ConnectionCommand {
     Forward { id: ConnectionId },
     Dial { id: ConnectionId, device: DeviceId, protocol: Protocol, address: SocketAddr },
     Cut { id: ConnectionId },
@@ -95,7 +95,7 @@ pub enum Order {
 /// One line of a message from the engine on the socket for connections. The counts are totals.
 #[derive(Deserialize)]
 #[serde(tag = "notice", rename_all = "camelCase")]
-pub enum Notice {
+pub enum ConnectionEvent {
     Opened(NewConnection),
     Connected {
         id: ConnectionId,

@@ -31,12 +31,12 @@ pub async fn watch(replica: &Replica, hosts: &Cache<TailnetHost>) {
             (true, true) => tracing::info!("the control server answers again"),
             (false, _) => {}
         }
-        let is_useless = !is_reachable && {
+        let is_unready = !is_reachable && {
             let all = hosts.all();
             let members = all.iter().map(Arc::as_ref).filter(|host| host.spec.group == settings.group);
-            eviction::is_useless_to_siblings(&settings.pod_name, members)
+            eviction::should_be_unready(&settings.pod_name, members)
         };
-        replica.waits_for_control_server.store(is_useless, Ordering::Relaxed);
+        replica.waits_for_control_server.store(is_unready, Ordering::Relaxed);
         sleep_until(started + if is_reachable { PROBE_PERIOD } else { RETRY_PERIOD }).await;
     }
 }

@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::peers::Siblings;
+use super::peers::ReplicaClient;
 use crate::cluster::{self, Error};
 use crate::crd::{Holder, names};
-use crate::plan::failover::lease_table::{Roster, Seat};
+use crate::plan::failover::lease_table::{LeaseTable, Member};
 use crate::proxy::Settings;
 use crate::runtime::{self, Health};
 
@@ -24,12 +24,12 @@ const TICKS: u32 = 5;
 
 /// This replica's place in its group.
 #[derive(Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct MemberState {
     /// None until it has its Lease.
     pub holder: Option<Holder>,
     /// Whether siblings that started with it have had the time to join.
     pub settled: bool,
-    pub seats: Vec<Seat>,
+    pub members: Vec<Member>,
 }
 
 pub struct Membership {
@@ -37,18 +37,18 @@ pub struct Membership {
     pod_uid: String,
     tick: Duration,
     health: Health,
-    siblings: Siblings,
+    replicas: ReplicaClient,
     /// What this replica writes on its Lease.
-    seat: Mutex<Seat>,
-    roster: Mutex<Roster>,
+    member: Mutex<Member>,
+    lease_table: Mutex<LeaseTable>,
     renew_now: Notify,
     valid_until: watch::Sender<Instant>,
-    pub standing: watch::Sender<Standing>,
+    pub member_state: watch::Sender<MemberState>,
 }
 
 impl Membership {
     pub fn new(client: Client, settings: &Settings, health: Health) -> reqwest::Result<Self> {
-        let seat = Seat {
+        let member = Member {
             group: settings.group.clone(),
             replica: settings.pod_name.clone(),
             holder: Some(new_id(&settings.pod_uid)),
@@ -63,12 +63,12 @@ impl Membership {
             pod_uid: settings.pod_uid.clone(),
             tick,
             health,
-            siblings: Siblings::new(tick)?,
-            seat: Mutex::new(seat),
-            roster: Mutex::default(),
+            replicas: ReplicaClient::new(tick)?,
+            member: Mutex::new(member),
+            lease_table: Mutex::default(),
             renew_now: Notify::new(),
             valid_until: watch::Sender::new(Instant::now()),
-            standing: watch::Sender::default(),
+            member_state: watch::Sender::default(),
         })
     }
 
@@ -86,13 +86,13 @@ impl Membership {
 
     /// Whether the API server answers, without which a host that is let go cannot be taken.
     pub fn is_in_contact(&self) -> bool {
-        self.roster.lock().seen_within(self.tick * 3 / 2, Instant::now().into_std())
+        self.lease_table.lock().seen_within(self.tick * 3 / 2, Instant::now().into_std())
     }
 
     pub fn readiness(&self) -> Result<(), &'static str> {
-        if self.seat.lock().draining {
+        if self.member.lock().draining {
             Err("draining")
-        } else if !self.is_valid() || !self.standing.borrow().settled {
+        } else if !self.is_valid() || !self.member_state.borrow().settled {
             Err("waiting for its Lease")
         } else {
             Ok(())
@@ -115,13 +115,14 @@ impl Membership {
     }
 
     /// How long the engine may run if it hears no more: past an orderly stop, and short of the Lease's end.
-    pub fn engine_allowance(&self) -> Duration {
+    pub fn engine_timeout(&self) -> Duration {
         self.valid_until.borrow().saturating_duration_since(Instant::now()) + self.tick / 2
     }
 
     /// Puts on the Lease whether the control server answers, and tells whether that has changed.
     pub fn note_control_server(&self, is_reachable: bool) -> bool {
-        let has_changed = std::mem::replace(&mut self.seat.lock().cannot_reach_control, !is_reachable) == is_reachable;
+        let has_changed =
+            std::mem::replace(&mut self.member.lock().cannot_reach_control, !is_reachable) == is_reachable;
         if has_changed {
             self.renew_now.notify_one();
         }
@@ -130,23 +131,23 @@ impl Membership {
 
     /// Tells the siblings to take this replica's hosts as it lets them go.
     pub async fn begin_drain(&self) {
-        self.seat.lock().draining = true;
+        self.member.lock().draining = true;
         self.renew_now.notify_one();
-        let me = self.seat.lock().replica.clone();
-        let mut standing = self.standing.subscribe();
+        let me = self.member.lock().replica.clone();
+        let mut member_state = self.member_state.subscribe();
         let _ = timeout(
             self.tick,
-            standing.wait_for(|now| now.seats.iter().any(|seat| seat.replica == me && seat.draining)),
+            member_state.wait_for(|now| now.members.iter().any(|member| member.replica == me && member.draining)),
         )
         .await;
     }
 
     /// Clears the Lease. No device may be running any more.
-    pub async fn leave(&self) {
+    pub async fn release(&self) {
         let release = async {
-            let me = self.seat.lock().holder.clone();
-            match self.list().await?.into_iter().find(|lease| Seat::read(lease).holder == me) {
-                Some(lease) => self.write(&Seat::default(), lease).await.map(drop),
+            let me = self.member.lock().holder.clone();
+            match self.list().await?.into_iter().find(|lease| Member::read(lease).holder == me) {
+                Some(lease) => self.write(&Member::default(), lease).await.map(drop),
                 None => Ok(()),
             }
         };
@@ -156,27 +157,27 @@ impl Membership {
     }
 
     /// The seats of all groups, read live.
-    pub async fn all_seats(&self) -> Result<Vec<Seat>, Error> {
+    pub async fn all_members(&self) -> Result<Vec<Member>, Error> {
         let leases = cluster::call(self.leases.list(&ListParams::default().labels(names::GROUP_LABEL))).await?;
-        Ok(leases.iter().map(Seat::read).collect())
+        Ok(leases.iter().map(Member::read).collect())
     }
 
     /// Answers a sibling that cannot renew. With a promise goes the list of whom else it must ask.
     pub fn promise(&self, holder: &str) -> Option<Vec<String>> {
-        let mut roster = self.roster.lock();
-        roster.promise(holder, Instant::now().into_std()).then(|| addresses(&roster.seats()))
+        let mut lease_table = self.lease_table.lock();
+        lease_table.promise(holder, Instant::now().into_std()).then(|| addresses(&lease_table.members()))
     }
 
     async fn list(&self) -> Result<Vec<Lease>, Error> {
-        let group = self.seat.lock().group.clone();
+        let group = self.member.lock().group.clone();
         let labelled = ListParams::default().labels(&format!("{}={group}", names::GROUP_LABEL));
         let mut leases = cluster::call(self.leases.list(&labelled)).await?.items;
-        leases.retain(|lease| Seat::read(lease).group == group);
+        leases.retain(|lease| Member::read(lease).group == group);
         Ok(leases)
     }
 
-    async fn write(&self, seat: &Seat, lease: Lease) -> Result<Lease, Error> {
-        cluster::replace(&self.leases, &seat.written_to(lease, Timestamp::now())).await
+    async fn write(&self, member: &Member, lease: Lease) -> Result<Lease, Error> {
+        cluster::replace(&self.leases, &member.written_to(lease, Timestamp::now())).await
     }
 
     async fn keep_lease(&self) {
@@ -187,22 +188,23 @@ impl Membership {
             let outcome = timeout(self.lease_duration(), self.sync(started)).await;
             if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::Unavailable("time-out".to_owned()))) {
                 tracing::warn!(%error, "renewing the Lease");
-                self.roster.lock().lose_contact();
+                self.lease_table.lock().lose_contact();
             }
-            let me = self.seat.lock().holder.clone().unwrap_or_default();
-            let seats = self.roster.lock().seats();
-            self.standing.send_if_modified(|standing| {
-                joined_at = standing.holder.as_ref().and(joined_at.or(Some(started)));
-                let all_here = seats.iter().all(|seat| seat.holder.is_some());
-                let settled = joined_at.is_some_and(|time| standing.settled || all_here || time.elapsed() >= self.tick);
-                let next = Standing { holder: standing.holder.clone(), settled, seats };
-                std::mem::replace(standing, next) != *standing
+            let me = self.member.lock().holder.clone().unwrap_or_default();
+            let members = self.lease_table.lock().members();
+            self.member_state.send_if_modified(|member_state| {
+                joined_at = member_state.holder.as_ref().and(joined_at.or(Some(started)));
+                let all_here = members.iter().all(|member| member.holder.is_some());
+                let settled =
+                    joined_at.is_some_and(|time| member_state.settled || all_here || time.elapsed() >= self.tick);
+                let next = MemberState { holder: member_state.holder.clone(), settled, members };
+                std::mem::replace(member_state, next) != *member_state
             });
-            let pause = if self.standing.borrow().settled { self.tick } else { self.tick / 4 };
+            let pause = if self.member_state.borrow().settled { self.tick } else { self.tick / 4 };
             // A replica that stays out does not evict, so a lapse may lie in the past.
-            let lapse = self.roster.lock().next_lapse(&me).map(Instant::from_std).filter(|time| *time > started);
+            let expiry = self.lease_table.lock().next_expiry(&me).map(Instant::from_std).filter(|time| *time > started);
             tokio::select! {
-                () = sleep_until(lapse.into_iter().fold(started + pause, Instant::min)) => {}
+                () = sleep_until(expiry.into_iter().fold(started + pause, Instant::min)) => {}
                 () = self.renew_now.notified() => {}
             }
         }
@@ -210,38 +212,40 @@ impl Membership {
 
     async fn sync(&self, started: Instant) -> Result<(), Error> {
         let mut leases = self.list().await?;
-        let name = self.seat.lock().replica.clone();
-        if self.roster.lock().is_unknown_to_siblings(&name, &leases) {
-            self.roster.lock().observe(leases, Instant::now().into_std());
+        let name = self.member.lock().replica.clone();
+        if self.lease_table.lock().is_unknown_to_others(&name, &leases) {
+            self.lease_table.lock().observe(leases, Instant::now().into_std());
             return Ok(());
         }
         let own = leases.iter_mut().find(|lease| lease.name_any() == name);
-        let seated = own.as_deref().and_then(|lease| Seat::read(lease).holder);
-        if self.standing.borrow().holder.as_ref().is_some_and(|holder| seated.as_ref() != Some(&holder.id)) {
+        let lease_holder = own.as_deref().and_then(|lease| Member::read(lease).holder);
+        if self.member_state.borrow().holder.as_ref().is_some_and(|holder| lease_holder.as_ref() != Some(&holder.id)) {
             self.start_over();
         }
         // An earlier run in this same pod is dead for certain. One in an earlier pod may only be cut off.
-        if let Some(own) = own.filter(|_| seated.as_deref().is_none_or(|id| Holder::pod_uid(id) == self.pod_uid)) {
-            let seat = self.seat.lock().clone();
-            *own = self.write(&seat, own.clone()).await?;
+        if let Some(own) = own.filter(|_| lease_holder.as_deref().is_none_or(|id| Holder::pod_uid(id) == self.pod_uid))
+        {
+            let member = self.member.lock().clone();
+            *own = self.write(&member, own.clone()).await?;
             self.extend(started);
-            let holder = seat.holder.map(|id| Holder { group: seat.group, replica: seat.replica, id });
-            self.standing
-                .send_if_modified(|standing| std::mem::replace(&mut standing.holder, holder) != standing.holder);
+            let holder = member.holder.map(|id| Holder { group: member.group, replica: member.replica, id });
+            self.member_state.send_if_modified(|member_state| {
+                std::mem::replace(&mut member_state.holder, holder) != member_state.holder
+            });
         }
 
-        let me = self.seat.lock().holder.clone().unwrap_or_default();
-        let lapsed = {
-            let mut roster = self.roster.lock();
+        let me = self.member.lock().holder.clone().unwrap_or_default();
+        let expired = {
+            let mut lease_table = self.lease_table.lock();
             if started.elapsed() > self.tick * 2 {
-                roster.lose_contact(); // the siblings' renewals are as slow as this one
+                lease_table.lose_contact(); // the siblings' renewals are as slow as this one
             }
-            roster.observe(leases, Instant::now().into_std());
-            roster.begin_evictions(&me, Instant::now().into_std())
+            lease_table.observe(leases, Instant::now().into_std());
+            lease_table.begin_evictions(&me, Instant::now().into_std())
         };
-        for lease in lapsed {
+        for lease in expired {
             let replica = lease.name_any();
-            match self.write(&Seat::default(), lease).await {
+            match self.write(&Member::default(), lease).await {
                 Ok(_) => tracing::warn!(replica, "cleared a Lease that had lapsed"),
                 Err(Error::Stale(_)) => {}
                 Err(error) => return Err(error),
@@ -255,8 +259,8 @@ impl Membership {
     fn start_over(&self) {
         tracing::warn!("a sibling has cleared this replica's Lease; giving up all hosts");
         self.valid_until.send_replace(Instant::now());
-        self.seat.lock().holder = Some(new_id(&self.pod_uid));
-        self.standing.send_replace(Standing::default());
+        self.member.lock().holder = Some(new_id(&self.pod_uid));
+        self.member_state.send_replace(MemberState::default());
     }
 
     /// Nobody evicts this replica within a Lease duration of `confirmed`.
@@ -270,13 +274,15 @@ impl Membership {
             sleep(self.tick / 2).await;
             let asked = Instant::now();
             let overdue = *self.valid_until.borrow() < asked + self.tick * 5 / 2;
-            let Standing { holder: Some(holder), seats, .. } = self.standing.borrow().clone() else { continue };
-            let own_address = self.seat.lock().address.clone();
-            let can_rely_on_promises = self.roster.lock().can_rely_on_promises();
+            let MemberState { holder: Some(holder), members, .. } = self.member_state.borrow().clone() else {
+                continue;
+            };
+            let own_address = self.member.lock().address.clone();
+            let can_rely_on_promises = self.lease_table.lock().can_rely_on_promises();
             if overdue
                 && can_rely_on_promises
-                && self.siblings.all_promise(&holder.id, &own_address, addresses(&seats)).await
-                && self.standing.borrow().holder == Some(holder)
+                && self.replicas.all_promise(&holder.id, &own_address, addresses(&members)).await
+                && self.member_state.borrow().holder == Some(holder)
             {
                 self.extend(asked);
             }
@@ -288,6 +294,6 @@ fn new_id(pod_uid: &str) -> String {
     format!("{pod_uid}/{}", runtime::nonce())
 }
 
-fn addresses(seats: &[Seat]) -> Vec<String> {
-    seats.iter().filter(|seat| seat.holder.is_some()).map(|seat| seat.address.clone()).collect()
+fn addresses(members: &[Member]) -> Vec<String> {
+    members.iter().filter(|member| member.holder.is_some()).map(|member| member.address.clone()).collect()
 }

@@ -24,9 +24,9 @@ pub fn routes(membership: Arc<Membership>) -> Router {
     )
 }
 
-pub struct Siblings(Client);
+pub struct ReplicaClient(Client);
 
-impl Siblings {
+impl ReplicaClient {
     pub fn new(deadline: Duration) -> reqwest::Result<Self> {
         Client::builder().no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
     }

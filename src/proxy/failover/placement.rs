@@ -10,10 +10,10 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::lease::Standing;
+use super::lease::MemberState;
 use crate::cluster::{Cache, Error};
 use crate::crd::{GroupType, Holder, TailnetHost};
-use crate::plan::failover::placement::{self, Drain, is_free, may_run, preferred, takers};
+use crate::plan::failover::placement::{self, Drain, available_replicas, is_free, may_run, preferred};
 use crate::proxy::forward::accept::HostTraffic;
 use crate::proxy::{Replica, host};
 use crate::runtime::{Backoff, Wake};
@@ -48,7 +48,7 @@ struct Placement<'a> {
 
 /// Returns once `shutdown` has come and every host has been let go.
 pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &CancellationToken) {
-    let mut wake = Wake::on(&[cache, &replica.membership.standing]);
+    let mut wake = Wake::on(&[cache, &replica.membership.member_state]);
     let mut placement = Placement {
         replica,
         cache,
@@ -60,10 +60,10 @@ pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &
         draining_since: None,
     };
     while placement.draining_since.is_none() || !placement.held.is_empty() {
-        let standing = replica.membership.standing.borrow().clone();
-        placement.let_go(&standing);
-        shutdown.run_until_cancelled(placement.take(&standing)).await;
-        shutdown.run_until_cancelled(placement.rebalance(&standing)).await;
+        let member_state = replica.membership.member_state.borrow().clone();
+        placement.release(&member_state);
+        shutdown.run_until_cancelled(placement.take(&member_state)).await;
+        shutdown.run_until_cancelled(placement.rebalance(&member_state)).await;
         sleep(SPACING).await;
         let tick = if placement.draining_since.is_some() { DRAINING_TICK } else { TICK };
         let retries = placement.retries.values().filter_map(|(time, _)| time.checked_duration_since(Instant::now()));
@@ -100,21 +100,21 @@ impl Placement<'_> {
     }
 
     /// Passes changes on to the hosts that stay, and stops the others.
-    fn let_go(&mut self, standing: &Standing) {
+    fn release(&mut self, member_state: &MemberState) {
         let settings = &self.replica.settings;
-        let takers = takers(&standing.seats, &settings.group);
+        let available_replicas = available_replicas(&member_state.members, &settings.group);
         let pinned = settings.group_type == GroupType::Egress;
         let draining_for = self.draining_since.map(|since| since.elapsed());
         let drain = draining_for.filter(|time| !pinned || *time >= ENDPOINT_LAG).map(|time| Drain {
             overdue: time >= settings.drain,
-            has_successor: takers.clone().any(|replica| replica != settings.pod_name),
+            has_successor: available_replicas.clone().any(|replica| replica != settings.pod_name),
             all_idle: self.held.values().all(|held| held.traffic.idle_for().is_some()),
         });
         for (name, held) in self.held.iter().filter(|(_, held)| !held.stop.is_cancelled()) {
             let latest =
                 self.cache.get(Some(&settings.namespace), name).filter(|host| host.uid() == held.object.borrow().uid());
             let latest = latest.filter(|host| {
-                may_run(host, &settings.group, &settings.pod_name) && standing.holder.as_ref() == Some(&held.holder)
+                may_run(host, &settings.group, &settings.pod_name) && member_state.holder.as_ref() == Some(&held.holder)
             });
             let idle_for = held.traffic.idle_for();
             match latest.filter(|_| !drain.is_some_and(|drain| placement::hands_over(drain, idle_for))) {
@@ -127,7 +127,7 @@ impl Placement<'_> {
     }
 
     /// Lets one idle host go back to its preferred replica, if that can start it: it needs both servers.
-    async fn rebalance(&mut self, standing: &Standing) {
+    async fn rebalance(&mut self, member_state: &MemberState) {
         let Replica { settings, membership, traffic, requests, .. } = &**self.replica;
         if self.rebalanced_at.elapsed() < TICK
             || settings.group_type == GroupType::Egress
@@ -137,7 +137,7 @@ impl Placement<'_> {
         }
         self.rebalanced_at = Instant::now();
         let is_away = |name| {
-            preferred(name, takers(&standing.seats, &settings.group))
+            preferred(name, available_replicas(&member_state.members, &settings.group))
                 .is_some_and(|replica| replica != settings.pod_name)
         };
         let due = self
@@ -152,9 +152,10 @@ impl Placement<'_> {
         }
     }
 
-    async fn take(&mut self, standing: &Standing) {
+    async fn take(&mut self, member_state: &MemberState) {
         let (settings, membership) = (&self.replica.settings, &self.replica.membership);
-        let Some(holder) = standing.holder.as_ref().filter(|_| standing.settled && membership.is_valid()) else {
+        let Some(holder) = member_state.holder.as_ref().filter(|_| member_state.settled && membership.is_valid())
+        else {
             return;
         };
         self.retries.retain(|name, _| self.cache.get(Some(&settings.namespace), name).is_some());
@@ -163,21 +164,21 @@ impl Placement<'_> {
             (may_run(host, &settings.group, &settings.pod_name) || host.holder() == Some(holder))
                 && self.retries.get(&host.name_any()).is_none_or(|(time, _)| *time <= Instant::now())
                 && !self.held.contains_key(&host.name_any())
-                && is_free(host, &standing.seats, &holder.id)
+                && is_free(host, &member_state.members, &holder.id)
         });
         if hosts.is_empty() {
             return self.free_since.clear();
         }
         // What is known of the seats may be older than the hosts' holders.
-        let Ok(Ok(seats)) = timeout(TICK, membership.all_seats()).await else { return };
+        let Ok(Ok(members)) = timeout(TICK, membership.all_members()).await else { return };
         let before = std::mem::take(&mut self.free_since);
-        for host in hosts.into_iter().filter(|host| is_free(host, &seats, &holder.id)) {
+        for host in hosts.into_iter().filter(|host| is_free(host, &members, &holder.id)) {
             let name = host.name_any();
             let since = before.get(&name).copied().unwrap_or_else(Instant::now);
             // If the preferred replica does not take it, for whatever reason, any other does.
             if host.spec.egress.is_some()
                 || host.holder() == Some(holder)
-                || preferred(&name, takers(&seats, &settings.group)) == Some(&settings.pod_name)
+                || preferred(&name, available_replicas(&members, &settings.group)) == Some(&settings.pod_name)
                 || since.elapsed() > settings.lease_duration
             {
                 self.hold(name, host, holder.clone());

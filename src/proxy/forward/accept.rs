@@ -14,23 +14,23 @@ use tokio::time::Instant;
 
 use super::api_server::ApiServer;
 use super::dial::Backend;
-use super::limits::{HostUse, Limits, Slot, Slots};
-use super::metrics::{Metrics, RouteMeter};
-use super::stats::{self, Tally};
+use super::limits::{HostUsage, Limits, Slot, Slots};
+use super::metrics::{Metrics, RouteMetrics};
+use super::stats::{self, ConnectionStats};
 use super::{tcp, udp};
 use crate::crd::Route;
 use crate::model::{Protocol, ProxyProtocol};
 use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection, Requests};
 use crate::runtime::Backoff;
 
-const COMPLAINT_SPACING: Duration = Duration::from_secs(10);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A route in the form that connections use.
 pub struct LiveRoute {
     spec: Route,
     pub backend: Backend,
     allowed_clients: Vec<IpNet>,
-    meter: Arc<RouteMeter>,
+    meter: Arc<RouteMetrics>,
 }
 
 impl LiveRoute {
@@ -55,13 +55,13 @@ pub type RouteWatch = watch::Receiver<Arc<LiveRoute>>;
 #[derive(Default)]
 pub struct HostTraffic {
     state: Mutex<HostState>,
-    usage: HostUse,
+    usage: HostUsage,
 }
 
 #[derive(Default)]
 struct HostState {
     routes: HashMap<(Protocol, u16), watch::Sender<Arc<LiveRoute>>>,
-    last_complaint: Option<Instant>,
+    last_logged: Option<Instant>,
 }
 
 impl HostTraffic {
@@ -100,10 +100,10 @@ impl HostTraffic {
     }
 
     /// Logs now and then, so that a flood of connections is no flood of lines.
-    fn complain(&self, new: &NewConnection, error: &io::Error) {
+    fn log_refusal(&self, new: &NewConnection, error: &io::Error) {
         let mut state = self.state.lock();
-        if state.last_complaint.is_none_or(|time| time.elapsed() > COMPLAINT_SPACING) {
-            state.last_complaint = Some(Instant::now());
+        if state.last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
+            state.last_logged = Some(Instant::now());
             tracing::warn!(%error, client = %new.client, dialed = %new.dialed, "refused a {} connection", new.protocol);
         }
     }
@@ -145,7 +145,12 @@ impl Traffic {
     }
 
     /// Counts a connection, if the host and the pod have room for it.
-    pub fn occupy<'a>(&'a self, host: &'a HostTraffic, protocol: Protocol, route: &RouteMeter) -> io::Result<Slot<'a>> {
+    pub fn occupy<'a>(
+        &'a self,
+        host: &'a HostTraffic,
+        protocol: Protocol,
+        route: &RouteMetrics,
+    ) -> io::Result<Slot<'a>> {
         self.slots.take(&host.usage, protocol).inspect_err(|_| {
             route.refused.inc();
         })
@@ -190,7 +195,7 @@ impl Traffic {
     async fn handle(self: Arc<Self>, new: NewConnection, connection: Connection) {
         let Some(host) = self.hosts.lock().get(&new.device).cloned() else { return };
         if let Err(error) = self.forward(&host, &new, &connection).await {
-            host.complain(&new, &error);
+            host.log_refusal(&new, &error);
         }
     }
 
@@ -199,14 +204,14 @@ impl Traffic {
         let route = host.route_for(new)?;
         let meter = Arc::clone(&route.borrow().meter);
         let mut slot = self.occupy(host, new.protocol, &meter)?;
-        let tally = Box::pin(self.open_tally(&meter, new)).await;
+        let stats = Box::pin(self.open_stats(&meter, new)).await;
         let (mut changes, mode) = (route.clone(), route.borrow().spec.api_server);
         let Limits { keepalive, udp_idle, .. } = self.limits;
         let forwarding = async {
             match (self.api_server.as_ref().zip(mode), new.protocol) {
-                (Some((server, mode)), _) => Box::pin(server.serve(connection, new, mode, &tally)).await,
-                (None, Protocol::Tcp) => tcp::forward(connection, new, route, keepalive, &tally).await,
-                (None, Protocol::Udp) => udp::forward(connection, route, &mut slot, udp_idle, &tally).await,
+                (Some((server, mode)), _) => Box::pin(server.serve(connection, new, mode, &stats)).await,
+                (None, Protocol::Tcp) => tcp::forward(connection, new, route, keepalive, &stats).await,
+                (None, Protocol::Udp) => udp::forward(connection, route, &mut slot, udp_idle, &stats).await,
             }
         };
         tokio::select! {
@@ -215,11 +220,11 @@ impl Traffic {
         }
     }
 
-    async fn open_tally(&self, meter: &Arc<RouteMeter>, new: &NewConnection) -> Arc<Tally> {
-        let mut tally = Tally::open(meter, new.client);
+    async fn open_stats(&self, meter: &Arc<RouteMetrics>, new: &NewConnection) -> Arc<ConnectionStats> {
+        let mut stats = ConnectionStats::open(meter, new.client);
         if stats::is_logged() {
-            tally.caller = self.requests.who_is(new.device, new.client).await.unwrap_or_default();
+            stats.caller = self.requests.who_is(new.device, new.client).await.unwrap_or_default();
         }
-        Arc::new(tally)
+        Arc::new(stats)
     }
 }

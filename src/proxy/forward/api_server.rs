@@ -27,7 +27,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
-use super::stats::Tally;
+use super::stats::ConnectionStats;
 use crate::crd::ApiServerMode;
 use crate::proxy::engine::{Caller, Connection, NewConnection, Requests};
 
@@ -74,20 +74,20 @@ impl ApiServer {
         connection: &Connection,
         new: &NewConnection,
         mode: ApiServerMode,
-        tally: &Arc<Tally>,
+        stats: &Arc<ConnectionStats>,
     ) -> io::Result<()> {
         let tls = self.tls.lock().clone().ok_or_else(|| io::Error::other("there is no certificate yet"))?;
         let (ours, theirs) = UnixStream::pair()?;
-        connection.forward_to(theirs.into_std()?, tally).await?;
+        connection.forward_to(theirs.into_std()?, stats).await?;
         tokio::select! {
             () = connection.closed() => {}
             // The end of the reply is still on its way.
-            _ = Box::pin(self.converse(tls, ours, new, mode)) => connection.closed().await,
+            _ = Box::pin(self.serve_http(tls, ours, new, mode)) => connection.closed().await,
         }
         Ok(())
     }
 
-    async fn converse(
+    async fn serve_http(
         &self,
         tls: TlsAcceptor,
         stream: UnixStream,

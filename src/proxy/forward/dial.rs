@@ -56,8 +56,8 @@ impl Backend {
             addresses.rotate_left(first);
             let mut failure = io::Error::other("the route has no backend");
             for (index, address) in addresses.iter().enumerate() {
-                let patience = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
-                match timeout(patience, open(*address)).await.map_err(io::Error::from).flatten() {
+                let time_limit = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
+                match timeout(time_limit, open(*address)).await.map_err(io::Error::from).flatten() {
                     Ok(socket) => return Ok(socket),
                     Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
                 }

@@ -19,8 +19,8 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::accept::HostTraffic;
-use super::metrics::RouteMeter;
-use super::stats::Tally;
+use super::metrics::RouteMetrics;
+use super::stats::ConnectionStats;
 use super::{tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
 use crate::model::Protocol;
@@ -36,12 +36,12 @@ const FAILURE_MEMORY: Duration = Duration::from_mins(5);
 const LARGEST_DATAGRAM: usize = 64 << 10;
 
 /// One listening port.
-struct Outlet {
+struct EgressListener {
     replica: Arc<Replica>,
     traffic: Arc<HostTraffic>,
     device: DeviceId,
     route: EgressRoute,
-    meter: Arc<RouteMeter>,
+    meter: Arc<RouteMetrics>,
     peer: Mutex<Option<Peer>>,
     failure: Mutex<Option<(String, Instant)>>,
 }
@@ -55,19 +55,20 @@ pub async fn run(host: &Host, device: DeviceId, report: &watch::Sender<ProxyRepo
         }
     }
     let (replica, mut object) = (Up(&host.replica), host.object.clone());
-    let mut outlets = BTreeMap::<u16, (Arc<Outlet>, AbortOnDropHandle<()>)>::new();
+    let mut listeners = BTreeMap::<u16, (Arc<EgressListener>, AbortOnDropHandle<()>)>::new();
     loop {
         let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
-        outlets.retain(|_, (outlet, _)| routes.contains(&outlet.route));
+        listeners.retain(|_, (egress, _)| routes.contains(&egress.route));
         let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
         let running = report.borrow().login == Login::Running;
         let peers = if running { replica.0.requests.resolve(device, &targets).await.ok() } else { None };
         if let Some(peers) = &peers {
             for route in &routes {
-                let (outlet, _) = outlets.entry(route.listen_port).or_insert_with(|| Outlet::open(host, device, route));
-                *outlet.peer.lock() = peers.get(&route.target).cloned();
+                let (egress, _) =
+                    listeners.entry(route.listen_port).or_insert_with(|| EgressListener::open(host, device, route));
+                *egress.peer.lock() = peers.get(&route.target).cloned();
             }
-            let states: Vec<_> = outlets.values().map(|(outlet, _)| outlet.report()).collect();
+            let states: Vec<_> = listeners.values().map(|(egress, _)| egress.report()).collect();
             report.send_if_modified(|report| std::mem::replace(&mut report.egress, states) != report.egress);
         }
         replica.0.egress_is_up.store(peers.is_some(), Ordering::Relaxed);
@@ -78,11 +79,11 @@ pub async fn run(host: &Host, device: DeviceId, report: &watch::Sender<ProxyRepo
     }
 }
 
-impl Outlet {
+impl EgressListener {
     fn open(host: &Host, device: DeviceId, route: &EgressRoute) -> (Arc<Self>, AbortOnDropHandle<()>) {
         let (replica, traffic) = (Arc::clone(&host.replica), Arc::clone(&host.traffic));
         let (name, target) = (host.object.borrow().name_any(), format!("{}:{}", route.target, route.target_port));
-        let outlet = Arc::new(Self {
+        let egress = Arc::new(Self {
             meter: replica.traffic.metrics.route(&name, route.protocol, route.service_port, &target),
             replica,
             traffic,
@@ -91,7 +92,7 @@ impl Outlet {
             peer: Mutex::default(),
             failure: Mutex::default(),
         });
-        (Arc::clone(&outlet), AbortOnDropHandle::new(tokio::spawn(outlet.listen())))
+        (Arc::clone(&egress), AbortOnDropHandle::new(tokio::spawn(egress.listen())))
     }
 
     fn report(&self) -> EgressReport {
@@ -124,12 +125,12 @@ impl Outlet {
 
     /// Has the engine join a socket to the target.
     async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
-        let tally = Arc::new(Tally::open(&self.meter, client));
+        let stats = Arc::new(ConnectionStats::open(&self.meter, client));
         let dial = async {
             let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
             let (address, connections) =
                 (SocketAddr::new(peer, self.route.target_port), self.replica.traffic.connections()?);
-            let dialled = connections.dial(self.device, self.route.protocol, address, socket, tally).await;
+            let dialled = connections.dial(self.device, self.route.protocol, address, socket, stats).await;
             *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
             dialled
         };
@@ -174,8 +175,8 @@ impl Outlet {
                         && let Ok((ours, theirs)) = UnixDatagram::pair()
                     {
                         let ours = Arc::clone(vacant.insert(Arc::new(ours)));
-                        let (outlet, socket) = (Arc::clone(self), Arc::clone(&socket));
-                        sessions.spawn(async move { (client, outlet.forward_udp(&socket, client, &ours, theirs).await) });
+                        let (egress, socket) = (Arc::clone(self), Arc::clone(&socket));
+                        sessions.spawn(async move { (client, egress.forward_udp(&socket, client, &ours, theirs).await) });
                     }
                     // A datagram for which the pair has no room is lost, as on any network.
                     if let Some(relay) = relays.get(&client) {

@@ -21,23 +21,23 @@ pub struct Limits {
 }
 
 /// One host's connections and sessions, counted until they have ended.
-pub struct HostUse {
+pub struct HostUsage {
     id: HostId,
     open: Mutex<(usize, Instant)>,
 }
 
 type HostId = u64;
 /// Rises with each use of a session, so the lowest is that of the session that has been idle longest.
-type Turn = u64;
+type UseNumber = u64;
 
-impl Default for HostUse {
+impl Default for HostUsage {
     fn default() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self { id: NEXT.fetch_add(1, Ordering::Relaxed), open: Mutex::new((0, Instant::now())) }
     }
 }
 
-impl HostUse {
+impl HostUsage {
     /// None while it has connections.
     pub fn idle_for(&self) -> Option<Duration> {
         let (open, last_closed) = *self.open.lock();
@@ -54,26 +54,26 @@ pub struct Slots {
 struct Table {
     connections: usize,
     /// Dropping a sender evicts its session.
-    sessions: BTreeMap<Turn, (HostId, oneshot::Sender<()>)>,
+    sessions: BTreeMap<UseNumber, (HostId, oneshot::Sender<()>)>,
     hosts: HashMap<HostId, HostSlots>,
-    last_turn: Turn,
+    last_use: UseNumber,
 }
 
 #[derive(Default)]
 struct HostSlots {
     connections: usize,
-    sessions: BTreeSet<Turn>,
+    sessions: BTreeSet<UseNumber>,
 }
 
 impl Table {
-    fn add_session(&mut self, host: HostId, evict: oneshot::Sender<()>) -> Turn {
-        self.last_turn += 1;
-        self.sessions.insert(self.last_turn, (host, evict));
-        self.hosts.entry(host).or_default().sessions.insert(self.last_turn);
-        self.last_turn
+    fn add_session(&mut self, host: HostId, evict: oneshot::Sender<()>) -> UseNumber {
+        self.last_use += 1;
+        self.sessions.insert(self.last_use, (host, evict));
+        self.hosts.entry(host).or_default().sessions.insert(self.last_use);
+        self.last_use
     }
 
-    fn remove_session(&mut self, turn: Turn) -> Option<oneshot::Sender<()>> {
+    fn remove_session(&mut self, turn: UseNumber) -> Option<oneshot::Sender<()>> {
         let (host, evict) = self.sessions.remove(&turn)?;
         self.change_host(host, |slots| {
             slots.sessions.remove(&turn);
@@ -90,7 +90,7 @@ impl Table {
     }
 
     /// Tells whether there was a session to evict.
-    fn evict(&mut self, turn: Option<Turn>) -> bool {
+    fn evict(&mut self, turn: Option<UseNumber>) -> bool {
         turn.and_then(|turn| self.remove_session(turn)).is_some()
     }
 }
@@ -101,7 +101,7 @@ impl Slots {
     }
 
     /// At a limit, the UDP session that has been idle longest makes room. A TCP connection never does.
-    pub fn take<'a>(&'a self, host: &'a HostUse, protocol: Protocol) -> io::Result<Slot<'a>> {
+    pub fn take<'a>(&'a self, host: &'a HostUsage, protocol: Protocol) -> io::Result<Slot<'a>> {
         let Limits { per_host, per_pod, .. } = self.limits;
         let full = |who, limit, value| {
             Err(io::Error::other(format!("the {who} has reached its limit of {limit} connections (proxy.{value})")))
@@ -135,8 +135,8 @@ impl Slots {
 /// Counts a connection or a session for as long as it lives.
 pub struct Slot<'a> {
     slots: &'a Slots,
-    host: &'a HostUse,
-    session: Option<(Turn, oneshot::Receiver<()>)>,
+    host: &'a HostUsage,
+    session: Option<(UseNumber, oneshot::Receiver<()>)>,
 }
 
 impl Slot<'_> {
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_full_host_gives_up_its_own_longest_idle_session() {
-        let (slots, host, other) = (slots(2, 10), HostUse::default(), HostUse::default());
+        let (slots, host, other) = (slots(2, 10), HostUsage::default(), HostUsage::default());
         let [mut others, mut used, mut idle] =
             [&other, &host, &host].map(|host| slots.take(host, Protocol::Udp).unwrap());
         used.note_traffic();
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn sessions_cannot_keep_connections_out_of_a_full_pod() {
-        let (slots, host, other) = (slots(2, 2), HostUse::default(), HostUse::default());
+        let (slots, host, other) = (slots(2, 2), HostUsage::default(), HostUsage::default());
         let mut session = slots.take(&other, Protocol::Udp).unwrap();
         let connections = [(); 2].map(|()| slots.take(&host, Protocol::Tcp).unwrap());
         assert!(is_evicted(&mut session));

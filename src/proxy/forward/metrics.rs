@@ -77,12 +77,12 @@ impl Metrics {
         })
     }
 
-    pub fn route(self: &Arc<Self>, host: &str, protocol: Protocol, port: u16, backend: &str) -> Arc<RouteMeter> {
+    pub fn route(self: &Arc<Self>, host: &str, protocol: Protocol, port: u16, backend: &str) -> Arc<RouteMetrics> {
         let labels =
             RouteLabels { host: host.to_owned(), protocol: protocol.name(), port, backend: backend.to_owned() };
         let mut meters = self.meters.lock();
         *meters.entry(labels.clone()).or_default() += 1;
-        Arc::new(RouteMeter {
+        Arc::new(RouteMetrics {
             connections: self.connections.get_or_create_owned(&labels),
             open: self.open.get_or_create_owned(&labels),
             refused: self.refused.get_or_create_owned(&labels),
@@ -96,7 +96,7 @@ impl Metrics {
     }
 }
 
-pub struct RouteMeter {
+pub struct RouteMetrics {
     pub labels: RouteLabels,
     pub connections: Counter,
     pub open: Gauge,
@@ -108,7 +108,7 @@ pub struct RouteMeter {
     metrics: Arc<Metrics>,
 }
 
-impl RouteMeter {
+impl RouteMetrics {
     pub async fn dial<T>(&self, dial: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let (start, outcome) = (Instant::now(), dial.await);
         if outcome.is_ok() {
@@ -120,7 +120,7 @@ impl RouteMeter {
     }
 }
 
-impl Drop for RouteMeter {
+impl Drop for RouteMetrics {
     fn drop(&mut self) {
         let Self { metrics, labels, .. } = self;
         let mut meters = metrics.meters.lock();
@@ -138,12 +138,12 @@ impl Drop for RouteMeter {
     }
 }
 
-pub struct HostMeter<'a> {
+pub struct HostMetrics<'a> {
     pub metrics: &'a Metrics,
     pub host: &'a str,
 }
 
-impl HostMeter<'_> {
+impl HostMetrics<'_> {
     pub fn set(&self, up: bool, peers: Peers) {
         self.metrics.up.get_or_create(&[self.label()]).set(up.into());
         for (labels, count) in self.paths().iter().zip([peers.direct, peers.relayed]) {
@@ -160,7 +160,7 @@ impl HostMeter<'_> {
     }
 }
 
-impl Drop for HostMeter<'_> {
+impl Drop for HostMetrics<'_> {
     fn drop(&mut self) {
         self.metrics.up.remove(&[self.label()]);
         for labels in &self.paths() {

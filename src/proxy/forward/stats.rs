@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::time::Instant;
 
-use super::metrics::{RouteLabels, RouteMeter};
+use super::metrics::{RouteLabels, RouteMetrics};
 use crate::proxy::engine::Caller;
 
 /// The log's target, which has a level of its own.
@@ -17,8 +17,8 @@ pub fn is_logged() -> bool {
 }
 
 /// It is logged when it is dropped, so that a connection that is cut off has its line too.
-pub struct Tally {
-    pub route: Arc<RouteMeter>,
+pub struct ConnectionStats {
+    pub route: Arc<RouteMetrics>,
     /// Known for ingress, if there is a log.
     pub caller: Caller,
     client: SocketAddr,
@@ -27,8 +27,8 @@ pub struct Tally {
     sent: AtomicU64,
 }
 
-impl Tally {
-    pub fn open(route: &Arc<RouteMeter>, client: SocketAddr) -> Self {
+impl ConnectionStats {
+    pub fn open(route: &Arc<RouteMetrics>, client: SocketAddr) -> Self {
         route.connections.inc();
         route.open.inc();
         let (received, sent) = Default::default();
@@ -42,7 +42,7 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for ConnectionStats {
     fn drop(&mut self) {
         self.route.open.dec();
         let (RouteLabels { host, protocol, port, backend }, caller) = (&self.route.labels, &self.caller);

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 
 use super::accept::RouteWatch;
 use super::header;
-use super::stats::Tally;
+use super::stats::ConnectionStats;
 use crate::proxy::engine::{Connection, NewConnection};
 
 /// The first probe comes after half a keepalive period, and so many take the rest of two periods.
@@ -21,16 +21,16 @@ pub async fn forward(
     new: &NewConnection,
     route: RouteWatch,
     keepalive: Duration,
-    tally: &Arc<Tally>,
+    stats: &Arc<ConnectionStats>,
 ) -> io::Result<()> {
     let route = Arc::clone(&route.borrow());
     // Boxed, so that an open connection does not keep the memory of its dial.
-    let mut backend = Box::pin(tally.route.dial(route.backend.connect_tcp())).await?;
+    let mut backend = Box::pin(stats.route.dial(route.backend.connect_tcp())).await?;
     prepare(&backend, keepalive)?;
     if let Some(version) = route.proxy_protocol() {
         backend.write_all(&header::encode(version, new.client, new.dialed)).await?;
     }
-    connection.forward_to(backend.into_std()?, tally).await?;
+    connection.forward_to(backend.into_std()?, stats).await?;
     connection.closed().await;
     Ok(())
 }

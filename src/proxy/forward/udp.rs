@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::accept::RouteWatch;
 use super::limits::Slot;
-use super::stats::Tally;
+use super::stats::ConnectionStats;
 use crate::proxy::engine::{Connection, REPORT_PERIOD};
 
 /// However a session ends, the client's next datagram starts a new one.
@@ -17,13 +17,13 @@ pub async fn forward(
     mut route: RouteWatch,
     slot: &mut Slot<'_>,
     idle: Duration,
-    tally: &Arc<Tally>,
+    stats: &Arc<ConnectionStats>,
 ) -> io::Result<()> {
     let first = Arc::clone(&route.borrow());
     // Boxed, so that a session does not keep the memory of its dial.
-    let backend = Box::pin(tally.route.dial(first.backend.connect_udp())).await?;
+    let backend = Box::pin(stats.route.dial(first.backend.connect_udp())).await?;
     let peer = backend.peer_addr()?;
-    connection.forward_to(backend.into_std()?, tally).await?;
+    connection.forward_to(backend.into_std()?, stats).await?;
     tokio::select! {
         () = while_in_use(connection, slot, idle) => {}
         // UDP has no reset to tell a client that its backend has gone.

@@ -8,17 +8,17 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use super::Host;
 use crate::crd::{Login, Peers, ProxyReport};
 use crate::proxy::engine::{ActivePeers, DeviceId};
-use crate::proxy::forward::metrics::HostMeter;
+use crate::proxy::forward::metrics::HostMetrics;
 
 const POLL: Duration = Duration::from_secs(5);
 /// Paths change all the time, and each change of status is a write.
 const STATUS_SPACING: Duration = Duration::from_secs(30);
 const RECENT_PEERS: usize = 32;
 /// For a question that holds up a handover.
-const LAST_LOOK: Duration = Duration::from_millis(100);
+const LAST_QUERY_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub async fn watch(host: &Host, name: &str, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    let meter = HostMeter { metrics: &host.replica.traffic.metrics, host: name };
+    let meter = HostMetrics { metrics: &host.replica.traffic.metrics, host: name };
     let (mut peers, mut next_write, mut news) = (ActivePeers::default(), Instant::now(), report.subscribe());
     let mut polls = interval_at(Instant::now() + POLL, POLL);
     polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -45,7 +45,7 @@ pub async fn watch(host: &Host, name: &str, device: DeviceId, report: &watch::Se
 
 /// For the replica that takes the host next.
 pub async fn note_last_peers(host: &Host, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    if let Ok(Ok(peers)) = timeout(LAST_LOOK, host.replica.requests.peers(device)).await {
+    if let Ok(Ok(peers)) = timeout(LAST_QUERY_TIMEOUT, host.replica.requests.peers(device)).await {
         report.send_if_modified(|report| remember(report, &peers));
     }
 }

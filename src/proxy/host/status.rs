@@ -10,21 +10,21 @@ use crate::cluster::{self, Error};
 use crate::crd::{Holder, Login, ProxyReport, TailnetHost};
 use crate::runtime::Backoff;
 
-pub struct Reporter<'a> {
+pub struct StatusWriter<'a> {
     api: &'a Api<TailnetHost>,
     holder: Holder,
     /// The newest version that is known.
     host: TailnetHost,
 }
 
-impl<'a> Reporter<'a> {
+impl<'a> StatusWriter<'a> {
     /// Takes a host by a compare-and-swap on the very version that was found free.
     pub async fn take(
         api: &'a Api<TailnetHost>,
         host: &TailnetHost,
         holder: Holder,
     ) -> Result<(Self, ProxyReport), Error> {
-        let report = ProxyReport { holder: Some(holder.clone()), ..vacated(host.report(), Login::Starting) };
+        let report = ProxyReport { holder: Some(holder.clone()), ..stopped_report(host.report(), Login::Starting) };
         let mut host = host.clone();
         host.status.get_or_insert_default().proxy = Some(report.clone());
         let host = cluster::call(api.replace_status(&host.name_any(), &PostParams::default(), &host)).await?;
@@ -64,7 +64,7 @@ impl<'a> Reporter<'a> {
     /// The device must have stopped. `last` is its last report.
     pub async fn release(&mut self, last: &ProxyReport) -> Result<(), Error> {
         let login = if last.login == Login::LoggedOut { Login::LoggedOut } else { Login::Stopped };
-        self.write(&ProxyReport { key_generation: last.key_generation, ..vacated(Some(last), login) }).await
+        self.write(&ProxyReport { key_generation: last.key_generation, ..stopped_report(Some(last), login) }).await
     }
 
     async fn write(&mut self, report: &ProxyReport) -> Result<(), Error> {
@@ -79,7 +79,7 @@ impl<'a> Reporter<'a> {
 }
 
 /// What stays true of a device that is not running.
-fn vacated(last: Option<&ProxyReport>, login: Login) -> ProxyReport {
+fn stopped_report(last: Option<&ProxyReport>, login: Login) -> ProxyReport {
     let ProxyReport { device_id, dns_name, addresses, recent_peers, .. } = last.cloned().unwrap_or_default();
     ProxyReport { login, device_id, dns_name, addresses, recent_peers, ..ProxyReport::default() }
 }

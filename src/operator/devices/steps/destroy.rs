@@ -86,12 +86,12 @@ impl Run<'_> {
         if self.context.groups.get(None, group).is_some() {
             count(&self.context.metrics.devices_deleted, group);
         }
-        self.announce("DeviceDeleted", format!("deleted device {} ({}), as {why}", device.id, device.name));
+        self.post_event("DeviceDeleted", format!("deleted device {} ({}), as {why}", device.id, device.name));
         Ok(())
     }
 
     fn api(&self) -> Option<&dyn ControlPlane> {
-        match self.link.access()? {
+        match self.session.access()? {
             Access::Api(api) => Some(&**api),
             Access::KeyOnly(_) => None,
         }
@@ -113,7 +113,7 @@ impl Run<'_> {
 
     /// The devices with the host's machine key, each read by its id. The list may lack the recorded one.
     async fn live_devices(&self, api: &dyn ControlPlane, machine_key: &str) -> Result<Vec<Device>, Failure> {
-        let mut ids: BTreeSet<_> = match self.link.view() {
+        let mut ids: BTreeSet<_> = match self.session.view() {
             View::Listed(listing, _) if !self.key_may_be_unused() => {
                 listing.with_machine_key(machine_key).map(|device| device.id.clone()).collect()
             }
