@@ -17,20 +17,12 @@ use serde::Serialize;
 
 use crate::crd::conditions::{self, Condition, READY};
 use crate::crd::{EgressRoute, ProxyGroup, Route, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Problem, Protocol, Target};
+use crate::model::{Claim, Fault, Problem, Protocol, Reason, Severity, Target};
 use crate::plan::egress;
 use crate::plan::routes::backend::Catalog;
 use crate::plan::routes::{self, Policy, Snapshot};
 use crate::source::Reader;
 use crate::source::egress::EgressService;
-
-pub const SERVING: &str = "Serving";
-pub const REFUSED: &str = "Refused";
-/// The operator has not acted on it.
-pub const PENDING: &str = "Pending";
-
-/// Problems that cost no route.
-const WARNINGS: [&str; 2] = ["UnknownAnnotation", "NodePortsOpen"];
 
 /// The operator's settings that bear on routes.
 #[derive(Clone)]
@@ -59,7 +51,7 @@ pub struct Report {
     pub problems: Vec<Finding>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Row {
     /// None for egress, and for an entry whose host could not be read.
@@ -74,11 +66,12 @@ pub struct Row {
     pub group: String,
     pub tags: Vec<String>,
     pub source: String,
-    pub state: String,
+    pub state: Reason,
     pub message: String,
 }
 
-#[derive(Clone, Default, Serialize)]
+/// A problem or a note about an object, as the commands print it.
+#[derive(Clone, Serialize)]
 pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
@@ -87,8 +80,17 @@ pub struct Finding {
     /// The host that the key asks for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
-    pub reason: &'static str,
+    /// The Service port that the key points at.
+    #[serde(skip)]
+    pub target: Option<Target>,
+    pub reason: Reason,
     pub message: String,
+}
+
+impl Finding {
+    pub fn new(object: String, reason: Reason, message: String) -> Self {
+        Self { file: None, object, key: String::new(), host: None, target: None, reason, message }
+    }
 }
 
 /// `namespace/name`.
@@ -121,11 +123,9 @@ impl Report {
             identity_owners: BTreeMap::new(),
             catalog: Catalog::new(&objects.services, &objects.slices, &rules.watch_namespaces),
         };
-        let asked: BTreeMap<_, _> = (reader.requests.claims.iter())
-            .map(|claim| {
-                ((Arc::clone(&claim.source), claim.key.clone()), (claim.host.to_string(), claim.protocol, claim.port))
-            })
-            .collect();
+        let claims = reader.requests.claims.iter();
+        let claims: BTreeMap<_, _> =
+            claims.map(|claim| ((Arc::clone(&claim.source), claim.key.clone()), claim.clone())).collect();
         let plan = routes::plan(reader.requests, &rules.policy, &snapshot, now);
 
         let mut report = Self::default();
@@ -136,10 +136,10 @@ impl Report {
         let mut problems: Vec<_> = plan.problems.into_iter().chain(reader.problems).collect();
         problems.extend(report.add_egress(objects, rules, snapshot, now));
         problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
-        let granted: BTreeSet<_> = report.routes.iter().map(Row::identity).collect();
+        let granted: BTreeSet<_> = report.routes.iter().map(Row::key).collect();
         for problem in problems {
-            let route = asked.get(&(Arc::clone(&problem.source), problem.key.clone()));
-            report.add_problem(problem, route, &granted);
+            let claim = claims.get(&(Arc::clone(&problem.source), problem.key.clone()));
+            report.add_problem(problem, claim, &granted);
         }
         report
     }
@@ -160,25 +160,37 @@ impl Report {
         plan.problems
     }
 
-    fn add_problem(&mut self, problem: Problem, route: Option<&(String, Protocol, u16)>, granted: &BTreeSet<Identity>) {
-        let Problem { source, key, fault } = problem;
-        let mut row = Row { source: source.to_string(), address: key.clone(), ..Row::default() };
-        if let Some((host, protocol, port)) = route {
-            (row.host, row.protocol, row.port) = (Some(host.clone()), Some(*protocol), Some(*port));
-            row.address = address(host, *protocol, *port);
+    /// A problem that keeps a route from being granted also gets a row.
+    fn add_problem(&mut self, problem: Problem, claim: Option<&Claim>, granted: &BTreeSet<RowKey>) {
+        let Problem { source, key, fault: Fault { reason, message } } = problem;
+        let mut row = Row::new(source.to_string(), key.clone(), Reason::Refused, message.clone());
+        if let Some(Claim { host, protocol, port, .. }) = claim {
+            (row.host, row.protocol, row.port) = (Some(host.to_string()), Some(*protocol), Some(*port));
+            row.address = address(host.as_str(), *protocol, *port);
         }
-        let (object, host, message) = (row.source.clone(), row.host.clone(), fault.message.clone());
-        self.problems.push(Finding { file: None, object, key, host, reason: fault.reason, message });
-        if !WARNINGS.contains(&fault.reason) && !granted.contains(&row.identity()) {
-            self.routes.push(Row { state: REFUSED.to_owned(), message: fault.message, ..row });
+        let target = claim.and_then(|claim| Some(claim.config.as_ref().ok()?.target.clone()));
+        self.problems.push(Finding {
+            key,
+            host: row.host.clone(),
+            target,
+            ..Finding::new(source.to_string(), reason, message)
+        });
+        if reason.severity() == Severity::Error && !granted.contains(&row.key()) {
+            self.routes.push(row);
         }
     }
 }
 
-type Identity = (String, Option<String>, Option<Protocol>, Option<u16>);
+/// A row's source, host, protocol and port.
+type RowKey = (String, Option<String>, Option<Protocol>, Option<u16>);
 
 impl Row {
-    fn identity(&self) -> Identity {
+    fn new(source: String, address: String, state: Reason, message: String) -> Self {
+        let (host, protocol, port, tailnet_ips, backend, group, tags) = Default::default();
+        Self { host, protocol, port, address, tailnet_ips, backend, group, tags, source, state, message }
+    }
+
+    fn key(&self) -> RowKey {
         (self.source.clone(), self.host.clone(), self.protocol, self.port)
     }
 }
@@ -194,15 +206,15 @@ fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>
         live.filter(|host| host.spec.routes.contains(route)).and_then(|host| conditions::get(host.conditions(), READY));
     let has_no_endpoints = Target::parse(&route.backend, "").is_ok_and(|target| catalog.has_no_endpoints(&target));
     let (state, message) = match (readiness, &route.problem) {
-        (_, Some(problem)) if !route.is_open() => ("NoBackend".to_owned(), problem.clone()),
-        (None, _) => (PENDING.to_owned(), String::new()),
+        (_, Some(problem)) if !route.is_open() => (Reason::NoBackend, problem.clone()),
+        (None, _) => (Reason::Pending, String::new()),
         (Some(Condition { is_true: false, reason, message }), _) => (reason, message),
-        (_, Some(problem)) => ("Degraded".to_owned(), problem.clone()),
+        (_, Some(problem)) => (Reason::Degraded, problem.clone()),
         _ if has_no_endpoints => {
             let advice = format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend);
-            ("NoEndpoints".to_owned(), advice)
+            (Reason::NoEndpoints, advice)
         }
-        _ => (SERVING.to_owned(), String::new()),
+        _ => (Reason::Serving, String::new()),
     };
     Row {
         host: Some(spec.hostname.clone()),
@@ -221,17 +233,16 @@ fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>
 
 fn egress_row(group: &str, route: &EgressRoute, service: &Service) -> Row {
     let all = service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-    let condition = conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Condition::no(PENDING, ""));
+    let condition =
+        conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Condition::no(Reason::Pending, ""));
     let name = format!("{}.{}", service.name_any(), service.namespace().unwrap_or_default());
+    let address = address(&name, route.protocol, route.service_port);
+    let message = if condition.reason == Reason::Serving { String::new() } else { condition.message };
     Row {
         protocol: Some(route.protocol),
         port: Some(route.service_port),
-        address: address(&name, route.protocol, route.service_port),
         backend: format!("{}:{} on the tailnet", route.target, route.target_port),
         group: group.to_owned(),
-        source: format!("Service {}", route.service),
-        message: if condition.reason == SERVING { String::new() } else { condition.message },
-        state: condition.reason,
-        ..Row::default()
+        ..Row::new(format!("Service {}", route.service), address, condition.reason, message)
     }
 }

@@ -3,9 +3,11 @@
 mod claim;
 mod device;
 mod names;
+mod reason;
 mod target;
 
 pub use claim::{Claim, Fault, Handover, HostEntry, Problem, RouteConfig, Source, SourceKind};
 pub use device::{Device, MachineKey, Presence};
 pub use names::{Hostname, Tags, digest, parse_dns_name, parse_label, parse_port, quote, shorten, with_causes};
+pub use reason::{Link, Reason, Severity};
 pub use target::{Protocol, ProxyProtocol, ServicePort, Target};

@@ -13,6 +13,7 @@ use super::identities::{self, Location};
 use super::output::{self, BAD, Output};
 use crate::crd::{self, StoredIdentity, names};
 use crate::inspect::Finding;
+use crate::model::Reason;
 
 #[derive(Args)]
 pub struct Backup {
@@ -55,7 +56,7 @@ impl Backup {
             };
             let object = format!("Secret {namespace}/{}", names::identity_secret(&host));
             let message = format!("it is left out, because {cause}");
-            problems.push(Finding { object, host: Some(host), reason: "LeftOut", message, ..Finding::default() });
+            problems.push(Finding { host: Some(host), ..Finding::new(object, Reason::LeftOut, message) });
         }
         // An empty file could take the place of the last good backup.
         if saved.is_empty() {

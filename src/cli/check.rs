@@ -13,7 +13,7 @@ use super::{Outcome, installation};
 use crate::crd::names;
 use crate::inspect::manifests::{self, LARGEST_FILE, Manifest};
 use crate::inspect::{Finding, offline};
-use crate::model::parse_label;
+use crate::model::{Reason, parse_label};
 
 #[derive(Args)]
 pub struct Check {
@@ -46,7 +46,8 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), St
         match manifests::parse(&file, &bytes) {
             Ok(manifests) => all.extend(manifests),
             Err(message) => {
-                findings.push(Finding { file: Some(file), reason: "InvalidFile", message, ..Finding::default() });
+                findings
+                    .push(Finding { file: Some(file), ..Finding::new(String::new(), Reason::InvalidFile, message) });
             }
         }
     }

@@ -11,7 +11,8 @@ use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
 use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
-use crate::inspect::diagnosis::{Check, Diagnosis, Facts, Health, Link};
+use crate::inspect::diagnosis::{Check, Diagnosis, Facts, Health};
+use crate::model::Link;
 
 #[derive(Args)]
 pub struct Doctor {

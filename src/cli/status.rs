@@ -11,7 +11,8 @@ use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
 use super::{Outcome, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
-use crate::inspect::{PENDING, Report, Row, SERVING};
+use crate::inspect::{Report, Row};
+use crate::model::{Reason, Severity};
 
 #[derive(Args)]
 pub struct Status {
@@ -59,7 +60,7 @@ impl Status {
                 shown = text;
             }
             if !self.watch {
-                let all_serve = report.routes.iter().all(|row| row.state == SERVING);
+                let all_serve = report.routes.iter().all(|row| row.state == Reason::Serving);
                 return Ok(output::exit_code(!all_serve || !report.problems.is_empty()));
             }
             wake.burst().await;
@@ -70,14 +71,14 @@ impl Status {
 fn describe(report: &Report) -> io::Result<String> {
     let head = ["ADDRESS", "IP", "BACKEND", "STATE", "SOURCE"].map(str::to_owned);
     let cells = |row: &Row| {
-        let style = match row.state.as_str() {
-            SERVING => GOOD,
-            PENDING | "Degraded" | "Connecting" => DOUBTFUL,
-            _ => BAD,
+        let style = match row.state.severity() {
+            Severity::Ok => GOOD,
+            Severity::Waiting | Severity::Warning => DOUBTFUL,
+            Severity::Ignored | Severity::Error => BAD,
         };
         let or_dash = |text: Option<&String>| plain(text.filter(|text| !text.is_empty()).map_or("-", String::as_str));
         let (ip, backend) = (or_dash(row.tailnet_ips.first()), or_dash(Some(&row.backend)));
-        [plain(&row.address), ip, backend, paint(style, &row.state), plain(&row.source)]
+        [plain(&row.address), ip, backend, paint(style, row.state.name()), plain(&row.source)]
     };
     let routes = if report.routes.is_empty() {
         "No routes.\n".to_owned()

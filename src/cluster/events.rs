@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 use super::{Error, Object, create};
 use crate::crd::names;
-use crate::model::{Problem, shorten};
+use crate::model::{Problem, Reason, shorten};
 use crate::runtime::Backoff;
 
 const QUEUE: usize = 2000;
@@ -25,16 +25,16 @@ const PER_SOURCE: usize = 100;
 pub struct Event {
     about: ObjectReference,
     warning: bool,
-    reason: String,
+    reason: Reason,
     message: String,
 }
 
 impl Event {
-    pub fn normal(about: &impl Object, reason: &str, message: impl Into<String>) -> Self {
-        Self { about: about.object_ref(&()), warning: false, reason: reason.to_owned(), message: message.into() }
+    pub fn normal(about: &impl Object, reason: Reason, message: impl Into<String>) -> Self {
+        Self { about: about.object_ref(&()), warning: false, reason, message: message.into() }
     }
 
-    pub fn warning(about: &impl Object, reason: &str, message: impl Into<String>) -> Self {
+    pub fn warning(about: &impl Object, reason: Reason, message: impl Into<String>) -> Self {
         Self { warning: true, ..Self::normal(about, reason, message) }
     }
 
@@ -49,7 +49,7 @@ impl Event {
             let (reason, message) = match count.checked_sub(PER_SOURCE + 1) {
                 None => (problem.fault.reason, problem.to_string()),
                 Some(0) => (
-                    "TooManyProblems",
+                    Reason::TooManyProblems,
                     format!("more than {PER_SOURCE} entries have a problem; mend those shown to see the rest"),
                 ),
                 Some(_) => continue,
@@ -62,7 +62,7 @@ impl Event {
                 uid: Some(source.uid.clone()),
                 ..ObjectReference::default()
             };
-            events.push(Self { about, warning: true, reason: reason.to_owned(), message });
+            events.push(Self { about, warning: true, reason, message });
         }
         events
     }
@@ -74,7 +74,7 @@ impl Event {
             metadata: ObjectMeta { name: Some(name), namespace: Some(namespace.to_owned()), ..ObjectMeta::default() },
             involved_object: self.about,
             type_: Some(if self.warning { "Warning" } else { "Normal" }.to_owned()),
-            reason: Some(self.reason),
+            reason: Some(self.reason.to_string()),
             message: Some(shorten(&self.message, MESSAGE_LIMIT)),
             source: Some(EventSource { component: Some(names::OPERATOR.to_owned()), host: None }),
             first_timestamp: Some(Time(now)),
@@ -109,9 +109,9 @@ impl Events {
     pub fn post(&self, event: Event) {
         let Event { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &event;
         if *warning {
-            tracing::warn!(kind, namespace, name, reason, "{message}");
+            tracing::warn!(kind, namespace, name, reason = reason.name(), "{message}");
         } else {
-            tracing::info!(kind, namespace, name, reason, "{message}");
+            tracing::info!(kind, namespace, name, reason = reason.name(), "{message}");
         }
         let _ = self.0.try_send(event);
     }
@@ -158,7 +158,7 @@ mod tests {
         tracing::subscriber::with_default(subscriber, || {
             let events = Events(sender);
             for message in ["the first", "the second"] {
-                events.post(Event::normal(&Secret::default(), "DeviceDeleted", message));
+                events.post(Event::normal(&Secret::default(), Reason::DeviceDeleted, message));
             }
         });
         assert!(std::fs::read_to_string(log).unwrap().contains("the second"));

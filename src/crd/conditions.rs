@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 
-use crate::model::{Fault, shorten};
+use crate::model::{Fault, Reason, shorten};
 
 pub const READY: &str = "Ready";
 /// On a ProxyGroup: at least one replica is ready.
@@ -17,25 +17,22 @@ pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
 /// On a ProxyGroup: no host is waiting for the key limiter.
 pub const KEYS_AVAILABLE: &str = "KeysAvailable";
 
-/// The reason of a host that waits for the user because many devices are gone.
-pub const DEVICES_VANISHED: &str = "DevicesVanished";
-
 const MESSAGE_LIMIT: usize = 2000;
 
 /// What a condition says, without its type and times.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
     pub is_true: bool,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Condition {
-    pub fn yes(reason: &str, message: impl Into<String>) -> Self {
-        Self { is_true: true, reason: reason.to_owned(), message: message.into() }
+    pub fn yes(reason: Reason, message: impl Into<String>) -> Self {
+        Self { is_true: true, reason, message: message.into() }
     }
 
-    pub fn no(reason: &str, message: impl Into<String>) -> Self {
+    pub fn no(reason: Reason, message: impl Into<String>) -> Self {
         Self { is_true: false, ..Self::yes(reason, message) }
     }
 }
@@ -48,7 +45,11 @@ impl From<&Fault> for Condition {
 
 pub fn get(conditions: &[meta::Condition], kind: &str) -> Option<Condition> {
     let found = conditions.iter().find(|condition| condition.type_ == kind)?;
-    Some(Condition { is_true: found.status == "True", reason: found.reason.clone(), message: found.message.clone() })
+    Some(Condition {
+        is_true: found.status == "True",
+        reason: Reason::from_name(&found.reason),
+        message: found.message.clone(),
+    })
 }
 
 /// Sets a condition. Its time moves only with its truth, so setting the same twice changes nothing.
@@ -62,7 +63,7 @@ pub fn set(
     let mut next = meta::Condition {
         type_: kind.to_owned(),
         status: if condition.is_true { "True" } else { "False" }.to_owned(),
-        reason: condition.reason.clone(),
+        reason: condition.reason.to_string(),
         message: shorten(&condition.message, MESSAGE_LIMIT),
         observed_generation: generation,
         last_transition_time: meta::Time(now),

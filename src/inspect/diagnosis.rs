@@ -6,33 +6,11 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{Objects, PENDING, REFUSED, Report, SERVING};
+use super::{Objects, Report};
 use crate::crd::conditions::{self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, KEYS_AVAILABLE, READY};
 use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
-use crate::model::quote;
+use crate::model::{Link, Reason, Severity, quote};
 use crate::plan::status::is_ready;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Link {
-    Crds,
-    Operator,
-    Credentials,
-    Tags,
-    Group,
-    Entry,
-    Key,
-    Device,
-    Name,
-    Backend,
-    Path,
-}
-
-impl Link {
-    pub fn is_about_a_host(self) -> bool {
-        ![Self::Crds, Self::Operator, Self::Credentials, Self::Group].contains(&self)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,6 +20,17 @@ pub enum Health {
     Broken,
 }
 
+impl Health {
+    fn of(reason: Reason) -> Self {
+        match reason.severity() {
+            Severity::Ok => Self::Ok,
+            Severity::Warning => Self::Warning,
+            Severity::Waiting | Severity::Ignored | Severity::Error => Self::Broken,
+        }
+    }
+}
+
+/// The result of checking one link for one object.
 #[derive(PartialEq, Serialize)]
 pub struct Check {
     pub link: Link,
@@ -95,25 +84,26 @@ impl Diagnosis {
         }
         for problem in &facts.report.problems {
             let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
-            let is_about_backend = ["ServiceNotFound", "PortNotFound", "NoEndpoints"].contains(&problem.reason);
             if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
-                let link = if is_about_backend { Link::Backend } else { Link::Entry };
-                let harmless = ["NodePortsOpen", "IgnoredOption"].contains(&problem.reason);
                 let message = format!("{}: {}", quote(&problem.key), problem.message);
-                self.add(link, &problem.object, if harmless { Health::Warning } else { Health::Broken }, message);
+                self.add(problem.reason.link(), &problem.object, Health::of(problem.reason), message);
             }
         }
         for host in &hosts {
             self.host(host);
         }
         for row in &rows {
-            match (row.state.as_str(), &row.host) {
-                (SERVING, _) => self.add(Link::Backend, &row.address, Health::Ok, format!("leads to {}", row.backend)),
-                (PENDING, _) => {
+            match (row.state, &row.host) {
+                (Reason::Serving, _) => {
+                    self.add(Link::Backend, &row.address, Health::Ok, format!("leads to {}", row.backend))
+                }
+                (Reason::Pending, _) => {
                     self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
                 }
-                (REFUSED, _) => {}
-                ("NoEndpoints", _) | (_, None) => self.add(Link::Backend, &row.address, Health::Broken, &row.message),
+                (Reason::Refused, _) => {}
+                (Reason::NoEndpoints, _) | (_, None) => {
+                    self.add(Link::Backend, &row.address, Health::Broken, &row.message)
+                }
                 _ => {}
             }
         }
@@ -151,7 +141,7 @@ impl Diagnosis {
         let get = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
         let control = get(CONTROL_PLANE_READY);
         if let Some(condition) = &control {
-            self.judge(Link::Credentials, &name, condition, condition.reason == "AuthKeyOnly");
+            self.add_condition(Link::Credentials, &name, condition);
         }
         if let Some(condition) = get(KEYS_AVAILABLE).filter(|condition| !condition.is_true) {
             self.add(Link::Key, &name, Health::Warning, condition.message);
@@ -165,7 +155,7 @@ impl Diagnosis {
                 self.add(Link::Group, &name, Health::Broken, advice);
             }
             Some(condition) if Some(&condition) == control.as_ref() => {}
-            Some(condition) => self.judge(Link::Group, &name, &condition, false),
+            Some(condition) => self.add_condition(Link::Group, &name, &condition),
             None => self.add(Link::Group, &name, Health::Broken, "the operator has not acted on it yet"),
         }
         for pod in pods.iter().filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&name)) {
@@ -180,27 +170,21 @@ impl Diagnosis {
         let get = |kind| conditions::get(host.conditions(), kind);
         let (synced, report) = (get(DEVICE_SYNCED), host.report().cloned().unwrap_or_default());
         match &synced {
-            Some(condition) if condition.reason == "Synced" => {
+            Some(condition) if condition.reason == Reason::Synced => {
                 self.add(Link::Tags, name, Health::Ok, format!("the device has {}", host.spec.tags.join(", ")));
                 self.add(Link::Key, name, Health::Ok, "it has logged in, and needs no key");
                 self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
             }
             Some(condition) => {
-                let link = match condition.reason.as_str() {
-                    "TagsRefused" => Link::Tags,
-                    "NameTaken" => Link::Name,
-                    reason if reason.starts_with("Credentials") || reason == "PermissionMissing" => Link::Credentials,
-                    _ => Link::Key,
-                };
-                if !self.findings.iter().any(|said| said.link == Link::Credentials && said.message == condition.message)
-                {
-                    self.judge(link, name, condition, false);
+                let repeats = |check: &Check| check.link == Link::Credentials && check.message == condition.message;
+                if !self.findings.iter().any(repeats) {
+                    self.add_condition(condition.reason.link(), name, condition);
                 }
             }
             None => {}
         }
         match get(READY) {
-            Some(condition) if condition.is_true || condition.reason == "NoBackend" => {
+            Some(condition) if condition.is_true || condition.reason == Reason::NoBackend => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
                 self.add(
                     Link::Device,
@@ -209,7 +193,9 @@ impl Diagnosis {
                     format!("{} runs it, at {addresses}", replica.unwrap_or_default()),
                 );
             }
-            Some(condition) if Some(&condition) != synced.as_ref() => self.judge(Link::Device, name, &condition, false),
+            Some(condition) if Some(&condition) != synced.as_ref() => {
+                self.add_condition(condition.reason.link(), name, &condition)
+            }
             _ => {}
         }
         if let Some(condition) = get(DIRECT_PATH).filter(|condition| !condition.is_true) {
@@ -236,12 +222,8 @@ impl Diagnosis {
         }
     }
 
-    fn judge(&mut self, link: Link, subject: &str, condition: &Condition, is_limited: bool) {
-        let health = match (condition.is_true, is_limited) {
-            (false, _) => Health::Broken,
-            (true, true) => Health::Warning,
-            (true, false) => Health::Ok,
-        };
+    fn add_condition(&mut self, link: Link, subject: &str, condition: &Condition) {
+        let health = if condition.is_true { Health::of(condition.reason) } else { Health::Broken };
         self.add(link, subject, health, &condition.message);
     }
 }

@@ -12,9 +12,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::manifests::Manifest;
-use super::{Finding, Objects, REFUSED, Report, Row, Rules};
+use super::{Finding, Objects, Report, Row, Rules};
 use crate::crd::{ProxyClass, ProxyGroup, names};
-use crate::model::{Protocol, Tags, Target};
+use crate::model::{Protocol, Reason, Tags, Target};
 use crate::plan::workload::class;
 
 /// Stands for the ClusterIP that a Service will be given.
@@ -40,7 +40,7 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
     for mut manifest in manifests.into_iter().filter(is_read) {
         checker.complete(&mut manifest, namespace);
         if let Some(earlier) = latest.insert(manifest.title(), manifest) {
-            checker.note(&earlier, "Replaced", "a later object of this name replaces it".to_owned());
+            checker.note(&earlier, Reason::Replaced, "a later object of this name replaces it".to_owned());
         }
     }
     for manifest in latest.values() {
@@ -53,16 +53,19 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
     let Report { mut routes, problems } = Report::of(&objects, &rules, now);
     for mut problem in problems {
         problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
-        if problem.reason == "ServiceNotFound" && problem.message.contains("does not exist") {
-            let service = problem.message.split(' ').nth(1).unwrap_or_default();
-            let message = format!("Service {service} is not in the files, so its port was not checked");
+        let is_watched =
+            |target: &&Target| rules.watch_namespaces.is_empty() || rules.watch_namespaces.contains(&target.namespace);
+        if problem.reason == Reason::ServiceNotFound
+            && let Some(Target { namespace, service, .. }) = problem.target.as_ref().filter(is_watched)
+        {
+            let message = format!("Service {namespace}/{service} is not in the files, so its port was not checked");
             report.notes.push(Finding { message, ..problem });
-        } else if problem.reason != "NoEndpoints" {
+        } else if problem.reason != Reason::NoEndpoints {
             report.problems.push(problem);
         }
     }
-    routes.retain(|row| row.state != REFUSED);
-    let planned = |row| Row { state: "Planned".to_owned(), message: String::new(), ..row };
+    routes.retain(|row| row.state != Reason::Refused);
+    let planned = |row| Row { state: Reason::Planned, message: String::new(), ..row };
     CheckReport { routes: routes.into_iter().map(planned).collect(), ..report }
 }
 
@@ -74,7 +77,7 @@ fn is_read(manifest: &Manifest) -> bool {
 }
 
 impl Checker {
-    fn note(&mut self, manifest: &Manifest, reason: &'static str, message: String) {
+    fn note(&mut self, manifest: &Manifest, reason: Reason, message: String) {
         self.report.notes.push(about(manifest, "", reason, message));
     }
 
@@ -98,7 +101,7 @@ impl Checker {
         let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
         if let Some(protocol) = protocol.filter(|_| !is_team && !self.rules.main_config_maps.contains_key(&full)) {
             let value = if protocol == Protocol::Tcp { "tcpServicesConfigMap" } else { "udpServicesConfigMap" };
-            self.note(manifest, "NotMain", format!("the operator reads it only if the value {value} is {full}"));
+            self.note(manifest, Reason::NotMain, format!("the operator reads it only if the value {value} is {full}"));
             self.rules.main_config_maps.insert(full, protocol);
         }
     }
@@ -113,7 +116,7 @@ impl Checker {
                     "it is no main ConfigMap, so it is not read; rename it, or give it the label {}",
                     names::SERVICES_LABEL
                 );
-                self.note(manifest, "NotRead", advice);
+                self.note(manifest, Reason::NotRead, advice);
             }
             return;
         }
@@ -134,15 +137,17 @@ impl Checker {
                     flaw = flaw_of(&group);
                     objects.groups.push(Arc::new(group));
                 });
-                self.report.problems.extend(flaw.map(|flaw| about(manifest, "", "InvalidObject", flaw)));
+                self.report.problems.extend(flaw.map(|flaw| about(manifest, "", Reason::InvalidObject, flaw)));
             }
             _ => {
                 let mut condition = None;
                 self.typed(manifest, object, |_, class: ProxyClass| condition = Some(class::judge(&class, &[])));
-                match condition.filter(|condition| condition.reason != "Valid") {
-                    Some(condition) if condition.is_true => self.note(manifest, "FieldsIgnored", condition.message),
+                match condition.filter(|condition| condition.reason != Reason::Valid) {
+                    Some(condition) if condition.is_true => {
+                        self.note(manifest, Reason::FieldsIgnored, condition.message)
+                    }
                     Some(condition) => {
-                        self.report.problems.push(about(manifest, "", "InvalidObject", condition.message))
+                        self.report.problems.push(about(manifest, "", Reason::InvalidObject, condition.message))
                     }
                     None => {}
                 }
@@ -159,7 +164,7 @@ impl Checker {
             Value::String(_) => "Kubernetes allows only letters, digits, '-', '.' and '_' in a key; remove the rest",
             _ => "Kubernetes takes only text here; put the value in quotes",
         };
-        self.report.problems.push(about(manifest, key, "InvalidObject", advice.to_owned()));
+        self.report.problems.push(about(manifest, key, Reason::InvalidObject, advice.to_owned()));
         false
     }
 
@@ -178,9 +183,9 @@ impl Checker {
                 let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
                     .filter(|_| manifest.kind().0 == names::API_GROUP);
                 let advice = || "there is no such field; see the reference for those that there are".to_owned();
-                self.report
-                    .problems
-                    .extend(unknown.map(|path| about(manifest, &format!("spec{path}"), "InvalidObject", advice())));
+                self.report.problems.extend(
+                    unknown.map(|path| about(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
+                );
                 keep(&mut self.objects, object);
             }
             Err(cause) => {
@@ -188,7 +193,7 @@ impl Checker {
                     "Kubernetes would refuse it: {cause}; compare it with kubectl explain {}",
                     manifest.kind().1
                 );
-                self.report.problems.push(about(manifest, "", "InvalidObject", message));
+                self.report.problems.push(about(manifest, "", Reason::InvalidObject, message));
             }
         }
     }
@@ -230,7 +235,10 @@ fn with_address(mut service: Service) -> Arc<Service> {
     Arc::new(service)
 }
 
-fn about(manifest: &Manifest, key: &str, reason: &'static str, message: String) -> Finding {
-    let file = Some(manifest.file.clone());
-    Finding { file, object: manifest.title(), key: key.to_owned(), host: None, reason, message }
+fn about(manifest: &Manifest, key: &str, reason: Reason, message: String) -> Finding {
+    Finding {
+        file: Some(manifest.file.clone()),
+        key: key.to_owned(),
+        ..Finding::new(manifest.title(), reason, message)
+    }
 }

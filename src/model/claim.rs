@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Hostname, Protocol, ProxyProtocol, Tags, Target, quote};
+use super::{Hostname, Protocol, ProxyProtocol, Reason, Tags, Target, quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SourceKind {
@@ -73,18 +73,17 @@ pub struct Handover {
 /// A cause and its fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// One word, for Events and conditions.
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Fault {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
 
     pub fn invalid(message: String) -> Self {
-        Self::new("InvalidEntry", message)
+        Self::new(Reason::InvalidEntry, message)
     }
 }
 

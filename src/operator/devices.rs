@@ -24,8 +24,9 @@ use super::controllers::routes::Outcomes;
 use super::controllers::tailnets::{TailnetStatus, TailnetStatuses};
 use super::metrics::count;
 use crate::cluster::{self, ActiveEvents, Error, Event};
-use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DEVICES_VANISHED};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED};
 use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
+use crate::model::Reason;
 use crate::plan::devices::{self, Assessment, Cause, Facts, Step};
 use crate::runtime::{Backoff, Wake, reconcile};
 
@@ -243,7 +244,8 @@ impl Devices<'_> {
                     cause.explain(),
                     conditions::spell(next_key)
                 );
-                self.pause(&job, Some(Condition::no("KeyRateLimited", message)), Some(wait)).next_key = Some(next_key);
+                self.pause(&job, Some(Condition::no(Reason::KeyRateLimited, message)), Some(wait)).next_key =
+                    Some(next_key);
                 None
             }
         }
@@ -266,10 +268,10 @@ impl Devices<'_> {
                 self.pause(job, None, None);
             }
             Err(Failure::Cluster(error)) => {
-                self.pause(job, Some(Condition::no("KubernetesError", error.to_string())), None);
+                self.pause(job, Some(Condition::no(Reason::KubernetesError, error.to_string())), None);
             }
             Err(Failure::Unconfirmed(cause)) => {
-                self.pause(job, Some(Condition::no("DeviceUnconfirmed", cause)), None);
+                self.pause(job, Some(Condition::no(Reason::DeviceUnconfirmed, cause)), None);
             }
             Err(Failure::Control(error)) => {
                 let fault = self.session.explain(&error, &job.host.spec.tags);
@@ -297,13 +299,13 @@ impl Devices<'_> {
         self.mass_loss = by_host
             .iter()
             .map(|(_, condition)| condition)
-            .find(|condition| condition.reason == DEVICES_VANISHED)
+            .find(|condition| condition.reason == Reason::DevicesVanished)
             .cloned();
 
         let failing = by_host.iter().filter(|(_, condition)| !condition.is_true);
         self.events.update(
             &self.context.events,
-            failing.map(|(host, condition)| Event::warning(&**host, &condition.reason, &condition.message)),
+            failing.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
         let api = self.context.api();
         cluster::each(by_host.iter().map(async |(host, condition)| {

@@ -22,7 +22,7 @@ pub use self::secret::may_inherit;
 pub use self::tailnet::{Assessment, rekey_missing_command};
 use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, Login, Rekey, ReplacedDevice, StoredIdentity, TailnetHost, names};
-use crate::model::{Device, Presence, Tags, parse_dns_name, quote};
+use crate::model::{Device, Presence, Reason, Tags, parse_dns_name, quote};
 
 /// How long a device that has just registered may be missing from the list.
 const LISTING_LAG: Duration = Duration::from_secs(10);
@@ -169,11 +169,11 @@ pub fn decide(facts: &Facts) -> Step {
                 "Secret {secret} is not of type {}, so it is left alone; rename it, or the host",
                 Identity::SECRET_TYPE
             );
-            return Step::Idle(Some(Condition::no("ForeignSecret", advice)));
+            return Step::Idle(Some(Condition::no(Reason::ForeignSecret, advice)));
         }
         StoredIdentity::TooNew => {
             let advice = format!("Secret {secret} was written by a later release of tailport; upgrade to that release");
-            return Step::Idle(Some(Condition::no("IdentityTooNew", advice)));
+            return Step::Idle(Some(Condition::no(Reason::IdentityTooNew, advice)));
         }
         StoredIdentity::Missing => None,
         StoredIdentity::Present(identity) => Some(identity),
@@ -184,7 +184,7 @@ pub fn decide(facts: &Facts) -> Step {
         Ok(_) => {}
         Err(value) => {
             let advice = format!("annotation {} is {}; write true or if-missing", names::REKEY, quote(value));
-            return Step::Idle(Some(Condition::no("InvalidAnnotation", advice)));
+            return Step::Idle(Some(Condition::no(Reason::InvalidAnnotation, advice)));
         }
     }
     match stored.and_then(|identity| Some((identity, identity.usable_as()?))) {
@@ -228,7 +228,7 @@ fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
         (View::NoApi, _) => clean_up(facts, None).unwrap_or_else(|| {
             let limits =
                 "with only an auth key, the device has that key's tags, and cannot be renamed, retagged or deleted";
-            Step::Idle(Some(Condition::yes("Limited", limits)))
+            Step::Idle(Some(Condition::yes(Reason::Limited, limits)))
         }),
         (_, Lookup::Unknown) if spec.device_id.is_some() => Step::Idle(None),
         (_, Lookup::Unknown) => Step::List,
@@ -261,7 +261,7 @@ fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
         // With no proxy to use it, the next key would only expire too.
         Step::Issue(Cause::KeyExpired)
     } else {
-        Step::Idle(Some(Condition::yes("KeyIssued", "the host has an auth key, and has not used it yet")))
+        Step::Idle(Some(Condition::yes(Reason::KeyIssued, "the host has an auth key, and has not used it yet")))
     }
 }
 
@@ -276,7 +276,7 @@ fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
              Correct them, or to give the host a new device and new addresses, run: {}",
             rekey_missing_command(facts.namespace)
         );
-        return Step::Idle(Some(Condition::no("DeviceUnconfirmed", message)));
+        return Step::Idle(Some(Condition::no(Reason::DeviceUnconfirmed, message)));
     }
     let wait = facts.tailnet.mass_loss(facts.host, facts.ephemeral);
     wait.map_or(Step::Issue(Cause::DeviceGone), |condition| Step::Idle(Some(condition)))
@@ -284,7 +284,7 @@ fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
 
 fn unconfirmed(cause: &str) -> Step {
     let message = format!("{cause}. Nothing is changed until the control server gives a clear answer");
-    Step::Idle(Some(Condition::no("DeviceUnconfirmed", message)))
+    Step::Idle(Some(Condition::no(Reason::DeviceUnconfirmed, message)))
 }
 
 /// What is left to record or remove for a host whose device is in order.
@@ -319,7 +319,7 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
     }
     if device.name == spec.hostname {
         return Step::Idle(Some(Condition::yes(
-            "Synced",
+            Reason::Synced,
             format!("device {} has the host's name and tags", device.id),
         )));
     }
@@ -340,7 +340,7 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
     let advice = format!(
         "the host is called {given}, because device {id} has the name {wanted}; remove or rename that device, and the host takes the name"
     );
-    Step::Idle(Some(Condition::no("NameTaken", advice)))
+    Step::Idle(Some(Condition::no(Reason::NameTaken, advice)))
 }
 
 fn has_passed(period: Duration, since: Timestamp, now: Timestamp) -> bool {

@@ -17,6 +17,7 @@ use super::status::runs_in;
 use super::workload::class::{Choice, overlap};
 use crate::crd::conditions::Condition;
 use crate::crd::{NodePorts, ProxyClass, ProxyGroup, TailnetHost, names};
+use crate::model::Reason;
 
 /// Peers try every endpoint, and each node leads to the same replica.
 const NODES_ADVERTISED: usize = 4;
@@ -63,7 +64,7 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
     let Some(port) = host.spec.wireguard_port else {
         let exhausted = || {
             trouble(
-                "PortsExhausted",
+                Reason::PortsExhausted,
                 format!("every WireGuard port of ProxyGroup {group} is in use; widen its wireguardPorts"),
             )
         };
@@ -74,8 +75,8 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
         .filter(|report| report.observed_generation == host.metadata.generation)
         .and_then(|report| report.wireguard_port);
     let standing = match bound {
-        Some(bound) if bound != port => trouble("PortTaken", format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).condition,
-        _ => Some(Condition::yes("Assigned", format!("the host has WireGuard port {port}"))),
+        Some(bound) if bound != port => trouble(Reason::PortTaken, format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).condition,
+        _ => Some(Condition::yes(Reason::Assigned, format!("the host has WireGuard port {port}"))),
     };
     let name = service_name("direct", &host.name_any());
     let current = snapshot.services.get(&name).and_then(|service| node_port_of(service));
@@ -87,7 +88,7 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
         return Path { condition: standing, ..Path::default() };
     };
     if let Some(cause) = overlap(class, &snapshot.classes) {
-        return trouble("PortsOverlap", cause);
+        return trouble(Reason::PortsOverlap, cause);
     }
 
     let mut choices = settings.ports.iter().flat_map(|range| range.ports());
@@ -96,14 +97,14 @@ pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
     else {
         let refusal = snapshot.refusal.as_ref().map_or(String::new(), |refusal| format!(" ({refusal})"));
         return trouble(
-            "NodePortsExhausted",
+            Reason::NodePortsExhausted,
             format!("no NodePort of ProxyClass {} is free{refusal}; widen its ranges", class.name_any()),
         );
     };
     let addresses = advertised(settings, &snapshot.nodes);
     let no_nodes = || {
         trouble(
-            "NoNodes",
+            Reason::NoNodes,
             format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any()),
         )
         .condition

@@ -22,7 +22,7 @@ use super::routes::admission::{Labels, may_use, no_such_group};
 use super::status::{is_ready, runs_in};
 use crate::crd::conditions::Condition;
 use crate::crd::{EgressRoute, GroupType, Login, ProxyGroup, TailnetHost, names};
-use crate::model::{Fault, Problem};
+use crate::model::{Fault, Problem, Reason};
 use crate::source::egress::{EgressPort, EgressService};
 
 pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "tailport.dev");
@@ -78,9 +78,9 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
         let condition = match (standing, faults.first()) {
             (Some(condition), None) => condition,
             (Some(condition), Some(_)) if condition.is_true => {
-                Condition::yes("Degraded", format!("{}; {listed}", condition.message))
+                Condition::yes(Reason::Degraded, format!("{}; {listed}", condition.message))
             }
-            (_, first) => Condition::no(first.map_or("InvalidEntry", |fault| fault.reason), listed),
+            (_, first) => Condition::no(first.map_or(Reason::InvalidEntry, |fault| fault.reason), listed),
         };
         plan.conditions.insert(service.source.uid.clone(), condition);
         let problem =
@@ -113,7 +113,7 @@ impl Snapshot<'_> {
         });
         let (group, target) = match (asked, in_force) {
             (Ok(asked), _) => asked,
-            (Err(fault), Some(kept)) if fault.reason != "UnsuitableService" => {
+            (Err(fault), Some(kept)) if fault.reason != Reason::UnsuitableService => {
                 faults.push(Fault {
                     message: format!("{}. Until then it still leads to {}", fault.message, kept.1),
                     ..fault
@@ -143,9 +143,11 @@ impl Snapshot<'_> {
         match (current, candidates.next(), candidates.next()) {
             (Some(current), ..) => Ok(current),
             (None, Some(only), None) => Ok(only),
-            (None, None, _) => Err(Fault::new("GroupNotFound", "there is no ProxyGroup of type egress; create one")),
+            (None, None, _) => {
+                Err(Fault::new(Reason::GroupNotFound, "there is no ProxyGroup of type egress; create one"))
+            }
             _ => Err(Fault::new(
-                "GroupNotFound",
+                Reason::GroupNotFound,
                 format!("there are several egress groups; name one in {}", names::PROXY_GROUP),
             )),
         }
@@ -204,7 +206,7 @@ fn assign(
             LISTEN_PORTS.len()
         )
     };
-    table.push(route(free.ok_or_else(|| Fault::new("LimitReached", advice()))?));
+    table.push(route(free.ok_or_else(|| Fault::new(Reason::LimitReached, advice()))?));
     Ok(())
 }
 
@@ -266,11 +268,11 @@ fn judge(
     faults: &mut Vec<Fault>,
 ) -> Condition {
     if replicas.is_empty() {
-        return Condition::no("NoReplica", format!("ProxyGroup {} has no ready replica", group.name_any()));
+        return Condition::no(Reason::NoReplica, format!("ProxyGroup {} has no ready replica", group.name_any()));
     }
     if replicas.iter().all(|(_, address)| Some(address.is_ipv4()) != service.cluster_ip.map(|own| own.is_ipv4())) {
         return Condition::no(
-            "UnsuitableService",
+            Reason::UnsuitableService,
             "its first IP family is not the pods' first; set spec.ipFamilies to match",
         );
     }
@@ -284,16 +286,18 @@ fn judge(
             .filter(|report| report.listen_port == route.listen_port)
             .peekable();
         let reported = reports.peek().is_some();
-        match reports.find_map(|report| report.problem.as_ref()).map(|problem| Fault::new("TargetUnreachable", problem))
+        match reports
+            .find_map(|report| report.problem.as_ref())
+            .map(|problem| Fault::new(Reason::TargetUnreachable, problem))
         {
             Some(fault) if !faults.contains(&fault) => faults.push(fault),
             problem => working |= reported && problem.is_none(),
         }
     }
     if working {
-        Condition::yes("Serving", format!("leads to {target}"))
+        Condition::yes(Reason::Serving, format!("leads to {target}"))
     } else {
-        Condition::no("Connecting", "the replicas are taking it in")
+        Condition::no(Reason::Connecting, "the replicas are taking it in")
     }
 }
 

@@ -5,9 +5,9 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
 use super::workload::sizing;
-use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DEVICES_VANISHED, READY};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
-use crate::model::{Fault, Problem, Protocol};
+use crate::model::{Fault, Problem, Protocol, Reason};
 
 const PORTS_SHOWN: usize = 8;
 
@@ -21,16 +21,19 @@ pub fn of_host(
     if let Some(deadline) = deadline {
         let when = conditions::spell(deadline);
         return Some(Condition::no(
-            "Unclaimed",
+            Reason::Unclaimed,
             format!("nothing claims the host; its device and identity go at {when}"),
         ));
     }
     if let Some(reason) = &host.spec.kept_because {
-        return Some(Condition::no("Unclaimed", format!("no route uses the host, but it keeps its device: {reason}")));
+        return Some(Condition::no(
+            Reason::Unclaimed,
+            format!("no route uses the host, but it keeps its device: {reason}"),
+        ));
     }
     let device_trouble = conditions::get(host.conditions(), DEVICE_SYNCED).filter(|condition| !condition.is_true);
     // A proxy is not always told that its device is gone.
-    if device_trouble.as_ref().is_some_and(|trouble| trouble.reason == DEVICES_VANISHED) {
+    if device_trouble.as_ref().is_some_and(|trouble| trouble.reason == Reason::DevicesVanished) {
         return device_trouble;
     }
     let is_held = |report: &&ProxyReport| {
@@ -38,7 +41,7 @@ pub fn of_host(
     };
     let Some(report) = host.report().filter(is_held) else {
         let advice = format!("no running replica holds the host; see kubectl describe proxygroup {}", host.spec.group);
-        return Some(device_trouble.unwrap_or_else(|| Condition::no("NoReplica", advice)));
+        return Some(device_trouble.unwrap_or_else(|| Condition::no(Reason::NoReplica, advice)));
     };
     if let Some(shortage) = report.memory_shortage {
         return Some(sizing::too_small(shortage, hosts_per_replica()));
@@ -47,11 +50,11 @@ pub fn of_host(
     if let Some(waiting) = why_not_running(login, report) {
         let explains_more = matches!(login, Login::NeedsKey | Login::Starting | Login::Refused);
         return Some(
-            device_trouble.filter(|trouble| explains_more && trouble.reason != "NameTaken").unwrap_or(waiting),
+            device_trouble.filter(|trouble| explains_more && trouble.reason != Reason::NameTaken).unwrap_or(waiting),
         );
     }
     if let Some(problem) = &report.certificate_problem {
-        return Some(Condition::no("NoCertificate", problem));
+        return Some(Condition::no(Reason::NoCertificate, problem));
     }
     (report.observed_generation == host.metadata.generation).then(|| of_routes(&host.spec.routes, report))
 }
@@ -70,12 +73,14 @@ pub fn runs_in(holder: &Holder, pod: &Pod) -> bool {
 fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
     let (reason, message) = match login {
         Login::Running => return None,
-        Login::NeedsKey => ("WaitingForKey", "the proxy is waiting for an auth key"),
-        Login::Starting | Login::Stopped | Login::LoggedOut => ("Connecting", "the device is joining the tailnet"),
-        Login::Refused => ("LoginRefused", "the login was refused, and a new key will be issued"),
-        Login::NeedsApproval => ("NeedsApproval", "the device is waiting to be approved in the admin console"),
-        Login::NeedsSignature => ("NeedsSignature", "the device is waiting for a Tailnet Lock signature"),
-        Login::Failed => ("ProxyFailed", "the device cannot run"),
+        Login::NeedsKey => (Reason::WaitingForKey, "the proxy is waiting for an auth key"),
+        Login::Starting | Login::Stopped | Login::LoggedOut => {
+            (Reason::Connecting, "the device is joining the tailnet")
+        }
+        Login::Refused => (Reason::LoginRefused, "the login was refused, and a new key will be issued"),
+        Login::NeedsApproval => (Reason::NeedsApproval, "the device is waiting to be approved in the admin console"),
+        Login::NeedsSignature => (Reason::NeedsSignature, "the device is waiting for a Tailnet Lock signature"),
+        Login::Failed => (Reason::ProxyFailed, "the device cannot run"),
     };
     Some(Condition::no(
         reason,
@@ -88,16 +93,16 @@ fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
     let mut problems =
         routes.iter().filter_map(|route| Some(format!("port {}: {}", route.port, route.problem.as_ref()?)));
     match problems.next() {
-        None => Condition::yes("Serving", format!("serving at {name}")),
+        None => Condition::yes(Reason::Serving, format!("serving at {name}")),
         Some(first) if routes.iter().any(Route::is_open) => Condition::yes(
-            "Degraded",
+            Reason::Degraded,
             format!(
                 "serving at {name}, with a problem on {} of {} routes; {first}",
                 problems.count() + 1,
                 routes.len()
             ),
         ),
-        Some(first) => Condition::no("NoBackend", first),
+        Some(first) => Condition::no(Reason::NoBackend, first),
     }
 }
 
@@ -120,7 +125,7 @@ pub fn of_group(
     let hosts = members.len();
     let control_trouble = control.filter(|condition| !condition.is_true);
     if group.is_being_deleted() {
-        return Condition::no("Deleting", format!("waiting for the proxies to stop its {hosts} hosts"));
+        return Condition::no(Reason::Deleting, format!("waiting for the proxies to stop its {hosts} hosts"));
     }
     let workload = match workload {
         Ok(workload) => workload,
@@ -139,7 +144,7 @@ pub fn of_group(
             "waiting for {wanted} ready replicas; see the StatefulSet {}",
             names::workload(group.metadata.name.as_deref().unwrap_or_default())
         );
-        return Condition::no("RollingOut", advice);
+        return Condition::no(Reason::RollingOut, advice);
     }
     if let Some(shortage) = members.iter().find_map(|host| host.report()?.memory_shortage) {
         return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
@@ -148,8 +153,8 @@ pub fn of_group(
         return trouble;
     }
     match control {
-        Some(_) => Condition::yes("Available", format!("{wanted} of {wanted} replicas are ready")),
-        None => Condition::no("CheckingCredentials", "waiting for the control server's first answer"),
+        Some(_) => Condition::yes(Reason::Available, format!("{wanted} of {wanted} replicas are ready")),
+        None => Condition::no(Reason::CheckingCredentials, "waiting for the control server's first answer"),
     }
 }
 
@@ -162,7 +167,8 @@ fn trouble_with_own_hosts(group: &ProxyGroup, members: &[&TailnetHost]) -> Optio
     };
     let all = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
     let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
-    let missing = || Condition::no("HostsMissing", "its hosts are being made, unless an older group has their names");
+    let missing =
+        || Condition::no(Reason::HostsMissing, "its hosts are being made, unless an older group has their names");
     (i32::try_from(ready.len()).is_ok_and(|ready| ready < expected))
         .then(|| unready.into_iter().next().unwrap_or_else(missing))
 }
@@ -189,12 +195,14 @@ pub fn of_service(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Condition, 
     }
     let listed = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join(". ");
     let condition = match (places.is_empty(), hosts.first(), problems.first()) {
-        (false, _, None) => Condition::yes("Serving", format!("serving at {}", places.join(" and "))),
-        (false, _, Some(_)) => Condition::yes("Degraded", format!("serving at {}; {listed}", places.join(" and "))),
-        (true, None, Some(problem)) => Condition::no(problem.fault.reason, listed),
-        (true, host, _) => {
-            host.and_then(|host| state(host)).unwrap_or_else(|| Condition::no("Connecting", "the host is being made"))
+        (false, _, None) => Condition::yes(Reason::Serving, format!("serving at {}", places.join(" and "))),
+        (false, _, Some(_)) => {
+            Condition::yes(Reason::Degraded, format!("serving at {}; {listed}", places.join(" and ")))
         }
+        (true, None, Some(problem)) => Condition::no(problem.fault.reason, listed),
+        (true, host, _) => host
+            .and_then(|host| state(host))
+            .unwrap_or_else(|| Condition::no(Reason::Connecting, "the host is being made")),
     };
     (condition, ingress)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::crd::names;
-use crate::model::{Fault, Tags, parse_label};
+use crate::model::{Fault, Reason, Tags, parse_label};
 
 pub type Annotations = BTreeMap<String, String>;
 
@@ -14,7 +14,10 @@ pub fn read<T>(
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, Fault> {
     let value = annotations.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
-    value.map(parse).transpose().map_err(|cause| Fault::new("InvalidAnnotation", format!("annotation {key}: {cause}")))
+    value
+        .map(parse)
+        .transpose()
+        .map_err(|cause| Fault::new(Reason::InvalidAnnotation, format!("annotation {key}: {cause}")))
 }
 
 pub fn group(annotations: &Annotations, key: &str) -> Result<Option<String>, Fault> {
@@ -31,5 +34,5 @@ pub fn unknown(key: &str, known: &[&str]) -> Option<Fault> {
         return None;
     }
     let nearest = known.iter().min_by_key(|name| strsim::damerau_levenshtein(&key.to_ascii_lowercase(), name))?;
-    Some(Fault::new("UnknownAnnotation", format!("there is no such annotation here; did you mean {nearest}?")))
+    Some(Fault::new(Reason::UnknownAnnotation, format!("there is no such annotation here; did you mean {nearest}?")))
 }

@@ -10,8 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, mirrored, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Handover, HostEntry, Hostname, Protocol, ProxyProtocol, RouteConfig, Source, SourceKind, Target,
-    parse_label, parse_port, quote,
+    Claim, Fault, Handover, HostEntry, Hostname, Protocol, ProxyProtocol, Reason, RouteConfig, Source, SourceKind,
+    Target, parse_label, parse_port, quote,
 };
 
 #[derive(Clone, Copy)]
@@ -84,11 +84,11 @@ impl Reader<'_> {
         let Some(host) = lower_case.strip_prefix(names::HOST_OWNER_PREFIX).filter(|_| !value.trim().is_empty()) else {
             return Ok(());
         };
-        let invalid = |cause: String| Fault::new("InvalidAnnotation", cause);
+        let invalid = |cause: String| Fault::new(Reason::InvalidAnnotation, cause);
         let host: Hostname = host.parse().map_err(invalid)?;
         if !source.main {
             return Err(Fault::new(
-                "NotAllowed",
+                Reason::NotAllowed,
                 "only a main ConfigMap can hand a host over; move the annotation there",
             ));
         }
@@ -141,7 +141,7 @@ impl Reader<'_> {
             if let Some(word) = value.ignored {
                 let advice =
                     format!("{} is ignored; after a TCP port, ::PROXY or ::PROXYv2 sends a PROXY header", quote(word));
-                self.report(source, key, Fault::new("IgnoredOption", advice));
+                self.report(source, key, Fault::new(Reason::IgnoredOption, advice));
             }
             let for_host = |prefix: &str, general: &str| {
                 Some(format!("{prefix}{host}"))
@@ -193,7 +193,7 @@ fn parse_value<'a>(value: &'a str, source: &Source, protocol: Protocol) -> Resul
             "it points at namespace {theirs}, but a team ConfigMap may point only at its own, {ours}; \
              move the line to a ConfigMap in {theirs}, or to a main ConfigMap"
         );
-        return Err(Fault::new("NotAllowed", advice));
+        return Err(Fault::new(Reason::NotAllowed, advice));
     }
 
     let (accept, send) =

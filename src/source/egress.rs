@@ -9,7 +9,7 @@ use kube::ResourceExt;
 
 use super::{annotations, source_of};
 use crate::crd::names;
-use crate::model::{Fault, Protocol, Source, SourceKind, parse_dns_name};
+use crate::model::{Fault, Protocol, Reason, Source, SourceKind, parse_dns_name};
 
 pub struct EgressService {
     pub source: Arc<Source>,
@@ -50,7 +50,8 @@ impl EgressService {
         }
         Some(Self {
             source: source_of(SourceKind::Service, &service.metadata, false),
-            target: unsuitable(spec, cluster_ip).map_or(target, |advice| Err(Fault::new("UnsuitableService", advice))),
+            target: unsuitable(spec, cluster_ip)
+                .map_or(target, |advice| Err(Fault::new(Reason::UnsuitableService, advice))),
             group: annotations::group(service.annotations(), names::PROXY_GROUP),
             ports,
             left_out,

@@ -10,8 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Hostname, Protocol, ProxyProtocol, RouteConfig, ServicePort, Source, SourceKind, Target, parse_port,
-    quote,
+    Claim, Fault, Hostname, Protocol, ProxyProtocol, Reason, RouteConfig, ServicePort, Source, SourceKind, Target,
+    parse_port, quote,
 };
 
 const KNOWN: [&str; 8] = [
@@ -92,7 +92,7 @@ impl Reader<'_> {
     fn single_ports(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<Request> {
         let mut requests = Vec::new();
         for (key, value) in annotations {
-            let invalid = |cause| Fault::new("InvalidAnnotation", cause);
+            let invalid = |cause| Fault::new(Reason::InvalidAnnotation, cause);
             match port_annotation(key, self.tunack).map(|(protocol, port)| (protocol, parse_port(port))) {
                 Some((protocol, Ok(port))) => {
                     let (key, default_host) = (key.clone(), self.shared_host.clone());
@@ -131,7 +131,7 @@ impl Reader<'_> {
                 requests.push(Request { key, default_host, protocol, port, service_port });
             } else {
                 let advice = "only TCP and UDP can be forwarded, so this port is left out; move it to another Service";
-                self.report(source, &key, Fault::new("UnsupportedProtocol", advice));
+                self.report(source, &key, Fault::new(Reason::UnsupportedProtocol, advice));
             }
         }
         requests
@@ -141,7 +141,7 @@ impl Reader<'_> {
         if spec.ports.iter().flatten().any(|port| port.node_port.is_some_and(|number| number != 0)) {
             let advice = "the Service also has NodePorts, which bypass the tailnet's access rules; \
                           set allocateLoadBalancerNodePorts: false and remove each nodePort";
-            self.report(source, "spec.ports", Fault::new("NodePortsOpen", advice));
+            self.report(source, "spec.ports", Fault::new(Reason::NodePortsOpen, advice));
         }
     }
 }

@@ -17,10 +17,10 @@ use crate::cli::live::Live;
 use crate::cluster::{self, Object};
 use crate::crd::conditions::{self, DEVICE_SYNCED, READY};
 use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
-use crate::inspect::{REFUSED, full_name};
+use crate::inspect::full_name;
 use crate::migrate::adoption::{self, Device, Original};
 use crate::migrate::{RANGES_WARNING, has_source_ranges};
-use crate::model::Tags;
+use crate::model::{Reason, Tags};
 use crate::plan::status::is_ready;
 
 type Fallible<T = ()> = Result<T, Box<dyn Error>>;
@@ -190,7 +190,7 @@ impl Handover {
         let is_settled = |host: &TailnetHost| {
             let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
             host.is_ready()
-                && synced.is_some_and(|condition| ["Synced", "Limited"].contains(&condition.reason.as_str()))
+                && synced.is_some_and(|condition| [Reason::Synced, Reason::Limited].contains(&condition.reason))
         };
         wait("the host serves; run tailport doctor", async || Ok(self.host().is_some_and(|host| is_settled(&host))))
             .await?;
@@ -253,7 +253,11 @@ impl Handover {
         // A host that is being made must be there before it can be marked.
         let source = format!("Service {}", full_name(&self.service));
         let is_asked_for = || {
-            self.live.report(&self.live.objects()).routes.iter().any(|row| row.source == source && row.state != REFUSED)
+            self.live
+                .report(&self.live.objects())
+                .routes
+                .iter()
+                .any(|row| row.source == source && row.state != Reason::Refused)
         };
         wait("the operator has made the host; run tailport doctor", async || {
             Ok(self.host().is_some() || !is_asked_for())

@@ -10,14 +10,14 @@ use serde_json::json;
 
 use crate::crd::{GroupType, ProxyGroup, names};
 use crate::inspect::{Finding, Objects, Rules};
-use crate::model::Tags;
+use crate::model::{Reason, Tags};
 use crate::source::egress::EgressService;
 
 /// The API server gives it to every namespace.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-fn note(object: String, reason: &'static str, message: &str) -> Finding {
-    Finding { object, reason, message: format!("it is not in the files, so {message}"), ..Finding::default() }
+fn note(object: String, reason: Reason, message: &str) -> Finding {
+    Finding::new(object, reason, format!("it is not in the files, so {message}"))
 }
 
 /// Adds namespaces with the labels that the groups select by, and returns a note for each that this matters for.
@@ -42,7 +42,7 @@ pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
     }
     let unchecked = absent.into_iter().filter(|_| !wanted.is_empty());
     unchecked
-        .map(|name| note(format!("Namespace {name}"), "NamespaceNotFound", "its labels were not checked"))
+        .map(|name| note(format!("Namespace {name}"), Reason::NamespaceNotFound, "its labels were not checked"))
         .collect()
 }
 
@@ -66,7 +66,7 @@ pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
         if let (false, Ok(group)) = (objects.groups.iter().any(is_there), assumed) {
             objects.groups.push(Arc::new(group));
             if name != names::DEFAULT_GROUP || !tags.is_empty() {
-                notes.push(note(format!("ProxyGroup {name}"), "GroupNotFound", "what it allows was not checked"));
+                notes.push(note(format!("ProxyGroup {name}"), Reason::GroupNotFound, "what it allows was not checked"));
             }
         }
     }

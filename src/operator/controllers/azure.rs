@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::azure::{self, Error, SecurityGroup};
 use crate::cluster::{ActiveEvents, Cache, Event, Scope};
-use crate::model::Fault;
+use crate::model::{Fault, Reason};
 use crate::operator::context::Context;
 use crate::plan::direct::security_rules::{self, Plan, Sources};
 use crate::runtime::{Backoff, Wake, reconcile};
@@ -54,9 +54,11 @@ pub async fn run(context: &Context<'_>) {
         let outcome = rules.sync(|| pods.all()).await;
         let problems = match &outcome {
             Ok(problems) => problems.clone(),
-            Err(error) => {
-                pods.all().into_iter().map(|pod| (pod, Fault::new("SecurityRuleFailed", error.to_string()))).collect()
-            }
+            Err(error) => pods
+                .all()
+                .into_iter()
+                .map(|pod| (pod, Fault::new(Reason::SecurityRuleFailed, error.to_string())))
+                .collect(),
         };
         events.update(
             &context.events,

@@ -6,6 +6,7 @@ use kube::Api;
 use crate::cluster::{self, ActiveEvents, Event};
 use crate::crd::ProxyClass;
 use crate::crd::conditions::{self, READY};
+use crate::model::Reason;
 use crate::operator::context::Context;
 use crate::plan::workload::class::judge;
 use crate::runtime::{Wake, reconcile};
@@ -18,10 +19,10 @@ pub async fn run(context: &Context<'_>) {
         let flawed = classes
             .iter()
             .map(|class| (class, judge(class, &classes)))
-            .filter(|(_, condition)| condition.reason != "Valid");
+            .filter(|(_, condition)| condition.reason != Reason::Valid);
         events.update(
             &context.events,
-            flawed.map(|(class, condition)| Event::warning(&**class, &condition.reason, condition.message)),
+            flawed.map(|(class, condition)| Event::warning(&**class, condition.reason, condition.message)),
         );
         let set = |class: &mut ProxyClass| {
             let (condition, generation) = (judge(class, &classes), class.metadata.generation);

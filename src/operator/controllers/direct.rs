@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope, apply};
 use crate::crd::conditions::{self, Condition, DIRECT_PATH};
 use crate::crd::{TailnetHost, names};
+use crate::model::Reason;
 use crate::operator::context::{Context, by_name};
 use crate::plan::direct::{self, Path, Snapshot, node_port_of};
 use crate::runtime::{Wake, reconcile};
@@ -48,7 +49,7 @@ pub async fn run(context: &Context<'_>) {
             .filter_map(|(path, host)| Some((host, path.condition.as_ref().filter(|condition| !condition.is_true)?)));
         events.update(
             &context.events,
-            troubled.map(|(host, condition)| Event::warning(&**host, &condition.reason, &condition.message)),
+            troubled.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
         let refusals = paths.refused.lock().len();
         let pruned = paths.prune(planned.iter().filter_map(|(path, _)| path.objects.as_ref())).await;
@@ -101,7 +102,7 @@ impl Paths<'_> {
                 return self
                     .report(
                         host,
-                        Some(&Condition::no("NodePortRefused", format!("{refusal}; the next is being tried"))),
+                        Some(&Condition::no(Reason::NodePortRefused, format!("{refusal}; the next is being tried"))),
                     )
                     .await;
             }

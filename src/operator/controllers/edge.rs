@@ -5,6 +5,7 @@ use kube::ResourceExt;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope};
 use crate::crd::names;
+use crate::model::Reason;
 use crate::operator::context::{ConfigMapName, Context, by_name};
 use crate::plan::egress::edge::{self, KUBELET_PORT};
 use crate::runtime::{Wake, reconcile};
@@ -27,7 +28,7 @@ pub async fn run(context: &Context<'_>) {
             context.store(&ConfigMap { data: Some(data), ..name.empty() }).await?;
         }
         let (ports, findings) = edge::read_ports(config_map.as_deref());
-        let warning = |finding| Some(Event::warning(config_map.as_deref()?, "InvalidEntry", finding));
+        let warning = |finding| Some(Event::warning(config_map.as_deref()?, Reason::InvalidEntry, finding));
         events.update(&context.events, findings.into_iter().take(COMPLAINTS).filter_map(warning));
 
         let mut surplus = by_name(&services);

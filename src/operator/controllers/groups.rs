@@ -21,7 +21,7 @@ use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, Condition, KE
 use crate::crd::{
     GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, StoredIdentity, TailnetHost, names,
 };
-use crate::model::Fault;
+use crate::model::{Fault, Reason};
 use crate::operator::context::Context;
 use crate::plan::devices::removal;
 use crate::plan::failover::lease_table::Member;
@@ -32,9 +32,6 @@ use crate::runtime::{Wake, reconcile};
 
 /// The wait for a deleted group's proxies ends with time, which no watch signals.
 const DELETION_POLL: Duration = Duration::from_secs(1);
-/// Why a group's pods cannot be as they should.
-const WORKLOAD_FAULTS: [&str; 4] =
-    ["WorkloadFailed", "ProxyClassNotFound", "ProxyClassInvalid", "ImpersonationNotAllowed"];
 
 struct Groups<'a> {
     context: &'a Context<'a>,
@@ -112,12 +109,15 @@ pub async fn run(context: &Context<'_>, statuses: &TailnetStatuses) {
     .await;
 }
 
+/// Events for the conditions that last until the user acts.
 fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Event> {
-    let conditions = group.status.iter().flat_map(|status| &status.conditions);
-    let alarming = conditions.filter(|c| {
-        c.status == "False" && (c.type_ == CONTROL_PLANE_READY || WORKLOAD_FAULTS.contains(&c.reason.as_str()))
-    });
-    alarming.map(|condition| Event::warning(group, &condition.reason, &condition.message))
+    let get = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
+    let is_about_pods = |ready: &Condition| {
+        use Reason::{ImpersonationNotAllowed, ProxyClassInvalid, ProxyClassNotFound, WorkloadFailed};
+        matches!(ready.reason, WorkloadFailed | ProxyClassNotFound | ProxyClassInvalid | ImpersonationNotAllowed)
+    };
+    let failing = [get(READY).filter(is_about_pods), get(CONTROL_PLANE_READY).filter(|control| !control.is_true)];
+    failing.into_iter().flatten().map(|condition| Event::warning(group, condition.reason, condition.message))
 }
 
 impl Groups<'_> {
@@ -147,7 +147,7 @@ impl Groups<'_> {
         };
         let fault = match &applied {
             Ok(fault) => fault.clone(),
-            Err(Error::Refused(refusal)) => Some(Fault::new("WorkloadFailed", refusal)),
+            Err(Error::Refused(refusal)) => Some(Fault::new(Reason::WorkloadFailed, refusal)),
             Err(_) => return applied.map(drop),
         };
         members.retain(|host| host.is_claimed() || group.is_being_deleted());
@@ -223,7 +223,7 @@ impl Groups<'_> {
         let settings = self.context.settings;
         if group.impersonates() && !settings.allow_impersonation {
             let advice = "auth mode impersonates its callers; set the value apiServerProxy.allowImpersonation, or use mode noauth";
-            return Err(Fault::new("ImpersonationNotAllowed", advice));
+            return Err(Fault::new(Reason::ImpersonationNotAllowed, advice));
         }
         Ok(match self.context.class_of(group)? {
             Some(class) => class::shape(set, &class),
@@ -244,15 +244,16 @@ impl Groups<'_> {
         let mut conditions = group.status.clone().unwrap_or_default().conditions;
         let control = tailnet.health.clone().or_else(|| conditions::get(&conditions, CONTROL_PLANE_READY));
         let keys = match tailnet.next_keys.get(&name) {
-            Some(time) => {
-                Condition::no("RateLimited", format!("the next key may be issued at {}", conditions::spell(*time)))
-            }
-            None => Condition::yes("NoneWaiting", "no host is waiting for a key"),
+            Some(time) => Condition::no(
+                Reason::RateLimited,
+                format!("the next key may be issued at {}", conditions::spell(*time)),
+            ),
+            None => Condition::yes(Reason::NoneWaiting, "no host is waiting for a key"),
         };
         let ready = status::of_group(group, fault.map_or(Ok(set.as_deref()), Err), control.as_ref(), members);
         let available = match counts.ready_replicas.unwrap_or(0) {
-            0 => Condition::no("NoReplica", "no replica is ready"),
-            _ => Condition::yes("Available", "at least one replica is ready"),
+            0 => Condition::no(Reason::NoReplica, "no replica is ready"),
+            _ => Condition::yes(Reason::Available, "at least one replica is ready"),
         };
         for (kind, condition) in [
             (READY, Some(ready)),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use crate::cluster::{self, ActiveEvents, Cache, Event};
-use crate::model::{Claim, Fault, Problem};
+use crate::model::{Claim, Fault, Problem, Reason};
 use crate::operator::context::Context;
 use crate::plan::routes::mirror;
 use crate::runtime::{Wake, reconcile};
@@ -38,7 +38,7 @@ fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, V
                 "it is not mirrored, because ConfigMap {}/{} does not exist; create it, or set the value mirror.create",
                 name.namespace, name.name
             );
-            let fault = Fault::new("NotMirrored", advice);
+            let fault = Fault::new(Reason::NotMirrored, advice);
             let problem = |claim: &Claim| Problem {
                 source: Arc::clone(&claim.source),
                 key: claim.key.clone(),

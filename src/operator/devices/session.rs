@@ -12,7 +12,7 @@ use crate::cluster::{Cache, Scope};
 use crate::control::{self, Access, Credentials, Error};
 use crate::crd::conditions::Condition;
 use crate::crd::{ControlServer, TailnetHost};
-use crate::model::{Fault, digest};
+use crate::model::{Fault, Reason, digest};
 use crate::operator::context::Context;
 use crate::operator::controllers::tailnets::TailnetStatus;
 use crate::plan::devices::{Answer, Listing, View, rekey_missing_command};
@@ -118,15 +118,15 @@ impl<'a> Session<'a> {
                 self.secret_name(),
                 rekey_missing_command(self.context.namespace())
             );
-            Fault::new("CredentialsInvalid", message)
+            Fault::new(Reason::CredentialsInvalid, message)
         });
     }
 
     pub fn report(&self) -> TailnetStatus {
         let working = match self.view() {
-            View::Listed(..) => Some(Condition::yes("Connected", "the control server accepts the credentials")),
+            View::Listed(..) => Some(Condition::yes(Reason::Connected, "the control server accepts the credentials")),
             View::NoApi => Some(Condition::yes(
-                "AuthKeyOnly",
+                Reason::AuthKeyOnly,
                 "there is only an auth key, so devices cannot be deleted, renamed or retagged",
             )),
             View::Pending => None,
@@ -196,7 +196,7 @@ impl<'a> Session<'a> {
                 "{} does not exist; create it with client_id and client_secret, or with api_key",
                 self.secret_name()
             );
-            self.state.last_error = Some(Fault::new("CredentialsMissing", advice));
+            self.state.last_error = Some(Fault::new(Reason::CredentialsMissing, advice));
             return;
         };
         match self.list(&values).await {
@@ -246,23 +246,23 @@ impl<'a> Session<'a> {
         let secret = self.secret_name();
         let (reason, fix) = match error {
             Error::Unavailable { .. } => {
-                ("ControlPlaneUnavailable", "running hosts keep serving, and the call is tried again".to_owned())
+                (Reason::ControlPlaneUnavailable, "running hosts keep serving, and the call is tried again".to_owned())
             }
-            Error::Unauthorized(_) => ("CredentialsRejected", format!("put valid ones in {secret}")),
+            Error::Unauthorized(_) => (Reason::CredentialsRejected, format!("put valid ones in {secret}")),
             Error::Forbidden(_) => (
-                "PermissionMissing",
+                Reason::PermissionMissing,
                 "give the client write access to the scopes auth_keys and devices:core".to_owned(),
             ),
             Error::NotFound(_) => {
-                ("APINotFound", "check loginServer and apiURL; Headscale before 0.30 needs an api_key".to_owned())
+                (Reason::APINotFound, "check loginServer and apiURL; Headscale before 0.30 needs an api_key".to_owned())
             }
-            Error::Rejected(_) => ("RequestRefused", "the call is tried again".to_owned()),
-            Error::Unusable(_) => ("CredentialsInvalid", format!("correct {secret}")),
+            Error::Rejected(_) => (Reason::RequestRefused, "the call is tried again".to_owned()),
+            Error::Unusable(_) => (Reason::CredentialsInvalid, format!("correct {secret}")),
             Error::TagsRefused(_) => {
                 let lines: Vec<_> = tags.iter().map(|tag| format!(r#""{tag}": ["tag:k8s-operator"]"#)).collect();
                 let owner = "where tag:k8s-operator is the OAuth client's tag, or a user if there is none";
                 (
-                    "TagsRefused",
+                    Reason::TagsRefused,
                     format!(r#"add to the tailnet's policy: "tagOwners": {{{}}}, {owner}"#, lines.join(", ")),
                 )
             }

@@ -15,7 +15,7 @@ use crate::cluster::{self, Event};
 use crate::control::{self, Access, ControlPlane, KeyRequest};
 use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, ReplacedDevice, StoredIdentity, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Device, MachineKey, Tags};
+use crate::model::{Device, MachineKey, Reason, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
 use crate::plan::devices::{Cause, Step};
@@ -90,13 +90,13 @@ impl Job {
             (Step::Retag(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
                 let tags = Tags::from_checked(&spec.tags);
                 api.retag(&device.id, &tags).await?;
-                run.post_event("DeviceRetagged", format!("gave device {} the tags {tags}", device.id));
+                run.post_event(Reason::DeviceRetagged, format!("gave device {} the tags {tags}", device.id));
                 Ok(())
             }
             (Step::Rename(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
                 api.rename(&device.id, &spec.hostname).await?;
                 run.post_event(
-                    "DeviceRenamed",
+                    Reason::DeviceRenamed,
                     format!("renamed device {} from {} to {}", device.id, device.name, spec.hostname),
                 );
                 Ok(())
@@ -176,7 +176,7 @@ impl Run<'_> {
         })
         .await?;
         count(&self.context.metrics.keys_issued, &spec.group);
-        self.post_event("KeyIssued", format!("issued auth key number {generation}, as {}", cause.explain()));
+        self.post_event(Reason::KeyIssued, format!("issued auth key number {generation}, as {}", cause.explain()));
         Ok(())
     }
 
@@ -196,7 +196,10 @@ impl Run<'_> {
         })
         .await?;
         let device = self.identity.device_id().unwrap_or_default();
-        self.post_event("IdentityRestored", format!("the host now uses the restored identity of device {device}"));
+        self.post_event(
+            Reason::IdentityRestored,
+            format!("the host now uses the restored identity of device {device}"),
+        );
         Ok(())
     }
 
@@ -215,7 +218,7 @@ impl Run<'_> {
     /// Puts back the state that `tailport restore` replaced. Without that the Secret is empty, for the proxy to fill.
     async fn reject(&self, why: &str) -> Result<(), Failure> {
         let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
-        self.context.events.post(Event::warning(&self.job.host, "IdentityRejected", message));
+        self.context.events.post(Event::warning(&self.job.host, Reason::IdentityRejected, message));
         let state = self.identity.previous.clone().unwrap_or_default();
         self.store(self.with_host_metadata(Identity { state, ..Identity::default() })).await
     }
@@ -261,7 +264,7 @@ impl Run<'_> {
         Err(cluster::Error::Stale(format!("{} has changed", host.name_any())).into())
     }
 
-    fn post_event(&self, reason: &str, message: String) {
+    fn post_event(&self, reason: Reason, message: String) {
         self.context.events.post(Event::normal(&self.job.host, reason, message));
     }
 

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use super::{Cause, Facts, Lookup, Step, View, device_gone, has_passed, unconfirmed};
 use crate::crd::conditions::{self, Condition};
 use crate::crd::{Identity, KeyRecord, Login, TailnetHostSpec, names};
-use crate::model::Presence;
+use crate::model::{Presence, Reason};
 
 /// How long a missing Secret is left alone, so that a tool that is about to create it again does not find one.
 const SYNC_GRACE: Duration = Duration::from_secs(20);
@@ -59,7 +59,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
         )
     };
     let message = format!("Secret {} is missing or damaged. {wait}", names::identity_secret(&name));
-    Step::Idle(Some(Condition::no("IdentityMissing", message)))
+    Step::Idle(Some(Condition::no(Reason::IdentityMissing, message)))
 }
 
 /// The Secret holds another identity, which has logged in. `machine_key` is that identity's.
@@ -107,5 +107,5 @@ pub(super) fn wrong_owner(facts: &Facts, identity: &Identity) -> Option<Conditio
         names::HOST_OWNER_PREFIX,
         spec.hostname
     );
-    Some(Condition::no("IdentityNotOwned", message))
+    Some(Condition::no(Reason::IdentityNotOwned, message))
 }

@@ -1,8 +1,9 @@
 //! What all hosts together tell about the tailnet. One missing device is a deletion; many are an accident.
 
 use super::listing::{Lookup, View};
-use crate::crd::conditions::{Condition, DEVICES_VANISHED};
+use crate::crd::conditions::Condition;
 use crate::crd::{TailnetHost, names};
+use crate::model::Reason;
 
 /// So many devices do not go missing together by chance.
 const MANY: usize = 3;
@@ -41,7 +42,7 @@ impl Assessment {
                 self.missing,
                 rekey_missing_command(host.metadata.namespace.as_deref().unwrap_or_default())
             );
-            Condition::no(DEVICES_VANISHED, message)
+            Condition::no(Reason::DevicesVanished, message)
         })
     }
 }

@@ -147,7 +147,7 @@ impl Case {
             let mut case = self.clone();
             change(&mut case);
             let outcome = match case.step() {
-                Step::Idle(Some(condition)) => condition.reason,
+                Step::Idle(Some(condition)) => condition.reason.to_string(),
                 step => format!("{step:?}"),
             };
             assert!(outcome.starts_with(expected), "row {index}: {outcome}, and not {expected}");
@@ -158,9 +158,9 @@ impl Case {
 #[test]
 fn a_device_is_gone_only_if_the_control_server_says_so_of_that_device() {
     Case { devices: Some(Vec::new()), ..Case::new() }.check(&[
-        (|_| {}, "Ask(\"1\")"),
-        (|case| case.devices = Some(vec![Device { machine_key: String::new(), ..device(1, "db") }]), "Ask(\"1\")"),
-        (|case| case.report(Login::Refused, 2), "Ask(\"1\")"),
+        (|_| {}, "Get(\"1\")"),
+        (|case| case.devices = Some(vec![Device { machine_key: String::new(), ..device(1, "db") }]), "Get(\"1\")"),
+        (|case| case.report(Login::Refused, 2), "Get(\"1\")"),
         (|case| case.answer("1", Ok(Some(device(1, "db")))), "Synced"),
         (|case| case.answer("1", Err("500".into())), "DeviceUnconfirmed"),
         (
@@ -232,7 +232,7 @@ fn a_missing_identity_is_given_up_only_on_every_one_of_the_terms() {
         (|case| case.missing_for(99), "IdentityMissing"),
         (|case| case.host.status = None, "IdentityMissing"),
         (|case| case.devices = Some(vec![device(1, "db")]), "IdentityMissing"),
-        (|case| case.devices = Some(Vec::new()), "Ask"),
+        (|case| case.devices = Some(Vec::new()), "Get"),
         (|case| case.report(Login::Running, 2), "EmptySecret"),
         (|case| case.identity = Some(identity(1)), "MarkFound"),
         (|case| drop(case.identity.insert(identity(1)).state.remove("_profiles")), "Issue(LoginLost)"),
@@ -263,7 +263,7 @@ fn a_restored_identity_is_used_if_its_device_exists_and_its_owner_agrees() {
     Case { others: [machine_key(2).public()].into(), ..restored.clone() }
         .check(&[(|_| {}, "Reject"), (|case| case.host.spec.key = None, "Issue(NewHost)")]);
     Case { devices: Some(vec![device(1, "db")]), ..restored }.check(&[
-        (|_| {}, "Ask(\"2\")"),
+        (|_| {}, "Get(\"2\")"),
         (|case| case.answer("2", Err("500".into())), "DeviceUnconfirmed"),
         (|case| case.answer("2", Ok(None)), "Reject"),
     ]);

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::model::{Fault, digest, quote};
+use crate::model::{Fault, Reason, digest, quote};
 
 /// Kubernetes' own cloud provider allocates up from 500 and down from 4095.
 const PRIORITIES: std::ops::RangeInclusive<u64> = 2000..=4096;
@@ -74,7 +74,7 @@ pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) 
             (None, Some(mut properties)) => {
                 let Some(priority) = free_priority(&rules) else {
                     let advice = "the security group has no free inbound priority from 2000 up in steps of 10; remove some rules";
-                    problems.push((Arc::clone(pod), Fault::new("NoFreePriority", advice)));
+                    problems.push((Arc::clone(pod), Fault::new(Reason::NoFreePriority, advice)));
                     continue;
                 };
                 (properties["priority"], properties["description"]) = (priority.into(), mine.into());
@@ -100,7 +100,8 @@ fn is_live(pod: &Pod) -> bool {
 
 /// None until the node's address is known. Rules apply after address translation, so it is the private one.
 fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
-    let refusal = |advice| Fault::new("NoSecurityRule", format!("the pod gets no Azure security rule, as {advice}"));
+    let refusal =
+        |advice| Fault::new(Reason::NoSecurityRule, format!("the pod gets no Azure security rule, as {advice}"));
     let spec = pod.spec.as_ref().filter(|spec| spec.host_network == Some(true));
     let spec = spec.ok_or_else(|| refusal("it is not on the host's network; set hostNetwork, or remove the label"))?;
     let ports: BTreeSet<_> = spec
@@ -212,6 +213,6 @@ mod tests {
                 .unwrap();
         let plan =
             plan(&json!({"properties": {"securityRules": rules}}), &[Arc::new(pod)], "cluster", &"*".parse().unwrap());
-        assert!(plan.group.is_none() && plan.problems[0].1.reason == "NoFreePriority");
+        assert!(plan.group.is_none() && plan.problems[0].1.reason == Reason::NoFreePriority);
     }
 }

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 
 use super::edge;
 use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, names};
-use crate::model::{Fault, Problem, parse_dns_name};
+use crate::model::{Fault, Problem, Reason, parse_dns_name};
 use crate::plan::egress;
 use crate::source::egress::EgressService;
 
@@ -52,7 +52,7 @@ pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
             let (winner, holder) = records.entry(name.clone()).or_insert_with(|| (address, service.source.to_string()));
             if *winner != address {
                 let fault = Fault::new(
-                    "RecordTaken",
+                    Reason::RecordTaken,
                     format!(
                         "in the cluster's DNS, {name} leads to {holder}; add the ports there, or use this Service's own name"
                     ),

@@ -7,13 +7,13 @@ use kube::core::{Selector, SelectorExt};
 
 use super::{Candidate, Planner};
 use crate::crd::{GroupType, ProxyGroup, names};
-use crate::model::{Fault, Tags};
+use crate::model::{Fault, Reason, Tags};
 
 pub type Labels = BTreeMap<String, String>;
 
 pub fn no_such_group(group: &str) -> Fault {
     let advice = format!("ProxyGroup {group} does not exist; create it, or name another in {}", names::PROXY_GROUP);
-    Fault::new("GroupNotFound", advice)
+    Fault::new(Reason::GroupNotFound, advice)
 }
 
 /// Whether a namespace with these labels may use a group for one type of traffic at all.
@@ -26,7 +26,7 @@ pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option
             format!("is not of type {}", kind.name())
         };
         return Err(Fault::new(
-            "GroupNotFound",
+            Reason::GroupNotFound,
             format!("ProxyGroup {name} {cause}; name another in {}", names::PROXY_GROUP),
         ));
     }
@@ -38,7 +38,7 @@ pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option
     let advice = format!(
         "namespace {namespace} may not use the group; select it in spec.allowedNamespaces of ProxyGroup {name}"
     );
-    Err(Fault::new("NotAllowed", advice))
+    Err(Fault::new(Reason::NotAllowed, advice))
 }
 
 impl Planner<'_> {
@@ -51,7 +51,7 @@ impl Planner<'_> {
             return Ok(());
         }
         let refusal =
-            |what: &str, fix: &str| Err(Fault::new("NotAllowed", format!("{what}; {fix} of ProxyGroup {name}")));
+            |what: &str, fix: &str| Err(Fault::new(Reason::NotAllowed, format!("{what}; {fix} of ProxyGroup {name}")));
         let allowed =
             Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(&group.spec.allowed_tags));
         if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {

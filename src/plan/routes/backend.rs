@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{self as core, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 
-use crate::model::{Fault, Protocol, ServicePort, Target};
+use crate::model::{Fault, Protocol, Reason, ServicePort, Target};
 
 /// Namespace and name.
 pub type ServiceKey = (String, String);
@@ -79,7 +79,7 @@ impl Catalog {
             } else {
                 format!("tailport cannot see Service {namespace}/{name}; add {namespace} to the value watchNamespaces")
             };
-            return Err(Fault::new("ServiceNotFound", advice));
+            return Err(Fault::new(Reason::ServiceNotFound, advice));
         };
         let external_name = spec.external_name.as_ref().filter(|_| spec.type_.as_deref() == Some("ExternalName"));
         // An ExternalName is only a DNS alias, so it need not list its ports.
@@ -95,7 +95,7 @@ impl Catalog {
         if addresses.is_empty() {
             let advice =
                 format!("headless Service {namespace}/{name} has no ready endpoint; check its selector and its pods");
-            return Err(Fault::new("NoEndpoints", advice));
+            return Err(Fault::new(Reason::NoEndpoints, advice));
         }
         Ok(Backend::Addresses(addresses))
     }
@@ -159,5 +159,5 @@ pub fn find_port<'a>(
     } else {
         format!("use one of its {protocol} ports: {}", usable.join(", "))
     };
-    Err(Fault::new("PortNotFound", format!("Service {namespace}/{service} {cause}; {fix}")))
+    Err(Fault::new(Reason::PortNotFound, format!("Service {namespace}/{service} {cause}; {fix}")))
 }

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use super::admission::no_such_group;
 use super::{Candidate, DEFAULT_GROUP, Planner, ResolvedHost, object_name};
 use crate::crd::{ProxyGroup, TailnetHostSpec, names};
-use crate::model::{Fault, RouteConfig, Tags};
+use crate::model::{Fault, Reason, RouteConfig, Tags};
 
 /// A host's group and tags, and who set them.
 struct HostConfig<'a> {
@@ -115,7 +115,7 @@ impl<'a> Planner<'a> {
                     let advice = format!(
                         "{protocol} port {port} of host {host} is taken by {source} ({key}); use another port or host"
                     );
-                    Err(Fault::new("PortTaken", advice))
+                    Err(Fault::new(Reason::PortTaken, advice))
                 }
                 _ => Ok(()),
             });
@@ -138,7 +138,7 @@ impl<'a> Planner<'a> {
         if candidates.iter().any(|candidate| object_name(candidate.claim.host.as_str(), tailnet) != name) {
             let advice =
                 format!("the host's group is on another tailnet; use another host, or set {}", names::PROXY_GROUP);
-            return Err(Fault::new("HostDisagrees", advice));
+            return Err(Fault::new(Reason::HostDisagrees, advice));
         }
         let tags = deciding
             .iter()
@@ -185,7 +185,7 @@ impl<'a> Planner<'a> {
             }
             (None, None, None) => format!("host {name} belongs to the main ConfigMaps; use another name"),
         };
-        Fault::new("HostTaken", advice)
+        Fault::new(Reason::HostTaken, advice)
     }
 }
 
@@ -203,7 +203,7 @@ impl HostConfig<'_> {
             "host {} has {setting}, set by {}; remove the annotation, or make it agree",
             candidate.claim.host, self.set_by
         );
-        Err(Fault::new("HostDisagrees", advice))
+        Err(Fault::new(Reason::HostDisagrees, advice))
     }
 }
 

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::{Planner, object_name};
 use crate::crd::{Egress, GroupType, ProxyGroup, Route, TailnetHostSpec, names};
-use crate::model::{Fault, Hostname};
+use crate::model::{Fault, Hostname, Reason};
 
 const HTTPS: u16 = 443;
 
@@ -57,7 +57,7 @@ impl Planner<'_> {
             generates && object_name(host.as_str(), group.other_tailnet(&self.policy.control_server)) == name
         };
         let group = self.snapshot.groups.values().find(|group| reserves(group))?.name_any();
-        Some(Fault::new("HostTaken", format!("host {host} is reserved for ProxyGroup {group}; use another name")))
+        Some(Fault::new(Reason::HostTaken, format!("host {host} is reserved for ProxyGroup {group}; use another name")))
     }
 }
 

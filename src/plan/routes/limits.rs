@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Planner, ResolvedHost};
-use crate::model::{Fault, Protocol};
+use crate::model::{Fault, Protocol, Reason};
 
 const HOSTS_PER_GROUP: usize = 500;
 /// Bounds the devices that a source makes by changing a name again and again.
@@ -72,7 +72,7 @@ impl Planner<'_> {
                     continue;
                 }
             };
-            refused.insert((index, route), Fault::new("LimitReached", advice));
+            refused.insert((index, route), Fault::new(Reason::LimitReached, advice));
         }
 
         for (index, resolved) in resolved_hosts.iter_mut().enumerate() {

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::ResourceExt;
 
 use super::backend::{find_port, is_external};
-use crate::model::{Claim, Fault, Problem, Protocol};
+use crate::model::{Claim, Fault, Problem, Protocol, Reason};
 use crate::source::mirrored::{self, Lines};
 use crate::source::port_annotation;
 
@@ -57,7 +57,7 @@ pub fn plan(
                 continue;
             }
         };
-        let fault = Fault::new("NotMirrored", format!("it is not written to {place}, because {obstacle}"));
+        let fault = Fault::new(Reason::NotMirrored, format!("it is not written to {place}, because {obstacle}"));
         problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
     }
 

@@ -2,7 +2,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::model::Protocol;
+use crate::model::{Protocol, Reason};
 use crate::source::{Rank, Reader};
 
 /// Objects, and the hosts that planning them again and again has made.
@@ -92,7 +92,7 @@ impl Cluster {
     fn settle(&mut self) -> &mut Self {
         let plan = self.plan_once();
         self.hosts = plan.hosts;
-        let relevant = plan.problems.iter().filter(|problem| problem.fault.reason != "ServiceNotFound");
+        let relevant = plan.problems.iter().filter(|problem| problem.fault.reason != Reason::ServiceNotFound);
         self.problems =
             relevant.map(|problem| format!("{} {} {problem}", problem.source, problem.fault.reason)).collect();
         assert_eq!(self.plan_once().hosts, self.hosts, "a plan must be a fixed point: {:#?}", self.config_maps);

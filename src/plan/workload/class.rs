@@ -11,7 +11,7 @@ use kube::api::ObjectMeta;
 
 use crate::crd::conditions::Condition;
 use crate::crd::{ContainerSettings, PodSettings, ProxyClass, names};
-use crate::model::{Fault, parse_dns_name, quote};
+use crate::model::{Fault, Reason, parse_dns_name, quote};
 
 const STAGING_DIRECTORY: &str = "https://acme-staging-v02.api.letsencrypt.org/directory";
 /// With these a pod would be another replica, or of another group.
@@ -24,14 +24,14 @@ type Strings = BTreeMap<String, String>;
 /// The class's own Ready.
 pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
     if let Some(cause) = overlap(class, all).filter(|_| validate(class).is_ok()) {
-        return Condition::yes("PortsOverlap", cause);
+        return Condition::yes(Reason::PortsOverlap, cause);
     }
     let ignored = ignored_fields(class);
     match validate(class) {
-        Err(cause) => Condition::no("Invalid", cause),
-        Ok(()) if ignored.is_empty() => Condition::yes("Valid", "the class can be used"),
+        Err(cause) => Condition::no(Reason::Invalid, cause),
+        Ok(()) if ignored.is_empty() => Condition::yes(Reason::Valid, "the class can be used"),
         Ok(()) => Condition::yes(
-            "FieldsIgnored",
+            Reason::FieldsIgnored,
             format!("these have no meaning in tailport, so remove them: {}", ignored.join(", ")),
         ),
     }
@@ -56,10 +56,11 @@ pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
 pub type Choice = Result<Option<Arc<ProxyClass>>, Fault>;
 
 pub fn usable(name: &str, found: Option<Arc<ProxyClass>>) -> Result<Arc<ProxyClass>, Fault> {
-    let missing =
-        || Fault::new("ProxyClassNotFound", format!("ProxyClass {name} does not exist; create it, or name another"));
+    let missing = || {
+        Fault::new(Reason::ProxyClassNotFound, format!("ProxyClass {name} does not exist; create it, or name another"))
+    };
     let class = found.ok_or_else(missing)?;
-    validate(&class).map_err(|cause| Fault::new("ProxyClassInvalid", format!("ProxyClass {name}: {cause}")))?;
+    validate(&class).map_err(|cause| Fault::new(Reason::ProxyClassInvalid, format!("ProxyClass {name}: {cause}")))?;
     Ok(class)
 }
 

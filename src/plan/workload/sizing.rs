@@ -2,6 +2,7 @@
 
 use crate::crd::conditions::Condition;
 use crate::crd::{GroupType, MemoryShortage, ProxyGroup};
+use crate::model::Reason;
 
 const MIB: u64 = 1 << 20;
 /// The proxy itself, and room for transfers.
@@ -22,7 +23,7 @@ pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Condition {
         limit_bytes / MIB,
         needed_mib(shortage, hosts)
     );
-    Condition::no("MemoryLimit", message)
+    Condition::no(Reason::MemoryLimit, message)
 }
 
 fn needed_mib(shortage: MemoryShortage, hosts: usize) -> u64 {

@@ -8,7 +8,7 @@ use super::{Failure, Run};
 use crate::cluster;
 use crate::control::{Access, ControlPlane};
 use crate::crd::{KeyRecord, ReplacedDevice, StoredIdentity};
-use crate::model::Device;
+use crate::model::{Device, Reason};
 use crate::operator::metrics::count;
 use crate::plan::devices::{Cause, View};
 
@@ -86,7 +86,7 @@ impl Run<'_> {
         if self.context.groups.get(None, group).is_some() {
             count(&self.context.metrics.devices_deleted, group);
         }
-        self.post_event("DeviceDeleted", format!("deleted device {} ({}), as {why}", device.id, device.name));
+        self.post_event(Reason::DeviceDeleted, format!("deleted device {} ({}), as {why}", device.id, device.name));
         Ok(())
     }
 

@@ -1,0 +1,201 @@
+//! The reasons of conditions, Events and findings.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// What a reason means for the user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    Ok,
+    /// It does not work yet, and should soon without the user's help.
+    Waiting,
+    /// It works, but something deserves a look.
+    Warning,
+    /// Something that the user wrote has no effect, but no route is refused because of it.
+    Ignored,
+    Error,
+}
+
+/// One link in the chain that `tailport doctor` checks. Each depends on those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    Crds,
+    Operator,
+    Credentials,
+    Tags,
+    Group,
+    Entry,
+    Key,
+    Device,
+    Name,
+    Backend,
+    Path,
+}
+
+impl Link {
+    pub fn is_about_a_host(self) -> bool {
+        ![Self::Crds, Self::Operator, Self::Credentials, Self::Group].contains(&self)
+    }
+}
+
+/// Declares `Reason` from rows of the form `Name: Severity, Link;`.
+macro_rules! reasons {
+    ($($name:ident: $severity:ident, $link:ident;)*) => {
+        /// Users see a variant's name, and match on it in scripts and alerts. So a released one is never renamed.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+        pub enum Reason {
+            $($name,)*
+        }
+
+        impl Reason {
+            pub fn from_name(name: &str) -> Self {
+                match name {
+                    $(stringify!($name) => Self::$name,)*
+                    _ => Self::Unknown,
+                }
+            }
+
+            fn row(self) -> (&'static str, Severity, Link) {
+                match self {
+                    $(Self::$name => (stringify!($name), Severity::$severity, Link::$link),)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    // An entry of a ConfigMap or a Service.
+    InvalidEntry: Error, Entry;
+    InvalidAnnotation: Error, Entry;
+    UnsupportedProtocol: Error, Entry;
+    UnsuitableService: Error, Entry;
+    NotAllowed: Error, Entry;
+    GroupNotFound: Error, Entry;
+    HostTaken: Error, Entry;
+    HostDisagrees: Error, Entry;
+    PortTaken: Error, Entry;
+    LimitReached: Error, Entry;
+    NotMirrored: Error, Entry;
+    RecordTaken: Error, Entry;
+    TooManyProblems: Error, Entry;
+    Refused: Error, Entry;
+    UnknownAnnotation: Ignored, Entry;
+    IgnoredOption: Warning, Entry;
+    NodePortsOpen: Warning, Entry;
+    Pending: Waiting, Entry;
+    Planned: Ok, Entry;
+
+    // A route's backend.
+    Serving: Ok, Backend;
+    Degraded: Warning, Backend;
+    ServiceNotFound: Error, Backend;
+    PortNotFound: Error, Backend;
+    NoEndpoints: Error, Backend;
+    NoBackend: Error, Backend;
+    TargetUnreachable: Error, Backend;
+
+    // The control server and the credentials.
+    Connected: Ok, Credentials;
+    AuthKeyOnly: Warning, Credentials;
+    CredentialsMissing: Error, Credentials;
+    CredentialsInvalid: Error, Credentials;
+    CredentialsRejected: Error, Credentials;
+    PermissionMissing: Error, Credentials;
+    ControlPlaneUnavailable: Error, Credentials;
+    APINotFound: Error, Credentials;
+    TagsRefused: Error, Tags;
+    DeviceRetagged: Ok, Tags;
+
+    // A ProxyGroup and its ProxyClass.
+    Available: Ok, Group;
+    Valid: Ok, Group;
+    RollingOut: Waiting, Group;
+    CheckingCredentials: Waiting, Group;
+    Deleting: Waiting, Group;
+    FieldsIgnored: Warning, Group;
+    HostsMissing: Error, Group;
+    WorkloadFailed: Error, Group;
+    ImpersonationNotAllowed: Error, Group;
+    ProxyClassNotFound: Error, Group;
+    ProxyClassInvalid: Error, Group;
+    Invalid: Error, Group;
+
+    // A host's auth key and identity.
+    Synced: Ok, Key;
+    Limited: Ok, Key;
+    KeyIssued: Ok, Key;
+    NoneWaiting: Ok, Key;
+    IdentityRestored: Ok, Key;
+    DeviceDeleted: Ok, Key;
+    RateLimited: Warning, Key;
+    KeyRateLimited: Error, Key;
+    RequestRefused: Error, Key;
+    KubernetesError: Error, Key;
+    ForeignSecret: Error, Key;
+    IdentityTooNew: Error, Key;
+    IdentityMissing: Error, Key;
+    IdentityNotOwned: Error, Key;
+    IdentityRejected: Error, Key;
+    DeviceUnconfirmed: Error, Key;
+    DevicesVanished: Error, Key;
+
+    // A host's device and its name.
+    WaitingForKey: Waiting, Device;
+    Connecting: Waiting, Device;
+    NoReplica: Error, Device;
+    Unclaimed: Error, Device;
+    LoginRefused: Error, Device;
+    NeedsApproval: Error, Device;
+    NeedsSignature: Error, Device;
+    NoCertificate: Error, Device;
+    MemoryLimit: Error, Device;
+    ProxyFailed: Error, Device;
+    NameTaken: Error, Name;
+    DeviceRenamed: Ok, Name;
+
+    // Direct paths.
+    Assigned: Ok, Path;
+    PortsExhausted: Warning, Path;
+    PortsOverlap: Warning, Path;
+    NodePortsExhausted: Warning, Path;
+    NodePortRefused: Warning, Path;
+    NoNodes: Warning, Path;
+    NoSecurityRule: Warning, Path;
+    NoFreePriority: Warning, Path;
+    SecurityRuleFailed: Warning, Path;
+
+    // Files that a command reads or writes.
+    InvalidFile: Error, Entry;
+    InvalidObject: Error, Entry;
+    LeftOut: Error, Entry;
+    NotRead: Warning, Entry;
+    NotMain: Warning, Entry;
+    Replaced: Warning, Entry;
+    NamespaceNotFound: Warning, Entry;
+
+    // A reason that only another release knows.
+    Unknown: Error, Device;
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        self.row().0
+    }
+
+    pub fn severity(self) -> Severity {
+        self.row().1
+    }
+
+    pub fn link(self) -> Link {
+        self.row().2
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
