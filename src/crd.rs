@@ -7,6 +7,7 @@ pub mod names;
 #[allow(clippy::duplicated_attributes)]
 mod proxy_class;
 mod proxy_group;
+mod route;
 #[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
 mod tailnet_host;
 #[cfg(test)]
@@ -20,11 +21,9 @@ use kube::CustomResourceExt;
 pub use backup::Backup;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
-pub use proxy_group::{
-    ApiServerMode, ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus,
-};
+pub use proxy_group::{ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus};
 pub use tailnet_host::{
-    Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey, ReplacedDevice, Route,
+    Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey, ReplacedDevice,
     TailnetHost, TailnetHostSpec,
 };
 

@@ -16,8 +16,8 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use crate::crd::conditions::{self, Condition, READY};
-use crate::crd::{EgressRoute, ProxyGroup, Route, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Claim, Fault, Problem, Protocol, Reason, Severity, Target};
+use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, TailnetHostSpec, names};
+use crate::model::{Claim, Fault, Listener, Problem, Protocol, Reason, Route, Severity, Target};
 use crate::plan::egress;
 use crate::plan::routes::backend::Catalog;
 use crate::plan::routes::{self, Policy, Snapshot};
@@ -164,11 +164,11 @@ impl Report {
     fn add_problem(&mut self, problem: Problem, claim: Option<&Claim>, granted: &BTreeSet<RowKey>) {
         let Problem { source, key, fault: Fault { reason, message } } = problem;
         let mut row = Row::new(source.to_string(), key.clone(), Reason::Refused, message.clone());
-        if let Some(Claim { host, protocol, port, .. }) = claim {
-            (row.host, row.protocol, row.port) = (Some(host.to_string()), Some(*protocol), Some(*port));
-            row.address = address(host.as_str(), *protocol, *port);
+        if let Some(Claim { host, listener, .. }) = claim {
+            (row.host, row.protocol, row.port) = (Some(host.to_string()), Some(listener.protocol), Some(listener.port));
+            row.address = format!("{host}:{listener}");
         }
-        let target = claim.and_then(|claim| Some(claim.config.as_ref().ok()?.target.clone()));
+        let target = claim.and_then(|claim| Some(claim.config.as_ref().ok()?.options.target.clone()));
         self.problems.push(Finding {
             key,
             host: row.host.clone(),
@@ -195,37 +195,34 @@ impl Row {
     }
 }
 
-fn address(name: &str, protocol: Protocol, port: u16) -> String {
-    if protocol == Protocol::Tcp { format!("{name}:{port}") } else { format!("{name}:{port}/{protocol}") }
-}
-
 fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, catalog: &Catalog) -> Row {
     let report = live.and_then(TailnetHost::report);
     let name = report.and_then(|report| report.dns_name.as_ref()).unwrap_or(&spec.hostname);
     let readiness =
         live.filter(|host| host.spec.routes.contains(route)).and_then(|host| conditions::get(host.conditions(), READY));
-    let has_no_endpoints = Target::parse(&route.backend, "").is_ok_and(|target| catalog.has_no_endpoints(&target));
+    let has_no_endpoints = route.options().is_some_and(|options| catalog.has_no_endpoints(&options.target));
     let (state, message) = match (readiness, &route.problem) {
         (_, Some(problem)) if !route.is_open() => (Reason::NoBackend, problem.clone()),
         (None, _) => (Reason::Pending, String::new()),
         (Some(Condition { is_true: false, reason, message }), _) => (reason, message),
         (_, Some(problem)) => (Reason::Degraded, problem.clone()),
         _ if has_no_endpoints => {
-            let advice = format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend);
+            let advice =
+                format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend_name());
             (Reason::NoEndpoints, advice)
         }
         _ => (Reason::Serving, String::new()),
     };
     Row {
         host: Some(spec.hostname.clone()),
-        protocol: Some(route.protocol),
-        port: Some(route.port),
-        address: address(name, route.protocol, route.port),
+        protocol: Some(route.listener.protocol),
+        port: Some(route.listener.port),
+        address: format!("{name}:{}", route.listener),
         tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),
-        backend: route.backend.clone(),
+        backend: route.backend_name(),
         group: spec.group.clone(),
         tags: spec.tags.clone(),
-        source: route.source.clone(),
+        source: route.source.to_string(),
         state,
         message,
     }
@@ -236,7 +233,7 @@ fn egress_row(group: &str, route: &EgressRoute, service: &Service) -> Row {
     let condition =
         conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Condition::no(Reason::Pending, ""));
     let name = format!("{}.{}", service.name_any(), service.namespace().unwrap_or_default());
-    let address = address(&name, route.protocol, route.service_port);
+    let address = format!("{name}:{}", Listener { port: route.service_port, protocol: route.protocol });
     let message = if condition.reason == Reason::Serving { String::new() } else { condition.message };
     Row {
         protocol: Some(route.protocol),

@@ -56,7 +56,7 @@ impl Event {
             };
             let about = ObjectReference {
                 api_version: Some("v1".to_owned()),
-                kind: Some(format!("{:?}", source.kind)),
+                kind: Some(source.kind.name().to_owned()),
                 namespace: Some(source.namespace.clone()),
                 name: Some(source.name.clone()),
                 uid: Some(source.uid.clone()),

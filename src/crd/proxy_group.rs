@@ -7,7 +7,7 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Protocol, Tags, digest};
+use crate::model::{ApiServerMode, Protocol, Tags, digest};
 
 /// A pool of proxy pods that carries tailnet hosts.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -139,14 +139,6 @@ pub struct ApiServerSettings {
     /// A TLS Secret in the operator's namespace, to use in place of the tailnet's certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_secret: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ApiServerMode {
-    #[default]
-    Auth,
-    NoAuth,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,8 +6,8 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ApiServerMode, ControlServer, EgressRoute, conditions, names};
-use crate::model::{Protocol, ProxyProtocol};
+use super::{ControlServer, EgressRoute, conditions, names, route};
+use crate::model::Route;
 
 /// Only the operator writes this. A proxy can write any part of the status, so all that limits or
 /// authorises the operator is kept here.
@@ -48,7 +48,8 @@ pub struct TailnetHostSpec {
     /// Set if the host is not on the installation's tailnet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub control_server: Option<ControlServer>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "route")]
+    #[schemars(with = "Vec<route::StoredRoute>")]
     pub routes: Vec<Route>,
     /// Set for the host of an egress replica.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -98,40 +99,6 @@ pub enum Rekey {
     Always,
     /// Only if the control server says that the device does not exist.
     IfMissing,
-}
-
-#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Route {
-    pub protocol: Protocol,
-    pub port: u16,
-    /// The object that claims the route.
-    pub source: String,
-    /// The Service and its port.
-    pub backend: String,
-    /// Where connections go: the ClusterIP, or the ready endpoints of a headless Service.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub addresses: Vec<String>,
-    /// Where connections go for an ExternalName Service, as name:port. It is resolved for each one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub external_name: Option<String>,
-    /// Set if the route leads to the Kubernetes API.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub api_server: Option<ApiServerMode>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub proxy_protocol: Option<ProxyProtocol>,
-    /// If set, the only address ranges that clients may come from.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub allowed_clients: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub problem: Option<String>,
-}
-
-impl Route {
-    /// A route that leads nowhere keeps its port closed.
-    pub fn is_open(&self) -> bool {
-        !self.addresses.is_empty() || self.external_name.is_some() || self.api_server.is_some()
-    }
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,12 +4,43 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Hostname, Protocol, ProxyProtocol, Reason, Tags, Target, quote};
+use super::{Hostname, Listener, Reason, RouteOptions, Tags, quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SourceKind {
     ConfigMap,
     Service,
+    ProxyGroup,
+}
+
+impl SourceKind {
+    pub const ALL: [Self; 3] = [Self::ConfigMap, Self::Service, Self::ProxyGroup];
+
+    /// As Kubernetes spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ConfigMap => "ConfigMap",
+            Self::Service => "Service",
+            Self::ProxyGroup => "ProxyGroup",
+        }
+    }
+}
+
+/// Names the object that a route comes from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SourceRef {
+    pub kind: SourceKind,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+impl fmt::Display for SourceRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.name(), self.name),
+            None => write!(f, "{} {}", self.kind.name(), self.name),
+        }
+    }
 }
 
 /// An object that makes claims. Of two sources, the older is the lesser.
@@ -24,31 +55,34 @@ pub struct Source {
     pub main: bool,
 }
 
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {}/{}", self.kind, self.namespace, self.name)
+impl Source {
+    pub fn reference(&self) -> SourceRef {
+        SourceRef { kind: self.kind, namespace: Some(self.namespace.clone()), name: self.name.clone() }
     }
 }
 
-/// A source's wish for a route.
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reference().fmt(f)
+    }
+}
+
+/// A source's request for one route. The planner grants or refuses it.
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub source: Arc<Source>,
     /// The ConfigMap key, annotation or Service port that it comes from.
     pub key: String,
     pub host: Hostname,
-    pub protocol: Protocol,
-    pub port: u16,
+    pub listener: Listener,
     /// An error if the route is known but the rest could not be read.
     pub config: Result<RouteConfig, Fault>,
 }
 
+/// What a source sets for a route and for its host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouteConfig {
-    pub target: Target,
-    pub proxy_protocol: Option<ProxyProtocol>,
-    /// CIDR ranges. None means everyone.
-    pub allowed_clients: Vec<String>,
+    pub options: RouteOptions,
     pub group: Option<String>,
     pub tags: Option<Tags>,
 }

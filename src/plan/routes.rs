@@ -15,11 +15,14 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use self::backend::{Backend, Catalog};
+use self::backend::Catalog;
+use self::generated::ReservedNames;
 use super::workload::ports;
 use crate::crd::names::DEFAULT_GROUP;
-use crate::crd::{ControlServer, ProxyGroup, Route, TailnetHost, TailnetHostSpec};
-use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, RouteConfig, Source, Tags, Target};
+use crate::crd::{ControlServer, ProxyGroup, TailnetHost, TailnetHostSpec};
+use crate::model::{
+    Action, Claim, Endpoints, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, Source, Tags,
+};
 use crate::source::Requests;
 
 /// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
@@ -83,7 +86,7 @@ struct Planner<'a> {
 pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
     let Requests { mut claims, unreadable, mut broken, handovers } = requests;
     let mut planner = Planner { policy, snapshot, handovers, problems: Vec::new() };
-    claims.extend(unreadable.into_iter().map(|claim| planner.move_to_serving_host(claim)));
+    claims.extend(move_to_serving_hosts(unreadable, snapshot));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
     // The caches have no order, and the entry that a host's status names must not change by itself.
@@ -93,6 +96,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         broken_by_host.entry(entry.host.to_string()).or_default().push(entry);
     }
 
+    let reserved = ReservedNames::of(policy, snapshot);
     let (mut resolved_hosts, mut asked) = (Vec::new(), BTreeMap::new());
     for (name, claims) in planner.by_host(claims) {
         let mention = |claim: &Claim| HostEntry {
@@ -101,7 +105,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
             host: claim.host.clone(),
         };
         asked.insert(name.clone(), claims.iter().map(mention).collect());
-        if let Some(fault) = claims.first().and_then(|claim| planner.reservation(&name, &claim.host)) {
+        if let Some(fault) = claims.first().and_then(|claim| reserved.refusal(&name, &claim.host)) {
             for claim in &claims {
                 planner.refuse(claim, fault.clone());
             }
@@ -134,10 +138,14 @@ impl Planner<'_> {
         self.problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
     }
 
-    /// Moves a claim whose host is unreadable to where its source has that port now.
-    fn move_to_serving_host(&self, claim: Claim) -> Claim {
-        let serving = self.snapshot.hosts.values().find(|host| route_of(host, &claim).is_some());
-        Claim { host: serving.and_then(|host| host.spec.hostname.parse().ok()).unwrap_or(claim.host), ..claim }
+    /// Refuses and removes the candidates for which `check` fails.
+    fn refuse_failing(
+        &mut self,
+        candidates: &mut Vec<Candidate>,
+        mut check: impl FnMut(&Self, &Candidate) -> Result<(), Fault>,
+    ) {
+        candidates
+            .retain(|candidate| check(self, candidate).map_err(|fault| self.refuse(&candidate.claim, fault)).is_ok());
     }
 
     /// Sorts ranked claims by TailnetHost. One that names no group is for the tailnet of its owner's best claim on the name.
@@ -194,7 +202,7 @@ impl Planner<'_> {
             return None;
         };
         let fault = Fault {
-            message: format!("{}. Until then the last good route stays, to {}", fault.message, config.target),
+            message: format!("{}. Until then the last good route stays, to {}", fault.message, config.options.target),
             ..fault
         };
         self.refuse(&claim, fault.clone());
@@ -204,9 +212,7 @@ impl Planner<'_> {
     fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<RouteConfig> {
         let group_tags = self.snapshot.groups.get(&host.group)?.tags(&self.policy.default_tags);
         Some(RouteConfig {
-            target: Target::parse(&route.backend, "").ok()?,
-            proxy_protocol: route.proxy_protocol,
-            allowed_clients: route.allowed_clients.clone(),
+            options: route.options()?.clone(),
             group: Some(host.group.clone()),
             tags: Some(Tags::from_checked(&host.tags)).filter(|tags| *tags != group_tags),
         })
@@ -216,40 +222,49 @@ impl Planner<'_> {
         let mut routes = BTreeMap::new();
         let addresses_each = ADDRESSES_PER_HOST / candidates.len().max(1);
         for Candidate { claim, config, kept_despite, .. } in candidates {
-            let mut route = Route {
-                protocol: claim.protocol,
-                port: claim.port,
-                source: claim.source.to_string(),
-                backend: config.target.to_string(),
-                proxy_protocol: config.proxy_protocol,
-                allowed_clients: config.allowed_clients,
-                problem: kept_despite.map(|fault| fault.message),
-                ..Route::default()
-            };
-            match self.snapshot.catalog.resolve(&config.target, claim.protocol) {
-                Ok(Backend::Addresses(all)) => {
-                    route.addresses = all.iter().take(addresses_each).map(ToString::to_string).collect();
+            let mut problem = kept_despite.map(|fault| fault.message);
+            let endpoints = match self.snapshot.catalog.resolve(&config.options.target, claim.listener.protocol) {
+                Ok(Endpoints::Addresses(all)) => {
+                    Endpoints::from_addresses(all.into_iter().take(addresses_each).collect())
                 }
-                Ok(Backend::ExternalName(name)) => route.external_name = Some(name),
+                Ok(endpoints) => endpoints,
                 Err(fault) => {
-                    route.problem = Some(fault.message.clone());
+                    problem = Some(fault.message.clone());
                     self.refuse(&claim, fault);
+                    Endpoints::Unavailable
                 }
-            }
+            };
+            let action = Action::Forward { options: config.options, endpoints };
+            let route = Route { listener: claim.listener, source: claim.source.reference(), action, problem };
             if route.is_open() {
                 plan.granted.entry(claim.source).or_default().insert(name.clone());
             }
-            routes.entry((claim.port, claim.protocol)).or_insert(route);
+            routes.entry(claim.listener).or_insert(route);
         }
         spec.routes = routes.into_values().collect();
         plan.hosts.insert(name, spec);
     }
 }
 
+/// Moves each claim whose host name is unreadable to the host on which its source has that port now.
+fn move_to_serving_hosts(mut claims: Vec<Claim>, snapshot: &Snapshot) -> Vec<Claim> {
+    let mut hostnames = BTreeMap::new();
+    for host in snapshot.hosts.values() {
+        for route in &host.spec.routes {
+            hostnames.entry((&route.source, route.listener)).or_insert(&host.spec.hostname);
+        }
+    }
+    for claim in &mut claims {
+        if let Some(Ok(host)) = hostnames.get(&(&claim.source.reference(), claim.listener)).map(|name| name.parse()) {
+            claim.host = host;
+        }
+    }
+    claims
+}
+
 /// The route that a claim's source has now.
 fn route_of<'a>(host: &'a TailnetHost, claim: &Claim) -> Option<&'a Route> {
     let routes = &host.spec.routes;
-    let index =
-        routes.binary_search_by_key(&(claim.port, claim.protocol), |route| (route.port, route.protocol)).ok()?;
-    routes.get(index).filter(|route| route.source == claim.source.to_string())
+    let index = routes.binary_search_by_key(&claim.listener, |route| route.listener).ok()?;
+    routes.get(index).filter(|route| route.source == claim.source.reference())
 }

@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::{LoadBalancerIngress, Pod};
 
 use super::workload::sizing;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
-use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, Route, TailnetHost, names};
-use crate::model::{Fault, Problem, Protocol, Reason};
+use crate::crd::{GroupType, Holder, Login, ProxyGroup, ProxyReport, TailnetHost, names};
+use crate::model::{Fault, Problem, Reason, Route};
 
 const PORTS_SHOWN: usize = 8;
 
@@ -91,7 +91,7 @@ fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
 fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
     let name = report.dns_name.as_deref().unwrap_or_default();
     let mut problems =
-        routes.iter().filter_map(|route| Some(format!("port {}: {}", route.port, route.problem.as_ref()?)));
+        routes.iter().filter_map(|route| Some(format!("port {}: {}", route.listener.port, route.problem.as_ref()?)));
     match problems.next() {
         None => Condition::yes(Reason::Serving, format!("serving at {name}")),
         Some(first) if routes.iter().any(Route::is_open) => Condition::yes(
@@ -109,11 +109,8 @@ fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
 /// `5432,9187,53/UDP`.
 pub fn ports_of(host: &TailnetHost) -> String {
     let routes = &host.spec.routes;
-    let spell = |route: &Route| {
-        if route.protocol == Protocol::Tcp { route.port.to_string() } else { format!("{}/UDP", route.port) }
-    };
     let rest = routes.len().checked_sub(PORTS_SHOWN + 1).map(|more| format!("+{}", more + 1));
-    routes.iter().take(PORTS_SHOWN).map(spell).chain(rest).collect::<Vec<_>>().join(",")
+    routes.iter().take(PORTS_SHOWN).map(|route| route.listener.to_string()).chain(rest).collect::<Vec<_>>().join(",")
 }
 
 pub fn of_group(

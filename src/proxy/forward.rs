@@ -7,6 +7,7 @@ pub mod egress;
 pub mod header;
 pub mod limits;
 pub mod metrics;
+pub mod routes;
 pub mod stats;
 pub mod tcp;
 pub mod udp;

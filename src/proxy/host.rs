@@ -177,13 +177,10 @@ impl Host {
             let host = Arc::clone(&object.borrow_and_update());
             if applied != host.metadata.generation {
                 applied = host.metadata.generation;
-                self.traffic.set_routes(&self.replica.traffic.metrics, &host.name_any(), &host.spec.routes);
+                self.traffic.routes.set(&self.replica.traffic.metrics, &host.name_any(), &host.spec.routes);
                 let open = |protocol| {
-                    host.spec
-                        .routes
-                        .iter()
-                        .filter(move |route| route.protocol == protocol && route.is_open())
-                        .map(|route| route.port)
+                    let listeners = host.spec.routes.iter().filter(|route| route.is_open()).map(|route| route.listener);
+                    listeners.filter(move |listener| listener.protocol == protocol).map(|listener| listener.port)
                 };
                 device.listen(open(Protocol::Tcp).collect(), open(Protocol::Udp).collect());
                 device.advertise(&host.spec.static_endpoints);

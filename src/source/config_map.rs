@@ -10,8 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, mirrored, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Handover, HostEntry, Hostname, Protocol, ProxyProtocol, Reason, RouteConfig, Source, SourceKind,
-    Target, parse_label, parse_port, quote,
+    Access, Claim, Fault, Handover, HostEntry, Hostname, Listener, Protocol, ProxyProtocol, Reason, RouteConfig,
+    RouteOptions, Source, SourceKind, Target, parse_label, parse_port, quote,
 };
 
 #[derive(Clone, Copy)]
@@ -149,9 +149,11 @@ impl Reader<'_> {
                     .unwrap_or(general.to_owned())
             };
             Ok(RouteConfig {
-                target: value.target,
-                proxy_protocol: value.proxy_protocol,
-                allowed_clients: Vec::new(),
+                options: RouteOptions {
+                    target: value.target,
+                    proxy_protocol: value.proxy_protocol,
+                    access: Access::EVERYONE,
+                },
                 group: annotations::group(annotations, &for_host(names::HOST_PROXY_GROUP_PREFIX, names::PROXY_GROUP))?,
                 tags: annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
             })
@@ -160,8 +162,7 @@ impl Reader<'_> {
             source: Arc::clone(source),
             key: key.to_owned(),
             host,
-            protocol,
-            port,
+            listener: Listener { port, protocol },
             config,
         });
     }

@@ -10,8 +10,8 @@ use super::annotations::{self, Annotations};
 use super::{Reader, source_of};
 use crate::crd::names;
 use crate::model::{
-    Claim, Fault, Hostname, Protocol, ProxyProtocol, Reason, RouteConfig, ServicePort, Source, SourceKind, Target,
-    parse_port, quote,
+    Access, Claim, Fault, Hostname, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteOptions, ServicePort,
+    Source, SourceKind, Target, parse_port, quote,
 };
 
 const KNOWN: [&str; 8] = [
@@ -75,17 +75,26 @@ impl Reader<'_> {
         for Request { key, default_host, protocol, port, service_port } in requests {
             let config = host.clone().and(service_port).and_then(|port| {
                 let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
-                Ok(RouteConfig {
+                let options = RouteOptions {
                     target: Target { namespace: source.namespace.clone(), service: source.name.clone(), port },
-                    proxy_protocol: proxy_protocol.filter(|_| protocol == Protocol::Tcp),
-                    allowed_clients: allowed_clients(service, spec)?,
+                    proxy_protocol: if protocol == Protocol::Tcp { proxy_protocol } else { None },
+                    access: Access { source_ranges: source_ranges(service, spec)? },
+                };
+                Ok(RouteConfig {
+                    options,
                     group: annotations::group(annotations, names::PROXY_GROUP)?,
                     tags: annotations::tags(annotations, names::TAGS)?,
                 })
             });
             let claims = if host.is_ok() { &mut self.requests.claims } else { &mut self.requests.unreadable };
             let host = host.clone().ok().flatten().unwrap_or(default_host);
-            claims.push(Claim { source: Arc::clone(&source), key, host, protocol, port, config });
+            claims.push(Claim {
+                source: Arc::clone(&source),
+                key,
+                host,
+                listener: Listener { port, protocol },
+                config,
+            });
         }
     }
 
@@ -161,7 +170,7 @@ fn parse_proxy_protocol(word: &str) -> Result<ProxyProtocol, String> {
 }
 
 /// The ranges hold for every route of the Service. Those of another controller's load balancer are not about the tailnet.
-fn allowed_clients(service: &Service, spec: &ServiceSpec) -> Result<Vec<String>, Fault> {
+fn source_ranges(service: &Service, spec: &ServiceSpec) -> Result<Vec<IpNet>, Fault> {
     if !is_our_load_balancer(service) {
         return Ok(Vec::new());
     }
@@ -170,7 +179,7 @@ fn allowed_clients(service: &Service, spec: &ServiceSpec) -> Result<Vec<String>,
     let ranges = field.or_else(|| service.annotations().get(SOURCE_RANGES).cloned()).unwrap_or_default();
     let parse = |range: &str| {
         let advice = || format!("source range {} is not in CIDR form; write it as 100.64.0.0/10", quote(range));
-        range.parse::<IpNet>().map(|range| range.to_string()).map_err(|_| Fault::invalid(advice()))
+        range.parse::<IpNet>().map_err(|_| Fault::invalid(advice()))
     };
     ranges.split(',').map(str::trim).filter(|range| !range.is_empty()).map(parse).collect()
 }

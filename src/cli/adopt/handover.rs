@@ -240,7 +240,7 @@ impl Handover {
         ];
         let source = format!("Service {}", full_name(&self.service));
         let routes = self.host().map(|host| host.spec.routes.clone()).unwrap_or_default();
-        let rival = routes.into_iter().find(|route| route.source != source);
+        let rival = routes.into_iter().find(|route| route.source.to_string() != source);
         let obstacles = [
             Original::recorded(&self.service).is_none().then(|| "it is the official operator's already".to_owned()),
             rival.map(|route| format!("{} has a route on the host too; remove it first", route.source)),

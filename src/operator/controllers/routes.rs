@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
 use crate::crd::{Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Problem, Source, Target};
+use crate::model::{Problem, Source};
 use crate::operator::context::{Context, by_name};
 use crate::operator::metrics::show;
 use crate::plan::routes::backend::{Catalog, ServiceKey, key_of, service_of};
@@ -110,10 +110,10 @@ impl Inputs {
 
         // Set before the slices are read, so that no change falls between the two.
         let claimed =
-            reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.config.as_ref().ok()?.target)));
+            reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.config.as_ref().ok()?.options.target)));
         let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
         *self.backends.write() =
-            claimed.chain(kept.filter_map(|route| Some(key_of(&Target::parse(&route.backend, "").ok()?)))).collect();
+            claimed.chain(kept.filter_map(|route| Some(key_of(&route.options()?.target)))).collect();
 
         let snapshot = Snapshot {
             groups: by_name(&context.groups),

@@ -57,8 +57,8 @@ impl Planner<'_> {
         if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
             return refusal(&format!("namespace {namespace} may not use {tag}"), "add it to spec.allowedTags");
         }
-        if self.snapshot.catalog.is_external(&candidate.config.target) && !group.spec.allow_external_backends {
-            let service = &candidate.config.target.service;
+        if self.snapshot.catalog.is_external(&candidate.config.options.target) && !group.spec.allow_external_backends {
+            let service = &candidate.config.options.target.service;
             let what = format!(
                 "Service {namespace}/{service} is an ExternalName or has no selector, so it can point outside its namespace"
             );

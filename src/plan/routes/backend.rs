@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{self as core, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 
-use crate::model::{Fault, Protocol, Reason, ServicePort, Target};
+use crate::model::{Endpoints, Fault, Protocol, Reason, ServicePort, Target};
 
 /// Namespace and name.
 pub type ServiceKey = (String, String);
@@ -21,13 +21,6 @@ pub fn service_of(slice: &EndpointSlice) -> Option<ServiceKey> {
 pub fn is_external(service: &Service) -> bool {
     let has_selector = |spec: &ServiceSpec| spec.selector.as_ref().is_some_and(|selector| !selector.is_empty());
     service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName") || !has_selector(spec))
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Backend {
-    Addresses(Vec<SocketAddr>),
-    /// `name:port`.
-    ExternalName(String),
 }
 
 #[derive(Default)]
@@ -70,7 +63,7 @@ impl Catalog {
         self.services.get(&key).is_some_and(|service| !is_alias(service)) && !endpoints.any(is_ready)
     }
 
-    pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Backend, Fault> {
+    pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Endpoints, Fault> {
         let key = key_of(target);
         let (namespace, name) = &key;
         let Some(spec) = self.services.get(&key).and_then(|service| service.spec.as_ref()) else {
@@ -84,11 +77,11 @@ impl Catalog {
         let external_name = spec.external_name.as_ref().filter(|_| spec.type_.as_deref() == Some("ExternalName"));
         // An ExternalName is only a DNS alias, so it need not list its ports.
         if let (Some(host), ServicePort::Number(port), None) = (external_name, &target.port, &spec.ports) {
-            return Ok(Backend::ExternalName(format!("{host}:{port}")));
+            return Ok(Endpoints::Dns { name: host.clone(), port: *port });
         }
         let port = find_port(spec, target, protocol)?;
-        if let Some(host) = external_name {
-            return Ok(Backend::ExternalName(format!("{host}:{}", port.port)));
+        if let (Some(host), Ok(port)) = (external_name, u16::try_from(port.port)) {
+            return Ok(Endpoints::Dns { name: host.clone(), port });
         }
         let cluster_ip = spec.cluster_ip.as_deref().and_then(|address| socket_address(address, port.port));
         let addresses = cluster_ip.map_or_else(|| self.ready_endpoints(&key, spec, port), |address| vec![address]);
@@ -97,7 +90,7 @@ impl Catalog {
                 format!("headless Service {namespace}/{name} has no ready endpoint; check its selector and its pods");
             return Err(Fault::new(Reason::NoEndpoints, advice));
         }
-        Ok(Backend::Addresses(addresses))
+        Ok(Endpoints::Addresses(addresses))
     }
 
     fn ready_endpoints(&self, key: &ServiceKey, spec: &ServiceSpec, port: &core::ServicePort) -> Vec<SocketAddr> {

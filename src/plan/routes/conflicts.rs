@@ -1,4 +1,4 @@
-//! Who gets a host, and each of its ports.
+//! Resolves conflicts: which namespace gets a host, which group and tags it has, and which route gets each port.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,162 +7,161 @@ use kube::ResourceExt;
 use super::admission::no_such_group;
 use super::{Candidate, DEFAULT_GROUP, Planner, ResolvedHost, object_name};
 use crate::crd::{ProxyGroup, TailnetHostSpec, names};
-use crate::model::{Fault, Reason, RouteConfig, Tags};
+use crate::model::{Fault, Listener, Reason, Tags};
 
-/// A host's group and tags, and who set them.
+/// A host's group and tags.
 struct HostConfig<'a> {
     group: &'a ProxyGroup,
     tags: Tags,
+    /// The source that set them, for messages.
     set_by: String,
 }
 
+/// The candidate that has each port.
+type PortHolders<'a> = BTreeMap<Listener, &'a Candidate>;
+
 impl<'a> Planner<'a> {
-    /// `candidates` come in the order of their sources: main first, then oldest.
+    /// `candidates` come in the order of their sources: the main ConfigMaps first, then the oldest.
     pub(super) fn resolve_conflicts(&mut self, name: String, mut candidates: Vec<Candidate>) -> Option<ResolvedHost> {
         candidates.sort_by_key(|candidate| (!candidate.claim.source.main, !candidate.served));
         let hostname = candidates.first()?.claim.host.clone();
-        let shared = hostname == self.policy.shared_host;
         let main = candidates.first()?.claim.source.main;
-        let recorded =
-            self.snapshot.hosts.get(&name).map(|host| &host.spec.owner).or(self.snapshot.identity_owners.get(&name));
+        let shared = hostname == self.policy.shared_host;
+        let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
         let handed_to = self.handovers.get(hostname.as_str()).and_then(|handover| handover.namespace.clone());
-        let fixed_owner = if main || shared { Some(&self.policy.namespace) } else { handed_to.as_ref().or(recorded) };
+        let fixed_owner = if main || shared {
+            Some(&self.policy.namespace)
+        } else {
+            handed_to.as_ref().or(current.map(|spec| &spec.owner)).or(self.snapshot.identity_owners.get(&name))
+        };
 
-        // A new name goes to the best bid that is admitted, so a refused one cannot hold it.
-        let mut waiting = VecDeque::from(candidates);
-        let mut won = None;
-        while let (None, Some(first)) = (&won, waiting.front()) {
-            let owner = fixed_owner.map_or(self.owner_of(&first.claim), String::as_str).to_owned();
-            let is_owners = |candidate: &Candidate| {
-                shared || self.owner_of(&candidate.claim) == owner && candidate.claim.source.main == main
-            };
-            let (own, others): (VecDeque<_>, _) = waiting.into_iter().partition(is_owners);
-            waiting = others;
-            if own.is_empty() {
-                break;
+        // The namespaces try in the order of their best candidates, so one that is refused cannot block a name.
+        let (mut winner, mut losers) = (None, Vec::new());
+        for (owner, own) in self.by_owner(candidates, shared) {
+            if winner.is_some() || fixed_owner.is_some_and(|fixed| *fixed != owner) {
+                losers.extend(own);
+                continue;
             }
-            won = self
-                .resolve_ports(&name, own.into(), shared)
-                .map(|(host_config, candidates)| (owner, host_config, candidates));
+            let (own, outranked) = own.into_iter().partition(|candidate| shared || candidate.claim.source.main == main);
+            losers.extend::<Vec<_>>(outranked);
+            winner = self.resolve_ports(&name, own, shared).map(|(config, accepted)| (owner, config, accepted));
         }
 
-        let winners = won.as_ref().map_or(&[][..], |(_, _, candidates)| candidates);
-        for loser in waiting.iter().filter(|candidate| !winners.iter().any(|winner| asks_the_same(winner, candidate))) {
-            self.refuse(&loser.claim, self.host_taken(&name, winners.first(), handed_to.as_deref()));
+        let accepted = winner.as_ref().map_or(&[][..], |(_, _, accepted)| accepted);
+        let holders = port_holders(accepted);
+        for loser in &losers {
+            // A loser that asks for exactly what is served has lost nothing.
+            if holders.get(&loser.claim.listener).is_none_or(|holder| holder.config.options != loser.config.options) {
+                self.refuse(&loser.claim, self.host_taken(&name, accepted.first(), handed_to.as_deref()));
+            }
         }
-        let (owner, host_config, candidates) = won?;
+        let (owner, config, candidates) = winner?;
         let spec = TailnetHostSpec {
             hostname: hostname.to_string(),
-            group: host_config.group.name_any(),
-            tags: host_config.tags.to_vec(),
+            group: config.group.name_any(),
+            tags: config.tags.to_vec(),
             handed_over: handed_to.as_ref() == Some(&owner),
             owner,
             main,
-            control_server: host_config.group.other_tailnet(&self.policy.control_server).cloned(),
+            control_server: config.group.other_tailnet(&self.policy.control_server).cloned(),
             unclaimed_since: None,
             kept_because: None,
             log_out: false,
             egress: None,
-            ..self.snapshot.hosts.get(&name).map(|host| host.spec.clone()).unwrap_or_default()
+            ..current.cloned().unwrap_or_default()
         };
         Some(ResolvedHost { name, spec, candidates })
     }
 
-    /// Finds a host's terms, and the bids that keep to them and get their port.
+    /// Groups candidates by the namespace that would own the host, and keeps their order.
+    fn by_owner(&self, candidates: Vec<Candidate>, shared: bool) -> Vec<(String, Vec<Candidate>)> {
+        let (mut owners, mut positions) = (Vec::new(), BTreeMap::new());
+        for candidate in candidates {
+            let owner = if shared { &self.policy.namespace } else { self.owner_of(&candidate.claim) }.to_owned();
+            let position = *positions.entry(owner.clone()).or_insert(owners.len());
+            if position == owners.len() {
+                owners.push((owner, Vec::new()));
+            }
+            owners[position].1.push(candidate);
+        }
+        owners
+    }
+
+    /// Finds the host's group and tags, and the candidates that agree with them and get their port.
     fn resolve_ports(
         &mut self,
         name: &str,
         mut candidates: Vec<Candidate>,
         shared: bool,
     ) -> Option<(HostConfig<'a>, Vec<Candidate>)> {
+        // A candidate that its own group refuses must not decide the group and tags for the others.
         let current_group = self.snapshot.hosts.get(name).map(|host| &host.spec.group);
-        // Those that ask for too much go first, so that they set no terms for the rest.
-        self.keep(&mut candidates, |planner, candidate| {
-            let named = candidate
-                .config
-                .group
-                .as_ref()
-                .or(current_group.filter(|_| candidate.served && candidate.config.tags.is_some()));
-            named
-                .and_then(|group| planner.snapshot.groups.get(group))
+        self.refuse_failing(&mut candidates, |planner, candidate| {
+            let group = match &candidate.config.group {
+                None if candidate.served && candidate.config.tags.is_some() => current_group,
+                named => named.as_ref(),
+            };
+            group
+                .and_then(|name| planner.snapshot.groups.get(name))
                 .map_or(Ok(()), |group| planner.admit(candidate, group))
         });
-        loop {
-            let best = candidates.first()?;
-            let host_config = self.host_config(name, &candidates, shared);
-            let judge = |planner: &Self, candidate: &Candidate| {
-                let host_config = host_config.as_ref().map_err(Fault::clone)?;
-                host_config.check(candidate).and_then(|()| planner.admit(candidate, host_config.group))
-            };
-            let (source, host, best_fails) =
-                (best.claim.source.clone(), best.claim.host.clone(), judge(self, best).is_err());
-            // If the best bid fails, only its source's bids are judged, as the next may set other terms.
-            self.keep(&mut candidates, |planner, candidate| {
-                if best_fails && candidate.claim.source != source { Ok(()) } else { judge(planner, candidate) }
-            });
-            if best_fails {
-                continue;
+
+        // The best candidate is checked alone, since without it the host may get another group and tags.
+        let mut queue = VecDeque::from(candidates);
+        let config = loop {
+            let best = queue.front()?;
+            match self.host_config(name, &queue, shared).and_then(|config| self.check(best, &config).map(|()| config)) {
+                Ok(config) => break config,
+                Err(fault) => self.refuse(&queue.pop_front()?.claim, fault),
             }
-            let mut holders = BTreeMap::new();
-            for candidate in &candidates {
-                holders
-                    .entry((candidate.claim.protocol, candidate.claim.port))
-                    .or_insert_with(|| (candidate.claim.clone(), candidate.config.clone()));
-            }
-            self.keep(&mut candidates, |_, candidate| match holders.get(&(candidate.claim.protocol, candidate.claim.port)) {
-                Some((winner, config)) if !leads_the_same_way(config, &candidate.config) => {
-                    let (protocol, port, source, key) = (winner.protocol, winner.port, &winner.source, &winner.key);
-                    let advice = format!(
-                        "{protocol} port {port} of host {host} is taken by {source} ({key}); use another port or host"
-                    );
-                    Err(Fault::new(Reason::PortTaken, advice))
-                }
-                _ => Ok(()),
-            });
-            return Some((host_config.ok()?, candidates));
-        }
+        };
+        let mut candidates = Vec::from(queue);
+        self.refuse_failing(&mut candidates, |planner, candidate| planner.check(candidate, &config));
+
+        let holders = port_holders(&candidates);
+        let outcomes: Vec<_> = candidates.iter().map(|candidate| check_port(candidate, &holders)).collect();
+        let mut outcomes = outcomes.into_iter();
+        self.refuse_failing(&mut candidates, |_, _| outcomes.next().unwrap_or(Ok(())));
+        Some((config, candidates))
     }
 
-    /// The best bid sets the terms. All served bids count as best, or the oldest of them would undo
-    /// the terms that it had only inherited.
-    fn host_config(&self, name: &str, candidates: &[Candidate], shared: bool) -> Result<HostConfig<'a>, Fault> {
-        let may_decide = candidates.iter().filter(|candidate| candidate.claim.source.main || !shared);
-        let deciding: Vec<_> = may_decide
-            .enumerate()
-            .take_while(|(rank, candidate)| *rank == 0 || candidate.served)
-            .map(|(_, candidate)| candidate)
-            .collect();
-        let group = deciding.iter().find_map(|candidate| candidate.config.group.as_deref()).unwrap_or(DEFAULT_GROUP);
+    /// The best candidate that sets a group or tags decides them. Every route that is being served counts as best.
+    /// Otherwise the oldest of those would undo a group or tags that it had only inherited.
+    fn host_config(&self, name: &str, candidates: &VecDeque<Candidate>, shared: bool) -> Result<HostConfig<'a>, Fault> {
+        let deciding = || {
+            let allowed = candidates.iter().take_while(|candidate| candidate.claim.source.main || !shared);
+            allowed.enumerate().map_while(|(rank, candidate)| (rank == 0 || candidate.served).then_some(candidate))
+        };
+        let group = deciding().find_map(|candidate| candidate.config.group.as_deref()).unwrap_or(DEFAULT_GROUP);
         let group = self.snapshot.groups.get(group).ok_or_else(|| no_such_group(group))?;
         let tailnet = group.other_tailnet(&self.policy.control_server);
-        if candidates.iter().any(|candidate| object_name(candidate.claim.host.as_str(), tailnet) != name) {
+        if candidates.front().is_some_and(|best| object_name(best.claim.host.as_str(), tailnet) != name) {
             let advice =
                 format!("the host's group is on another tailnet; use another host, or set {}", names::PROXY_GROUP);
             return Err(Fault::new(Reason::HostDisagrees, advice));
         }
-        let tags = deciding
-            .iter()
-            .find_map(|candidate| candidate.config.tags.clone())
-            .unwrap_or_else(|| group.tags(&self.policy.default_tags));
-        let setter = deciding
-            .iter()
-            .find(|candidate| candidate.config.group.is_some() || candidate.config.tags.is_some())
-            .or(deciding.first());
+        let tags = deciding().find_map(|candidate| candidate.config.tags.clone());
+        let setter = deciding().find(|candidate| candidate.config.group.is_some() || candidate.config.tags.is_some());
+        let setter = setter.or_else(|| deciding().next());
         Ok(HostConfig {
             group,
-            tags,
+            tags: tags.unwrap_or_else(|| group.tags(&self.policy.default_tags)),
             set_by: setter.map_or("the main ConfigMaps".to_owned(), |candidate| candidate.claim.source.to_string()),
         })
     }
 
-    /// Refuses the bids that `judge` finds fault with.
-    pub(super) fn keep(
-        &mut self,
-        candidates: &mut Vec<Candidate>,
-        mut judge: impl FnMut(&Self, &Candidate) -> Result<(), Fault>,
-    ) {
-        candidates
-            .retain(|candidate| judge(self, candidate).map_err(|fault| self.refuse(&candidate.claim, fault)).is_ok());
+    /// Whether a candidate agrees with the host's group and tags, and that group admits it.
+    fn check(&self, candidate: &Candidate, HostConfig { group, tags, set_by }: &HostConfig) -> Result<(), Fault> {
+        let setting = if candidate.config.group.is_some() && candidate.config.group != group.metadata.name {
+            format!("group {}", group.name_any())
+        } else if candidate.config.tags.as_ref().is_some_and(|named| named != tags) {
+            format!("tags {tags}")
+        } else {
+            return self.admit(candidate, group);
+        };
+        let host = &candidate.claim.host;
+        let advice = format!("host {host} has {setting}, set by {set_by}; remove the annotation, or make it agree");
+        Err(Fault::new(Reason::HostDisagrees, advice))
     }
 
     fn host_taken(&self, name: &str, winner: Option<&Candidate>, handed_to: Option<&str>) -> Fault {
@@ -177,40 +176,35 @@ impl<'a> Planner<'a> {
                  or have it handed over with {}<host> on a main ConfigMap",
                 names::HOST_OWNER_PREFIX
             ),
-            (None, None, Some(owner)) => {
-                let secret = names::identity_secret(name);
-                format!(
-                    "host {name} is kept for namespace {owner} by Secret {secret}; use another name, or have that Secret and its device deleted"
-                )
-            }
+            (None, None, Some(owner)) => format!(
+                "host {name} is kept for namespace {owner} by Secret {}; use another name, \
+                 or have that Secret and its device deleted",
+                names::identity_secret(name)
+            ),
             (None, None, None) => format!("host {name} belongs to the main ConfigMaps; use another name"),
         };
         Fault::new(Reason::HostTaken, advice)
     }
 }
 
-impl HostConfig<'_> {
-    fn check(&self, candidate: &Candidate) -> Result<(), Fault> {
-        let group = self.group.name_any();
-        let setting = if candidate.config.group.as_ref().is_some_and(|named| *named != group) {
-            format!("group {group}")
-        } else if candidate.config.tags.as_ref().is_some_and(|named| *named != self.tags) {
-            format!("tags {}", self.tags)
-        } else {
-            return Ok(());
-        };
-        let advice = format!(
-            "host {} has {setting}, set by {}; remove the annotation, or make it agree",
-            candidate.claim.host, self.set_by
-        );
-        Err(Fault::new(Reason::HostDisagrees, advice))
+fn port_holders(best_first: &[Candidate]) -> PortHolders<'_> {
+    let mut holders = PortHolders::new();
+    for candidate in best_first {
+        holders.entry(candidate.claim.listener).or_insert(candidate);
     }
+    holders
 }
 
-fn leads_the_same_way(a: &RouteConfig, b: &RouteConfig) -> bool {
-    (&a.target, a.proxy_protocol, &a.allowed_clients) == (&b.target, b.proxy_protocol, &b.allowed_clients)
-}
-
-fn asks_the_same(a: &Candidate, b: &Candidate) -> bool {
-    (a.claim.protocol, a.claim.port) == (b.claim.protocol, b.claim.port) && leads_the_same_way(&a.config, &b.config)
+/// Two candidates with the same options share a port without a conflict.
+fn check_port(candidate: &Candidate, holders: &PortHolders) -> Result<(), Fault> {
+    match holders.get(&candidate.claim.listener) {
+        Some(holder) if holder.config.options != candidate.config.options => {
+            let Listener { protocol, port } = holder.claim.listener;
+            let (host, source, key) = (&holder.claim.host, &holder.claim.source, &holder.claim.key);
+            let advice =
+                format!("{protocol} port {port} of host {host} is taken by {source} ({key}); use another port or host");
+            Err(Fault::new(Reason::PortTaken, advice))
+        }
+        _ => Ok(()),
+    }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 
-use super::{Planner, object_name};
-use crate::crd::{Egress, GroupType, ProxyGroup, Route, TailnetHostSpec, names};
-use crate::model::{Fault, Hostname, Reason};
+use super::{Planner, Policy, Snapshot, object_name};
+use crate::crd::{Egress, GroupType, ProxyGroup, TailnetHostSpec, names};
+use crate::model::{Action, Fault, Hostname, Listener, Protocol, Reason, Route, SourceKind, SourceRef};
 
 const HTTPS: u16 = 443;
 
@@ -44,19 +44,32 @@ impl Planner<'_> {
         }
         hosts
     }
+}
 
-    /// Every ordinal is reserved, so that scaling a group up takes no host from anyone.
-    pub(super) fn reservation(&self, name: &str, host: &Hostname) -> Option<Fault> {
-        let reserves = |group: &ProxyGroup| {
-            let ordinal = host
-                .as_str()
-                .strip_prefix(&group.replica_host_prefix())
-                .filter(|_| group.spec.kind == GroupType::Egress);
-            let generates = ordinal.is_some_and(|digits| digits.parse::<u8>().is_ok())
-                || api_server_host(group).as_deref() == Some(host.as_str());
-            generates && object_name(host.as_str(), group.other_tailnet(&self.policy.control_server)) == name
+/// The group that each reserved TailnetHost name belongs to. A `*` stands for an egress replica's ordinal: all
+/// ordinals are reserved, so that scaling a group up takes no host from anyone.
+pub(super) struct ReservedNames(BTreeMap<String, String>);
+
+impl ReservedNames {
+    pub(super) fn of(policy: &Policy, snapshot: &Snapshot) -> Self {
+        let mut reserved = BTreeMap::new();
+        for (name, group) in &snapshot.groups {
+            let replicas = (group.spec.kind == GroupType::Egress).then(|| group.replica_host_prefix() + "*");
+            if let Some(host) = replicas.or_else(|| api_server_host(group)) {
+                reserved.entry(object_name(&host, group.other_tailnet(&policy.control_server))).or_insert(name.clone());
+            }
+        }
+        Self(reserved)
+    }
+
+    /// `name` is the TailnetHost's, which starts with `host`.
+    pub(super) fn refusal(&self, name: &str, host: &Hostname) -> Option<Fault> {
+        let as_replica = || {
+            let (prefix, ordinal) = host.as_str().rsplit_once('-')?;
+            ordinal.parse::<u8>().ok()?;
+            self.0.get(&name.replacen(host.as_str(), &format!("{prefix}-*"), 1))
         };
-        let group = self.snapshot.groups.values().find(|group| reserves(group))?.name_any();
+        let group = self.0.get(name).or_else(as_replica)?;
         Some(Fault::new(Reason::HostTaken, format!("host {host} is reserved for ProxyGroup {group}; use another name")))
     }
 }
@@ -64,12 +77,13 @@ impl Planner<'_> {
 fn hosts_of(group: &ProxyGroup) -> Vec<(String, Vec<Route>, Option<Egress>)> {
     let name = group.name_any();
     if let Some((settings, hostname)) = group.api_server().zip(api_server_host(group)) {
-        let (source, backend) = (format!("ProxyGroup {name}"), "the Kubernetes API".to_owned());
-        return vec![(
-            hostname,
-            vec![Route { port: HTTPS, source, backend, api_server: Some(settings.mode), ..Route::default() }],
-            None,
-        )];
+        let route = Route {
+            listener: Listener { port: HTTPS, protocol: Protocol::Tcp },
+            source: SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name },
+            action: Action::KubeApi(settings.mode),
+            problem: None,
+        };
+        return vec![(hostname, vec![route], None)];
     }
     let routes: Vec<_> = group.egress_routes().iter().filter(|route| route.released_at.is_none()).cloned().collect();
     let replica = |ordinal| {

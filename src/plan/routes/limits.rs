@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Planner, ResolvedHost};
-use crate::model::{Fault, Protocol, Reason};
+use crate::model::{Fault, Listener, Reason};
 
 const HOSTS_PER_GROUP: usize = 500;
 /// Bounds the devices that a source makes by changing a name again and again.
@@ -14,7 +14,7 @@ const ROUTES_PER_HOST: usize = 1000;
 #[derive(Default)]
 struct Load {
     /// The ports of each host, by its place in the awards.
-    hosts: BTreeMap<usize, BTreeSet<(Protocol, u16)>>,
+    hosts: BTreeMap<usize, BTreeSet<Listener>>,
     routes: usize,
     retained: usize,
 }
@@ -29,9 +29,9 @@ impl Planner<'_> {
         for (index, resolved) in resolved_hosts.iter().enumerate() {
             let current = self.snapshot.hosts.get(&resolved.name).filter(|host| host.spec.group == resolved.spec.group);
             let in_force: BTreeSet<_> =
-                current.iter().flat_map(|host| &host.spec.routes).map(|route| (route.protocol, route.port)).collect();
+                current.iter().flat_map(|host| &host.spec.routes).map(|route| route.listener).collect();
             for claim in resolved.candidates.iter().map(|candidate| &candidate.claim) {
-                let route = (claim.protocol, claim.port);
+                let route = claim.listener;
                 queue.push((
                     !in_force.contains(&route),
                     !claim.source.main,
@@ -76,8 +76,8 @@ impl Planner<'_> {
         }
 
         for (index, resolved) in resolved_hosts.iter_mut().enumerate() {
-            self.keep(&mut resolved.candidates, |_, candidate| {
-                refused.get(&(index, (candidate.claim.protocol, candidate.claim.port))).cloned().map_or(Ok(()), Err)
+            self.refuse_failing(&mut resolved.candidates, |_, candidate| {
+                refused.get(&(index, candidate.claim.listener)).cloned().map_or(Ok(()), Err)
             });
         }
         resolved_hosts.retain(|resolved| !resolved.candidates.is_empty());

@@ -12,7 +12,9 @@ use crate::source::port_annotation;
 
 /// Those of the Services' claims that come from a port annotation.
 pub fn candidates(claims: &[Claim], protocol: Protocol) -> impl Iterator<Item = &Claim> {
-    claims.iter().filter(move |claim| claim.protocol == protocol && port_annotation(&claim.key, true).is_some())
+    claims
+        .iter()
+        .filter(move |claim| claim.listener.protocol == protocol && port_annotation(&claim.key, true).is_some())
 }
 
 /// The ConfigMap as it should be, and why some annotations are not in it.
@@ -30,7 +32,7 @@ pub fn plan(
 
     let line_in_force = |claim: &Claim| {
         let prefix = format!("{}/{}:", claim.source.namespace, claim.source.name);
-        before.get(&claim.port.to_string()).filter(|line| line.starts_with(&prefix))
+        before.get(&claim.listener.port.to_string()).filter(|line| line.starts_with(&prefix))
     };
     let mut claims: Vec<_> = candidates(claims, protocol).collect();
     claims.sort_by_key(|claim| (line_in_force(claim).is_none(), &claim.source));
@@ -41,12 +43,12 @@ pub fn plan(
         let Some(service) = service_of(claim) else { continue };
         let has_port = |target| service.spec.as_ref().is_some_and(|spec| find_port(spec, target, protocol).is_ok());
         let line = match &claim.config {
-            Ok(config) => has_port(&config.target).then(|| config.target.to_string()),
+            Ok(config) => has_port(&config.options.target).then(|| config.options.target.to_string()),
             Err(_) => line_in_force(claim).cloned(),
         };
         // The routes loop reports what is wrong with the annotation itself.
         let Some(line) = line else { continue };
-        let key = claim.port.to_string();
+        let key = claim.listener.port.to_string();
         let obstacle = match ours.get(&key).or(theirs.get(&key)).map(|other| other.trim()) {
             _ if is_external(&service) && claim.source.namespace != operator_namespace => {
                 "an ExternalName or selectorless Service can point anywhere; give it a selector".to_owned()

@@ -2,7 +2,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::model::{Protocol, Reason};
+use crate::model::{Protocol, Reason, SourceKind, SourceRef};
 use crate::source::{Rank, Reader};
 
 /// Objects, and the hosts that planning them again and again has made.
@@ -108,7 +108,7 @@ impl Cluster {
         self.hosts
             .iter()
             .flat_map(|(name, host)| {
-                host.routes.iter().map(move |route| format!("{name}:{} {}", route.port, route.backend))
+                host.routes.iter().map(move |route| format!("{name}:{} {}", route.listener.port, route.backend_name()))
             })
             .collect()
     }
@@ -227,7 +227,7 @@ fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
     let lines =
         |ports: std::ops::RangeInclusive<u16>| ports.map(|port| (format!("db.{port}"), "a/x:1")).collect::<Value>();
     cluster.lines("op/main", 1, &lines(2..=1001)).settle().lines("op/main", 1, &lines(1..=1001)).settle();
-    assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].port), (1000, 2));
+    assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].listener.port), (1000, 2));
     assert!(
         matches!(&cluster.problems[..], [only] if only.contains("\"db.1\"") && only.contains("limit of 1000 routes"))
     );
@@ -339,11 +339,12 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
             cluster.settle();
         }
         cluster.end_retention();
-        for host in cluster.hosts.values().filter(|host| host.hostname != "cluster" && !host.main) {
-            assert!(
-                host.routes.iter().all(|route| route.backend.starts_with(&format!("{}/", host.owner))),
-                "seed {seed}: {host:#?}"
-            );
+        for host in cluster.hosts.values() {
+            for route in host.routes.iter().filter(|route| route.source.name != "main") {
+                let namespace = route.source.namespace.as_ref().unwrap();
+                assert_eq!(&route.options().unwrap().target.namespace, namespace, "seed {seed}: {host:#?}");
+                assert!(host.hostname == "cluster" || host.owner == *namespace, "seed {seed}: {host:#?}");
+            }
         }
 
         let mut fresh = Cluster {
@@ -364,17 +365,18 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
                 || cluster.hosts.values().filter(|spec| spec.hostname == host).flat_map(|spec| &spec.routes).any(
                     |route| {
                         route.problem.is_some()
-                            && problems
-                                .iter()
-                                .any(|problem| problem.starts_with(&route.source) && problem.contains("last good"))
+                            && problems.iter().any(|problem| {
+                                problem.starts_with(&route.source.to_string()) && problem.contains("last good")
+                            })
                     },
                 )
         };
+        let anyone = SourceRef { kind: SourceKind::Service, namespace: None, name: String::new() };
         let comparable = |cluster: &Cluster| {
             let mut hosts = cluster.hosts.clone();
             hosts.retain(|_, host| !history_matters(&host.hostname));
             // Of equal claims, the route names the one that came first.
-            hosts.values_mut().flat_map(|host| &mut host.routes).for_each(|route| route.source.clear());
+            hosts.values_mut().flat_map(|host| &mut host.routes).for_each(|route| route.source = anyone.clone());
             hosts
         };
         assert_eq!(comparable(&cluster), comparable(&fresh), "seed {seed}: {problems:#?}");

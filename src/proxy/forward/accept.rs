@@ -6,109 +6,47 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::net::UnixListener;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::api_server::ApiServer;
-use super::dial::Backend;
 use super::limits::{HostUsage, Limits, Slot, Slots};
 use super::metrics::{Metrics, RouteMetrics};
+use super::routes::{ActiveRoute, RouteTable, RouteWatch};
 use super::stats::{self, ConnectionStats};
-use super::{tcp, udp};
-use crate::crd::Route;
-use crate::model::{Protocol, ProxyProtocol};
+use super::{dial, tcp, udp};
+use crate::model::{Action, ApiServerMode, Listener, Protocol, Route, RouteOptions};
 use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection, Requests};
 use crate::runtime::Backoff;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A route in the form that connections use.
-pub struct LiveRoute {
-    spec: Route,
-    pub backend: Backend,
-    allowed_clients: Vec<IpNet>,
-    meter: Arc<RouteMetrics>,
-}
-
-impl LiveRoute {
-    fn new(metrics: &Arc<Metrics>, host: &str, spec: &Route) -> Arc<Self> {
-        let allowed_clients = spec.allowed_clients.iter().filter_map(|range| range.parse().ok()).collect();
-        let meter = metrics.route(host, spec.protocol, spec.port, &spec.backend);
-        Arc::new(Self { spec: spec.clone(), backend: Backend::of(spec), allowed_clients, meter })
-    }
-
-    pub fn proxy_protocol(&self) -> Option<ProxyProtocol> {
-        self.spec.proxy_protocol
-    }
-
-    fn allows(&self, client: IpAddr) -> bool {
-        self.spec.allowed_clients.is_empty() || self.allowed_clients.iter().any(|range| range.contains(&client))
-    }
-}
-
-/// A connection's view of its route. It closes when the route is removed.
-pub type RouteWatch = watch::Receiver<Arc<LiveRoute>>;
-
+/// One host's routes and open connections.
 #[derive(Default)]
 pub struct HostTraffic {
-    state: Mutex<HostState>,
+    pub routes: RouteTable,
     usage: HostUsage,
-}
-
-#[derive(Default)]
-struct HostState {
-    routes: HashMap<(Protocol, u16), watch::Sender<Arc<LiveRoute>>>,
-    last_logged: Option<Instant>,
+    last_logged: Mutex<Option<Instant>>,
 }
 
 impl HostTraffic {
-    /// Connections end with their route, and otherwise keep the backend that they have.
-    pub fn set_routes(&self, metrics: &Arc<Metrics>, host: &str, routes: &[Route]) {
-        let mut state = self.state.lock();
-        let mut before = std::mem::take(&mut state.routes);
-        for route in routes {
-            let key = (route.protocol, route.port);
-            let sender =
-                before.remove(&key).unwrap_or_else(|| watch::Sender::new(LiveRoute::new(metrics, host, route)));
-            if sender.borrow().spec != *route {
-                sender.send_replace(LiveRoute::new(metrics, host, route));
-            }
-            state.routes.insert(key, sender);
-        }
-    }
-
-    /// None while it has connections.
+    /// None while the host has connections.
     pub fn idle_for(&self) -> Option<Duration> {
         self.usage.idle_for()
     }
 
-    fn route_for(&self, new: &NewConnection) -> io::Result<RouteWatch> {
-        let state = self.state.lock();
-        let route = state
-            .routes
-            .get(&(new.protocol, new.dialed.port()))
-            .ok_or_else(|| io::Error::other("no route"))?
-            .subscribe();
-        if !route.borrow().allows(new.client.ip()) {
-            route.borrow().meter.refused.inc();
-            return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
-        }
-        Ok(route)
-    }
-
-    /// Logs now and then, so that a flood of connections is no flood of lines.
+    /// Logs at most once in each interval, so that a flood of connections does not flood the log.
     fn log_refusal(&self, new: &NewConnection, error: &io::Error) {
-        let mut state = self.state.lock();
-        if state.last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
-            state.last_logged = Some(Instant::now());
+        let mut last_logged = self.last_logged.lock();
+        if last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
+            *last_logged = Some(Instant::now());
             tracing::warn!(%error, client = %new.client, dialed = %new.dialed, "refused a {} connection", new.protocol);
         }
     }
 }
 
+/// The connections of all of this replica's hosts.
 pub struct Traffic {
     pub metrics: Arc<Metrics>,
     limits: Limits,
@@ -126,7 +64,7 @@ pub struct Attachment<'a>(&'a Traffic, DeviceId);
 impl Drop for Attachment<'_> {
     fn drop(&mut self) {
         if let Some(host) = self.0.hosts.lock().remove(&self.1) {
-            host.state.lock().routes.clear();
+            host.routes.clear();
         }
     }
 }
@@ -152,7 +90,7 @@ impl Traffic {
         route: &RouteMetrics,
     ) -> io::Result<Slot<'a>> {
         self.slots.take(&host.usage, protocol).inspect_err(|_| {
-            route.refused.inc();
+            route.series().refused.inc();
         })
     }
 
@@ -201,23 +139,62 @@ impl Traffic {
 
     /// An error means that the connection never reached a backend.
     async fn forward(&self, host: &HostTraffic, new: &NewConnection, connection: &Connection) -> io::Result<()> {
-        let route = host.route_for(new)?;
-        let meter = Arc::clone(&route.borrow().meter);
-        let mut slot = self.occupy(host, new.protocol, &meter)?;
-        let stats = Box::pin(self.open_stats(&meter, new)).await;
-        let (mut changes, mode) = (route.clone(), route.borrow().spec.api_server);
-        let Limits { keepalive, udp_idle, .. } = self.limits;
-        let forwarding = async {
-            match (self.api_server.as_ref().zip(mode), new.protocol) {
-                (Some((server, mode)), _) => Box::pin(server.serve(connection, new, mode, &stats)).await,
-                (None, Protocol::Tcp) => tcp::forward(connection, new, route, keepalive, &stats).await,
-                (None, Protocol::Udp) => udp::forward(connection, route, &mut slot, udp_idle, &stats).await,
-            }
+        let listener = Listener { port: new.dialed.port(), protocol: new.protocol };
+        let mut changes = host.routes.get(listener).ok_or_else(|| io::Error::other("no route"))?;
+        let active = Arc::clone(&changes.borrow());
+        if !allows(&active.route, new.client.ip()) {
+            active.metrics.series().refused.inc();
+            return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
+        }
+        let mut slot = self.occupy(host, new.protocol, &active.metrics)?;
+        let stats = Box::pin(self.open_stats(&active.metrics, new)).await;
+        let route = changes.clone();
+        let must_end = |now: &Arc<ActiveRoute>| {
+            !allows(&now.route, new.client.ip()) || api_server_mode(&now.route) != api_server_mode(&active.route)
         };
         tokio::select! {
-            outcome = forwarding => outcome,
-            _ = changes.wait_for(|route| !route.allows(new.client.ip()) || route.spec.api_server != mode) => Ok(()),
+            outcome = self.serve(&active, route, new, connection, &mut slot, &stats) => outcome,
+            _ = changes.wait_for(must_end) => Ok(()),
         }
+    }
+
+    /// Dials are boxed, so that an open connection does not keep their memory.
+    async fn serve(
+        &self,
+        active: &ActiveRoute,
+        changes: RouteWatch,
+        new: &NewConnection,
+        connection: &Connection,
+        slot: &mut Slot<'_>,
+        stats: &Arc<ConnectionStats>,
+    ) -> io::Result<()> {
+        let (options, endpoints) = match (&active.route.action, &self.api_server) {
+            (Action::Forward { options, endpoints }, _) => (options, endpoints),
+            (Action::KubeApi(mode), Some(server)) => {
+                return Box::pin(server.serve(connection, new, *mode, stats)).await;
+            }
+            (Action::KubeApi(_), None) => return Err(io::Error::other("the group is not of type kube-apiserver")),
+        };
+        // Every option is named, so that a new one cannot be forgotten. `forward` has checked the access.
+        let RouteOptions { target: _, access: _, proxy_protocol } = options;
+        match new.protocol {
+            Protocol::Tcp => {
+                let backend = || active.metrics.time_dial(dial::tcp(endpoints, &active.round_robin));
+                let socket = Box::pin(tcp::open(new, backend(), *proxy_protocol, self.limits.keepalive)).await?;
+                connection.forward_to(socket, stats).await?;
+                connection.closed().await;
+            }
+            Protocol::Udp => {
+                let socket = Box::pin(active.metrics.time_dial(dial::udp(endpoints, &active.round_robin))).await?;
+                let backend = socket.peer_addr()?;
+                connection.forward_to(socket.into_std()?, stats).await?;
+                tokio::select! {
+                    () = udp::while_in_use(connection, slot, self.limits.udp_idle) => {}
+                    () = udp::backend_removed(changes, endpoints, backend) => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn open_stats(&self, meter: &Arc<RouteMetrics>, new: &NewConnection) -> Arc<ConnectionStats> {
@@ -227,4 +204,12 @@ impl Traffic {
         }
         Arc::new(stats)
     }
+}
+
+fn allows(route: &Route, client: IpAddr) -> bool {
+    route.options().is_none_or(|options| options.access.allows(client))
+}
+
+fn api_server_mode(route: &Route) -> Option<ApiServerMode> {
+    if let Action::KubeApi(mode) = route.action { Some(mode) } else { None }
 }

@@ -28,7 +28,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
 use super::stats::ConnectionStats;
-use crate::crd::ApiServerMode;
+use crate::model::ApiServerMode;
 use crate::proxy::engine::{Caller, Connection, NewConnection, Requests};
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);

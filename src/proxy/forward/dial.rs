@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 use tokio::time::timeout;
 
-use crate::crd::Route;
+use crate::model::Endpoints;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 /// For one address, while there are others to try.
@@ -16,58 +16,50 @@ const ATTEMPT_DEADLINE: Duration = Duration::from_secs(2);
 /// On IPv6, the one metadata service that is not link-local.
 const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
-pub struct Backend {
-    addresses: Vec<SocketAddr>,
-    external_name: Option<String>,
-    turn: AtomicUsize,
+/// Spreads a route's connections over its addresses.
+pub struct RoundRobin(AtomicUsize);
+
+impl Default for RoundRobin {
+    fn default() -> Self {
+        Self(AtomicUsize::new(fastrand::usize(..1 << 16)))
+    }
 }
 
-impl Backend {
-    pub fn of(route: &Route) -> Self {
-        let addresses = route.addresses.iter().filter_map(|address| address.parse().ok()).collect();
-        Self {
-            addresses,
-            external_name: route.external_name.clone(),
-            turn: AtomicUsize::new(fastrand::usize(..1 << 16)),
-        }
-    }
+pub async fn tcp(endpoints: &Endpoints, round_robin: &RoundRobin) -> io::Result<TcpStream> {
+    connect(endpoints, round_robin, TcpStream::connect).await
+}
 
-    /// Whether `peer`, which came from `earlier`, is still a place to send to.
-    pub fn still_has(&self, peer: SocketAddr, earlier: &Self) -> bool {
-        self.addresses.contains(&peer) || self.external_name.is_some() && self.external_name == earlier.external_name
-    }
+pub async fn udp(endpoints: &Endpoints, round_robin: &RoundRobin) -> io::Result<UdpSocket> {
+    connect(endpoints, round_robin, connected_udp).await
+}
 
-    pub async fn connect_tcp(&self) -> io::Result<TcpStream> {
-        self.connect(TcpStream::connect).await
-    }
-
-    pub async fn connect_udp(&self) -> io::Result<UdpSocket> {
-        self.connect(connected_udp).await
-    }
-
-    /// Tries the addresses one after another, starting each time with the next.
-    async fn connect<S, F: Future<Output = io::Result<S>>>(&self, open: impl Fn(SocketAddr) -> F) -> io::Result<S> {
-        let attempts = async {
-            let mut addresses = match &self.external_name {
-                Some(name) => resolve(name).await?,
-                None => self.addresses.clone(),
-            };
-            let first = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
-            addresses.rotate_left(first);
-            let mut failure = io::Error::other("the route has no backend");
-            for (index, address) in addresses.iter().enumerate() {
-                let time_limit = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
-                match timeout(time_limit, open(*address)).await.map_err(io::Error::from).flatten() {
-                    Ok(socket) => return Ok(socket),
-                    Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
-                }
-            }
-            Err(failure)
+/// Tries the addresses one after another. Each call starts with the next address.
+async fn connect<S, F: Future<Output = io::Result<S>>>(
+    endpoints: &Endpoints,
+    round_robin: &RoundRobin,
+    open: impl Fn(SocketAddr) -> F,
+) -> io::Result<S> {
+    let attempts = async {
+        let mut addresses = match endpoints {
+            Endpoints::Addresses(addresses) => addresses.clone(),
+            Endpoints::Dns { name, port } => resolve(name, *port).await?,
+            Endpoints::Unavailable => Vec::new(),
         };
-        timeout(DEADLINE, attempts)
-            .await
-            .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
-    }
+        let first = round_robin.0.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
+        addresses.rotate_left(first);
+        let mut failure = io::Error::other("the route has no backend");
+        for (index, address) in addresses.iter().enumerate() {
+            let time_limit = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
+            match timeout(time_limit, open(*address)).await.map_err(io::Error::from).flatten() {
+                Ok(socket) => return Ok(socket),
+                Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
+            }
+        }
+        Err(failure)
+    };
+    timeout(DEADLINE, attempts)
+        .await
+        .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
 }
 
 /// Sends nothing.
@@ -79,15 +71,11 @@ async fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
 }
 
 /// Resolves `name:port` anew for each connection, and dials only what was checked, so a name cannot change in between.
-async fn resolve(target: &str) -> io::Result<Vec<SocketAddr>> {
-    let (name, port) = target.rsplit_once(':').unwrap_or((target, ""));
+async fn resolve(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     // The dot keeps the pod's search path out of it, as a CNAME would.
-    let absolute = if name.parse::<IpAddr>().is_ok() {
-        target.to_owned()
-    } else {
-        format!("{}.:{port}", name.trim_end_matches('.'))
-    };
-    let found = lookup_host(absolute)
+    let absolute =
+        if name.parse::<IpAddr>().is_ok() { name.to_owned() } else { format!("{}.", name.trim_end_matches('.')) };
+    let found = lookup_host((absolute, port))
         .await
         .map_err(|error| io::Error::new(error.kind(), format!("resolving {name}: {error}")))?;
     let mut usable = Vec::new();

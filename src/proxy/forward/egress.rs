@@ -23,7 +23,7 @@ use super::metrics::RouteMetrics;
 use super::stats::ConnectionStats;
 use super::{tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
-use crate::model::Protocol;
+use crate::model::{Listener, Protocol};
 use crate::proxy::Replica;
 use crate::proxy::engine::{Connection, DeviceId, Peer};
 use crate::proxy::host::Host;
@@ -84,7 +84,11 @@ impl EgressListener {
         let (replica, traffic) = (Arc::clone(&host.replica), Arc::clone(&host.traffic));
         let (name, target) = (host.object.borrow().name_any(), format!("{}:{}", route.target, route.target_port));
         let egress = Arc::new(Self {
-            meter: replica.traffic.metrics.route(&name, route.protocol, route.service_port, &target),
+            meter: replica.traffic.metrics.route(
+                &name,
+                Listener { port: route.service_port, protocol: route.protocol },
+                &target,
+            ),
             replica,
             traffic,
             device,
@@ -134,7 +138,7 @@ impl EgressListener {
             *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
             dialled
         };
-        self.meter.dial(dial).await
+        self.meter.time_dial(dial).await
     }
 
     async fn accept_tcp(

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::Router;
 use parking_lot::Mutex;
@@ -14,7 +14,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use tokio::time::Instant;
 
 use crate::crd::Peers;
-use crate::model::Protocol;
+use crate::model::Listener;
 use crate::runtime::metrics;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
@@ -37,8 +37,8 @@ pub struct Metrics {
     sent: PerRoute<Counter>,
     failed_dials: PerRoute<Counter>,
     dial_times: PerRoute<Histogram>,
-    /// An edited route's old connections share the new one's series.
-    meters: Mutex<HashMap<RouteLabels, usize>>,
+    /// How many `RouteMetrics` have each set of labels. An edited route's old connections share the new one's series.
+    users: Mutex<HashMap<RouteLabels, usize>>,
 }
 
 impl Default for Metrics {
@@ -53,7 +53,7 @@ impl Default for Metrics {
             sent: Family::default(),
             failed_dials: Family::default(),
             dial_times: Family::new_with_constructor(metrics::seconds),
-            meters: Mutex::default(),
+            users: Mutex::default(),
         }
     }
 }
@@ -77,27 +77,22 @@ impl Metrics {
         })
     }
 
-    pub fn route(self: &Arc<Self>, host: &str, protocol: Protocol, port: u16, backend: &str) -> Arc<RouteMetrics> {
-        let labels =
-            RouteLabels { host: host.to_owned(), protocol: protocol.name(), port, backend: backend.to_owned() };
-        let mut meters = self.meters.lock();
-        *meters.entry(labels.clone()).or_default() += 1;
-        Arc::new(RouteMetrics {
-            connections: self.connections.get_or_create_owned(&labels),
-            open: self.open.get_or_create_owned(&labels),
-            refused: self.refused.get_or_create_owned(&labels),
-            received: self.received.get_or_create_owned(&labels),
-            sent: self.sent.get_or_create_owned(&labels),
-            failed_dials: self.failed_dials.get_or_create_owned(&labels),
-            dial_times: self.dial_times.get_or_create_owned(&labels),
-            metrics: Arc::clone(self),
-            labels,
-        })
+    pub fn route(self: &Arc<Self>, host: &str, listener: Listener, backend: &str) -> Arc<RouteMetrics> {
+        let (protocol, port) = (listener.protocol.name(), listener.port);
+        let labels = RouteLabels { host: host.to_owned(), protocol, port, backend: backend.to_owned() };
+        *self.users.lock().entry(labels.clone()).or_default() += 1;
+        Arc::new(RouteMetrics { labels, series: OnceLock::new(), all: Arc::clone(self) })
     }
 }
 
+/// One route's metrics. Most routes of a large installation are idle, so the series are created at their first use.
 pub struct RouteMetrics {
     pub labels: RouteLabels,
+    series: OnceLock<RouteSeries>,
+    all: Arc<Metrics>,
+}
+
+pub struct RouteSeries {
     pub connections: Counter,
     pub open: Gauge,
     pub refused: Counter,
@@ -105,16 +100,28 @@ pub struct RouteMetrics {
     pub sent: Counter,
     failed_dials: Counter,
     dial_times: Histogram,
-    metrics: Arc<Metrics>,
 }
 
 impl RouteMetrics {
-    pub async fn dial<T>(&self, dial: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    pub fn series(&self) -> &RouteSeries {
+        let Self { all, labels, .. } = self;
+        self.series.get_or_init(|| RouteSeries {
+            connections: all.connections.get_or_create_owned(labels),
+            open: all.open.get_or_create_owned(labels),
+            refused: all.refused.get_or_create_owned(labels),
+            received: all.received.get_or_create_owned(labels),
+            sent: all.sent.get_or_create_owned(labels),
+            failed_dials: all.failed_dials.get_or_create_owned(labels),
+            dial_times: all.dial_times.get_or_create_owned(labels),
+        })
+    }
+
+    pub async fn time_dial<T>(&self, dial: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let (start, outcome) = (Instant::now(), dial.await);
         if outcome.is_ok() {
-            self.dial_times.observe(start.elapsed().as_secs_f64());
+            self.series().dial_times.observe(start.elapsed().as_secs_f64());
         } else {
-            self.failed_dials.inc();
+            self.series().failed_dials.inc();
         }
         outcome
     }
@@ -122,19 +129,18 @@ impl RouteMetrics {
 
 impl Drop for RouteMetrics {
     fn drop(&mut self) {
-        let Self { metrics, labels, .. } = self;
-        let mut meters = metrics.meters.lock();
-        if let Some(count @ 2..) = meters.get_mut(labels) {
+        let Self { all, labels, .. } = self;
+        let mut users = all.users.lock();
+        if let Some(count @ 2..) = users.get_mut(labels) {
             *count -= 1;
             return;
         }
-        meters.remove(labels);
-        for family in [&metrics.connections, &metrics.refused, &metrics.received, &metrics.sent, &metrics.failed_dials]
-        {
+        users.remove(labels);
+        for family in [&all.connections, &all.refused, &all.received, &all.sent, &all.failed_dials] {
             family.remove(labels);
         }
-        metrics.open.remove(labels);
-        metrics.dial_times.remove(labels);
+        all.open.remove(labels);
+        all.dial_times.remove(labels);
     }
 }
 

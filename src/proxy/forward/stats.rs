@@ -29,22 +29,22 @@ pub struct ConnectionStats {
 
 impl ConnectionStats {
     pub fn open(route: &Arc<RouteMetrics>, client: SocketAddr) -> Self {
-        route.connections.inc();
-        route.open.inc();
+        route.series().connections.inc();
+        route.series().open.inc();
         let (received, sent) = Default::default();
         Self { route: Arc::clone(route), caller: Caller::default(), client, start: Instant::now(), received, sent }
     }
 
     /// Takes the engine's totals so far.
     pub fn raise_to(&self, received: u64, sent: u64) {
-        self.route.received.inc_by(received.saturating_sub(self.received.fetch_max(received, Relaxed)));
-        self.route.sent.inc_by(sent.saturating_sub(self.sent.fetch_max(sent, Relaxed)));
+        self.route.series().received.inc_by(received.saturating_sub(self.received.fetch_max(received, Relaxed)));
+        self.route.series().sent.inc_by(sent.saturating_sub(self.sent.fetch_max(sent, Relaxed)));
     }
 }
 
 impl Drop for ConnectionStats {
     fn drop(&mut self) {
-        self.route.open.dec();
+        self.route.series().open.dec();
         let (RouteLabels { host, protocol, port, backend }, caller) = (&self.route.labels, &self.caller);
         tracing::info!(
             target: CONNECTION_LOG,

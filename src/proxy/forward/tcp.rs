@@ -1,38 +1,32 @@
-//! One TCP connection, from the dial until the engine has carried its last byte.
+//! Prepares the cluster's side of a TCP connection for the engine.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::accept::RouteWatch;
 use super::header;
-use super::stats::ConnectionStats;
-use crate::proxy::engine::{Connection, NewConnection};
+use crate::model::ProxyProtocol;
+use crate::proxy::engine::NewConnection;
 
 /// The first probe comes after half a keepalive period, and so many take the rest of two periods.
 const KEEPALIVE_PROBES: u32 = 12;
 
-pub async fn forward(
-    connection: &Connection,
+/// Gives the backend's socket, ready for the client's first byte.
+pub async fn open(
     new: &NewConnection,
-    route: RouteWatch,
+    backend: impl Future<Output = io::Result<TcpStream>>,
+    proxy_protocol: Option<ProxyProtocol>,
     keepalive: Duration,
-    stats: &Arc<ConnectionStats>,
-) -> io::Result<()> {
-    let route = Arc::clone(&route.borrow());
-    // Boxed, so that an open connection does not keep the memory of its dial.
-    let mut backend = Box::pin(stats.route.dial(route.backend.connect_tcp())).await?;
+) -> io::Result<std::net::TcpStream> {
+    let mut backend = backend.await?;
     prepare(&backend, keepalive)?;
-    if let Some(version) = route.proxy_protocol() {
+    if let Some(version) = proxy_protocol {
         backend.write_all(&header::encode(version, new.client, new.dialed)).await?;
     }
-    connection.forward_to(backend.into_std()?, stats).await?;
-    connection.closed().await;
-    Ok(())
+    backend.into_std()
 }
 
 /// From here on, every end of the socket but a clean one is a reset, also the death of either process.
