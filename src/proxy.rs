@@ -4,79 +4,31 @@ mod engine;
 mod failover;
 mod forward;
 mod host;
+mod lease_timer;
+mod settings;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, Config};
+use kube::{Api, Client};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub use forward::limits::Limits;
 pub use forward::stats::CONNECTION_LOG;
+pub use settings::{Limits, Settings};
 
 use self::engine::{Engine, Requests};
 use self::failover::lease::Membership;
 use self::failover::{control_server, peers, placement};
 use self::forward::accept::Traffic;
 use self::forward::api_server::ApiServer;
+use self::host::Replica;
+use self::lease_timer::LeaseTimer;
 use crate::cluster::{Cache, Scope};
-use crate::crd::{GroupType, TailnetHost};
+use crate::crd::GroupType;
 use crate::runtime::{self, Health};
-
-pub struct Settings {
-    pub namespace: String,
-    pub group: String,
-    pub group_type: GroupType,
-    pub certificate_dir: Option<PathBuf>,
-    pub accept_routes: bool,
-    /// For an API server group, which passes requests on.
-    pub kubernetes: Config,
-    pub pod_name: String,
-    pub pod_uid: String,
-    pub pod_ip: IpAddr,
-    pub listen: SocketAddr,
-    pub login_server: String,
-    pub ca: Option<String>,
-    pub upload_logs: bool,
-    pub lease_duration: Duration,
-    pub drain: Duration,
-    pub rebalance_after: Duration,
-    pub limits: Limits,
-}
-
-/// What the tasks of all hosts share.
-struct Replica {
-    settings: Settings,
-    hosts: Api<TailnetHost>,
-    secrets: Api<Secret>,
-    membership: Arc<Membership>,
-    engine: Engine,
-    requests: Requests,
-    traffic: Arc<Traffic>,
-    api_server: Option<Arc<ApiServer>>,
-    /// Whether an egress replica's one host is carrying traffic.
-    egress_is_up: AtomicBool,
-    waits_for_control_server: AtomicBool,
-}
-
-impl Replica {
-    fn readiness(&self) -> Result<(), &'static str> {
-        self.membership.readiness()?;
-        self.engine.readiness()?;
-        if self.waits_for_control_server.load(Ordering::Relaxed) {
-            return Err("waiting for the control server");
-        }
-        let waiting = self.settings.group_type == GroupType::Egress && !self.egress_is_up.load(Ordering::Relaxed);
-        if waiting { Err("waiting for its device") } else { Ok(()) }
-    }
-}
 
 pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken) -> io::Result<()> {
     // Each connection takes a descriptor, and many runtimes start a process with 1,024.
@@ -94,27 +46,24 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
 
     let health = Health::new(settings.lease_duration * 4);
     let hosts = Cache::of([Scope::namespace(&client, &settings.namespace)]);
+    let lease = LeaseTimer::new(settings.lease_duration);
+    let membership = Membership::new(client.clone(), &settings, lease.clone(), health.clone());
+    let membership = Arc::new(membership.map_err(io::Error::other)?);
     let replica = Arc::new(Replica {
         hosts: Api::namespaced(client.clone(), &settings.namespace),
-        secrets: Api::namespaced(client.clone(), &settings.namespace),
-        membership: Arc::new(Membership::new(client, &settings, health.clone()).map_err(io::Error::other)?),
+        secrets: Api::namespaced(client, &settings.namespace),
+        lease,
         engine: Engine::default(),
         traffic: Arc::new(Traffic::new(settings.limits, requests.clone(), api_server.clone())),
         requests,
         api_server,
         egress_is_up: AtomicBool::new(false),
-        waits_for_control_server: AtomicBool::new(true),
         settings,
     });
-    let probed = Arc::clone(&replica);
-    let readiness = move || probed.readiness();
-    runtime::serve(
-        replica.settings.listen,
-        health,
-        readiness,
-        peers::routes(Arc::clone(&replica.membership)).merge(replica.traffic.metrics.routes()),
-    )
-    .await?;
+    let probed = (Arc::clone(&replica), Arc::clone(&membership));
+    let asked = Arc::clone(&membership);
+    let routes = peers::routes(move |holder| asked.promise(holder)).merge(replica.traffic.metrics.routes());
+    runtime::serve(replica.settings.listen, health, move || readiness(&probed.0, &probed.1), routes).await?;
 
     // A replica that does not know the hosts yet must not count as one that can take them.
     if shutdown.run_until_cancelled(hosts.listed()).await.is_none() {
@@ -122,15 +71,28 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     }
     let mut background = JoinSet::new();
     background.spawn(Arc::clone(&replica.traffic).accept(listener));
-    background.spawn(Arc::clone(&replica.membership).run());
+    background.spawn(Arc::clone(&membership).run());
     let supervisor = Arc::clone(&replica);
-    background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.membership).await });
+    background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.lease).await });
 
     tokio::select! {
-        () = placement::run(&replica, &hosts, &shutdown) => {}
-        () = control_server::watch(&replica, &hosts) => {}
+        () = placement::run(&replica, &membership, &hosts, &shutdown) => {}
+        () = control_server::watch(&replica, &membership, &hosts) => {}
     }
     background.shutdown().await;
-    replica.membership.release().await;
+    membership.release().await;
     Ok(())
+}
+
+/// The error names what the replica is waiting for.
+fn readiness(replica: &Replica, membership: &Membership) -> Result<(), &'static str> {
+    membership.readiness()?;
+    replica.engine.readiness()?;
+    if membership.waits_for_control_server.load(Ordering::Relaxed) {
+        Err("waiting for the control server")
+    } else if replica.settings.group_type == GroupType::Egress && !replica.egress_is_up.load(Ordering::Relaxed) {
+        Err("waiting for its device")
+    } else {
+        Ok(())
+    }
 }

@@ -1,244 +1,37 @@
-//! One host, from when this replica takes it until it lets it go.
+//! Runs the hosts that this replica holds: their devices, their identity Secrets and their status.
 
 mod certificate;
+mod egress;
 mod identity;
 mod paths;
 mod status;
+mod task;
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
 
-use kube::ResourceExt;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
 
-use self::identity::IdentityStore;
-use self::status::StatusWriter;
-use super::Replica;
-use super::engine::{Device, DeviceId, Event, Status};
-use super::forward::accept::HostTraffic;
-use super::forward::egress;
-use crate::cluster::Error;
-use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
-use crate::model::{Protocol, shorten};
+pub use task::Host;
 
-/// For the last writes, which must not hold up a handover for long.
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
-const FAILED_PAUSE: Duration = Duration::from_secs(30);
+use super::engine::{Engine, Requests};
+use super::forward::accept::Traffic;
+use super::forward::api_server::ApiServer;
+use super::lease_timer::LeaseTimer;
+use super::settings::Settings;
+use crate::crd::TailnetHost;
 
-pub struct Host {
-    pub replica: Arc<Replica>,
-    pub object: watch::Receiver<Arc<TailnetHost>>,
-    pub traffic: Arc<HostTraffic>,
-    pub stop: CancellationToken,
-}
-
-/// The life of one key generation.
-struct Session<'a> {
-    generation: Option<u32>,
-    report: &'a watch::Sender<ProxyReport>,
-    /// The newest state, which a restarted device starts from even if it could not be saved yet.
-    identity: watch::Sender<Identity>,
-    registered: watch::Receiver<bool>,
-}
-
-impl Host {
-    /// An error means that the host could not be taken, or not be given back.
-    pub async fn hold(self, holder: Holder) -> Result<(), Error> {
-        let host = self.current();
-        let span = tracing::info_span!("host", name = host.name_any());
-        let held = async {
-            let (mut status_writer, report) = StatusWriter::take(&self.replica.hosts, &host, holder).await?;
-            tracing::info!("taken");
-            let report = watch::Sender::new(report);
-            let mut running = pin!(self.run(&report));
-            tokio::select! {
-                () = &mut running => {}
-                () = status_writer.follow(self.object.clone(), report.subscribe()) => {
-                    self.stop.cancel();
-                    running.await;
-                }
-            }
-            let last = report.borrow().clone();
-            tracing::info!("letting go");
-            timeout(RELEASE_TIMEOUT, status_writer.release(&last))
-                .await
-                .map_err(|_| Error::Unavailable("time-out".to_owned()))?
-        };
-        Box::pin(held).instrument(span).await
-    }
-
-    fn current(&self) -> Arc<TailnetHost> {
-        Arc::clone(&self.object.borrow())
-    }
-
-    async fn run(&self, report: &watch::Sender<ProxyReport>) {
-        while !self.stop.is_cancelled() {
-            let host = self.current();
-            let generation = host.spec.key.as_ref().map(|key| key.generation);
-            let login = if generation.is_some() { Login::Starting } else { Login::NeedsKey };
-            report.send_modify(|report| {
-                (report.login, report.key_generation, report.message) = (login, generation, None);
-                report.memory_shortage = None;
-            });
-            match &host.spec.key {
-                Some(key) => self.use_key(&host.name_any(), key, report).await,
-                None => self.superseded(None).await,
-            }
-        }
-    }
-
-    /// Resolves when the host is to stop, or has a key of another generation.
-    async fn superseded(&self, generation: Option<u32>) {
-        let mut object = self.object.clone();
-        let rekeyed = object.wait_for(|host| host.spec.key.as_ref().map(|key| key.generation) != generation);
-        self.stop.run_until_cancelled(rekeyed).await;
-    }
-
-    async fn use_key(&self, name: &str, key: &KeyRecord, report: &watch::Sender<ProxyReport>) {
-        let generation = Some(key.generation);
-        let store = IdentityStore { api: &self.replica.secrets, host: name, machine_key: &key.machine_key };
-        let identity = tokio::select! {
-            identity = store.load() => identity,
-            () = self.superseded(generation) => return,
-        };
-        let registered = watch::Sender::new(identity.is_registered());
-        let mut session =
-            Session { generation, report, identity: watch::Sender::new(identity), registered: registered.subscribe() };
-        let mut saving = pin!(store.keep(session.identity.subscribe(), self.object.clone(), &registered));
-        tokio::select! {
-            () = async { while self.run_device(&mut session).await {} } => {}
-            () = &mut saving => return,
-        }
-        drop(session);
-        let _ = timeout(RELEASE_TIMEOUT, saving).await;
-    }
-
-    /// Runs the device once, and tells whether to run it again.
-    async fn run_device(&self, session: &mut Session<'_>) -> bool {
-        let Replica { engine, membership, traffic, settings, .. } = &*self.replica;
-        let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
-        let recent_peers = session.report.borrow().recent_peers.clone();
-        let start = async {
-            membership.may_serve().await;
-            engine.start(&host.spec, &settings.login_server, &identity, &recent_peers).await
-        };
-        let mut device = tokio::select! {
-            biased;
-            () = self.superseded(generation) => return false,
-            device = start => device,
-        };
-        let (id, report, name, mut object) = (device.id, session.report, host.name_any(), self.object.clone());
-        let attachment = traffic.attach(id, Arc::clone(&self.traffic));
-        let again = tokio::select! {
-            biased;
-            () = self.superseded(generation) => false,
-            () = membership.must_stop() => true,
-            _ = object.wait_for(|now| now.spec.wireguard_port != host.spec.wireguard_port) => true,
-            () = self.run_group_type_tasks(id, report) => true,
-            () = paths::watch(self, &name, id, report) => true,
-            () = self.serve(&mut device, session) => true,
-        };
-        if !again && membership.is_valid() {
-            paths::note_last_peers(self, id, report).await;
-        }
-        device
-            .stop(|event| {
-                if let Event::State { state } = event {
-                    session.remember(state);
-                }
-            })
-            .await;
-        drop(attachment);
-        if again {
-            session.report.send_modify(|report| report.login = Login::Starting);
-        }
-        again
-    }
-
-    /// What the host does besides forwarding its routes. It never ends.
-    async fn run_group_type_tasks(&self, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-        match (&self.replica.api_server, self.replica.settings.group_type) {
-            (Some(api_server), _) => certificate::keep(&self.replica, api_server, device, report).await,
-            (None, GroupType::Egress) => egress::run(self, device, report).await,
-            (None, _) => std::future::pending().await,
-        }
-    }
-
-    /// Passes routes to the device and its news to the report, until it dies or has failed for a while.
-    async fn serve(&self, device: &mut Device<'_>, session: &mut Session<'_>) {
-        let mut object = self.object.clone();
-        let mut status = Status::default();
-        let mut applied = None;
-        loop {
-            let host = Arc::clone(&object.borrow_and_update());
-            if applied != host.metadata.generation {
-                applied = host.metadata.generation;
-                self.traffic.routes.set(&self.replica.traffic.metrics, &host.name_any(), &host.spec.routes);
-                let open = |protocol| {
-                    let listeners = host.spec.routes.iter().filter(|route| route.is_open()).map(|route| route.listener);
-                    listeners.filter(move |listener| listener.protocol == protocol).map(|listener| listener.port)
-                };
-                device.listen(open(Protocol::Tcp).collect(), open(Protocol::Udp).collect());
-                device.advertise(&host.spec.static_endpoints);
-                if host.spec.log_out {
-                    device.log_out();
-                }
-            }
-            session.publish(&status, &host);
-            // A device that has logged out cannot come back, but its host can be claimed again.
-            if status.phase == Login::LoggedOut && !host.spec.log_out {
-                return;
-            }
-            tokio::select! {
-                event = device.events.recv() => match event {
-                    Some(Event::State { state }) => session.remember(state),
-                    Some(Event::Status { status: news }) => status = news,
-                    Some(Event::Stopped | Event::Alive | Event::Full) | None => return,
-                },
-                Ok(()) = object.changed() => {}
-                Ok(()) = session.registered.changed() => {}
-                () = sleep(FAILED_PAUSE), if status.phase == Login::Failed => return,
-            }
-        }
-    }
-}
-
-impl Session<'_> {
-    /// Tailscale writes a profile in several steps. Half of one is worse than none, so only a whole one is kept.
-    fn remember(&self, state: EngineState) {
-        let identity = Identity { state, ..Identity::default() };
-        if identity.is_registered() {
-            self.identity.send_replace(identity);
-        }
-    }
-
-    fn publish(&self, status: &Status, host: &TailnetHost) {
-        // A device whose identity is not saved would not survive its pod, so it does not count as running yet.
-        let login =
-            if status.phase == Login::Running && !*self.registered.borrow() { Login::Starting } else { status.phase };
-        self.report.send_if_modified(|report| {
-            let message = status.message.as_deref().map(|message| shorten(message, 500));
-            let mut next = ProxyReport {
-                login,
-                message,
-                observed_generation: host.metadata.generation,
-                wireguard_port: status.port,
-                memory_shortage: status.shortage,
-                static_endpoints: host.spec.static_endpoints.clone(),
-                ..report.clone()
-            };
-            if status.id.is_some() {
-                (next.device_id, next.dns_name, next.addresses) =
-                    (status.id.clone(), status.dns_name.clone(), status.addresses.clone());
-            }
-            if next.login != report.login {
-                tracing::info!(login = ?next.login, detail = next.message, dns_name = next.dns_name, "device");
-            }
-            std::mem::replace(report, next) != *report
-        });
-    }
+/// What the tasks of all hosts share.
+pub struct Replica {
+    pub settings: Settings,
+    pub hosts: Api<TailnetHost>,
+    pub secrets: Api<Secret>,
+    pub lease: LeaseTimer,
+    pub engine: Engine,
+    pub requests: Requests,
+    pub traffic: Arc<Traffic>,
+    pub api_server: Option<Arc<ApiServer>>,
+    /// Whether an egress replica's one host can carry traffic.
+    pub egress_is_up: AtomicBool,
 }

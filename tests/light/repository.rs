@@ -1,5 +1,6 @@
 //! Checks on the source tree.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -71,7 +72,7 @@ fn imports_point_one_way() -> Result<()> {
         ("inspect", &["model", "crd", "source", "plan"], IMPURE),
         ("migrate", &["model", "crd", "source", "plan", "inspect"], IMPURE),
         ("control", &["model", "runtime"], KUBERNETES),
-        ("azure", &["model"], KUBERNETES),
+        ("azure", &["model", "runtime"], KUBERNETES),
         ("runtime", &[], KUBERNETES),
         ("cluster", &["model", "crd", "runtime"], &[]),
         ("operator", &["model", "crd", "source", "plan", "control", "azure", "cluster", "runtime"], &["std::env"]),
@@ -91,5 +92,53 @@ fn imports_point_one_way() -> Result<()> {
             assert_eq!(forbidden.iter().find(|word| code.contains(**word)), None, "in {}", file.display());
         }
     }
+    Ok(())
+}
+
+/// The modules that a file's `use` lines name, each as its path from the crate's root.
+fn imports(module: &[String], code: &str) -> Vec<Vec<String>> {
+    let mut all = Vec::new();
+    for statement in code.split("\nuse ").skip(1).filter_map(|rest| rest.split(';').next()) {
+        let (prefix, items) = statement.split_once('{').unwrap_or((statement, ""));
+        for item in items.trim_end_matches('}').split(',') {
+            let full = format!("{prefix}{}", item.trim());
+            let mut path = if full.starts_with("super::") { module.to_vec() } else { Vec::new() };
+            for part in full.split("::").filter(|_| full.starts_with("super::") || full.starts_with("crate::")) {
+                match part {
+                    "super" => drop(path.pop()),
+                    "crate" => {}
+                    name => path.push(name.to_owned()),
+                }
+            }
+            all.push(path);
+        }
+    }
+    all
+}
+
+/// At every level of the tree: a directory counts as one module among its neighbours.
+#[test]
+fn no_modules_import_each_other_in_a_cycle() -> Result<()> {
+    let root = repository().join("src");
+    let mut edges = BTreeSet::new();
+    for file in files(&root).into_iter().filter(|file| !file.ends_with("tests.rs")) {
+        let module: Vec<_> =
+            file.strip_prefix(&root)?.with_extension("").iter().map(|part| part.display().to_string()).collect();
+        for used in imports(&module, &fs::read_to_string(&file)?) {
+            if let Some(level) = module.iter().zip(&used).position(|(own, other)| own != other) {
+                edges.insert((module[..=level].join("::"), used[..=level].join("::")));
+            }
+        }
+    }
+    assert!(edges.contains(&("proxy::host".to_owned(), "proxy::engine".to_owned())));
+    // A module that imports nothing that is left is in no cycle.
+    loop {
+        let (before, importers) = (edges.len(), edges.iter().map(|(from, _)| from.clone()).collect::<BTreeSet<_>>());
+        edges.retain(|(_, to)| importers.contains(to));
+        if edges.len() == before {
+            break;
+        }
+    }
+    assert!(edges.is_empty(), "these are in a cycle, or import one: {edges:#?}");
     Ok(())
 }

@@ -20,7 +20,6 @@ use tokio::sync::Notify;
 
 use super::protocol::{ConnectionCommand, ConnectionEvent, ConnectionId, DeviceId, NewConnection};
 use crate::model::Protocol;
-use crate::proxy::forward::stats::ConnectionStats;
 
 /// How often the engine reports a connection's traffic.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
@@ -32,6 +31,11 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     socket.bind(&SockAddr::unix(path)?)?;
     socket.listen(8)?;
     UnixListener::from_std(OwnedFd::from(socket).into())
+}
+
+/// Is told how many bytes a connection has received from the tailnet and sent to it so far.
+pub trait ByteCounter: Send + Sync {
+    fn set_totals(&self, received: u64, sent: u64);
 }
 
 /// The connections of one run of the engine.
@@ -51,7 +55,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     /// Kept until the engine's last notice, so that a connection that is cut has all its bytes counted.
-    stats: Option<Arc<ConnectionStats>>,
+    stats: Option<Arc<dyn ByteCounter>>,
     is_connected: bool,
     had_traffic: bool,
     is_closed: bool,
@@ -68,7 +72,7 @@ impl Shared {
 impl State {
     fn count(&self, received: u64, sent: u64) {
         if let Some(stats) = &self.stats {
-            stats.raise_to(received, sent);
+            stats.set_totals(received, sent);
         }
     }
 }
@@ -149,7 +153,7 @@ impl Connections {
         protocol: Protocol,
         address: SocketAddr,
         socket: impl AsFd,
-        stats: Arc<ConnectionStats>,
+        stats: Arc<dyn ByteCounter>,
     ) -> io::Result<Connection> {
         let mut connection = self.add(self.next_id.fetch_add(2, Ordering::Relaxed));
         connection.shared.state.lock().stats = Some(stats);
@@ -195,8 +199,8 @@ pub struct Connection {
 
 impl Connection {
     /// Gives the engine the socket that a client's connection is to be joined to.
-    pub async fn forward_to(&self, socket: impl AsFd, stats: &Arc<ConnectionStats>) -> io::Result<()> {
-        self.shared.state.lock().stats = Some(Arc::clone(stats));
+    pub async fn forward_to(&self, socket: impl AsFd, stats: Arc<dyn ByteCounter>) -> io::Result<()> {
+        self.shared.state.lock().stats = Some(stats);
         self.table.send(&ConnectionCommand::Forward { id: self.id }, Some(socket.as_fd())).await
     }
 

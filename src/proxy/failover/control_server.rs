@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::lease::Membership;
 use crate::cluster::Cache;
 use crate::crd::TailnetHost;
 use crate::plan::workload::eviction;
-use crate::proxy::Replica;
+use crate::proxy::host::Replica;
 
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
 /// While the server does not answer.
@@ -18,8 +19,8 @@ const RETRY_PERIOD: Duration = Duration::from_secs(1);
 const ENGINE_PERIOD: Duration = Duration::from_millis(100);
 
 /// Keeps the replica's Lease and its readiness up to date. It never ends.
-pub async fn watch(replica: &Replica, hosts: &Cache<TailnetHost>) {
-    let Replica { settings, requests, membership, .. } = replica;
+pub async fn watch(replica: &Replica, membership: &Membership, hosts: &Cache<TailnetHost>) {
+    let Replica { settings, requests, .. } = replica;
     loop {
         let started = Instant::now();
         let Ok(is_reachable) = requests.reaches(&settings.login_server).await else {
@@ -36,7 +37,7 @@ pub async fn watch(replica: &Replica, hosts: &Cache<TailnetHost>) {
             let members = all.iter().map(Arc::as_ref).filter(|host| host.spec.group == settings.group);
             eviction::should_be_unready(&settings.pod_name, members)
         };
-        replica.waits_for_control_server.store(is_unready, Ordering::Relaxed);
+        membership.waits_for_control_server.store(is_unready, Ordering::Relaxed);
         sleep_until(started + if is_reachable { PROBE_PERIOD } else { RETRY_PERIOD }).await;
     }
 }

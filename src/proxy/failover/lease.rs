@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -16,11 +17,9 @@ use super::peers::ReplicaClient;
 use crate::cluster::{self, Error};
 use crate::crd::{Holder, names};
 use crate::plan::failover::lease_table::{LeaseTable, Member};
-use crate::proxy::Settings;
+use crate::proxy::lease_timer::LeaseTimer;
+use crate::proxy::settings::Settings;
 use crate::runtime::{self, Health};
-
-/// A Lease lasts this many ticks. It is renewed at each, and the hosts stop one before it lapses.
-const TICKS: u32 = 5;
 
 /// This replica's place in its group.
 #[derive(Clone, Default, PartialEq)]
@@ -35,19 +34,20 @@ pub struct MemberState {
 pub struct Membership {
     leases: Api<Lease>,
     pod_uid: String,
-    tick: Duration,
+    timer: LeaseTimer,
     health: Health,
     replicas: ReplicaClient,
     /// What this replica writes on its Lease.
     member: Mutex<Member>,
     lease_table: Mutex<LeaseTable>,
     renew_now: Notify,
-    valid_until: watch::Sender<Instant>,
+    /// Set while the pod must not be Ready, because it cannot start hosts.
+    pub waits_for_control_server: AtomicBool,
     pub member_state: watch::Sender<MemberState>,
 }
 
 impl Membership {
-    pub fn new(client: Client, settings: &Settings, health: Health) -> reqwest::Result<Self> {
+    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> reqwest::Result<Self> {
         let member = Member {
             group: settings.group.clone(),
             replica: settings.pod_name.clone(),
@@ -57,17 +57,16 @@ impl Membership {
             cannot_reach_control: false,
             duration: settings.lease_duration,
         };
-        let tick = settings.lease_duration / TICKS;
         Ok(Self {
             leases: Api::namespaced(client, &settings.namespace),
             pod_uid: settings.pod_uid.clone(),
-            tick,
             health,
-            replicas: ReplicaClient::new(tick)?,
+            replicas: ReplicaClient::new(timer.tick())?,
+            timer,
             member: Mutex::new(member),
             lease_table: Mutex::default(),
             renew_now: Notify::new(),
-            valid_until: watch::Sender::new(Instant::now()),
+            waits_for_control_server: AtomicBool::new(true),
             member_state: watch::Sender::default(),
         })
     }
@@ -76,47 +75,19 @@ impl Membership {
         tokio::join!(self.keep_lease(), self.keep_promises());
     }
 
-    pub fn lease_duration(&self) -> Duration {
-        self.tick * TICKS
-    }
-
-    pub fn is_valid(&self) -> bool {
-        Instant::now() < *self.valid_until.borrow()
-    }
-
     /// Whether the API server answers, without which a host that is let go cannot be taken.
     pub fn is_in_contact(&self) -> bool {
-        self.lease_table.lock().seen_within(self.tick * 3 / 2, Instant::now().into_std())
+        self.lease_table.lock().seen_within(self.timer.tick() * 3 / 2, Instant::now().into_std())
     }
 
     pub fn readiness(&self) -> Result<(), &'static str> {
         if self.member.lock().draining {
             Err("draining")
-        } else if !self.is_valid() || !self.member_state.borrow().settled {
+        } else if !self.timer.is_valid() || !self.member_state.borrow().settled {
             Err("waiting for its Lease")
         } else {
             Ok(())
         }
-    }
-
-    pub async fn may_serve(&self) {
-        let _ = self.valid_until.subscribe().wait_for(|until| Instant::now() < *until).await;
-    }
-
-    pub async fn must_stop(&self) {
-        while self.is_valid() {
-            let until = *self.valid_until.borrow();
-            sleep_until(until).await;
-        }
-    }
-
-    pub fn renewals(&self) -> watch::Receiver<Instant> {
-        self.valid_until.subscribe()
-    }
-
-    /// How long the engine may run if it hears no more: past an orderly stop, and short of the Lease's end.
-    pub fn engine_timeout(&self) -> Duration {
-        self.valid_until.borrow().saturating_duration_since(Instant::now()) + self.tick / 2
     }
 
     /// Puts on the Lease whether the control server answers, and tells whether that has changed.
@@ -136,7 +107,7 @@ impl Membership {
         let me = self.member.lock().replica.clone();
         let mut member_state = self.member_state.subscribe();
         let _ = timeout(
-            self.tick,
+            self.timer.tick(),
             member_state.wait_for(|now| now.members.iter().any(|member| member.replica == me && member.draining)),
         )
         .await;
@@ -185,7 +156,7 @@ impl Membership {
         loop {
             self.health.beat();
             let started = Instant::now();
-            let outcome = timeout(self.lease_duration(), self.sync(started)).await;
+            let outcome = timeout(self.timer.lease_duration(), self.sync(started)).await;
             if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::Unavailable("time-out".to_owned()))) {
                 tracing::warn!(%error, "renewing the Lease");
                 self.lease_table.lock().lose_contact();
@@ -195,12 +166,12 @@ impl Membership {
             self.member_state.send_if_modified(|member_state| {
                 joined_at = member_state.holder.as_ref().and(joined_at.or(Some(started)));
                 let all_here = members.iter().all(|member| member.holder.is_some());
-                let settled =
-                    joined_at.is_some_and(|time| member_state.settled || all_here || time.elapsed() >= self.tick);
+                let settled = joined_at
+                    .is_some_and(|time| member_state.settled || all_here || time.elapsed() >= self.timer.tick());
                 let next = MemberState { holder: member_state.holder.clone(), settled, members };
                 std::mem::replace(member_state, next) != *member_state
             });
-            let pause = if self.member_state.borrow().settled { self.tick } else { self.tick / 4 };
+            let pause = if self.member_state.borrow().settled { self.timer.tick() } else { self.timer.tick() / 4 };
             // A replica that stays out does not evict, so a lapse may lie in the past.
             let expiry = self.lease_table.lock().next_expiry(&me).map(Instant::from_std).filter(|time| *time > started);
             tokio::select! {
@@ -227,7 +198,7 @@ impl Membership {
         {
             let member = self.member.lock().clone();
             *own = self.write(&member, own.clone()).await?;
-            self.extend(started);
+            self.timer.extend(started);
             let holder = member.holder.map(|id| Holder { group: member.group, replica: member.replica, id });
             self.member_state.send_if_modified(|member_state| {
                 std::mem::replace(&mut member_state.holder, holder) != member_state.holder
@@ -237,7 +208,7 @@ impl Membership {
         let me = self.member.lock().holder.clone().unwrap_or_default();
         let expired = {
             let mut lease_table = self.lease_table.lock();
-            if started.elapsed() > self.tick * 2 {
+            if started.elapsed() > self.timer.tick() * 2 {
                 lease_table.lose_contact(); // the siblings' renewals are as slow as this one
             }
             lease_table.observe(leases, Instant::now().into_std());
@@ -258,22 +229,17 @@ impl Membership {
     /// After an eviction the hosts may be running elsewhere, so this replica joins again as a new one.
     fn start_over(&self) {
         tracing::warn!("a sibling has cleared this replica's Lease; giving up all hosts");
-        self.valid_until.send_replace(Instant::now());
+        self.timer.expire();
         self.member.lock().holder = Some(new_id(&self.pod_uid));
         self.member_state.send_replace(MemberState::default());
-    }
-
-    /// Nobody evicts this replica within a Lease duration of `confirmed`.
-    fn extend(&self, confirmed: Instant) {
-        self.valid_until.send_modify(|until| *until = (*until).max(confirmed + self.tick * (TICKS - 1)));
     }
 
     /// While renewals fail, the promises of all siblings take their place.
     async fn keep_promises(&self) {
         loop {
-            sleep(self.tick / 2).await;
+            sleep(self.timer.tick() / 2).await;
             let asked = Instant::now();
-            let overdue = *self.valid_until.borrow() < asked + self.tick * 5 / 2;
+            let overdue = self.timer.remaining() < self.timer.tick() * 5 / 2;
             let MemberState { holder: Some(holder), members, .. } = self.member_state.borrow().clone() else {
                 continue;
             };
@@ -284,7 +250,7 @@ impl Membership {
                 && self.replicas.all_promise(&holder.id, &own_address, addresses(&members)).await
                 && self.member_state.borrow().holder == Some(holder)
             {
-                self.extend(asked);
+                self.timer.extend(asked);
             }
         }
     }

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -13,15 +12,11 @@ use axum::{Json, Router};
 use futures::future::try_join_all;
 use reqwest::Client;
 
-use super::lease::Membership;
-
 const PATH: &str = "/promise";
 
-pub fn routes(membership: Arc<Membership>) -> Router {
-    Router::new().route(
-        PATH,
-        post(async move |holder: String| membership.promise(&holder).map(Json).ok_or(StatusCode::CONFLICT)),
-    )
+/// `promise` answers another replica's request.
+pub fn routes(promise: impl Fn(&str) -> Option<Vec<String>> + Clone + Send + Sync + 'static) -> Router {
+    Router::new().route(PATH, post(async move |holder: String| promise(&holder).map(Json).ok_or(StatusCode::CONFLICT)))
 }
 
 pub struct ReplicaClient(Client);

@@ -10,12 +10,12 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::lease::MemberState;
+use super::lease::{MemberState, Membership};
 use crate::cluster::{Cache, Error};
 use crate::crd::{GroupType, Holder, TailnetHost};
 use crate::plan::failover::placement::{self, Drain, available_replicas, is_free, may_run, preferred};
 use crate::proxy::forward::accept::HostTraffic;
-use crate::proxy::{Replica, host};
+use crate::proxy::host::{Host, Replica};
 use crate::runtime::{Backoff, Wake};
 
 const TICK: Duration = Duration::from_secs(2);
@@ -35,6 +35,7 @@ struct Held {
 
 struct Placement<'a> {
     replica: &'a Arc<Replica>,
+    membership: &'a Membership,
     cache: &'a Cache<TailnetHost>,
     held: HashMap<String, Held>,
     /// Each ends with its host's name.
@@ -47,10 +48,16 @@ struct Placement<'a> {
 }
 
 /// Returns once `shutdown` has come and every host has been let go.
-pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &CancellationToken) {
-    let mut wake = Wake::on(&[cache, &replica.membership.member_state]);
+pub async fn run(
+    replica: &Arc<Replica>,
+    membership: &Membership,
+    cache: &Cache<TailnetHost>,
+    shutdown: &CancellationToken,
+) {
+    let mut wake = Wake::on(&[cache, &membership.member_state]);
     let mut placement = Placement {
         replica,
+        membership,
         cache,
         held: HashMap::new(),
         tasks: JoinSet::new(),
@@ -60,7 +67,7 @@ pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &
         draining_since: None,
     };
     while placement.draining_since.is_none() || !placement.held.is_empty() {
-        let member_state = replica.membership.member_state.borrow().clone();
+        let member_state = membership.member_state.borrow().clone();
         placement.release(&member_state);
         shutdown.run_until_cancelled(placement.take(&member_state)).await;
         shutdown.run_until_cancelled(placement.rebalance(&member_state)).await;
@@ -71,7 +78,7 @@ pub async fn run(replica: &Arc<Replica>, cache: &Cache<TailnetHost>, shutdown: &
         tokio::select! {
             () = shutdown.cancelled(), if placement.draining_since.is_none() => {
                 placement.draining_since = Some(Instant::now());
-                replica.membership.begin_drain().await;
+                membership.begin_drain().await;
             }
             Some(ended) = placement.tasks.join_next() => placement.forget(ended),
             () = wake.change() => {}
@@ -128,10 +135,10 @@ impl Placement<'_> {
 
     /// Lets one idle host go back to its preferred replica, if that can start it: it needs both servers.
     async fn rebalance(&mut self, member_state: &MemberState) {
-        let Replica { settings, membership, traffic, requests, .. } = &**self.replica;
+        let Replica { settings, traffic, requests, .. } = &**self.replica;
         if self.rebalanced_at.elapsed() < TICK
             || settings.group_type == GroupType::Egress
-            || !membership.is_in_contact()
+            || !self.membership.is_in_contact()
         {
             return;
         }
@@ -153,8 +160,9 @@ impl Placement<'_> {
     }
 
     async fn take(&mut self, member_state: &MemberState) {
-        let (settings, membership) = (&self.replica.settings, &self.replica.membership);
-        let Some(holder) = member_state.holder.as_ref().filter(|_| member_state.settled && membership.is_valid())
+        let (settings, membership) = (&self.replica.settings, self.membership);
+        let Some(holder) =
+            member_state.holder.as_ref().filter(|_| member_state.settled && self.replica.lease.is_valid())
         else {
             return;
         };
@@ -194,7 +202,7 @@ impl Placement<'_> {
         if !may_run(&held.object.borrow(), &held.holder.group, &self.replica.settings.pod_name) {
             held.stop.cancel(); // it is taken only to be given back
         }
-        let task = host::Host {
+        let task = Host {
             replica: Arc::clone(self.replica),
             object: held.object.subscribe(),
             traffic: Arc::clone(&held.traffic),

@@ -11,13 +11,14 @@ use tokio::net::UnixListener;
 use tokio::time::Instant;
 
 use super::api_server::ApiServer;
-use super::limits::{HostUsage, Limits, Slot, Slots};
+use super::limits::{HostUsage, Slot, Slots};
 use super::metrics::{Metrics, RouteMetrics};
 use super::routes::{ActiveRoute, RouteTable, RouteWatch};
 use super::stats::{self, ConnectionStats};
 use super::{dial, tcp, udp};
 use crate::model::{Action, ApiServerMode, Listener, Protocol, Route, RouteOptions};
 use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection, Requests};
+use crate::proxy::settings::Limits;
 use crate::runtime::Backoff;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -49,7 +50,7 @@ impl HostTraffic {
 /// The connections of all of this replica's hosts.
 pub struct Traffic {
     pub metrics: Arc<Metrics>,
-    limits: Limits,
+    pub limits: Limits,
     requests: Requests,
     slots: Slots,
     /// Those of the engine that runs now.
@@ -179,15 +180,18 @@ impl Traffic {
         let RouteOptions { target: _, access: _, proxy_protocol } = options;
         match new.protocol {
             Protocol::Tcp => {
-                let backend = || active.metrics.time_dial(dial::tcp(endpoints, &active.round_robin));
-                let socket = Box::pin(tcp::open(new, backend(), *proxy_protocol, self.limits.keepalive)).await?;
-                connection.forward_to(socket, stats).await?;
+                let dial = async {
+                    let socket = active.metrics.time_dial(dial::tcp(endpoints, &active.round_robin)).await?;
+                    tcp::prepare_backend(socket, new, *proxy_protocol, self.limits.keepalive).await
+                };
+                let socket = Box::pin(dial).await?;
+                connection.forward_to(socket, stats.clone()).await?;
                 connection.closed().await;
             }
             Protocol::Udp => {
                 let socket = Box::pin(active.metrics.time_dial(dial::udp(endpoints, &active.round_robin))).await?;
                 let backend = socket.peer_addr()?;
-                connection.forward_to(socket.into_std()?, stats).await?;
+                connection.forward_to(socket.into_std()?, stats.clone()).await?;
                 tokio::select! {
                     () = udp::while_in_use(connection, slot, self.limits.udp_idle) => {}
                     () = udp::backend_removed(changes, endpoints, backend) => {}

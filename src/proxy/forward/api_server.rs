@@ -78,7 +78,7 @@ impl ApiServer {
     ) -> io::Result<()> {
         let tls = self.tls.lock().clone().ok_or_else(|| io::Error::other("there is no certificate yet"))?;
         let (ours, theirs) = UnixStream::pair()?;
-        connection.forward_to(theirs.into_std()?, stats).await?;
+        connection.forward_to(theirs.into_std()?, stats.clone()).await?;
         tokio::select! {
             () = connection.closed() => {}
             // The end of the reply is still on its way.

@@ -1,105 +1,68 @@
-//! An egress replica: it listens on the pod's address, and dials only through the tailnet.
+//! One egress route: it listens on the pod's address, and dials only through the tailnet.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use kube::ResourceExt;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::Instant;
 
-use super::accept::HostTraffic;
+use super::accept::{HostTraffic, Traffic};
 use super::metrics::RouteMetrics;
 use super::stats::ConnectionStats;
 use super::{tcp, udp};
-use crate::crd::{EgressReport, EgressRoute, Login, ProxyReport};
+use crate::crd::{EgressReport, EgressRoute};
 use crate::model::{Listener, Protocol};
-use crate::proxy::Replica;
 use crate::proxy::engine::{Connection, DeviceId, Peer};
-use crate::proxy::host::Host;
 use crate::runtime::Backoff;
 
-/// How often targets are looked up among the peers, and the report is brought up to date.
-const REFRESH: Duration = Duration::from_secs(2);
 /// How long a failed dial is reported, unless a later one succeeds.
 const FAILURE_MEMORY: Duration = Duration::from_mins(5);
 const LARGEST_DATAGRAM: usize = 64 << 10;
 
-/// One listening port.
-struct EgressListener {
-    replica: Arc<Replica>,
-    traffic: Arc<HostTraffic>,
+pub struct EgressListener {
+    pub route: EgressRoute,
+    traffic: Arc<Traffic>,
+    host: Arc<HostTraffic>,
     device: DeviceId,
-    route: EgressRoute,
-    meter: Arc<RouteMetrics>,
+    metrics: Arc<RouteMetrics>,
+    /// The device that the route's target names, if the tailnet has it.
     peer: Mutex<Option<Peer>>,
     failure: Mutex<Option<(String, Instant)>>,
 }
 
-/// Keeps a listener for each route. Dropping it ends them, and resets their connections.
-pub async fn run(host: &Host, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    struct Up<'a>(&'a Replica);
-    impl Drop for Up<'_> {
-        fn drop(&mut self) {
-            self.0.egress_is_up.store(false, Ordering::Relaxed);
-        }
-    }
-    let (replica, mut object) = (Up(&host.replica), host.object.clone());
-    let mut listeners = BTreeMap::<u16, (Arc<EgressListener>, AbortOnDropHandle<()>)>::new();
-    loop {
-        let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
-        listeners.retain(|_, (egress, _)| routes.contains(&egress.route));
-        let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
-        let running = report.borrow().login == Login::Running;
-        let peers = if running { replica.0.requests.resolve(device, &targets).await.ok() } else { None };
-        if let Some(peers) = &peers {
-            for route in &routes {
-                let (egress, _) =
-                    listeners.entry(route.listen_port).or_insert_with(|| EgressListener::open(host, device, route));
-                *egress.peer.lock() = peers.get(&route.target).cloned();
-            }
-            let states: Vec<_> = listeners.values().map(|(egress, _)| egress.report()).collect();
-            report.send_if_modified(|report| std::mem::replace(&mut report.egress, states) != report.egress);
-        }
-        replica.0.egress_is_up.store(peers.is_some(), Ordering::Relaxed);
-        tokio::select! {
-            Ok(()) = object.changed() => {}
-            () = sleep(REFRESH) => {}
-        }
-    }
-}
-
 impl EgressListener {
-    fn open(host: &Host, device: DeviceId, route: &EgressRoute) -> (Arc<Self>, AbortOnDropHandle<()>) {
-        let (replica, traffic) = (Arc::clone(&host.replica), Arc::clone(&host.traffic));
-        let (name, target) = (host.object.borrow().name_any(), format!("{}:{}", route.target, route.target_port));
-        let egress = Arc::new(Self {
-            meter: replica.traffic.metrics.route(
-                &name,
-                Listener { port: route.service_port, protocol: route.protocol },
-                &target,
-            ),
-            replica,
-            traffic,
-            device,
+    pub fn new(
+        traffic: &Arc<Traffic>,
+        host: &Arc<HostTraffic>,
+        host_name: &str,
+        device: DeviceId,
+        route: &EgressRoute,
+    ) -> Arc<Self> {
+        let listener = Listener { port: route.service_port, protocol: route.protocol };
+        Arc::new(Self {
             route: route.clone(),
+            traffic: Arc::clone(traffic),
+            host: Arc::clone(host),
+            device,
+            metrics: traffic.metrics.route(host_name, listener, &format!("{}:{}", route.target, route.target_port)),
             peer: Mutex::default(),
             failure: Mutex::default(),
-        });
-        (Arc::clone(&egress), AbortOnDropHandle::new(tokio::spawn(egress.listen())))
+        })
     }
 
-    fn report(&self) -> EgressReport {
+    pub fn set_peer(&self, peer: Option<Peer>) {
+        *self.peer.lock() = peer;
+    }
+
+    pub fn report(&self) -> EgressReport {
         let (EgressRoute { target, target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
         let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_MEMORY);
         let problem = match &peer {
@@ -112,8 +75,8 @@ impl EgressListener {
     }
 
     /// Binding can fail for a moment, while the listener of the route's last version closes.
-    async fn listen(self: Arc<Self>) {
-        let address = SocketAddr::new(self.replica.settings.pod_ip, self.route.listen_port);
+    pub async fn listen(self: Arc<Self>, pod_ip: IpAddr) {
+        let address = SocketAddr::new(pod_ip, self.route.listen_port);
         let (mut backoff, mut connections) = (Backoff::quick(), JoinSet::new());
         loop {
             let ended = match self.route.protocol {
@@ -129,16 +92,15 @@ impl EgressListener {
 
     /// Has the engine join a socket to the target.
     async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
-        let stats = Arc::new(ConnectionStats::open(&self.meter, client));
+        let stats = Arc::new(ConnectionStats::open(&self.metrics, client));
         let dial = async {
             let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
-            let (address, connections) =
-                (SocketAddr::new(peer, self.route.target_port), self.replica.traffic.connections()?);
+            let (address, connections) = (SocketAddr::new(peer, self.route.target_port), self.traffic.connections()?);
             let dialled = connections.dial(self.device, self.route.protocol, address, socket, stats).await;
             *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
             dialled
         };
-        self.meter.time_dial(dial).await
+        self.metrics.time_dial(dial).await
     }
 
     async fn accept_tcp(
@@ -157,8 +119,8 @@ impl EgressListener {
     }
 
     async fn forward_tcp(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
-        tcp::prepare(&client, self.replica.settings.limits.keepalive)?;
-        let _slot = self.replica.traffic.occupy(&self.traffic, Protocol::Tcp, &self.meter)?;
+        tcp::prepare(&client, self.traffic.limits.keepalive)?;
+        let _slot = self.traffic.occupy(&self.host, Protocol::Tcp, &self.metrics)?;
         let address = client.peer_addr()?;
         self.dial(client.into_std()?, address).await?.closed().await;
         Ok(())
@@ -199,7 +161,7 @@ impl EgressListener {
         ours: &UnixDatagram,
         theirs: UnixDatagram,
     ) -> io::Result<()> {
-        let mut slot = self.replica.traffic.occupy(&self.traffic, Protocol::Udp, &self.meter)?;
+        let mut slot = self.traffic.occupy(&self.host, Protocol::Udp, &self.metrics)?;
         let connection = Box::pin(self.dial(theirs.into_std()?, client)).await?;
         let replies = async {
             loop {
@@ -214,7 +176,7 @@ impl EgressListener {
         };
         tokio::select! {
             ended = replies => ended,
-            () = udp::while_in_use(&connection, &mut slot, self.replica.settings.limits.udp_idle) => Ok(()),
+            () = udp::while_in_use(&connection, &mut slot, self.traffic.limits.udp_idle) => Ok(()),
         }
     }
 }

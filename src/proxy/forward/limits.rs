@@ -10,15 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::model::Protocol;
-
-#[derive(Clone, Copy)]
-pub struct Limits {
-    /// For TCP and for UDP, each.
-    pub per_host: usize,
-    pub per_pod: usize,
-    pub keepalive: Duration,
-    pub udp_idle: Duration,
-}
+use crate::proxy::settings::Limits;
 
 /// One host's connections and sessions, counted until they have ended.
 pub struct HostUsage {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::time::Instant;
 
 use super::metrics::{RouteLabels, RouteMetrics};
-use crate::proxy::engine::Caller;
+use crate::proxy::engine::{ByteCounter, Caller};
 
 /// The log's target, which has a level of its own.
 pub const CONNECTION_LOG: &str = "connections";
@@ -34,9 +34,10 @@ impl ConnectionStats {
         let (received, sent) = Default::default();
         Self { route: Arc::clone(route), caller: Caller::default(), client, start: Instant::now(), received, sent }
     }
+}
 
-    /// Takes the engine's totals so far.
-    pub fn raise_to(&self, received: u64, sent: u64) {
+impl ByteCounter for ConnectionStats {
+    fn set_totals(&self, received: u64, sent: u64) {
         self.route.series().received.inc_by(received.saturating_sub(self.received.fetch_max(received, Relaxed)));
         self.route.series().sent.inc_by(sent.saturating_sub(self.sent.fetch_max(sent, Relaxed)));
     }

@@ -15,13 +15,12 @@ use crate::proxy::engine::NewConnection;
 const KEEPALIVE_PROBES: u32 = 12;
 
 /// Gives the backend's socket, ready for the client's first byte.
-pub async fn open(
+pub async fn prepare_backend(
+    mut backend: TcpStream,
     new: &NewConnection,
-    backend: impl Future<Output = io::Result<TcpStream>>,
     proxy_protocol: Option<ProxyProtocol>,
     keepalive: Duration,
 ) -> io::Result<std::net::TcpStream> {
-    let mut backend = backend.await?;
     prepare(&backend, keepalive)?;
     if let Some(version) = proxy_protocol {
         backend.write_all(&header::encode(version, new.client, new.dialed)).await?;

@@ -11,9 +11,9 @@ use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use super::Replica;
 use crate::crd::{Login, ProxyReport};
 use crate::model::shorten;
-use crate::proxy::Replica;
 use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::api_server::ApiServer;
 use crate::runtime::Backoff;

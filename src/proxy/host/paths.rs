@@ -5,9 +5,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-use super::Host;
+use super::Replica;
 use crate::crd::{Login, Peers, ProxyReport};
 use crate::proxy::engine::{ActivePeers, DeviceId};
+use crate::proxy::forward::accept::HostTraffic;
 use crate::proxy::forward::metrics::HostMetrics;
 
 const POLL: Duration = Duration::from_secs(5);
@@ -17,8 +18,14 @@ const RECENT_PEERS: usize = 32;
 /// For a question that holds up a handover.
 const LAST_QUERY_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub async fn watch(host: &Host, name: &str, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    let meter = HostMetrics { metrics: &host.replica.traffic.metrics, host: name };
+pub async fn watch(
+    replica: &Replica,
+    traffic: &HostTraffic,
+    name: &str,
+    device: DeviceId,
+    report: &watch::Sender<ProxyReport>,
+) {
+    let meter = HostMetrics { metrics: &replica.traffic.metrics, host: name };
     let (mut peers, mut next_write, mut news) = (ActivePeers::default(), Instant::now(), report.subscribe());
     let mut polls = interval_at(Instant::now() + POLL, POLL);
     polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -36,16 +43,16 @@ pub async fn watch(host: &Host, name: &str, device: DeviceId, report: &watch::Se
             _ = polls.tick() => {}
             Ok(()) = news.changed() => continue,
         }
-        // Asking goes through every peer, so an idle host is left in peace.
-        if shown.is_some() || host.traffic.idle_for().is_none_or(|idle| idle < POLL * 2) {
-            peers = host.replica.requests.peers(device).await.unwrap_or_default();
+        // An idle host has no peers with traffic, so the engine is not asked.
+        if shown.is_some() || traffic.idle_for().is_none_or(|idle| idle < POLL * 2) {
+            peers = replica.requests.peers(device).await.unwrap_or_default();
         }
     }
 }
 
 /// For the replica that takes the host next.
-pub async fn note_last_peers(host: &Host, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    if let Ok(Ok(peers)) = timeout(LAST_QUERY_TIMEOUT, host.replica.requests.peers(device)).await {
+pub async fn note_last_peers(replica: &Replica, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+    if let Ok(Ok(peers)) = timeout(LAST_QUERY_TIMEOUT, replica.requests.peers(device)).await {
         report.send_if_modified(|report| remember(report, &peers));
     }
 }

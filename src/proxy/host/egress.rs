@@ -1,0 +1,66 @@
+//! The host of an egress replica: it keeps a listener for each route, and reports how each is doing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use kube::ResourceExt;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Replica;
+use crate::crd::{Login, ProxyReport, TailnetHost};
+use crate::proxy::engine::DeviceId;
+use crate::proxy::forward::accept::HostTraffic;
+use crate::proxy::forward::egress::EgressListener;
+
+/// How often the targets are looked up among the peers, and the report is updated.
+const REFRESH: Duration = Duration::from_secs(2);
+
+struct ClearOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for ClearOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}
+
+/// Never returns. Dropping it closes the listeners, and resets their connections.
+pub async fn run(
+    replica: &Replica,
+    mut object: watch::Receiver<Arc<TailnetHost>>,
+    traffic: &Arc<HostTraffic>,
+    device: DeviceId,
+    report: &watch::Sender<ProxyReport>,
+) {
+    let is_up = ClearOnDrop(&replica.egress_is_up);
+    let name = object.borrow().name_any();
+    let mut listeners = BTreeMap::<u16, (Arc<EgressListener>, AbortOnDropHandle<()>)>::new();
+    loop {
+        let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
+        let by_port: BTreeMap<_, _> = routes.iter().map(|route| (route.listen_port, route)).collect();
+        listeners.retain(|port, (listener, _)| by_port.get(port) == Some(&&listener.route));
+        let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
+        let is_running = report.borrow().login == Login::Running;
+        let peers = if is_running { replica.requests.resolve(device, &targets).await.ok() } else { None };
+        if let Some(peers) = &peers {
+            for route in &routes {
+                let (listener, _) = listeners.entry(route.listen_port).or_insert_with(|| {
+                    let listener = EgressListener::new(&replica.traffic, traffic, &name, device, route);
+                    let task = tokio::spawn(Arc::clone(&listener).listen(replica.settings.pod_ip));
+                    (listener, AbortOnDropHandle::new(task))
+                });
+                listener.set_peer(peers.get(&route.target).cloned());
+            }
+            let states: Vec<_> = listeners.values().map(|(listener, _)| listener.report()).collect();
+            report.send_if_modified(|report| std::mem::replace(&mut report.egress, states) != report.egress);
+        }
+        is_up.0.store(peers.is_some(), Ordering::Relaxed);
+        tokio::select! {
+            Ok(()) = object.changed() => {}
+            () = sleep(REFRESH) => {}
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! What a proxy is told by its flags.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kube::Config;
+
+use crate::crd::GroupType;
+
+pub struct Settings {
+    pub namespace: String,
+    pub group: String,
+    pub group_type: GroupType,
+    pub certificate_dir: Option<PathBuf>,
+    pub accept_routes: bool,
+    /// For an API server group, which passes requests on.
+    pub kubernetes: Config,
+    pub pod_name: String,
+    pub pod_uid: String,
+    pub pod_ip: IpAddr,
+    pub listen: SocketAddr,
+    pub login_server: String,
+    pub ca: Option<String>,
+    pub upload_logs: bool,
+    pub lease_duration: Duration,
+    pub drain: Duration,
+    pub rebalance_after: Duration,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// A host may have this many TCP connections, and as many UDP sessions.
+    pub per_host: usize,
+    pub per_pod: usize,
+    pub keepalive: Duration,
+    pub udp_idle: Duration,
+}
