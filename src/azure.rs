@@ -16,10 +16,10 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 pub use settings::{Method, Settings};
-pub use token::Assertions;
 
 use self::token::Tokens;
 use crate::model::{shorten, with_causes};
+use crate::runtime::IdentityTokens;
 
 const API_VERSION: &str = "2025-05-01";
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ pub struct SecurityGroup {
 }
 
 impl SecurityGroup {
-    pub fn new(settings: &Settings, assertions: Assertions) -> Result<Self, Error> {
+    pub fn new(settings: &Settings, identity_tokens: IdentityTokens) -> Result<Self, Error> {
         let mut url = settings.group_url().map_err(Error::Failed)?;
         url.query_pairs_mut().append_pair("api-version", API_VERSION);
         let client = || reqwest::Client::builder().timeout(DEADLINE).redirect(Policy::none());
@@ -60,16 +60,16 @@ impl SecurityGroup {
         Ok(Self {
             http: client().build()?,
             url,
-            tokens: Tokens::new(for_tokens.build()?, settings.clone(), assertions),
+            tokens: Tokens::new(for_tokens.build()?, settings.clone(), identity_tokens),
         })
     }
 
-    pub async fn read(&mut self) -> Result<Value, Error> {
+    pub async fn read(&self) -> Result<Value, Error> {
         Ok(self.send(self.http.get(self.url.clone())).await?.json().await?)
     }
 
     /// Writes a group that `read` gave, unless it has changed since, and waits until Azure is done.
-    pub async fn write(&mut self, group: &Value) -> Result<(), Error> {
+    pub async fn write(&self, group: &Value) -> Result<(), Error> {
         let etag = group["etag"].as_str().ok_or_else(|| Error::Failed("the security group has no ETag".to_owned()))?;
         let reply = self.send(self.http.put(self.url.clone()).header(IF_MATCH, etag).json(group)).await?;
         let header = |name| reply.headers().get(name)?.to_str().ok()?.parse::<Url>().ok();
@@ -81,7 +81,7 @@ impl SecurityGroup {
         followed.map_err(|_| Error::Failed("the write has not finished in five minutes".to_owned()))?
     }
 
-    async fn follow(&mut self, operation: Url, mut pause: Option<Duration>) -> Result<(), Error> {
+    async fn follow(&self, operation: Url, mut pause: Option<Duration>) -> Result<(), Error> {
         loop {
             sleep(pause.unwrap_or(POLL)).await;
             let reply = match self.send(self.http.get(operation.clone())).await {
@@ -104,11 +104,11 @@ impl SecurityGroup {
         }
     }
 
-    async fn send(&mut self, request: RequestBuilder) -> Result<Response, Error> {
+    async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
         let token = self.tokens.current().await?;
         let outcome = checked(request.bearer_auth(token.expose_secret()).send().await?).await;
         if matches!(outcome, Err(Error::Failed(_))) {
-            self.tokens.discard();
+            self.tokens.discard().await;
         }
         outcome
     }

@@ -15,7 +15,6 @@ use async_trait::async_trait;
 use secrecy::SecretString;
 
 pub use credentials::{Credentials, ca_of};
-pub use token::IdentityTokens;
 
 use self::credentials::Login;
 use self::headscale::Headscale;

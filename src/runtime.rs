@@ -4,6 +4,7 @@ mod backoff;
 mod health;
 pub mod metrics;
 mod reconcile;
+mod token;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -11,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 pub use backoff::Backoff;
 pub use health::{Health, serve};
 pub use reconcile::{Changes, Wake, reconcile};
+pub use token::{IdentityTokens, TokenCache};
 
 /// A token that SIGTERM or SIGINT cancels.
 pub fn shutdown_signal() -> std::io::Result<CancellationToken> {

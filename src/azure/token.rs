@@ -3,43 +3,39 @@
 //! The `azure_identity` crate wants a token file, and so a webhook, for workload identity, and refuses a
 //! sign-in host without TLS, as the tests' is. The three requests are short enough to write.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
 use reqwest::{Client, RequestBuilder};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
-use tokio::time::Instant;
 
 use super::settings::url_of;
 use super::{Error, Method, Settings, checked};
+use crate::runtime::{IdentityTokens, TokenCache};
 
 const ASSERTION_AUDIENCE: &str = "api://AzureADTokenExchange";
-
-/// Gives a token that proves the operator's own identity to an audience.
-pub type Assertions = Arc<dyn Fn(String) -> BoxFuture<'static, Result<SecretString, String>> + Send + Sync>;
 
 pub struct Tokens {
     http: Client,
     settings: Settings,
-    assertions: Assertions,
-    current: Option<(SecretString, Instant)>,
+    identity_tokens: IdentityTokens,
+    cache: TokenCache,
 }
 
 impl Tokens {
-    pub fn new(http: Client, settings: Settings, assertions: Assertions) -> Self {
-        Self { http, settings, assertions, current: None }
+    pub fn new(http: Client, settings: Settings, identity_tokens: IdentityTokens) -> Self {
+        Self { http, settings, identity_tokens, cache: TokenCache::default() }
     }
 
-    pub fn discard(&mut self) {
-        self.current = None;
+    pub async fn discard(&self) {
+        self.cache.discard().await;
     }
 
-    pub async fn current(&mut self) -> Result<SecretString, Error> {
-        if let Some((token, _)) = self.current.as_ref().filter(|(_, renew_at)| Instant::now() < *renew_at) {
-            return Ok(token.clone());
-        }
+    pub async fn current(&self) -> Result<SecretString, Error> {
+        self.cache.get(self.fetch()).await
+    }
+
+    async fn fetch(&self) -> Result<(SecretString, Duration), Error> {
         let request = self.request().await.map_err(Error::Failed)?;
         let reply: Value = checked(request.send().await?).await?.json().await?;
         let token = SecretString::from(
@@ -47,8 +43,7 @@ impl Tokens {
         );
         // The metadata service sends its numbers as strings.
         let lifetime = reply["expires_in"].as_u64().or_else(|| reply["expires_in"].as_str()?.parse().ok()).unwrap_or(0);
-        self.current = Some((token.clone(), Instant::now() + Duration::from_secs(lifetime.min(86_400) * 3 / 4)));
-        Ok(token)
+        Ok((token, Duration::from_secs(lifetime)))
     }
 
     async fn request(&self) -> Result<RequestBuilder, String> {
@@ -57,7 +52,7 @@ impl Tokens {
             Method::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
             Method::WorkloadIdentity => {
                 let kind = ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer");
-                (Some(kind), "client_assertion", (self.assertions)(ASSERTION_AUDIENCE.to_owned()).await?)
+                (Some(kind), "client_assertion", (self.identity_tokens)(ASSERTION_AUDIENCE.to_owned()).await?)
             }
             Method::ManagedIdentity | Method::Auto => {
                 let url = url_of(&self.settings.metadata_endpoint, &["metadata", "identity", "oauth2", "token"])?;

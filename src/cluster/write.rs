@@ -10,7 +10,8 @@ use super::Object;
 use crate::crd::names;
 use crate::runtime::metrics;
 
-/// The client has no read time-out of its own.
+/// A tower layer on kube's client cannot replace this limit. It ends when a reply's headers arrive, so a body that stalls
+/// would hang the caller, and a limit on bodies would also cut idle watches.
 const DEADLINE: Duration = Duration::from_secs(15);
 const CONCURRENCY: usize = 8;
 const CONFLICT_RETRIES: usize = 5;

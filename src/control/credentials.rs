@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use secrecy::SecretString;
 
 use super::Error;
-use super::token::{Grant, IdentityTokens};
+use super::token::Grant;
+use crate::runtime::IdentityTokens;
 
 pub struct Credentials {
     pub(super) login: Login,

@@ -7,12 +7,12 @@ use reqwest::header::RETRY_AFTER;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode, Url};
 use secrecy::{ExposeSecret, SecretString};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Error;
-use super::token::Bearer;
+use super::token::{Bearer, Grant};
 use crate::model::{quote, shorten, with_causes};
 use crate::runtime::metrics;
 
@@ -23,6 +23,12 @@ pub struct Http {
     client: Client,
     base: Url,
     bearer: Bearer,
+}
+
+#[derive(Deserialize)]
+struct TokenReply {
+    access_token: SecretString,
+    expires_in: Option<u32>,
 }
 
 pub struct Reply {
@@ -56,7 +62,7 @@ impl Http {
     }
 
     /// Each part of `path` is escaped, so an id cannot lead to another endpoint.
-    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().push("api").extend(path);
@@ -77,18 +83,43 @@ impl Http {
     }
 
     async fn authorized(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, Error> {
-        let mut may_renew = true;
-        loop {
-            let token = self.bearer.token(self).await?;
-            match self.send(request().bearer_auth(token.expose_secret()), &token).await {
-                Err(Error::Unauthorized(_)) if may_renew && self.bearer.discard().await => may_renew = false,
-                outcome => return outcome,
+        let send = |token: SecretString| {
+            let request = request().bearer_auth(token.expose_secret());
+            async move { self.send(request, &token).await }
+        };
+        let (grant, cache) = match &self.bearer {
+            Bearer::Fixed(token) => return send(token.clone()).await,
+            Bearer::Granted(grant, cache) => (grant, cache),
+        };
+        match send(cache.get(self.fetch_token(grant)).await?).await {
+            // The server has not acted on the request, so it is safe to send again.
+            Err(Error::Unauthorized(_)) => {
+                cache.discard().await;
+                send(cache.get(self.fetch_token(grant)).await?).await
             }
+            outcome => outcome,
         }
     }
 
+    async fn fetch_token(&self, grant: &Grant) -> Result<(SecretString, Duration), Error> {
+        let (endpoint, client_id, field, proof) = match grant {
+            Grant::OAuth { client_id, client_secret } => ("token", client_id, "client_secret", client_secret.clone()),
+            Grant::Federated { client_id, audience, identity_tokens } => {
+                let token = identity_tokens(audience.clone()).await.map_err(Error::Unusable)?;
+                ("token-exchange", client_id, "jwt", token)
+            }
+        };
+        let form = [("grant_type", "client_credentials"), ("client_id", client_id), (field, proof.expose_secret())];
+        let request = self.request(Method::POST, &["v2", "oauth", endpoint]).form(&form);
+        let TokenReply { access_token, expires_in } = match self.send(request, &proof).await {
+            Err(Error::Rejected(reason) | Error::Forbidden(reason)) => return Err(Error::Unauthorized(reason)),
+            reply => reply?.parse()?,
+        };
+        Ok((access_token, Duration::from_secs(expires_in.unwrap_or(3600).into())))
+    }
+
     /// `secret` is what the request proves itself with, which the server might quote back.
-    pub async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
+    async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
         let reply = Self::exchange(request, secret).await;
         let outcome = match &reply {
             Ok(_) => "ok",

@@ -17,13 +17,13 @@ use super::Error;
 use super::controllers::azure::AzureSettings;
 use super::metrics::Metrics;
 use crate::cluster::{self, Cache, Events, Object, Scope};
-use crate::control::IdentityTokens;
 use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Protocol;
 use crate::plan::devices::removal;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::{ProxyTemplate, class};
+use crate::runtime::IdentityTokens;
 use crate::source::{self, Reader};
 
 #[derive(Clone, Debug, PartialEq)]

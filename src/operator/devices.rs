@@ -47,6 +47,12 @@ struct Pause {
     backoff: Backoff,
 }
 
+impl Pause {
+    fn is_about(&self, host: &TailnetHost, step: &Step) -> bool {
+        self.about.0 == *step && self.about.1 == host.spec.tags
+    }
+}
+
 struct Devices<'a> {
     context: &'a Context<'a>,
     outcomes: &'a Outcomes,
@@ -178,7 +184,7 @@ impl Devices<'_> {
     }
 
     fn pause_of(&self, host: &TailnetHost, step: &Step) -> Option<&Pause> {
-        self.pauses.get(&host.name_any()).filter(|pause| pause.about.0 == *step && pause.about.1 == host.spec.tags)
+        self.pauses.get(&host.name_any()).filter(|pause| pause.is_about(host, step))
     }
 
     fn is_possible(&self, host: &TailnetHost, step: &Step) -> bool {
@@ -253,8 +259,10 @@ impl Devices<'_> {
 
     /// Pauses a step for `wait`, or else for longer each time.
     fn pause(&mut self, job: &Job, condition: Option<Condition>, wait: Option<Duration>) -> &mut Pause {
-        let earlier = self.pause_of(&job.host, &job.step).map(|pause| pause.backoff.clone());
-        let mut backoff = earlier.unwrap_or(Backoff::new(Duration::from_millis(500), Duration::from_mins(1)));
+        let mut backoff = match self.pauses.remove(&job.host.name_any()) {
+            Some(earlier) if earlier.is_about(&job.host, &job.step) => earlier.backoff,
+            _ => Backoff::new(Duration::from_millis(500), Duration::from_mins(1)),
+        };
         let until = Instant::now() + wait.unwrap_or_else(|| backoff.delay());
         let pause =
             Pause { about: (job.step.clone(), job.host.spec.tags.clone()), until, condition, next_key: None, backoff };

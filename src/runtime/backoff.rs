@@ -1,29 +1,31 @@
-//! Exponential back-off with jitter.
+//! Exponential back-off with jitter, for loops that never give up.
 
 use std::time::Duration;
 
-#[derive(Clone, Debug)]
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 pub struct Backoff {
-    first: Duration,
+    builder: ExponentialBuilder,
+    delays: ExponentialBackoff,
     longest: Duration,
-    next: Duration,
 }
 
 impl Backoff {
-    pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, next: first }
+    /// Each delay is between half and all of a limit, which starts at `first` and doubles up to `longest`.
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        // The jitter adds up to as much again.
+        let builder = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
+        let builder = builder.with_jitter().without_max_times();
+        Self { builder, delays: builder.build(), longest }
     }
 
     /// For calls to the API server, which mostly fail only for a moment.
-    pub const fn quick() -> Self {
+    pub fn quick() -> Self {
         Self::new(Duration::from_millis(100), Duration::from_secs(5))
     }
 
-    /// Between half and all of a delay that doubles each time.
     pub fn delay(&mut self) -> Duration {
-        let ceiling = self.next;
-        self.next = (ceiling * 2).min(self.longest);
-        ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+        self.delays.next().unwrap_or(self.longest)
     }
 
     pub async fn wait(&mut self) {
@@ -31,6 +33,22 @@ impl Backoff {
     }
 
     pub fn reset(&mut self) {
-        self.next = self.first;
+        self.delays = self.builder.build();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_up_to_the_longest_and_start_again() {
+        let mut backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(8));
+        for _ in 0..2 {
+            for limit in [2, 4, 8, 8, 8, 8].map(Duration::from_secs) {
+                assert!((limit / 2..=limit).contains(&backoff.delay()));
+            }
+            backoff.reset();
+        }
     }
 }
