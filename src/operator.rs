@@ -1,25 +1,24 @@
 //! `tailport operator`: the loops, while this process leads.
 
+mod caches;
 mod context;
 mod controllers;
 mod devices;
 mod metrics;
+mod results;
+mod settings;
 mod uninstall;
 
 use std::net::SocketAddr;
 
-use kube::{Api, Client};
-use tokio::sync::watch;
+use kube::{Api, Client, ResourceExt};
 use tokio_util::sync::CancellationToken;
 
-pub use context::{ConfigMapName, EdgeSettings, Settings};
-pub use controllers::azure::{Account, AzureSettings};
+pub use settings::{Account, AzureSettings, ConfigMapName, EdgeSettings, Settings};
 pub use uninstall::{helm_is_uninstalling, uninstall};
 
+use self::caches::Caches;
 use self::context::Context;
-use self::controllers::{
-    azure, classes, direct, dns, edge, egress, groups, hosts, identities, mirror, routes, services, tailnets,
-};
 use self::metrics::Metrics;
 use crate::cluster::{self, Election, ElectionTiming, Events};
 use crate::runtime::{self, Health};
@@ -56,44 +55,48 @@ pub async fn run(
 
     // Named after the pod alone, so that a restarted container need not wait for its own Lease to lapse.
     let identity = process.pod_name;
-    let mut election =
-        Election::new(Api::namespaced(client.clone(), &settings.policy.namespace), identity, process.election, health);
-    let mut outcome = Ok(());
-    while outcome.is_ok() && shutdown.run_until_cancelled(election.win()).await.is_some() {
-        tracing::info!("leading");
-        metrics.leader.set(1);
-        // No loop spawns a task that writes, so nothing is written once this future is dropped.
-        tokio::select! {
-            biased;
-            () = election.keep() => tracing::warn!("could not renew the Lease, so standing by"),
-            () = shutdown.cancelled() => {}
-            ended = Box::pin(lead(&client, &settings, &metrics)) => outcome = ended,
+    let leases = Api::namespaced(client.clone(), &settings.policy.namespace);
+    let election = Election::start(leases, identity, process.election);
+    let terms = async {
+        loop {
+            let term = election.won().await;
+            tracing::info!("this operator is the leader");
+            metrics.leader.set(1);
+            // No controller spawns a task that writes, so nothing is written once `lead` is dropped.
+            tokio::select! {
+                biased;
+                () = election.lost(term) => tracing::warn!("could not renew the Lease, so this operator is on standby"),
+                outcome = Box::pin(lead(&client, &settings, &metrics)) => return outcome,
+            }
+            metrics.stand_by();
         }
-        metrics.stand_by();
-    }
+    };
+    let outcome = tokio::select! {
+        () = shutdown.cancelled() => Ok(()),
+        outcome = terms => outcome,
+        // The Lease has a task of its own, and would be renewed for ever if the controllers' task were stuck.
+        () = health.beat_every(process.election.retry_period) => Ok(()),
+    };
     election.resign().await;
     outcome
 }
 
 async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result<(), Error> {
     let (events, posting) = Events::new(client.clone());
-    let context = Context::start(client, settings, metrics, events).await?;
-    let (tailnets, outcome, egress) = (watch::Sender::default(), watch::Sender::default(), watch::Sender::default());
-    tokio::join!(
-        posting,
-        routes::run(&context, &outcome),
-        egress::run(&context, &egress),
-        services::run(&context, &outcome, &egress),
-        edge::run(&context),
-        dns::run(&context),
-        classes::run(&context),
-        direct::run(&context),
-        azure::run(&context),
-        mirror::run(&context),
-        groups::run(&context, &tailnets),
-        tailnets::run(&context, &outcome, &tailnets),
-        identities::run(&context),
-        hosts::run(&context),
-    );
+    let context = Context { client: client.clone(), settings, metrics, events };
+    let caches = start_caches(&context).await?;
+    tokio::join!(posting, controllers::run(&context, &caches));
     Ok(())
+}
+
+/// Fails if another installation runs this cluster's ProxyGroups.
+async fn start_caches(context: &Context<'_>) -> Result<Caches, Error> {
+    let caches = Caches::start(&context.client, context.settings).await;
+    for group in caches.groups.listed().await.all() {
+        let runner = group.status.as_ref().map(|status| &status.namespace);
+        if let Some(other) = runner.filter(|runner| !runner.is_empty() && *runner != context.namespace()) {
+            return Err(Error::SecondInstallation { group: group.name_any(), namespace: other.clone() });
+        }
+    }
+    Ok(caches)
 }

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::Object;
-use crate::runtime::{Backoff, Changes};
+use crate::runtime::{Backoff, Changes, Wake};
 
 /// Short, so that a watch whose connection died silently is soon replaced.
 const WATCH_SECONDS: u32 = 60;
@@ -94,6 +94,13 @@ impl<K: Object> Cache<K> {
             // The writer lives as long as the cache does.
             let _ = store.wait_until_ready().await;
         }
+    }
+
+    /// Makes `wake` fire on this cache's changes, and waits for the first list.
+    pub async fn subscribed(self, wake: &mut Wake) -> Self {
+        wake.add(&self);
+        self.listed().await;
+        self
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {

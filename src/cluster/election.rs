@@ -3,17 +3,22 @@
 //! A leader gives up `renew_deadline` after sending its last good renewal. Others wait the longer
 //! `lease_duration` from when they saw that renewal, so the two never overlap, whatever the clocks say.
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Api, ResourceExt};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::{Error, call, replace, store};
 use crate::crd::names;
-use crate::runtime::Health;
 
 #[derive(Clone, Copy)]
 pub struct ElectionTiming {
@@ -22,49 +27,92 @@ pub struct ElectionTiming {
     pub retry_period: Duration,
 }
 
+/// One unbroken time as the leader.
+#[derive(Clone, Copy)]
+pub struct Term {
+    number: u64,
+    valid_until: Instant,
+}
+
+/// The Lease is renewed in a task of its own, so that a controller's long pass cannot cost the leadership.
 pub struct Election {
-    api: Api<Lease>,
-    identity: String,
-    timing: ElectionTiming,
-    health: Health,
-    /// The Lease's version, and when it was first seen.
-    seen: Option<(Option<String>, Instant)>,
-    renewed_at: Instant,
+    term: watch::Receiver<Term>,
+    stop: CancellationToken,
+    task: JoinHandle<()>,
 }
 
 impl Election {
-    pub fn new(api: Api<Lease>, identity: String, timing: ElectionTiming, health: Health) -> Self {
-        Self { api, identity, timing, health, seen: None, renewed_at: Instant::now() }
+    pub fn start(api: Api<Lease>, identity: String, timing: ElectionTiming) -> Self {
+        let (sender, term) = watch::channel(Term { number: 0, valid_until: Instant::now() });
+        let (mut candidate, stop) = (Candidate { api, identity, timing, seen: None }, CancellationToken::new());
+        let stopped = stop.clone();
+        let task = tokio::spawn(async move {
+            stopped.run_until_cancelled(candidate.run(&sender)).await;
+            candidate.resign().await;
+        });
+        Self { term, stop, task }
     }
 
-    pub async fn win(&mut self) {
-        while !self.attempt().await {
+    pub async fn won(&self) -> Term {
+        let won = self.term.clone().wait_for(|term| Instant::now() < term.valid_until).await.map(|term| *term);
+        match won {
+            Ok(term) => term,
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// Reads the clock at every poll, since timers fire late in a process that was frozen. So work that is polled
+    /// after this future never runs past the end of the term.
+    pub async fn lost(&self, term: Term) {
+        let mut timer = pin!(sleep_until(term.valid_until));
+        poll_fn(|context| {
+            loop {
+                let current = *self.term.borrow();
+                if current.number != term.number || current.valid_until <= Instant::now() {
+                    return Poll::Ready(());
+                }
+                if timer.deadline() != current.valid_until {
+                    timer.as_mut().reset(current.valid_until);
+                }
+                ready!(timer.as_mut().poll(context));
+            }
+        })
+        .await;
+    }
+
+    /// Releases the Lease, so that the next leader can start at once.
+    pub async fn resign(self) {
+        self.stop.cancel();
+        let _ = self.task.await;
+    }
+}
+
+struct Candidate {
+    api: Api<Lease>,
+    identity: String,
+    timing: ElectionTiming,
+    /// The Lease's version, and when it was first seen.
+    seen: Option<(Option<String>, Instant)>,
+}
+
+impl Candidate {
+    async fn run(&mut self, term: &watch::Sender<Term>) {
+        loop {
+            let sent = Instant::now();
+            match timeout(self.timing.renew_deadline / 2, self.take_or_renew()).await {
+                Ok(Ok(true)) => term.send_modify(|term| {
+                    term.number += u64::from(term.valid_until <= Instant::now());
+                    term.valid_until = sent + self.timing.renew_deadline;
+                }),
+                Ok(Ok(false)) => {}
+                Ok(Err(error)) => tracing::warn!(%error, "leader election"),
+                Err(_) => tracing::warn!("leader election: the API server did not answer"),
+            }
             sleep(self.timing.retry_period).await;
         }
     }
 
-    /// Renews the Lease, and returns when the leadership is over.
-    pub async fn keep(&mut self) {
-        loop {
-            let deadline = self.renewed_at + self.timing.renew_deadline;
-            let renewal = async {
-                sleep(self.timing.retry_period).await;
-                self.attempt().await;
-            };
-            tokio::select! {
-                biased;
-                () = sleep_until(deadline) => return,
-                () = renewal => {}
-            }
-            // The timer above lags by a turn in a process that has just been thawed.
-            if Instant::now() >= deadline {
-                return;
-            }
-        }
-    }
-
-    /// Lets the next leader start at once.
-    pub async fn resign(&self) {
+    async fn resign(&self) {
         let release = async {
             let mut lease = call(self.api.get(names::OPERATOR)).await?;
             if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.identity) {
@@ -73,20 +121,8 @@ impl Election {
             Ok::<(), Error>(())
         };
         if !matches!(timeout(self.timing.retry_period, release).await, Ok(Ok(()))) {
-            tracing::warn!("could not release the Lease, so the next leader waits for it to lapse");
+            tracing::warn!("could not release the Lease, so the next leader waits for it to expire");
         }
-    }
-
-    async fn attempt(&mut self) -> bool {
-        self.health.beat();
-        let sent = Instant::now();
-        let outcome = timeout(self.timing.renew_deadline / 2, self.take_or_renew()).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(Error::Unavailable("time-out".to_owned())));
-        let leads = outcome.inspect_err(|error| tracing::warn!(%error, "leader election")).unwrap_or(false);
-        if leads {
-            self.renewed_at = sent;
-        }
-        leads
     }
 
     async fn take_or_renew(&mut self) -> Result<bool, Error> {

@@ -13,3 +13,27 @@ pub mod mirror;
 pub mod routes;
 pub mod services;
 pub mod tailnets;
+
+use super::caches::Caches;
+use super::context::Context;
+use super::results::Results;
+
+/// Never returns.
+pub async fn run(context: &Context<'_>, caches: &Caches) {
+    let results = &Results::default();
+    tokio::join!(
+        routes::run(context, caches, results),
+        egress::run(context, caches, results),
+        services::run(context, caches, results),
+        groups::run(context, caches, results),
+        tailnets::run(context, caches, results),
+        hosts::run(context, caches, results),
+        edge::run(context, caches),
+        dns::run(context, caches),
+        classes::run(context, caches),
+        direct::run(context, caches),
+        azure::run(context, caches),
+        mirror::run(context, caches),
+        identities::run(context, caches),
+    );
+}

@@ -19,21 +19,20 @@ use tokio::time::Instant;
 use self::limiter::Limiter;
 use self::session::Session;
 use self::steps::{Failure, Job};
+use super::caches::{Caches, deadline_of, identity_of};
 use super::context::Context;
-use super::controllers::routes::Outcomes;
-use super::controllers::tailnets::{TailnetStatus, TailnetStatuses};
 use super::metrics::count;
-use crate::cluster::{self, ActiveEvents, Error, Event};
-use crate::crd::conditions::{self, Condition, DEVICE_SYNCED};
-use crate::crd::{ControlServer, Identity, StoredIdentity, TailnetHost, names};
+use super::results::{Results, TailnetStatus};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
+use crate::crd::conditions::Condition;
+use crate::crd::{ControlServer, Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
 use crate::model::Reason;
-use crate::plan::devices::{self, Assessment, Cause, Facts, Step};
+use crate::plan::devices::changes::{self, ReissueLimit};
+use crate::plan::devices::{self, Assessment, Cause, Facts, Step, schedule};
 use crate::runtime::{Backoff, Wake, reconcile};
 
-/// Steps taken side by side in one pass.
-const BATCH: usize = 16;
-/// Devices that are read side by side in one pass.
-const QUESTIONS: usize = 64;
+/// How many single devices one pass reads from the control server.
+const READS_PER_PASS: usize = 64;
 /// How often deadlines are looked at.
 const TICK: Duration = Duration::from_secs(5);
 
@@ -55,13 +54,18 @@ impl Pause {
 
 struct Devices<'a> {
     context: &'a Context<'a>,
-    outcomes: &'a Outcomes,
-    statuses: &'a TailnetStatuses,
+    results: &'a Results,
+    all_hosts: &'a Cache<TailnetHost>,
+    identities: &'a Cache<Secret>,
+    groups: &'a Cache<ProxyGroup>,
     session: Session<'a>,
     limiter: Limiter,
     assessment: Assessment,
     /// Set while hosts wait for the user because many devices are gone.
     mass_loss: Option<Condition>,
+    /// The condition DeviceSynced, by the host's UID.
+    conditions: Arc<BTreeMap<String, Condition>>,
+    /// The hosts on this tailnet.
     hosts: Vec<Arc<TailnetHost>>,
     machine_keys: BTreeSet<String>,
     /// By machine key.
@@ -71,14 +75,16 @@ struct Devices<'a> {
     events: ActiveEvents,
 }
 
-pub async fn run(context: &Context<'_>, server: ControlServer, outcomes: &Outcomes, statuses: &TailnetStatuses) {
-    let session = Session::watch(context, server).await;
-    let wake = Wake::on(&[session.secret(), &context.hosts, &context.identities, &context.groups, outcomes]);
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results, server: ControlServer) {
+    let mut wake = Wake::on(&[&results.routes]);
     let mut devices = Devices {
         context,
-        outcomes,
-        statuses,
-        session,
+        results,
+        all_hosts: caches.hosts.subscribe(&mut wake).await,
+        identities: caches.identities.subscribe(&mut wake).await,
+        groups: caches.groups.subscribe(&mut wake).await,
+        session: Session::start(context, server, &mut wake).await,
+        conditions: Arc::default(),
         limiter: Limiter::default(),
         assessment: Assessment::default(),
         mass_loss: None,
@@ -98,17 +104,13 @@ impl Devices<'_> {
         }
         self.publish();
         self.gather();
-        let (on_list, others): (Vec<_>, Vec<_>) = self.due().into_iter().partition(|(_, step)| step.needs_fresh_list());
-        // Waiting until a list may be taken would hold up the steps that need none, such as first keys.
-        let has_fresh_list = !on_list.is_empty() && (others.is_empty() || self.session.may_list_now());
+        let has_fresh_list =
+            schedule::wants_fresh_list(self.due().iter().map(|(_, step)| step), self.session.may_list_now());
         self.session.refresh(has_fresh_list).await;
-        let more_to_ask = self.ask_for_unlisted_devices().await;
+        let has_more_reads = self.read_unlisted_devices().await;
 
-        let (ready, waiting): (Vec<_>, Vec<_>) =
-            self.due().into_iter().partition(|(_, step)| has_fresh_list || !step.needs_fresh_list());
-        let more = more_to_ask || ready.len() > BATCH || !waiting.is_empty();
-        let batch = ready.into_iter().filter(|(_, step)| *step != Step::List).take(BATCH);
-        let verified = join_all(batch.map(|(host, step)| self.verify(host, step))).await;
+        let (batch, has_more_steps) = schedule::batch(self.due(), has_fresh_list);
+        let verified = join_all(batch.into_iter().map(|(host, step)| self.verify(host, step))).await;
         let mut jobs = Vec::new();
         for job in verified {
             jobs.extend(job?.and_then(|job| self.permit(job)));
@@ -117,15 +119,14 @@ impl Devices<'_> {
         for (job, outcome) in jobs.iter().zip(outcomes) {
             self.note(job, outcome);
         }
-        let reported = self.report().await;
+        self.update_conditions();
         self.publish();
-        reported?;
-        Ok(if more { Some(Duration::from_millis(100)) } else { self.next_wake() })
+        Ok(if has_more_reads || has_more_steps { Some(Duration::from_millis(100)) } else { self.next_wake() })
     }
 
     fn gather(&mut self) {
-        let (context, now) = (self.context, Timestamp::now());
-        self.hosts = context.hosts.all();
+        let now = Timestamp::now();
+        self.hosts = self.all_hosts.all();
         self.hosts.retain(|host| self.session.serves(host));
         // Those that have waited longest for a key go first, so a looping host starves no other.
         self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
@@ -133,7 +134,7 @@ impl Devices<'_> {
 
         self.registered_at.retain(|key, _| self.machine_keys.contains(key));
         for host in self.hosts.iter().filter(|host| host.spec.device_id.is_none()) {
-            let identity = StoredIdentity::read(context.identity_of(host).as_deref());
+            let identity = StoredIdentity::read(identity_of(self.identities, host).as_deref());
             if let Some(key) =
                 identity.present().filter(|identity| identity.is_registered()).and_then(Identity::usable_as)
             {
@@ -142,18 +143,18 @@ impl Devices<'_> {
         }
         let names: BTreeSet<_> = self.hosts.iter().map(|host| host.name_any()).collect();
         self.pauses.retain(|name, _| names.contains(name));
-        self.limiter.retain(|group| context.groups.get(None, group).is_some());
+        self.limiter.retain(|group| self.groups.get(None, group).is_some());
     }
 
     /// Tells whether some are left for the next pass.
-    async fn ask_for_unlisted_devices(&mut self) -> bool {
+    async fn read_unlisted_devices(&mut self) -> bool {
         self.session.expire_answers();
-        let unasked = |(_, step)| if let Step::Get(id) = step { Some(id) } else { None };
-        let mut ids = self.steps().filter_map(unasked);
-        let (batch, more) = (ids.by_ref().take(QUESTIONS).collect(), ids.next().is_some());
+        let unread = |(_, step)| if let Step::Get(id) = step { Some(id) } else { None };
+        let mut ids = self.steps().filter_map(unread);
+        let (batch, more) = (ids.by_ref().take(READS_PER_PASS).collect(), ids.next().is_some());
         drop(ids);
-        self.session.ask(batch).await;
-        let hosts = self.hosts.iter().map(|host| (&**host, self.context.is_ephemeral(host)));
+        self.session.read_devices(batch).await;
+        let hosts = self.hosts.iter().map(|host| (&**host, self.is_ephemeral(host)));
         self.assessment = Assessment::of(hosts, self.session.view(), self.session.credentials());
         self.session.set_wrong_tailnet(self.assessment.is_another);
         more && self.session.last_error().is_none()
@@ -161,17 +162,18 @@ impl Devices<'_> {
 
     fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
         let context = self.context;
-        let is_removed = || self.outcomes.borrow().as_ref().is_some_and(|plan| plan.removed.contains(&host.name_any()));
+        let is_removed =
+            || self.results.routes.borrow().as_ref().is_some_and(|plan| plan.removed.contains(&host.name_any()));
         devices::decide(&Facts {
             host,
             identity: &StoredIdentity::read(secret),
-            ephemeral: context.is_ephemeral(host),
+            ephemeral: self.is_ephemeral(host),
             view: self.session.view(),
             tailnet: self.assessment,
             credentials: self.session.credentials(),
             machine_keys: &self.machine_keys,
             registered_at: host.machine_key().and_then(|key| self.registered_at.get(key)).copied(),
-            deadline: context.deadline_of(host).filter(|_| is_removed()),
+            deadline: if is_removed() { self.deadline_of(host) } else { None },
             namespace: context.namespace(),
             retention: context.settings.device_retention,
             reclaim_after: context.settings.reclaim_after,
@@ -179,8 +181,16 @@ impl Devices<'_> {
         })
     }
 
+    fn is_ephemeral(&self, host: &TailnetHost) -> bool {
+        self.groups.get(None, &host.spec.group).is_some_and(|group| group.spec.ephemeral)
+    }
+
+    fn deadline_of(&self, host: &TailnetHost) -> Option<Timestamp> {
+        deadline_of(self.groups, host, self.context.settings.device_retention)
+    }
+
     fn steps(&self) -> impl Iterator<Item = (&Arc<TailnetHost>, Step)> {
-        self.hosts.iter().map(|host| (host, self.decide(host, self.context.identity_of(host).as_deref())))
+        self.hosts.iter().map(|host| (host, self.decide(host, identity_of(self.identities, host).as_deref())))
     }
 
     fn pause_of(&self, host: &TailnetHost, step: &Step) -> Option<&Pause> {
@@ -210,7 +220,14 @@ impl Devices<'_> {
         let live = self.decide(&host, secret.as_ref());
         // The cache holds only identities, so only a live read finds another Secret in the way.
         let obstacle = matches!(StoredIdentity::read(secret.as_ref()), StoredIdentity::Foreign) && host.is_claimed();
-        let job = Job { host, secret, step, limiter_full_at: None, obstacle: None };
+        let job = Job {
+            group: self.groups.get(None, &host.spec.group),
+            host,
+            secret,
+            step,
+            limiter_full_at: None,
+            obstacle: None,
+        };
         Ok(match live {
             Step::Idle(condition) if obstacle => Some(Job { obstacle: condition, ..job }),
             live => (live == job.step && job.host.uid() == cached.uid()).then_some(job),
@@ -226,32 +243,18 @@ impl Devices<'_> {
         }
         let Step::Issue(cause) = job.step else { return Some(job) };
         if cause == Cause::NewHost {
-            let wait = self.limiter.first_key(&group).err();
-            return wait.map(|wait| self.pause(&job, None, Some(wait))).map_or(Some(job), |_| None);
+            let Err(wait) = self.limiter.first_key(&group) else { return Some(job) };
+            self.pause(&job, None, Some(wait));
+            return None;
         }
-        let members = self.hosts.iter().filter(|host| host.spec.group == group);
-        let replicas =
-            self.context.groups.get(None, &group).and_then(|group| group.spec.replicas.try_into().ok()).unwrap_or(0);
-        let burst = members.clone().filter(|host| host.is_claimed()).count().max(replicas);
-        let recorded = members.filter_map(|host| Some(host.spec.key.as_ref()?.limiter_full_at.as_ref()?.0)).max();
-        let now = Timestamp::now();
-        match self.limiter.reissue(&group, burst, recorded, now) {
+        let members: Vec<_> = self.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == group).collect();
+        let (limit, now) = (ReissueLimit::of(job.group.as_deref(), &members), Timestamp::now());
+        match self.limiter.reissue(&group, limit.burst, limit.full_at, now) {
             Ok(full_at) => Some(Job { limiter_full_at: Some(full_at), ..job }),
             Err(wait) => {
                 count(&self.context.metrics.keys_delayed, &group);
-                let next_key = now.checked_add(wait + Duration::from_secs(1)).unwrap_or(now);
-                let detail = job
-                    .host
-                    .report()
-                    .and_then(|report| report.message.as_ref())
-                    .map_or(String::new(), |said| format!(" ({said})"));
-                let message = format!(
-                    "the host needs a new key, as {}{detail}; the group may issue the next at {}",
-                    cause.explain(),
-                    conditions::spell(next_key)
-                );
-                self.pause(&job, Some(Condition::no(Reason::KeyRateLimited, message)), Some(wait)).next_key =
-                    Some(next_key);
+                let (condition, next_key) = changes::rate_limited(&job.host, cause, wait, now);
+                self.pause(&job, Some(condition), Some(wait)).next_key = Some(next_key);
                 None
             }
         }
@@ -289,8 +292,8 @@ impl Devices<'_> {
         }
     }
 
-    /// Writes each host's DeviceSynced. A host with nothing to do is not marked when the API fails.
-    async fn report(&mut self) -> Result<(), Error> {
+    /// Works out each host's DeviceSynced. A failing API shows only on the hosts that need it.
+    fn update_conditions(&mut self) {
         let mut by_host = Vec::new();
         let mut waiting = BTreeSet::new();
         for (host, step) in self.steps() {
@@ -315,41 +318,30 @@ impl Devices<'_> {
             &self.context.events,
             failing.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
-        let api = self.context.api();
-        cluster::each(by_host.iter().map(async |(host, condition)| {
-            let set = |host: &mut TailnetHost| {
-                conditions::set(
-                    &mut host.status.get_or_insert_default().conditions,
-                    DEVICE_SYNCED,
-                    condition,
-                    None,
-                    Timestamp::now(),
-                );
-            };
-            cluster::update_status(&api, &**host, set).await.map(drop)
-        }))
-        .await
+        let by_uid = by_host.into_iter().map(|(host, condition)| (host.uid().unwrap_or_default(), condition));
+        self.conditions = Arc::new(by_uid.collect());
     }
 
     fn publish(&self) {
         let group_of =
-            |name: &String| Some(self.context.hosts.get(Some(self.context.namespace()), name)?.spec.group.clone());
+            |name: &String| Some(self.all_hosts.get(Some(self.context.namespace()), name)?.spec.group.clone());
         let mut next_keys = BTreeMap::new();
         for (group, time) in self.pauses.iter().filter_map(|(name, pause)| Some((group_of(name)?, pause.next_key?))) {
             next_keys.entry(group).and_modify(|latest| *latest = time.max(*latest)).or_insert(time);
         }
-        let mut report = TailnetStatus { next_keys, ..self.session.report() };
+        let mut report = TailnetStatus { next_keys, devices: Arc::clone(&self.conditions), ..self.session.status() };
         if let (None, Some(loss)) = (self.session.last_error(), &self.mass_loss) {
             report.health = Some(loss.clone());
         }
-        self.statuses
+        self.results
+            .tailnets
             .send_if_modified(|statuses| statuses.insert(self.session.tailnet(), report.clone()) != Some(report));
     }
 
     fn next_wake(&self) -> Option<Duration> {
         let now = Timestamp::now();
         let deadlines =
-            self.hosts.iter().filter_map(|host| self.context.deadline_of(host)?.duration_since(now).try_into().ok());
+            self.hosts.iter().filter_map(|host| self.deadline_of(host)?.duration_since(now).try_into().ok());
         let pauses = self.pauses.values().filter_map(|pause| pause.until.checked_duration_since(Instant::now()));
         let looking = self.steps().any(|(_, step)| step == Step::List).then_some(Duration::from_secs(1));
         deadlines.chain(pauses).chain(looking).min()

@@ -15,14 +15,15 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Error;
-use super::context::{Context, Settings};
-use super::controllers::routes::Outcome;
+use super::caches::{Caches, deadline_of};
+use super::context::Context;
 use super::controllers::{azure, egress, groups, services, tailnets};
 use super::metrics::Metrics;
+use super::results::{Results, RoutesResult};
+use super::settings::Settings;
+use super::{Error, start_caches};
 use crate::cluster::{self, Events, Object, call};
 use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::runtime::Backoff;
@@ -54,12 +55,13 @@ pub async fn uninstall(
     let settings = Settings { device_retention: Duration::ZERO, ..settings };
     let metrics = Metrics::default();
     let (events, _never_posted) = Events::new(client.clone());
-    let context = Context::start(&client, &settings, &metrics, events).await?;
+    let context = Context { client, settings: &settings, metrics: &metrics, events };
+    let caches = start_caches(&context).await?;
 
     let _ = timeout(OPERATOR_TIMEOUT, retry(async || stop_operator(&context).await)).await;
     let devices = async {
-        if delete_devices && timeout(time_limit, Box::pin(retire_hosts(&context))).await.is_err() {
-            for host in context.hosts.all() {
+        if delete_devices && timeout(time_limit, Box::pin(retire_hosts(&context, &caches))).await.is_err() {
+            for host in caches.hosts.listed().await.all() {
                 tracing::warn!(
                     host = host.name_any(),
                     device = host.spec.device_id,
@@ -68,11 +70,10 @@ pub async fn uninstall(
             }
         }
     };
-    if tokio::join!(timeout(time_limit, Box::pin(azure::remove_rules(&context))), devices).0.is_err() {
+    if tokio::join!(timeout(time_limit, Box::pin(azure::remove_rules(&context, &caches))), devices).0.is_err() {
         tracing::warn!("out of time: the Azure security rules stay");
     }
-    context.services.listed().await;
-    retry(async || sweep(&context).await).await;
+    retry(async || sweep(&context, &caches).await).await;
     Ok(())
 }
 
@@ -104,33 +105,32 @@ async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
 }
 
 /// Unclaims every host, and lets the usual loops do the rest.
-async fn retire_hosts(context: &Context<'_>) {
+async fn retire_hosts(context: &Context<'_>, caches: &Caches) {
     let api = context.api::<TailnetHost>();
     let unclaim = async |host: &TailnetHost| {
         let host = TailnetHost { spec: host.unclaimed_spec(None, Timestamp::now()), ..host.clone() };
         cluster::replace(&api, &host).await.map(drop)
     };
-    let outcomes = watch::Sender::default();
+    let (results, cache, groups) = (Results::default(), caches.hosts.listed().await, caches.groups.listed().await);
     let emptied = async {
-        while let hosts = context.hosts.all()
+        while let hosts = cache.all()
             && !hosts.is_empty()
         {
             let removed = hosts.iter().map(|host| host.name_any()).collect();
-            outcomes.send_replace(Some(Arc::new(Outcome { removed, ..Outcome::default() })));
-            let staying = hosts.iter().filter(|host| context.deadline_of(host).is_none());
+            results.routes.send_replace(Some(Arc::new(RoutesResult { removed, ..RoutesResult::default() })));
+            let staying = hosts.iter().filter(|host| deadline_of(groups, host, Duration::ZERO).is_none());
             let _ = cluster::each(staying.map(|host| unclaim(host))).await;
             sleep(POLL).await;
         }
     };
-    let statuses = watch::Sender::default();
     tokio::select! {
         () = emptied => {}
-        () = tailnets::run(context, &outcomes, &statuses) => {}
+        () = tailnets::run(context, caches, &results) => {}
     }
 }
 
 /// Removes what the operator made. Users' ConfigMaps and ProxyGroups stay.
-async fn sweep(context: &Context<'_>) -> Result<(), cluster::Error> {
+async fn sweep(context: &Context<'_>, caches: &Caches) -> Result<(), cluster::Error> {
     async fn delete_all<K: Object + Resource<Scope = NamespaceResourceScope>>(
         context: &Context<'_>,
         labels: &str,
@@ -147,9 +147,16 @@ async fn sweep(context: &Context<'_>) -> Result<(), cluster::Error> {
     delete_all::<ServiceAccount>(context, names::GROUP_LABEL).await?;
     delete_all::<Service>(context, names::EDGE_NODE_LABEL).await?;
     delete_all::<Service>(context, names::DIRECT_LABEL).await?;
-    egress::delete_slices(context).await?;
+    egress::delete_slices(context, caches).await?;
     call(context.api::<Lease>().delete_opt(names::OPERATOR, &DeleteParams::default())).await?;
-    services::report(context, &Outcome::default(), &BTreeMap::new()).await?;
+    services::report(
+        context,
+        caches.services.listed().await,
+        caches.hosts.listed().await,
+        &RoutesResult::default(),
+        &BTreeMap::new(),
+    )
+    .await?;
 
     let api = Api::<ProxyGroup>::all(context.client.clone());
     for group in call(api.list(&ListParams::default())).await? {

@@ -3,9 +3,11 @@
 //! A device or an identity is destroyed only on proof: the user has removed it and its retention has passed, or the
 //! control server has answered about that one device. `docs/devices.md` lists every such step.
 
+pub mod changes;
 mod listing;
 pub mod removal;
 pub mod restore;
+pub mod schedule;
 mod secret;
 mod tailnet;
 #[cfg(test)]
@@ -143,6 +145,11 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the new key goes with the old machine key, for which the control server gives back the same device.
+    pub fn keeps_device(self) -> bool {
+        self == Self::LoginLost
+    }
+
     pub fn explain(self) -> &'static str {
         match self {
             Self::NewHost => "the host is new",

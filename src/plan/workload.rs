@@ -6,12 +6,13 @@ pub mod ports;
 pub mod sizing;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetSpec};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{
     Capabilities, Container, ContainerPort, EmptyDirVolumeSource, EnvVar, EnvVarSource, HTTPGetAction, KeyToPath,
-    LocalObjectReference, ObjectFieldSelector, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
+    LocalObjectReference, ObjectFieldSelector, Pod, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
     ResourceRequirements, SeccompProfile, SecretVolumeSource, SecurityContext, ServiceAccount,
     TopologySpreadConstraint, Volume, VolumeMount,
 };
@@ -24,7 +25,7 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use self::ports::GroupPorts;
-use crate::crd::{PortRange, ProxyGroup, names};
+use crate::crd::{PortRange, ProxyGroup, TailnetHost, names};
 
 const CA_VARIABLE: &str = "TAILPORT_CA";
 const HTTP_PORT: u16 = 8080;
@@ -45,11 +46,31 @@ pub struct ProxyTemplate {
 }
 
 /// What a group's proxies may touch, by name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Grants {
     pub identities: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub leases: BTreeSet<String>,
+}
+
+impl Grants {
+    /// `hosts` has the group's hosts, and those that have left it while one of its replicas still holds them. That
+    /// replica must be able to release them. `pods` are the group's: a surplus one keeps its Lease while it drains.
+    pub fn of(
+        group: &ProxyGroup,
+        hosts: &[Arc<TailnetHost>],
+        pods: &[Arc<Pod>],
+        has_identity: impl Fn(&TailnetHost) -> bool,
+    ) -> Self {
+        let name = group.name_any();
+        let with_identity = hosts.iter().filter(|host| host.spec.group == name && has_identity(host));
+        let replicas = (0..group.spec.replicas).map(|ordinal| names::replica(&name, ordinal));
+        Self {
+            identities: with_identity.map(|host| names::identity_secret(&host.name_any())).collect(),
+            hosts: hosts.iter().map(|host| host.name_any()).collect(),
+            leases: replicas.chain(pods.iter().map(|pod| pod.name_any())).collect(),
+        }
+    }
 }
 
 /// The CA that a group's pods were given.

@@ -11,7 +11,7 @@ use axum::routing::get;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
-/// Liveness, by the pulse of the loop that renews the process's Lease. That loop beats whether or not it succeeds.
+/// Liveness: the process's main loop must send a heartbeat, whether or not its work succeeds.
 #[derive(Clone)]
 pub struct Health {
     last_beat: Arc<Mutex<Instant>>,
@@ -27,8 +27,16 @@ impl Health {
         *self.last_beat.lock() = Instant::now();
     }
 
+    /// Never returns.
+    pub async fn beat_every(&self, period: Duration) {
+        loop {
+            self.beat();
+            tokio::time::sleep(period).await;
+        }
+    }
+
     fn check(&self) -> Result<(), &'static str> {
-        if self.last_beat.lock().elapsed() < self.timeout { Ok(()) } else { Err("the Lease loop has stalled") }
+        if self.last_beat.lock().elapsed() < self.timeout { Ok(()) } else { Err("the main loop has stalled") }
     }
 }
 

@@ -26,11 +26,27 @@ impl<T: Clone + Send + Sync + 'static> Changes for watch::Sender<T> {
     }
 }
 
+/// The changes that wake one loop.
 pub struct Wake(SelectAll<BoxStream<'static, ()>>);
+
+impl Default for Wake {
+    fn default() -> Self {
+        // Without a source it must wait for ever, and an empty `SelectAll` would end at once.
+        Self([futures::stream::pending().boxed()].into_iter().collect())
+    }
+}
 
 impl Wake {
     pub fn on(sources: &[&dyn Changes]) -> Self {
-        Self(sources.iter().map(|source| source.changes()).chain([futures::stream::pending().boxed()]).collect())
+        let mut wake = Self::default();
+        for source in sources {
+            wake.add(*source);
+        }
+        wake
+    }
+
+    pub fn add(&mut self, source: &dyn Changes) {
+        self.0.push(source.changes());
     }
 
     pub async fn change(&mut self) {

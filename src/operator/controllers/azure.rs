@@ -5,52 +5,41 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
-use serde::Deserialize;
 use tokio::time::{Instant, sleep_until};
 
-use crate::azure::{self, Error, SecurityGroup};
+use crate::azure::{Error, SecurityGroup};
 use crate::cluster::{ActiveEvents, Cache, Event, Scope};
 use crate::model::{Fault, Reason};
+use crate::operator::caches::Caches;
 use crate::operator::context::Context;
-use crate::plan::direct::security_rules::{self, Plan, Sources};
+use crate::operator::settings::{Account, AzureSettings};
+use crate::plan::direct::security_rules::{self, Plan};
 use crate::runtime::{Backoff, Wake, reconcile};
 
 const SPACING: Duration = Duration::from_secs(10);
 const RACE_RETRIES: usize = 3;
 
-#[derive(Clone, Deserialize)]
-pub struct Account {
-    /// The Secret with `azure.json` or `client_secret`, if any.
-    #[serde(default)]
-    secret: String,
-    #[serde(flatten)]
-    settings: azure::Settings,
-}
-
-#[derive(Clone)]
-pub struct AzureSettings {
-    pub account: Account,
-    /// A label selector.
-    pub pods: String,
-    pub sources: Sources,
-}
-
 struct Rules<'a> {
     context: &'a Context<'a>,
     settings: &'a AzureSettings,
     secret: Cache<Secret>,
+    /// The UID of kube-system. It tells this cluster's rules from those of another cluster in the same security group.
+    cluster_id: Option<String>,
     /// With the version of the Secret that it was made from.
     client: Option<(Option<String>, SecurityGroup)>,
     not_before: Instant,
     backoff: Backoff,
 }
 
-pub async fn run(context: &Context<'_>) {
-    let Some(mut rules) = Rules::start(context).await else { return };
-    let pods = Cache::filtered([Scope::cluster(&context.client).labels(&rules.settings.pods)], trim);
-    pods.listed().await;
+pub async fn run(context: &Context<'_>, caches: &Caches) {
+    let Some(mut rules) = Rules::start(context, caches).await else { return };
+    let mut wake = Wake::on(&[&rules.secret]);
+    let pods = Cache::filtered([Scope::cluster(&context.client).labels(&rules.settings.pods)], trim)
+        .subscribed(&mut wake)
+        .await;
+
     let mut events = ActiveEvents::default();
-    reconcile("Azure", Wake::on(&[&pods, &rules.secret]), context.settings.resync.max(SPACING), async || {
+    reconcile("Azure", wake, context.settings.resync.max(SPACING), async || {
         let outcome = rules.sync(|| pods.all()).await;
         let problems = match &outcome {
             Ok(problems) => problems.clone(),
@@ -70,8 +59,8 @@ pub async fn run(context: &Context<'_>) {
 }
 
 /// Tries until all of this cluster's rules are gone.
-pub async fn remove_rules(context: &Context<'_>) {
-    let Some(mut rules) = Rules::start(context).await else { return };
+pub async fn remove_rules(context: &Context<'_>, caches: &Caches) {
+    let Some(mut rules) = Rules::start(context, caches).await else { return };
     while let Err(error) = rules.sync(Vec::new).await {
         tracing::warn!(%error, "removing the security rules");
     }
@@ -87,7 +76,7 @@ fn trim(pod: &mut Pod) -> bool {
 }
 
 impl<'a> Rules<'a> {
-    async fn start(context: &'a Context<'a>) -> Option<Self> {
+    async fn start(context: &'a Context<'a>, caches: &Caches) -> Option<Self> {
         let settings = context.settings.azure.as_ref()?;
         let name = Some(&settings.account.secret).filter(|name| !name.is_empty());
         let secret = Cache::of(name.map(|name| Scope::namespace(&context.client, context.namespace()).named(name)));
@@ -96,6 +85,7 @@ impl<'a> Rules<'a> {
             context,
             settings,
             secret,
+            cluster_id: caches.namespaces.listed().await.get(None, "kube-system").and_then(|namespace| namespace.uid()),
             client: None,
             not_before: Instant::now(),
             backoff: Backoff::new(SPACING, Duration::from_mins(5)),
@@ -124,10 +114,10 @@ impl<'a> Rules<'a> {
     }
 
     async fn read_and_write(&mut self, pods: &[Arc<Pod>]) -> Result<Vec<(Arc<Pod>, Fault)>, Error> {
-        // It tells this cluster's rules from those of another that shares the group.
-        let cluster = self.context.namespaces.get(None, "kube-system").and_then(|namespace| namespace.uid());
-        let cluster = cluster
-            .ok_or_else(|| Error::Failed("the cluster has no namespace kube-system to be known by".to_owned()))?;
+        let cluster = self
+            .cluster_id
+            .clone()
+            .ok_or_else(|| Error::Failed("the cluster has no namespace kube-system to identify it".to_owned()))?;
         let sources = &self.settings.sources;
         let client = self.client()?;
         let Plan { group, problems } = security_rules::plan(&client.read().await?, pods, &cluster, sources);
@@ -138,7 +128,7 @@ impl<'a> Rules<'a> {
         Ok(problems)
     }
 
-    fn client(&mut self) -> Result<&mut SecurityGroup, Error> {
+    fn client(&mut self) -> Result<&SecurityGroup, Error> {
         let Account { secret: name, settings } = &self.settings.account;
         let secret = self.secret.get(Some(self.context.namespace()), name);
         if secret.is_none() && !name.is_empty() {
@@ -153,6 +143,6 @@ impl<'a> Rules<'a> {
                 settings.clone().completed(value("azure.json"), value("client_secret")).map_err(Error::Failed)?;
             SecurityGroup::new(&settings, self.context.identity_tokens())?
         };
-        Ok(&mut self.client.insert((version, client)).1)
+        Ok(&self.client.insert((version, client)).1)
     }
 }

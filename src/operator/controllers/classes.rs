@@ -7,15 +7,19 @@ use crate::cluster::{self, ActiveEvents, Event};
 use crate::crd::ProxyClass;
 use crate::crd::conditions::{self, READY};
 use crate::model::Reason;
+use crate::operator::caches::Caches;
 use crate::operator::context::Context;
 use crate::plan::workload::class::judge;
 use crate::runtime::{Wake, reconcile};
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
+    let mut wake = Wake::default();
+    let classes = caches.classes.subscribe(&mut wake).await;
+
     let api = Api::<ProxyClass>::all(context.client.clone());
     let mut events = ActiveEvents::default();
-    reconcile("classes", Wake::on(&[&context.classes]), context.settings.resync, async || {
-        let classes = context.classes.all();
+    reconcile("classes", wake, context.settings.resync, async || {
+        let classes = classes.all();
         let flawed = classes
             .iter()
             .map(|class| (class, judge(class, &classes)))

@@ -1,19 +1,20 @@
 //! The hosts' NodePorts and static endpoints, and their condition DirectPath.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope, apply};
 use crate::crd::conditions::{self, Condition, DIRECT_PATH};
-use crate::crd::{TailnetHost, names};
+use crate::crd::{ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Reason;
-use crate::operator::context::{Context, by_name};
+use crate::operator::caches::{Caches, by_name, class_of};
+use crate::operator::context::Context;
 use crate::plan::direct::{self, Path, Snapshot, node_port_of};
 use crate::runtime::{Wake, reconcile};
 
@@ -22,34 +23,49 @@ const REFUSAL_MEMORY: Duration = Duration::from_mins(5);
 
 struct Paths<'a> {
     context: &'a Context<'a>,
+    hosts: &'a Cache<TailnetHost>,
+    groups: &'a Cache<ProxyGroup>,
+    classes: &'a Cache<ProxyClass>,
+    nodes: &'a Cache<Node>,
+    pods: &'a Cache<Pod>,
+    all_services: &'a Cache<Service>,
+    /// The hosts' own Services.
     services: Cache<Service>,
     slices: Cache<EndpointSlice>,
     /// A port may be outside the cluster's range, or be held by a Service that the operator cannot see.
     refused: Mutex<BTreeMap<u16, (Instant, String)>>,
 }
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (client, namespace) = (&context.client, context.namespace());
+    let mut wake = Wake::default();
     let paths = Paths {
         context,
-        services: Cache::of([Scope::namespace(client, namespace).labels(names::DIRECT_LABEL)]),
-        slices: Cache::of([Scope::namespace(client, namespace).labels(names::DIRECT_LABEL)]),
+        hosts: caches.hosts.subscribe(&mut wake).await,
+        groups: caches.groups.subscribe(&mut wake).await,
+        classes: caches.classes.subscribe(&mut wake).await,
+        nodes: caches.nodes.subscribe(&mut wake).await,
+        pods: caches.pods.subscribe(&mut wake).await,
+        all_services: caches.services.subscribe(&mut wake).await,
+        services: Cache::of([Scope::namespace(client, namespace).labels(names::DIRECT_LABEL)])
+            .subscribed(&mut wake)
+            .await,
+        slices: Cache::of([Scope::namespace(client, namespace).labels(names::DIRECT_LABEL)])
+            .subscribed(&mut wake)
+            .await,
         refused: Mutex::default(),
     };
-    let Context { hosts, groups, classes, nodes, pods, services, .. } = context;
-    tokio::join!(paths.services.listed(), paths.slices.listed(), classes.listed(), nodes.listed(), services.listed());
-    let wake = Wake::on(&[&paths.services, &paths.slices, hosts, groups, classes, nodes, pods, services]);
+
     let mut events = ActiveEvents::default();
     reconcile("direct paths", wake, context.settings.resync, async || {
-        let mut snapshot = paths.snapshot();
-        let planned: Vec<_> =
-            by_name(hosts).into_values().map(|host| (direct::plan(&host, &mut snapshot), host)).collect();
-        let troubled = planned
+        let hosts: Vec<_> = by_name(paths.hosts).into_values().collect();
+        let planned: Vec<_> = direct::plan(&hosts, &paths.snapshot()).into_iter().zip(hosts).collect();
+        let failing = planned
             .iter()
             .filter_map(|(path, host)| Some((host, path.condition.as_ref().filter(|condition| !condition.is_true)?)));
         events.update(
             &context.events,
-            troubled.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
+            failing.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
         let refusals = paths.refused.lock().len();
         let pruned = paths.prune(planned.iter().filter_map(|(path, _)| path.objects.as_ref())).await;
@@ -63,14 +79,17 @@ impl Paths<'_> {
     fn snapshot(&self) -> Snapshot {
         let (context, mut refused) = (self.context, self.refused.lock());
         refused.retain(|_, (time, _)| time.elapsed() < REFUSAL_MEMORY);
-        let (groups, all_services) = (by_name(&context.groups), [context.services.all(), self.services.all()].concat());
+        let (groups, all_services) = (by_name(self.groups), [self.all_services.all(), self.services.all()].concat());
         let ports = all_services.iter().filter_map(|service| service.spec.as_ref()?.ports.as_ref()).flatten();
         Snapshot {
-            class_of: groups.iter().map(|(name, group)| (name.clone(), context.class_of(group))).collect(),
+            class_of: groups
+                .iter()
+                .map(|(name, group)| (name.clone(), class_of(self.classes, group, context.settings)))
+                .collect(),
             groups,
-            classes: context.classes.all(),
-            nodes: context.nodes.all(),
-            pods: by_name(&context.pods),
+            classes: self.classes.all(),
+            nodes: self.nodes.all(),
+            pods: by_name(self.pods),
             services: by_name(&self.services),
             taken: ports.filter_map(|port| port.node_port?.try_into().ok()).chain(refused.keys().copied()).collect(),
             refusal: refused.values().max().map(|(_, refusal)| refusal.clone()),
@@ -78,15 +97,12 @@ impl Paths<'_> {
     }
 
     async fn prune(&self, wanted: impl Iterator<Item = &(Service, EndpointSlice)>) -> Result<(), Error> {
-        let wanted: BTreeSet<_> =
-            wanted.map(|(service, slice)| (service.name_any(), slice.address_type.clone())).collect();
-        for service in
-            self.services.all().iter().filter(|service| !wanted.iter().any(|(name, _)| *name == service.name_any()))
-        {
+        let wanted: BTreeMap<_, _> = wanted.map(|(service, slice)| (service.name_any(), &slice.address_type)).collect();
+        for service in self.services.all().iter().filter(|service| !wanted.contains_key(&service.name_any())) {
             cluster::delete(&self.context.api::<Service>(), service).await?;
         }
         for slice in
-            self.slices.all().iter().filter(|slice| !wanted.contains(&(slice.name_any(), slice.address_type.clone())))
+            self.slices.all().iter().filter(|slice| wanted.get(&slice.name_any()) != Some(&&slice.address_type))
         {
             cluster::delete(&self.context.api::<EndpointSlice>(), slice).await?;
         }

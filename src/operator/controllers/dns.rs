@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::cluster::{ActiveEvents, Cache, Event};
+use crate::operator::caches::{Caches, edge_and_other_nodes};
 use crate::operator::context::Context;
 use crate::plan::egress::dns::{self, Snapshot};
 use crate::runtime::{Wake, reconcile};
@@ -11,20 +12,24 @@ use crate::source::egress::EgressService;
 const KEY: &str = "hosts";
 const SHORTEST_RESYNC: Duration = Duration::from_secs(30);
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (settings, name) = (context.settings, &context.settings.dns_config_map);
-    let cache = Cache::of([name.scope(&context.client)]);
-    tokio::join!(cache.listed(), context.services.listed(), context.nodes.listed());
-    let wake = Wake::on(&[&cache, &context.services, &context.groups, &context.hosts, &context.nodes]);
+    let mut wake = Wake::default();
+    let services = caches.services.subscribe(&mut wake).await;
+    let groups = caches.groups.subscribe(&mut wake).await;
+    let hosts = caches.hosts.subscribe(&mut wake).await;
+    let nodes = caches.nodes.subscribe(&mut wake).await;
+    let cache = Cache::of([name.scope(&context.client)]).subscribed(&mut wake).await;
+
     let mut events = ActiveEvents::default();
     reconcile("DNS", wake, settings.resync.max(SHORTEST_RESYNC), async || {
-        let (edge_nodes, other_nodes) = context.edge_and_other_nodes();
+        let (edge_nodes, other_nodes) = edge_and_other_nodes(nodes, settings);
         let (records, problems) = dns::plan(&Snapshot {
             namespace: context.namespace(),
             trusted: &settings.dns_namespaces,
-            services: &EgressService::read_all(&context.services.all()),
-            groups: &context.groups.all(),
-            hosts: &context.hosts.all(),
+            services: &EgressService::read_all(&services.all()),
+            groups: &groups.all(),
+            hosts: &hosts.all(),
             edge_nodes: &edge_nodes,
             other_nodes: &other_nodes,
         });

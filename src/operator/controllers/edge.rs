@@ -6,22 +6,27 @@ use kube::ResourceExt;
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope};
 use crate::crd::names;
 use crate::model::Reason;
-use crate::operator::context::{ConfigMapName, Context, by_name};
+use crate::operator::caches::{Caches, by_name, edge_and_other_nodes};
+use crate::operator::context::Context;
+use crate::operator::settings::ConfigMapName;
 use crate::plan::egress::edge::{self, KUBELET_PORT};
 use crate::runtime::{Wake, reconcile};
 
-/// Warnings about bad entries, at a time.
-const COMPLAINTS: usize = 100;
+/// The most Events about bad entries that are active at one time.
+const MOST_WARNINGS: usize = 100;
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (settings, api) = (context.settings.edge.as_ref(), context.api::<Service>());
     let name = ConfigMapName { namespace: context.namespace().to_owned(), name: names::EDGE_PORTS.to_owned() };
-    let config = Cache::of(settings.map(|_| name.scope(&context.client)));
-    // The shared cache has only parts of them, and these are written back whole.
-    let services = Cache::of([Scope::namespace(&context.client, context.namespace()).labels(names::EDGE_NODE_LABEL)]);
-    tokio::join!(config.listed(), services.listed(), context.nodes.listed());
+    let mut wake = Wake::default();
+    let nodes = caches.nodes.subscribe(&mut wake).await;
+    let config = Cache::of(settings.map(|_| name.scope(&context.client))).subscribed(&mut wake).await;
+    // The shared cache has only parts of each Service, and these Services are written back whole.
+    let labelled = Scope::namespace(&context.client, context.namespace()).labels(names::EDGE_NODE_LABEL);
+    let services = Cache::of([labelled]).subscribed(&mut wake).await;
+
     let mut events = ActiveEvents::default();
-    reconcile("edge nodes", Wake::on(&[&config, &services, &context.nodes]), context.settings.resync, async || {
+    reconcile("edge nodes", wake, context.settings.resync, async || {
         let config_map = config.get(Some(&name.namespace), &name.name);
         if settings.is_some() && config_map.is_none() {
             let data = [("ports".to_owned(), format!("{KUBELET_PORT}\n"))].into();
@@ -29,11 +34,11 @@ pub async fn run(context: &Context<'_>) {
         }
         let (ports, findings) = edge::read_ports(config_map.as_deref());
         let warning = |finding| Some(Event::warning(config_map.as_deref()?, Reason::InvalidEntry, finding));
-        events.update(&context.events, findings.into_iter().take(COMPLAINTS).filter_map(warning));
+        events.update(&context.events, findings.into_iter().take(MOST_WARNINGS).filter_map(warning));
 
         let mut surplus = by_name(&services);
         let mut changed = Vec::new();
-        for node in context.edge_and_other_nodes().0 {
+        for node in edge_and_other_nodes(nodes, context.settings).0 {
             let current = surplus.remove(&edge::service_name("node", &node.name_any()));
             let wanted = edge::service(
                 &node.name_any(),

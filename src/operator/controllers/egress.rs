@@ -1,43 +1,44 @@
 //! Egress Services to port assignments and EndpointSlices.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
-use tokio::sync::watch;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
-use crate::crd::conditions::Condition;
 use crate::crd::{EgressRoute, ProxyGroup};
-use crate::operator::context::{Context, by_name};
+use crate::operator::caches::{Caches, by_name, namespace_labels};
+use crate::operator::context::Context;
+use crate::operator::results::Results;
 use crate::plan::egress::{self, MANAGED_BY, Plan, Snapshot};
 use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
-/// Each egress Service's condition, by its UID. None until there has been a plan.
-pub type EgressConditions = watch::Sender<Option<Arc<BTreeMap<String, Condition>>>>;
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
+    let mut wake = Wake::default();
+    let services = caches.services.subscribe(&mut wake).await;
+    let groups = caches.groups.subscribe(&mut wake).await;
+    let hosts = caches.hosts.subscribe(&mut wake).await;
+    let pods = caches.pods.subscribe(&mut wake).await;
+    let namespaces = caches.namespaces.subscribe(&mut wake).await;
+    let slices = our_slices(context, caches).subscribed(&mut wake).await;
 
-pub async fn run(context: &Context<'_>, published: &EgressConditions) {
-    let slices = our_slices(context).await;
-    context.services.listed().await;
-    let wake =
-        Wake::on(&[&slices, &context.services, &context.groups, &context.hosts, &context.pods, &context.namespaces]);
     let mut events = ActiveEvents::default();
     reconcile("egress", wake, context.settings.resync, async || {
         let snapshot = Snapshot {
             namespace: context.namespace(),
-            groups: by_name(&context.groups),
-            hosts: context.hosts.all(),
-            pods: by_name(&context.pods),
-            namespace_labels: context.namespace_labels(),
+            groups: by_name(groups),
+            hosts: hosts.all(),
+            pods: by_name(pods),
+            namespace_labels: namespace_labels(namespaces),
         };
         let Plan { routes, slices: wanted, conditions, problems } =
-            egress::plan(&EgressService::read_all(&context.services.all()), &snapshot, Timestamp::now());
+            egress::plan(&EgressService::read_all(&services.all()), &snapshot, Timestamp::now());
         events.update(&context.events, Event::of_problems(&problems));
         let conditions = Some(Arc::new(conditions));
-        published.send_if_modified(|current| std::mem::replace(current, conditions) != *current);
+        results.egress.send_if_modified(|current| std::mem::replace(current, conditions) != *current);
 
         let assignments =
             routes.iter().filter_map(|(name, routes)| Some(assign(context, snapshot.groups.get(name)?, routes)));
@@ -47,15 +48,15 @@ pub async fn run(context: &Context<'_>, published: &EgressConditions) {
     .await;
 }
 
-pub async fn delete_slices(context: &Context<'_>) -> Result<(), Error> {
-    sync_slices(context, &our_slices(context).await, Vec::new()).await
+pub async fn delete_slices(context: &Context<'_>, caches: &Caches) -> Result<(), Error> {
+    let slices = our_slices(context, caches);
+    slices.listed().await;
+    sync_slices(context, &slices, Vec::new()).await
 }
 
-async fn our_slices(context: &Context<'_>) -> Cache<EndpointSlice> {
+fn our_slices(context: &Context, caches: &Caches) -> Cache<EndpointSlice> {
     let selector = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
-    let slices = Cache::of(context.watched().into_iter().map(|scope| scope.labels(&selector)));
-    slices.listed().await;
-    slices
+    Cache::of(caches.watched(&context.client).into_iter().map(|scope| scope.labels(&selector)))
 }
 
 async fn assign(context: &Context<'_>, group: &ProxyGroup, routes: &[EgressRoute]) -> Result<(), Error> {

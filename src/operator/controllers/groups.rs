@@ -1,289 +1,252 @@
-//! ProxyGroups to their workloads and status.
+//! The workload and the status of each ProxyGroup.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Pod, Secret, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::api::{Patch, PatchParams};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde_json::json;
 
-use super::tailnets::{TailnetStatus, TailnetStatuses};
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Object, Scope, apply};
-use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY};
-use crate::crd::{
-    GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, StoredIdentity, TailnetHost, names,
-};
+use crate::crd::{GroupType, ProxyClass, ProxyGroup, ProxyGroupStatus, StoredIdentity, TailnetHost, names};
 use crate::model::{Fault, Reason};
+use crate::operator::caches::{Caches, class_of, identity_of};
 use crate::operator::context::Context;
+use crate::operator::metrics::show;
+use crate::operator::results::{Results, TailnetStatus};
 use crate::plan::devices::removal;
 use crate::plan::failover::lease_table::Member;
-use crate::plan::status;
+use crate::plan::status::group::{self as group_status, Facts};
 use crate::plan::workload::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload, class, eviction};
 use crate::runtime::{Wake, reconcile};
 
-/// The wait for a deleted group's proxies ends with time, which no watch signals.
-const DELETION_POLL: Duration = Duration::from_secs(1);
+/// How often to look again while something waits for a time, which no watch signals.
+const POLL: Duration = Duration::from_secs(1);
+/// How long a change in a group's list of hosts waits for more changes, so that one write has them all.
+const HOST_LIST_DELAY: Duration = Duration::from_secs(2);
 
 struct Groups<'a> {
     context: &'a Context<'a>,
+    classes: &'a Cache<ProxyClass>,
+    identities: &'a Cache<Secret>,
     accounts: Cache<ServiceAccount>,
     roles: Cache<Role>,
     bindings: Cache<RoleBinding>,
     leases: Cache<Lease>,
     budgets: Cache<PodDisruptionBudget>,
     sets: Cache<StatefulSet>,
+    /// Since when each group's list of hosts has been out of date.
+    outdated_since: Mutex<HashMap<String, Instant>>,
 }
 
-pub async fn run(context: &Context<'_>, statuses: &TailnetStatuses) {
-    fn ours<K: Object + Resource<Scope = NamespaceResourceScope>>(context: &Context) -> [Scope<K>; 1] {
+/// The objects that belong to one group.
+#[derive(Default)]
+struct Objects {
+    /// With the hosts that have moved to another group, while a replica of this one still holds them.
+    hosts: Vec<Arc<TailnetHost>>,
+    pods: Vec<Arc<Pod>>,
+    leases: Vec<Arc<Lease>>,
+}
+
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
+    fn labelled<K: Object + Resource<Scope = NamespaceResourceScope>>(context: &Context) -> [Scope<K>; 1] {
         [Scope::namespace(&context.client, context.namespace()).labels(names::GROUP_LABEL)]
     }
     let ignore_renewals = |lease: &mut Lease| {
         lease.spec = None;
         true
     };
-    let groups = Groups {
+    let mut wake = Wake::on(&[&results.tailnets]);
+    let groups = caches.groups.subscribe(&mut wake).await;
+    let hosts = caches.hosts.subscribe(&mut wake).await;
+    let pods = caches.pods.subscribe(&mut wake).await;
+    let controller = Groups {
         context,
-        accounts: Cache::of(ours(context)),
-        roles: Cache::of(ours(context)),
-        bindings: Cache::of(ours(context)),
-        leases: Cache::filtered(ours(context), ignore_renewals),
-        budgets: Cache::of(ours(context)),
-        sets: Cache::of(ours(context)),
+        classes: caches.classes.subscribe(&mut wake).await,
+        identities: caches.identities.subscribe(&mut wake).await,
+        accounts: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        roles: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        bindings: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        leases: Cache::filtered(labelled(context), ignore_renewals).subscribed(&mut wake).await,
+        budgets: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        sets: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        outdated_since: Mutex::default(),
     };
-    let Groups { accounts, roles, bindings, leases, budgets, sets, .. } = &groups;
-    tokio::join!(
-        accounts.listed(),
-        roles.listed(),
-        bindings.listed(),
-        leases.listed(),
-        budgets.listed(),
-        sets.listed(),
-        context.classes.listed()
-    );
-    let Context { hosts, identities, pods, .. } = context;
-    let wake = Wake::on(&[
-        &context.groups,
-        &context.classes,
-        hosts,
-        identities,
-        pods,
-        statuses,
-        accounts,
-        roles,
-        bindings,
-        leases,
-        budgets,
-        sets,
-    ]);
+
     let mut events = ActiveEvents::default();
     reconcile("groups", wake, context.settings.resync, async || {
-        let (all, hosts, tailnets) = (context.groups.all(), hosts.all(), statuses.borrow().clone());
-        events.update(&context.events, all.iter().flat_map(|group| warnings(group)));
+        let (all, tailnets) = (groups.all(), results.tailnets.borrow().clone());
+        let warnings = all.iter().flat_map(|group| {
+            group_status::warnings(group).map(|condition| Event::warning(&**group, condition.reason, condition.message))
+        });
+        events.update(&context.events, warnings);
         for kind in GroupType::ALL {
             let count = all.iter().filter(|group| group.spec.kind == kind).count();
-            crate::operator::metrics::show(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
+            show(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
         }
-        let ports = ports::of_groups(&all, |group| context.class_of(group));
-        let installation = &context.settings.policy.control_server;
-        let report_for =
-            |group: &ProxyGroup| tailnets.get(&group.spec.control_server.as_ref().unwrap_or(installation).tailnet());
-        // A group waits for its tailnet's first report, since its pods need the CA from there.
-        cluster::each(
-            all.iter().filter_map(|group| {
-                Some(groups.sync(group, &hosts, report_for(group)?, *ports.get(&group.name_any())?))
-            }),
-        )
-        .await
-        .map(|()| all.iter().any(|group| group.is_being_deleted()).then_some(DELETION_POLL))
+        controller.outdated_since.lock().retain(|name, _| groups.get(None, name).is_some());
+
+        let ports = ports::of_groups(&all, |group| class_of(controller.classes, group, context.settings));
+        let mut objects = by_group(hosts.all(), pods.all(), controller.leases.all());
+        let syncs = all.iter().filter_map(|group| {
+            let server = group.spec.control_server.as_ref().unwrap_or(&context.settings.policy.control_server);
+            // A group waits for its tailnet's first status, since its pods need the CA from there.
+            let (name, tailnet) = (group.name_any(), tailnets.get(&server.tailnet())?);
+            Some(controller.sync(group, objects.remove(&name).unwrap_or_default(), tailnet, *ports.get(&name)?))
+        });
+        cluster::each(syncs).await?;
+        let is_waiting =
+            all.iter().any(|group| group.is_being_deleted()) || !controller.outdated_since.lock().is_empty();
+        Ok::<_, Error>(is_waiting.then_some(POLL))
     })
     .await;
 }
 
-/// Events for the conditions that last until the user acts.
-fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Event> {
-    let get = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
-    let is_about_pods = |ready: &Condition| {
-        use Reason::{ImpersonationNotAllowed, ProxyClassInvalid, ProxyClassNotFound, WorkloadFailed};
-        matches!(ready.reason, WorkloadFailed | ProxyClassNotFound | ProxyClassInvalid | ImpersonationNotAllowed)
-    };
-    let failing = [get(READY).filter(is_about_pods), get(CONTROL_PLANE_READY).filter(|control| !control.is_true)];
-    failing.into_iter().flatten().map(|condition| Event::warning(group, condition.reason, condition.message))
+fn by_group(hosts: Vec<Arc<TailnetHost>>, pods: Vec<Arc<Pod>>, leases: Vec<Arc<Lease>>) -> BTreeMap<String, Objects> {
+    let label = |labels: &BTreeMap<String, String>| labels.get(names::GROUP_LABEL).cloned().unwrap_or_default();
+    let mut groups = BTreeMap::<String, Objects>::new();
+    for host in hosts {
+        if let Some(holder) = host.holder().filter(|holder| holder.group != host.spec.group) {
+            groups.entry(holder.group.clone()).or_default().hosts.push(Arc::clone(&host));
+        }
+        groups.entry(host.spec.group.clone()).or_default().hosts.push(host);
+    }
+    for pod in pods {
+        groups.entry(label(pod.labels())).or_default().pods.push(pod);
+    }
+    // A proxy can change its Lease's labels, but not its name.
+    for lease in leases {
+        groups.entry(Member::read(&lease).group).or_default().leases.push(lease);
+    }
+    groups
 }
 
 impl Groups<'_> {
     async fn sync(
         &self,
         group: &ProxyGroup,
-        hosts: &[Arc<TailnetHost>],
+        objects: Objects,
         tailnet: &TailnetStatus,
         ports: GroupPorts,
     ) -> Result<(), Error> {
-        let (context, name) = (self.context, group.name_any());
+        let (context, name, now) = (self.context, group.name_any(), Timestamp::now());
         let api = Api::all(context.client.clone());
-        let mut members: Vec<_> = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
-        let delays =
-            |host: &&TailnetHost| removal::delays_group_deletion(host, context.deadline_of(host), Timestamp::now());
-        if group.is_being_deleted() && !members.iter().any(delays) {
+        let members: Vec<_> = objects.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
+        let needs_pods = |host: &&TailnetHost| {
+            let deadline = removal::deadline(host, context.settings.device_retention, Some(group));
+            removal::delays_group_deletion(host, deadline, now)
+        };
+        if group.is_being_deleted() && !members.iter().any(needs_pods) {
             context.metrics.forget(&name);
             return set_finalizer(&api, group, false).await;
         }
         context.metrics.add_group(&name);
-        // A group that is going keeps its pods as they are, for the hosts that they must stop or log out.
+        // A group that is being deleted keeps its pods as they are, since they must still stop or log out its hosts.
         let applied = if group.is_being_deleted() {
             Ok(None)
         } else {
             set_finalizer(&api, group, true).await?;
-            self.apply_workload(group, hosts, tailnet, ports).await
+            self.apply_workload(group, &objects, &members, tailnet, ports).await
         };
         let fault = match &applied {
             Ok(fault) => fault.clone(),
             Err(Error::Refused(refusal)) => Some(Fault::new(Reason::WorkloadFailed, refusal)),
             Err(_) => return applied.map(drop),
         };
-        members.retain(|host| host.is_claimed() || group.is_being_deleted());
-        members.sort_by_key(|host| &host.metadata.name);
-        let status = self.status(group, tailnet, &members, fault.as_ref());
-        let status = ProxyGroupStatus { wireguard_ports: ports.wireguard, host_network_port: ports.http, ..status };
-        // A status for an older spec would undo its observedGeneration.
-        let change = |live: &mut ProxyGroup| {
-            if live.metadata.generation == group.metadata.generation {
-                live.status = Some(ProxyGroupStatus { egress_routes: live.egress_routes().to_vec(), ..status.clone() });
-            }
-        };
-        cluster::update_status(&api, group, change).await.and(applied).map(drop)
+        let status = group_status::plan(&Facts {
+            group,
+            namespace: context.namespace(),
+            stateful_set: self.sets.get(Some(context.namespace()), &names::workload(&name)).as_deref(),
+            fault: fault.as_ref(),
+            members: &members,
+            ports,
+            control: tailnet.health.as_ref(),
+            next_key: tailnet.next_keys.get(&name).copied(),
+            now,
+        });
+        self.write_status(&api, group, status).await.and(applied).map(drop)
     }
 
     /// A fault leaves the running pods as they are.
     async fn apply_workload(
         &self,
         group: &ProxyGroup,
-        hosts: &[Arc<TailnetHost>],
+        objects: &Objects,
+        members: &[&TailnetHost],
         tailnet: &TailnetStatus,
         ports: GroupPorts,
     ) -> Result<Option<Fault>, Error> {
-        let (context, name) = (self.context, group.name_any());
+        let (context, settings) = (self.context, self.context.settings);
         let workload = Workload { group, namespace: context.namespace(), ports };
-        let is_mine = |labels: &BTreeMap<String, String>| labels.get(names::GROUP_LABEL) == Some(&name);
-
-        // A surplus replica keeps its Lease while it drains.
-        let pods = context.pods.all().into_iter().filter(|pod| is_mine(pod.labels())).map(|pod| pod.name_any());
-        let replicas: BTreeSet<_> =
-            (0..group.spec.replicas).map(|ordinal| names::replica(&name, ordinal)).chain(pods).collect();
-        let mut grants = Grants { leases: replicas.clone(), ..Grants::default() };
-        for host in hosts {
-            if host.spec.group == name {
-                grants.identities.extend(context.identity_of(host).map(|secret| secret.name_any()));
-            }
-            // The group that a host has left must still be able to let go of it.
-            if host.spec.group == name || host.holder().is_some_and(|holder| holder.group == name) {
-                grants.hosts.insert(host.name_any());
-            }
-        }
+        let secret_of = |host: &TailnetHost| identity_of(self.identities, host);
+        let grants = Grants::of(group, &objects.hosts, &objects.pods, |host| secret_of(host).is_some());
         apply(&context.api(), &self.accounts, workload.service_account()).await?;
-        apply(&context.api(), &self.roles, workload.role(grants)).await?;
+        apply(&context.api(), &self.roles, workload.role(grants.clone())).await?;
         apply(&context.api(), &self.bindings, workload.role_binding()).await?;
-        for replica in &replicas {
+        for replica in &grants.leases {
             apply(&context.api(), &self.leases, workload.lease(replica)).await?;
         }
-        for lease in
-            self.leases.all().iter().filter(|lease| is_mine(lease.labels()) && !replicas.contains(&lease.name_any()))
-        {
+        let (current, surplus): (Vec<_>, Vec<_>) =
+            objects.leases.iter().partition(|lease| grants.leases.contains(&lease.name_any()));
+        for lease in surplus {
             cluster::delete(&context.api::<Lease>(), lease).await?;
         }
-        let replicas: Vec<_> =
-            self.leases.all().iter().map(|lease| Member::read(lease)).filter(|member| member.group == name).collect();
-        let members = hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name);
-        let identity_of =
-            |host: &TailnetHost| StoredIdentity::read(context.identity_of(host).as_deref()).present().cloned();
-        let budget = workload.disruption_budget(eviction::blocks_evictions(&replicas, members, identity_of));
-        apply(&context.api(), &self.budgets, budget).await?;
+        let replicas: Vec<_> = current.into_iter().map(|lease| Member::read(lease)).collect();
+        let stored = |host: &TailnetHost| StoredIdentity::read(secret_of(host).as_deref()).present().cloned();
+        let blocks_evictions = eviction::blocks_evictions(&replicas, members.iter().copied(), stored);
+        apply(&context.api(), &self.budgets, workload.disruption_budget(blocks_evictions)).await?;
 
-        let server = group.spec.control_server.as_ref().unwrap_or(&context.settings.policy.control_server);
-        // While the credentials are away the pods keep their CA, so that replacing the Secret restarts none.
-        let running = self.sets.get(Some(context.namespace()), &names::workload(&name));
-        let ca = if tailnet.has_secret { tailnet.ca.as_deref() } else { running.as_deref().and_then(workload::ca_in) };
-        match self.shaped(group, workload.stateful_set(&context.settings.proxy, &server.login_server, ca)) {
-            Ok(set) => apply(&context.api(), &self.sets, set).await.map(|()| None),
-            Err(fault) => Ok(Some(fault)),
-        }
-    }
-
-    /// Applies the group's class, if the group may run at all.
-    fn shaped(&self, group: &ProxyGroup, set: StatefulSet) -> Result<StatefulSet, Fault> {
-        let settings = self.context.settings;
         if group.impersonates() && !settings.allow_impersonation {
-            let advice = "auth mode impersonates its callers; set the value apiServerProxy.allowImpersonation, or use mode noauth";
-            return Err(Fault::new(Reason::ImpersonationNotAllowed, advice));
+            let advice = "auth mode impersonates its callers; set the Helm value apiServerProxy.allowImpersonation, or use mode noauth";
+            return Ok(Some(Fault::new(Reason::ImpersonationNotAllowed, advice)));
         }
-        Ok(match self.context.class_of(group)? {
-            Some(class) => class::shape(set, &class),
-            None => set,
-        })
+        let server = group.spec.control_server.as_ref().unwrap_or(&settings.policy.control_server);
+        // While the credentials Secret is missing the pods keep their CA, so that replacing the Secret restarts none.
+        let running = self.sets.get(Some(context.namespace()), &names::workload(&group.name_any()));
+        let ca = if tailnet.has_secret { tailnet.ca.as_deref() } else { running.as_deref().and_then(workload::ca_in) };
+        let set = workload.stateful_set(&settings.proxy, &server.login_server, ca);
+        let set = match class_of(self.classes, group, settings) {
+            Ok(Some(class)) => class::shape(set, &class),
+            Ok(None) => set,
+            Err(fault) => return Ok(Some(fault)),
+        };
+        apply(&context.api(), &self.sets, set).await.map(|()| None)
     }
 
-    fn status(
+    async fn write_status(
         &self,
+        api: &Api<ProxyGroup>,
         group: &ProxyGroup,
-        tailnet: &TailnetStatus,
-        members: &[&TailnetHost],
-        fault: Option<&Fault>,
-    ) -> ProxyGroupStatus {
-        let name = group.name_any();
-        let set = self.sets.get(Some(self.context.namespace()), &names::workload(&name));
-        let counts = set.as_ref().and_then(|set| set.status.clone()).unwrap_or_default();
-        let mut conditions = group.status.clone().unwrap_or_default().conditions;
-        let control = tailnet.health.clone().or_else(|| conditions::get(&conditions, CONTROL_PLANE_READY));
-        let keys = match tailnet.next_keys.get(&name) {
-            Some(time) => Condition::no(
-                Reason::RateLimited,
-                format!("the next key may be issued at {}", conditions::spell(*time)),
-            ),
-            None => Condition::yes(Reason::NoneWaiting, "no host is waiting for a key"),
-        };
-        let ready = status::of_group(group, fault.map_or(Ok(set.as_deref()), Err), control.as_ref(), members);
-        let available = match counts.ready_replicas.unwrap_or(0) {
-            0 => Condition::no(Reason::NoReplica, "no replica is ready"),
-            _ => Condition::yes(Reason::Available, "at least one replica is ready"),
-        };
-        for (kind, condition) in [
-            (READY, Some(ready)),
-            (AVAILABLE, Some(available)),
-            (CONTROL_PLANE_READY, control),
-            (KEYS_AVAILABLE, Some(keys)),
-        ] {
-            if let Some(condition) = condition {
-                conditions::set(&mut conditions, kind, &condition, group.metadata.generation, Timestamp::now());
+        status: ProxyGroupStatus,
+    ) -> Result<(), Error> {
+        if group_status::only_the_hosts_differ(group, &status) {
+            let since = *self.outdated_since.lock().entry(group.name_any()).or_insert_with(Instant::now);
+            if since.elapsed() < HOST_LIST_DELAY {
+                return Ok(());
             }
         }
-        let device = |report: &ProxyReport| {
-            Some(GroupDevice { hostname: report.dns_name.clone()?, tailnet_ips: report.addresses.clone() })
+        self.outdated_since.lock().remove(&group.name_any());
+        // A status for an older spec would undo its observedGeneration. The egress controller owns the egress routes.
+        let change = |live: &mut ProxyGroup| {
+            if live.metadata.generation == group.metadata.generation {
+                live.status = Some(ProxyGroupStatus { egress_routes: live.egress_routes().to_vec(), ..status.clone() });
+            }
         };
-        let devices: Vec<_> = members.iter().filter_map(|host| device(host.report()?)).collect();
-        ProxyGroupStatus {
-            url: group.api_server().and(devices.first()).map(|device| format!("https://{}", device.hostname)),
-            devices,
-            observed_generation: group.metadata.generation,
-            namespace: self.context.namespace().to_owned(),
-            replicas: counts.replicas,
-            ready_replicas: counts.ready_replicas.unwrap_or(0),
-            hosts: members.len().try_into().unwrap_or(u32::MAX),
-            conditions,
-            ..ProxyGroupStatus::default()
-        }
+        cluster::update_status(api, group, change).await.map(drop)
     }
 }
 
-/// A patch, so that the operator takes over no field of the user's spec.
+/// Uses a patch, so that the operator becomes the manager of no field in the user's spec.
 pub async fn set_finalizer(api: &Api<ProxyGroup>, group: &ProxyGroup, wanted: bool) -> Result<(), Error> {
     let (ours, mut finalizers): (Vec<_>, Vec<_>) =
         group.finalizers().iter().map(String::as_str).partition(|name| *name == names::GROUP_FINALIZER);

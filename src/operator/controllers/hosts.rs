@@ -1,45 +1,52 @@
-//! The Ready condition of TailnetHosts.
+//! The conditions Ready and DeviceSynced of TailnetHosts. One write has both, so that the two never conflict.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
 use crate::cluster;
 use crate::crd::TailnetHost;
-use crate::crd::conditions::{self, READY};
+use crate::operator::caches::{Caches, deadline_of};
 use crate::operator::context::Context;
 use crate::operator::metrics::show;
-use crate::plan::status;
+use crate::operator::results::Results;
+use crate::plan::status::host::{self, Facts};
 use crate::plan::workload::sizing;
 use crate::runtime::{Wake, reconcile};
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
+    let mut wake = Wake::on(&[&results.tailnets]);
+    let hosts = caches.hosts.subscribe(&mut wake).await;
+    let groups = caches.groups.subscribe(&mut wake).await;
+    let pods = caches.pods.subscribe(&mut wake).await;
+
     let api = context.api();
-    let wake = Wake::on(&[&context.hosts, &context.pods, &context.groups]);
     reconcile("host status", wake, context.settings.resync, async || {
-        let hosts = context.hosts.all();
+        let (all, tailnets, now) = (hosts.all(), results.tailnets.borrow().clone(), Timestamp::now());
+        let mut claimed = BTreeMap::<&str, usize>::new();
+        for host in all.iter().filter(|host| host.is_claimed()) {
+            *claimed.entry(&host.spec.group).or_default() += 1;
+        }
         for (label, ready) in [("true", true), ("false", false)] {
-            let count = hosts.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
+            let count = all.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
             show(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);
         }
-        let update = async |host| cluster::update_status(&api, host, |host| judge(context, host)).await.map(drop);
-        cluster::each(hosts.iter().map(|host| update(host))).await.map(|()| None)
+        let update = |host: &mut TailnetHost| {
+            let pod = host.holder().and_then(|holder| pods.get(Some(context.namespace()), &holder.replica));
+            let (group, uid) = (host.spec.group.as_str(), host.metadata.uid.as_deref().unwrap_or_default());
+            let in_group = claimed.get(group).copied().unwrap_or(0);
+            let facts = Facts {
+                holder_pod: pod.as_deref(),
+                device_synced: tailnets.values().find_map(|tailnet| tailnet.devices.get(uid)),
+                deadline: deadline_of(groups, host, context.settings.device_retention),
+                hosts_per_replica: sizing::hosts_per_replica(groups.get(None, group).as_deref(), in_group),
+                now,
+            };
+            host::update(host, &facts);
+        };
+        cluster::each(all.iter().map(async |host| cluster::update_status(&api, &**host, update).await.map(drop)))
+            .await?;
+        Ok::<_, cluster::Error>(all.iter().filter_map(|host| host::start_time_left(host, now)).min())
     })
     .await;
-}
-
-fn judge(context: &Context, host: &mut TailnetHost) {
-    let pod = host.holder().and_then(|holder| context.pods.get(Some(context.namespace()), &holder.replica));
-    let hosts_per_replica = || {
-        let group = &host.spec.group;
-        let claimed =
-            context.hosts.all().iter().filter(|other| other.spec.group == *group && other.is_claimed()).count();
-        sizing::hosts_per_replica(context.groups.get(None, group).as_deref(), claimed)
-    };
-    let Some(ready) = status::of_host(host, pod.as_deref(), context.deadline_of(host), hosts_per_replica) else {
-        return;
-    };
-    let (ports, generation) = (status::ports_of(host), host.metadata.generation);
-    let status = host.status.get_or_insert_default();
-    status.ports = ports;
-    status.observed_generation = generation;
-    conditions::set(&mut status.conditions, READY, &ready, generation, Timestamp::now());
 }

@@ -4,13 +4,17 @@ use kube::ResourceExt;
 
 use crate::cluster;
 use crate::crd::{Identity, StoredIdentity};
+use crate::operator::caches::Caches;
 use crate::operator::context::Context;
 use crate::runtime::{Wake, reconcile};
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
+    let mut wake = Wake::default();
+    let identities = caches.identities.subscribe(&mut wake).await;
+
     let (api, (key, value)) = (context.api(), Identity::label());
-    reconcile("identities", Wake::on(&[&context.identities]), context.settings.resync, async || {
-        let mut secrets = context.identities.all();
+    reconcile("identities", wake, context.settings.resync, async || {
+        let mut secrets = identities.all();
         secrets.retain(|secret| {
             secret.labels().get(&key) != Some(&value) && StoredIdentity::read(Some(secret)).present().is_some()
         });

@@ -2,34 +2,42 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
 
 use crate::cluster::{self, ActiveEvents, Cache, Event};
 use crate::model::{Claim, Fault, Problem, Reason};
+use crate::operator::caches::Caches;
 use crate::operator::context::Context;
 use crate::plan::routes::mirror;
 use crate::runtime::{Wake, reconcile};
 
-pub async fn run(context: &Context<'_>) {
+pub async fn run(context: &Context<'_>, caches: &Caches) {
     let mirrors = &context.settings.mirrors;
     if mirrors.is_empty() {
         return;
     }
-    let config_maps = Cache::of(mirrors.iter().map(|(_, name)| name.scope(&context.client)));
-    tokio::join!(config_maps.listed(), context.services.listed());
+    let mut wake = Wake::default();
+    let services = caches.services.subscribe(&mut wake).await;
+    let config_maps =
+        Cache::of(mirrors.iter().map(|(_, name)| name.scope(&context.client))).subscribed(&mut wake).await;
+
     let mut events = ActiveEvents::default();
-    reconcile("mirror", Wake::on(&[&config_maps, &context.services]), context.settings.resync, async || {
-        let (writes, problems) = plan(context, &config_maps);
+    reconcile("mirror", wake, context.settings.resync, async || {
+        let (writes, problems) = plan(context, services, &config_maps);
         events.update(&context.events, Event::of_problems(&problems));
         cluster::each(writes.iter().map(|config_map| context.store(config_map))).await.map(|()| None)
     })
     .await;
 }
 
-fn plan(context: &Context, config_maps: &Cache<ConfigMap>) -> (Vec<ConfigMap>, Vec<Problem>) {
-    let reader = context.read_services(&context.services.all());
+fn plan(
+    context: &Context,
+    services: &Cache<Service>,
+    config_maps: &Cache<ConfigMap>,
+) -> (Vec<ConfigMap>, Vec<Problem>) {
+    let reader = context.read_services(&services.all());
     let claims = [reader.requests.claims, reader.requests.unreadable].concat();
-    let service_of = |claim: &Claim| context.services.get(Some(&claim.source.namespace), &claim.source.name);
+    let service_of = |claim: &Claim| services.get(Some(&claim.source.namespace), &claim.source.name);
     let (mut writes, mut problems) = (Vec::new(), Vec::new());
     for (protocol, name) in &context.settings.mirrors {
         let existing = config_maps.get(Some(&name.namespace), &name.name);

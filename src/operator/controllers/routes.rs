@@ -5,34 +5,27 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
 use parking_lot::RwLock;
-use tokio::sync::watch;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
-use crate::crd::{Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Problem, Source};
-use crate::operator::context::{Context, by_name};
+use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec, names};
+use crate::operator::caches::{Caches, by_name, namespace_labels};
+use crate::operator::context::Context;
 use crate::operator::metrics::show;
+use crate::operator::results::{Results, RoutesResult};
 use crate::plan::routes::backend::{Catalog, ServiceKey, key_of, service_of};
 use crate::plan::routes::{self, Plan, Snapshot};
 use crate::runtime::{Backoff, Wake, reconcile};
 
-/// How each source fared in the last plan.
-#[derive(Default, PartialEq)]
-pub struct Outcome {
-    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
-    pub problems: Vec<Problem>,
-    /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
-    pub removed: BTreeSet<String>,
-}
-
-/// None until there has been a plan.
-pub type Outcomes = watch::Sender<Option<Arc<Outcome>>>;
-
-struct Inputs {
+struct Inputs<'a> {
+    services: &'a Cache<Service>,
+    groups: &'a Cache<ProxyGroup>,
+    hosts: &'a Cache<TailnetHost>,
+    identities: &'a Cache<Secret>,
+    namespaces: &'a Cache<Namespace>,
     main: Cache<ConfigMap>,
     teams: Cache<ConfigMap>,
     slices: Cache<EndpointSlice>,
@@ -40,20 +33,10 @@ struct Inputs {
     backends: Arc<RwLock<BTreeSet<ServiceKey>>>,
 }
 
-pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
-    let inputs = Inputs::watch(context);
-    let (Inputs { main, teams, slices, .. }, namespaces) = (&inputs, &context.namespaces);
-    tokio::join!(main.listed(), teams.listed(), slices.listed(), context.services.listed());
-    let wake = Wake::on(&[
-        main,
-        teams,
-        namespaces,
-        slices,
-        &context.services,
-        &context.groups,
-        &context.hosts,
-        &context.identities,
-    ]);
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
+    let mut wake = Wake::default();
+    let inputs = Inputs::subscribe(context, caches, &mut wake).await;
+
     let mut events = ActiveEvents::default();
     let mut known = Vec::new();
     let planning = reconcile("routes", wake, context.settings.resync, async || {
@@ -62,8 +45,8 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
         show(&context.metrics.problems, problems.len());
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
-        let outcome = Some(Arc::new(Outcome { granted, problems, removed }));
-        outcomes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
+        let outcome = Some(Arc::new(RoutesResult { granted, problems, removed }));
+        results.routes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let api = context.api();
         let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
         if restored.is_ok() {
@@ -73,11 +56,11 @@ pub async fn run(context: &Context<'_>, outcomes: &Outcomes) {
             .await?;
         restored.map(|()| None)
     });
-    tokio::join!(planning, create_main_config_maps(context, main));
+    tokio::join!(planning, create_main_config_maps(context, &inputs.main));
 }
 
-impl Inputs {
-    fn watch(context: &Context) -> Self {
+impl<'a> Inputs<'a> {
+    async fn subscribe(context: &Context<'_>, caches: &'a Caches, wake: &mut Wake) -> Self {
         let (client, settings) = (&context.client, context.settings);
         let backends = Arc::<RwLock<BTreeSet<ServiceKey>>>::default();
         let wanted = Arc::clone(&backends);
@@ -90,23 +73,29 @@ impl Inputs {
             service_of(slice).is_some_and(|service| wanted.read().contains(&service))
         };
         let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
+        let teams = caches.watched(client).into_iter().map(|scope| scope.labels(names::SERVICES_LABEL));
         Self {
-            main: Cache::of(main.map(|(_, name)| name.scope(client))),
-            teams: Cache::of(context.watched().into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
-            slices: Cache::filtered(context.watched(), trim_slice),
+            services: caches.services.subscribe(wake).await,
+            groups: caches.groups.subscribe(wake).await,
+            hosts: caches.hosts.subscribe(wake).await,
+            identities: caches.identities.subscribe(wake).await,
+            namespaces: caches.namespaces.subscribe(wake).await,
+            main: Cache::of(main.map(|(_, name)| name.scope(client))).subscribed(wake).await,
+            teams: Cache::of(teams).subscribed(wake).await,
+            slices: Cache::filtered(caches.watched(client), trim_slice).subscribed(wake).await,
             backends,
         }
     }
 
     fn plan(&self, context: &Context) -> (Plan, Snapshot) {
         let settings = context.settings;
-        let services = context.services.all();
+        let services = self.services.all();
         let mut reader = context.read_services(&services);
         let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
         let main =
             main.filter_map(|(protocol, name)| Some((*protocol, self.main.get(Some(&name.namespace), &name.name)?)));
         reader.read_config_maps(main, self.teams.all().into_iter());
-        let hosts = by_name(&context.hosts);
+        let hosts = by_name(self.hosts);
 
         // Set before the slices are read, so that no change falls between the two.
         let claimed =
@@ -116,10 +105,10 @@ impl Inputs {
             claimed.chain(kept.filter_map(|route| Some(key_of(&route.options()?.target)))).collect();
 
         let snapshot = Snapshot {
-            groups: by_name(&context.groups),
+            groups: by_name(self.groups),
             hosts,
-            namespace_labels: context.namespace_labels(),
-            identity_owners: context
+            namespace_labels: namespace_labels(self.namespaces),
+            identity_owners: self
                 .identities
                 .all()
                 .iter()

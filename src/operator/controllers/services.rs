@@ -8,24 +8,27 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::egress::EgressConditions;
-use super::routes::{Outcome, Outcomes};
-use crate::cluster::{self, Error};
+use crate::cluster::{self, Cache, Error};
 use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, Condition};
 use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
 use crate::model::Problem;
-use crate::operator::context::{Context, by_name};
-use crate::plan::status;
+use crate::operator::caches::{Caches, by_name};
+use crate::operator::context::Context;
+use crate::operator::results::{Results, RoutesResult};
+use crate::plan::status::service;
 use crate::runtime::{Wake, reconcile};
 use crate::source::is_our_load_balancer;
 
-pub async fn run(context: &Context<'_>, outcomes: &Outcomes, egress: &EgressConditions) {
-    let wake = Wake::on(&[outcomes, egress, &context.services, &context.hosts]);
+pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
+    let mut wake = Wake::on(&[&results.routes, &results.egress]);
+    let services = caches.services.subscribe(&mut wake).await;
+    let hosts = caches.hosts.subscribe(&mut wake).await;
+
     reconcile("Service status", wake, context.settings.resync, async || {
-        let latest = outcomes.borrow().clone().zip(egress.borrow().clone());
+        let latest = results.routes.borrow().clone().zip(results.egress.borrow().clone());
         match latest {
-            Some((outcome, egress)) => report(context, &outcome, &egress).await.map(|()| None),
+            Some((routes, egress)) => report(context, services, hosts, &routes, &egress).await.map(|()| None),
             None => Ok(None),
         }
     })
@@ -38,37 +41,39 @@ struct Exposure<'a> {
     problems: Vec<&'a Problem>,
 }
 
-/// Services that neither `outcome` nor `egress` mentions lose what was written on them.
+/// Services that neither `routes` nor `egress` mentions lose what was written on them.
 pub async fn report(
     context: &Context<'_>,
-    outcome: &Outcome,
+    services: &Cache<Service>,
+    hosts: &Cache<TailnetHost>,
+    routes: &RoutesResult,
     egress: &BTreeMap<String, Condition>,
 ) -> Result<(), Error> {
-    let hosts = by_name(&context.hosts);
+    let hosts = by_name(hosts);
     let mut exposures = HashMap::<&str, Exposure>::new();
-    for (source, names) in &outcome.granted {
+    for (source, names) in &routes.granted {
         exposures
             .entry(&source.uid)
             .or_default()
             .hosts
             .extend(names.iter().filter_map(|name| hosts.get(name).map(AsRef::as_ref)));
     }
-    for problem in &outcome.problems {
+    for problem in &routes.problems {
         exposures.entry(&problem.source.uid).or_default().problems.push(problem);
     }
-    let services = context.services.all();
-    let standing_of = |service: &Service| {
+    let services = services.all();
+    let status_of = |service: &Service| {
         let uid = service.metadata.uid.as_deref()?;
-        let exposure = exposures.get(uid).map(|exposure| status::of_service(&exposure.hosts, &exposure.problems));
+        let exposure = exposures.get(uid).map(|exposure| service::status(&exposure.hosts, &exposure.problems));
         egress.get(uid).map(|condition| (condition.clone(), Vec::new())).or(exposure)
     };
-    cluster::each(services.iter().map(|service| write_status(context, service, standing_of(service)))).await
+    cluster::each(services.iter().map(|service| write_status(context, service, status_of(service)))).await
 }
 
 async fn write_status(
     context: &Context<'_>,
     service: &Service,
-    events: Option<(Condition, Vec<LoadBalancerIngress>)>,
+    status: Option<(Condition, Vec<LoadBalancerIngress>)>,
 ) -> Result<(), Error> {
     let current = service.status.clone().unwrap_or_default();
     let current = (
@@ -76,7 +81,7 @@ async fn write_status(
         current.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
     );
     let (mut conditions, mut ingress) = current.clone();
-    match &events {
+    match &status {
         Some((condition, _)) => {
             conditions::set(
                 &mut conditions,
@@ -89,7 +94,7 @@ async fn write_status(
         None => conditions.retain(|condition| condition.type_ != SERVICE_CONDITION),
     }
     if is_our_load_balancer(service) {
-        ingress = events.map(|(_, ingress)| ingress).unwrap_or_default();
+        ingress = status.map(|(_, ingress)| ingress).unwrap_or_default();
     }
     if (&conditions, &ingress) == (&current.0, &current.1) {
         return Ok(());

@@ -14,15 +14,15 @@ use crate::crd::conditions::Condition;
 use crate::crd::{ControlServer, TailnetHost};
 use crate::model::{Fault, Reason, digest};
 use crate::operator::context::Context;
-use crate::operator::controllers::tailnets::TailnetStatus;
+use crate::operator::results::TailnetStatus;
 use crate::plan::devices::{Answer, Listing, View, rekey_missing_command};
-use crate::runtime::Backoff;
+use crate::runtime::{Backoff, Wake};
 
 /// A deleted device may never be told, so only the list shows its loss.
 const LIST_PERIOD: Duration = Duration::from_secs(30);
 const LIST_SPACING: Duration = Duration::from_secs(1);
 /// The pause before a device is read again, after a read that failed.
-const ASK_RETRY: Duration = Duration::from_secs(10);
+const READ_RETRY: Duration = Duration::from_secs(10);
 
 type Values = BTreeMap<String, Vec<u8>>;
 
@@ -69,15 +69,11 @@ impl State {
 }
 
 impl<'a> Session<'a> {
-    pub async fn watch(context: &'a Context<'a>, server: ControlServer) -> Self {
-        let secret =
-            Cache::of([Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret)]);
-        secret.listed().await;
+    /// `wake` fires when the credentials Secret changes.
+    pub async fn start(context: &'a Context<'a>, server: ControlServer, wake: &mut Wake) -> Self {
+        let scope = Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret);
+        let secret = Cache::of([scope]).subscribed(wake).await;
         Self { context, server, secret, values: None, credentials: String::new(), state: State::new() }
-    }
-
-    pub fn secret(&self) -> &Cache<Secret> {
-        &self.secret
     }
 
     pub fn tailnet(&self) -> String {
@@ -122,7 +118,7 @@ impl<'a> Session<'a> {
         });
     }
 
-    pub fn report(&self) -> TailnetStatus {
+    pub fn status(&self) -> TailnetStatus {
         let working = match self.view() {
             View::Listed(..) => Some(Condition::yes(Reason::Connected, "the control server accepts the credentials")),
             View::NoApi => Some(Condition::yes(
@@ -162,7 +158,7 @@ impl<'a> Session<'a> {
     }
 
     /// Reads devices one by one. The list has just worked, so a 404 comes from the real API.
-    pub async fn ask(&mut self, ids: BTreeSet<String>) {
+    pub async fn read_devices(&mut self, ids: BTreeSet<String>) {
         let Some(Access::Api(api)) = self.state.access.clone().filter(|_| self.state.last_error.is_none()) else {
             return;
         };
@@ -173,7 +169,7 @@ impl<'a> Session<'a> {
                 Err(error) if error.is_about_a_missing_device() => (Ok(None), LIST_PERIOD),
                 Err(error) => {
                     self.back_off_if_needed(&error);
-                    (Err(error.to_string()), ASK_RETRY)
+                    (Err(error.to_string()), READ_RETRY)
                 }
             };
             self.state.answers_expire_at.insert(id.clone(), Instant::now() + lifetime);

@@ -3,6 +3,7 @@
 mod destroy;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -14,11 +15,11 @@ use super::session::Session;
 use crate::cluster::{self, Event};
 use crate::control::{self, Access, ControlPlane, KeyRequest};
 use crate::crd::conditions::Condition;
-use crate::crd::{Identity, KeyRecord, ReplacedDevice, StoredIdentity, TailnetHost, TailnetHostSpec, names};
+use crate::crd::{Identity, KeyRecord, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec};
 use crate::model::{Device, MachineKey, Reason, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
-use crate::plan::devices::{Cause, Step};
+use crate::plan::devices::{Cause, Step, changes};
 
 /// Short, because a key whose reply is lost can only be left to expire.
 const KEY_LIFETIME: Duration = Duration::from_mins(10);
@@ -39,6 +40,7 @@ pub enum Failure {
 pub struct Job {
     pub host: TailnetHost,
     pub secret: Option<Secret>,
+    pub group: Option<Arc<ProxyGroup>>,
     pub step: Step,
     /// From the limiter, for a reissue.
     pub limiter_full_at: Option<Timestamp>,
@@ -58,16 +60,18 @@ impl Job {
         let spec = &self.host.spec;
         let now = Time(Timestamp::now());
         match (&self.step, session.access()) {
-            (Step::Adopt(machine_key), _) => run.change_spec(|spec| run.use_stored_identity(spec, machine_key)).await,
+            (Step::Adopt(machine_key), _) => {
+                run.change_spec(|spec| changes::use_identity(spec, &run.identity, machine_key)).await
+            }
             (Step::Restore { machine_key, retain }, _) => run.restore(machine_key, retain.as_deref()).await,
             (Step::Reject(why), _) => run.reject(why).await,
             (Step::MarkMissing, _) => run.change_spec(|spec| spec.identity_missing_since = Some(now.clone())).await,
             (Step::MarkFound, _) => run.change_spec(|spec| spec.identity_missing_since = None).await,
             (Step::EmptySecret, _) => {
                 run.log("writing an empty identity Secret for the proxy to fill, as no login is stored");
-                run.store(run.with_host_metadata(Identity::default())).await
+                run.store(changes::for_host(spec, Identity::default())).await
             }
-            (Step::UpdateSecret, _) => run.store(run.with_host_metadata(run.identity.clone())).await,
+            (Step::UpdateSecret, _) => run.store(changes::for_host(spec, run.identity.clone())).await,
             (Step::Confirm(id), _) => {
                 run.change_spec(|spec| {
                     spec.device_id = Some(id.clone());
@@ -76,7 +80,7 @@ impl Job {
                 .await
             }
             (Step::RecordDomain(domain), _) => run.change_spec(|spec| spec.domain = Some(domain.clone())).await,
-            (Step::DropRekeyRequest, _) => run.change_host(|host| run.drop_rekey_request(host)).await,
+            (Step::DropRekeyRequest, _) => run.change_host(|host| changes::drop_rekey_request(host, &self.host)).await,
             (Step::LogOut, _) => {
                 run.log(&format!("asking the proxy to log the device out, as {}", destroy::REMOVED));
                 run.change_spec(|spec| spec.log_out = spec.unclaimed_since.is_some()).await
@@ -146,7 +150,7 @@ impl Run<'_> {
                 let request = KeyRequest {
                     hostname: &spec.hostname,
                     tags: &Tags::from_checked(&spec.tags),
-                    ephemeral: self.context.is_ephemeral(&self.job.host),
+                    ephemeral: self.job.group.as_ref().is_some_and(|group| group.spec.ephemeral),
                     lifetime: KEY_LIFETIME,
                 };
                 let key = api.create_key(&request).await?;
@@ -156,25 +160,12 @@ impl Run<'_> {
             }
             Access::KeyOnly(key) => key.clone(),
         };
-        // The same machine key makes the control server give back the same device.
-        let keeps_device = cause == Cause::LoginLost;
-        let machine_key = if keeps_device { self.identity.machine_key() } else { None };
+        let machine_key = if cause.keeps_device() { self.identity.machine_key() } else { None };
         let machine_key = machine_key.map_or_else(new_machine_key, Ok)?;
         record.machine_key = machine_key.public();
         let identity = Identity::unregistered(&spec.owner, &machine_key, auth_key);
         self.store(Identity { credentials: record.credentials.clone(), ..identity }).await?;
-        self.change_host(|host| {
-            (host.spec.key, host.spec.identity_missing_since) = (Some(record.clone()), None);
-            if !keeps_device {
-                host.spec.device_id = None;
-            }
-            // A proxy can bring about a new key, so only the user's request lets the domain be learnt again.
-            if matches!(self.job.host.rekey_request(), Ok(Some(_))) {
-                host.spec.domain = None;
-            }
-            self.drop_rekey_request(host);
-        })
-        .await?;
+        self.change_host(|host| changes::record_key(host, &self.job.host, &record, cause)).await?;
         count(&self.context.metrics.keys_issued, &spec.group);
         self.post_event(Reason::KeyIssued, format!("issued auth key number {generation}, as {}", cause.explain()));
         Ok(())
@@ -186,13 +177,11 @@ impl Run<'_> {
         if retain.is_none() {
             self.purge(&old.machine_key, "the user restored the host's own identity in its place").await?;
         }
-        let since = Time(Timestamp::now());
-        let retained =
-            retain.map(|id| ReplacedDevice { id: id.to_owned(), machine_key: old.machine_key.clone(), since });
         self.change_spec(|spec| {
-            self.use_stored_identity(spec, machine_key);
-            spec.replaced_devices.retain(|device| device.machine_key != machine_key);
-            spec.replaced_devices.extend(retained.clone());
+            if let Some(id) = retain {
+                changes::retain_device(spec, id, Timestamp::now());
+            }
+            changes::use_identity(spec, &self.identity, machine_key);
         })
         .await?;
         let device = self.identity.device_id().unwrap_or_default();
@@ -203,38 +192,12 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn use_stored_identity(&self, spec: &mut TailnetHostSpec, machine_key: &str) {
-        let old = spec.key.take().unwrap_or_default();
-        spec.key = Some(KeyRecord {
-            generation: old.generation.saturating_add(1),
-            machine_key: machine_key.to_owned(),
-            limiter_full_at: old.limiter_full_at,
-            credentials: self.identity.credentials.clone(),
-            ..KeyRecord::default()
-        });
-        (spec.device_id, spec.identity_missing_since) = (self.identity.device_id(), None);
-    }
-
     /// Puts back the state that `tailport restore` replaced. Without that the Secret is empty, for the proxy to fill.
     async fn reject(&self, why: &str) -> Result<(), Failure> {
         let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
         self.context.events.post(Event::warning(&self.job.host, Reason::IdentityRejected, message));
         let state = self.identity.previous.clone().unwrap_or_default();
-        self.store(self.with_host_metadata(Identity { state, ..Identity::default() })).await
-    }
-
-    /// The identity with the annotations that follow from the host's spec.
-    fn with_host_metadata(&self, identity: Identity) -> Identity {
-        let spec = &self.job.host.spec;
-        let credentials = spec.key.as_ref().and_then(|key| key.credentials.clone());
-        Identity { owner: Some(spec.owner.clone()), credentials, previous: None, ..identity }
-    }
-
-    /// A request that was made after the step was decided stays.
-    fn drop_rekey_request(&self, host: &mut TailnetHost) {
-        if host.rekey_request() == self.job.host.rekey_request() {
-            host.annotations_mut().remove(names::REKEY);
-        }
+        self.store(changes::for_host(&self.job.host.spec, Identity { state, ..Identity::default() })).await
     }
 
     async fn store(&self, identity: Identity) -> Result<(), Failure> {

@@ -10,7 +10,7 @@ use crate::control::{Access, ControlPlane};
 use crate::crd::{KeyRecord, ReplacedDevice, StoredIdentity};
 use crate::model::{Device, Reason};
 use crate::operator::metrics::count;
-use crate::plan::devices::{Cause, View};
+use crate::plan::devices::{Cause, View, changes};
 
 pub const REMOVED: &str = "the user removed the host and its retention ended";
 
@@ -19,18 +19,19 @@ impl Run<'_> {
         let host = &self.job.host;
         let proof =
             if host.hands_device_over() { "the host hands its device over to another program" } else { REMOVED };
-        let stored_key = self.identity.public_machine_key();
-        // An identity that was restored but never used by this host was not removed with it.
-        let is_unrelated = self.identity.is_registered()
-            && stored_key.as_deref().is_some_and(|key| Some(key) != host.machine_key() && !machine_keys.contains(key));
-        if let Some(machine_key) = host.machine_key().filter(|_| !host.hands_device_over()) {
+        if let Some(machine_key) = host.machine_key()
+            && !host.hands_device_over()
+        {
             self.purge(machine_key, proof).await?;
         }
         for old in &host.spec.replaced_devices {
             self.delete_replaced(old, proof).await?;
         }
         let is_identity = StoredIdentity::read(self.job.secret.as_ref()).present().is_some();
-        if let Some(secret) = self.job.secret.as_ref().filter(|_| is_identity && !is_unrelated) {
+        if let Some(secret) = &self.job.secret
+            && is_identity
+            && changes::deletes_secret(host, &self.identity, machine_keys)
+        {
             self.log(&format!("deleting Secret {}, as {proof}", secret.name_any()));
             cluster::delete(&self.context.api(), secret).await?;
         }
@@ -83,7 +84,7 @@ impl Run<'_> {
         self.log(&format!("deleting device {} ({}), as {why}", device.id, device.name));
         api.delete(&device.id).await?;
         // A deleted group has no series any more.
-        if self.context.groups.get(None, group).is_some() {
+        if self.job.group.is_some() {
             count(&self.context.metrics.devices_deleted, group);
         }
         self.post_event(Reason::DeviceDeleted, format!("deleted device {} ({}), as {why}", device.id, device.name));
@@ -97,9 +98,8 @@ impl Run<'_> {
         }
     }
 
-    /// Whether a proxy could still log in with the host's auth key.
     fn key_may_be_unused(&self) -> bool {
-        self.job.host.spec.device_id.is_none() || self.identity.auth_key.is_some()
+        changes::key_may_be_unused(&self.job.host.spec, &self.identity)
     }
 
     async fn revoke_unused_key(&self, api: &dyn ControlPlane, why: &str) {

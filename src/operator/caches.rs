@@ -1,0 +1,148 @@
+//! The caches that several controllers share, and the look-ups that they have in common.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Namespace, Node, NodeCondition, NodeStatus, Pod, PodStatus, Secret, Service};
+use kube::core::NamespaceResourceScope;
+use kube::{Client, Resource, ResourceExt};
+
+use super::settings::Settings;
+use crate::cluster::{Cache, Object, Scope};
+use crate::crd::{Identity, ProxyClass, ProxyGroup, TailnetHost, names};
+use crate::plan::devices::removal;
+use crate::plan::routes::admission::Labels;
+use crate::plan::workload::class;
+use crate::runtime::Wake;
+use crate::source;
+
+/// A cache that a controller can read only by subscribing to it. So a controller wakes on exactly the caches that it
+/// reads, and never sees one before its first list.
+pub struct Shared<K: Object>(Cache<K>);
+
+impl<K: Object> Shared<K> {
+    pub async fn subscribe(&self, wake: &mut Wake) -> &Cache<K> {
+        wake.add(&self.0);
+        self.0.listed().await;
+        &self.0
+    }
+
+    /// For code that runs once, and is not a controller.
+    pub async fn listed(&self) -> &Cache<K> {
+        self.subscribe(&mut Wake::default()).await
+    }
+}
+
+pub struct Caches {
+    pub groups: Shared<ProxyGroup>,
+    pub classes: Shared<ProxyClass>,
+    pub hosts: Shared<TailnetHost>,
+    pub identities: Shared<Secret>,
+    /// The proxies' pods.
+    pub pods: Shared<Pod>,
+    pub services: Shared<Service>,
+    pub namespaces: Shared<Namespace>,
+    pub nodes: Shared<Node>,
+    /// None if all namespaces are watched.
+    watched_namespaces: Option<Vec<String>>,
+}
+
+impl Caches {
+    pub async fn start(client: &Client, settings: &Settings) -> Self {
+        let namespace = &settings.policy.namespace;
+        let namespaces = Cache::filtered([Scope::cluster(client)], trim_namespace);
+        namespaces.listed().await;
+        // A deleted namespace has no Role for the operator any more, so a cache of it would never list.
+        let existing = settings.watch_namespaces.iter().filter(|name| namespaces.get(None, name).is_some());
+        let watched: Option<Vec<_>> = (!settings.watch_namespaces.is_empty()).then(|| existing.cloned().collect());
+        let identities = Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE));
+        Self {
+            groups: Shared(Cache::of([Scope::cluster(client)])),
+            classes: Shared(Cache::of([Scope::cluster(client)])),
+            hosts: Shared(Cache::of([Scope::namespace(client, namespace)])),
+            identities: Shared(Cache::of([identities])),
+            pods: Shared(Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod)),
+            services: Shared(Cache::filtered(Scope::each(client, watched.as_deref()), trim_service)),
+            namespaces: Shared(namespaces),
+            nodes: Shared(Cache::filtered([Scope::cluster(client)], trim_node)),
+            watched_namespaces: watched,
+        }
+    }
+
+    /// One scope for the whole cluster, or one for each watched namespace.
+    pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(&self, client: &Client) -> Vec<Scope<K>> {
+        Scope::each(client, self.watched_namespaces.as_deref())
+    }
+}
+
+pub fn by_name<K: Object>(cache: &Cache<K>) -> BTreeMap<String, Arc<K>> {
+    cache.all().into_iter().map(|object| (object.name_any(), object)).collect()
+}
+
+pub fn identity_of(identities: &Cache<Secret>, host: &TailnetHost) -> Option<Arc<Secret>> {
+    identities.get(host.metadata.namespace.as_deref(), &names::identity_secret(&host.name_any()))
+}
+
+/// When a host that no route uses will be deleted.
+pub fn deadline_of(groups: &Cache<ProxyGroup>, host: &TailnetHost, retention: Duration) -> Option<Timestamp> {
+    removal::deadline(host, retention, groups.get(None, &host.spec.group).as_deref())
+}
+
+pub fn class_of(classes: &Cache<ProxyClass>, group: &ProxyGroup, settings: &Settings) -> class::Choice {
+    let named = group.spec.proxy_class.as_ref().filter(|name| !name.is_empty());
+    let name = named.or(settings.default_class.as_ref());
+    name.map(|name| class::usable(name, classes.get(None, name))).transpose()
+}
+
+pub fn namespace_labels(namespaces: &Cache<Namespace>) -> BTreeMap<String, Labels> {
+    namespaces.all().iter().map(|namespace| (namespace.name_any(), namespace.labels().clone())).collect()
+}
+
+/// Both lists are empty unless edge nodes are enabled.
+pub fn edge_and_other_nodes(nodes: &Cache<Node>, settings: &Settings) -> (Vec<Arc<Node>>, Vec<Arc<Node>>) {
+    let Some(edge) = &settings.edge else { return Default::default() };
+    nodes
+        .all()
+        .into_iter()
+        .partition(|node| edge.labels.iter().all(|(key, value)| node.labels().get(key) == Some(value)))
+}
+
+fn trim_pod(pod: &mut Pod) -> bool {
+    pod.spec = None;
+    pod.status = pod.status.take().map(|status| PodStatus {
+        conditions: status.conditions,
+        pod_ip: status.pod_ip,
+        ..PodStatus::default()
+    });
+    true
+}
+
+fn trim_namespace(namespace: &mut Namespace) -> bool {
+    namespace.metadata.annotations = None;
+    true
+}
+
+fn trim_node(node: &mut Node) -> bool {
+    (node.spec, node.metadata.annotations) = (None, None);
+    // Without the heartbeat's time, which would signal a change every few seconds.
+    let bare = |condition: NodeCondition| NodeCondition {
+        type_: condition.type_,
+        status: condition.status,
+        ..NodeCondition::default()
+    };
+    node.status = node.status.take().map(|status| NodeStatus {
+        addresses: status.addresses,
+        conditions: status.conditions.map(|conditions| conditions.into_iter().map(bare).collect()),
+        ..NodeStatus::default()
+    });
+    true
+}
+
+fn trim_service(service: &mut Service) -> bool {
+    service.labels_mut().retain(|key, _| key == names::EDGE_NODE_LABEL);
+    service.metadata.owner_references = None;
+    service.annotations_mut().retain(|key, _| source::is_read(key));
+    true
+}

@@ -1,0 +1,43 @@
+//! What controllers tell each other. Each result is a channel, on which a controller can wake as on a cache.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use crate::crd::conditions::Condition;
+use crate::model::{Problem, Source};
+
+#[derive(Default)]
+pub struct Results {
+    /// None until the routes controller has made a plan.
+    pub routes: watch::Sender<Option<Arc<RoutesResult>>>,
+    /// Each egress Service's condition, by the Service's UID. None until the egress controller has made a plan.
+    pub egress: watch::Sender<Option<Arc<BTreeMap<String, Condition>>>>,
+    /// By `ControlServer::tailnet`.
+    pub tailnets: watch::Sender<BTreeMap<String, TailnetStatus>>,
+}
+
+#[derive(Default, PartialEq)]
+pub struct RoutesResult {
+    /// The hosts on which each source has an open route.
+    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+    pub problems: Vec<Problem>,
+    /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
+    pub removed: BTreeSet<String>,
+}
+
+/// What the devices controller of one tailnet has found.
+#[derive(Clone, Default, PartialEq)]
+pub struct TailnetStatus {
+    /// Whether the credentials Secret exists.
+    pub has_secret: bool,
+    pub ca: Option<String>,
+    /// The condition ControlPlaneReady. None until the control server has answered, or has failed to.
+    pub health: Option<Condition>,
+    /// When the limiter allows the next key, for each group whose hosts are waiting.
+    pub next_keys: BTreeMap<String, Timestamp>,
+    /// The condition DeviceSynced, by the host's UID. A host that is not here keeps the condition that it has.
+    pub devices: Arc<BTreeMap<String, Condition>>,
+}

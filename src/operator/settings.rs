@@ -1,0 +1,87 @@
+//! What the operator is told by its flags.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Client;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use crate::azure;
+use crate::cluster::Scope;
+use crate::model::Protocol;
+use crate::plan::direct::security_rules::Sources;
+use crate::plan::routes::Policy;
+use crate::plan::routes::admission::Labels;
+use crate::plan::workload::ProxyTemplate;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConfigMapName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ConfigMapName {
+    pub fn scope(&self, client: &Client) -> Scope<ConfigMap> {
+        Scope::namespace(client, &self.namespace).named(&self.name)
+    }
+
+    pub fn empty(&self) -> ConfigMap {
+        let metadata = ObjectMeta {
+            name: Some(self.name.clone()),
+            namespace: Some(self.namespace.clone()),
+            ..ObjectMeta::default()
+        };
+        ConfigMap { metadata, ..ConfigMap::default() }
+    }
+}
+
+#[derive(Clone)]
+pub struct EdgeSettings {
+    /// Selects the edge nodes.
+    pub labels: Labels,
+    pub group: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Settings {
+    pub policy: Policy,
+    /// The users' main ConfigMaps, which are created if they are missing.
+    pub main_config_maps: Vec<(Protocol, ConfigMapName)>,
+    /// The chart's, of the same rank.
+    pub chart_config_maps: Vec<(Protocol, ConfigMapName)>,
+    pub mirrors: Vec<(Protocol, ConfigMapName)>,
+    pub create_mirrors: bool,
+    /// Empty for all namespaces. Otherwise it has the operator's too.
+    pub watch_namespaces: BTreeSet<String>,
+    pub tunack: bool,
+    pub default_class: Option<String>,
+    pub allow_impersonation: bool,
+    pub dns_config_map: ConfigMapName,
+    /// Whose egress Services get a DNS record. It has the operator's.
+    pub dns_namespaces: BTreeSet<String>,
+    pub edge: Option<EdgeSettings>,
+    pub azure: Option<AzureSettings>,
+    pub device_retention: Duration,
+    pub reclaim_after: Option<Duration>,
+    pub resync: Duration,
+    pub proxy: ProxyTemplate,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Account {
+    /// The Secret with `azure.json` or `client_secret`, if any.
+    #[serde(default)]
+    pub secret: String,
+    #[serde(flatten)]
+    pub settings: azure::Settings,
+}
+
+#[derive(Clone)]
+pub struct AzureSettings {
+    pub account: Account,
+    /// A label selector.
+    pub pods: String,
+    pub sources: Sources,
+}

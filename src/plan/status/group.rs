@@ -1,0 +1,147 @@
+//! The status of a ProxyGroup.
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use kube::ResourceExt;
+
+use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY};
+use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
+use crate::model::{Fault, Reason};
+use crate::plan::workload::ports::GroupPorts;
+use crate::plan::workload::sizing;
+
+pub struct Facts<'a> {
+    pub group: &'a ProxyGroup,
+    /// The operator's namespace.
+    pub namespace: &'a str,
+    pub stateful_set: Option<&'a StatefulSet>,
+    /// Why the StatefulSet could not be brought up to date.
+    pub fault: Option<&'a Fault>,
+    pub members: &'a [&'a TailnetHost],
+    pub ports: GroupPorts,
+    /// ControlPlaneReady, if this leader has asked the control server yet.
+    pub control: Option<&'a Condition>,
+    /// Set while hosts wait for the key limiter.
+    pub next_key: Option<Timestamp>,
+    pub now: Timestamp,
+}
+
+pub fn plan(facts: &Facts) -> ProxyGroupStatus {
+    let group = facts.group;
+    let mut members = facts.members.to_vec();
+    members.retain(|host| host.is_claimed() || group.is_being_deleted());
+    members.sort_by_key(|host| &host.metadata.name);
+    let counts = facts.stateful_set.and_then(|set| set.status.clone()).unwrap_or_default();
+    let ready_replicas = counts.ready_replicas.unwrap_or(0);
+
+    let mut all = group.status.clone().unwrap_or_default().conditions;
+    let control = facts.control.cloned().or_else(|| conditions::get(&all, CONTROL_PLANE_READY));
+    let keys = match facts.next_key {
+        Some(time) => {
+            Condition::no(Reason::RateLimited, format!("the next key may be issued at {}", conditions::spell(time)))
+        }
+        None => Condition::yes(Reason::NoneWaiting, "no host is waiting for a key"),
+    };
+    let available = match ready_replicas {
+        0 => Condition::no(Reason::NoReplica, "no replica is ready"),
+        _ => Condition::yes(Reason::Available, "at least one replica is ready"),
+    };
+    let ready = ready(facts, control.as_ref(), &members);
+    for (kind, condition) in [
+        (READY, Some(ready)),
+        (AVAILABLE, Some(available)),
+        (CONTROL_PLANE_READY, control),
+        (KEYS_AVAILABLE, Some(keys)),
+    ] {
+        if let Some(condition) = condition {
+            conditions::set(&mut all, kind, &condition, group.metadata.generation, facts.now);
+        }
+    }
+
+    let device = |report: &ProxyReport| {
+        Some(GroupDevice { hostname: report.dns_name.clone()?, tailnet_ips: report.addresses.clone() })
+    };
+    let devices: Vec<_> = members.iter().filter_map(|host| device(host.report()?)).collect();
+    ProxyGroupStatus {
+        observed_generation: group.metadata.generation,
+        namespace: facts.namespace.to_owned(),
+        replicas: counts.replicas,
+        ready_replicas,
+        hosts: members.len().try_into().unwrap_or(u32::MAX),
+        url: group.api_server().and(devices.first()).map(|device| format!("https://{}", device.hostname)),
+        devices,
+        wireguard_ports: facts.ports.wireguard,
+        host_network_port: facts.ports.http,
+        egress_routes: group.egress_routes().to_vec(),
+        conditions: all,
+    }
+}
+
+pub fn only_the_hosts_differ(group: &ProxyGroup, next: &ProxyGroupStatus) -> bool {
+    group.status.as_ref().is_some_and(|current| {
+        current != next
+            && *next == ProxyGroupStatus { hosts: next.hosts, devices: next.devices.clone(), ..current.clone() }
+    })
+}
+
+/// The conditions that last until the user acts, and so get an Event.
+pub fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Condition> + use<> {
+    use Reason::{ImpersonationNotAllowed, ProxyClassInvalid, ProxyClassNotFound, WorkloadFailed};
+    let get = |kind| conditions::get(&group.status.as_ref()?.conditions, kind);
+    let about_pods = get(READY).filter(|ready| {
+        matches!(ready.reason, WorkloadFailed | ProxyClassNotFound | ProxyClassInvalid | ImpersonationNotAllowed)
+    });
+    about_pods.into_iter().chain(get(CONTROL_PLANE_READY).filter(|control| !control.is_true))
+}
+
+fn ready(facts: &Facts, control: Option<&Condition>, members: &[&TailnetHost]) -> Condition {
+    let (group, hosts) = (facts.group, members.len());
+    if group.is_being_deleted() {
+        return Condition::no(Reason::Deleting, format!("waiting for the proxies to stop the group's {hosts} hosts"));
+    }
+    if let Some(fault) = facts.fault {
+        return fault.into();
+    }
+    if let Some(failure) = control.filter(|condition| !condition.is_true) {
+        return failure.clone();
+    }
+    let wanted = group.spec.replicas;
+    let status = facts
+        .stateful_set
+        .and_then(|set| set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation));
+    let counts = status
+        .map(|status| [status.replicas, status.ready_replicas.unwrap_or(0), status.updated_replicas.unwrap_or(0)]);
+    if counts != Some([wanted; 3]) {
+        let set = names::workload(&group.name_any());
+        return Condition::no(
+            Reason::RollingOut,
+            format!("waiting for {wanted} ready replicas; see the StatefulSet {set}"),
+        );
+    }
+    if let Some(shortage) = members.iter().find_map(|host| host.report()?.memory_shortage) {
+        return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
+    }
+    if let Some(unready) = unready_own_host(group, members) {
+        return unready;
+    }
+    match control {
+        Some(_) => Condition::yes(Reason::Available, format!("{wanted} of {wanted} replicas are ready")),
+        None => Condition::no(Reason::CheckingCredentials, "waiting for the control server's first answer"),
+    }
+}
+
+/// An egress or API server group makes its own hosts, and is ready only when they are.
+fn unready_own_host(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Condition> {
+    let expected = match group.spec.kind {
+        GroupType::Ingress => return None,
+        GroupType::Egress => group.spec.replicas,
+        GroupType::KubeApiserver => group.spec.replicas.min(1),
+    };
+    let all = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
+    let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
+    if ready.len() >= usize::try_from(expected).unwrap_or(0) {
+        return None;
+    }
+    let missing = "the group's hosts are being created, unless an older group has their names";
+    Some(unready.into_iter().next().unwrap_or_else(|| Condition::no(Reason::HostsMissing, missing)))
+}

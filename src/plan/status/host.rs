@@ -1,0 +1,146 @@
+//! The part of a TailnetHost's status that the operator writes.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::runs_in;
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
+use crate::crd::{Login, ProxyReport, TailnetHost};
+use crate::model::{Reason, Route};
+use crate::plan::workload::sizing;
+
+const PORTS_SHOWN: usize = 8;
+/// A new host goes through several states in its first moments. They are written only if it takes longer than this.
+const START_TIME: Duration = Duration::from_secs(8);
+
+pub struct Facts<'a> {
+    /// The pod with the name of the host's holder.
+    pub holder_pod: Option<&'a Pod>,
+    /// None keeps the condition that the host has.
+    pub device_synced: Option<&'a Condition>,
+    /// When the host will be deleted, if no route uses it.
+    pub deadline: Option<Timestamp>,
+    pub hosts_per_replica: usize,
+    pub now: Timestamp,
+}
+
+pub fn update(host: &mut TailnetHost, facts: &Facts) {
+    let synced = facts.device_synced.cloned().or_else(|| conditions::get(host.conditions(), DEVICE_SYNCED));
+    let ready = ready(host, synced.clone().filter(|synced| !synced.is_true), facts);
+    let is_starting =
+        |ready: &Condition| matches!(ready.reason, Reason::WaitingForKey | Reason::NoReplica | Reason::Connecting);
+    if start_time_left(host, facts.now).is_some()
+        && ready.as_ref().is_none_or(is_starting)
+        && synced.as_ref().is_none_or(|synced| synced.is_true)
+    {
+        return;
+    }
+    let (ports, generation) = (ports_of(host), host.metadata.generation);
+    let status = host.status.get_or_insert_default();
+    if let Some(synced) = synced {
+        conditions::set(&mut status.conditions, DEVICE_SYNCED, &synced, None, facts.now);
+    }
+    if let Some(ready) = ready {
+        (status.ports, status.observed_generation) = (ports, generation);
+        conditions::set(&mut status.conditions, READY, &ready, generation, facts.now);
+    }
+}
+
+/// For how long a new host may still start without a report. The time counts from its first key, or else its creation.
+pub fn start_time_left(host: &TailnetHost, now: Timestamp) -> Option<Duration> {
+    // Any other condition would be out of date if it stayed.
+    let is_new = host.conditions().iter().all(|condition| {
+        ![READY, DEVICE_SYNCED].contains(&condition.type_.as_str()) || condition.reason == Reason::WaitingForKey.name()
+    });
+    let issued_at = host.spec.key.as_ref().and_then(|key| key.issued_at.as_ref());
+    let age = now.duration_since(issued_at.or(host.metadata.creation_timestamp.as_ref())?.0);
+    if is_new { START_TIME.checked_sub(age.unsigned_abs()) } else { None }
+}
+
+/// None while a proxy that serves the host has not loaded the latest edit. `device_failure` is a false DeviceSynced.
+fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -> Option<Condition> {
+    if let Some(deadline) = facts.deadline {
+        let when = conditions::spell(deadline);
+        let message = format!("no route uses the host; its device and its Secret will be deleted at {when}");
+        return Some(Condition::no(Reason::Unclaimed, message));
+    }
+    if let Some(reason) = &host.spec.kept_because {
+        return Some(Condition::no(
+            Reason::Unclaimed,
+            format!("no route uses the host, but it keeps its device: {reason}"),
+        ));
+    }
+    // A proxy is not always told that its device is gone.
+    if device_failure.as_ref().is_some_and(|failure| failure.reason == Reason::DevicesVanished) {
+        return device_failure;
+    }
+    if host.spec.key.is_none() {
+        return device_failure
+            .or(Some(Condition::no(Reason::WaitingForKey, "the host is waiting for its first auth key")));
+    }
+    let is_held = host.holder().zip(facts.holder_pod).is_some_and(|(holder, pod)| runs_in(holder, pod));
+    let (true, Some(report)) = (is_held, host.report()) else {
+        let advice = format!("no running replica holds the host; see kubectl describe proxygroup {}", host.spec.group);
+        return device_failure.or(Some(Condition::no(Reason::NoReplica, advice)));
+    };
+    if let Some(shortage) = report.memory_shortage {
+        return Some(sizing::too_small(shortage, facts.hosts_per_replica));
+    }
+    let login = host.login().unwrap_or(Login::Starting);
+    if let Some(waiting) = why_not_running(login, report) {
+        // In these states the proxy waits for the operator, which knows more about the cause.
+        let waits_for_operator = matches!(login, Login::NeedsKey | Login::Starting | Login::Refused);
+        return device_failure
+            .filter(|failure| waits_for_operator && failure.reason != Reason::NameTaken)
+            .or(Some(waiting));
+    }
+    if let Some(problem) = &report.certificate_problem {
+        return Some(Condition::no(Reason::NoCertificate, problem));
+    }
+    (report.observed_generation == host.metadata.generation).then(|| of_routes(&host.spec.routes, report))
+}
+
+fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
+    let (reason, message) = match login {
+        Login::Running => return None,
+        Login::NeedsKey => (Reason::WaitingForKey, "the proxy is waiting for an auth key"),
+        Login::Starting | Login::Stopped | Login::LoggedOut => {
+            (Reason::Connecting, "the device is joining the tailnet")
+        }
+        Login::Refused => (Reason::LoginRefused, "the login was refused, and a new key will be issued"),
+        Login::NeedsApproval => (Reason::NeedsApproval, "the device is waiting to be approved in the admin console"),
+        Login::NeedsSignature => (Reason::NeedsSignature, "the device is waiting for a Tailnet Lock signature"),
+        Login::Failed => (Reason::ProxyFailed, "the device cannot run"),
+    };
+    Some(Condition::no(
+        reason,
+        report.message.as_ref().map_or(message.to_owned(), |detail| format!("{message}: {detail}")),
+    ))
+}
+
+fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
+    let name = report.dns_name.as_deref().unwrap_or_default();
+    let mut problems =
+        routes.iter().filter_map(|route| Some(format!("port {}: {}", route.listener.port, route.problem.as_ref()?)));
+    match problems.next() {
+        None => Condition::yes(Reason::Serving, format!("serving at {name}")),
+        Some(first) if routes.iter().any(Route::is_open) => Condition::yes(
+            Reason::Degraded,
+            format!(
+                "serving at {name}, with a problem on {} of {} routes; {first}",
+                problems.count() + 1,
+                routes.len()
+            ),
+        ),
+        Some(first) => Condition::no(Reason::NoBackend, first),
+    }
+}
+
+/// `5432,9187,53/UDP`.
+fn ports_of(host: &TailnetHost) -> String {
+    let routes = &host.spec.routes;
+    let rest = routes.len().checked_sub(PORTS_SHOWN + 1).map(|more| format!("+{}", more + 1));
+    routes.iter().take(PORTS_SHOWN).map(|route| route.listener.to_string()).chain(rest).collect::<Vec<_>>().join(",")
+}
