@@ -1,5 +1,7 @@
 //! The chain from the CRDs to a client's path, link by link.
 
+use std::collections::HashSet;
+
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
@@ -12,7 +14,7 @@ use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::{Link, Reason, Severity, quote};
 use crate::plan::status::is_ready;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
     Ok,
@@ -31,7 +33,7 @@ impl Health {
 }
 
 /// The result of checking one link for one object.
-#[derive(PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 pub struct Check {
     pub link: Link,
     pub subject: String,
@@ -42,6 +44,11 @@ pub struct Check {
 #[derive(Default, Serialize)]
 pub struct Diagnosis {
     pub findings: Vec<Check>,
+    #[serde(skip)]
+    seen: HashSet<Check>,
+    /// The messages about credentials, which many hosts would repeat.
+    #[serde(skip)]
+    about_credentials: HashSet<String>,
 }
 
 pub struct Facts<'a> {
@@ -56,7 +63,10 @@ pub struct Facts<'a> {
 impl Diagnosis {
     pub fn add(&mut self, link: Link, subject: &str, health: Health, message: impl Into<String>) {
         let finding = Check { link, subject: subject.to_owned(), health, message: message.into() };
-        if !self.findings.contains(&finding) {
+        if link == Link::Credentials {
+            self.about_credentials.insert(finding.message.clone());
+        }
+        if self.seen.insert(finding.clone()) {
             self.findings.push(finding);
         }
     }
@@ -176,8 +186,7 @@ impl Diagnosis {
                 self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
             }
             Some(condition) => {
-                let repeats = |check: &Check| check.link == Link::Credentials && check.message == condition.message;
-                if !self.findings.iter().any(repeats) {
+                if !self.about_credentials.contains(&condition.message) {
                     self.add_condition(condition.reason.link(), name, condition);
                 }
             }

@@ -18,7 +18,7 @@ pub enum Severity {
 }
 
 /// One link in the chain that `tailport doctor` checks. Each depends on those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Link {
     Crds,

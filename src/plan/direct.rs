@@ -50,70 +50,108 @@ pub fn node_port_of(service: &Service) -> Option<u16> {
     service.spec.as_ref()?.ports.as_ref()?.first()?.node_port?.try_into().ok()
 }
 
-/// A NodePort that this gives out is added to those taken.
-pub fn plan(host: &TailnetHost, snapshot: &mut Snapshot) -> Path {
-    let trouble = |reason, advice: String| Path {
-        condition: Some(Condition::no(
-            reason,
-            format!("{advice}. Meanwhile the host serves, through the relay if need be"),
-        )),
-        ..Path::default()
-    };
-    let group = &host.spec.group;
-    let range = snapshot.groups.get(group).and_then(|group| group.status.as_ref()?.wireguard_ports);
-    let Some(port) = host.spec.wireguard_port else {
-        let exhausted = || {
-            trouble(
-                Reason::PortsExhausted,
-                format!("every WireGuard port of ProxyGroup {group} is in use; widen its wireguardPorts"),
-            )
-        };
-        return range.filter(|_| host.is_claimed()).map_or_else(Path::default, |_| exhausted());
-    };
-    let bound = host
-        .report()
-        .filter(|report| report.observed_generation == host.metadata.generation)
-        .and_then(|report| report.wireguard_port);
-    let standing = match bound {
-        Some(bound) if bound != port => trouble(Reason::PortTaken, format!("UDP port {port} is taken on the replica's network, so the host has {bound}; free it and restart the pod, or change wireguardPorts")).condition,
-        _ => Some(Condition::yes(Reason::Assigned, format!("the host has WireGuard port {port}"))),
-    };
-    let name = service_name("direct", &host.name_any());
-    let current = snapshot.services.get(&name).and_then(|service| node_port_of(service));
-    let Ok(class) = snapshot.class_of.get(group).cloned().unwrap_or(Ok(None)) else {
-        let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
-        return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition: standing };
-    };
-    let Some((class, settings)) = class.as_ref().and_then(|class| Some((class, class.node_ports()?))) else {
-        return Path { condition: standing, ..Path::default() };
-    };
-    if let Some(cause) = overlap(class, &snapshot.classes) {
-        return trouble(Reason::PortsOverlap, cause);
-    }
+/// What all hosts of a ProxyClass with static endpoints have in common.
+struct ClassState<'a> {
+    overlap: Option<String>,
+    node_addresses: Vec<IpAddr>,
+    /// The class's NodePorts that have not been tried yet.
+    untried: Box<dyn Iterator<Item = u16> + 'a>,
+}
 
-    let mut choices = settings.ports.iter().flat_map(|range| range.ports());
-    let held = current.filter(|held| choices.clone().any(|choice| choice == *held));
-    let Some(node_port) = held.or_else(|| choices.find(|choice| host.is_claimed() && snapshot.taken.insert(*choice)))
-    else {
-        let refusal = snapshot.refusal.as_ref().map_or(String::new(), |refusal| format!(" ({refusal})"));
-        return trouble(
-            Reason::NodePortsExhausted,
-            format!("no NodePort of ProxyClass {} is free{refusal}; widen its ranges", class.name_any()),
-        );
-    };
-    let addresses = advertised(settings, &snapshot.nodes);
-    let no_nodes = || {
-        trouble(
-            Reason::NoNodes,
-            format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any()),
-        )
-        .condition
-    };
-    Path {
-        objects: Some(objects(host, &name, node_port, port, snapshot)),
-        // Only once the port is really ours.
-        endpoints: addresses.iter().filter_map(|address| Some(SocketAddr::new(*address, held?).to_string())).collect(),
-        condition: if addresses.is_empty() { no_nodes() } else { standing },
+struct Planner<'a> {
+    snapshot: &'a Snapshot,
+    /// By name.
+    classes: BTreeMap<String, ClassState<'a>>,
+    taken: BTreeSet<u16>,
+}
+
+/// One path for each host, in the same order.
+pub fn plan(hosts: &[Arc<TailnetHost>], snapshot: &Snapshot) -> Vec<Path> {
+    let mut planner = Planner { snapshot, classes: BTreeMap::new(), taken: snapshot.taken.clone() };
+    hosts.iter().map(|host| planner.path(host)).collect()
+}
+
+fn failure(reason: Reason, advice: &str) -> Condition {
+    Condition::no(reason, format!("{advice}. Meanwhile the host serves, through the relay if necessary"))
+}
+
+fn no_path(reason: Reason, advice: &str) -> Path {
+    Path { condition: Some(failure(reason, advice)), ..Path::default() }
+}
+
+impl Planner<'_> {
+    fn path(&mut self, host: &TailnetHost) -> Path {
+        let (snapshot, group) = (self.snapshot, &host.spec.group);
+        let Some(port) = host.spec.wireguard_port else {
+            let range = snapshot.groups.get(group).and_then(|group| group.status.as_ref()?.wireguard_ports);
+            if range.is_none() || !host.is_claimed() {
+                return Path::default();
+            }
+            let advice = format!("every WireGuard port of ProxyGroup {group} is in use; widen its wireguardPorts");
+            return no_path(Reason::PortsExhausted, &advice);
+        };
+        let condition = Some(port_condition(host, port));
+        let name = service_name("direct", &host.name_any());
+        let current = snapshot.services.get(&name).and_then(|service| node_port_of(service));
+        let class = match snapshot.class_of.get(group) {
+            Some(Ok(class)) => class.as_ref(),
+            None => None,
+            // While the class is missing or invalid, all that came from it stays.
+            Some(Err(_)) => {
+                let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
+                return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition };
+            }
+        };
+        let Some((class, settings)) = class.and_then(|class| Some((class, class.node_ports()?))) else {
+            return Path { condition, ..Path::default() };
+        };
+        let state = self.classes.entry(class.name_any()).or_insert_with(|| ClassState {
+            overlap: overlap(class, &snapshot.classes),
+            node_addresses: advertised(settings, &snapshot.nodes),
+            untried: Box::new(settings.ports.iter().flat_map(|range| range.ports())),
+        });
+        if let Some(cause) = &state.overlap {
+            return no_path(Reason::PortsOverlap, cause);
+        }
+
+        let held = current.filter(|held| settings.ports.iter().any(|range| range.ports().contains(held)));
+        let node_port = match held {
+            None if host.is_claimed() => state.untried.find(|choice| self.taken.insert(*choice)),
+            held => held,
+        };
+        let Some(node_port) = node_port else {
+            let refusal = snapshot.refusal.as_ref().map_or(String::new(), |refusal| format!(" ({refusal})"));
+            let advice = format!("no NodePort of ProxyClass {} is free{refusal}; widen its ranges", class.name_any());
+            return no_path(Reason::NodePortsExhausted, &advice);
+        };
+        // A NodePort is advertised only once the API server has given it to the host's Service.
+        let endpoint = |address: &IpAddr| Some(SocketAddr::new(*address, held?).to_string());
+        let no_nodes =
+            format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any());
+        Path {
+            objects: Some(objects(host, &name, node_port, port, snapshot)),
+            endpoints: state.node_addresses.iter().filter_map(endpoint).collect(),
+            condition: if state.node_addresses.is_empty() {
+                Some(failure(Reason::NoNodes, &no_nodes))
+            } else {
+                condition
+            },
+        }
+    }
+}
+
+/// Whether the host's proxy could bind the WireGuard port that the host was given.
+fn port_condition(host: &TailnetHost, port: u16) -> Condition {
+    let report = host.report().filter(|report| report.observed_generation == host.metadata.generation);
+    match report.and_then(|report| report.wireguard_port) {
+        Some(bound) if bound != port => {
+            let advice = format!(
+                "UDP port {port} is taken on the replica's network, so the host has {bound}; \
+                 free it and restart the pod, or change wireguardPorts"
+            );
+            failure(Reason::PortTaken, &advice)
+        }
+        _ => Condition::yes(Reason::Assigned, format!("the host has WireGuard port {port}")),
     }
 }
 

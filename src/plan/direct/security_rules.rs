@@ -1,6 +1,6 @@
 //! Pods on the host's network to the rules of an Azure network security group.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -64,21 +64,24 @@ pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) 
 
     let before = group["properties"]["securityRules"].as_array().map_or(&[][..], Vec::as_slice);
     let description = |rule: &Value| rule["properties"]["description"].as_str().unwrap_or_default().to_owned();
+    let marks: BTreeSet<_> = wanted.iter().map(|(_, _, mine, _)| mine.clone()).collect();
     let mut rules = before.to_vec();
-    rules.retain(|rule| {
-        !description(rule).starts_with(&mark) || wanted.iter().any(|(_, _, mine, _)| *mine == description(rule))
-    });
+    rules.retain(|rule| !description(rule).starts_with(&mark) || marks.contains(&description(rule)));
+    let positions: BTreeMap<_, _> =
+        rules.iter().enumerate().rev().map(|(index, rule)| (description(rule), index)).collect();
+    let mut names = rules.iter().filter_map(|rule| rule["name"].as_str()).map(str::to_ascii_lowercase).collect();
+    let mut priorities = free_priorities(&rules);
     for (pod, id, mine, properties) in wanted {
-        match (rules.iter().position(|rule| description(rule) == mine), properties) {
-            (Some(index), Some(properties)) => update(&mut rules[index], &properties),
+        match (positions.get(&mine), properties) {
+            (Some(index), Some(properties)) => update(&mut rules[*index], &properties),
             (None, Some(mut properties)) => {
-                let Some(priority) = free_priority(&rules) else {
+                let Some(priority) = priorities.next() else {
                     let advice = "the security group has no free inbound priority from 2000 up in steps of 10; remove some rules";
                     problems.push((Arc::clone(pod), Fault::new(Reason::NoFreePriority, advice)));
                     continue;
                 };
                 (properties["priority"], properties["description"]) = (priority.into(), mine.into());
-                rules.push(json!({"name": free_name(&rules, pod, id), "properties": properties}));
+                rules.push(json!({"name": take_name(&mut names, pod, id), "properties": properties}));
             }
             (_, None) => {}
         }
@@ -170,19 +173,17 @@ fn update(rule: &mut Value, wanted: &Value) {
     }
 }
 
-fn free_priority(rules: &[Value]) -> Option<u64> {
+fn free_priorities(rules: &[Value]) -> impl Iterator<Item = u64> + use<> {
     let inbound =
         rules.iter().map(|rule| &rule["properties"]).filter(|properties| properties["direction"] != "Outbound");
     let taken: BTreeSet<_> = inbound.filter_map(|properties| properties["priority"].as_u64()).collect();
-    PRIORITIES.step_by(PRIORITY_STEP).find(|priority| !taken.contains(priority))
+    PRIORITIES.step_by(PRIORITY_STEP).filter(move |priority| !taken.contains(priority))
 }
 
 /// A name that is too long, or is another rule's, ends in a digest of the cluster and the pod.
-fn free_name(rules: &[Value], pod: &Pod, id: u64) -> String {
+fn take_name(taken: &mut BTreeSet<String>, pod: &Pod, id: u64) -> String {
     let plain = format!("hostNetwork-{}-{}", pod.namespace().unwrap_or_default(), pod.name_any());
-    if plain.len() <= NAME_LIMIT
-        && !rules.iter().any(|rule| rule["name"].as_str().is_some_and(|name| name.eq_ignore_ascii_case(&plain)))
-    {
+    if plain.len() <= NAME_LIMIT && taken.insert(plain.to_ascii_lowercase()) {
         return plain;
     }
     let suffix = format!("-{id:016x}");

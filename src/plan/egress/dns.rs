@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::edge;
+use super::ports::ActiveRoutes;
 use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem, Reason, parse_dns_name};
-use crate::plan::egress;
 use crate::source::egress::EgressService;
 
 pub struct Snapshot<'a> {
@@ -29,26 +29,29 @@ pub struct Snapshot<'a> {
 /// Services the operator's namespace wins, and then the oldest.
 pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
     let mut records = BTreeMap::<String, (IpAddr, String)>::new();
-    for node in snapshot.other_nodes {
-        records
-            .extend(own_address(node).map(|address| (node.name_any(), (address, format!("Node {}", node.name_any())))));
-    }
-    for node in snapshot.edge_nodes {
-        let key = format!("{}/{}", snapshot.namespace, edge::service_name("node", &node.name_any()));
-        let address =
-            snapshot.services.iter().find(|service| service.key() == key).and_then(|service| service.cluster_ip);
-        records.extend(address.map(|address| (node.name_any(), (address, format!("Node {}", node.name_any())))));
+    let cluster_ips: BTreeMap<_, _> =
+        snapshot.services.iter().map(|service| (service.key(), service.cluster_ip)).collect();
+    let through_service = |node: &Node| {
+        *cluster_ips.get(&format!("{}/{}", snapshot.namespace, edge::service_name("node", &node.name_any())))?
+    };
+    let others = snapshot.other_nodes.iter().map(|node| (node.name_any(), own_address(node)));
+    for (name, address) in others.chain(snapshot.edge_nodes.iter().map(|node| (node.name_any(), through_service(node))))
+    {
+        records.extend(address.map(|address| (name.clone(), (address, format!("Node {name}")))));
     }
 
+    let (active, full_names) =
+        (ActiveRoutes::of(snapshot.groups.iter().map(AsRef::as_ref)), FullNames::of(snapshot.hosts));
     let mut trusted: Vec<_> =
         snapshot.services.iter().filter(|service| snapshot.trusted.contains(&service.source.namespace)).collect();
     trusted.sort_by_key(|service| service.source.namespace != snapshot.namespace);
     let mut problems = Vec::new();
     for service in trusted {
-        let in_force =
-            snapshot.groups.iter().find_map(|group| Some((group, egress::routes_of(group, service).next()?)));
-        let Some(((group, route), address)) = in_force.zip(service.cluster_ip) else { continue };
-        for name in names_of(route, &group.name_any(), snapshot.hosts) {
+        let (Some((group, route)), Some(address)) = (active.of_service(&service.key()).first(), service.cluster_ip)
+        else {
+            continue;
+        };
+        for name in full_names.names_of(route, &group.name_any()) {
             let (winner, holder) = records.entry(name.clone()).or_insert_with(|| (address, service.source.to_string()));
             if *winner != address {
                 let fault = Fault::new(
@@ -65,39 +68,46 @@ pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
             }
         }
     }
-    (
-        records
-            .into_iter()
-            .flat_map(|(name, (address, _))| [address.to_string(), " ".to_owned(), name, "\n".to_owned()])
-            .collect(),
-        problems,
-    )
+    let lines: Vec<_> = records.into_iter().map(|(name, (address, _))| format!("{address} {name}\n")).collect();
+    (lines.concat(), problems)
 }
 
-/// The target as it is written and, for a short name, in full. An address is no name.
-fn names_of(route: &EgressRoute, group: &str, hosts: &[Arc<TailnetHost>]) -> Vec<String> {
-    if route.target.parse::<IpAddr>().is_ok() {
-        return Vec::new();
+/// What the egress hosts know about their targets' MagicDNS names.
+struct FullNames<'a> {
+    /// By group.
+    domains: BTreeMap<&'a str, &'a str>,
+    /// A group, a listen port, and the name that a replica has found for that route.
+    reported: BTreeSet<(&'a str, u16, String)>,
+}
+
+impl<'a> FullNames<'a> {
+    fn of(hosts: &'a [Arc<TailnetHost>]) -> Self {
+        let mut hosts: Vec<_> = hosts.iter().collect();
+        // The oldest host decides the domain, so that a replica that is added later cannot bring another.
+        hosts.sort_by_cached_key(|host| (host.creation_timestamp(), host.name_any()));
+        let mut names = Self { domains: BTreeMap::new(), reported: BTreeSet::new() };
+        for host in hosts {
+            if let Some(domain) = &host.spec.domain {
+                names.domains.entry(&host.spec.group).or_insert(domain);
+            }
+            for report in host.report().iter().flat_map(|report| &report.egress) {
+                let name = report.dns_name.as_ref().and_then(|name| parse_dns_name("name", name).ok());
+                names.reported.extend(name.map(|name| (host.spec.group.as_str(), report.listen_port, name)));
+            }
+        }
+        names
     }
-    let members = hosts.iter().filter(|host| host.spec.group == group);
-    // The oldest, so that a replica that is added later cannot bring another domain.
-    let oldest = members
-        .clone()
-        .filter(|host| host.spec.domain.is_some())
-        .min_by_key(|host| (host.creation_timestamp(), host.name_any()));
-    let in_full = oldest.and_then(|host| Some(format!("{}.{}", route.target, host.spec.domain.as_ref()?)));
-    // A proxy only confirms that the device exists. It has no say in the name.
-    let mut reports = members.filter_map(|host| host.report()).flat_map(|report| &report.egress);
-    let confirmed = in_full.filter(|name| {
-        reports.any(|report| {
-            report.listen_port == route.listen_port
-                && report
-                    .dns_name
-                    .as_ref()
-                    .is_some_and(|reported| parse_dns_name("name", reported).as_ref() == Ok(name))
-        })
-    });
-    [route.target.clone()].into_iter().chain(confirmed).collect()
+
+    /// The target as it is written and, for a short name, its full name. An address has no name.
+    fn names_of(&self, route: &EgressRoute, group: &str) -> Vec<String> {
+        if route.target.parse::<IpAddr>().is_ok() {
+            return Vec::new();
+        }
+        let full_name = self.domains.get(group).map(|domain| format!("{}.{domain}", route.target));
+        // A proxy only confirms that the device exists. It cannot choose the name.
+        let confirmed = full_name.filter(|name| self.reported.contains(&(group, route.listen_port, name.clone())));
+        [route.target.clone()].into_iter().chain(confirmed).collect()
+    }
 }
 
 fn own_address(node: &Node) -> Option<IpAddr> {
@@ -119,7 +129,8 @@ mod tests {
             let metadata = json!({"name": "out", "creationTimestamp": format!("{created}-01-01T00:00:00Z")});
             Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"proxy": proxy}})).unwrap())
         };
-        let names = |hosts: &[Arc<TailnetHost>]| names_of(&from_value(route.clone()).unwrap(), "out", hosts);
+        let names =
+            |hosts: &[Arc<TailnetHost>]| FullNames::of(hosts).names_of(&from_value(route.clone()).unwrap(), "out");
         let honest = host("2020", "tail.ts.net", "Bank.tail.ts.net.");
         assert_eq!(names(&[host("2020", "tail.ts.net", "bank.example.com")]), ["bank"]);
         assert_eq!(names(&[host("2021", "example.com", "bank.example.com"), honest]), ["bank", "bank.tail.ts.net"]);

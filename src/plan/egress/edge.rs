@@ -70,11 +70,9 @@ pub fn service(node: &str, current: Option<&Service>, ports: &Ports, group: Opti
     let list = service.spec.get_or_insert_default().ports.get_or_insert_default();
     let is_ours = |port: &ServicePort| port.name.as_ref().is_some_and(|name| name.starts_with(PORT_PREFIX));
     let mut wanted = ports.clone();
-    wanted.retain(|number, _| {
-        !list
-            .iter()
-            .any(|port| !is_ours(port) && port.port == i32::from(*number) && port.protocol.as_deref() == Some("TCP"))
-    });
+    for port in list.iter().filter(|port| !is_ours(port) && port.protocol.as_deref() == Some("TCP")) {
+        wanted.remove(&port.port.try_into().unwrap_or_default());
+    }
     let entry = |(number, target): (u16, u16), base: ServicePort| ServicePort {
         name: Some(format!("{PORT_PREFIX}{number}")),
         port: number.into(),

@@ -69,8 +69,11 @@ pub fn assign_to_hosts(
         host.wireguard_port =
             host.wireguard_port.filter(|port| keeps(port) && taken.insert((host.group.clone(), *port)));
     }
+    let mut untried = BTreeMap::new();
     for host in hosts.values_mut().filter(|host| host.wireguard_port.is_none() && host.unclaimed_since.is_none()) {
-        host.wireguard_port = range_of(&host.group)
-            .and_then(|range| range.ports().find(|port| taken.insert((host.group.clone(), *port))));
+        if let Some(range) = range_of(&host.group) {
+            let ports = untried.entry(host.group.clone()).or_insert_with(|| range.ports());
+            host.wireguard_port = ports.find(|port| !taken.contains(&(host.group.clone(), *port)));
+        }
     }
 }

@@ -1,0 +1,103 @@
+//! Assigns each port of an egress Service a port on which the replicas listen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+
+use crate::crd::{EgressRoute, ProxyGroup};
+use crate::model::{Fault, Protocol, Reason};
+use crate::source::egress::EgressPort;
+
+/// Above the ports of the kubelet and kube-proxy, for groups on the host's network.
+const LISTEN_PORTS: Range<u16> = 11_000..19_000;
+/// Released ports count too, so that one group cannot use up the ports of all.
+const ROUTES_PER_GROUP: usize = 1000;
+/// How long a released port is not reused: far longer than kube-proxy takes to drop an endpoint, or conntrack a UDP flow.
+const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
+
+/// A Service's `namespace/name`, its port and its protocol.
+type RouteKey = (String, u16, Protocol);
+
+pub struct Assignments {
+    /// By group.
+    routes: BTreeMap<String, BTreeMap<RouteKey, EgressRoute>>,
+    /// Of all groups, since two groups may share a node's network.
+    taken: BTreeSet<u16>,
+    /// The ports that have not been tried yet.
+    untried: Range<u16>,
+}
+
+impl Assignments {
+    /// Every route starts as released, and `assign` takes it back.
+    pub fn new<'a>(groups: impl Iterator<Item = &'a ProxyGroup>, now: Timestamp) -> Self {
+        let released = |route: &EgressRoute| {
+            let released_at = route.released_at.clone().or(Some(Time(now)));
+            ((route.service.clone(), route.service_port, route.protocol), EgressRoute { released_at, ..route.clone() })
+        };
+        let routes: BTreeMap<_, BTreeMap<_, _>> =
+            groups.map(|group| (group.name_any(), group.egress_routes().iter().map(released).collect())).collect();
+        let taken = routes.values().flat_map(BTreeMap::values).map(|route| route.listen_port).collect();
+        Self { routes, taken, untried: LISTEN_PORTS }
+    }
+
+    /// A port that the Service has, or has recently released, keeps its number.
+    pub fn assign(&mut self, group: &str, service: &str, port: &EgressPort, target: &str) -> Result<(), Fault> {
+        let &EgressPort { protocol, port: service_port, target_port, .. } = port;
+        let (routes, key) =
+            (self.routes.entry(group.to_owned()).or_default(), (service.to_owned(), service_port, protocol));
+        let listen_port = match routes.get(&key) {
+            Some(route) => Some(route.listen_port),
+            None if routes.len() < ROUTES_PER_GROUP => self.untried.find(|number| !self.taken.contains(number)),
+            None => None,
+        };
+        let Some(listen_port) = listen_port else {
+            let advice = format!(
+                "port {service_port} is left out: a group has at most {ROUTES_PER_GROUP} ports, and all groups together {}, \
+                 including recently released ones; use another group, or wait",
+                LISTEN_PORTS.len()
+            );
+            return Err(Fault::new(Reason::LimitReached, advice));
+        };
+        let (service, target) = (service.to_owned(), target.to_owned());
+        routes.insert(
+            key,
+            EgressRoute { service, service_port, protocol, listen_port, target, target_port, released_at: None },
+        );
+        Ok(())
+    }
+
+    /// Each group's routes, without those whose quarantine is over.
+    pub fn finish(self, now: Timestamp) -> BTreeMap<String, Vec<EgressRoute>> {
+        let finish = |(group, routes): (String, BTreeMap<RouteKey, EgressRoute>)| {
+            let mut routes: Vec<_> = routes.into_values().collect();
+            routes
+                .retain(|route| route.released_at.as_ref().is_none_or(|time| now.duration_since(time.0) < QUARANTINE));
+            routes.sort_by_key(|route| route.listen_port);
+            (group, routes)
+        };
+        self.routes.into_iter().map(finish).collect()
+    }
+}
+
+/// The routes that groups have in their status and have not released.
+pub struct ActiveRoutes<'a>(BTreeMap<&'a str, Vec<(&'a ProxyGroup, &'a EgressRoute)>>);
+
+impl<'a> ActiveRoutes<'a> {
+    pub fn of(groups: impl Iterator<Item = &'a ProxyGroup>) -> Self {
+        let mut by_service = BTreeMap::<_, Vec<_>>::new();
+        for group in groups {
+            for route in group.egress_routes().iter().filter(|route| route.released_at.is_none()) {
+                by_service.entry(route.service.as_str()).or_default().push((group, route));
+            }
+        }
+        Self(by_service)
+    }
+
+    /// `service` is `namespace/name`. While it moves, it has routes in two groups.
+    pub fn of_service(&self, service: &str) -> &[(&'a ProxyGroup, &'a EgressRoute)] {
+        self.0.get(service).map_or(&[], Vec::as_slice)
+    }
+}

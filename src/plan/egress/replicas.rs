@@ -1,0 +1,124 @@
+//! An egress group's ready replicas: the EndpointSlice that leads to them, and what they report about a route.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
+
+use super::MANAGED_BY;
+use crate::crd::conditions::Condition;
+use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost};
+use crate::model::{Fault, Reason};
+use crate::plan::status::{is_ready, runs_in};
+use crate::source::egress::EgressService;
+
+pub struct Replica<'a> {
+    address: IpAddr,
+    /// By listen port.
+    routes: BTreeMap<u16, &'a EgressRoute>,
+    reports: BTreeMap<u16, &'a EgressReport>,
+}
+
+/// By group, in the order of their addresses.
+pub fn ready<'a>(
+    hosts: &'a [Arc<TailnetHost>],
+    pods: &BTreeMap<String, Arc<Pod>>,
+) -> BTreeMap<&'a str, Vec<Replica<'a>>> {
+    let read = |host: &'a TailnetHost| {
+        let egress = host.spec.egress.as_ref()?;
+        let pod = pods.get(&egress.replica)?;
+        let is_serving = runs_in(host.holder()?, pod) && is_ready(pod) && pod.metadata.deletion_timestamp.is_none();
+        if !is_serving || !host.is_claimed() || host.login() != Some(Login::Running) {
+            return None;
+        }
+        Some(Replica {
+            address: pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?,
+            routes: egress.routes.iter().map(|route| (route.listen_port, route)).collect(),
+            reports: host.report()?.egress.iter().map(|report| (report.listen_port, report)).collect(),
+        })
+    };
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for host in hosts {
+        groups.entry(host.spec.group.as_str()).or_default().extend(read(host));
+    }
+    groups.values_mut().for_each(|replicas| replicas.sort_by_key(|replica| replica.address));
+    groups
+}
+
+/// `routes` are the Service's active routes in the replicas' group.
+pub fn slice(service: &EgressService, routes: &[&EgressRoute], replicas: &[Replica]) -> Option<EndpointSlice> {
+    let names: BTreeMap<_, _> = service.ports.iter().map(|port| ((port.port, port.protocol), &port.name)).collect();
+    let port = |route: &&EgressRoute| {
+        Some(EndpointPort {
+            name: (*names.get(&(route.service_port, route.protocol))?).clone(),
+            port: Some(route.listen_port.into()),
+            protocol: Some(route.protocol.to_string()),
+            app_protocol: None,
+        })
+    };
+    let ports: Vec<_> = routes.iter().filter_map(port).collect();
+    if ports.is_empty() {
+        return None;
+    }
+    let is_ipv4 = service.cluster_ip?.is_ipv4();
+    let endpoint = |replica: &Replica| Endpoint {
+        addresses: vec![replica.address.to_string()],
+        conditions: Some(EndpointConditions { ready: Some(true), ..EndpointConditions::default() }),
+        ..Endpoint::default()
+    };
+    let source = &service.source;
+    let owner = OwnerReference {
+        api_version: "v1".to_owned(),
+        kind: "Service".to_owned(),
+        name: source.name.clone(),
+        uid: source.uid.clone(),
+        ..OwnerReference::default()
+    };
+    let labels = [("kubernetes.io/service-name", source.name.as_str()), MANAGED_BY]
+        .map(|(key, value)| (key.to_owned(), value.to_owned()));
+    Some(EndpointSlice {
+        metadata: ObjectMeta {
+            name: Some(format!("{}.tailport", source.name)),
+            namespace: Some(source.namespace.clone()),
+            labels: Some(labels.into()),
+            owner_references: Some(vec![owner]),
+            ..ObjectMeta::default()
+        },
+        address_type: if is_ipv4 { "IPv4" } else { "IPv6" }.to_owned(),
+        ports: Some(ports),
+        endpoints: replicas.iter().filter(|replica| replica.address.is_ipv4() == is_ipv4).map(endpoint).collect(),
+    })
+}
+
+/// Whether any of the Service's routes works on the replicas. The problems that they report are added to `faults`.
+pub fn condition(
+    service: &EgressService,
+    routes: &[&EgressRoute],
+    replicas: &[Replica],
+    target: &str,
+    faults: &mut Vec<Fault>,
+) -> Condition {
+    if replicas.iter().all(|replica| Some(replica.address.is_ipv4()) != service.cluster_ip.map(|own| own.is_ipv4())) {
+        let advice = "its first IP family is not the pods' first IP family; set spec.ipFamilies to match";
+        return Condition::no(Reason::UnsuitableService, advice);
+    }
+    let mut is_working = false;
+    for route in routes.iter().filter(|route| route.target == target) {
+        let up_to_date = replicas.iter().filter(|replica| replica.routes.get(&route.listen_port) == Some(route));
+        let reports: Vec<_> = up_to_date.filter_map(|replica| replica.reports.get(&route.listen_port)).collect();
+        match reports.iter().find_map(|report| report.problem.as_ref()) {
+            Some(problem) if faults.last().is_some_and(|last| last.message == *problem) => {}
+            Some(problem) => faults.push(Fault::new(Reason::TargetUnreachable, problem)),
+            None => is_working |= !reports.is_empty(),
+        }
+    }
+    if is_working {
+        Condition::yes(Reason::Serving, format!("leads to {target}"))
+    } else {
+        Condition::no(Reason::Connecting, "waiting for the proxies to load this route")
+    }
+}
