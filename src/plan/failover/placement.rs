@@ -10,6 +10,7 @@ use crate::model::digest;
 pub fn may_run(host: &TailnetHost, group: &str, replica: &str) -> bool {
     let to_log_out = host.spec.log_out && !matches!(host.login(), Some(Login::LoggedOut));
     host.spec.group == group
+        && host.spec.key.is_some()
         && host.spec.egress.as_ref().is_none_or(|egress| egress.replica == replica)
         && (host.is_claimed() || to_log_out)
 }

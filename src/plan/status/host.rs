@@ -1,4 +1,4 @@
-//! The part of a TailnetHost's status that the operator writes.
+//! The status of a TailnetHost: what the operator writes, and when it and the proxy write.
 
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::plan::workload::sizing;
 const PORTS_SHOWN: usize = 8;
 /// A new host goes through several states in its first moments. They are written only if it takes longer than this.
 const START_TIME: Duration = Duration::from_secs(8);
+const DEVICE_ID_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Facts<'a> {
     /// The pod with the name of the host's holder.
@@ -57,6 +58,20 @@ pub fn start_time_left(host: &TailnetHost, now: Timestamp) -> Option<Duration> {
     let issued_at = host.spec.key.as_ref().and_then(|key| key.issued_at.as_ref());
     let age = now.duration_since(issued_at.or(host.metadata.creation_timestamp.as_ref())?.0);
     if is_new { START_TIME.checked_sub(age.unsigned_abs()) } else { None }
+}
+
+/// How long a proxy waits before it writes a report, counted from when the login state began.
+pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
+    let problems = |report: &ProxyReport| (report.key_generation, report.message.clone(), report.memory_shortage);
+    match (
+        host.report().filter(|stored| stored.login == Login::Starting && problems(stored) == problems(next)),
+        next.login,
+    ) {
+        (Some(_), Login::Starting) => START_TIME,
+        // The operator is about to record a new device's id in the spec, and the report would have to follow that.
+        (Some(_), Login::Running) if host.spec.device_id.is_none() => DEVICE_ID_WAIT,
+        _ => Duration::ZERO,
+    }
 }
 
 /// None while a proxy that serves the host has not loaded the latest edit. `device_failure` is a false DeviceSynced.

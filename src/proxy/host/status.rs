@@ -5,9 +5,11 @@ use std::sync::Arc;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::{self, Error};
 use crate::crd::{Holder, Login, ProxyReport, TailnetHost};
+use crate::plan::status::host::report_delay;
 use crate::runtime::Backoff;
 
 pub struct StatusWriter<'a> {
@@ -24,7 +26,12 @@ impl<'a> StatusWriter<'a> {
         host: &TailnetHost,
         holder: Holder,
     ) -> Result<(Self, ProxyReport), Error> {
-        let report = ProxyReport { holder: Some(holder.clone()), ..stopped_report(host.report(), Login::Starting) };
+        let key_generation = host.spec.key.as_ref().map(|key| key.generation);
+        let report = ProxyReport {
+            holder: Some(holder.clone()),
+            key_generation,
+            ..stopped_report(host.report(), Login::Starting)
+        };
         let mut host = host.clone();
         host.status.get_or_insert_default().proxy = Some(report.clone());
         let host = cluster::call(api.replace_status(&host.name_any(), &PostParams::default(), &host)).await?;
@@ -38,13 +45,20 @@ impl<'a> StatusWriter<'a> {
         mut reports: watch::Receiver<ProxyReport>,
     ) {
         let mut backoff = Backoff::quick();
+        let (mut login, mut login_since) = (Login::Starting, Instant::now());
         loop {
             let cached = Arc::clone(&objects.borrow_and_update());
             if version(&cached) > version(&self.host) {
                 self.host = Arc::unwrap_or_clone(cached);
             }
             let report = reports.borrow_and_update().clone();
-            match self.write(&report).await {
+            if report.login != login {
+                (login, login_since) = (report.login, Instant::now());
+            }
+            let due_at = login_since + report_delay(&self.host, &report);
+            let is_due = due_at <= Instant::now();
+            let written = if is_due { self.write(&report).await } else { Ok(()) };
+            match written {
                 Ok(()) if self.host.holder() != Some(&self.holder) => return,
                 Ok(()) => backoff.reset(),
                 Err(error) => {
@@ -56,6 +70,7 @@ impl<'a> StatusWriter<'a> {
             tokio::select! {
                 Ok(()) = objects.changed() => {}
                 Ok(()) = reports.changed() => {}
+                () = sleep_until(due_at), if !is_due => {}
                 else => return,
             }
         }
