@@ -1,9 +1,13 @@
 //! Every decision, as a pure function from a snapshot and a time.
 
+#[cfg(test)]
+mod costs;
 pub mod devices;
 pub mod direct;
 pub mod egress;
 pub mod failover;
+#[cfg(test)]
+mod fixtures;
 pub mod routes;
 pub mod status;
 pub mod workload;

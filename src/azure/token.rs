@@ -18,13 +18,13 @@ const ASSERTION_AUDIENCE: &str = "api://AzureADTokenExchange";
 pub struct Tokens {
     http: Client,
     settings: Settings,
-    identity_tokens: IdentityTokens,
+    identity: IdentityTokens,
     cache: TokenCache,
 }
 
 impl Tokens {
-    pub fn new(http: Client, settings: Settings, identity_tokens: IdentityTokens) -> Self {
-        Self { http, settings, identity_tokens, cache: TokenCache::default() }
+    pub fn new(http: Client, settings: Settings, identity: IdentityTokens) -> Self {
+        Self { http, settings, identity, cache: TokenCache::default() }
     }
 
     pub async fn discard(&self) {
@@ -52,7 +52,7 @@ impl Tokens {
             Method::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
             Method::WorkloadIdentity => {
                 let kind = ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer");
-                (Some(kind), "client_assertion", (self.identity_tokens)(ASSERTION_AUDIENCE.to_owned()).await?)
+                (Some(kind), "client_assertion", (self.identity)(ASSERTION_AUDIENCE.to_owned()).await?)
             }
             Method::ManagedIdentity | Method::Auto => {
                 let url = url_of(&self.settings.metadata_endpoint, &["metadata", "identity", "oauth2", "token"])?;

@@ -10,12 +10,25 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 
+/// To the API server, a field that is null is absent.
+fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(fields) => fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key, without_nulls(value)))
+            .collect(),
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
+    }
+}
+
 /// The objects of one kind, after checking that reading and writing them loses nothing.
 fn read_whole<K: DeserializeOwned + Serialize>(objects: &[Value], kind: &str) -> Vec<K> {
     let stored: Vec<_> = objects.iter().filter(|object| object["kind"] == kind).collect();
     let read: Vec<K> = from_value(json!(stored)).unwrap();
     assert!(!stored.is_empty(), "no {kind}");
-    assert_eq!(json!(read), json!(stored));
+    assert_eq!(without_nulls(json!(read)), json!(stored));
     read
 }
 

@@ -185,12 +185,10 @@ impl Diagnosis {
                 self.add(Link::Key, name, Health::Ok, "it has logged in, and needs no key");
                 self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
             }
-            Some(condition) => {
-                if !self.about_credentials.contains(&condition.message) {
-                    self.add_condition(condition.reason.link(), name, condition);
-                }
+            Some(condition) if !self.about_credentials.contains(&condition.message) => {
+                self.add_condition(condition.reason.link(), name, condition);
             }
-            None => {}
+            _ => {}
         }
         match get(READY) {
             Some(condition) if condition.is_true || condition.reason == Reason::NoBackend => {

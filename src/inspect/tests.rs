@@ -19,7 +19,7 @@ const VALUES: [&str; 5] =
 const ANNOTATIONS: [(&str, &str); 7] = [
     ("tailport.dev/hostname", "db"),
     ("tailport.dev/tags", "tag:k8s, tag:db"),
-    ("tailport.dev/proxy-group", "default"),
+    ("tailport.dev/proxy-group", "other"),
     ("tailport.dev/proxy-protocol", "v2"),
     ("tailport.dev/tcp-service-80", "sql"),
     ("tailport.dev/expose", "true"),
@@ -128,16 +128,28 @@ fn a_line_gives_a_route_or_a_problem_whatever_its_case_and_padding() {
 }
 
 #[test]
-fn an_annotation_gives_a_route_or_a_problem() {
-    for (seed, mut random) in runs(3000) {
-        let (key, value) = random.choice(ANNOTATIONS).unwrap();
-        let mut annotations = json!({"tailport.dev/tcp-service-1": "sql"});
-        let key = if random.u8(..4) == 0 { mutate(key, &mut random) } else { key.to_owned() };
-        annotations[key] = mutate(value, &mut random).into();
+fn an_annotation_has_an_effect_or_gives_a_problem() {
+    let check = |annotations: &Value| {
         let (metadata, spec) =
             (json!({"name": "pg", "annotations": annotations}), json!({"ports": [{"name": "sql", "port": 5432}]}));
-        let report = check_object(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
-        assert!(!report.routes.is_empty() || !report.problems.is_empty(), "seed {seed}: {annotations} is lost");
+        check_object(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
+    };
+    // The annotations for a host need a route to act on.
+    let route = json!({"tailport.dev/tcp-service-1": "sql"});
+    let without = json!(check(&route).routes);
+    for (seed, mut random) in runs(3000) {
+        let (key, usual) = random.choice(ANNOTATIONS).unwrap();
+        let key = if random.u8(..4) == 0 { mutate(key, &mut random) } else { key.to_owned() };
+        let (mut annotations, value) = (route.clone(), mutate(usual, &mut random));
+        if !key.starts_with("tailport.dev/") || value.trim().is_empty() {
+            continue;
+        }
+        annotations[&key] = value.trim().into();
+        let report = check(&annotations);
+        // No row shows the PROXY protocol.
+        let is_proxy_protocol = key == "tailport.dev/proxy-protocol" && value.trim().eq_ignore_ascii_case("v2");
+        let has_effect = json!(report.routes) != without || is_proxy_protocol;
+        assert!(has_effect || !report.problems.is_empty(), "seed {seed}: {annotations} is lost");
     }
 }
 

@@ -23,6 +23,7 @@ use crate::model::Reason;
 const NODES_ADVERTISED: usize = 4;
 const SERVICE_PORT: i32 = 41641;
 
+#[derive(Default)]
 pub struct Snapshot {
     pub groups: BTreeMap<String, Arc<ProxyGroup>>,
     /// By group.
@@ -209,4 +210,49 @@ fn objects(host: &TailnetHost, name: &str, node_port: u16, port: u16, snapshot: 
             .collect(),
     };
     (service, slice)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::Fault;
+    use crate::plan::fixtures as f;
+
+    #[test]
+    fn a_node_port_is_advertised_once_it_is_held_and_leads_to_the_holder() {
+        let class = f::class(
+            "direct",
+            &json!({"staticEndpoints": {"nodePort": {"ports": [{"port": 30_000, "endPort": 30_002}]}}}),
+        );
+        let held = f::service("direct-held", &json!({"spec": {"ports": [{"port": 1, "nodePort": 30_001}]}}));
+        let mut snapshot = Snapshot {
+            class_of: [("default".to_owned(), Ok(Some(class)))].into(),
+            nodes: vec![f::node("n", "192.0.2.1")],
+            pods: f::by_name(&[f::pod("tailport-default-0", &json!({}))]),
+            services: f::by_name(&[held]),
+            taken: [30_000, 30_001].into(),
+            ..Snapshot::default()
+        };
+        let hosts = [("held", 1), ("new", 2), ("late", 1)].map(|(name, bound)| {
+            f::host(name, &json!({"spec": {"wireguardPort": 1}, "status": {"proxy": {"wireguardPort": bound}}}))
+        });
+        let outcomes = |snapshot: &Snapshot| {
+            let outcome = |path: Path| {
+                let objects =
+                    path.objects.map(|(service, slice)| json!([node_port_of(&service), slice.endpoints[0].addresses]));
+                json!([path.condition.unwrap().reason, objects, path.endpoints])
+            };
+            plan(&hosts, snapshot).into_iter().map(outcome).collect::<Vec<_>>()
+        };
+        let expected = [
+            json!(["Assigned", [30_001, ["10.1.0.1"]], ["192.0.2.1:30001"]]),
+            json!(["PortTaken", [30_002, ["10.1.0.1"]], []]),
+            json!(["NodePortsExhausted", null, []]),
+        ];
+        assert_eq!(outcomes(&snapshot), expected);
+        snapshot.class_of.insert("default".into(), Err(Fault::new(Reason::ProxyClassNotFound, "")));
+        assert_eq!(outcomes(&snapshot)[0][1], expected[0][1], "a missing class takes no NodePort away");
+    }
 }

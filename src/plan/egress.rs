@@ -6,6 +6,8 @@ pub mod dns;
 pub mod edge;
 mod ports;
 mod replicas;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -117,53 +119,5 @@ impl Snapshot<'_> {
         let namespace = service.source.namespace.as_str();
         let tenant = (namespace != self.namespace).then(|| (namespace, self.namespace_labels.get(namespace)));
         may_use(group, GroupType::Egress, tenant).map_err(|fault| faults.push(fault)).ok().map(|()| (group, target))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{from_value, json};
-
-    use super::*;
-
-    /// Plans, stores the assignments as the operator does, and gives those in force.
-    fn settle(group: &mut ProxyGroup, names: &[&str], minute: i64) -> Vec<(String, u16)> {
-        let service = |name: &&str| {
-            let metadata =
-                json!({"namespace": "op", "name": name, "annotations": {"tailport.dev/tailnet-target": "db"}});
-            Arc::new(
-                from_value(json!({"metadata": metadata, "spec": {"clusterIP": "10.0.0.1", "ports": [{"port": 1}]}}))
-                    .unwrap(),
-            )
-        };
-        let services = EgressService::read_all(&names.iter().map(service).collect::<Vec<_>>());
-        let groups = [("out".to_owned(), Arc::new(group.clone()))].into();
-        let snapshot = Snapshot {
-            namespace: "op",
-            groups,
-            hosts: Vec::new(),
-            pods: BTreeMap::new(),
-            namespace_labels: BTreeMap::new(),
-        };
-        let routes =
-            plan(&services, &snapshot, Timestamp::from_second(minute * 60).unwrap()).routes.remove("out").unwrap();
-        group.status.get_or_insert_default().egress_routes.clone_from(&routes);
-        routes
-            .into_iter()
-            .filter(|route| route.released_at.is_none())
-            .map(|route| (route.service, route.listen_port))
-            .collect()
-    }
-
-    #[test]
-    fn a_port_stays_with_its_service_and_rests_before_another_gets_it() {
-        let group = &mut ProxyGroup::new("out", from_value(json!({"type": "egress"})).unwrap());
-        let of =
-            |pairs: &[(&str, u16)]| pairs.iter().map(|(name, port)| (format!("op/{name}"), *port)).collect::<Vec<_>>();
-        assert_eq!(settle(group, &["b", "c"], 0), of(&[("b", 11_000), ("c", 11_001)]));
-        assert_eq!(settle(group, &["a", "c"], 1), of(&[("c", 11_001), ("a", 11_002)]));
-        assert_eq!(settle(group, &["a", "d"], 10), of(&[("a", 11_002), ("d", 11_003)]));
-        assert_eq!(settle(group, &["a", "c"], 11), of(&[("c", 11_001), ("a", 11_002)]));
-        assert_eq!(settle(group, &["e"], 12), of(&[("e", 11_000)]));
     }
 }

@@ -4,6 +4,8 @@ pub mod class;
 pub mod eviction;
 pub mod ports;
 pub mod sizing;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

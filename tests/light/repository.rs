@@ -14,6 +14,10 @@ fn files(path: &Path) -> Vec<PathBuf> {
     all
 }
 
+fn is_test(file: &Path) -> bool {
+    ["tests.rs", "fixtures.rs", "costs.rs"].iter().any(|name| file.ends_with(name))
+}
+
 #[test]
 fn generated_files_are_current() -> Result<()> {
     for (file, content) in lab::generated::files(env!("CARGO_BIN_EXE_tailport").as_ref())? {
@@ -80,9 +84,7 @@ fn imports_point_one_way() -> Result<()> {
     ];
     for (layer, may_use, forbidden) in layers {
         let root = repository().join("src").join(layer);
-        for file in
-            files(&root).into_iter().chain([root.with_extension("rs")]).filter(|file| !file.ends_with("tests.rs"))
-        {
+        for file in files(&root).into_iter().chain([root.with_extension("rs")]).filter(|file| !is_test(file)) {
             let text = fs::read_to_string(&file)?;
             let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
             for used in code.split("crate::").skip(1).filter_map(|rest| rest.split(|c: char| !c.is_alphabetic()).next())
@@ -121,7 +123,7 @@ fn imports(module: &[String], code: &str) -> Vec<Vec<String>> {
 fn no_modules_import_each_other_in_a_cycle() -> Result<()> {
     let root = repository().join("src");
     let mut edges = BTreeSet::new();
-    for file in files(&root).into_iter().filter(|file| !file.ends_with("tests.rs")) {
+    for file in files(&root).into_iter().filter(|file| !is_test(file)) {
         let module: Vec<_> =
             file.strip_prefix(&root)?.with_extension("").iter().map(|part| part.display().to_string()).collect();
         for used in imports(&module, &fs::read_to_string(&file)?) {

@@ -45,7 +45,9 @@ pub fn ready<'a>(
     for host in hosts {
         groups.entry(host.spec.group.as_str()).or_default().extend(read(host));
     }
-    groups.values_mut().for_each(|replicas| replicas.sort_by_key(|replica| replica.address));
+    for replicas in groups.values_mut() {
+        replicas.sort_by_key(|replica| replica.address);
+    }
     groups
 }
 

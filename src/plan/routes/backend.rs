@@ -154,3 +154,49 @@ pub fn find_port<'a>(
     };
     Err(Fault::new(Reason::PortNotFound, format!("Service {namespace}/{service} {cause}; {fix}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plan::fixtures as f;
+
+    #[test]
+    fn each_kind_of_service_gives_its_endpoints_or_a_reason() {
+        let slice = |family: &str, address: &str, ready: bool| {
+            let metadata = json!({"labels": {"kubernetes.io/service-name": "db"}});
+            let endpoints = json!([{"addresses": [address], "conditions": {"ready": ready}}]);
+            let ports = json!([{"name": "sql", "port": 6000}]);
+            f::object(
+                "db",
+                &json!({"metadata": metadata, "addressType": family, "endpoints": endpoints, "ports": ports}),
+                &json!({}),
+            )
+        };
+        let slices = [
+            slice("IPv4", "10.1.0.1", true),
+            slice("IPv4", "10.1.0.2", false),
+            slice("IPv6", "fd00::1", true),
+            slice("FQDN", "127.0.0.1", true),
+        ];
+        let addresses =
+            |all: &[&str]| Ok(Endpoints::Addresses(all.iter().map(|address| address.parse().unwrap()).collect()));
+        let external = |port| Ok(Endpoints::Dns { name: "db.example.com".into(), port });
+        for (spec, target, expected) in [
+            (json!({}), "db:sql", addresses(&["10.0.0.1:5432"])),
+            (json!({}), "db:80", Err(Reason::PortNotFound)),
+            (json!({}), "web:80", Err(Reason::ServiceNotFound)),
+            (json!({"ports": [{"port": 53, "protocol": "UDP"}]}), "db:53", Err(Reason::PortNotFound)),
+            (json!({"clusterIP": "None", "ipFamilies": ["IPv4", "IPv6"]}), "db:5432", addresses(&["10.1.0.1:6000"])),
+            (json!({"clusterIP": "None", "selector": null}), "db:sql", addresses(&["10.1.0.1:6000", "[fd00::1]:6000"])),
+            (json!({"clusterIP": "None", "ports": [{"name": "web", "port": 80}]}), "db:80", Err(Reason::NoEndpoints)),
+            (json!({"type": "ExternalName", "externalName": "db.example.com"}), "db:sql", external(5432)),
+            (json!({"type": "ExternalName", "externalName": "db.example.com", "ports": null}), "db:1", external(1)),
+        ] {
+            let catalog = Catalog::new(&[f::service("db", &json!({"spec": spec}))], &slices, &BTreeSet::new());
+            let endpoints = catalog.resolve(&Target::parse(target, "op").unwrap(), Protocol::Tcp);
+            assert_eq!(endpoints.map_err(|fault| fault.reason), expected, "{spec} {target}");
+        }
+    }
+}

@@ -69,3 +69,35 @@ pub fn plan(
     next.data = Some(theirs).filter(|data| !data.is_empty());
     (next, problems)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::plan::fixtures as f;
+    use crate::source::Reader;
+
+    #[test]
+    fn the_mirror_changes_only_its_own_lines() {
+        let mut config_map =
+            Arc::unwrap_or_clone(f::object::<ConfigMap>("tcp", &json!({"data": {"1": "x/y:1"}}), &json!({})));
+        let annotated = |port: u16, value: &str| json!({"metadata": {"annotations": {format!("tailport.dev/tcp-service-{port}"): value}}});
+        let mut external = annotated(2, "sql");
+        external["spec"] = json!({"selector": Value::Null});
+        for (service, lines, problems) in [
+            (annotated(2, "sql"), json!({"1": "x/y:1", "2": "a/db:sql"}), 0),
+            (annotated(2, "a typo"), json!({"1": "x/y:1", "2": "a/db:sql"}), 0),
+            (external, json!({"1": "x/y:1"}), 1),
+            (annotated(1, "sql"), json!({"1": "x/y:1"}), 1),
+        ] {
+            let (service, policy) = (f::service("a/db", &service), f::policy());
+            let mut reader = Reader::new(&policy.shared_host, false);
+            reader.read_service(&service);
+            let (next, found) =
+                plan(&config_map, Protocol::Tcp, &reader.requests.claims, |_| Some(service.clone()), "op");
+            assert_eq!((json!(next.data), found.len()), (lines, problems));
+            config_map = next;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::plan::fixtures::{self as f, at};
+
+fn egress_service(name: &str, target: &str, cluster_ip: &str) -> Arc<k8s_openapi::api::core::v1::Service> {
+    let metadata = json!({"annotations": {"tailport.dev/tailnet-target": target}});
+    f::service(name, &json!({"metadata": metadata, "spec": {"selector": null, "clusterIP": cluster_ip}}))
+}
+
+fn route(service: &str, listen_port: u16) -> Value {
+    json!({"service": service, "servicePort": 5432, "protocol": "TCP", "listenPort": listen_port, "target": "db", "targetPort": 5432})
+}
+
+fn egress_group(routes: &Value) -> Arc<ProxyGroup> {
+    f::group("default", &json!({"spec": {"type": "egress"}, "status": {"egressRoutes": routes}}))
+}
+
+fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> Snapshot<'static> {
+    let (groups, pods) =
+        (f::by_name(std::slice::from_ref(group)), f::by_name(&[f::pod("tailport-default-0", &json!({}))]));
+    Snapshot { namespace: "op", groups, hosts, pods, namespace_labels: BTreeMap::new() }
+}
+
+#[test]
+fn a_port_stays_with_its_service_and_is_not_reused_for_a_while() {
+    let mut group = egress_group(&json!([]));
+    for (names, minute, expected) in [
+        (&["b", "c"][..], 0, "op/b:11000 op/c:11001"),
+        (&["a", "c"], 1, "op/c:11001 op/a:11002"),
+        (&["a", "d"], 10, "op/a:11002 op/d:11003"),
+        (&["a", "c"], 11, "op/c:11001 op/a:11002"),
+        (&["e"], 12, "op/e:11000"),
+    ] {
+        let services: Vec<_> = names.iter().map(|name| egress_service(name, "db", "10.0.0.1")).collect();
+        let routes = &plan(&EgressService::read_all(&services), &snapshot(&group, Vec::new()), at(minute * 60)).routes
+            ["default"];
+        let active = routes.iter().filter(|route| route.released_at.is_none());
+        assert_eq!(
+            active.map(|route| format!("{}:{}", route.service, route.listen_port)).collect::<Vec<_>>().join(" "),
+            expected
+        );
+        group = egress_group(&json!(routes));
+    }
+}
+
+#[test]
+fn a_service_serves_once_a_ready_replica_reports_its_route() {
+    let routes = json!([route("op/db", 11_000)]);
+    let reported = json!({"egress": [{"listenPort": 11_000}]});
+    for (target, cluster_ip, report, reason, endpoints) in [
+        ("db", "10.0.0.1", &reported, Reason::Serving, 1),
+        ("d b", "10.0.0.1", &reported, Reason::Degraded, 1),
+        ("db", "10.0.0.1", &json!({}), Reason::Connecting, 1),
+        (
+            "db",
+            "10.0.0.1",
+            &json!({"egress": [{"listenPort": 11_000, "problem": "offline"}]}),
+            Reason::TargetUnreachable,
+            1,
+        ),
+        ("db", "10.0.0.1", &json!({"login": "Starting"}), Reason::NoReplica, 0),
+        ("db", "fd00::1", &reported, Reason::UnsuitableService, 0),
+    ] {
+        let spec = json!({"egress": {"replica": "tailport-default-0", "routes": routes}});
+        let hosts = vec![f::host("default-0", &json!({"spec": spec, "status": {"proxy": report}}))];
+        let services = EgressService::read_all(&[egress_service("db", target, cluster_ip)]);
+        let plan = plan(&services, &snapshot(&egress_group(&routes), hosts), at(0));
+        assert_eq!((plan.conditions["db"].reason, plan.slices[0].endpoints.len()), (reason, endpoints), "{report}");
+        assert_eq!(json!(plan.slices[0].ports), json!([{"name": "sql", "port": 11_000, "protocol": "TCP"}]));
+    }
+}
+
+#[test]
+fn only_trusted_namespaces_get_dns_records_and_the_operators_wins() {
+    let services =
+        [("a/db", "10.0.0.1"), ("op/db", "10.0.0.2"), ("stranger/db", "10.0.0.3"), ("op/node-edge", "10.0.0.4")];
+    let routes: Vec<_> = services[..3].iter().zip(11_000..).map(|((name, _), port)| route(name, port)).collect();
+    let (records, problems) = dns::plan(&dns::Snapshot {
+        namespace: "op",
+        trusted: &["a".to_owned(), "op".to_owned()].into(),
+        services: &EgressService::read_all(&services.map(|(name, address)| egress_service(name, "db", address))),
+        groups: &[egress_group(&json!(routes))],
+        hosts: &[],
+        edge_nodes: &[f::node("edge", "192.0.2.1")],
+        other_nodes: &[f::node("core", "192.0.2.2")],
+    });
+    assert_eq!(records, "192.0.2.2 core\n10.0.0.2 db\n10.0.0.4 edge\n");
+    assert_eq!(problems.iter().map(|problem| problem.source.to_string()).collect::<Vec<_>>(), ["Service a/db"]);
+}
+
+#[test]
+fn an_edge_nodes_service_keeps_the_ports_that_others_added() {
+    let port = |name: &str, port: u16| json!({"name": name, "port": port, "protocol": "TCP"});
+    let current =
+        f::service("node-edge", &json!({"spec": {"ports": [port("dnat-1", 1), port("theirs", 2), port("dnat-3", 3)]}}));
+    let service = edge::service("edge", Some(&current), &[(2, 2), (3, 30), (4, 4)].into(), None);
+    let ports = service.spec.unwrap().ports.unwrap().into_iter().map(|port| json!([port.name, port.target_port]));
+    assert_eq!(ports.collect::<Value>(), json!([["theirs", null], ["dnat-3", 30], ["dnat-4", 4]]));
+}
