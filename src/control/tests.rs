@@ -27,7 +27,7 @@ impl Rig {
     }
 
     fn connect_to(&self, url: &str, values: &[(&str, &str)]) -> Result<Arc<dyn ControlPlane>> {
-        let token = self.tailnet.steering.identity_token()?;
+        let token = self.tailnet.lab_api.identity_token()?;
         let tokens: IdentityTokens = Arc::new(move |_| Box::pin(std::future::ready(Ok(token.clone().into()))));
         let values = values.iter().map(|(key, value)| ((*key).to_owned(), value.as_bytes().to_vec())).collect();
         let Access::Api(api) = self.run(connect(url, "", Credentials::read(&values, tokens)?))? else {
@@ -55,7 +55,7 @@ impl Rig {
     }
 
     fn fault(&self, fault: Value) -> Result<()> {
-        self.tailnet.steering.inject(&Value::Array(vec![fault]))
+        self.tailnet.lab_api.inject(&Value::Array(vec![fault]))
     }
 
     fn contract(&self, api: &dyn ControlPlane) -> Result<()> {
@@ -154,12 +154,12 @@ fn headscale_v2() -> Result<()> {
 #[test]
 fn tokens_are_reused_and_renewed() -> Result<()> {
     let rig = Rig::new(&Server::TAILSCALE)?;
-    let grants = || rig.tailnet.steering.journal().unwrap().iter().filter(|call| call.line.contains("/oauth/")).count();
+    let grants = || rig.tailnet.lab_api.journal().unwrap().iter().filter(|call| call.line.contains("/oauth/")).count();
     let api = rig.connect(&OAUTH)?;
     rig.run(futures::future::try_join_all((0..5).map(|_| api.devices())))?;
     assert_eq!(grants(), 1);
 
-    rig.tailnet.steering.set(&json!({"tokenSeconds": 2}))?;
+    rig.tailnet.lab_api.set(&json!({"tokenSeconds": 2}))?;
     rig.fault(json!({"match": "/devices", "status": 401, "times": 1}))?;
     rig.run(api.devices())?;
     assert_eq!(grants(), 2, "a token that is refused is replaced");
@@ -168,11 +168,7 @@ fn tokens_are_reused_and_renewed() -> Result<()> {
         ensure!(grants() == 3);
         Ok(())
     })?;
-    assert_eq!(
-        rig.tailnet.steering.journal()?.iter().filter(|call| call.status == 401).count(),
-        1,
-        "before it expires"
-    );
+    assert_eq!(rig.tailnet.lab_api.journal()?.iter().filter(|call| call.status == 401).count(), 1, "before it expires");
     Ok(())
 }
 
@@ -200,7 +196,7 @@ fn errors_are_typed_and_hold_no_secret() -> Result<()> {
     rig.run(api.delete("../tailnet/-/keys?x"))?;
     assert!(
         rig.tailnet
-            .steering
+            .lab_api
             .journal()?
             .iter()
             .any(|call| call.line == "DELETE /api/v2/device/..%2Ftailnet%2F-%2Fkeys%3Fx")

@@ -120,7 +120,7 @@ fn removed_hosts_close_at_once_and_are_deleted_after_the_retention() -> Result<(
 
     world.patch_routes(json!({"a.80": null}))?;
     session.expect_end()?;
-    assert!(world.wait_for_host("a", "Unclaimed")?.contains("go at 20"));
+    assert!(world.wait_for_host("a", "Unclaimed")?.contains("deleted at 20"));
     assert_eq!(world.device_names()?, ["a", "b", "c", "d"]);
     world.wait_until_gone("a")?;
 

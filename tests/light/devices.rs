@@ -47,7 +47,7 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
     world.tailnet.lab_api.set(&json!({"refuseHosts": {"looping": true}}))?;
     world.patch_routes(json!({"looping.80": "data/db:7000"}))?;
     let message = world.wait_for_host("looping", "KeyRateLimited")?;
-    assert!(message.contains("invalid key") && message.contains("the next at 20"), "{message}");
+    assert!(message.contains("invalid key") && message.contains("the next key at 20"), "{message}");
     assert_eq!(world.keys_for("looping")?.len(), 3, "a first key, and a burst of two");
     assert!(
         world.wait_for_reason("ProxyGroup", "default", "KeysAvailable", "RateLimited")?.contains("may be issued at 20")
@@ -76,16 +76,19 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
 
 #[test]
 fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
-    let world = World::light(&[])?;
+    let world = World::with_stand_in(&[])?;
     world.add_service("tailport/db")?;
-    for _ in 0..50 {
-        world.patch_routes(json!({"db.80": "db:7000"}))?;
-        world.wait_for_claimed("db", true)?;
-        world.patch_routes(json!({"db.80": null}))?;
-        world.wait_for_claimed("db", false)?;
-    }
     world.patch_routes(json!({"db.80": "db:7000"}))?;
     let device = world.wait_until_serving("db")?;
+    for _ in 0..50 {
+        world.patch_routes(json!({"db.80": null}))?;
+        world.wait_for_claimed("db", false)?;
+        world.patch_routes(json!({"db.80": "db:7000"}))?;
+        world.wait_for_claimed("db", true)?;
+    }
+    assert_eq!(world.wait_until_serving("db")?, device);
+    assert_eq!(world.host("db")?["spec"]["key"]["generation"], 1);
+    assert_eq!(world.keys_for("db")?.len(), 1);
     assert_eq!(world.device_names()?, ["db"]);
 
     world.patch_routes(json!({"db.80": null}))?;

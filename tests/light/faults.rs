@@ -254,10 +254,25 @@ fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     Ok(())
 }
 
-/// Descriptors, and resident memory in KiB.
-fn resource_usage(process: u32) -> Result<(usize, usize)> {
-    let pages: usize = std::fs::read_to_string(format!("/proc/{process}/statm"))?.split(' ').nth(1).unwrap().parse()?;
-    Ok((std::fs::read_dir(format!("/proc/{process}/fd"))?.count(), pages * 4))
+#[derive(Debug)]
+struct Usage {
+    /// Open connections to the API server, which its client keeps in a pool.
+    pooled: usize,
+    other_descriptors: usize,
+    resident_kib: usize,
+}
+
+fn resource_usage(process: u32) -> Result<Usage> {
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/{process}/{file}"));
+    let (table, pages) = (read("net/tcp")?, read("statm")?.split(' ').nth(1).unwrap().parse::<usize>()?);
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    // The remote port is 8080, and the state is ESTABLISHED.
+    let outgoing = rows.filter(|row| row[2].ends_with(":1F90") && row[3] == "01");
+    let outgoing: Vec<_> = outgoing.map(|row| std::path::PathBuf::from(format!("socket:[{}]", row[9]))).collect();
+    let open =
+        std::fs::read_dir(format!("/proc/{process}/fd"))?.filter_map(|entry| entry.ok()?.path().read_link().ok());
+    let (pooled, others): (Vec<_>, Vec<_>) = open.partition(|target| outgoing.contains(target));
+    Ok(Usage { pooled: pooled.len(), other_descriptors: others.len(), resident_kib: pages * 4 })
 }
 
 /// `SOAK_STEPS` sets the length of the run, and `SOAK_SEED` its random seed.
@@ -271,7 +286,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     world.wait_until_serving("h0")?;
     // This proxy is never killed, so any leak adds up.
     let survivor = world.pods()?.process("tailport-default-0")?;
-    let (descriptors, memory) = resource_usage(survivor)?;
+    let before = resource_usage(survivor)?;
 
     let mut declared = std::collections::BTreeSet::from(["h0".to_owned()]);
     for _ in 0..setting("SOAK_STEPS", 60) {
@@ -302,14 +317,12 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     for host in &declared {
         world.connect(host, 80, "data/db")?;
     }
-    // The API client pools connections, and each host may have needed one at the same time.
-    let pooled = 4 + declared.len();
-    eventually("connections, descriptors and memory are released", || {
+    eventually("connections, descriptors and memory are given back", || {
         let now = resource_usage(survivor)?;
-        ensure!(
-            backend.open() == 0 && now.0 <= descriptors + pooled && now.1 <= memory + 8 * 1024,
-            "{now:?}, from {descriptors} and {memory}"
-        );
+        ensure!(backend.open() == 0 && now.other_descriptors <= before.other_descriptors, "{now:?}, from {before:?}");
+        // The pool grows only with the calls that run at the same time, and the soak has eight hosts.
+        ensure!(now.pooled <= before.pooled + 8, "{now:?}, from {before:?}");
+        ensure!(now.resident_kib <= before.resident_kib + 8 * 1024, "{now:?}, from {before:?}");
         Ok(())
     })?;
     world.check_nothing_leaked()

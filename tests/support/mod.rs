@@ -324,7 +324,7 @@ impl World {
     /// Checks that no key or token appears in logs, Events or other objects, and that no Secret keeps a used auth key.
     pub fn check_nothing_leaked(&self) -> Result<()> {
         let mut seen = self.sandbox.logs("pod-")?;
-        ensure!(seen.contains("leading"), "the logs were not read");
+        ensure!(seen.contains("is the leader"), "the logs were not read");
         for kind in ["Event", "TailnetHost", "ProxyGroup", "Pod", "StatefulSet"] {
             seen += &json!(self.kube.list(kind, "")?).to_string();
         }

@@ -23,7 +23,8 @@ pub struct ReplicaClient(Client);
 
 impl ReplicaClient {
     pub fn new(deadline: Duration) -> reqwest::Result<Self> {
-        Client::builder().no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
+        // Requests are rare, and a pooled connection to a replica that has restarted would fail one.
+        Client::builder().pool_max_idle_per_host(0).no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
     }
 
     /// Asks everyone at `addresses`, and everyone whom they know of: a replica may have joined since.

@@ -37,8 +37,6 @@ pub struct Tailnet {
     pub credentials: Value,
     /// The stand-in also runs when the tests use a real Headscale, because it is the pods' gateway to Kubernetes.
     pub lab_api: LabApi,
-    /// The same as `lab_api`, under the name that `src/control/tests.rs` uses.
-    pub steering: LabApi,
     /// The path of the CA's certificate.
     pub ca: String,
     pub(crate) api: AdminApi,
@@ -109,16 +107,7 @@ impl Tailnet {
             _ => ("v1", json!({"apiKey": token})),
         };
         let api = AdminApi { http, base: format!("{login_server}/api/{version}"), token };
-        Ok(Self {
-            login_server,
-            credentials,
-            steering: lab_api.clone(),
-            lab_api,
-            ca: pki.ca.clone(),
-            api,
-            sandbox,
-            address: location.address,
-        })
+        Ok(Self { login_server, credentials, lab_api, ca: pki.ca.clone(), api, sandbox, address: location.address })
     }
 
     /// The base of the API, and the admin's token.

@@ -176,15 +176,15 @@ pub fn go(module: &str) -> Result<Command> {
     let mut go = installer("go");
     go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", GO_FLAGS);
     if module == "engine" {
-        go.env("GOTOOLCHAIN", engine_toolchain()?);
+        go.env("GOTOOLCHAIN", toolchain_of(&repository().join(module))?);
     }
     Ok(go)
 }
 
 /// The engine needs a later Go than the lab. Naming the version makes Go download it, even where the default is
 /// `GOTOOLCHAIN=local`.
-fn engine_toolchain() -> Result<String> {
-    let module = fs::read_to_string(repository().join("engine/go.mod"))?;
+pub fn toolchain_of(engine: &Path) -> Result<String> {
+    let module = fs::read_to_string(engine.join("go.mod"))?;
     let version = module.lines().find_map(|line| line.strip_prefix("go ")).context("engine/go.mod names no Go")?;
     Ok(format!("go{version}"))
 }

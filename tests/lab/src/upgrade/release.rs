@@ -38,7 +38,8 @@ impl Release {
         let engine = self.tree.join("engine");
         let tags = fs::read_to_string(engine.join("build-tags"))?;
         let mut go = tools::go(".")?;
-        go.current_dir(engine)
+        go.env("GOTOOLCHAIN", tools::toolchain_of(&engine)?)
+            .current_dir(engine)
             .args(["build", "-tags", tags.trim(), "-o"])
             .arg(self.program("tailport-engine"))
             .run_streaming()?;
