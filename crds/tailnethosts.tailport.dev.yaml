@@ -255,7 +255,7 @@ spec:
                         type: string
                       type: array
                     apiServer:
-                      description: Set if the route leads to the Kubernetes API.
+                      description: Set if the backend is the Kubernetes API.
                       enum:
                       - auth
                       - noauth
@@ -268,7 +268,7 @@ spec:
                     externalName:
                       description: >-
                         Where connections go for an ExternalName Service, as name:port. It is resolved
-                        for each one.
+                        for each connection.
                       nullable: true
                       type: string
                     port:
@@ -293,7 +293,7 @@ spec:
                       nullable: true
                       type: string
                     source:
-                      description: The object that claims the route.
+                      description: The object that asks for the route.
                       type: string
                   required:
                   - backend
