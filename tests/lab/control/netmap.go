@@ -156,7 +156,8 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 	}}
 	// Captive portal detection would call Tailscale's own servers.
 	update.Node.CapMap = tailcfg.NodeCapMap{tailcfg.NodeAttrDisableCaptivePortalDetection: nil}
-	if t.settings.FlowLogs {
+	// The lab's clients upload no logs, unlike users' laptops, so they would stop too.
+	if t.settings.FlowLogs && len(self.tags) > 0 {
 		update.Node.CapMap[tailcfg.CapabilityDataPlaneAuditLogs] = nil
 	}
 	if t.settings.CacheNetworkMaps {
