@@ -1,7 +1,7 @@
-//! One Azure network security group, read and written whole. Nothing here knows Kubernetes.
+//! Reads and writes one Azure network security group as a whole. This module does not use Kubernetes.
 //!
-//! A whole write is the only one for which Azure is known to enforce `If-Match`. The group stays plain
-//! JSON throughout, so that fields and rules that tailport does not know go back as they came.
+//! Azure is known to enforce `If-Match` only on a write of the whole group. The group stays plain JSON, so that fields
+//! and rules that tailport does not know are written back unchanged.
 
 mod settings;
 mod token;
@@ -29,7 +29,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Another write came first. Read again.
+    /// Someone else changed the group first. The caller must read it again.
     #[error("the security group changed while it was being written")]
     Superseded,
     #[error("Azure asks for a pause: {reason}")]
@@ -55,7 +55,7 @@ impl SecurityGroup {
         let mut url = settings.group_url().map_err(Error::Failed)?;
         url.query_pairs_mut().append_pair("api-version", API_VERSION);
         let client = || reqwest::Client::builder().timeout(DEADLINE).redirect(Policy::none());
-        // The metadata service is on the link, and refuses what comes through a proxy.
+        // The metadata service is link-local, and refuses requests that come through an HTTP proxy.
         let for_tokens = if settings.method() == Method::ManagedIdentity { client().no_proxy() } else { client() };
         Ok(Self {
             http: client().build()?,
@@ -68,7 +68,7 @@ impl SecurityGroup {
         Ok(self.send(self.http.get(self.url.clone())).await?.json().await?)
     }
 
-    /// Writes a group that `read` gave, unless it has changed since, and waits until Azure is done.
+    /// Writes a group that `read` returned, unless it has changed since. Waits until Azure has finished.
     pub async fn write(&self, group: &Value) -> Result<(), Error> {
         let etag = group["etag"].as_str().ok_or_else(|| Error::Failed("the security group has no ETag".to_owned()))?;
         let reply = self.send(self.http.put(self.url.clone()).header(IF_MATCH, etag).json(group)).await?;
@@ -127,7 +127,7 @@ async fn checked(reply: Response) -> Result<Response, Error> {
     })
 }
 
-/// From Resource Manager's form of error, or the token services'.
+/// Extracts the error message from a reply of Resource Manager or of a token service.
 fn explain(body: &Value) -> String {
     let parts = [&body["error"]["code"], &body["error"]["message"], &body["error_description"], &body["message"]];
     shorten(&parts.into_iter().filter_map(Value::as_str).collect::<Vec<_>>().join(": "), 400)

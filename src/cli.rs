@@ -1,4 +1,4 @@
-//! The command line. Only here are flags read and clients built.
+//! The command line. Only this module reads flags and builds Kubernetes clients.
 
 mod adopt;
 mod backup;
@@ -46,13 +46,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the routes and problems that manifests would give, with no cluster
+    /// Show the routes and problems in manifest files, without a cluster
     Check(check::Check),
     /// List every route of the cluster, with the entries that were refused
     Status(status::Status),
-    /// Find out why a host does not work, and how to mend it
+    /// Find out why a host does not work, and how to fix it
     Doctor(doctor::Doctor),
-    /// Print the equivalents of the official operator's objects. It changes nothing
+    /// Print tailport's equivalents of the official operator's objects. This changes nothing
     Migrate(migrate::Migrate),
     /// Take over a proxy of the official operator, with its device, name and addresses
     Adopt(adopt::Adopt),
@@ -72,7 +72,7 @@ enum Command {
     Crds(crds::Crds),
 }
 
-/// What a process learns from its pod.
+/// The settings that the operator and the proxy both get from their pod.
 #[derive(Args)]
 struct Pod {
     /// The pod's name
@@ -117,7 +117,7 @@ pub fn run() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work))) {
         Ok(code) => code,
-        // Whoever was reading, such as `head`, has had enough.
+        // The program that reads the output, such as `head`, has closed the pipe.
         Err(error)
             if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
@@ -139,7 +139,7 @@ fn completions(shell: Shell) -> Outcome {
 
 async fn client() -> Result<Client, Box<dyn Error>> {
     let mut config = Config::infer().await?;
-    // Every loop has its own back-off, and a write that is sent again unasked would be decided on old facts.
+    // Every controller has its own back-off. An automatic retry would repeat a write that may be out of date.
     config.default_retry = false;
     Ok(Client::try_from(config)?)
 }
@@ -151,7 +151,7 @@ fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "write a duration of at most ten years, such as 30s, 10m or 1h30m".to_owned())
 }
 
-/// A duration that something is timed by, and that must not be zero.
+/// Parses a duration of at least one second, for a timer.
 fn period(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|period| period.as_secs() >= 1).ok_or_else(|| "it must be at least 1s".to_owned())
 }

@@ -1,4 +1,4 @@
-//! The API server: caches, guarded writes, Events and leader election.
+//! Access to the Kubernetes API server: caches, writes with preconditions, Events and leader election.
 
 mod apply;
 mod cache;

@@ -1,4 +1,4 @@
-//! The control server's API: Tailscale's, or Headscale's. Nothing here knows Kubernetes.
+//! The control server's API: Tailscale's or Headscale's. This module does not use Kubernetes.
 
 mod credentials;
 mod headscale;
@@ -25,10 +25,10 @@ use crate::model::{Device, Presence, Tags};
 
 const TAILSCALE_API: &str = "https://api.tailscale.com";
 
-/// Typed by what can be done about it. No message holds a key or a token.
+/// Each variant needs a different fix. No message contains a key or a token.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// It may pass by itself.
+    /// The failure may be temporary.
     #[error("the control server's API is failing: {reason}")]
     Unavailable { reason: String, throttled: bool, retry_after: Option<Duration> },
     #[error("the control server rejects the credentials: {0}")]
@@ -37,7 +37,7 @@ pub enum Error {
     Forbidden(String),
     #[error("the control server refuses the tags: {0}")]
     TagsRefused(String),
-    /// No such thing, or no such API: a wrong base URL answers the same way.
+    /// The object or the whole API does not exist. A wrong base URL gives the same reply as a missing object.
     #[error("no Tailscale or Headscale API answers at {0}")]
     NotFound(String),
     #[error("the control server refuses the request: {0}")]
@@ -47,8 +47,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the API itself said that a device does not exist. A redirect, a page in another format, or the 404 of a
-    /// web server in between is no such answer.
+    /// Whether the API itself reported that a device does not exist. A redirect, a page in another format, or a 404
+    /// from a reverse proxy does not count.
     pub fn is_about_a_missing_device(&self) -> bool {
         const WORDS: [&str; 3] = ["404 no manageable device", "404 device not found", "404 node not found"];
         matches!(self, Self::NotFound(reply) if WORDS.iter().any(|words| reply.contains(words)))
@@ -80,7 +80,7 @@ pub trait ControlPlane: Send + Sync {
     async fn rename(&self, id: &str, name: &str) -> Result<(), Error>;
     async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error>;
 
-    /// A live read. A 404 counts as "gone" only if a list shows that the real API sent it.
+    /// Reads one device. After a 404 it lists the devices, to prove that the 404 came from the real API.
     async fn device(&self, id: &str) -> Result<Option<Device>, Error> {
         match self.get_device(id).await {
             Err(Error::NotFound(_)) => Ok(self.devices().await?.into_iter().find(|device| device.id == id)),
@@ -88,7 +88,8 @@ pub trait ControlPlane: Send + Sync {
         }
     }
 
-    /// Succeeds only if the device is gone afterwards. A token that may not delete can also get a 404.
+    /// Succeeds only if the device is gone afterwards. A 404 alone is no proof: a token that may not delete also gets
+    /// it.
     async fn delete(&self, id: &str) -> Result<(), Error> {
         match self.send_delete(id).await {
             Err(Error::NotFound(_)) => match self.device(id).await? {
@@ -100,14 +101,14 @@ pub trait ControlPlane: Send + Sync {
     }
 }
 
-/// What the credentials give.
+/// The kind of access that the credentials allow.
 #[derive(Clone)]
 pub enum Access {
     Api(Arc<dyn ControlPlane>),
     KeyOnly(SecretString),
 }
 
-/// Makes the client that fits. For an API key, that takes asking the server which API it has.
+/// Creates the client for these credentials. With an API key, it first asks the server which API it has.
 pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials) -> Result<Access, Error> {
     let Credentials { login, ca, headscale_user } = credentials;
     let http = |bearer| Http::new(&api_base(login_server, api_url), ca.as_deref(), bearer).map(Arc::new);
@@ -137,7 +138,7 @@ fn api_base(login_server: &str, api_url: &str) -> String {
     }
 }
 
-/// A time that may be absent, null or empty.
+/// Parses a time that may be absent, null or empty.
 fn parse_time(text: Option<&str>) -> Option<SystemTime> {
     text?.parse::<jiff::Timestamp>().ok().filter(|time| time.as_second() > 0).map(SystemTime::from)
 }

@@ -1,4 +1,4 @@
-//! What the operator's planner makes of a set of objects, in the form that people are shown. It is pure.
+//! Runs the operator's planner on a set of objects, and reports the result for users. This module does no I/O.
 
 pub mod diagnosis;
 pub mod manifests;
@@ -24,7 +24,7 @@ use crate::plan::routes::{self, Policy, Snapshot};
 use crate::source::Reader;
 use crate::source::egress::EgressService;
 
-/// The operator's settings that bear on routes.
+/// The operator's settings that affect routes.
 #[derive(Clone)]
 pub struct Rules {
     pub policy: Policy,
@@ -46,7 +46,7 @@ pub struct Objects {
 
 #[derive(Default, Serialize)]
 pub struct Report {
-    /// With the entries that were refused.
+    /// Includes a row for each refused entry.
     pub routes: Vec<Row>,
     pub problems: Vec<Finding>,
 }
@@ -146,7 +146,7 @@ impl Report {
 
     fn add_egress(&mut self, objects: &Objects, rules: &Rules, ingress: Snapshot, now: Timestamp) -> Vec<Problem> {
         let Snapshot { groups, namespace_labels, .. } = ingress;
-        // How the replicas fare is taken from each Service's condition, so they need not be known.
+        // The replicas' state comes from each Service's condition, so the hosts and pods are not needed.
         let (namespace, hosts, pods) = (rules.policy.namespace.as_str(), Vec::new(), BTreeMap::new());
         let snapshot = egress::Snapshot { namespace, groups, hosts, pods, namespace_labels };
         let plan = egress::plan(&EgressService::read_all(&objects.services), &snapshot, now);
@@ -160,7 +160,7 @@ impl Report {
         plan.problems
     }
 
-    /// A problem that keeps a route from being granted also gets a row.
+    /// If the problem blocks a route, this also adds a row for the refused entry.
     fn add_problem(&mut self, problem: Problem, claim: Option<&Claim>, granted: &BTreeSet<RowKey>) {
         let Problem { source, key, fault: Fault { reason, message } } = problem;
         let mut row = Row::new(source.to_string(), key.clone(), Reason::Refused, message.clone());

@@ -1,6 +1,6 @@
 //! tailport puts Kubernetes Services on a tailnet. `docs/architecture.md` is the map of this crate.
 //!
-//! Its interface is the program, the chart and the custom resources. The library exports only the entry point.
+//! The public interface is the program, the chart and the custom resources. The library exports only the entry point.
 
 mod azure;
 mod cli;

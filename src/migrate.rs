@@ -1,4 +1,4 @@
-//! The objects of Tailscale's own operator, and what they are in tailport. It is pure.
+//! Translates the objects of Tailscale's official operator for tailport. This module does no I/O.
 
 pub mod adoption;
 pub mod migration;
@@ -19,7 +19,7 @@ const EXPOSE: &str = "tailscale.com/expose";
 const PROXY_GROUP: &str = "tailscale.com/proxy-group";
 const PROXY_CLASS: &str = "tailscale.com/proxy-class";
 
-/// Its annotations on a Service, and ours.
+/// The official operator's Service annotations, each with tailport's equivalent.
 const ANNOTATIONS: [(&str, &str); 7] = [
     (EXPOSE, names::EXPOSE),
     ("tailscale.com/hostname", names::HOSTNAME),
@@ -44,12 +44,12 @@ pub fn has_source_ranges(service: &Service) -> bool {
     field.is_some_and(|ranges| !ranges.is_empty()) || service.annotations().contains_key(SOURCE_RANGES)
 }
 
-/// Only exactly "true" counts there, so no other spelling may come to life here.
+/// The official operator accepts only exactly "true". Another spelling must not expose a Service after the migration.
 fn is_exposed(service: &Service) -> bool {
     is_load_balancer(service) || service.annotations().get(EXPOSE).is_some_and(|value| value == "true")
 }
 
-/// Our annotations for those of its that a Service has.
+/// tailport's equivalents of the official annotations on a Service.
 fn translate(service: &Service) -> Strings {
     let pair = |(theirs, ours): (&str, &str)| Some((ours.to_owned(), service.annotations().get(theirs)?.clone()));
     let mut ours: Strings = ANNOTATIONS.into_iter().filter_map(pair).collect();

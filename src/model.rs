@@ -1,4 +1,4 @@
-//! Validated types. Nothing here knows Kubernetes.
+//! Validated types. This module does not use Kubernetes.
 
 mod claim;
 mod device;

@@ -1,4 +1,4 @@
-//! `tailport operator`: the loops, while this process leads.
+//! `tailport operator`: runs the controllers while this process is the leader.
 
 mod caches;
 mod context;
@@ -50,10 +50,10 @@ pub async fn run(
 ) -> Result<(), Error> {
     let metrics = Metrics::default();
     let health = Health::new(process.election.lease_duration * 2);
-    // A standby counts as ready, or a rollout would wait for ever for a leader that only the old pod can be.
+    // A standby counts as ready. Otherwise a rollout would never finish, because the old pod stays the leader.
     runtime::serve(process.listen, health.clone(), || Ok(()), metrics.routes()).await?;
 
-    // Named after the pod alone, so that a restarted container need not wait for its own Lease to lapse.
+    // The identity is only the pod's name, so that a restarted container need not wait for its own Lease to expire.
     let identity = process.pod_name;
     let leases = Api::namespaced(client.clone(), &settings.policy.namespace);
     let election = Election::start(leases, identity, process.election);
@@ -74,7 +74,8 @@ pub async fn run(
     let outcome = tokio::select! {
         () = shutdown.cancelled() => Ok(()),
         outcome = terms => outcome,
-        // The Lease has a task of its own, and would be renewed for ever if the controllers' task were stuck.
+        // The Lease is renewed in its own task, even if the controllers' task is stuck. The liveness probe detects
+        // that.
         () = health.beat_every(process.election.retry_period) => Ok(()),
     };
     election.resign().await;

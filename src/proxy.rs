@@ -1,4 +1,4 @@
-//! `tailport proxy`: one replica of a group. It needs the operator for nothing that is already running.
+//! `tailport proxy`: one replica of a group. Running hosts keep working without the operator.
 
 mod engine;
 mod failover;
@@ -31,7 +31,7 @@ use crate::crd::GroupType;
 use crate::runtime::{self, Health};
 
 pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken) -> io::Result<()> {
-    // Each connection takes a descriptor, and many runtimes start a process with 1,024.
+    // Each connection uses a file descriptor, and many container runtimes set a soft limit of 1,024.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
@@ -65,7 +65,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let routes = peers::routes(move |holder| asked.promise(holder)).merge(replica.traffic.metrics.routes());
     runtime::serve(replica.settings.listen, health, move || readiness(&probed.0, &probed.1), routes).await?;
 
-    // A replica that does not know the hosts yet must not count as one that can take them.
+    // The replica must know the hosts before it joins the group and counts as available.
     if shutdown.run_until_cancelled(hosts.listed()).await.is_none() {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! What every long-running part needs: loops, back-off, health, metrics and shutdown.
+//! Shared parts of the operator and the proxy: reconciling, back-off, health, metrics and shutdown.
 
 mod backoff;
 mod health;
@@ -30,7 +30,7 @@ pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
     Ok(shutdown)
 }
 
-/// Tells one start of a process from another.
+/// A random value that distinguishes one start of a process from another.
 pub fn nonce() -> String {
     format!("{:016x}", getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)))
 }

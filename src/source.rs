@@ -1,4 +1,4 @@
-//! Reads ConfigMaps and Services into claims and problems. It is pure, and judges each object alone.
+//! Reads ConfigMaps and Services into claims and problems. It does no I/O, and checks each object on its own.
 
 mod annotations;
 mod config_map;
@@ -22,15 +22,15 @@ use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source,
 #[derive(Default)]
 pub struct Requests {
     pub claims: Vec<Claim>,
-    /// Claims whose host could not be read. They only keep a route that their source has, on whichever host.
+    /// Claims whose host name is invalid. They only keep a route that their source already has, on any host.
     pub unreadable: Vec<Claim>,
-    /// Lines of which only the host could be read.
+    /// Invalid lines in which only the host name could be read.
     pub broken: Vec<HostEntry>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
 }
 
-/// Gathers what the objects that it is shown ask for.
+/// Collects the claims and problems of the objects that it reads.
 pub struct Reader<'a> {
     shared_host: &'a Hostname,
     /// Whether tunack's annotation prefix counts as ours.

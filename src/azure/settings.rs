@@ -1,4 +1,4 @@
-//! Which security group, and how to sign in: from the chart's values, and for what they leave out, from `azure.json`.
+//! The security group's name and the way to sign in. Helm values come first, and `azure.json` fills the gaps.
 
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
@@ -15,7 +15,7 @@ pub enum Method {
     ClientSecret,
 }
 
-/// An empty string is a setting that was left out.
+/// An empty string means that the setting was left out.
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Settings {

@@ -1,7 +1,7 @@
 //! Access tokens for Resource Manager.
 //!
-//! The `azure_identity` crate wants a token file, and so a webhook, for workload identity, and refuses a
-//! sign-in host without TLS, as the tests' is. The three requests are short enough to write.
+//! The `azure_identity` crate is not used. For workload identity it needs a token file, and therefore a webhook. It
+//! also refuses a sign-in host without TLS, which the tests use. The three requests are short enough to write here.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! Makes `kubectl tailport` work. It only starts the `tailport` beside it, so that the program is not there twice.
+//! Makes `kubectl tailport` work. It runs the `tailport` in the same directory, so that the program is shipped only
+//! once.
 
 use std::env;
 use std::os::unix::process::CommandExt;

@@ -1,4 +1,4 @@
-//! `tailport adopt`: the plan, and the question whether to carry it out.
+//! `tailport adopt`: shows the plan, and asks whether to carry it out.
 
 mod handover;
 
@@ -19,7 +19,7 @@ pub struct Adopt {
     /// A Service that the official operator exposes with a proxy of its own
     #[arg(value_name = "[NAMESPACE/]SERVICE")]
     service: String,
-    /// Its namespace. The default is the context's
+    /// The Service's namespace. The default is the namespace of the current context
     #[arg(short, long)]
     namespace: Option<String>,
     /// Give the device back to the official operator
@@ -42,7 +42,7 @@ struct Plan {
     dns_name: String,
     addresses: Vec<String>,
     steps: Vec<String>,
-    /// Why it cannot be carried out.
+    /// The problems that block the plan.
     obstacles: Vec<String>,
     done: bool,
 }
@@ -94,7 +94,8 @@ impl Plan {
 mod tests {
     use super::*;
 
-    /// `tests/released` lists the other commands' fields. Running this one takes the official operator.
+    /// `tests/released` lists the other commands' fields. It cannot run this command, which needs the official
+    /// operator.
     #[test]
     fn the_released_json_fields_are_there() {
         let plan = serde_json::to_value(Plan::default()).unwrap();

@@ -17,7 +17,7 @@ use crate::model::Reason;
 
 #[derive(Args)]
 pub struct Backup {
-    /// The file to write. Only its owner may read it, as it holds private keys
+    /// The file to write. It holds private keys, so only its owner can read it
     file: PathBuf,
     /// Replace the file if it exists
     #[arg(long)]
@@ -58,7 +58,7 @@ impl Backup {
             let message = format!("it is left out, because {cause}");
             problems.push(Finding { host: Some(host), ..Finding::new(object, Reason::LeftOut, message) });
         }
-        // An empty file could take the place of the last good backup.
+        // An empty file could overwrite the last good backup.
         if saved.is_empty() {
             return Err(format!("namespace {namespace} has no working identity, so no file was written").into());
         }
@@ -77,7 +77,7 @@ impl Backup {
         Ok(output::exit_code(!report.problems.is_empty()))
     }
 
-    /// The file appears whole or not at all, with mode 0600.
+    /// Writes the file atomically, with mode 0600.
     fn write(&self, json: &str) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(self.file.parent().unwrap_or(Path::new(".")))?;
         file.write_all(json.as_bytes())?;

@@ -20,10 +20,10 @@ pub struct Check {
     /// YAML or JSON files, or - for standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The namespace of objects that name none
+    /// The namespace for objects that do not set one
     #[arg(short, long, default_value = "default", value_parser = namespace)]
     namespace: String,
-    /// The operator's namespace. If its Deployment is in the files, all settings come from there
+    /// The operator's namespace. If the files contain the operator's Deployment, all settings come from it
     #[arg(long, default_value = "tailport", value_parser = namespace)]
     operator_namespace: String,
     /// Read annotations with tunack's prefix too
@@ -37,7 +37,7 @@ fn namespace(text: &str) -> Result<String, String> {
     parse_label("namespace", text)
 }
 
-/// The objects of those files that can be parsed, and a complaint about each of the others.
+/// Returns the objects of the files that can be parsed, and a finding for each other file.
 pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), String> {
     let (mut all, mut findings) = (Vec::new(), Vec::new());
     for path in files {
@@ -54,7 +54,7 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), St
     Ok((all, findings))
 }
 
-/// A file, or standard input for `-`. Of one that is larger than `limit`, it reads one byte more.
+/// Reads a file, or standard input for `-`. Stops after `limit + 1` bytes, so that the caller can detect a larger file.
 pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();

@@ -1,4 +1,4 @@
-//! The question whether to carry a plan out.
+//! Asks the user whether to carry out a plan.
 
 use std::io::{self, IsTerminal};
 
@@ -8,7 +8,7 @@ use super::output::Output;
 
 #[derive(Args)]
 pub struct Confirmation {
-    /// Carry the plan out without asking. Otherwise, with no terminal to ask on, it is only shown
+    /// Carry out the plan without asking. Without this flag and without a terminal, the plan is only shown
     #[arg(short, long)]
     yes: bool,
     /// Only show the plan

@@ -16,10 +16,10 @@ use crate::crd::{self, names};
 
 #[derive(Args)]
 pub struct Crds {
-    /// Apply them to the cluster. Helm runs this on upgrade, as it never upgrades a CRD itself
+    /// Apply the CRDs to the cluster. Helm runs this on upgrade, because it never upgrades a CRD itself
     #[arg(long, conflicts_with = "out")]
     apply: bool,
-    /// Write one file for each into this directory
+    /// Write one file for each CRD into this directory
     #[arg(long, value_name = "DIR")]
     out: Vec<PathBuf>,
     #[command(flatten)]

@@ -27,7 +27,7 @@ pub struct Doctor {
 impl Doctor {
     pub async fn run(self) -> Outcome {
         let diagnosis = self.diagnose(&self.connection.client().await?).await?;
-        // Of hundreds of hosts, only those in trouble are worth reading about.
+        // There may be hundreds of hosts, so show only the hosts that have a problem.
         let is_shown =
             |finding: &&Check| self.host.is_some() || finding.health != Health::Ok || !finding.link.is_about_a_host();
         let cells = |Check { link, subject, health, message }: &Check| {

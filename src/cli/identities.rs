@@ -1,4 +1,4 @@
-//! An installation's identity Secrets, as the commands for people read them.
+//! Reads an installation's identity Secrets for `backup`, `restore` and `status`.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -13,7 +13,7 @@ use crate::cluster;
 use crate::crd::{Identity, StoredIdentity, names};
 use crate::model::parse_label;
 
-/// Where the Secrets are.
+/// The cluster and namespace of the identity Secrets.
 #[derive(Args)]
 pub struct Location {
     /// The operator's namespace. It is needed only while tailport is not installed
@@ -37,7 +37,7 @@ impl Location {
     }
 }
 
-/// By TailnetHost.
+/// Returns the identities, by TailnetHost name.
 pub async fn list(client: &Client, namespace: &str) -> Result<BTreeMap<String, StoredIdentity>, cluster::Error> {
     let of_our_type = ListParams::default().fields(&format!("type={}", Identity::SECRET_TYPE));
     let secrets = cluster::call(Api::<Secret>::namespaced(client.clone(), namespace).list(&of_our_type)).await?;

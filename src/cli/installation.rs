@@ -28,28 +28,28 @@ pub struct Installation {
     /// The main ConfigMap of UDP routes
     #[arg(long, env = "UDP_SERVICES_CONFIGMAP", value_name = "[NAMESPACE/]NAME", default_value = "udp-services")]
     udp_services_configmap: String,
-    /// The host of routes that name none
+    /// The host for routes that do not name a host
     #[arg(long, env = "TAILPORT_SHARED_HOSTNAME", default_value = "cluster")]
     shared_hostname: Hostname,
-    /// The tags of groups that name none
+    /// The tags for groups that do not set tags
     #[arg(long, env = "TAILPORT_DEFAULT_TAGS", default_value = "tag:k8s")]
     default_tags: Tags,
     /// The control server's URL, if it is not Tailscale's
     #[arg(long, env = "TAILPORT_LOGIN_SERVER", default_value = "")]
     login_server: String,
-    /// The base of its API, where that differs
+    /// The base URL of the control server's API, if it differs from the login server
     #[arg(long, env = "TAILPORT_API_URL", default_value = "")]
     api_url: String,
     /// The Secret with the credentials
     #[arg(long, env = "TAILPORT_CREDENTIALS_SECRET", default_value = "tailport-credentials")]
     credentials_secret: String,
-    /// How long a host that nothing claims keeps its device
+    /// How long a removed host keeps its device
     #[arg(long, env = "TAILPORT_DEVICE_RETENTION", default_value = "10m", value_parser = duration)]
     device_retention: Duration,
     /// Let a host of the main ConfigMaps delete an offline device that has its name and tags
     #[arg(long, env = "TAILPORT_RECLAIM_NAMES")]
     reclaim_names: bool,
-    /// How long that device must have been offline
+    /// How long a device must have been offline before --reclaim-names deletes it
     #[arg(long, env = "TAILPORT_RECLAIM_AFTER", default_value = "1h", value_parser = period)]
     reclaim_after: Duration,
     /// Watch only these namespaces, and the operator's
@@ -58,19 +58,19 @@ pub struct Installation {
     /// Read annotations with tunack's prefix too
     #[arg(long, env = "TAILPORT_COMPAT_TUNACK")]
     compat_tunack: bool,
-    /// Keep the tcp-service annotations as lines in this ConfigMap
+    /// Mirror the tcp-service annotations as lines in this ConfigMap
     #[arg(long, env = "TAILPORT_MIRROR_TCP", value_name = "[NAMESPACE/]NAME", default_value = "")]
     mirror_tcp: String,
-    /// Keep the udp-service annotations as lines in this ConfigMap
+    /// Mirror the udp-service annotations as lines in this ConfigMap
     #[arg(long, env = "TAILPORT_MIRROR_UDP", value_name = "[NAMESPACE/]NAME", default_value = "")]
     mirror_udp: String,
-    /// Create those ConfigMaps if they are missing
+    /// Create the mirror ConfigMaps if they are missing
     #[arg(long, env = "TAILPORT_MIRROR_CREATE")]
     mirror_create: bool,
-    /// The ProxyClass of groups that name none
+    /// The ProxyClass for groups that do not name one
     #[arg(long, env = "TAILPORT_DEFAULT_PROXY_CLASS", default_value = "")]
     default_proxy_class: String,
-    /// Run API server groups in auth mode. The chart grants the right that they need
+    /// Allow API server groups in auth mode. The chart grants the permission that they need
     #[arg(long, env = "TAILPORT_ALLOW_IMPERSONATION")]
     allow_impersonation: bool,
     /// The ConfigMap of records for CoreDNS
@@ -85,19 +85,19 @@ pub struct Installation {
     /// The labels of edge nodes
     #[arg(long, env = "TAILPORT_EDGE_SELECTOR", value_name = "KEY=VALUE,...", default_value = "tailport.dev/edge=true", value_parser = labels)]
     edge_selector: Labels,
-    /// The egress group that reaches them
+    /// The egress group that connects to the edge nodes
     #[arg(long, env = "TAILPORT_EDGE_PROXY_GROUP", default_value = "")]
     edge_proxy_group: String,
-    /// Keep rules in an Azure network security group, which these settings name
+    /// Keep rules in the Azure network security group that these settings name
     #[arg(long, env = "TAILPORT_AZURE", value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Account>(json))]
     azure: Option<Account>,
-    /// The labels of the pods that get a rule
+    /// The labels of the pods that get an Azure security rule
     #[arg(long, env = "TAILPORT_AZURE_POD_SELECTOR", value_name = "KEY=VALUE,...", default_value = "updateNSG=true")]
     azure_pod_selector: String,
-    /// Whom the rules let in
+    /// The source addresses that the Azure security rules allow
     #[arg(long, env = "TAILPORT_AZURE_SOURCE_PREFIXES", value_name = "CIDR,...", default_value = "*")]
     azure_source_prefixes: Sources,
-    /// The longest time between two passes of a loop
+    /// The longest time between two passes of a controller
     #[arg(long, env = "TAILPORT_RESYNC_PERIOD", default_value = "1m", value_parser = period)]
     resync_period: Duration,
     /// The proxies' image, resources and environment
@@ -154,7 +154,7 @@ impl Installation {
         })
     }
 
-    /// From a name for TCP and one for UDP. An empty name is no ConfigMap.
+    /// `names` has the TCP ConfigMap and then the UDP ConfigMap. An empty name is skipped.
     fn config_maps(&self, names: [&str; 2]) -> Result<Vec<(Protocol, ConfigMapName)>, String> {
         let present = Protocol::ALL.into_iter().zip(names).filter(|(_, text)| given(text).is_some());
         present.map(|(protocol, text)| self.config_map(text).map(|name| (protocol, name))).collect()
@@ -169,14 +169,14 @@ impl Installation {
     }
 }
 
-/// The variables of a Deployment's first container that have a plain value.
+/// The environment variables of a Deployment's first container, except variables that use `valueFrom`.
 pub fn environment_of(deployment: &Deployment) -> BTreeMap<String, String> {
     let container = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()?.containers.first());
     let variables = container.and_then(|container| container.env.clone()).unwrap_or_default();
     variables.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect()
 }
 
-/// Reads the operator's Deployment as the operator reads its own environment.
+/// Parses the environment in the operator's Deployment in the same way as the operator does.
 pub fn rules_of(operator: &Deployment, default_namespace: &str) -> Result<Rules, String> {
     let mut environment = environment_of(operator);
     let namespace = operator.metadata.namespace.as_deref().unwrap_or(default_namespace);

@@ -1,4 +1,4 @@
-//! The cluster, as the commands for people see it.
+//! Connects the interactive commands to the cluster.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -54,7 +54,7 @@ pub async fn find_operator(client: &Client) -> Result<Option<Deployment>, cluste
     Ok(cluster::call(Api::all(client.clone()).list(&ours)).await?.into_iter().next())
 }
 
-/// All that the operator plans from, kept current.
+/// Caches of all the objects that the operator plans routes from.
 pub struct Live {
     pub rules: Rules,
     main: Cache<ConfigMap>,

@@ -1,4 +1,4 @@
-//! What the processes log, and in which form.
+//! The log level and format.
 
 use std::io::{IsTerminal, stderr};
 
@@ -13,10 +13,10 @@ pub struct Logging {
     /// How much to log. At trace, a proxy also prints Tailscale's own log
     #[arg(long = "log-level", env = "TAILPORT_LOG_LEVEL", default_value = "info")]
     level: LevelFilter,
-    /// The form of each line
+    /// The log format
     #[arg(long = "log-format", env = "TAILPORT_LOG_FORMAT", default_value = "text", ignore_case = true)]
     format: Format,
-    /// Have a proxy log each connection when it ends, at any level
+    /// Make a proxy log each connection when it ends, at any log level
     #[arg(long = "log-connections", env = "TAILPORT_LOG_CONNECTIONS")]
     connections: bool,
 }
@@ -28,12 +28,12 @@ enum Format {
 }
 
 impl Logging {
-    /// For commands that people run, which show only why a watch fails.
+    /// For the interactive commands, which only log why a watch fails.
     pub const QUIET: Self = Self { level: LevelFilter::WARN, format: Format::Text, connections: false };
 
     pub fn start(&self) {
         let connections = if self.connections { LevelFilter::INFO } else { LevelFilter::OFF };
-        // Libraries stay quiet at any level: kube logs the bodies that it cannot parse, Secrets too.
+        // Libraries log only errors, because kube logs any body that it cannot parse, even a Secret.
         let filter = EnvFilter::new(format!("error,tailport={},{CONNECTION_LOG}={connections}", self.level));
         let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);
         match self.format {

@@ -22,7 +22,7 @@ use crate::migrate::migration::{Migration, Remark};
 
 #[derive(Args)]
 pub struct Migrate {
-    /// YAML or JSON files, or - for standard input. With none, it reads the cluster
+    /// YAML or JSON files, or - for standard input. Without files, the objects are read from the cluster
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -46,7 +46,7 @@ impl Migrate {
     }
 }
 
-/// The remarks are comments, so that the whole can go to `tailport check` or `kubectl`.
+/// Remarks are printed as YAML comments, so that the output can be piped to `tailport check` or `kubectl`.
 fn yaml(Migration { objects, unsupported, notes }: &Migration) -> Result<String, Box<dyn Error>> {
     let mut text = String::new();
     for (label, remarks) in [("No equivalent", unsupported), ("Note", notes)] {
@@ -76,7 +76,7 @@ async fn read_cluster(client: &Client) -> Result<Vec<Manifest>, Box<dyn Error>> 
     for kind in kinds {
         let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
         for mut object in cluster::call(api.list(&ListParams::default())).await? {
-            // The items of a list of built-in objects do not say what they are.
+            // In a list of built-in objects, the items have no `apiVersion` or `kind`.
             object.types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.clone() });
             manifests.push(Manifest { file: String::new(), object: serde_json::to_value(object)? });
         }

@@ -17,13 +17,13 @@ pub struct Run {
     pub(super) pod: Pod,
     #[command(flatten)]
     installation: Installation,
-    /// How long a standby waits for a silent leader
+    /// How long a standby waits before it takes a Lease that is not renewed
     #[arg(long, env = "TAILPORT_LEADER_LEASE_DURATION", default_value = "15s", value_parser = period)]
     leader_lease_duration: Duration,
-    /// How long a leader carries on without renewing
+    /// How long the leader keeps working while it cannot renew the Lease
     #[arg(long, env = "TAILPORT_LEADER_RENEW_DEADLINE", default_value = "10s", value_parser = period)]
     leader_renew_deadline: Duration,
-    /// The pause between tries to take or renew the Lease
+    /// The pause between attempts to take or renew the Lease
     #[arg(long, env = "TAILPORT_LEADER_RETRY_PERIOD", default_value = "2s", value_parser = period)]
     leader_retry_period: Duration,
 }
@@ -52,10 +52,10 @@ pub struct Uninstall {
     pub(super) logging: Logging,
     #[command(flatten)]
     installation: Installation,
-    /// What becomes of the devices and their identity Secrets
+    /// What to do with the devices and their identity Secrets
     #[arg(long, default_value = "delete")]
     devices: Devices,
-    /// How long to try to delete them
+    /// How long to try to delete the devices
     #[arg(long, default_value = "1m", value_parser = period)]
     timeout: Duration,
     /// Do nothing unless Helm is uninstalling this release

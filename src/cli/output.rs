@@ -17,7 +17,7 @@ pub const BAD: Style = AnsiColor::Red.on_default();
 
 #[derive(Args, Clone, Copy)]
 pub struct Output {
-    /// The form of the output
+    /// The output format
     #[arg(short, long, default_value = "text", ignore_case = true)]
     output: Form,
 }
@@ -33,7 +33,7 @@ impl Output {
         self.output == Form::Json
     }
 
-    /// Prints text that is only for people.
+    /// Prints the text, unless the output format is JSON.
     pub fn say(self, text: &str) -> io::Result<()> {
         if self.is_json() { Ok(()) } else { print(text) }
     }
@@ -55,7 +55,7 @@ pub fn exit_code(found_problem: bool) -> ExitCode {
     ExitCode::from(u8::from(found_problem))
 }
 
-/// Others' text must not steer the terminal or break a table.
+/// Replaces control characters, so that text from the cluster cannot control the terminal or break a table.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

@@ -29,10 +29,10 @@ pub struct Run {
     /// The ProxyGroup
     #[arg(long, env = "TAILPORT_GROUP")]
     group: String,
-    /// Its type
+    /// The ProxyGroup's type
     #[arg(long, env = "TAILPORT_GROUP_TYPE", default_value = "ingress", value_parser = group_type)]
     group_type: GroupType,
-    /// Where tls.crt and tls.key are, if an API server group has its own
+    /// The directory with tls.crt and tls.key, if an API server group has its own certificate
     #[arg(long, env = "TAILPORT_CERTIFICATE_DIR")]
     certificate_dir: Option<PathBuf>,
     /// Let egress use the tailnet's subnet routes
@@ -41,13 +41,13 @@ pub struct Run {
     /// The control server's URL, if it is not Tailscale's
     #[arg(long, env = "TAILPORT_LOGIN_SERVER", default_value = "")]
     login_server: String,
-    /// PEM certificates to trust as well
+    /// Additional CA certificates to trust, in PEM
     #[arg(long, env = "TAILPORT_CA", hide_env_values = true)]
     ca: Option<String>,
-    /// Upload the devices' logs to Tailscale, which a tailnet with network flow logs demands
+    /// Upload the devices' logs to Tailscale. A tailnet with network flow logs requires this
     #[arg(long, env = "TAILPORT_UPLOAD_LOGS")]
     upload_logs: bool,
-    /// How long the others wait for a silent replica before they take its hosts
+    /// How long the other replicas wait before they take the hosts of a replica that does not renew its Lease
     #[arg(long, env = "TAILPORT_LEASE_DURATION", default_value = "8s", value_parser = period)]
     lease_duration: Duration,
     /// How long to keep serving hosts with open connections after SIGTERM
@@ -56,10 +56,10 @@ pub struct Run {
     /// How long a host must be idle before it goes back to its preferred replica
     #[arg(long, env = "TAILPORT_REBALANCE_AFTER", default_value = "5m", value_parser = period)]
     rebalance_after: Duration,
-    /// The longest outage that a connection surely survives. A dead client or backend is dropped after twice this
+    /// The longest outage that a connection always survives. A dead client or backend is dropped after twice this time
     #[arg(long, env = "TAILPORT_KEEPALIVE", default_value = "2m", value_parser = period)]
     keepalive: Duration,
-    /// The silence after which a UDP session ends
+    /// How long a UDP session may be idle before it ends
     #[arg(long, env = "TAILPORT_UDP_IDLE_TIMEOUT", default_value = "1m", value_parser = period)]
     udp_idle_timeout: Duration,
     /// The most TCP connections, and the most UDP sessions, that a host may have
@@ -90,7 +90,8 @@ impl Run {
             login_server: self.login_server.trim().trim_end_matches('/').to_owned(),
             ca: self.ca,
             upload_logs: self.upload_logs,
-            // A Lease holds whole seconds, and the siblings must not count fewer than this replica does.
+            // A Lease holds whole seconds. Round down, so that the other replicas never use a shorter duration than
+            // this one.
             lease_duration: Duration::from_secs(self.lease_duration.as_secs()),
             drain: self.drain,
             rebalance_after: self.rebalance_after,

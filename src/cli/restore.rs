@@ -18,7 +18,7 @@ use crate::cluster::{self, Error};
 use crate::crd::{Backup, Identity, StoredIdentity, TailnetHost, names};
 use crate::plan::devices::restore::{self, Action, Decision, Facts};
 
-/// The operator and the proxies write the same Secrets.
+/// The operator and the proxies write the same Secrets, so a write can conflict.
 const CONFLICT_RETRIES: usize = 10;
 
 #[derive(Args)]
@@ -48,7 +48,7 @@ struct Entry {
     message: String,
 }
 
-/// A backup, and the installation that it goes into.
+/// A backup, and the installation that it is restored into.
 struct Restoration {
     client: Client,
     namespace: String,
@@ -101,7 +101,7 @@ impl Restoration {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    /// With the Secret that the decision is about.
+    /// Returns the decision, and the Secret that it is based on.
     async fn decide(&self, name: &str, saved: &Identity) -> Result<(Decision, Option<Secret>), Error> {
         let secret = cluster::call(self.secrets().get_opt(&names::identity_secret(name))).await?;
         let host =
@@ -120,7 +120,7 @@ impl Restoration {
         Ok((restore::decide(saved, &facts), secret))
     }
 
-    /// Decides again on what is there now, and records that in `entry`.
+    /// Decides again from the live objects, writes the Secret, and records the decision in `entry`.
     async fn write(&self, entry: &mut Entry) -> Result<(), Error> {
         let Some(saved) = self.backup.identities.get(&entry.host) else { return Ok(()) };
         let mut outcome = Ok(());

@@ -16,7 +16,7 @@ use crate::model::{Reason, Severity};
 
 #[derive(Args)]
 pub struct Status {
-    /// Print it again at each change
+    /// Print the status again after each change
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
@@ -40,7 +40,7 @@ struct UnusedIdentity {
     owner: Option<String>,
     #[serde(rename = "deviceID")]
     device_id: Option<String>,
-    /// The command that removes it.
+    /// The command that removes the identity.
     remove: String,
 }
 

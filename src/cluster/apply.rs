@@ -1,4 +1,4 @@
-//! Server-side apply, only on change.
+//! Server-side apply that skips unchanged objects.
 
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
@@ -8,10 +8,10 @@ use super::{Cache, Error, Object, call};
 use crate::crd::names;
 use crate::model::digest;
 
-/// A digest of what was last applied. It shows a field that is no longer wanted, which a comparison cannot.
+/// A digest of the last applied object. It detects a field that is no longer wanted, which `contains` cannot do.
 const APPLIED: &str = "tailport.dev/applied";
 
-/// Applies `wanted` unless the cached object already has all of it. Tampering is thus repaired.
+/// Applies `wanted`, unless the cached object already contains all of it. This also reverts changes by others.
 pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, mut wanted: K) -> Result<(), Error> {
     let fingerprint = format!("{:016x}", digest(&[&json!(wanted).to_string()]));
     wanted.annotations_mut().insert(APPLIED.to_owned(), fingerprint);
@@ -23,7 +23,7 @@ pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, mut wanted: K) -> 
     call(api.patch(&name, &PatchParams::apply(names::OPERATOR).force(), &Patch::Apply(&wanted))).await.map(drop)
 }
 
-/// Whether `live` is `wanted` with, at most, more fields.
+/// Whether `live` has every field of `wanted`. It may have more fields.
 fn contains(live: &Value, wanted: &Value) -> bool {
     match (live, wanted) {
         (Value::Object(live), Value::Object(wanted)) => {

@@ -22,7 +22,7 @@ const WATCH_SECONDS: u32 = 60;
 
 /// The objects that one watch covers.
 pub struct Scope<K: Object> {
-    // Guarded, because one undecodable object would fail every list.
+    // Without the guard, one object that cannot be decoded would fail every list.
     api: Api<DeserializeGuard<K>>,
     config: Config,
 }
@@ -39,7 +39,7 @@ impl<K: Object> Scope<K> {
         Self { api: Api::namespaced(client.clone(), namespace), ..Self::cluster(client) }
     }
 
-    /// One scope for each of some namespaces, or one for the cluster.
+    /// One scope for each of `namespaces`, or one for the whole cluster if that is None.
     pub fn each(client: &Client, namespaces: Option<&[String]>) -> Vec<Self>
     where
         K: Resource<Scope = NamespaceResourceScope>,
@@ -61,7 +61,7 @@ impl<K: Object> Scope<K> {
     }
 }
 
-/// Its watches end when it is dropped.
+/// The objects of one or more watches. Dropping the cache ends the watches.
 pub struct Cache<K: Object> {
     stores: Vec<Store<K>>,
     changed: watch::Sender<()>,
@@ -73,7 +73,8 @@ impl<K: Object> Cache<K> {
         Self::filtered(scopes, |_| true)
     }
 
-    /// `prepare` may drop fields that nobody reads, and tells whether a change to this object is worth a signal.
+    /// `prepare` may drop fields that nobody reads. It returns whether a change to this object should wake a
+    /// controller.
     pub fn filtered(
         scopes: impl IntoIterator<Item = Scope<K>>,
         prepare: impl Fn(&mut K) -> bool + Clone + Send + 'static,
@@ -88,7 +89,7 @@ impl<K: Object> Cache<K> {
         Self { stores: scopes.into_iter().map(start).collect(), changed, _watches: watches }
     }
 
-    /// Waits for the first list. Before it, a missing object means nothing.
+    /// Waits for the first list. Until then, an object that is missing from the cache may still exist.
     pub async fn listed(&self) {
         for store in &self.stores {
             // The writer lives as long as the cache does.

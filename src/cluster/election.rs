@@ -1,7 +1,7 @@
 //! Leader election on a Lease.
 //!
-//! A leader gives up `renew_deadline` after sending its last good renewal. Others wait the longer
-//! `lease_duration` from when they saw that renewal, so the two never overlap, whatever the clocks say.
+//! A leader stops `renew_deadline` after it sent its last successful renewal. The other candidates wait for the longer
+//! `lease_duration`, counted from when they saw that renewal. So there are never two leaders, even if clocks differ.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -27,7 +27,7 @@ pub struct ElectionTiming {
     pub retry_period: Duration,
 }
 
-/// One unbroken time as the leader.
+/// One uninterrupted period as the leader.
 #[derive(Clone, Copy)]
 pub struct Term {
     number: u64,
@@ -61,8 +61,8 @@ impl Election {
         }
     }
 
-    /// Reads the clock at every poll, since timers fire late in a process that was frozen. So work that is polled
-    /// after this future never runs past the end of the term.
+    /// Resolves when `term` ends. It reads the clock at every poll, because timers fire late in a process that was
+    /// frozen. So work that is polled after this future never runs past the end of the term.
     pub async fn lost(&self, term: Term) {
         let mut timer = pin!(sleep_until(term.valid_until));
         poll_fn(|context| {

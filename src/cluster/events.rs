@@ -1,4 +1,4 @@
-//! Kubernetes Events. They are posted from a queue, so that one that fails never holds up a loop.
+//! Kubernetes Events. They are posted from a queue, so that a failing post never blocks a controller.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::runtime::Backoff;
 
 const QUEUE: usize = 2000;
 const MESSAGE_LIMIT: usize = 1000;
-/// The API server keeps an Event for an hour, and a problem that lasts must stay in sight.
+/// The API server keeps an Event for an hour, and a lasting problem must stay visible.
 const REPEAT_AFTER: Duration = Duration::from_mins(50);
 const PER_SOURCE: usize = 100;
 
@@ -38,7 +38,7 @@ impl Event {
         Self { warning: true, ..Self::normal(about, reason, message) }
     }
 
-    /// A Warning for each problem, up to a limit for each source and then one for the rest.
+    /// One Warning for each problem. A source with more than `PER_SOURCE` problems gets one Warning for all the rest.
     pub fn of_problems(problems: &[Problem]) -> Vec<Self> {
         let mut counts = HashMap::<&str, usize>::new();
         let mut events = Vec::new();
@@ -105,7 +105,7 @@ impl Events {
         (Self(sender), posting)
     }
 
-    /// Logs the notice, and posts it unless the queue is full.
+    /// Logs the Event, and posts it unless the queue is full.
     pub fn post(&self, event: Event) {
         let Event { about: ObjectReference { kind, namespace, name, .. }, warning, reason, message } = &event;
         if *warning {
@@ -116,7 +116,7 @@ impl Events {
         let _ = self.0.try_send(event);
     }
 
-    /// For a notice that the next pass offers again. Returns false, and logs nothing, if the queue is full.
+    /// Like `post`, for an Event that the next pass offers again. If the queue is full, logs nothing and returns false.
     fn offer(&self, event: Event) -> bool {
         let has_room = self.0.capacity() > 0;
         if has_room {
@@ -126,7 +126,7 @@ impl Events {
     }
 }
 
-/// Notices that hold for as long as their cause does. Each is posted when it appears, and not at every pass.
+/// Events about lasting problems. Each is posted when it appears and after `REPEAT_AFTER`, and not at every pass.
 #[derive(Default)]
 pub struct ActiveEvents(HashMap<(Option<String>, String), Instant>);
 

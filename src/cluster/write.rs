@@ -1,4 +1,4 @@
-//! Calls with a deadline, and writes that cannot land on an object other than the one that was read.
+//! API calls with a timeout, and writes that can only change the object that was read.
 
 use std::time::Duration;
 
@@ -10,18 +10,18 @@ use super::Object;
 use crate::crd::names;
 use crate::runtime::metrics;
 
-/// A tower layer on kube's client cannot replace this limit. It ends when a reply's headers arrive, so a body that stalls
-/// would hang the caller, and a limit on bodies would also cut idle watches.
+/// A tower layer on kube's client cannot replace this timeout. Such a layer stops counting when a reply's headers
+/// arrive, so a stalled body would hang the caller. A timeout on bodies would also end idle watches.
 const DEADLINE: Duration = Duration::from_secs(15);
 const CONCURRENCY: usize = 8;
 const CONFLICT_RETRIES: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// What was read is out of date. Read again, and decide again.
+    /// The object that was read is out of date or gone. The caller must read it again, and decide again.
     #[error("{0}")]
     Stale(String),
-    /// The API server said no, and will again until someone changes something.
+    /// The API server refused the request. A retry will not help until someone changes something.
     #[error("{0}")]
     Refused(String),
     #[error("the API server did not answer: {0}")]
@@ -36,7 +36,7 @@ impl From<kube::Error> for Error {
                 429 | 500.. => Self::Unavailable(status.message),
                 _ => Self::Refused(status.message),
             },
-            // The reply could be a Secret.
+            // serde's message is left out, because it could quote a Secret.
             kube::Error::SerdeError(_) => Self::Unavailable("its reply could not be read".to_owned()),
             other => Self::Unavailable(other.to_string()),
         }
@@ -69,19 +69,19 @@ pub async fn replace<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
     call(api.replace(&object.name_any(), &as_us(), object)).await
 }
 
-/// Replaces an object that was read, and creates one that was not.
+/// Replaces the object if it has a `resourceVersion`, and creates it otherwise.
 pub async fn store<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
     if object.resource_version().is_some() { replace(api, object).await } else { create(api, object).await }
 }
 
-/// Deletes exactly this version of this object. One that is already gone is a success.
+/// Deletes exactly this version of this object. Succeeds if the object is already gone.
 pub async fn delete<K: Object>(api: &Api<K>, object: &K) -> Result<(), Error> {
     let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
     call(api.delete_opt(&object.name_any(), &DeleteParams::background().preconditions(preconditions))).await.map(drop)
 }
 
-/// Changes a status that has several writers, if `change` changes anything. After a conflict `change` is
-/// shown the live object, so it must check there all that it depends on.
+/// Updates a status that has several writers, unless `change` changes nothing. After a conflict, `change` runs again on
+/// the live object, so it must check its own preconditions.
 pub async fn update_status<K: Object>(api: &Api<K>, object: &K, change: impl Fn(&mut K)) -> Result<K, Error> {
     let name = object.name_any();
     let mut current = object.clone();
@@ -102,7 +102,7 @@ pub async fn update_status<K: Object>(api: &Api<K>, object: &K, change: impl Fn(
     Err(Error::Stale(format!("{name} was replaced, or keeps changing")))
 }
 
-/// Does all the jobs, a few at a time, whatever becomes of the others. Returns the first error.
+/// Runs all the jobs, a few at a time, even if some fail. Returns the first error.
 pub async fn each<F: Future<Output = Result<(), Error>>>(jobs: impl IntoIterator<Item = F>) -> Result<(), Error> {
     stream::iter(jobs).buffer_unordered(CONCURRENCY).fold(Ok(()), async |so_far, outcome| so_far.and(outcome)).await
 }

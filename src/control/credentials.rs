@@ -22,13 +22,13 @@ pub(super) enum Login {
 
 type Values = BTreeMap<String, Vec<u8>>;
 
-/// A value without the line end or byte order mark that a file gave it.
+/// Reads a value, without the line ending or byte order mark of the file that it came from.
 fn text(values: &Values, key: &str) -> Option<String> {
     let value = String::from_utf8_lossy(values.get(key)?).trim_start_matches('\u{feff}').trim().to_owned();
     Some(value).filter(|value| !value.is_empty())
 }
 
-/// Only the certificates, since the result is handed to the proxies and the file may also hold a key.
+/// Returns only the certificates in `ca.crt`. The proxies get the result, and the file may also hold a private key.
 pub fn ca_of(values: &Values) -> Option<String> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     const END: &str = "-----END CERTIFICATE-----";

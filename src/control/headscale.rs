@@ -14,7 +14,7 @@ use crate::model::{Device, Tags, quote};
 
 pub struct Headscale {
     pub http: Arc<Http>,
-    /// A name or an id. 0.27 makes no key without a user.
+    /// A user's name or id. Headscale 0.27 needs a user to create a key.
     pub user: Option<String>,
 }
 
@@ -81,7 +81,7 @@ impl From<WireNode> for Device {
 }
 
 impl Headscale {
-    /// Looked up each time, since ids change when the database is rebuilt.
+    /// Looks up the id each time, because ids change when Headscale's database is rebuilt.
     async fn user_id(&self) -> Result<Option<String>, Error> {
         let Some(wanted) = &self.user else { return Ok(None) };
         let WireUsers { users } = self.http.get(&["v1", "user"]).await?;
@@ -104,7 +104,7 @@ impl ControlPlane for Headscale {
             "expiration": expiration.to_string(),
         });
         let created: WireCreated = match self.http.post(&["v1", "preauthkey"], &body).await {
-            // Headscale answers 500 for this, like a passing fault.
+            // Headscale answers 500 for a missing user, as it does for a temporary failure.
             Err(Error::Unavailable { reason, .. }) if self.user.is_none() && reason.contains("user not found") => {
                 return Err(Error::Unusable(format!(
                     "this Headscale needs the name of a user in the key `user`: {reason}"
@@ -116,7 +116,8 @@ impl ControlPlane for Headscale {
         Ok(AuthKey { id: key.id, secret: key.key, expires: parse_time(key.expiration.as_deref()) })
     }
 
-    /// Expired and not deleted, since a node reads "ephemeral" from its key. Each version ignores the others' fields.
+    /// Expires the key and does not delete it, because Headscale reads from a node's key whether the node is ephemeral.
+    /// The body has the fields for all versions, and each version ignores the fields that it does not know.
     async fn revoke_key(&self, id: &str, secret: &SecretString) -> Result<(), Error> {
         let body = json!({"id": id, "user": self.user_id().await?, "key": secret.expose_secret()});
         self.http.post(&["v1", "preauthkey", "expire"], &body).await.map(drop)

@@ -1,4 +1,4 @@
-//! HTTP as both APIs speak it: deadlines, authentication, and errors fit to show.
+//! The HTTP client for both APIs: timeouts, authentication, and errors that are safe to show.
 
 use std::time::{Duration, SystemTime};
 
@@ -38,7 +38,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        // Neither the body nor serde's account of it is shown, as it may hold a key.
+        // The error leaves out the body and serde's message, because they may contain a key.
         serde_json::from_str(&self.body)
             .map_err(|_| Error::NotFound(format!("{} (the reply is not in its format)", self.url)))
     }
@@ -54,7 +54,7 @@ impl Http {
         let client = Client::builder()
             .user_agent(concat!("tailport/", env!("CARGO_PKG_VERSION")))
             .timeout(DEADLINE)
-            .redirect(Policy::none()) // would carry the secret in a form to another host
+            .redirect(Policy::none()) // a redirect could send the client secret to another host
             .tls_certs_merge(roots.transpose()?.unwrap_or_default())
             .build()
             .map_err(|error| Error::Unusable(with_causes(&error)))?;
@@ -118,7 +118,7 @@ impl Http {
         Ok((access_token, Duration::from_secs(expires_in.unwrap_or(3600).into())))
     }
 
-    /// `secret` is what the request proves itself with, which the server might quote back.
+    /// `secret` is the request's credential. It is removed from errors, in case the server quotes it.
     async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
         let reply = Self::exchange(request, secret).await;
         let outcome = match &reply {
@@ -164,7 +164,7 @@ impl Http {
     }
 }
 
-/// The server's own words, in whichever field this server keeps them.
+/// The server's error message. Each server puts it in a different field.
 fn message_in(body: &str) -> String {
     let json: Value = serde_json::from_str(body).unwrap_or_default();
     ["message", "error_description", "detail", "error"]
@@ -182,7 +182,7 @@ fn scrub(message: &str, secret: &SecretString) -> String {
     shorten(&words.collect::<Vec<_>>().join(" "), 300)
 }
 
-/// Seconds, or a date.
+/// The header is a number of seconds, or a date.
 fn parse_retry_after(value: &str) -> Option<Duration> {
     let until_date =
         || SystemTime::from(DateTimeParser::new().parse_timestamp(value).ok()?).duration_since(SystemTime::now()).ok();

@@ -1,4 +1,4 @@
-//! What the operator proves itself with to the control server's API.
+//! How the operator authenticates to the control server's API.
 
 use secrecy::SecretString;
 

@@ -15,7 +15,7 @@ const FORMAT: u32 = 1;
 pub struct Backup {
     /// The operator's namespace, which owns the hosts of the main ConfigMaps.
     pub namespace: String,
-    /// By TailnetHost. All have logged in.
+    /// By TailnetHost name. Every identity here has logged in.
     pub identities: BTreeMap<String, Identity>,
 }
 
@@ -24,7 +24,7 @@ struct File {
     format: u32,
     namespace: String,
     identities: Vec<Entry>,
-    /// Of the content and not of the bytes, so that other line ends or indentation are no damage.
+    /// A checksum of the content and not of the bytes, so that a change of line endings or indentation does no harm.
     sha256: String,
 }
 
@@ -61,7 +61,7 @@ impl Backup {
         Ok(serde_json::to_string_pretty(&file)? + "\n")
     }
 
-    /// The error says what is wrong with the file, and quotes no key.
+    /// The error explains what is wrong with the file, and never quotes a key.
     pub fn from_json(bytes: &[u8]) -> Result<Self, String> {
         if bytes.len() > Self::LARGEST_FILE {
             return Err(format!("it is larger than {} MiB, so it is not a backup", Self::LARGEST_FILE >> 20));

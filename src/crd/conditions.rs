@@ -8,9 +8,9 @@ use crate::model::{Fault, Reason, shorten};
 pub const READY: &str = "Ready";
 /// On a ProxyGroup: at least one replica is ready.
 pub const AVAILABLE: &str = "Available";
-/// On a TailnetHost: its key and device are as they should be.
+/// On a TailnetHost: its auth key and its device match its spec.
 pub const DEVICE_SYNCED: &str = "DeviceSynced";
-/// On a TailnetHost whose group asks for a direct path: it has its ports.
+/// On a TailnetHost whose group asks for a direct path: the host has its ports.
 pub const DIRECT_PATH: &str = "DirectPath";
 /// On a ProxyGroup: the credentials work.
 pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
@@ -19,7 +19,7 @@ pub const KEYS_AVAILABLE: &str = "KeysAvailable";
 
 const MESSAGE_LIMIT: usize = 2000;
 
-/// What a condition says, without its type and times.
+/// A status condition, without its type and times.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
     pub is_true: bool,
@@ -52,7 +52,8 @@ pub fn get(conditions: &[meta::Condition], kind: &str) -> Option<Condition> {
     })
 }
 
-/// Sets a condition. Its time moves only with its truth, so setting the same twice changes nothing.
+/// Sets a condition. `lastTransitionTime` changes only with the status, so setting the same condition twice changes
+/// nothing.
 pub fn set(
     conditions: &mut Vec<meta::Condition>,
     kind: &str,
@@ -79,7 +80,7 @@ pub fn set(
     }
 }
 
-/// A time as messages give it.
+/// Formats a time for a message.
 pub fn spell(time: Timestamp) -> String {
     format!("{time:.0}")
 }

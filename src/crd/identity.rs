@@ -1,4 +1,4 @@
-//! The identity Secret: the engine's state under its own keys, and the auth key until it is used.
+//! The identity Secret. It holds the engine's state under Tailscale's store keys, and the auth key until that is used.
 
 use std::collections::BTreeMap;
 
@@ -26,10 +26,10 @@ const CURRENT_PROFILE: &str = "_current-profile";
 
 pub type EngineState = BTreeMap<String, ByteString>;
 
-/// What stands under an identity Secret's name.
+/// The result of reading the Secret that should hold a host's identity.
 pub enum StoredIdentity {
     Missing,
-    /// A Secret of another type, which is never read, changed, granted or deleted.
+    /// A Secret of another type. tailport never reads, changes or deletes it, and gives no proxy access to it.
     Foreign,
     /// Written by a later release.
     TooNew,
@@ -64,9 +64,9 @@ impl StoredIdentity {
 
 #[derive(Clone, Default)]
 pub struct Identity {
-    /// The namespace whose host this is. After a restore it keeps others from inheriting the device.
+    /// The namespace that owns the host. After a restore, it stops other namespaces from inheriting the device.
     pub owner: Option<String>,
-    /// A copy of `KeyRecord::credentials`, which outlives the TailnetHost.
+    /// A copy of `KeyRecord::credentials`. The copy remains when the TailnetHost is deleted.
     pub credentials: Option<String>,
     pub auth_key: Option<SecretString>,
     pub state: EngineState,
@@ -82,7 +82,7 @@ impl Identity {
         Self { owner: Some(owner.to_owned()), auth_key: Some(auth_key), state, ..Self::default() }
     }
 
-    /// For backup tools, which cannot select by a Secret's type.
+    /// A label for backup tools, which cannot select Secrets by type.
     pub fn label() -> (String, String) {
         (names::IDENTITY_LABEL.to_owned(), "true".to_owned())
     }
@@ -99,7 +99,7 @@ impl Identity {
         self.machine_key().map(|key| key.public())
     }
 
-    /// The device that the identity says it is. A proxy can write this, so it is only good for asking the control server.
+    /// The device id in the stored profile. A proxy can write it, so use it only to ask the control server.
     pub fn device_id(&self) -> Option<String> {
         let profile: serde_json::Value = serde_json::from_slice(&self.state.get(self.current_profile()?)?.0).ok()?;
         profile["Config"]["NodeID"].as_str().filter(|id| !id.is_empty()).map(str::to_owned)
@@ -109,12 +109,12 @@ impl Identity {
         str::from_utf8(&self.state.get(CURRENT_PROFILE)?.0).ok()
     }
 
-    /// The public machine key, if the identity can get onto the tailnet with it.
+    /// The public machine key, if the identity can join the tailnet: it has logged in, or it has an auth key.
     pub fn usable_as(&self) -> Option<String> {
         if self.is_registered() || self.auth_key.is_some() { self.public_machine_key() } else { None }
     }
 
-    /// Whether the profile that follows a login is all there.
+    /// Whether the state has the complete profile that Tailscale writes after a login.
     pub fn is_registered(&self) -> bool {
         let is_record = |key: &str| {
             let record =
@@ -124,9 +124,9 @@ impl Identity {
         self.current_profile().is_some_and(is_record) && is_record(PROFILES)
     }
 
-    /// The Secret that holds this. What others added to the metadata of an `existing` one stays.
+    /// Builds the Secret for this identity. It keeps the metadata that others added to the `existing` Secret.
     ///
-    /// It has no owner reference, so that it can be retained, backed up and restored.
+    /// The Secret has no owner reference, so that it can be retained, backed up and restored.
     pub fn to_secret(&self, tailnet_host: &str, existing: Option<&Secret>) -> Secret {
         let fresh = || ObjectMeta {
             name: Some(names::identity_secret(tailnet_host)),

@@ -30,7 +30,7 @@ pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
 pub const KEEP_DEVICE: &str = "tailport.dev/keep-device";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
 
-/// The group of hosts that name none.
+/// The group for hosts that do not name a group.
 pub const DEFAULT_GROUP: &str = "default";
 
 /// The operator's Deployment, its Lease, and its name as a field manager.
@@ -39,12 +39,12 @@ pub const OPERATOR: &str = "tailport";
 /// The chart's ServiceAccount for API server groups in auth mode.
 pub const IMPERSONATOR: &str = "tailport.impersonator";
 
-/// A group's StatefulSet, and each object that goes with it.
+/// The name of a group's StatefulSet, and of the objects that go with it.
 pub fn workload(group: &str) -> String {
     format!("tailport-{group}")
 }
 
-/// A replica's pod and its Lease.
+/// The name of a replica's pod and of its Lease.
 pub fn replica(group: &str, ordinal: i32) -> String {
     format!("{}-{ordinal}", workload(group))
 }

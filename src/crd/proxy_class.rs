@@ -1,4 +1,4 @@
-//! ProxyClass. Its fields are named as in Tailscale's operator, so that a class can be carried over.
+//! ProxyClass. Its fields have the same names as in Tailscale's operator, so that a class can be copied from there.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,7 @@ pub struct ProxyClassSpec {
     pub use_lets_encrypt_staging_environment: Option<bool>,
     /// Has no effect.
     pub metrics: Option<Ignored>,
-    /// Gives each host an address and port that peers can reach it at directly.
+    /// Gives each host an address and a port at which peers can reach it directly.
     pub static_endpoints: Option<StaticEndpoints>,
     /// Runs the proxies on their nodes' network, which the restricted Pod Security level forbids.
     pub host_network: Option<bool>,
@@ -124,7 +124,8 @@ pub struct TailscaleSettings {
     pub accept_routes: Option<bool>,
 }
 
-/// A part that means nothing here. It is kept so that it can be reported, where the API server would drop it silently.
+/// A field that tailport ignores. It is in the schema so that tailport can report it. Otherwise the API server would
+/// drop it silently.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ignored(serde_json::Value);
 

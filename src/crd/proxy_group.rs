@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{ApiServerMode, Protocol, Tags, digest};
 
-/// A pool of proxy pods that carries tailnet hosts.
+/// A pool of proxy pods that runs tailnet hosts.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "tailport.dev",
     version = "v1alpha1",
     kind = "ProxyGroup",
-    doc = "A pool of proxy pods that carries tailnet hosts.",
+    doc = "A pool of proxy pods that runs tailnet hosts.",
     category = "tailport",
     derive = "PartialEq",
     status = "ProxyGroupStatus",
@@ -34,8 +34,8 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("!has(self.kubeAPIServer) || self.type == 'kube-apiserver'").message("kubeAPIServer is only for a group of type kube-apiserver"))]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyGroupSpec {
-    /// What the group carries. Traffic goes from the tailnet to Services (ingress), from pods to the
-    /// tailnet (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
+    /// The kind of traffic that the group forwards: from the tailnet to Services (ingress), from pods to the tailnet
+    /// (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
     #[serde(rename = "type")]
     #[x_kube(validation = Rule::new("self == oldSelf").message("type cannot change; make a new group"))]
     pub kind: GroupType,
@@ -45,16 +45,16 @@ pub struct ProxyGroupSpec {
     #[schemars(range(min = 0, max = 100))]
     pub replicas: i32,
 
-    /// The tags of hosts that name none. The default is the installation's defaultTags.
+    /// The tags for hosts that do not set tags. The default is the Helm value defaultTags.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(pattern(r"^tag:[a-zA-Z][a-zA-Z0-9-]*$")))]
     pub tags: Vec<String>,
 
-    /// The ProxyClass that shapes its pods. The default is the installation's defaultProxyClass.
+    /// The ProxyClass for the group's pods. The default is the Helm value defaultProxyClass.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy_class: Option<String>,
 
-    /// An egress group's devices are called this, a hyphen and their ordinal. The default is the group's name.
+    /// An egress group's devices are named with this prefix, a hyphen and the ordinal. The default is the group's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 62), pattern(r"^[a-z0-9][a-z0-9-]*$"))]
     pub hostname_prefix: Option<String>,
@@ -62,34 +62,35 @@ pub struct ProxyGroupSpec {
     #[serde(rename = "kubeAPIServer", skip_serializing_if = "Option::is_none")]
     pub kube_api_server: Option<ApiServerSettings>,
 
-    /// The namespaces that may use the group, besides the operator's. An empty selector is all of them.
+    /// The namespaces that may use the group, besides the operator's. An empty selector matches all namespaces.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_namespaces: Option<LabelSelector>,
 
-    /// The tags that those namespaces may ask for, besides the group's own.
+    /// The tags that the allowed namespaces may ask for, besides the group's own tags.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(pattern(r"^tag:[a-zA-Z][a-zA-Z0-9-]*$")))]
     pub allowed_tags: Vec<String>,
 
-    /// Whether those namespaces may expose ExternalName and selectorless Services, which can point anywhere.
+    /// Whether the allowed namespaces may expose ExternalName and selectorless Services, which can point anywhere.
     #[serde(default)]
     pub allow_external_backends: bool,
 
-    /// Whether the control server may drop devices that stay offline. It applies to devices made from now on.
+    /// Whether the control server may delete devices that stay offline. A change applies only to new devices.
     #[serde(default)]
     pub ephemeral: bool,
 
-    /// Puts the group on another tailnet than the installation's.
+    /// Puts the group on a different tailnet from the rest of the installation.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = Rule::new("self == oldSelf").message("controlServer cannot change; make a new group"))]
     pub control_server: Option<ControlServer>,
 
-    /// UDP ports for WireGuard, one for each host. A class with hostNetwork or staticEndpoints implies a range.
+    /// UDP ports for WireGuard, one for each host. A ProxyClass with hostNetwork or staticEndpoints sets a default
+    /// range.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = Rule::new("!has(self.endPort) || self.endPort >= self.port && self.endPort - self.port < 1000").message("endPort must be at least port, and at most 999 above it"))]
     pub wireguard_ports: Option<PortRange>,
 
-    /// How long a pod that is told to stop keeps serving hosts that have open connections.
+    /// How long a terminating pod keeps serving hosts that have open connections.
     #[serde(default = "default_drain_seconds")]
     #[schemars(range(max = 86400))]
     pub drain_seconds: u32,
@@ -131,7 +132,7 @@ pub struct ApiServerSettings {
     #[serde(default)]
     pub mode: ApiServerMode,
 
-    /// The host's name. The default is the group's.
+    /// The host's name. The default is the group's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"))]
     pub hostname: Option<String>,
@@ -165,22 +166,22 @@ impl PortRange {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EgressRoute {
-    /// As namespace/name.
+    /// The Service, as namespace/name.
     pub service: String,
     pub service_port: u16,
     pub protocol: Protocol,
-    /// The port on which the replicas listen for it.
+    /// The port on which the replicas listen for this route.
     pub listen_port: u16,
     pub target: String,
     pub target_port: u16,
-    /// Since when it is out of use. Its listenPort is held back for a while, as endpoints may still point there.
+    /// When the route was removed. Its listenPort is not reused for a while, because endpoints may still point to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released_at: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GroupDevice {
-    /// Its whole DNS name.
+    /// The device's full DNS name.
     pub hostname: String,
     #[serde(rename = "tailnetIPs", default)]
     pub tailnet_ips: Vec<String>,
@@ -194,7 +195,7 @@ pub struct ControlServer {
     #[schemars(pattern(r"^(https?://[^\s@]+)?$"))]
     pub login_server: String,
 
-    /// The base of its API, where that differs.
+    /// The base URL of the control server's API, if it differs from loginServer.
     #[serde(default, rename = "apiURL", skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(r"^(https?://[^\s@]+)?$"))]
     pub api_url: String,
@@ -205,7 +206,8 @@ pub struct ControlServer {
 }
 
 impl ControlServer {
-    /// Tells tailnets apart. One server can hold many, so the credentials count too.
+    /// An id for the tailnet. One server can hold many tailnets, so the id also depends on the credentials Secret's
+    /// name.
     pub fn tailnet(&self) -> String {
         format!("{:08x}", digest(&[self.login_server.trim_end_matches('/'), &self.credentials_secret]) >> 32)
     }
@@ -223,18 +225,18 @@ pub struct ProxyGroupStatus {
     pub replicas: i32,
     #[serde(default)]
     pub ready_replicas: i32,
-    /// How many hosts the group carries.
+    /// How many hosts the group has.
     #[serde(default)]
     pub hosts: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<GroupDevice>,
-    /// Where an API server group serves.
+    /// The URL of an API server group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    /// The range that its hosts' WireGuard ports come from.
+    /// The range that the hosts' WireGuard ports come from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wireguard_ports: Option<PortRange>,
-    /// On the host's network, the port for health checks and metrics.
+    /// The port for health checks and metrics, if the pods use hostNetwork.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_network_port: Option<u16>,
     /// An egress group's port assignments.
@@ -250,7 +252,7 @@ impl ProxyGroup {
         if self.spec.tags.is_empty() { default.clone() } else { Tags::from_checked(&self.spec.tags) }
     }
 
-    /// Its control server, unless that is the installation's tailnet after all.
+    /// The group's control server, if its tailnet differs from the installation's tailnet.
     pub fn other_tailnet(&self, installation: &ControlServer) -> Option<&ControlServer> {
         self.spec.control_server.as_ref().filter(|server| server.tailnet() != installation.tailnet())
     }
@@ -260,7 +262,7 @@ impl ProxyGroup {
         format!("{}-", self.spec.hostname_prefix.clone().unwrap_or_else(|| self.name_any()))
     }
 
-    /// None unless it is an API server group.
+    /// None unless the group is an API server group.
     pub fn api_server(&self) -> Option<ApiServerSettings> {
         (self.spec.kind == GroupType::KubeApiserver).then(|| self.spec.kube_api_server.clone().unwrap_or_default())
     }

@@ -1,7 +1,7 @@
 //! How a TailnetHost stores its routes. This is the only conversion to and from `model::Route`.
 //!
-//! A proxy of an earlier release ignores fields that it does not know. So a route with a new access rule must be
-//! stored in a way that such a proxy reads as closed.
+//! A proxy of an earlier release ignores fields that it does not know. So a route with a new access rule must be stored
+//! in a form that makes such a proxy keep the port closed.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

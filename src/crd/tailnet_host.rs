@@ -1,4 +1,4 @@
-//! TailnetHost, the whole contract between the operator and the proxies.
+//! TailnetHost, the only interface between the operator and the proxies.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{ControlServer, EgressRoute, conditions, names, route};
 use crate::model::Route;
 
-/// Only the operator writes this. A proxy can write any part of the status, so all that limits or
-/// authorises the operator is kept here.
+/// Only the operator writes the spec. A proxy can write any part of the status, so every field that limits or
+/// authorises the operator's actions is in the spec.
 #[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "tailport.dev",
@@ -34,15 +34,16 @@ use crate::model::Route;
 pub struct TailnetHostSpec {
     /// The name that the host asks the tailnet for.
     pub hostname: String,
-    /// The ProxyGroup that carries it.
+    /// The ProxyGroup that runs the host.
     pub group: String,
     pub tags: Vec<String>,
     /// The namespace that the host belongs to.
     pub owner: String,
-    /// Whether a main ConfigMap claims it.
+    /// Whether a main ConfigMap claims the host.
     #[serde(default)]
     pub main: bool,
-    /// Whether a main ConfigMap has handed the host to its owner, who may then use an identity of another namespace.
+    /// Whether a main ConfigMap has handed the host over to its owner. The owner may then use an identity of another
+    /// namespace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub handed_over: bool,
     /// Set if the host is not on the installation's tailnet.
@@ -56,10 +57,10 @@ pub struct TailnetHostSpec {
     pub egress: Option<Egress>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wireguard_port: Option<u16>,
-    /// Addresses and ports that the host tells its peers of.
+    /// Addresses and ports that the host advertises to its peers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub static_endpoints: Vec<String>,
-    /// Since when nothing has claimed the host. It is deleted when deviceRetention has passed.
+    /// When the host lost its last claim. The host is deleted when deviceRetention has passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unclaimed_since: Option<Time>,
     /// Why an unclaimed host does not count as removed. While this is set, deviceRetention does not run.
@@ -76,7 +77,7 @@ pub struct TailnetHostSpec {
     /// For an egress host, the tailnet's MagicDNS domain. Only names in it get a record in the cluster's DNS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain: Option<String>,
-    /// Since when the identity Secret has been missing or damaged. A proxy that runs the identity writes it back.
+    /// When the identity Secret was found missing or damaged. A proxy that still runs the identity writes it back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub identity_missing_since: Option<Time>,
     /// Devices that a restored identity has replaced. Each is deleted when deviceRetention has passed.
@@ -95,9 +96,9 @@ pub struct ReplacedDevice {
 /// The values of the annotation with which a user asks for a new identity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rekey {
-    /// The device is deleted.
+    /// Always delete the device, and create a new one.
     Always,
-    /// Only if the control server says that the device does not exist.
+    /// Create a new device only if the control server reports that the old one does not exist.
     IfMissing,
 }
 
@@ -113,7 +114,7 @@ pub struct Egress {
 #[serde(rename_all = "camelCase")]
 pub struct EgressReport {
     pub listen_port: u16,
-    /// The whole name of the device that the target stands for.
+    /// The full DNS name of the target's device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -124,9 +125,9 @@ pub struct EgressReport {
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KeyRecord {
-    /// Counts the keys, so that a report about an old one can be told apart.
+    /// Rises with each new key, so that a report about an old key can be recognised.
     pub generation: u32,
-    /// The public half of the machine key. Only a device that has it is ours.
+    /// The public machine key. Only a device with this key belongs to the host.
     pub machine_key: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
@@ -134,10 +135,12 @@ pub struct KeyRecord {
     pub issued_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
-    /// When the group's limiter has its whole burst back, as of this host's last reissue. A restart resumes from it.
+    /// When the group's key rate limiter is full again, as of this host's last new key. A restarted operator resumes
+    /// from this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limiter_full_at: Option<Time>,
-    /// A digest of the credentials that made the key or last saw the device. Others may be for another tailnet.
+    /// A digest of the credentials that created the key or last saw the device. Other credentials may be for another
+    /// tailnet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub credentials: Option<String>,
 }
@@ -147,7 +150,7 @@ pub struct KeyRecord {
 pub struct TailnetHostStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The routes' ports, in short.
+    /// A summary of the routes' ports.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ports: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -157,7 +160,7 @@ pub struct TailnetHostStatus {
     pub conditions: Vec<Condition>,
 }
 
-/// What the proxy says of the host.
+/// The proxy's report about the host.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyReport {
@@ -166,31 +169,31 @@ pub struct ProxyReport {
     pub login: Login,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// The generation of the key that login is about.
+    /// The generation of the key that the login field refers to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key_generation: Option<u32>,
-    /// The generation of the spec whose routes are in force.
+    /// The generation of the spec whose routes the proxy has loaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     #[serde(rename = "deviceID", skip_serializing_if = "Option::is_none")]
     pub device_id: Option<String>,
-    /// The name that the control server really gave.
+    /// The DNS name that the control server assigned.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_name: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
-    /// The port that is really bound.
+    /// The UDP port that the proxy has bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wireguard_port: Option<u16>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub static_endpoints: Vec<String>,
-    /// Those with recent traffic. It is brought up to date at most every 30 s.
+    /// The peers that this host recently had traffic with. It is updated at most every 30 s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<Peers>,
-    /// The addresses of the last such peers. After a move the host calls on them, so that they find it sooner.
+    /// The addresses of the most recent peers. After a move the host contacts them, so that they find it sooner.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recent_peers: Vec<String>,
-    /// How each egress route fares.
+    /// The state of each egress route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub egress: Vec<EgressReport>,
     /// Why an API server host has no certificate.
@@ -208,7 +211,7 @@ pub struct MemoryShortage {
     pub limit_bytes: u64,
     /// How many peers the pod's hosts see.
     pub peers: u32,
-    /// An estimate of one host's memory with so many peers.
+    /// An estimate of the memory that one host needs with this many peers.
     pub host_bytes: u64,
 }
 
@@ -223,7 +226,7 @@ pub struct Peers {
 pub struct Holder {
     pub group: String,
     pub replica: String,
-    /// The pod's UID, a slash, and a nonce that is new each time it joins the group.
+    /// The pod's UID, a slash, and a nonce that changes each time the replica joins the group.
     pub id: String,
 }
 
@@ -256,12 +259,12 @@ impl TailnetHost {
         conditions::get(self.conditions(), conditions::READY).is_some_and(|condition| condition.is_true)
     }
 
-    /// Whether its device is to outlive it, for another program to run.
+    /// Whether the device must remain when the host is deleted, so that another program can run it.
     pub fn hands_device_over(&self) -> bool {
         self.annotations().contains_key(names::KEEP_DEVICE)
     }
 
-    /// An error holds a value that means nothing.
+    /// Parses the rekey annotation. The error is the invalid value.
     pub fn rekey_request(&self) -> Result<Option<Rekey>, &str> {
         let value = self.annotations().get(names::REKEY).map_or("", |value| value.trim());
         match value.to_ascii_lowercase().as_str() {
@@ -272,12 +275,12 @@ impl TailnetHost {
         }
     }
 
-    /// Whether the user has said that the host is removed, whatever reason there is to keep it.
+    /// Whether the user has marked the host as removed. That overrides every reason to keep it.
     pub fn is_marked_removed(&self) -> bool {
         self.annotations().get(names::REMOVE).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
     }
 
-    /// This spec for a host that nothing claims. Its retention starts when there is no more reason to keep it.
+    /// The spec for this host when nothing claims it. The retention starts when `kept_because` becomes None.
     pub fn unclaimed_spec(&self, kept_because: Option<String>, now: Timestamp) -> TailnetHostSpec {
         let egress = self.spec.egress.clone().map(|egress| Egress { routes: Vec::new(), ..egress });
         let unclaimed_since = match &self.spec.unclaimed_since {

@@ -1,4 +1,4 @@
-//! Objects that released versions really stored. Each must open whole in this one.
+//! Tests with objects that released versions stored. This version must read each one without loss.
 
 use std::fs;
 

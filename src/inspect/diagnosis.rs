@@ -1,4 +1,4 @@
-//! The chain from the CRDs to a client's path, link by link.
+//! The checks of `tailport doctor`: each link in the chain from the CRDs to a client's network path.
 
 use std::collections::HashSet;
 
@@ -54,7 +54,7 @@ pub struct Diagnosis {
 pub struct Facts<'a> {
     pub operator: &'a Deployment,
     pub lease: Option<Lease>,
-    /// Those of the operator's namespace.
+    /// The pods in the operator's namespace.
     pub pods: Vec<Pod>,
     pub objects: &'a Objects,
     pub report: &'a Report,
@@ -75,7 +75,8 @@ impl Diagnosis {
         self.findings.iter().any(|finding| finding.health == Health::Broken)
     }
 
-    /// Examines one host and what it depends on, or everything. `only` may be a DNS name, and have a port.
+    /// Examines everything, or only one host and what it depends on. `only` may be a full DNS name, and may have a
+    /// port.
     pub fn examine(&mut self, facts: &Facts, only: Option<&str>) {
         let only = only.map(|name| name.trim().split(['.', ':']).next().unwrap_or_default().to_ascii_lowercase());
         let is_wanted = |host: Option<&String>| only.is_none() || host == only.as_ref();
@@ -235,7 +236,7 @@ impl Diagnosis {
     }
 }
 
-/// What the kubelet or the scheduler says is wrong, with the fix.
+/// The problem that the kubelet or the scheduler reports for the pod, with its fix.
 fn pod_problem(pod: &Pod) -> Option<String> {
     let (name, status) = (pod.name_any(), pod.status.as_ref()?);
     if let Some(unscheduled) =

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use serde_saphyr::Options;
 
-/// Far more than a cluster's worth of Services.
+/// Far more than the Services of a whole cluster need.
 pub const LARGEST_FILE: usize = 32 << 20;
 
 pub struct Manifest {
@@ -33,7 +33,7 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, String> {
         return Err(format!("it is larger than {} MiB; split it", LARGEST_FILE >> 20));
     }
     let text = decode(bytes).ok_or("it is not text; save it as UTF-8")?;
-    // Files that were joined each bring their own mark.
+    // Concatenated files may each start with a byte order mark.
     let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
     let json = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>();
     let mut pending = json.or_else(|_| yaml(&text))?;
@@ -59,7 +59,7 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, String> {
     Ok(manifests)
 }
 
-/// PowerShell redirects into UTF-16.
+/// Also accepts UTF-16, which PowerShell writes when output is redirected.
 fn decode(bytes: &[u8]) -> Option<String> {
     let unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,

@@ -1,4 +1,4 @@
-//! A survey of files alone. What only a cluster could tell is assumed to be in order, and noted.
+//! Checks manifest files without a cluster. Anything that needs a cluster is assumed to be correct, and gets a note.
 
 mod assumptions;
 
@@ -17,7 +17,7 @@ use crate::crd::{ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Reason, Tags, Target};
 use crate::plan::workload::class;
 
-/// Stands for the ClusterIP that a Service will be given.
+/// A placeholder for the ClusterIP that a Service will get.
 const SOME_ADDRESS: &str = "192.0.2.1";
 
 #[derive(Default, Serialize)]
@@ -33,7 +33,7 @@ struct Checker {
     report: CheckReport,
 }
 
-/// `namespace` is that of objects that name none.
+/// `namespace` is the default for objects that do not set one.
 pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> CheckReport {
     let mut checker = Checker { rules, objects: Objects::default(), report: CheckReport::default() };
     let mut latest = BTreeMap::new();
@@ -81,7 +81,7 @@ impl Checker {
         self.report.notes.push(about(manifest, "", reason, message));
     }
 
-    /// Fills in what the API server would.
+    /// Fills in the namespace and the UID, as the API server would.
     fn complete(&mut self, manifest: &mut Manifest, default_namespace: &str) {
         if !manifest.object["metadata"].is_object() {
             return;
@@ -96,7 +96,7 @@ impl Checker {
         }
         manifest.object["metadata"]["uid"] = manifest.title().into();
 
-        // Another controller's ConfigMap, such as ingress-nginx's.
+        // A main ConfigMap's name in another namespace belongs to another controller, such as ingress-nginx.
         let full = format!("{}/{name}", manifest.text("/metadata/namespace"));
         let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
         if let Some(protocol) = protocol.filter(|_| !is_team && !self.rules.main_config_maps.contains_key(&full)) {
@@ -155,7 +155,7 @@ impl Checker {
         }
     }
 
-    /// Whether the API server takes an entry of a map of strings. The others are still worth checking if not.
+    /// Whether the API server accepts this entry of a string map. The caller drops a bad entry, and checks the rest.
     fn is_accepted(&mut self, manifest: &Manifest, is_data: bool, key: &str, value: &Value) -> bool {
         let is_key_character = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
         let advice = match value {
@@ -179,7 +179,7 @@ impl Checker {
         match named.and_then(|object| serde_json::from_value(object).map_err(|error| error.to_string())) {
             Ok(object) => {
                 let known = serde_json::to_value(&object).unwrap_or_default();
-                // Kubernetes' own kinds have fields that are newer than the types here.
+                // Only tailport's kinds are checked, because built-in kinds may have newer fields than the Rust types.
                 let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
                     .filter(|_| manifest.kind().0 == names::API_GROUP);
                 let advice = || "there is no such field; see the reference for those that there are".to_owned();
@@ -199,7 +199,7 @@ impl Checker {
     }
 }
 
-/// The path of a field that was lost in reading. Empty values may be left out for good reason.
+/// The path of a field that deserialisation dropped. Empty values do not count, because serialisation may skip them.
 fn unknown_field(written: &Value, known: &Value) -> Option<String> {
     let below = |step: String, written, known| Some(step + &unknown_field(written, known)?);
     match written {
@@ -213,7 +213,7 @@ fn unknown_field(written: &Value, known: &Value) -> Option<String> {
     }
 }
 
-/// The likeliest of the things that the CRD's schema refuses.
+/// Checks for the most likely mistakes that the CRD's schema would refuse.
 fn flaw_of(group: &ProxyGroup) -> Option<String> {
     let bad_tag = group.spec.tags.iter().chain(&group.spec.allowed_tags).find_map(|tag| tag.parse::<Tags>().err());
     bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))

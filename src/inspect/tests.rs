@@ -1,4 +1,4 @@
-//! Seeded fuzzing of all that users type. `FUZZ_RUNS` and `FUZZ_SEED` make a longer or another run.
+//! Seeded fuzzing of all user input. `FUZZ_RUNS` sets the number of runs, and `FUZZ_SEED` the seed.
 
 use std::collections::BTreeMap;
 

@@ -1,8 +1,8 @@
-//! The states through which a Service and its proxy's Secret pass when a device changes hands.
+//! The changes to a Service and to its proxy's Secret when a device moves between the two operators.
 //!
-//! The official operator cleans up only after Services that have its finalizer, and knows a device
-//! only by its Secret. So the finalizer goes in the same write as the annotations, and the Secret's
-//! contents are put aside, under other keys, where they stay for an undo.
+//! The official operator cleans up only Services that have its finalizer, and finds a device only through its Secret.
+//! So one write removes both the finalizer and the annotations. The Secret's data is moved to other keys, where it
+//! stays for an undo.
 
 use std::collections::BTreeMap;
 
@@ -16,12 +16,13 @@ use super::{FINALIZER, PREFIX, PROXY_GROUP, Strings, is_exposed, is_load_balance
 use crate::crd::{EngineState, Identity, names};
 use crate::source::is_our_load_balancer;
 
-/// Not under our prefix, whose annotations are the operator's.
+/// This key avoids the prefix `tailport.dev/`, because the operator reads all annotations with that prefix.
 const RECORD: &str = "adopt.tailport.dev/original";
 const ASIDE: &str = "tailport.";
 const TAILSCALE_SERVERS: [&str; 3] = ["", "https://controlplane.tailscale.com", "https://login.tailscale.com"];
 
-/// What the Service was. It stands in an annotation, so that a run that was cut short can be finished or undone.
+/// The Service's original settings. They are saved in an annotation, so that an interrupted run can be finished or
+/// undone.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Original {
@@ -81,7 +82,8 @@ impl Original {
         self.load_balancer.is_some()
     }
 
-    /// Neither operator's. A load balancer's class can change only by way of another type.
+    /// Makes the Service belong to neither operator. A load balancer becomes a ClusterIP, because only a change of type
+    /// can change its class.
     pub fn detach(&self, service: &mut Service) {
         service.finalizers_mut().retain(|finalizer| finalizer != FINALIZER);
         service.annotations_mut().retain(|key, _| !key.starts_with(PREFIX) && !key.starts_with(names::PREFIX));
@@ -95,7 +97,7 @@ impl Original {
         }
     }
 
-    /// `tags` are the official operator's default, if ours is another.
+    /// `tags` are the official operator's default tags, if they differ from tailport's.
     pub fn give_to_tailport(&self, service: &mut Service, hostname: &str, tags: Option<&str>) {
         let mut theirs = Service::default();
         theirs.metadata.annotations = Some(self.annotations.clone());
@@ -122,7 +124,7 @@ impl Original {
     }
 }
 
-/// What an official proxy's Secret says of its device, put aside or not.
+/// The device in an official proxy's Secret, before or after `put_aside`.
 pub struct Device {
     pub id: String,
     pub dns_name: String,
@@ -157,7 +159,7 @@ impl Device {
             .ok_or("its proxy has not logged in, so there is no device to keep; use tailport migrate")
     }
 
-    /// The name that it really has, which clients use.
+    /// The name that the control server assigned, which clients use.
     pub fn hostname(&self) -> &str {
         self.dns_name.split('.').next().unwrap_or_default()
     }
@@ -168,18 +170,18 @@ impl Device {
     }
 }
 
-/// Afterwards the official operator can neither run the device nor delete it.
+/// Renames the Secret's keys, so that the official operator can neither run the device nor delete it.
 pub fn put_aside(secret: &mut Secret) {
     let rename = |(key, value): (String, ByteString)| {
         (if is_store_key(&key) || key.starts_with("device_") { format!("{ASIDE}{key}") } else { key }, value)
     };
     let (aside, rest): (BTreeMap<_, _>, BTreeMap<_, _>) =
         secret.data.take().into_iter().flatten().partition(|(key, _)| key.starts_with(ASIDE));
-    // What was put aside first is the device. A proxy that was started since has made keys of its own.
+    // Keys that were put aside earlier win. They belong to the device, and a proxy that started later wrote its own.
     secret.data = Some(rest.into_iter().map(rename).chain(aside).collect());
 }
 
-/// `newer` is the same device's state as tailport last saved it.
+/// Undoes `put_aside`. `newer` is the same device's state as tailport last saved it.
 pub fn take_back(secret: &mut Secret, newer: Option<&Identity>) {
     let data = secret.data.get_or_insert_default();
     let aside: Vec<_> = data.extract_if(.., |key, _| key.starts_with(ASIDE)).collect();

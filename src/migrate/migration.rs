@@ -1,4 +1,4 @@
-//! The tailport equivalents of a set of objects, and what has none.
+//! Finds the tailport equivalents of a set of objects, and lists the settings that have no equivalent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,7 +31,7 @@ const NOT_IN_CLASS: [(&str, &str, &str); 5] = [
 #[derive(Default, Serialize)]
 pub struct Migration {
     pub objects: Vec<Value>,
-    /// What has no equivalent.
+    /// The objects and settings that have no equivalent.
     pub unsupported: Vec<Remark>,
     /// What must be done besides applying the objects.
     pub notes: Vec<Remark>,
@@ -132,7 +132,7 @@ impl Migration {
         if is_egress {
             *spec =
                 ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: spec.ports.take(), ..ServiceSpec::default() };
-            // There, the device's port is the Service's.
+            // The official operator uses the Service's port as the device's port.
             spec.ports.iter_mut().flatten().for_each(|port| (port.target_port, port.node_port) = (None, None));
             let dropped = [names::HOSTNAME, names::TAGS].map(|key| ours.annotations_mut().remove(key));
             if dropped.iter().any(Option::is_some) {
@@ -145,7 +145,7 @@ impl Migration {
                 self.note(manifest, "it needs a ProxyGroup of type egress that allows its namespace");
             }
         } else {
-            // What the cluster gave it is no part of a manifest.
+            // The cluster assigned these addresses, so they do not belong in a manifest.
             spec.cluster_ip.take_if(|address| address != "None");
             spec.cluster_ips = None;
             let group = annotations.get(names::PROXY_GROUP).map_or(names::DEFAULT_GROUP, String::as_str);
@@ -180,7 +180,7 @@ impl Migration {
         if manifest.text("/spec/type") == "kube-apiserver" {
             self.note(manifest, "in auth mode it needs the value apiServerProxy.allowImpersonation");
         } else {
-            // There, any namespace may use a group.
+            // With the official operator, any namespace may use a group.
             spec.insert("allowedNamespaces".to_owned(), json!({}));
         }
         let Needs { tags, external_backends } = needs.unwrap_or_default();
@@ -222,7 +222,7 @@ fn renamed(manifest: &Manifest) -> Value {
     json!({"apiVersion": version, "kind": manifest.kind().1, "metadata": portable(&metadata), "spec": spec})
 }
 
-/// What users wrote, without the official operator's keys.
+/// The metadata that users wrote, without the official operator's labels and annotations.
 fn portable(metadata: &ObjectMeta) -> ObjectMeta {
     let kept = |entries: &Option<super::Strings>| {
         let mut entries = entries.clone()?;

@@ -1,4 +1,4 @@
-//! What sources ask for, and what they are told when they cannot have it.
+//! Sources, their claims, and the problems that are reported to them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub enum SourceKind {
 impl SourceKind {
     pub const ALL: [Self; 3] = [Self::ConfigMap, Self::Service, Self::ProxyGroup];
 
-    /// As Kubernetes spells it.
+    /// The kind's name in Kubernetes.
     pub fn name(self) -> &'static str {
         match self {
             Self::ConfigMap => "ConfigMap",
@@ -43,7 +43,7 @@ impl fmt::Display for SourceRef {
     }
 }
 
-/// An object that makes claims. Of two sources, the older is the lesser.
+/// An object that makes claims. Older sources sort first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source {
     pub created: SystemTime,
@@ -71,11 +71,11 @@ impl fmt::Display for Source {
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub source: Arc<Source>,
-    /// The ConfigMap key, annotation or Service port that it comes from.
+    /// The ConfigMap key, annotation or Service port that the claim comes from.
     pub key: String,
     pub host: Hostname,
     pub listener: Listener,
-    /// An error if the route is known but the rest could not be read.
+    /// An error if the host and port are known, but the rest of the entry is invalid.
     pub config: Result<RouteConfig, Fault>,
 }
 
@@ -100,11 +100,11 @@ pub struct HostEntry {
 pub struct Handover {
     pub source: Arc<Source>,
     pub key: String,
-    /// None if it could not be read.
+    /// None if the annotation's value is invalid.
     pub namespace: Option<String>,
 }
 
-/// A cause and its fix.
+/// Something that is wrong. The message names the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub reason: Reason,

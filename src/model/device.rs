@@ -13,7 +13,7 @@ pub struct Device {
     pub name: String,
     /// The rest of its DNS name, which only Tailscale's API gives.
     pub domain: Option<String>,
-    /// As `MachineKey::public` spells it. It is empty if the control server left it out.
+    /// In the format of `MachineKey::public`. Empty if the control server left it out.
     pub machine_key: String,
     pub tags: Tags,
     pub presence: Presence,
@@ -26,9 +26,9 @@ pub enum Presence {
     Unknown,
 }
 
-/// The key with which a device proves itself to the control server.
+/// The key with which a device authenticates to the control server.
 ///
-/// The operator makes it, so it knows which device is ours before one exists, and needs no proxy's word for it.
+/// The operator creates the key. So it can recognise a host's device without trusting a proxy's report.
 pub struct MachineKey(StaticSecret);
 
 impl MachineKey {

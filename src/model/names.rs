@@ -13,7 +13,7 @@ const LABEL_LIMIT: usize = 63;
 pub struct Hostname(String);
 
 impl Hostname {
-    /// `<namespace>-<name>`. If that is too long, its end gives way to a digest of both parts.
+    /// `<namespace>-<name>`. If that is too long, a digest of both parts replaces its end.
     pub fn for_service(namespace: &str, name: &str) -> Self {
         let whole = format!("{namespace}-{name}");
         if whole.len() <= LABEL_LIMIT {
@@ -43,7 +43,7 @@ impl fmt::Display for Hostname {
     }
 }
 
-/// Reads a DNS label in any case. `what` names it in the error.
+/// Parses a DNS label in upper or lower case. `what` is the label's name in the error.
 pub fn parse_label(what: &str, text: &str) -> Result<String, String> {
     let label = text.trim();
     let valid = (1..=LABEL_LIMIT).contains(&label.len())
@@ -58,7 +58,7 @@ pub fn parse_label(what: &str, text: &str) -> Result<String, String> {
     ))
 }
 
-/// Reads labels with dots between them, and perhaps one after.
+/// Parses a DNS name. A trailing dot is allowed.
 pub fn parse_dns_name(what: &str, text: &str) -> Result<String, String> {
     let name = text.trim().trim_end_matches('.');
     if name.len() > 253 {
@@ -132,12 +132,12 @@ pub fn digest(parts: &[&str]) -> u64 {
     hash.iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
-/// A user's text as it may stand in a message: escaped, and of bounded length.
+/// Escapes and shortens a user's text for use in a message.
 pub fn quote(text: &str) -> String {
     format!("{:?}", shorten(text, 100))
 }
 
-/// An error and all that led to it, on one line.
+/// Formats an error and its causes on one line.
 pub fn with_causes(error: &dyn std::error::Error) -> String {
     std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

@@ -10,14 +10,14 @@ pub enum Severity {
     Ok,
     /// It does not work yet, and should soon without the user's help.
     Waiting,
-    /// It works, but something deserves a look.
+    /// It works, but the user should check something.
     Warning,
     /// Something that the user wrote has no effect, but no route is refused because of it.
     Ignored,
     Error,
 }
 
-/// One link in the chain that `tailport doctor` checks. Each depends on those before it.
+/// One link in the chain that `tailport doctor` checks. Each link depends on the links before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Link {
@@ -43,7 +43,7 @@ impl Link {
 /// Declares `Reason` from rows of the form `Name: Severity, Link;`.
 macro_rules! reasons {
     ($($name:ident: $severity:ident, $link:ident;)*) => {
-        /// Users see a variant's name, and match on it in scripts and alerts. So a released one is never renamed.
+        /// Users match on a variant's name in scripts and alerts, so a released variant is never renamed.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
         pub enum Reason {
             $($name,)*

@@ -14,11 +14,11 @@ pub struct Route {
     pub listener: Listener,
     pub source: SourceRef,
     pub action: Action,
-    /// Why the route has no endpoints, or differs from what its source says.
+    /// Why the route has no endpoints, or differs from its source's entry.
     pub problem: Option<String>,
 }
 
-/// A port on which a host takes connections. A host's routes are sorted by it.
+/// A port on which a host accepts connections. A host's routes are sorted by listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Listener {
     pub port: u16,
@@ -31,10 +31,10 @@ pub enum Action {
     KubeApi(ApiServerMode),
 }
 
-/// All that a user can set on a route. A new option is a new field here.
+/// Everything that a user can set on a route. A new route option is a new field here.
 ///
-/// The planner compares and copies the struct whole. The code that builds, stores and enforces it names every field,
-/// so the compiler shows where a new one is needed. For that reason it has no `Default`.
+/// The planner compares and copies the whole struct. The code that builds, stores and enforces it names every field, so
+/// the compiler shows where a new field is needed. To keep that true, the struct has no `Default`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouteOptions {
     pub target: Target,
@@ -42,7 +42,7 @@ pub struct RouteOptions {
     pub access: Access,
 }
 
-/// Which clients may use a route, among those that the tailnet's access rules let through.
+/// Which clients may use a route. The tailnet's access rules apply first.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Access {
     /// Empty for all clients, as in `loadBalancerSourceRanges`.

@@ -1,4 +1,4 @@
-//! Where a route leads.
+//! A route's target and protocol.
 
 use std::fmt;
 use std::str::FromStr;
@@ -19,7 +19,7 @@ pub enum Protocol {
 impl Protocol {
     pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
 
-    /// As Kubernetes spells it.
+    /// The protocol's name in Kubernetes.
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",

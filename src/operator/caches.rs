@@ -19,7 +19,7 @@ use crate::runtime::Wake;
 use crate::source;
 
 /// A cache that a controller can read only by subscribing to it. So a controller wakes on exactly the caches that it
-/// reads, and never sees one before its first list.
+/// reads, and never reads a cache before its first list.
 pub struct Shared<K: Object>(Cache<K>);
 
 impl<K: Object> Shared<K> {
@@ -54,7 +54,7 @@ impl Caches {
         let namespace = &settings.policy.namespace;
         let namespaces = Cache::filtered([Scope::cluster(client)], trim_namespace);
         namespaces.listed().await;
-        // A deleted namespace has no Role for the operator any more, so a cache of it would never list.
+        // A deleted namespace has no Role for the operator, so a cache of it would never finish its first list.
         let existing = settings.watch_namespaces.iter().filter(|name| namespaces.get(None, name).is_some());
         let watched: Option<Vec<_>> = (!settings.watch_namespaces.is_empty()).then(|| existing.cloned().collect());
         let identities = Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE));
@@ -126,7 +126,7 @@ fn trim_namespace(namespace: &mut Namespace) -> bool {
 
 fn trim_node(node: &mut Node) -> bool {
     (node.spec, node.metadata.annotations) = (None, None);
-    // Without the heartbeat's time, which would signal a change every few seconds.
+    // Drops the heartbeat time, which would signal a change every few seconds.
     let bare = |condition: NodeCondition| NodeCondition {
         type_: condition.type_,
         status: condition.status,

@@ -32,7 +32,8 @@ impl<'a> Context<'a> {
         Api::namespaced(self.client.clone(), self.namespace())
     }
 
-    /// Asks for a token for each exchange. A projected volume would fix one audience for the pod's life.
+    /// Requests a new ServiceAccount token for each exchange. A projected volume would allow only one audience for the
+    /// pod's life.
     pub fn identity_tokens(&self) -> IdentityTokens {
         let accounts = self.api::<ServiceAccount>();
         Arc::new(move |audience| {
@@ -62,7 +63,7 @@ impl<'a> Context<'a> {
         cluster::store(&api, config_map).await.map(drop)
     }
 
-    /// What the Services ask for.
+    /// Reads the Services' claims and problems.
     pub fn read_services(&self, services: &[Arc<Service>]) -> Reader<'a> {
         let mut reader = Reader::new(&self.settings.policy.shared_host, self.settings.tunack);
         for service in services {

@@ -1,6 +1,6 @@
 //! The keys, identities and devices of one tailnet's hosts.
 //!
-//! A step is decided from the caches, then again from live reads, and is taken only if both agree.
+//! Each step is decided twice: from the caches, and then from live reads. It runs only if both decisions agree.
 
 mod limiter;
 mod session;
@@ -33,12 +33,12 @@ use crate::runtime::{Backoff, Wake, reconcile};
 
 /// How many single devices one pass reads from the control server.
 const READS_PER_PASS: usize = 64;
-/// How often deadlines are looked at.
+/// How often deadlines are checked.
 const TICK: Duration = Duration::from_secs(5);
 
 /// A step that must wait, after a failure or for the limiter.
 struct Pause {
-    /// The pause ends early if the step or the tags change.
+    /// The paused step and the host's tags. The pause ends early if either changes.
     about: (Step, Vec<String>),
     until: Instant,
     condition: Option<Condition>,
@@ -128,7 +128,7 @@ impl Devices<'_> {
         let now = Timestamp::now();
         self.hosts = self.all_hosts.all();
         self.hosts.retain(|host| self.session.serves(host));
-        // Those that have waited longest for a key go first, so a looping host starves no other.
+        // The hosts with the oldest keys go first, so that a host that keeps asking for keys cannot starve the others.
         self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
         self.machine_keys = self.hosts.iter().filter_map(|host| host.machine_key().map(str::to_owned)).collect();
 
@@ -146,7 +146,7 @@ impl Devices<'_> {
         self.limiter.retain(|group| self.groups.get(None, group).is_some());
     }
 
-    /// Tells whether some are left for the next pass.
+    /// Returns whether some devices are left for the next pass.
     async fn read_unlisted_devices(&mut self) -> bool {
         self.session.expire_answers();
         let unread = |(_, step)| if let Step::Get(id) = step { Some(id) } else { None };
@@ -210,7 +210,7 @@ impl Devices<'_> {
         self.steps().filter(is_due).map(|(host, step)| (Arc::clone(host), step)).collect()
     }
 
-    /// Reads the host and its Secret live, and keeps the step if they call for it too.
+    /// Reads the live host and Secret, and returns a job if they lead to the same step.
     async fn verify(&self, cached: Arc<TailnetHost>, step: Step) -> Result<Option<Job>, Error> {
         let name = cached.name_any();
         let Some(host) = cluster::call(self.context.api::<TailnetHost>().get_opt(&name)).await? else {
@@ -218,7 +218,7 @@ impl Devices<'_> {
         };
         let secret = cluster::call(self.context.api::<Secret>().get_opt(&names::identity_secret(&name))).await?;
         let live = self.decide(&host, secret.as_ref());
-        // The cache holds only identities, so only a live read finds another Secret in the way.
+        // The cache holds only identity Secrets, so only a live read finds another type of Secret with the same name.
         let obstacle = matches!(StoredIdentity::read(secret.as_ref()), StoredIdentity::Foreign) && host.is_claimed();
         let job = Job {
             group: self.groups.get(None, &host.spec.group),
@@ -234,7 +234,7 @@ impl Devices<'_> {
         })
     }
 
-    /// Asks the limiter, before anything is deleted.
+    /// Returns the job if the rate limiter allows it, and pauses it otherwise. This runs before anything is deleted.
     fn permit(&mut self, mut job: Job) -> Option<Job> {
         let group = job.host.spec.group.clone();
         if let Some(condition) = job.obstacle.take() {
@@ -260,7 +260,7 @@ impl Devices<'_> {
         }
     }
 
-    /// Pauses a step for `wait`, or else for longer each time.
+    /// Pauses a step for `wait`, or with exponential back-off if that is None.
     fn pause(&mut self, job: &Job, condition: Option<Condition>, wait: Option<Duration>) -> &mut Pause {
         let mut backoff = match self.pauses.remove(&job.host.name_any()) {
             Some(earlier) if earlier.is_about(&job.host, &job.step) => earlier.backoff,
@@ -274,7 +274,7 @@ impl Devices<'_> {
 
     fn note(&mut self, job: &Job, outcome: Result<(), Failure>) {
         match outcome {
-            // If the step turns out to have had no effect, it is not taken again in a tight loop.
+            // Pause even after a success, so that a step that had no effect is not repeated in a tight loop.
             Ok(()) | Err(Failure::Cluster(Error::Stale(_))) => {
                 self.pause(job, None, None);
             }
@@ -292,7 +292,7 @@ impl Devices<'_> {
         }
     }
 
-    /// Works out each host's DeviceSynced. A failing API shows only on the hosts that need it.
+    /// Computes each host's DeviceSynced condition. An API failure shows only on the hosts that need the API.
     fn update_conditions(&mut self) {
         let mut by_host = Vec::new();
         let mut waiting = BTreeSet::new();

@@ -45,7 +45,7 @@ impl Metrics {
         })
     }
 
-    /// A standby does not know how things stand.
+    /// Resets the gauges, because a standby does not know the current state.
     pub fn stand_by(&self) {
         self.leader.set(0);
         self.problems.set(0);
@@ -53,7 +53,7 @@ impl Metrics {
         self.hosts.clear();
     }
 
-    /// A counter that starts at zero shows its first rise.
+    /// Creates the group's counters at zero, so that Prometheus sees their first increase.
     pub fn add_group(&self, group: &str) {
         for family in [&self.keys_issued, &self.keys_delayed, &self.devices_deleted] {
             family.get_or_create(&Group { group: group.to_owned() }).inc_by(0);

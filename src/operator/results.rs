@@ -1,4 +1,4 @@
-//! What controllers tell each other. Each result is a channel, on which a controller can wake as on a cache.
+//! The results that controllers pass to each other. Each is a channel, which can wake a controller as a cache does.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

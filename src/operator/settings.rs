@@ -1,4 +1,4 @@
-//! What the operator is told by its flags.
+//! The operator's settings, from its flags.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -49,17 +49,17 @@ pub struct Settings {
     pub policy: Policy,
     /// The users' main ConfigMaps, which are created if they are missing.
     pub main_config_maps: Vec<(Protocol, ConfigMapName)>,
-    /// The chart's, of the same rank.
+    /// The main ConfigMaps that the chart manages. They have the same priority as the users' main ConfigMaps.
     pub chart_config_maps: Vec<(Protocol, ConfigMapName)>,
     pub mirrors: Vec<(Protocol, ConfigMapName)>,
     pub create_mirrors: bool,
-    /// Empty for all namespaces. Otherwise it has the operator's too.
+    /// Empty for all namespaces. Otherwise it includes the operator's namespace.
     pub watch_namespaces: BTreeSet<String>,
     pub tunack: bool,
     pub default_class: Option<String>,
     pub allow_impersonation: bool,
     pub dns_config_map: ConfigMapName,
-    /// Whose egress Services get a DNS record. It has the operator's.
+    /// The namespaces whose egress Services get a DNS record, including the operator's namespace.
     pub dns_namespaces: BTreeSet<String>,
     pub edge: Option<EdgeSettings>,
     pub azure: Option<AzureSettings>,

@@ -1,5 +1,5 @@
-//! `tailport uninstall`, which Helm runs before it deletes the release. Helm removes the operator before
-//! the groups, so nobody else would be there to clean up, or to take their finalizers off.
+//! `tailport uninstall`, which Helm runs before it deletes the release. Helm deletes the operator before the groups, so
+//! without this hook nothing would clean up or remove the groups' finalizers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::runtime::Backoff;
 
 const POLL: Duration = Duration::from_millis(250);
-/// A pod on a lost node never goes, and has long stopped leading.
+/// A pod on a lost node never disappears. After this time it is no longer the leader.
 const OPERATOR_TIMEOUT: Duration = Duration::from_secs(20);
 const OPERATOR_PODS: &str = "app.kubernetes.io/name=tailport,app.kubernetes.io/component=operator";
 
@@ -45,7 +45,7 @@ pub async fn helm_is_uninstalling(client: &Client, namespace: &str, release: &st
     Ok(latest.and_then(|labels| labels.get("status")).is_some_and(|status| status == "uninstalling"))
 }
 
-/// Identities whose devices could not be deleted within `time_limit` are kept, so that a new installation finds them.
+/// If a device cannot be deleted within `time_limit`, its identity is kept, so that a new installation finds it.
 pub async fn uninstall(
     client: Client,
     settings: Settings,
@@ -77,7 +77,7 @@ pub async fn uninstall(
     Ok(())
 }
 
-/// The Job's own deadline bounds this.
+/// Retries without a limit. The Job's own deadline ends it.
 async fn retry(mut step: impl AsyncFnMut() -> Result<(), cluster::Error>) {
     let mut backoff = Backoff::quick();
     while let Err(error) = step().await {
@@ -104,7 +104,7 @@ async fn stop_operator(context: &Context<'_>) -> Result<(), cluster::Error> {
     Ok(())
 }
 
-/// Unclaims every host, and lets the usual loops do the rest.
+/// Marks every host as unclaimed, and runs the devices controllers until the hosts are gone.
 async fn retire_hosts(context: &Context<'_>, caches: &Caches) {
     let api = context.api::<TailnetHost>();
     let unclaim = async |host: &TailnetHost| {

@@ -19,7 +19,7 @@ use crate::model::{Device, Presence, Protocol};
 use crate::source::egress::EgressService;
 use crate::source::{Rank, Reader};
 
-/// Builds an input of the given size, and gives the least time of a few runs.
+/// Builds an input of the given size, and returns the shortest time of a few runs.
 type Planner = fn(u16) -> Duration;
 
 fn fastest<T>(mut run: impl FnMut() -> T) -> Duration {
@@ -31,7 +31,7 @@ fn fastest<T>(mut run: impl FnMut() -> T) -> Duration {
     (0..5).map(time).min().unwrap()
 }
 
-/// A pass over hosts that `before` has made, after the Services have changed to `services`.
+/// Times a pass in which the hosts were planned from `before`, and the Services have changed to `services`.
 fn routes_pass(lines: &Value, before: &[Arc<Service>], services: &[Arc<Service>]) -> Duration {
     let (policy, main) = (f::policy(), f::object::<ConfigMap>("main", &json!({"data": lines}), &json!({})));
     let plan = |services: &[Arc<Service>], snapshot: &routes::Snapshot| {
@@ -50,7 +50,7 @@ fn routes_pass(lines: &Value, before: &[Arc<Service>], services: &[Arc<Service>]
     fastest(|| plan(services, &snapshot))
 }
 
-/// One in each namespace.
+/// Builds `count` annotated Services, each in its own namespace.
 fn annotated(count: u16, annotations: impl Fn(u16) -> Value, spec: &Value) -> Vec<Arc<Service>> {
     (1..=count)
         .map(|n| f::service(&format!("n{n}/db"), &json!({"metadata": {"annotations": annotations(n)}, "spec": spec})))

@@ -1,7 +1,7 @@
-//! The next thing to do about a host's key, identity and device.
+//! Decides the next step for a host's key, identity and device.
 //!
-//! A device or an identity is destroyed only on proof: the user has removed it and its retention has passed, or the
-//! control server has answered about that one device. `docs/devices.md` lists every such step.
+//! A device or an identity is destroyed only with proof: the user has removed it and its retention has passed, or the
+//! control server has answered a request for that one device. `docs/devices.md` lists every such step.
 
 pub mod changes;
 mod listing;
@@ -42,33 +42,33 @@ pub struct Facts<'a> {
     pub machine_keys: &'a BTreeSet<String>,
     /// When the identity was first seen registered.
     pub registered_at: Option<Timestamp>,
-    /// When the host is to go, if the user has removed it.
+    /// When the host will be deleted, if the user has removed it.
     pub deadline: Option<Timestamp>,
     /// The operator's namespace.
     pub namespace: &'a str,
     pub retention: Duration,
-    /// How long a name's holder must have been offline to be deleted, if that is allowed at all.
+    /// How long another device with the host's name must be offline before it is deleted. None if that is not allowed.
     pub reclaim_after: Option<Duration>,
     pub now: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// Nothing is to be done. The verdict, if any, says how things stand.
+    /// There is nothing to do. The condition, if any, is the host's DeviceSynced.
     Idle(Option<Condition>),
     /// Wait for a new list of devices.
     List,
     /// Read the device with this id, which the list does not show.
     Get(String),
-    /// Take on an identity that was there before the host, with this machine key.
+    /// Use an identity that existed before the host. The value is its machine key.
     Adopt(String),
-    /// Change to the identity that was restored into the Secret. The current device is deleted: at once, or after the
+    /// Switch to the identity that was restored into the Secret. The current device is deleted at once, or after the
     /// retention if its id is in `retain`.
     Restore {
         machine_key: String,
         retain: Option<String>,
     },
-    /// Take a restored identity out of the Secret again, for this reason.
+    /// Remove a restored identity from the Secret, for this reason.
     Reject(String),
     /// Record that the Secret has lost the identity, which makes a proxy write it back.
     MarkMissing,
@@ -85,16 +85,16 @@ pub enum Step {
     DropRekeyRequest,
     Retag(Device),
     Rename(Device),
-    /// Delete the device that holds the name.
+    /// Delete the other device that has the host's name.
     Reclaim(Device),
     DeleteReplaced(ReplacedDevice),
     LogOut,
-    /// Delete device, identity and host.
+    /// Delete the device, the identity and the host.
     Retire,
 }
 
 impl Step {
-    /// Whether the step may only be taken on a list that was read after its cause was seen.
+    /// Whether the step needs a device list that was read after the step became due.
     pub fn needs_fresh_list(&self) -> bool {
         match self {
             Self::Issue(cause) => *cause != Cause::NewHost,
@@ -145,7 +145,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Whether the new key goes with the old machine key, for which the control server gives back the same device.
+    /// Whether the new auth key is used with the old machine key. The control server then returns the same device.
     pub fn keeps_device(self) -> bool {
         self == Self::LoginLost
     }
@@ -204,7 +204,7 @@ pub fn decide(facts: &Facts) -> Step {
 }
 
 fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
-    // Even a damaged identity is worth having while its machine key is whole: its device can log in again.
+    // A damaged identity is still useful if its machine key is intact, because its device can log in again.
     match stored.and_then(|identity| Some((identity, identity.public_machine_key()?))) {
         Some((identity, machine_key)) if !facts.machine_keys.contains(&machine_key) => {
             secret::wrong_owner(facts, identity)
@@ -214,7 +214,7 @@ fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
     }
 }
 
-/// The Secret holds the host's identity.
+/// Decides the step for a host whose Secret holds its identity.
 fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
     let spec = &facts.host.spec;
     if spec.identity_missing_since.is_some() {
@@ -227,7 +227,7 @@ fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
         return Step::UpdateSecret;
     }
     let is_refused = facts.host.login() == Some(Login::Refused);
-    // After a new login the identity knows best which device it is.
+    // After a new login, the identity's device id is newer than the spec's.
     let own_id = identity.device_id();
     let is_settling = spec.device_id.is_none() && !is_overdue(facts);
     match (facts.view, facts.view.find(&key.machine_key, own_id.as_deref().or(spec.device_id.as_deref()))) {
@@ -272,7 +272,8 @@ fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
     }
 }
 
-/// The control server says that the host's device does not exist. So would another tailnet's, or one that lost its data.
+/// The control server reports that the host's device does not exist. The server of another tailnet would report the
+/// same, and so would a server that lost its data.
 fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
     if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
         return Step::Issue(Cause::DeviceGone);
@@ -294,7 +295,7 @@ fn unconfirmed(cause: &str) -> Step {
     Step::Idle(Some(Condition::no(Reason::DeviceUnconfirmed, message)))
 }
 
-/// What is left to record or remove for a host whose device is in order.
+/// The remaining step, if any, for a host whose device works.
 fn clean_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
     let spec = &facts.host.spec;
     if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
@@ -307,7 +308,7 @@ fn clean_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
     expired.cloned().map(Step::DeleteReplaced)
 }
 
-/// Only Tailscale's API names the domain. Elsewhere a proxy's first report is believed, and no later one.
+/// Only Tailscale's API returns the domain. Otherwise the proxy's first report is trusted, and later reports are not.
 fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
     host.spec.egress.as_ref()?;
     let domain = match device.and_then(|device| device.domain.as_deref()) {
@@ -338,7 +339,7 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
         }
         _ => false,
     };
-    // A holder without a machine key could be another host's device.
+    // A device that is listed without a machine key could belong to another host.
     let is_foreign = !holder.machine_key.is_empty() && !facts.machine_keys.contains(&holder.machine_key);
     if abandoned && spec.main && holder.tags == tags && is_foreign {
         return Step::Reclaim(holder.clone());

@@ -1,4 +1,4 @@
-//! Static endpoints: for each host a NodePort that leads only to the replica that holds it.
+//! Static endpoints: each host gets a NodePort that forwards only to its holder.
 
 pub mod security_rules;
 
@@ -19,7 +19,7 @@ use crate::crd::conditions::Condition;
 use crate::crd::{NodePorts, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Reason;
 
-/// Peers try every endpoint, and each node leads to the same replica.
+/// Few nodes are enough, because peers try every endpoint and all nodes forward to the same replica.
 const NODES_ADVERTISED: usize = 4;
 const SERVICE_PORT: i32 = 41641;
 
@@ -33,9 +33,9 @@ pub struct Snapshot {
     pub pods: BTreeMap<String, Arc<Pod>>,
     /// The hosts' own Services, by name.
     pub services: BTreeMap<String, Arc<Service>>,
-    /// NodePorts that any Service has, or that the API server has lately refused.
+    /// NodePorts that a Service has, or that the API server recently refused.
     pub taken: BTreeSet<u16>,
-    /// The last such refusal.
+    /// The API server's last refusal of a NodePort.
     pub refusal: Option<String>,
 }
 
@@ -43,7 +43,7 @@ pub struct Snapshot {
 pub struct Path {
     pub objects: Option<(Service, EndpointSlice)>,
     pub endpoints: Vec<String>,
-    /// None for a host that was asked for no direct path.
+    /// None if the host's group asks for no direct path.
     pub condition: Option<Condition>,
 }
 
@@ -97,7 +97,7 @@ impl Planner<'_> {
         let class = match snapshot.class_of.get(group) {
             Some(Ok(class)) => class.as_ref(),
             None => None,
-            // While the class is missing or invalid, all that came from it stays.
+            // While the class is missing or invalid, the host keeps its NodePort and endpoints.
             Some(Err(_)) => {
                 let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
                 return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition };
@@ -193,7 +193,7 @@ fn objects(host: &TailnetHost, name: &str, node_port: u16, port: u16, snapshot: 
     let spec = ServiceSpec { type_: Some("NodePort".to_owned()), ports: Some(ports), ..ServiceSpec::default() };
     let service = Service { metadata: metadata(&labels[..1]), spec: Some(spec), status: None };
 
-    // The holder is a proxy's word, so it counts only if it is a pod of the host's own group.
+    // A proxy writes the holder, so it is trusted only if it is a pod of the host's own group.
     let pod = host.holder().and_then(|holder| snapshot.pods.get(&holder.replica).filter(|pod| runs_in(holder, pod)));
     let pod = pod.filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&host.spec.group));
     let address = pod

@@ -1,4 +1,4 @@
-//! Plans egress Services: the ports that replicas listen on, and the EndpointSlices that lead there.
+//! Plans egress Services: the ports that replicas listen on, and the EndpointSlices that point to those ports.
 //!
 //! A port is first written to its group's status. Hosts and slices are made only from that status, so they always agree.
 
@@ -84,7 +84,7 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
 }
 
 impl Snapshot<'_> {
-    /// The Service's group and target. If an annotation has become invalid, they stay as `current` has them.
+    /// The Service's group and target. If an annotation has become invalid, both keep their values from `current`.
     fn admit<'a>(
         &'a self,
         service: &EgressService,
@@ -92,7 +92,7 @@ impl Snapshot<'_> {
         egress_groups: &[&'a ProxyGroup],
         faults: &mut Vec<Fault>,
     ) -> Option<(&'a ProxyGroup, String)> {
-        // A Service that names no group keeps the one that it has, or else gets the only one that there is.
+        // A Service that names no group keeps its current group. If it has none, it gets the only egress group.
         let group = || match (service.group.clone()?, current, egress_groups) {
             (Some(name), ..) => self.groups.get(&name).map(AsRef::as_ref).ok_or_else(|| no_such_group(&name)),
             (None, Some((group, _)), _) | (None, None, &[group]) => Ok(group),

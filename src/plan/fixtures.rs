@@ -1,4 +1,4 @@
-//! Objects for the planners' tests. Each takes JSON that is merged into a usual object.
+//! Objects for the planners' tests. Each function takes JSON that is merged into a default object.
 
 use std::sync::Arc;
 
@@ -62,7 +62,7 @@ pub fn service(name: &str, patch: &Value) -> Arc<Service> {
     object(name, &json!({"spec": {"selector": {"app": "db"}, "clusterIP": "10.0.0.1", "ports": ports}}), patch)
 }
 
-/// It runs on `pod("tailport-default-0")`, and has one open route.
+/// A host that runs on `pod("tailport-default-0")`, and has one open route.
 pub fn host(name: &str, patch: &Value) -> Arc<TailnetHost> {
     let route = json!({"protocol": "TCP", "port": 80, "source": "Service op/db", "backend": "op/db:80", "addresses": ["10.0.0.1:80"]});
     let key = json!({"generation": 1, "machineKey": "mkey:1", "issuedAt": at(0)});

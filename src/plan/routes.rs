@@ -1,4 +1,4 @@
-//! From claims to TailnetHosts. `docs/exposing.md` states the rules for users.
+//! Plans TailnetHosts from claims. `docs/exposing.md` explains the rules for users.
 
 pub mod admission;
 pub mod backend;
@@ -25,10 +25,10 @@ use crate::model::{
 };
 use crate::source::Requests;
 
-/// The addresses of one host's routes together, which keeps its object well inside etcd's limit.
+/// The limit on addresses in all routes of one host. It keeps the TailnetHost well below etcd's size limit.
 const ADDRESSES_PER_HOST: usize = 10_000;
 
-/// What the installation fixes.
+/// The installation's settings that affect planning.
 #[derive(Clone)]
 pub struct Policy {
     pub namespace: String,
@@ -49,29 +49,29 @@ pub struct Snapshot {
 
 #[derive(Default)]
 pub struct Plan {
-    /// Every host that should exist, those in retention too.
+    /// Every host that should exist, including hosts in retention.
     pub hosts: BTreeMap<String, TailnetHostSpec>,
     pub problems: Vec<Problem>,
     /// The hosts on which each source has an open route.
     pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
 }
 
-/// A claim that can be served as far as it alone goes.
+/// A valid claim that has not been checked against the other claims yet.
 struct Candidate {
     claim: Claim,
     config: RouteConfig,
-    /// Whether its source has this route now.
+    /// Whether the claim's source already has this route.
     served: bool,
-    /// Why `config` is the last good one, and not what the source says.
+    /// Set if the source's entry is invalid. `config` is then the last good one.
     kept_despite: Option<Fault>,
 }
 
-/// A host as its contest ended.
+/// A host after its conflicts are resolved.
 struct ResolvedHost {
     name: String,
-    /// Without its routes.
+    /// The spec, without its routes.
     spec: TailnetHostSpec,
-    /// Best first. Equal bids for one port are all here.
+    /// Highest priority first. Several candidates may have one port if their options are equal.
     candidates: Vec<Candidate>,
 }
 
@@ -89,7 +89,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
     claims.extend(move_to_serving_hosts(unreadable, snapshot));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
-    // The caches have no order, and the entry that a host's status names must not change by itself.
+    // The caches have no order. Sorting keeps the entry that a host's status names stable.
     broken.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
     let mut broken_by_host = BTreeMap::<_, Vec<_>>::new();
     for entry in broken {
@@ -128,7 +128,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
     Plan { problems: planner.problems, ..plan }
 }
 
-/// A host's TailnetHost has its name, and a suffix if it is on another tailnet.
+/// The name of a host's TailnetHost: the host's name, with a suffix if the host is on another tailnet.
 fn object_name(host: &str, other_tailnet: Option<&ControlServer>) -> String {
     other_tailnet.map_or_else(|| host.to_owned(), |server| format!("{host}.{}", server.tailnet()))
 }
@@ -148,7 +148,8 @@ impl Planner<'_> {
             .retain(|candidate| check(self, candidate).map_err(|fault| self.refuse(&candidate.claim, fault)).is_ok());
     }
 
-    /// Sorts ranked claims by TailnetHost. One that names no group is for the tailnet of its owner's best claim on the name.
+    /// Groups claims by TailnetHost name. `claims` come highest priority first. A claim that names no group goes to the
+    /// same tailnet as its owner's highest-priority claim on that host name.
     fn by_host(&self, claims: Vec<Claim>) -> BTreeMap<String, Vec<Claim>> {
         let on_group = |host: &Hostname, group: &str| {
             Some(object_name(
@@ -181,7 +182,7 @@ impl Planner<'_> {
         same_name.find(|(_, host)| route_of(host, claim).is_some()).map(|(name, _)| name.clone())
     }
 
-    /// The namespace for which a claim would win a host.
+    /// The namespace that would own the host if this claim won.
     fn owner_of<'c>(&'c self, claim: &'c Claim) -> &'c str {
         if claim.source.main { &self.policy.namespace } else { &claim.source.namespace }
     }
@@ -246,7 +247,7 @@ impl Planner<'_> {
     }
 }
 
-/// Moves each claim whose host name is unreadable to the host on which its source has that port now.
+/// Moves each claim with an invalid host name to the host on which its source already has that port.
 fn move_to_serving_hosts(mut claims: Vec<Claim>, snapshot: &Snapshot) -> Vec<Claim> {
     let mut hostnames = BTreeMap::new();
     for host in snapshot.hosts.values() {
@@ -262,7 +263,7 @@ fn move_to_serving_hosts(mut claims: Vec<Claim>, snapshot: &Snapshot) -> Vec<Cla
     claims
 }
 
-/// The route that a claim's source has now.
+/// The host's current route for this claim's port, if the claim's source owns it.
 fn route_of<'a>(host: &'a TailnetHost, claim: &Claim) -> Option<&'a Route> {
     let routes = &host.spec.routes;
     let index = routes.binary_search_by_key(&claim.listener, |route| route.listener).ok()?;

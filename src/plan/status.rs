@@ -1,4 +1,4 @@
-//! What the status of a host, a group and a Service says.
+//! Computes the status of a host, a group and a Service.
 
 pub mod group;
 pub mod host;
@@ -17,7 +17,7 @@ pub fn is_ready(pod: &Pod) -> bool {
 }
 
 pub fn runs_in(holder: &Holder, pod: &Pod) -> bool {
-    // A draining pod is not Ready, but serves what it still holds.
+    // A draining pod is not Ready, but still serves the hosts that it holds.
     pod.metadata.uid.as_deref() == Some(Holder::pod_uid(&holder.id))
         && (is_ready(pod) || pod.metadata.deletion_timestamp.is_some())
 }

@@ -43,11 +43,11 @@ pub struct ProxyTemplate {
     image_pull_secrets: Vec<LocalObjectReference>,
     resources: Option<ResourceRequirements>,
     env: Vec<EnvVar>,
-    /// They select a pod for a rule in the cloud's firewall.
+    /// Labels that select a pod for a rule in the cloud's firewall.
     host_network_labels: BTreeMap<String, String>,
 }
 
-/// What a group's proxies may touch, by name.
+/// The names of the objects that a group's proxies may access.
 #[derive(Clone, Default)]
 pub struct Grants {
     pub identities: BTreeSet<String>,
@@ -56,8 +56,9 @@ pub struct Grants {
 }
 
 impl Grants {
-    /// `hosts` has the group's hosts, and those that have left it while one of its replicas still holds them. That
-    /// replica must be able to release them. `pods` are the group's: a surplus one keeps its Lease while it drains.
+    /// `hosts` are the group's hosts, plus hosts that have left the group while one of its replicas holds them. That
+    /// replica must be able to release them. `pods` are the group's pods. After a scale-down, a pod keeps its Lease
+    /// while it drains.
     pub fn of(
         group: &ProxyGroup,
         hosts: &[Arc<TailnetHost>],
@@ -113,7 +114,7 @@ impl Workload<'_> {
 
     fn metadata(&self) -> ObjectMeta {
         let owner = self.group.controller_owner_ref(&()).map(|mut owner| {
-            // Blocking would need the right to update the group's finalizers.
+            // `blockOwnerDeletion` would need permission to update the group's finalizers.
             owner.block_owner_deletion = None;
             vec![owner]
         });
@@ -157,7 +158,8 @@ impl Workload<'_> {
             namespace: Some(self.namespace.to_owned()),
             api_group: None,
         };
-        // Pods of both modes may be running. The impersonator could take any right anyway.
+        // Pods of both modes may be running, so both accounts are bound. The impersonator can get any permission
+        // anyway.
         let accounts = [self.name()].into_iter().chain(self.group.api_server().map(|_| names::IMPERSONATOR.to_owned()));
         RoleBinding {
             metadata: self.metadata(),
@@ -170,7 +172,7 @@ impl Workload<'_> {
         }
     }
 
-    /// The operator makes the Leases, because the right to create cannot be limited by name.
+    /// The operator creates the Leases, because RBAC cannot limit the verb `create` by name.
     pub fn lease(&self, replica: &str) -> Lease {
         Lease { metadata: ObjectMeta { name: Some(replica.to_owned()), ..self.metadata() }, spec: None }
     }
@@ -185,7 +187,7 @@ impl Workload<'_> {
         PodDisruptionBudget { metadata: self.metadata(), spec: Some(spec), status: None }
     }
 
-    /// The pods depend on neither the hosts nor the number of replicas, so a change in those restarts none.
+    /// The pod template depends on neither the hosts nor the number of replicas, so changing those restarts no pod.
     pub fn stateful_set(&self, template: &ProxyTemplate, login_server: &str, ca: Option<&str>) -> StatefulSet {
         let spread = TopologySpreadConstraint {
             topology_key: "kubernetes.io/hostname".to_owned(),
@@ -228,7 +230,7 @@ impl Workload<'_> {
         StatefulSet { metadata: self.metadata(), spec: Some(spec), status: None }
     }
 
-    /// On the host's network all of the range is declared, so that a new host restarts no pod.
+    /// With `hostNetwork` the whole port range is declared, so that a new host restarts no pod.
     fn container_ports(&self) -> Vec<ContainerPort> {
         let port = |number: u16| ContainerPort { container_port: number.into(), ..ContainerPort::default() };
         let http = ContainerPort { name: Some("http".to_owned()), ..port(self.ports.http.unwrap_or(HTTP_PORT)) };
@@ -239,11 +241,11 @@ impl Workload<'_> {
             .collect()
     }
 
-    /// Each is mounted at the root, under its name.
+    /// Each volume is mounted at `/<name>`.
     fn volumes(&self) -> Vec<Volume> {
         let scratch =
             Volume { name: "tmp".to_owned(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() };
-        // Only these keys, whichever Secret is named.
+        // Mount only these keys, so that naming another Secret exposes nothing else.
         let items =
             ["tls.crt", "tls.key"].map(|key| KeyToPath { key: key.to_owned(), path: key.to_owned(), mode: None });
         let certificate = self.certificate_secret().map(|name| {

@@ -1,4 +1,4 @@
-//! Which hosts this replica runs, and for how long it may.
+//! Decides which hosts this replica runs, and for how long it may run them.
 
 pub mod control_server;
 pub mod lease;

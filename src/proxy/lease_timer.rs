@@ -1,4 +1,5 @@
-//! For how long this replica may run its hosts. `failover` extends the time, and the hosts and the engine obey it.
+//! How long this replica may run its hosts. `failover` extends the time, and the hosts and the engine stop when it
+//! ends.
 
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 /// A Lease lasts this many ticks. It is renewed at each tick, and the hosts stop one tick before it expires.
 const TICKS: u32 = 5;
 
-/// Clones share one time.
+/// Clones share the same deadline.
 #[derive(Clone)]
 pub struct LeaseTimer {
     tick: Duration,
@@ -28,7 +29,7 @@ impl LeaseTimer {
         self.tick * TICKS
     }
 
-    /// `confirmed` is a time from which no other replica will clear this one's Lease for a whole Lease duration.
+    /// No other replica will clear this replica's Lease for a whole Lease duration after `confirmed`.
     pub fn extend(&self, confirmed: Instant) {
         self.valid_until.send_modify(|until| *until = (*until).max(confirmed + self.tick * (TICKS - 1)));
     }

@@ -1,4 +1,4 @@
-//! What a proxy is told by its flags.
+//! The proxy's settings, from its flags.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ pub struct Settings {
     pub group_type: GroupType,
     pub certificate_dir: Option<PathBuf>,
     pub accept_routes: bool,
-    /// For an API server group, which passes requests on.
+    /// The Kubernetes API server that an API server group forwards requests to.
     pub kubernetes: Config,
     pub pod_name: String,
     pub pod_uid: String,

@@ -13,7 +13,7 @@ pub struct Backoff {
 impl Backoff {
     /// Each delay is between half and all of a limit, which starts at `first` and doubles up to `longest`.
     pub fn new(first: Duration, longest: Duration) -> Self {
-        // The jitter adds up to as much again.
+        // The jitter can double a delay, so both limits are halved.
         let builder = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
         let builder = builder.with_jitter().without_max_times();
         Self { builder, delays: builder.build(), longest }

@@ -1,4 +1,4 @@
-//! `/metrics`, and the series that every process has. Those are global, as any code may make a call.
+//! `/metrics`, and the series that every process has. These series are global, because any code may make an API call.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -33,7 +33,8 @@ pub(super) fn count_pass(name: &'static str, succeeded: bool, took: Duration) {
     RECONCILE_TIMES.get_or_create(&[("loop", name)]).observe(took.as_secs_f64());
 }
 
-/// OpenMetrics describes a counter without its `_total`, which tools that know only the older format take amiss.
+/// Converts OpenMetrics to the older Prometheus format. OpenMetrics names a counter without `_total` in its comments,
+/// which older tools do not understand.
 fn classic(open_metrics: &str) -> String {
     let counters: Vec<_> =
         open_metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter")).collect();

@@ -1,4 +1,4 @@
-//! The shape of every loop: a pass over the whole state, after each burst of changes and on a period.
+//! Runs a controller: one pass over the whole state after each burst of changes, and also periodically.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use tokio_stream::wrappers::WatchStream;
 
 use super::{Backoff, metrics};
 
-/// A burst is over after this much quiet.
+/// A burst ends after this long without a change.
 const QUIET: Duration = Duration::from_millis(25);
 const LONGEST_BURST: Duration = Duration::from_secs(1);
 
-/// Something that a loop can be woken by.
+/// Something whose changes can wake a controller.
 pub trait Changes {
     fn changes(&self) -> BoxStream<'static, ()>;
 }
@@ -26,7 +26,7 @@ impl<T: Clone + Send + Sync + 'static> Changes for watch::Sender<T> {
     }
 }
 
-/// The changes that wake one loop.
+/// The changes that wake one controller.
 pub struct Wake(SelectAll<BoxStream<'static, ()>>);
 
 impl Default for Wake {
@@ -60,7 +60,7 @@ impl Wake {
     }
 }
 
-/// Runs `pass` for ever. It may name the time after which it wants to run again.
+/// Runs `pass` for ever. A pass may return the time after which it wants to run again.
 pub async fn reconcile<E: Display>(
     name: &'static str,
     mut wake: Wake,
@@ -79,7 +79,7 @@ pub async fn reconcile<E: Display>(
                 again.unwrap_or(period)
             }
             Err(error) => {
-                // A single failure is mostly a write that lost to another, and routine.
+                // A single failure is usually a harmless write conflict, so it is not logged.
                 if std::mem::replace(&mut failing, true) {
                     tracing::warn!(%error, "the {name} loop will try again");
                 }

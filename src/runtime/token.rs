@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 const LONGEST_LIFETIME: Duration = Duration::from_hours(24);
 
-/// Gives a token that proves the operator's own identity to an audience.
+/// Returns a token that proves the operator's own identity to an audience.
 pub type IdentityTokens = Arc<dyn Fn(String) -> BoxFuture<'static, Result<SecretString, String>> + Send + Sync>;
 
 /// Holds the token, and the time to renew it.
@@ -18,7 +18,7 @@ pub type IdentityTokens = Arc<dyn Fn(String) -> BoxFuture<'static, Result<Secret
 pub struct TokenCache(Mutex<Option<(SecretString, Instant)>>);
 
 impl TokenCache {
-    /// `fetch` gives a new token and its lifetime. It runs only when three quarters of the last one's have passed.
+    /// `fetch` returns a new token and its lifetime. It runs only after three quarters of the last token's lifetime.
     pub async fn get<E>(
         &self,
         fetch: impl Future<Output = Result<(SecretString, Duration), E>>,

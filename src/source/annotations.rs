@@ -28,7 +28,7 @@ pub fn tags(annotations: &Annotations, key: &str) -> Result<Option<Tags>, Fault>
     read(annotations, key, str::parse)
 }
 
-/// The complaint about a key that has our prefix and is none of `known`.
+/// Returns a fault if the key has tailport's prefix but is not in `known`.
 pub fn unknown(key: &str, known: &[&str]) -> Option<Fault> {
     if !key.starts_with(names::PREFIX) || known.contains(&key) {
         return None;

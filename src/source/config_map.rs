@@ -1,4 +1,4 @@
-//! `<host>.<port>: <namespace>/<service>:<port>`.
+//! Reads ConfigMap lines of the form `<host>.<port>: <namespace>/<service>:<port>`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,12 +17,12 @@ use crate::model::{
 #[derive(Clone, Copy)]
 pub enum Rank {
     Main(Protocol),
-    /// Its label gives the protocol.
+    /// A team ConfigMap, whose label gives the protocol.
     Team,
 }
 
 impl Reader<'_> {
-    /// A main ConfigMap that also has the teams' label is read once, as a main one.
+    /// A main ConfigMap that also has the team label is read only once, as a main ConfigMap.
     pub fn read_config_maps(
         &mut self,
         main: impl Iterator<Item = (Protocol, Arc<ConfigMap>)>,
@@ -71,7 +71,7 @@ impl Reader<'_> {
                 Fault::invalid("it is under binaryData; save it as UTF-8 text, under data".to_owned()),
             );
         }
-        // The Services behind mirrored lines make their own claims, at their own rank.
+        // Skip mirrored lines, because their Services make their own claims with their own priority.
         let mirrored = mirrored::ours(config_map);
         for (key, value) in config_map.data.iter().flatten().filter(|(key, _)| !mirrored.contains_key(*key)) {
             self.read_line(&source, &annotations, protocol, key, value);
@@ -105,7 +105,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// A typo in a line is no removal of its host.
+    /// Records the host that an invalid line names, so that a typo does not remove the host.
     fn note_broken_line(&mut self, source: &Arc<Source>, key: &str) {
         let host = match parse_key(key, self.shared_host) {
             Ok((host, _)) => Ok(host),
@@ -179,7 +179,7 @@ fn parse_key(key: &str, shared_host: &Hostname) -> Result<(Hostname, u16), Strin
 struct Value<'a> {
     target: Target,
     proxy_protocol: Option<ProxyProtocol>,
-    /// A word that ingress-nginx would pass over, so the route must work all the same.
+    /// An unknown word. ingress-nginx ignores such words, so the route must still work.
     ignored: Option<&'a str>,
 }
 

@@ -1,4 +1,4 @@
-//! Services that lead to the tailnet.
+//! Egress Services, which forward to the tailnet.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct EgressService {
     pub target: Result<String, Fault>,
     pub group: Result<Option<String>, Fault>,
     pub ports: Vec<EgressPort>,
-    /// Ports that cannot be carried.
+    /// A fault for each port that cannot be forwarded.
     pub left_out: Vec<Fault>,
     pub cluster_ip: Option<IpAddr>,
 }

@@ -9,7 +9,7 @@ use crate::crd::names;
 
 pub type Lines = BTreeMap<String, String>;
 
-/// The lines that are still as the mirror wrote them. One that someone has edited is theirs.
+/// The lines that are still as the mirror wrote them. A line that someone has edited no longer belongs to the mirror.
 pub fn ours(config_map: &ConfigMap) -> Lines {
     let record = config_map.annotations().get(names::MIRRORED);
     let mut lines: Lines = record.and_then(|record| serde_json::from_str(record).ok()).unwrap_or_default();

@@ -32,7 +32,7 @@ pub fn is_our_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(names::LOAD_BALANCER_CLASS)
 }
 
-/// Whether an annotation on a Service can matter.
+/// Whether tailport reads this annotation on a Service.
 pub fn is_read(key: &str) -> bool {
     key.starts_with(names::PREFIX) || key.starts_with(names::TUNACK_PREFIX) || key == SOURCE_RANGES
 }
@@ -169,7 +169,8 @@ fn parse_proxy_protocol(word: &str) -> Result<ProxyProtocol, String> {
     }
 }
 
-/// The ranges hold for every route of the Service. Those of another controller's load balancer are not about the tailnet.
+/// The ranges apply to every route of the Service. Another controller's load balancer has none, because its ranges are
+/// not about the tailnet.
 fn source_ranges(service: &Service, spec: &ServiceSpec) -> Result<Vec<IpNet>, Fault> {
     if !is_our_load_balancer(service) {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! Moving a device between the two operators. Each step may be repeated, and at no time do both run it.
+//! Moves a device between the two operators. Each step can be repeated, and they never both run the device.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -33,13 +33,13 @@ pub struct Handover {
     live: Live,
     service: Service,
     original: Original,
-    /// The official proxy's.
+    /// The official proxy's StatefulSet.
     workload: StatefulSet,
     secret: Secret,
     device: Device,
-    /// The official operator's default tags, if they are not the default group's.
+    /// The official operator's default tags, if they differ from the default group's tags.
     tags: Option<String>,
-    /// What already stands under the host's name here.
+    /// The identity Secret that tailport already has for this host name.
     identity: Option<Secret>,
 }
 
@@ -83,7 +83,7 @@ impl Handover {
         self.live.hosts.get(Some(self.namespace()), self.device.hostname())
     }
 
-    /// The identity that tailport has under the host's name, if it is this device's.
+    /// The identity that tailport has for this host name, if it belongs to the same device.
     fn our_copy(&self) -> Option<Identity> {
         let stored = StoredIdentity::read(self.identity.as_ref());
         stored.present().filter(|ours| ours.usable_as() == self.device.identity.usable_as()).cloned()
@@ -103,7 +103,7 @@ impl Handover {
         Plan { service: full_name(&self.service), device_id, dns_name, addresses, steps, obstacles, done: false }
     }
 
-    /// The operator's own planner says whether it would serve the Service.
+    /// Uses the operator's own planner to check that tailport would serve the Service.
     pub fn plan(&self) -> Plan {
         let (hostname, mut service, mut objects) = (self.device.hostname(), self.service.clone(), self.live.objects());
         self.original.detach(&mut service);
@@ -131,7 +131,7 @@ impl Handover {
             obstacles
                 .push("the device is on another control server than the default group; check loginServer".to_owned());
         }
-        // After an undo, the host outlasts its identity for a moment.
+        // After an undo, the host still exists for a moment after its identity is deleted.
         let host_stays = self.host().is_some_and(|host| !host.hands_device_over());
         if self.our_copy().is_none() && (self.identity.is_some() || host_stays) {
             obstacles.push(format!("tailport has another device for the host {hostname}; remove that host first"));
@@ -167,7 +167,7 @@ impl Handover {
     }
 
     pub async fn adopt(&self) -> Fallible {
-        // Once the Service is tailport's, taking it away again would put the device at risk.
+        // If tailport already has the Service, detaching it again would put the device at risk.
         if !adoption::is_ours(&self.service) {
             wait("an earlier undo is over; run tailport doctor", async || {
                 Ok(self.host().is_none_or(|host| !host.hands_device_over()))
@@ -203,7 +203,7 @@ impl Handover {
         Ok(())
     }
 
-    /// Scales again each time, as the official operator may still be acting on the Service as it was.
+    /// Scales to 0 on every poll, because the official operator may still act on an old version of the Service.
     async fn stop_old_proxy(&self) -> Fallible {
         wait("the official proxy has stopped", async || {
             let workload = self.edit(&self.workload, |set| set.spec.get_or_insert_default().replicas = Some(0)).await?;
@@ -250,7 +250,7 @@ impl Handover {
 
     pub async fn undo(&self) -> Fallible {
         let ours = self.our_copy();
-        // A host that is being made must be there before it can be marked.
+        // If the operator is still creating the host, wait for it, so that it can be annotated.
         let source = format!("Service {}", full_name(&self.service));
         let is_asked_for = || {
             self.live

@@ -1,4 +1,4 @@
-//! Stand-ins for the groups and namespaces that are not in the files.
+//! Placeholders for the groups and namespaces that are not in the files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,14 +13,15 @@ use crate::inspect::{Finding, Objects, Rules};
 use crate::model::{Reason, Tags};
 use crate::source::egress::EgressService;
 
-/// The API server gives it to every namespace.
+/// The API server adds this label to every namespace.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
 fn note(object: String, reason: Reason, message: &str) -> Finding {
     Finding::new(object, reason, format!("it is not in the files, so {message}"))
 }
 
-/// Adds namespaces with the labels that the groups select by, and returns a note for each that this matters for.
+/// Adds the missing namespaces, with the labels that the groups select. Returns a note for each, if any label was
+/// assumed.
 pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
     let selectors = objects.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
     let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
@@ -56,7 +57,8 @@ fn labels_for(selector: LabelSelector) -> impl Iterator<Item = (String, String)>
     needed.chain(selector.match_labels.into_iter().flatten())
 }
 
-/// Adds groups that allow what is asked of them, and returns a note for each but the chart's own.
+/// Adds the missing groups, which allow everything that is asked of them. Returns a note for each, except for the
+/// chart's default group when no tags are asked of it.
 pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
     let mut notes = Vec::new();
     for (name, (kind, tags)) in named_groups(objects, rules) {

@@ -1,4 +1,4 @@
-//! Keeps an Azure network security group's rules for pods on the host's network.
+//! Keeps the rules of an Azure network security group up to date for pods that use `hostNetwork`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,9 +23,9 @@ struct Rules<'a> {
     context: &'a Context<'a>,
     settings: &'a AzureSettings,
     secret: Cache<Secret>,
-    /// The UID of kube-system. It tells this cluster's rules from those of another cluster in the same security group.
+    /// The UID of kube-system. It separates this cluster's rules from other clusters' rules in the same security group.
     cluster_id: Option<String>,
-    /// With the version of the Secret that it was made from.
+    /// The client, and the version of the Secret that it was built from.
     client: Option<(Option<String>, SecurityGroup)>,
     not_before: Instant,
     backoff: Backoff,
@@ -66,7 +66,7 @@ pub async fn remove_rules(context: &Context<'_>, caches: &Caches) {
     }
 }
 
-/// So that a pod's every change of state is no reason to ask Azure.
+/// Drops the pod's frequently changing fields, so that they cause no calls to Azure.
 fn trim(pod: &mut Pod) -> bool {
     pod.metadata.annotations = None;
     if let Some(status) = &mut pod.status {

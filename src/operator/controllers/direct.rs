@@ -18,7 +18,7 @@ use crate::operator::context::Context;
 use crate::plan::direct::{self, Path, Snapshot, node_port_of};
 use crate::runtime::{Wake, reconcile};
 
-/// How long a NodePort that the API server refused is not asked for again.
+/// How long to avoid a NodePort that the API server refused.
 const REFUSAL_MEMORY: Duration = Duration::from_mins(5);
 
 struct Paths<'a> {
@@ -32,7 +32,8 @@ struct Paths<'a> {
     /// The hosts' own Services.
     services: Cache<Service>,
     slices: Cache<EndpointSlice>,
-    /// A port may be outside the cluster's range, or be held by a Service that the operator cannot see.
+    /// NodePorts that the API server refused. A port may be outside the cluster's range, or belong to a Service that
+    /// the operator cannot see.
     refused: Mutex<BTreeMap<u16, (Instant, String)>>,
 }
 

@@ -1,4 +1,4 @@
-//! The egress Services of edge nodes. With edge nodes off, it only removes those that are left.
+//! The egress Services of edge nodes. If edge nodes are disabled, this controller only deletes leftover Services.
 
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::ResourceExt;

@@ -1,4 +1,4 @@
-//! Egress Services to port assignments and EndpointSlices.
+//! Gives egress Services their port assignments and EndpointSlices.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -60,7 +60,7 @@ fn our_slices(context: &Context, caches: &Caches) -> Cache<EndpointSlice> {
 }
 
 async fn assign(context: &Context<'_>, group: &ProxyGroup, routes: &[EgressRoute]) -> Result<(), Error> {
-    // Only over the assignments that the plan started from, or a port could be given twice.
+    // Write only if the assignments have not changed since the plan. Otherwise a port could be assigned twice.
     let change = |live: &mut ProxyGroup| {
         if live.egress_routes() == group.egress_routes() && live.egress_routes() != routes {
             live.status.get_or_insert_default().egress_routes = routes.to_vec();

@@ -30,9 +30,9 @@ use crate::plan::workload::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload, class, eviction};
 use crate::runtime::{Wake, reconcile};
 
-/// How often to look again while something waits for a time, which no watch signals.
+/// How often to run again while waiting for a timer, which no watch signals.
 const POLL: Duration = Duration::from_secs(1);
-/// How long a change in a group's list of hosts waits for more changes, so that one write has them all.
+/// How long to delay a change to a group's list of hosts, so that one write covers several changes.
 const HOST_LIST_DELAY: Duration = Duration::from_secs(2);
 
 struct Groups<'a> {
@@ -52,7 +52,7 @@ struct Groups<'a> {
 /// The objects that belong to one group.
 #[derive(Default)]
 struct Objects {
-    /// With the hosts that have moved to another group, while a replica of this one still holds them.
+    /// Includes hosts that have moved to another group, while a replica of this group still holds them.
     hosts: Vec<Arc<TailnetHost>>,
     pods: Vec<Arc<Pod>>,
     leases: Vec<Arc<Lease>>,
@@ -177,7 +177,7 @@ impl Groups<'_> {
         self.write_status(&api, group, status).await.and(applied).map(drop)
     }
 
-    /// A fault leaves the running pods as they are.
+    /// If it returns a fault, the running pods stay unchanged.
     async fn apply_workload(
         &self,
         group: &ProxyGroup,
@@ -211,7 +211,7 @@ impl Groups<'_> {
             return Ok(Some(Fault::new(Reason::ImpersonationNotAllowed, advice)));
         }
         let server = group.spec.control_server.as_ref().unwrap_or(&settings.policy.control_server);
-        // While the credentials Secret is missing the pods keep their CA, so that replacing the Secret restarts none.
+        // While the credentials Secret is missing, the pods keep their CA. So replacing the Secret restarts no pod.
         let running = self.sets.get(Some(context.namespace()), &names::workload(&group.name_any()));
         let ca = if tailnet.has_secret { tailnet.ca.as_deref() } else { running.as_deref().and_then(workload::ca_in) };
         let set = workload.stateful_set(&settings.proxy, &server.login_server, ca);
@@ -246,7 +246,7 @@ impl Groups<'_> {
     }
 }
 
-/// Uses a patch, so that the operator becomes the manager of no field in the user's spec.
+/// Uses a patch, so that the operator does not become the field manager of anything in the user's spec.
 pub async fn set_finalizer(api: &Api<ProxyGroup>, group: &ProxyGroup, wanted: bool) -> Result<(), Error> {
     let (ours, mut finalizers): (Vec<_>, Vec<_>) =
         group.finalizers().iter().map(String::as_str).partition(|name| *name == names::GROUP_FINALIZER);

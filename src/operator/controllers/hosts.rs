@@ -1,4 +1,4 @@
-//! The conditions Ready and DeviceSynced of TailnetHosts. One write has both, so that the two never conflict.
+//! The conditions Ready and DeviceSynced of TailnetHosts. One write sets both, which avoids write conflicts.
 
 use std::collections::BTreeMap;
 

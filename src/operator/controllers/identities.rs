@@ -1,4 +1,4 @@
-//! Labels the identity Secrets that an earlier release or another tool wrote, also those that no host uses.
+//! Adds the label to identity Secrets that an earlier release or another tool wrote, even if no host uses them.
 
 use kube::ResourceExt;
 

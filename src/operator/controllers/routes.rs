@@ -1,5 +1,5 @@
-//! ConfigMaps and Services to TailnetHosts. Each pass plans from all that there is, so a deletion
-//! needs no event and no finalizer, and a restart forgets nothing.
+//! Turns ConfigMaps and Services into TailnetHosts. Each pass plans from all objects, so a deletion needs no event and
+//! no finalizer, and a restart loses nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -29,7 +29,7 @@ struct Inputs<'a> {
     main: Cache<ConfigMap>,
     teams: Cache<ConfigMap>,
     slices: Cache<EndpointSlice>,
-    /// The Services that routes lead to. Endpoints change all the time, and only theirs are worth a pass.
+    /// The routes' backend Services. Endpoints change often, so only these Services' EndpointSlices trigger a pass.
     backends: Arc<RwLock<BTreeSet<ServiceKey>>>,
 }
 
@@ -97,7 +97,7 @@ impl<'a> Inputs<'a> {
         reader.read_config_maps(main, self.teams.all().into_iter());
         let hosts = by_name(self.hosts);
 
-        // Set before the slices are read, so that no change falls between the two.
+        // Update `backends` before reading the slices, so that no change is missed in between.
         let claimed =
             reader.requests.claims.iter().filter_map(|claim| Some(key_of(&claim.config.as_ref().ok()?.options.target)));
         let kept = hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
@@ -118,13 +118,13 @@ impl<'a> Inputs<'a> {
         };
         let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, Timestamp::now());
         plan.problems.extend(reader.problems);
-        // The caches have no order, and messages that list problems must not change by themselves.
+        // The caches have no order. Sorting keeps messages that list problems stable.
         plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         (plan, snapshot)
     }
 }
 
-/// An identity that names no owner is the operator's, so that no tenant can inherit it.
+/// An identity without an owner belongs to the operator's namespace, so that no tenant can inherit it.
 fn owner_entry(secret: &Secret, operator_namespace: &str) -> Option<(String, String)> {
     let host = names::host_of_identity(secret.metadata.name.as_deref()?)?;
     Some((host.to_owned(), Identity::owner_of(secret).unwrap_or(operator_namespace).to_owned()))
@@ -145,8 +145,8 @@ async fn write_host(
     }
 }
 
-/// An unclaimed host that someone deletes comes back, since nothing else would clean up its device and identity.
-/// The last pass may still have seen it claimed.
+/// Recreates an unclaimed host that someone deleted, because nothing else would clean up its device and identity.
+/// `known` has the hosts of the last pass, in which the host may still have been claimed.
 async fn restore_deleted(
     context: &Context<'_>,
     known: &[Arc<TailnetHost>],
@@ -156,7 +156,7 @@ async fn restore_deleted(
     let is_orphaned = |name: &String| !planned.contains_key(name) && snapshot.identity_owners.contains_key(name);
     for host in known.iter().filter(|host| is_orphaned(&host.name_any())) {
         let name = host.name_any();
-        // The cache may only be late with the Secret's deletion.
+        // Read the live Secret, because the cache may not show its deletion yet.
         let secret = cluster::call(context.api::<Secret>().get_opt(&names::identity_secret(&name))).await?;
         let stored_key = StoredIdentity::read(secret.as_ref()).present().and_then(Identity::public_machine_key);
         if stored_key.is_some() && stored_key.as_deref() == host.machine_key() {
@@ -167,7 +167,7 @@ async fn restore_deleted(
     Ok(())
 }
 
-/// So that there is something to `kubectl edit`.
+/// Creates the missing main ConfigMaps, so that users can `kubectl edit` them.
 async fn create_main_config_maps(context: &Context<'_>, cache: &Cache<ConfigMap>) {
     let names = context.settings.main_config_maps.iter().map(|(_, name)| name);
     for name in names

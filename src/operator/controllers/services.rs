@@ -1,4 +1,4 @@
-//! The status of exposed and egress Services. Nothing else of a Service is ever written.
+//! The status of exposed and egress Services. This controller writes no other part of a Service.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -41,7 +41,7 @@ struct Exposure<'a> {
     problems: Vec<&'a Problem>,
 }
 
-/// Services that neither `routes` nor `egress` mentions lose what was written on them.
+/// Writes each Service's status. Clears tailport's status from Services that are in neither `routes` nor `egress`.
 pub async fn report(
     context: &Context<'_>,
     services: &Cache<Service>,
@@ -99,7 +99,7 @@ async fn write_status(
     if (&conditions, &ingress) == (&current.0, &current.1) {
         return Ok(());
     }
-    // The lists are replaced whole, so the version guards what others have put in them.
+    // The patch replaces whole lists, so `resourceVersion` protects the entries that others have added.
     let patch = json!({
         "metadata": {"resourceVersion": service.resource_version()},
         "status": {"conditions": conditions, "loadBalancer": {"ingress": ingress}},

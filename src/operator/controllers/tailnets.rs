@@ -1,4 +1,4 @@
-//! Runs a devices controller for each tailnet in use, so that one failing control server stalls no other.
+//! Runs a devices controller for each tailnet in use, so that a failing control server does not block the others.
 
 use std::collections::BTreeMap;
 
@@ -43,7 +43,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     }
 }
 
-/// A host remembers its server, so that it can be cleaned up when its group is gone.
+/// Includes the servers in the hosts' specs, so that a host can be cleaned up after its group is gone.
 fn servers_in_use(
     context: &Context,
     groups: &Cache<ProxyGroup>,

@@ -1,4 +1,4 @@
-//! How fast each group gets keys.
+//! Rate limits for each group's auth keys.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -11,7 +11,7 @@ use governor::{Quota, RateLimiter};
 use jiff::Timestamp;
 
 const REISSUE_PERIOD: Duration = Duration::from_secs(30);
-/// First keys have a wider limit, so that a hundred new hosts do not wait fifty minutes.
+/// First keys have a higher limit, so that a hundred new hosts do not wait fifty minutes.
 const FIRST_KEY_PERIOD: Duration = Duration::from_millis(200);
 const FIRST_KEY_BURST: usize = 100;
 
@@ -36,16 +36,16 @@ impl<C: Clock + Default> Default for Limiter<C> {
 }
 
 impl<C: Clock + Clone> Limiter<C> {
-    /// Takes a permit, or tells how long to wait for one.
+    /// Takes a permit. The error is the time to wait for one.
     pub fn first_key(&mut self, group: &str) -> Result<(), Duration> {
         let fresh = || RateLimiter::direct_with_clock(quota(FIRST_KEY_PERIOD, FIRST_KEY_BURST), self.clock.clone());
         let permit = self.first_keys.entry(group.to_owned()).or_insert_with(fresh).check();
         permit.map_err(|refusal| refusal.wait_time_from(self.clock.now()))
     }
 
-    /// Takes a permit and tells when the whole burst is back, or tells how long to wait.
+    /// Takes a permit, and returns when the limiter will be full again. The error is the time to wait for a permit.
     ///
-    /// `recorded` is the latest such time from before, so that a restart grants no fresh burst.
+    /// `recorded` is the latest time that an earlier call returned, so that a restart grants no new burst.
     pub fn reissue(
         &mut self,
         group: &str,

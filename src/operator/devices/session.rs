@@ -1,4 +1,4 @@
-//! The line to one control server: its credentials, its client, what it said of its devices, and its health.
+//! The session with one control server: its credentials, its client, its list of devices and its health.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::operator::results::TailnetStatus;
 use crate::plan::devices::{Answer, Listing, View, rekey_missing_command};
 use crate::runtime::{Backoff, Wake};
 
-/// A deleted device may never be told, so only the list shows its loss.
+/// The control server may never tell a device that it was deleted, so only the list shows the deletion.
 const LIST_PERIOD: Duration = Duration::from_secs(30);
 const LIST_SPACING: Duration = Duration::from_secs(1);
 /// The pause before a device is read again, after a read that failed.
@@ -36,12 +36,12 @@ pub struct Session<'a> {
     state: State,
 }
 
-/// All that depends on the credentials, and so is dropped when they change.
+/// The state that depends on the credentials. It is dropped when they change.
 struct State {
     access: Option<Access>,
     listing: Option<Listing>,
     listed_at: Option<Instant>,
-    /// About devices that the list lacks, by id.
+    /// The results of reading devices that are not in the list, by id.
     answers: HashMap<String, Answer>,
     answers_expire_at: HashMap<String, Instant>,
     last_error: Option<Fault>,
@@ -135,7 +135,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Takes in the Secret, and tells whether it has changed.
+    /// Reads the credentials Secret from the cache, and returns whether it has changed.
     pub fn reload(&mut self) -> bool {
         let secret = self.secret.get(Some(self.context.namespace()), &self.server.credentials_secret);
         let values: Option<Values> = secret
@@ -181,7 +181,8 @@ impl<'a> Session<'a> {
         self.state.listed_at.is_none_or(|time| time.elapsed() >= LIST_SPACING)
     }
 
-    /// Connects and lists, if it is time or `fresh` asks for it. Afterwards there is either a list or trouble.
+    /// Connects and lists the devices, if the list is due or `fresh` is set. Afterwards there is a list or a last
+    /// error.
     pub async fn refresh(&mut self, fresh: bool) {
         let recent = self.state.listed_at.is_some_and(|time| time.elapsed() < LIST_PERIOD);
         if Instant::now() < self.state.retry_at || recent && !fresh && self.state.last_error.is_none() {
@@ -224,7 +225,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Stops all calls for a while if the error of one says that the others would fail too.
+    /// Pauses all calls if this error shows that other calls would fail too.
     pub fn back_off_if_needed(&mut self, error: &Error) {
         if matches!(error, Error::Unauthorized(_) | Error::Unavailable { throttled: true, .. }) {
             self.back_off(error);
@@ -237,7 +238,7 @@ impl<'a> Session<'a> {
         self.state.last_error = Some(self.explain(error, &[]));
     }
 
-    /// The error with its fix. `tags` are those of the host that it befell.
+    /// Adds the fix to an error. `tags` are the tags of the affected host.
     pub fn explain(&self, error: &Error, tags: &[String]) -> Fault {
         let secret = self.secret_name();
         let (reason, fix) = match error {

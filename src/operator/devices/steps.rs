@@ -1,4 +1,4 @@
-//! Taking a step. The writes are ordered so that a crash between any two leaks nothing.
+//! Runs a step. The writes are ordered so that a crash between any two of them leaks nothing.
 
 mod destroy;
 
@@ -21,7 +21,7 @@ use crate::operator::context::Context;
 use crate::operator::metrics::count;
 use crate::plan::devices::{Cause, Step, changes};
 
-/// Short, because a key whose reply is lost can only be left to expire.
+/// Short, because a key cannot be revoked if the reply that carries it is lost. It can only expire.
 const KEY_LIFETIME: Duration = Duration::from_mins(10);
 const CONFLICT_RETRIES: usize = 5;
 
@@ -122,17 +122,17 @@ struct Run<'a> {
     job: &'a Job,
     context: &'a Context<'a>,
     session: &'a Session<'a>,
-    /// What the Secret holds. It is empty if there is none.
+    /// The identity in the Secret. It is empty if the Secret holds none.
     identity: Identity,
 }
 
 impl Run<'_> {
-    /// The spec is written last: a proxy uses only the identity whose machine key stands there.
+    /// Writes the spec last, because a proxy uses only the identity whose machine key is in the spec.
     async fn issue(&self, access: &Access, cause: Cause) -> Result<(), Failure> {
         let spec = &self.job.host.spec;
         let limiter_full_at = self.job.limiter_full_at.map(Time);
         if let Some(old) = &spec.key {
-            // First, so that not even a crash loop gets more keys than the limiter allows.
+            // Record the limiter's state first, so that even a crash loop gets no more keys than the limiter allows.
             self.change_spec(|spec| spec.key.get_or_insert_default().limiter_full_at.clone_from(&limiter_full_at))
                 .await?;
             self.end_old_key(old, cause).await?;
@@ -171,7 +171,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Changes to the identity in the Secret. `retain` is the id of the current device, if that is to stay for now.
+    /// Switches to the identity in the Secret. `retain` is the current device's id, if that device stays for the
+    /// retention.
     async fn restore(&self, machine_key: &str, retain: Option<&str>) -> Result<(), Failure> {
         let Some(old) = &self.job.host.spec.key else { return Ok(()) };
         if retain.is_none() {
@@ -192,7 +193,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Puts back the state that `tailport restore` replaced. Without that the Secret is empty, for the proxy to fill.
+    /// Puts back the state that `tailport restore` replaced. If there is none, empties the Secret for the proxy to
+    /// fill.
     async fn reject(&self, why: &str) -> Result<(), Failure> {
         let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
         self.context.events.post(Event::warning(&self.job.host, Reason::IdentityRejected, message));
@@ -209,7 +211,8 @@ impl Run<'_> {
         self.change_host(|host| change(&mut host.spec)).await
     }
 
-    /// Changes this loop's part of the host. Others may write theirs meanwhile, as long as the key stays the same.
+    /// Changes this controller's fields of the host. Retries after a conflict, unless the host's UID or key has
+    /// changed.
     async fn change_host(&self, change: impl Fn(&mut TailnetHost)) -> Result<(), Failure> {
         let (api, decided_on) = (self.context.api::<TailnetHost>(), &self.job.host);
         let version = |host: &TailnetHost| (host.uid(), host.spec.key.as_ref().map(|key| key.generation));
@@ -231,7 +234,7 @@ impl Run<'_> {
         self.context.events.post(Event::normal(&self.job.host, reason, message));
     }
 
-    /// For a destructive step, before it is taken: its reply may be lost, or the operator may crash.
+    /// Call this before a destructive step, because the step's reply may be lost or the operator may crash.
     fn log(&self, message: &str) {
         tracing::info!(host = self.job.host.name_any(), "{message}");
     }

@@ -12,7 +12,7 @@ use crate::crd::conditions::{self, Condition};
 use crate::crd::{Identity, KeyRecord, ProxyGroup, ReplacedDevice, TailnetHost, TailnetHostSpec, names};
 use crate::model::Reason;
 
-/// Makes a host use the identity that is in its Secret. `machine_key` is that identity's.
+/// Makes a host use the identity in its Secret. `machine_key` is that identity's public machine key.
 pub fn use_identity(spec: &mut TailnetHostSpec, identity: &Identity, machine_key: &str) {
     let old = spec.key.take().unwrap_or_default();
     spec.key = Some(KeyRecord {
@@ -45,7 +45,7 @@ pub fn record_key(host: &mut TailnetHost, decided_on: &TailnetHost, key: &KeyRec
     drop_rekey_request(host, decided_on);
 }
 
-/// A request that the user made after the step was decided stays.
+/// Removes the rekey annotation, unless the user changed it after the step was decided.
 pub fn drop_rekey_request(host: &mut TailnetHost, decided_on: &TailnetHost) {
     if host.rekey_request() == decided_on.rekey_request() {
         host.annotations_mut().remove(names::REKEY);
@@ -63,7 +63,8 @@ pub fn key_may_be_unused(spec: &TailnetHostSpec, identity: &Identity) -> bool {
     spec.device_id.is_none() || identity.auth_key.is_some()
 }
 
-/// Whether a removed host's Secret is deleted with it. A restored identity that no host ever used was not removed.
+/// Whether a removed host's Secret is deleted too. A restored identity that no host has used is kept, because the user
+/// never removed it.
 pub fn deletes_secret(host: &TailnetHost, identity: &Identity, machine_keys_in_use: &BTreeSet<String>) -> bool {
     let is_in_use = |key: String| host.machine_key() == Some(&key) || machine_keys_in_use.contains(&key);
     !identity.is_registered() || identity.public_machine_key().is_none_or(is_in_use)
@@ -86,7 +87,7 @@ impl ReissueLimit {
     }
 }
 
-/// The condition of a host that must wait for the limiter, and the time that it names, rounded up.
+/// The condition for a host that waits for the limiter, and the time of its next key, rounded up.
 pub fn rate_limited(host: &TailnetHost, cause: Cause, wait: Duration, now: Timestamp) -> (Condition, Timestamp) {
     let next_key = now.checked_add(wait + Duration::from_secs(1)).unwrap_or(now);
     let detail = host.report().and_then(|report| report.message.as_ref()).map(|message| format!(" ({message})"));

@@ -1,4 +1,4 @@
-//! What the control server has said about its devices.
+//! The control server's answers about its devices.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use crate::model::Device;
 /// The answer to a read of one device: the device, that it does not exist, or why there is no answer.
 pub type Answer = Result<Option<Device>, String>;
 
-/// The list of devices at one time. A list may be incomplete, so being left out of it proves nothing.
+/// The list of devices at one time. A list may be incomplete, so a device that is not in it may still exist.
 pub struct Listing {
     pub taken_at: Timestamp,
     devices: Vec<Device>,
@@ -43,25 +43,25 @@ pub enum View<'a> {
     NoApi,
     /// The API has not answered yet.
     Pending,
-    /// With the recent answers about single devices, by id.
+    /// The list, and the recent answers about single devices, by id.
     Listed(&'a Listing, &'a HashMap<String, Answer>),
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Lookup<'a> {
     Found(&'a Device),
-    /// Asked for this id, the control server said that it has no such device, or showed another machine's.
+    /// The control server reported that no device has this id, or returned a device with another machine key.
     Gone(&'a str),
     /// The device is not in the list, and the control server must be asked for this id.
     NotRead(&'a str),
-    /// The device is not in the list, and asking for it settled nothing.
+    /// The device is not in the list, and reading it gave no clear answer.
     Unconfirmed(String),
     /// There is no list.
     Unknown,
 }
 
 impl<'a> View<'a> {
-    /// Finds the device that has a machine key. `id` is the one that it is believed to have.
+    /// Finds the device that has a machine key. `id` is the device's expected id.
     pub fn find(self, machine_key: &str, id: Option<&'a str>) -> Lookup<'a> {
         let Self::Listed(listing, answers) = self else { return Lookup::Unknown };
         let mut listed = listing.with_machine_key(machine_key);

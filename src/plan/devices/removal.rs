@@ -1,4 +1,4 @@
-//! The end of a host that the user has removed.
+//! Deletes a host that the user has removed.
 
 use std::time::Duration;
 
@@ -8,10 +8,11 @@ use kube::ResourceExt;
 use super::{Facts, Step, View, has_passed};
 use crate::crd::{GroupType, Identity, Login, ProxyGroup, TailnetHost, names};
 
-/// How long the end of a host waits for its proxy to let go of it, or to log it out.
+/// How long a host's deletion waits for its proxy to release it, or to log it out.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// When an unclaimed host is to go, unless there is a reason to keep it. `group` is the host's, if that exists.
+/// When an unclaimed host will be deleted. None if there is a reason to keep it. `group` is the host's group, if it
+/// exists.
 pub fn deadline(host: &TailnetHost, retention: Duration, group: Option<&ProxyGroup>) -> Option<Timestamp> {
     let since = host.spec.unclaimed_since.as_ref()?.0;
     if host.spec.kept_because.is_some() {

@@ -23,7 +23,7 @@ pub struct Facts<'a> {
     pub stored: &'a StoredIdentity,
     /// The name that each of the installation's identities is stored under, by machine key.
     pub machine_keys: &'a BTreeMap<String, String>,
-    /// The operator's namespace, here and where the backup was made.
+    /// The operator's namespace in this installation, and in the installation that the backup came from.
     pub namespace: &'a str,
     pub backup_namespace: &'a str,
 }

@@ -1,12 +1,12 @@
-//! Which of the hosts' steps one pass takes.
+//! Chooses the steps that one pass runs.
 
 use super::Step;
 
 /// How many steps one pass takes at the same time.
 const BATCH: usize = 16;
 
-/// Whether a pass should read a new list of devices first. Lists are spaced out, and waiting for the next one must not
-/// delay the steps that need none, such as first keys.
+/// Whether a pass should read a new list of devices first. Lists are rate-limited, and waiting for one must not delay
+/// the steps that need no list, such as first keys.
 pub fn wants_fresh_list<'a>(mut due: impl Iterator<Item = &'a Step> + Clone, may_list_now: bool) -> bool {
     due.clone().any(Step::needs_fresh_list) && (may_list_now || due.all(Step::needs_fresh_list))
 }

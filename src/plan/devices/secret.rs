@@ -1,4 +1,4 @@
-//! A host whose Secret does not hold its identity: the Secret is missing or damaged, or another was restored into it.
+//! The steps for a host whose Secret is missing or damaged, or holds another identity after a restore.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::crd::conditions::{self, Condition};
 use crate::crd::{Identity, KeyRecord, Login, TailnetHostSpec, names};
 use crate::model::{Presence, Reason};
 
-/// How long a missing Secret is left alone, so that a tool that is about to create it again does not find one.
+/// How long to wait before recreating a missing Secret, in case a sync tool is about to create it again.
 const SYNC_GRACE: Duration = Duration::from_secs(20);
 
 /// The Secret is missing or damaged, or holds an identity that never logged in.
@@ -29,7 +29,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
     let deadline = since.checked_add(facts.retention.max(SYNC_GRACE * 2)).unwrap_or(Timestamp::MAX);
     let stored_key = stored.and_then(Identity::public_machine_key);
     let has_machine_key = stored_key.as_ref() == Some(&key.machine_key);
-    // Nothing is gained by a new key unless a proxy is waiting for one, and nobody runs the device.
+    // A new key helps only if a proxy is waiting for it and nothing runs the device.
     let is_stopped = host.holder().is_some()
         && !proxy_has_it
         && match device {
@@ -62,7 +62,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
     Step::Idle(Some(Condition::no(Reason::IdentityMissing, message)))
 }
 
-/// The Secret holds another identity, which has logged in. `machine_key` is that identity's.
+/// The Secret holds another identity, which has logged in. `machine_key` is that identity's public machine key.
 pub(super) fn restored(facts: &Facts, key: &KeyRecord, identity: &Identity, machine_key: String) -> Step {
     let spec = &facts.host.spec;
     if facts.machine_keys.contains(&machine_key) {
@@ -81,7 +81,7 @@ pub(super) fn restored(facts: &Facts, key: &KeyRecord, identity: &Identity, mach
         (Lookup::Gone(id), Lookup::Found(_)) => {
             return Step::Reject(format!("the control server says that its device {id} does not exist"));
         }
-        // If the restored device has the host's name, the current one only stood in for it.
+        // If the restored device has the host's name, the current device was only a substitute and is deleted at once.
         (Lookup::Found(restored), Lookup::Found(current)) if restored.name != spec.hostname => Some(current.id.clone()),
         _ => None,
     };

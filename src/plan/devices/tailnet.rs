@@ -1,11 +1,12 @@
-//! What all hosts together tell about the tailnet. One missing device is a deletion; many are an accident.
+//! Assesses the tailnet from all of its hosts. One missing device was probably deleted on purpose, but many are an
+//! accident.
 
 use super::listing::{Lookup, View};
 use crate::crd::conditions::Condition;
 use crate::crd::{TailnetHost, names};
 use crate::model::Reason;
 
-/// So many devices do not go missing together by chance.
+/// This many devices do not go missing together by chance.
 const MANY: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,7 +18,7 @@ pub struct Assessment {
 }
 
 impl Assessment {
-    /// `hosts` come with whether their group is ephemeral. `credentials` is the digest of those in use.
+    /// Each host comes with whether its group is ephemeral. `credentials` is the digest of the credentials in use.
     pub fn of<'a>(hosts: impl Iterator<Item = (&'a TailnetHost, bool)>, view: View<'a>, credentials: &str) -> Self {
         let (mut missing, mut expects_any, mut knows_any) = (0, false, false);
         for (host, ephemeral) in hosts.filter(|(host, _)| !matches!(host.rekey_request(), Ok(Some(_)))) {
@@ -33,7 +34,7 @@ impl Assessment {
         Self { is_another: expects_any && !knows_any, missing }
     }
 
-    /// Why a host whose device is gone must wait for the user, if it must.
+    /// The condition for a host whose device is gone, if so many are gone that the host must wait for the user.
     pub(super) fn mass_loss(self, host: &TailnetHost, ephemeral: bool) -> Option<Condition> {
         (self.missing >= MANY && is_expected(host, ephemeral)).then(|| {
             let message = format!(
@@ -47,7 +48,8 @@ impl Assessment {
     }
 }
 
-/// The control server may drop ephemeral devices, and the operator deletes those whose identity is lost.
+/// Whether the host's device should exist. The control server may delete an ephemeral device, and the operator deletes
+/// a device whose identity is lost.
 fn is_expected(host: &TailnetHost, ephemeral: bool) -> bool {
     host.is_claimed() && !ephemeral && host.spec.identity_missing_since.is_none()
 }

@@ -55,7 +55,7 @@ struct Case {
     deadline: Option<Timestamp>,
 }
 
-/// A change to the usual case, and what the step or the reason that follows from it must start with.
+/// A change to the default case, and the expected start of the resulting step or reason.
 type Row = (fn(&mut Case), &'static str);
 
 impl Case {

@@ -1,4 +1,4 @@
-//! Pods on the host's network to the rules of an Azure network security group.
+//! Plans the rules of an Azure network security group for pods that use `hostNetwork`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -17,10 +17,10 @@ const PRIORITIES: std::ops::RangeInclusive<u64> = 2000..=4096;
 const PRIORITY_STEP: usize = 10;
 const NAME_LIMIT: usize = 80;
 
-/// Whom the rules let in.
+/// The source addresses that the rules allow.
 #[derive(Clone, Debug)]
 pub enum Sources {
-    /// `*`, or a service tag. Azure takes neither in a list.
+    /// `*`, or a service tag. Azure accepts neither in a list.
     Word(String),
     Ranges(Vec<IpNet>),
 }
@@ -48,7 +48,7 @@ pub struct Plan {
     pub problems: Vec<(Arc<Pod>, Fault)>,
 }
 
-/// A rule is ours, and one pod's, by its description. So it keeps its name and priority for as long as it lasts.
+/// A rule's description identifies the cluster and the pod. So an existing rule keeps its name and priority.
 pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) -> Plan {
     let mark = format!("tailport {cluster} ");
     let mut pods: Vec<_> = pods.iter().filter(|pod| is_live(pod)).collect();
@@ -101,7 +101,8 @@ fn is_live(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some()) && !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-/// None until the node's address is known. Rules apply after address translation, so it is the private one.
+/// The properties of the pod's rule, or None until the node's address is known. Azure applies rules after address
+/// translation, so the rule uses the node's private address.
 fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
     let refusal =
         |advice| Fault::new(Reason::NoSecurityRule, format!("the pod gets no Azure security rule, as {advice}"));
@@ -145,7 +146,7 @@ fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
     Ok(Some(properties))
 }
 
-/// Each has a form for one value and a form for several. Replies have the unused one as an empty list.
+/// Each field has one name for a single value and another for a list. In replies, the unused name has an empty list.
 const FIELDS: [(&str, &str); 4] = [
     ("sourceAddressPrefix", "sourceAddressPrefixes"),
     ("sourcePortRange", "sourcePortRanges"),
@@ -153,7 +154,7 @@ const FIELDS: [(&str, &str); 4] = [
     ("destinationPortRange", "destinationPortRanges"),
 ];
 
-/// Changes a rule only if it means something else.
+/// Changes a rule only if its meaning differs from `wanted`.
 fn update(rule: &mut Value, wanted: &Value) {
     let meaning = |properties: &Value| {
         let values = |(one, many): (&str, &str)| {
@@ -180,7 +181,7 @@ fn free_priorities(rules: &[Value]) -> impl Iterator<Item = u64> + use<> {
     PRIORITIES.step_by(PRIORITY_STEP).filter(move |priority| !taken.contains(priority))
 }
 
-/// A name that is too long, or is another rule's, ends in a digest of the cluster and the pod.
+/// If the name is too long or already in use, it gets a digest of the cluster and the pod as a suffix.
 fn take_name(taken: &mut BTreeSet<String>, pod: &Pod, id: u64) -> String {
     let plain = format!("hostNetwork-{}-{}", pod.namespace().unwrap_or_default(), pod.name_any());
     if plain.len() <= NAME_LIMIT && taken.insert(plain.to_ascii_lowercase()) {

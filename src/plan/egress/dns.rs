@@ -25,8 +25,8 @@ pub struct Snapshot<'a> {
     pub other_nodes: &'a [Arc<Node>],
 }
 
-/// The hosts file, and why some Services are not in it. A node's name beats a Service's target. Among
-/// Services the operator's namespace wins, and then the oldest.
+/// Returns the hosts file, and why some Services are not in it. A node's name wins over a Service's target. Among
+/// Services, the operator's namespace wins, and then the oldest Service.
 pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
     let mut records = BTreeMap::<String, (IpAddr, String)>::new();
     let cluster_ips: BTreeMap<_, _> =
@@ -83,7 +83,7 @@ struct FullNames<'a> {
 impl<'a> FullNames<'a> {
     fn of(hosts: &'a [Arc<TailnetHost>]) -> Self {
         let mut hosts: Vec<_> = hosts.iter().collect();
-        // The oldest host decides the domain, so that a replica that is added later cannot bring another.
+        // The oldest host decides the domain, so that a replica that is added later cannot change it.
         hosts.sort_by_cached_key(|host| (host.creation_timestamp(), host.name_any()));
         let mut names = Self { domains: BTreeMap::new(), reported: BTreeSet::new() };
         for host in hosts {
@@ -98,7 +98,7 @@ impl<'a> FullNames<'a> {
         names
     }
 
-    /// The target as it is written and, for a short name, its full name. An address has no name.
+    /// The target's DNS names: the name as written and, for a short name, the full name. An IP address has none.
     fn names_of(&self, route: &EgressRoute, group: &str) -> Vec<String> {
         if route.target.parse::<IpAddr>().is_ok() {
             return Vec::new();

@@ -16,7 +16,7 @@ const PORT_PREFIX: &str = "dnat-";
 /// From the Service's port to the node's.
 pub type Ports = BTreeMap<u16, u16>;
 
-/// The name of a Service that stands for a node or a host.
+/// The name of the Service for a node or a host.
 pub fn service_name(prefix: &str, node: &str) -> String {
     // A Service's name has no dots, and a.b must not become a-b.
     let label = if node.contains('.') {
@@ -32,7 +32,7 @@ pub fn node_address(node: &Node, kind: &str) -> Option<IpAddr> {
     addresses.iter().filter(|address| address.type_ == kind).find_map(|address| address.address.parse().ok())
 }
 
-/// Reads `<port>[:<target port>]` entries from all values, and says what is wrong with those that it skips.
+/// Parses `<port>[:<target port>]` entries from all values. Also returns a message for each entry that it skips.
 pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
     let values = config_map.and_then(|config_map| config_map.data.as_ref()).into_iter().flat_map(|data| data.values());
     let lines = values.flat_map(|value| value.lines()).map(|line| line.split('#').next().unwrap_or_default());
@@ -49,14 +49,14 @@ pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
             findings.extend(added.err().map(|cause| format!("{} is skipped: {cause}", quote(entry))));
         }
     }
-    // A Service cannot be without ports.
+    // A Service must have at least one port.
     if ports.is_empty() {
         ports.insert(KUBELET_PORT, KUBELET_PORT);
     }
     (ports, findings)
 }
 
-/// The node's Service as it should be. Ports without our prefix are others', and win a clash.
+/// The wanted Service for a node. Ports without `PORT_PREFIX` were added by others, and win a conflict.
 pub fn service(node: &str, current: Option<&Service>, ports: &Ports, group: Option<&str>) -> Service {
     let mut service = current.cloned().unwrap_or_default();
     service.metadata.name = Some(service_name("node", node));

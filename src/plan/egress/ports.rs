@@ -11,11 +11,12 @@ use crate::crd::{EgressRoute, ProxyGroup};
 use crate::model::{Fault, Protocol, Reason};
 use crate::source::egress::EgressPort;
 
-/// Above the ports of the kubelet and kube-proxy, for groups on the host's network.
+/// These ports are above the kubelet's and kube-proxy's, because a group may use `hostNetwork`.
 const LISTEN_PORTS: Range<u16> = 11_000..19_000;
-/// Released ports count too, so that one group cannot use up the ports of all.
+/// Released ports count too, so that one group cannot use up the ports of all groups.
 const ROUTES_PER_GROUP: usize = 1000;
-/// How long a released port is not reused: far longer than kube-proxy takes to drop an endpoint, or conntrack a UDP flow.
+/// How long a released port is not reused. This is far longer than kube-proxy keeps an endpoint, or conntrack keeps a
+/// UDP flow.
 const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
 
 /// A Service's `namespace/name`, its port and its protocol.
@@ -24,14 +25,14 @@ type RouteKey = (String, u16, Protocol);
 pub struct Assignments {
     /// By group.
     routes: BTreeMap<String, BTreeMap<RouteKey, EgressRoute>>,
-    /// Of all groups, since two groups may share a node's network.
+    /// The ports of all groups, because two groups may share a node's network.
     taken: BTreeSet<u16>,
     /// The ports that have not been tried yet.
     untried: Range<u16>,
 }
 
 impl Assignments {
-    /// Every route starts as released, and `assign` takes it back.
+    /// Every route starts as released, and `assign` makes it active again.
     pub fn new<'a>(groups: impl Iterator<Item = &'a ProxyGroup>, now: Timestamp) -> Self {
         let released = |route: &EgressRoute| {
             let released_at = route.released_at.clone().or(Some(Time(now)));
@@ -69,7 +70,7 @@ impl Assignments {
         Ok(())
     }
 
-    /// Each group's routes, without those whose quarantine is over.
+    /// Each group's routes, except released routes whose quarantine is over.
     pub fn finish(self, now: Timestamp) -> BTreeMap<String, Vec<EgressRoute>> {
         let finish = |(group, routes): (String, BTreeMap<RouteKey, EgressRoute>)| {
             let mut routes: Vec<_> = routes.into_values().collect();
@@ -96,7 +97,7 @@ impl<'a> ActiveRoutes<'a> {
         Self(by_service)
     }
 
-    /// `service` is `namespace/name`. While it moves, it has routes in two groups.
+    /// `service` is `namespace/name`. While a Service moves to another group, it has routes in both groups.
     pub fn of_service(&self, service: &str) -> &[(&'a ProxyGroup, &'a EgressRoute)] {
         self.0.get(service).map_or(&[], Vec::as_slice)
     }

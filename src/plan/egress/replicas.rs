@@ -1,4 +1,4 @@
-//! An egress group's ready replicas: the EndpointSlice that leads to them, and what they report about a route.
+//! An egress group's ready replicas: the EndpointSlice that lists them, and their reports about each route.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -23,7 +23,7 @@ pub struct Replica<'a> {
     reports: BTreeMap<u16, &'a EgressReport>,
 }
 
-/// By group, in the order of their addresses.
+/// The ready replicas of each group, sorted by address.
 pub fn ready<'a>(
     hosts: &'a [Arc<TailnetHost>],
     pods: &BTreeMap<String, Arc<Pod>>,

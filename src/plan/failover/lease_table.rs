@@ -1,7 +1,10 @@
-//! One replica's view of its group's Leases: who is in, who has lapsed, and whom it has promised to spare.
+//! One replica's view of its group's Leases: which are held, which have expired, and which it has promised not to
+//! evict.
 //!
-//! A replica's hosts become free only when its Lease is cleared, by itself or by a sibling's compare-and-swap.
-//! Times are this replica's own monotonic ones, so clocks need not agree.
+//! A replica's hosts become free only when its Lease is cleared. The replica clears the Lease itself, or another
+//! replica evicts it: that one clears the expired Lease with a compare-and-swap. A replica that cannot renew its Lease
+//! asks all other replicas for a promise not to evict it. All times come from this replica's monotonic clock, so clocks
+//! need not agree.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -17,13 +20,13 @@ const ADDRESS: &str = "tailport.dev/address";
 const DRAINING: &str = "tailport.dev/draining";
 const NO_CONTROL_SERVER: &str = "tailport.dev/control-server-unreachable";
 
-/// What a replica's Lease says.
+/// The contents of one replica's Lease.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Member {
     pub group: String,
     pub replica: String,
     pub holder: Option<String>,
-    /// Where its siblings can reach it.
+    /// The address at which the other replicas can reach it.
     pub address: String,
     pub draining: bool,
     pub cannot_reach_control: bool,
@@ -69,7 +72,7 @@ impl Member {
 struct Watched {
     lease: Lease,
     member: Member,
-    /// The last renewal that was seen, or promise that was given.
+    /// When this replica last saw a renewal of the Lease, or gave its holder a promise.
     extended_at: Instant,
     /// An eviction was sent, and may have taken effect even if no reply came.
     evicting: bool,
@@ -83,7 +86,7 @@ pub struct LeaseTable {
 }
 
 impl LeaseTable {
-    /// Takes in a fresh list of the group's Leases.
+    /// Records a new list of the group's Leases.
     pub fn observe(&mut self, leases: Vec<Lease>, now: Instant) {
         let mut before = std::mem::take(&mut self.leases);
         for lease in leases {
@@ -95,7 +98,7 @@ impl LeaseTable {
                 extended_at: now,
                 evicting: false,
             });
-            // After an outage nobody has had the chance to renew, so the clock starts again.
+            // No replica could renew during an outage, so the expiry time starts again.
             if self.observed_at.is_none() {
                 watched.extended_at = now;
             }
@@ -116,7 +119,7 @@ impl LeaseTable {
         self.leases.values().map(|watched| watched.member.clone()).collect()
     }
 
-    /// When the next Lease lapses, unless it is renewed. `me` is this replica's holder id.
+    /// When the next Lease expires, unless it is renewed. `me` is this replica's holder id.
     pub fn next_expiry(&self, me: &str) -> Option<Instant> {
         self.leases
             .values()
@@ -138,9 +141,10 @@ impl LeaseTable {
         expired.map(begin).collect()
     }
 
-    /// Whether a replica that was added to the group must stay out for now, given a fresh list of the Leases.
+    /// Whether a replica that was added to the group must wait before it joins. `leases` is a new list.
     ///
-    /// Silent siblings may be serving on each other's promises. They know nothing of the new Lease until one renews.
+    /// Other replicas that cannot renew may be relying on each other's promises. They do not know about the new Lease
+    /// until one of them renews.
     pub fn is_unknown_to_others(&self, replica: &str, leases: &[Lease]) -> bool {
         let renewed_at = |lease: &Lease| lease.spec.as_ref()?.renew_time.clone();
         let has_renewed = |lease: &Lease| {
@@ -151,13 +155,14 @@ impl LeaseTable {
         is_new && holders >= 2 && !leases.iter().any(has_renewed)
     }
 
-    /// Whether promises can take the place of renewals. A new pod may take an empty Lease, or the Lease of a group's
-    /// only replica, and it has promised nothing.
+    /// Whether promises can replace renewals. They cannot if a Lease is empty or the group has only one: a new pod may
+    /// take that Lease, and it has promised nothing.
     pub fn can_rely_on_promises(&self) -> bool {
         self.leases.len() >= 2 && self.leases.values().all(|watched| watched.member.holder.is_some())
     }
 
-    /// Promises not to evict a holder for one more Lease duration, unless it is too late for that.
+    /// Promises not to evict a holder for one more Lease duration. Returns false if it cannot, as when the eviction has
+    /// begun.
     pub fn promise(&mut self, holder: &str, now: Instant) -> bool {
         if !self.can_rely_on_promises() {
             return false;

@@ -15,7 +15,7 @@ pub fn may_run(host: &TailnetHost, group: &str, replica: &str) -> bool {
         && (host.is_claimed() || to_log_out)
 }
 
-/// Rendezvous hashing, so that a replica that comes or goes moves only its own share of the hosts.
+/// Uses rendezvous hashing, so that adding or removing a replica moves only that replica's share of the hosts.
 pub fn preferred<'a>(host: &str, replicas: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     replicas.into_iter().max_by_key(|replica| digest(&[replica, host]))
 }
@@ -36,7 +36,7 @@ pub fn is_free(host: &TailnetHost, members: &[Member], my_id: &str) -> bool {
     holder.id == my_id || !members.iter().any(holds_lease)
 }
 
-/// How a replica stands when it is told to stop.
+/// The state of a replica that is shutting down.
 #[derive(Clone, Copy)]
 pub struct Drain {
     pub overdue: bool,
@@ -44,7 +44,8 @@ pub struct Drain {
     pub all_idle: bool,
 }
 
-/// Whether a draining replica gives a host up now. With no successor an early release would only lengthen the outage.
+/// Whether a draining replica releases a host now. Without a successor, an early release would only lengthen the
+/// outage.
 pub fn hands_over(drain: Drain, idle_for: Option<Duration>) -> bool {
     drain.overdue || drain.all_idle || drain.has_successor && idle_for.is_some()
 }

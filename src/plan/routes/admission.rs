@@ -1,4 +1,4 @@
-//! What a group lets a namespace do.
+//! Checks what a ProxyGroup allows a namespace to do.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ pub fn no_such_group(group: &str) -> Fault {
     Fault::new(Reason::GroupNotFound, advice)
 }
 
-/// Whether a namespace with these labels may use a group for one type of traffic at all.
+/// Checks that a namespace may use a group for this kind of traffic. `tenant` is None for the operator's namespace.
 pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option<&Labels>)>) -> Result<(), Fault> {
     let name = group.name_any();
     if group.is_being_deleted() || group.spec.kind != kind {

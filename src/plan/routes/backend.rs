@@ -1,4 +1,4 @@
-//! From a Service's port to the addresses that a proxy dials.
+//! Resolves a Service's port to the addresses that a proxy dials.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -17,7 +17,7 @@ pub fn service_of(slice: &EndpointSlice) -> Option<ServiceKey> {
     Some((slice.namespace()?, slice.labels().get("kubernetes.io/service-name")?.clone()))
 }
 
-/// Whether a Service can lead outside its namespace.
+/// Whether a Service can point outside its namespace.
 pub fn is_external(service: &Service) -> bool {
     let has_selector = |spec: &ServiceSpec| spec.selector.as_ref().is_some_and(|selector| !selector.is_empty());
     service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName") || !has_selector(spec))
@@ -27,7 +27,7 @@ pub fn is_external(service: &Service) -> bool {
 pub struct Catalog {
     services: BTreeMap<ServiceKey, Arc<Service>>,
     slices: BTreeMap<ServiceKey, Vec<Arc<EndpointSlice>>>,
-    /// Empty if all are watched.
+    /// Empty if all namespaces are watched.
     watched_namespaces: BTreeSet<String>,
 }
 
@@ -55,7 +55,7 @@ impl Catalog {
         self.services.get(&key_of(target)).is_some_and(|service| is_external(service))
     }
 
-    /// Whether connections to a Service's ClusterIP would find nothing behind it.
+    /// Whether a Service exists but has no ready endpoint. An ExternalName needs none.
     pub fn has_no_endpoints(&self, target: &Target) -> bool {
         let key = key_of(target);
         let is_alias = |service: &Arc<Service>| service.spec.as_ref().is_some_and(|spec| spec.external_name.is_some());
@@ -94,10 +94,10 @@ impl Catalog {
     }
 
     fn ready_endpoints(&self, key: &ServiceKey, spec: &ServiceSpec, port: &core::ServicePort) -> Vec<SocketAddr> {
-        // A dual-stack pod stands in a slice of each family, and must count once.
+        // A dual-stack pod is in one slice for each IP family, and must count only once.
         let family =
             spec.ip_families.as_ref().filter(|_| spec.selector.is_some()).and_then(|families| families.first());
-        // The API server keeps loopback and link-local addresses out of the other types only.
+        // Skip FQDN slices, because the API server does not reject loopback and link-local addresses in them.
         let slices = self.slices.get(key).into_iter().flatten().filter(|slice| slice.address_type != "FQDN");
         let mut addresses = BTreeSet::new();
         for slice in slices.filter(|slice| family.is_none_or(|family| *family == slice.address_type)) {

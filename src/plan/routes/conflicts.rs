@@ -13,7 +13,7 @@ use crate::model::{Fault, Listener, Reason, Tags};
 struct HostConfig<'a> {
     group: &'a ProxyGroup,
     tags: Tags,
-    /// The source that set them, for messages.
+    /// The source that set the group and tags, for messages.
     set_by: String,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Planner<'a> {
             handed_to.as_ref().or(current.map(|spec| &spec.owner)).or(self.snapshot.identity_owners.get(&name))
         };
 
-        // The namespaces try in the order of their best candidates, so one that is refused cannot block a name.
+        // Namespaces are tried in the order of their first candidates, so that a refused namespace cannot block a name.
         let (mut winner, mut losers) = (None, Vec::new());
         for (owner, own) in self.by_owner(candidates, shared) {
             if winner.is_some() || fixed_owner.is_some_and(|fixed| *fixed != owner) {
@@ -50,7 +50,7 @@ impl<'a> Planner<'a> {
         let accepted = winner.as_ref().map_or(&[][..], |(_, _, accepted)| accepted);
         let holders = port_holders(accepted);
         for loser in &losers {
-            // A loser that asks for exactly what is served has lost nothing.
+            // A loser is not refused if the winner serves exactly the route that it asks for.
             if holders.get(&loser.claim.listener).is_none_or(|holder| holder.config.options != loser.config.options) {
                 self.refuse(&loser.claim, self.host_taken(&name, accepted.first(), handed_to.as_deref()));
             }
@@ -106,7 +106,7 @@ impl<'a> Planner<'a> {
                 .map_or(Ok(()), |group| planner.admit(candidate, group))
         });
 
-        // The best candidate is checked alone, since without it the host may get another group and tags.
+        // The first candidate is checked alone, because the host may get another group and tags if it is refused.
         let mut queue = VecDeque::from(candidates);
         let config = loop {
             let best = queue.front()?;
@@ -125,8 +125,9 @@ impl<'a> Planner<'a> {
         Some((config, candidates))
     }
 
-    /// The best candidate that sets a group or tags decides them. Every route that is being served counts as best.
-    /// Otherwise the oldest of those would undo a group or tags that it had only inherited.
+    /// The highest-priority candidate that sets a group or tags decides them. Only the first candidate and the active
+    /// routes count. All active routes must count, or the oldest would reset a group or tags that it had only
+    /// inherited.
     fn host_config(&self, name: &str, candidates: &VecDeque<Candidate>, shared: bool) -> Result<HostConfig<'a>, Fault> {
         let deciding = || {
             let allowed = candidates.iter().take_while(|candidate| candidate.claim.source.main || !shared);

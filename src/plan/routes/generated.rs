@@ -1,4 +1,4 @@
-//! The hosts that groups make for themselves, whose names nobody else may have.
+//! The hosts that egress and API server groups create for themselves. No source may claim their names.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ fn api_server_host(group: &ProxyGroup) -> Option<String> {
 }
 
 impl Planner<'_> {
-    /// Of two groups that want one name, the older has it.
+    /// If two groups want the same name, the older group gets it.
     pub(super) fn generated_hosts(&self) -> BTreeMap<String, TailnetHostSpec> {
         let mut groups: Vec<_> = self.snapshot.groups.values().filter(|group| !group.is_being_deleted()).collect();
         groups.sort_by_key(|group| group.creation_timestamp());
@@ -46,8 +46,8 @@ impl Planner<'_> {
     }
 }
 
-/// The group that each reserved TailnetHost name belongs to. A `*` stands for an egress replica's ordinal: all
-/// ordinals are reserved, so that scaling a group up takes no host from anyone.
+/// The group that each reserved TailnetHost name belongs to. A `*` matches any ordinal of an egress replica. All
+/// ordinals are reserved, so that scaling a group up never takes a host from a source.
 pub(super) struct ReservedNames(BTreeMap<String, String>);
 
 impl ReservedNames {
@@ -62,7 +62,7 @@ impl ReservedNames {
         Self(reserved)
     }
 
-    /// `name` is the TailnetHost's, which starts with `host`.
+    /// `name` is the TailnetHost's name, which starts with `host`.
     pub(super) fn refusal(&self, name: &str, host: &Hostname) -> Option<Fault> {
         let as_replica = || {
             let (prefix, ordinal) = host.as_str().rsplit_once('-')?;

@@ -1,4 +1,4 @@
-//! How much a group carries. What is being served is counted first, so only new entries are refused.
+//! The limits on a group's hosts and routes. Active routes are counted first, so only new entries are refused.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,14 +6,14 @@ use super::{Planner, ResolvedHost};
 use crate::model::{Fault, Listener, Reason};
 
 const HOSTS_PER_GROUP: usize = 500;
-/// Bounds the devices that a source makes by changing a name again and again.
+/// Limits the devices that a source can create by renaming a host again and again.
 const RETAINED_PER_GROUP: usize = 500;
 const ROUTES_PER_GROUP: usize = 5000;
 const ROUTES_PER_HOST: usize = 1000;
 
 #[derive(Default)]
 struct Load {
-    /// The ports of each host, by its place in the awards.
+    /// The ports of each host, by the host's index in `resolved_hosts`.
     hosts: BTreeMap<usize, BTreeSet<Listener>>,
     routes: usize,
     retained: usize,

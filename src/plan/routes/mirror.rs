@@ -1,4 +1,4 @@
-//! Services' port annotations as lines of another ingress controller's ConfigMap.
+//! Mirrors Services' port annotations as lines of another ingress controller's ConfigMap.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::model::{Claim, Fault, Problem, Protocol, Reason};
 use crate::source::mirrored::{self, Lines};
 use crate::source::port_annotation;
 
-/// Those of the Services' claims that come from a port annotation.
+/// The claims that come from a Service's port annotation.
 pub fn candidates(claims: &[Claim], protocol: Protocol) -> impl Iterator<Item = &Claim> {
     claims
         .iter()
@@ -46,7 +46,7 @@ pub fn plan(
             Ok(config) => has_port(&config.options.target).then(|| config.options.target.to_string()),
             Err(_) => line_in_force(claim).cloned(),
         };
-        // The routes loop reports what is wrong with the annotation itself.
+        // The routes controller reports what is wrong with the annotation itself.
         let Some(line) = line else { continue };
         let key = claim.listener.port.to_string();
         let obstacle = match ours.get(&key).or(theirs.get(&key)).map(|other| other.trim()) {

@@ -7,9 +7,9 @@ use crate::crd::{TailnetHost, names};
 use crate::model::{HostEntry, quote};
 
 impl Planner<'_> {
-    /// Why an unclaimed host must keep its device, and what ends that.
+    /// Why an unclaimed host must keep its device, and how the user can change that.
     ///
-    /// `refused` has the entries that ask for the host, by TailnetHost. `unreadable` has them by host name.
+    /// Both maps hold entries that ask for a host: `refused` by TailnetHost name, and `unreadable` by host name.
     pub(super) fn reason_to_keep(
         &self,
         name: &str,
@@ -18,7 +18,7 @@ impl Planner<'_> {
         unreadable: &BTreeMap<String, Vec<HostEntry>>,
     ) -> Option<String> {
         let spec = &host.spec;
-        // Deleting a group removes its hosts, whatever still asks for them.
+        // Deleting a group removes its hosts, even if entries still ask for them.
         let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_being_deleted());
         if spec.key.is_none() || !has_group || host.is_marked_removed() || host.hands_device_over() {
             return None;

@@ -5,14 +5,14 @@ use super::*;
 use crate::model::{Protocol, Reason, SourceKind, SourceRef};
 use crate::source::{Rank, Reader};
 
-/// Objects, and the hosts that planning them again and again has made.
+/// The sources, and the hosts that repeated planning has made from them.
 #[derive(Default)]
 struct Cluster {
-    /// By `namespace/name`. Those named `main` are main ConfigMaps.
+    /// By `namespace/name`. A ConfigMap named `main` is a main ConfigMap.
     config_maps: BTreeMap<String, ConfigMap>,
     services: BTreeMap<String, Service>,
     hosts: BTreeMap<String, TailnetHostSpec>,
-    /// Empty if all are watched.
+    /// Empty if all namespaces are watched.
     watched: BTreeSet<String>,
     problems: Vec<String>,
 }
@@ -234,7 +234,7 @@ fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
 }
 
 impl Cluster {
-    /// With the host `db`, which has a device and belongs to this ConfigMap.
+    /// A cluster with the host `db`, which has a device and belongs to this ConfigMap.
     fn with_device(config_map: &str) -> Self {
         let mut cluster = Self::default();
         cluster.lines(config_map, 1, &json!({"db.1": "a/x:1"})).settle();
@@ -328,7 +328,8 @@ fn random_edit(cluster: &mut Cluster, random: &mut fastrand::Rng) {
     }
 }
 
-/// History may decide who holds what is contested, which last good routes are kept, and what is in retention. Nothing else.
+/// The order of edits may decide only who wins a conflict, which last good routes are kept, and which hosts are in
+/// retention.
 #[test]
 fn any_order_of_edits_ends_where_a_fresh_install_does() {
     let mut compared = 0;

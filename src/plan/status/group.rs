@@ -130,7 +130,7 @@ fn ready(facts: &Facts, control: Option<&Condition>, members: &[&TailnetHost]) -
     }
 }
 
-/// An egress or API server group makes its own hosts, and is ready only when they are.
+/// An egress or API server group creates its own hosts, and is ready only when those hosts are.
 fn unready_own_host(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Condition> {
     let expected = match group.spec.kind {
         GroupType::Ingress => return None,

@@ -1,4 +1,4 @@
-//! The status of a TailnetHost: what the operator writes, and when it and the proxy write.
+//! The status of a TailnetHost: what the operator writes, and when the operator and the proxy write.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::model::{Reason, Route};
 use crate::plan::workload::sizing;
 
 const PORTS_SHOWN: usize = 8;
-/// A new host goes through several states in its first moments. They are written only if it takes longer than this.
+/// A new host goes through several states as it starts. They are written only if the start takes longer than this.
 const START_TIME: Duration = Duration::from_secs(8);
 const DEVICE_ID_WAIT: Duration = Duration::from_secs(3);
 
@@ -49,9 +49,10 @@ pub fn update(host: &mut TailnetHost, facts: &Facts) {
     }
 }
 
-/// For how long a new host may still start without a report. The time counts from its first key, or else its creation.
+/// How much longer a new host's status writes may be delayed. The time counts from its first key, or else from its
+/// creation.
 pub fn start_time_left(host: &TailnetHost, now: Timestamp) -> Option<Duration> {
-    // Any other condition would be out of date if it stayed.
+    // Any other Ready or DeviceSynced condition would become out of date during the delay.
     let is_new = host.conditions().iter().all(|condition| {
         ![READY, DEVICE_SYNCED].contains(&condition.type_.as_str()) || condition.reason == Reason::WaitingForKey.name()
     });
@@ -68,7 +69,7 @@ pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
         next.login,
     ) {
         (Some(_), Login::Starting) => START_TIME,
-        // The operator is about to record a new device's id in the spec, and the report would have to follow that.
+        // The operator is about to record the new device's id in the spec, which would require a second report.
         (Some(_), Login::Running) if host.spec.device_id.is_none() => DEVICE_ID_WAIT,
         _ => Duration::ZERO,
     }

@@ -6,7 +6,7 @@ use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, Condition, READY};
 use crate::model::{Problem, Reason};
 
-/// A Service's condition and its addresses, from the hosts that carry it and the problems that it has.
+/// A Service's condition and addresses, from its hosts and its problems.
 pub fn status(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Condition, Vec<LoadBalancerIngress>) {
     let state = |host: &TailnetHost| conditions::get(host.conditions(), READY);
     let serving = hosts

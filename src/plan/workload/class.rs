@@ -14,14 +14,14 @@ use crate::crd::{ContainerSettings, PodSettings, ProxyClass, names};
 use crate::model::{Fault, Reason, parse_dns_name, quote};
 
 const STAGING_DIRECTORY: &str = "https://acme-staging-v02.api.letsencrypt.org/directory";
-/// With these a pod would be another replica, or of another group.
+/// Setting these variables would make a pod act as another replica, or join another group.
 const RESERVED_VARIABLES: [&str; 2] = ["POD_", "TAILPORT_GROUP"];
 const RESERVED_LABELS: [&str; 3] =
     ["app.kubernetes.io/name", "app.kubernetes.io/component", "app.kubernetes.io/managed-by"];
 
 type Strings = BTreeMap<String, String>;
 
-/// The class's own Ready.
+/// The class's Ready condition.
 pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
     if let Some(cause) = overlap(class, all).filter(|_| validate(class).is_ok()) {
         return Condition::yes(Reason::PortsOverlap, cause);
@@ -37,7 +37,7 @@ pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
     }
 }
 
-/// Of two classes whose NodePorts overlap, the older has them.
+/// If the NodePorts of two classes overlap, the older class gets them. Returns the message for the newer class.
 pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
     let ranges = |class: &ProxyClass| class.node_ports().map(|settings| settings.ports.clone()).unwrap_or_default();
     let age = |class: &ProxyClass| (class.creation_timestamp(), class.name_any());
@@ -52,7 +52,7 @@ pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
     ))
 }
 
-/// A group's class, if it has one. With an error, all that came from the class stays as it is.
+/// A group's class, if it has one. After an error, the group keeps the settings that the class last gave it.
 pub type Choice = Result<Option<Arc<ProxyClass>>, Fault>;
 
 pub fn usable(name: &str, found: Option<Arc<ProxyClass>>) -> Result<Arc<ProxyClass>, Fault> {
@@ -93,7 +93,7 @@ fn add_metadata(metadata: &mut ObjectMeta, labels: Option<Strings>, annotations:
     });
 }
 
-/// The API server drops what is empty, and the object would then never look as it was applied.
+/// The API server drops empty values, so the live object would never match the applied one.
 fn non_empty<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
 }

@@ -3,15 +3,17 @@
 use crate::crd::{Identity, Login, TailnetHost};
 use crate::plan::failover::lease_table::Member;
 
-/// Whether a replica that cannot reach the control server should stop being Ready, which holds back a rollout and the
-/// eviction of its siblings. One that runs a host stays Ready, since a pod that is not may always be evicted.
+/// Whether a replica that cannot reach the control server should stop being Ready. That blocks a rollout and the
+/// eviction of the other replicas. A replica that runs a host stays Ready, because an unready pod may always be
+/// evicted.
 pub fn should_be_unready<'a>(replica: &str, members: impl IntoIterator<Item = &'a TailnetHost>) -> bool {
     let running = members.into_iter().filter(|host| host.login() == Some(Login::Running));
     let holders: Vec<_> = running.filter_map(TailnetHost::holder).map(|holder| &holder.replica).collect();
     !holders.is_empty() && holders.iter().all(|holder| *holder != replica)
 }
 
-/// Whether no pod of a group may be evicted: a replica cannot start hosts, and a running host would need it to.
+/// Whether to block all evictions in a group: a replica cannot reach the control server, and a running host needs that
+/// server to start again.
 pub fn blocks_evictions<'a>(
     replicas: &[Member],
     members: impl IntoIterator<Item = &'a TailnetHost>,
@@ -23,7 +25,7 @@ pub fn blocks_evictions<'a>(
     replicas.iter().any(|member| member.cannot_reach_control) && members.into_iter().any(needs_control_server)
 }
 
-/// The engine saves the map under this key, where the tailnet allows it.
+/// The engine saves the network map under this key, if the tailnet allows it.
 fn has_network_map(identity: &Identity) -> bool {
     identity.state.contains_key("tailport-network-map")
 }

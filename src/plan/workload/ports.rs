@@ -11,8 +11,8 @@ use crate::crd::{PortRange, ProxyGroup, TailnetHostSpec};
 /// For a group with static endpoints. Each pod has these ports to itself.
 const POD_RANGE: PortRange = PortRange { port: 41641, end_port: Some(42140) };
 
-// A group on the host's network gets a slot, and from it ports that no other group has. They lie below
-// the NodePorts and the kernel's ephemeral ports.
+// A group with `hostNetwork` gets a slot, which gives it ports that no other group has. These ports are below the
+// NodePorts and the kernel's ephemeral ports.
 const SLOTS: u16 = 100;
 const FIRST_HTTP_PORT: u16 = 19_000;
 const FIRST_WIREGUARD_PORT: u16 = 20_000;
@@ -21,7 +21,7 @@ const PORTS_PER_SLOT: u16 = 100;
 #[derive(Clone, Copy, Default)]
 pub struct GroupPorts {
     pub wireguard: Option<PortRange>,
-    /// For health checks and metrics. It is set only on the host's network.
+    /// The port for health checks and metrics. It is set only with `hostNetwork`.
     pub http: Option<u16>,
 }
 
@@ -54,7 +54,8 @@ pub fn of_groups(groups: &[Arc<ProxyGroup>], class_of: impl Fn(&ProxyGroup) -> C
     ports
 }
 
-/// A host keeps its port while that is in the range. One that finds none goes without, and binds any.
+/// A host keeps its port while that port is in the range. If the range is full, a host gets no port and binds a random
+/// one.
 pub fn assign_to_hosts(
     hosts: &mut BTreeMap<String, TailnetHostSpec>,
     groups: &BTreeMap<String, Arc<ProxyGroup>>,

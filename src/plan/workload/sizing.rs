@@ -5,7 +5,7 @@ use crate::crd::{GroupType, MemoryShortage, ProxyGroup};
 use crate::model::Reason;
 
 const MIB: u64 = 1 << 20;
-/// The proxy itself, and room for transfers.
+/// The memory for the proxy itself, plus room for transfers.
 const BASE: u64 = (40 + 100) * MIB;
 const STEP_MIB: u64 = 64;
 
@@ -14,7 +14,7 @@ pub fn hosts_per_replica(group: Option<&ProxyGroup>, claimed: usize) -> usize {
     if group.is_some_and(|group| group.spec.kind == GroupType::Egress) { 1 } else { claimed }
 }
 
-/// What Ready says while a host waits for memory.
+/// The Ready condition while a host waits for memory.
 pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Condition {
     let MemoryShortage { limit_bytes, peers, .. } = shortage;
     let message = format!(
@@ -28,7 +28,8 @@ pub fn too_small(shortage: MemoryShortage, hosts: usize) -> Condition {
 
 fn needed_mib(shortage: MemoryShortage, hosts: usize) -> u64 {
     let used = shortage.host_bytes.saturating_mul(hosts as u64).saturating_add(BASE);
-    // The engine keeps an eighth free. If the rule says that the limit should do, open connections have taken the rest.
+    // The engine keeps an eighth of the limit free. If the estimate fits the current limit, open connections use the
+    // rest, so still advise a higher limit.
     let limit = (used / 7).saturating_mul(8).max(shortage.limit_bytes.saturating_add(shortage.limit_bytes / 4));
     limit.div_ceil(STEP_MIB * MIB) * STEP_MIB
 }

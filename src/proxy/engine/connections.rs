@@ -1,4 +1,5 @@
-//! Connections, which the engine carries. The proxy decides about each, and passes the socket to join it to.
+//! The connections that the engine forwards. The proxy accepts or refuses each one, and passes the engine a socket for
+//! it.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
@@ -25,7 +26,7 @@ use crate::model::Protocol;
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
 const LARGEST_MESSAGE: usize = 32 << 10;
 
-/// The socket keeps messages apart, so that each socket that is passed stays with its order.
+/// The socket keeps message boundaries, so that each passed socket arrives together with its command.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
     socket.bind(&SockAddr::unix(path)?)?;
@@ -33,7 +34,7 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     UnixListener::from_std(OwnedFd::from(socket).into())
 }
 
-/// Is told how many bytes a connection has received from the tailnet and sent to it so far.
+/// Receives the total bytes that a connection has received from the tailnet and sent to it.
 pub trait ByteCounter: Send + Sync {
     fn set_totals(&self, received: u64, sent: u64);
 }
@@ -41,7 +42,7 @@ pub trait ByteCounter: Send + Sync {
 /// The connections of one run of the engine.
 pub struct Connections {
     engine: UnixStream,
-    /// None once the engine has gone.
+    /// None once the engine has exited.
     open: Mutex<Option<HashMap<ConnectionId, Arc<Shared>>>>,
     next_id: AtomicU64,
 }
@@ -54,7 +55,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// Kept until the engine's last notice, so that a connection that is cut has all its bytes counted.
+    /// Kept until the engine's last event, so that all bytes of a reset connection are counted.
     stats: Option<Arc<dyn ByteCounter>>,
     is_connected: bool,
     had_traffic: bool,
@@ -82,10 +83,11 @@ impl Connections {
         Arc::new(Self { engine, open: Mutex::new(Some(HashMap::new())), next_id: AtomicU64::new(2) })
     }
 
-    /// Takes the engine's notices until it has gone, and with it every connection.
+    /// Handles the engine's events until the engine exits. Then it marks every connection as closed.
     pub async fn serve(self: &Arc<Self>, accept: impl Fn(NewConnection, Connection)) {
         let mut message = vec![0; LARGEST_MESSAGE];
-        // tokio's own reads take a short one for the last, which holds only for a byte stream.
+        // tokio's own read methods assume that a short read has emptied the socket. That is true only for a byte
+        // stream.
         while let Ok(length @ 1..) =
             self.engine.async_io(Interest::READABLE, || Ok(rustix::io::read(&self.engine, &mut message[..])?)).await
         {
@@ -146,7 +148,7 @@ impl Connections {
         self.open.lock().as_mut()?.remove(&id)
     }
 
-    /// Joins a socket to a new connection through the tailnet.
+    /// Dials through the tailnet, and makes the engine forward between that connection and `socket`.
     pub async fn dial(
         self: &Arc<Self>,
         device: DeviceId,
@@ -189,7 +191,7 @@ impl Connections {
     }
 }
 
-/// Dropping it refuses the connection, or resets both of its sides, unless it has ended.
+/// Dropping a connection that has not ended refuses it, or resets both of its sides.
 pub struct Connection {
     id: ConnectionId,
     table: Arc<Connections>,
@@ -198,7 +200,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Gives the engine the socket that a client's connection is to be joined to.
+    /// Passes the engine the socket to forward the client's connection to.
     pub async fn forward_to(&self, socket: impl AsFd, stats: Arc<dyn ByteCounter>) -> io::Result<()> {
         self.shared.state.lock().stats = Some(stats);
         self.table.send(&ConnectionCommand::Forward { id: self.id }, Some(socket.as_fd())).await
@@ -209,7 +211,7 @@ impl Connection {
         self.wait_for(|state| state.is_closed.then_some(())).await;
     }
 
-    /// Waits for the next report of traffic, and gives false if the connection closes instead.
+    /// Waits for the next traffic report. Returns false if the connection closes first.
     pub async fn traffic(&self) -> bool {
         let outcome = |state: &mut State| {
             if state.is_closed { Some(false) } else { std::mem::take(&mut state.had_traffic).then_some(true) }
@@ -235,7 +237,7 @@ impl Drop for Connection {
         } else if !self.shared.state.lock().is_closed
             && let Ok(runtime) = Handle::try_current()
         {
-            // An order fails only if the engine has gone, and the connection with it.
+            // A command fails only if the engine has exited, which also ended the connection.
             let table = Arc::clone(&self.table);
             runtime.spawn(async move { table.send(&ConnectionCommand::Cut { id }, None).await });
         }

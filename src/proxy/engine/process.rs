@@ -26,9 +26,10 @@ use crate::runtime::Backoff;
 const PROGRAM: &str = "tailport-engine";
 const STOP_DEADLINE: Duration = Duration::from_secs(20);
 
-/// The engine gets only variables that start so. Tailscale would take an auth key from some of the others.
+/// The engine inherits only variables with these prefixes. Tailscale would read an auth key from some other variables.
 const INHERITED: [&str; 12] = [
-    // With these, Tailscale keeps certificates in the identity. Ordering one at every move would hit rate limits.
+    // These make Tailscale keep certificates in the identity. Ordering a certificate at every move would hit rate
+    // limits.
     "KUBERNETES_SERVICE_",
     "PATH",
     "HTTP_PROXY",
@@ -93,7 +94,7 @@ impl Engine {
             lease.valid().await;
             let started = Instant::now();
             let Err(error) = self.run(&mut command, lease).await;
-            // This ends each device's events, which tells its host to start it again.
+            // This closes each device's event channel, which tells its host to start the device again.
             *self.running.lock() = None;
             tracing::warn!(%error, "{PROGRAM} has stopped, and will be started again");
             if started.elapsed() > Duration::from_secs(30) {
@@ -209,7 +210,7 @@ pub struct Device<'a> {
 }
 
 impl Device<'_> {
-    /// A command to an engine that has died is lost, as the device is.
+    /// If the engine has exited, the command is dropped. The device is gone too.
     fn send(&self, command: Command) {
         let _ = self.commands.send(command);
     }
@@ -227,7 +228,7 @@ impl Device<'_> {
         self.send(Command::Logout { device: self.id });
     }
 
-    /// Returns when the device is surely off the tailnet, having passed on its last events.
+    /// Passes the device's last events to `handle`, and returns when the device is certainly off the tailnet.
     pub async fn stop(mut self, mut handle: impl FnMut(Event)) {
         self.send(Command::Stop { device: self.id });
         loop {

@@ -38,7 +38,7 @@ pub enum Command {
     Stop {
         device: DeviceId,
     },
-    /// The engine exits unless another comes in time.
+    /// The engine exits unless the next heartbeat arrives within this time.
     Heartbeat {
         valid_millis: u64,
     },
@@ -80,7 +80,7 @@ pub struct Status {
     pub shortage: Option<MemoryShortage>,
 }
 
-/// Names a TCP connection or a UDP session. The engine's are odd, and the proxy's even.
+/// Identifies a TCP connection or a UDP session. The engine's ids are odd, and the proxy's ids are even.
 pub type ConnectionId = u64;
 
 /// One message to the engine on the socket for connections.
@@ -128,7 +128,7 @@ pub struct NewConnection {
     pub dialed: SocketAddr,
 }
 
-/// All that is sent on a connection to the socket for requests. The reply is a `Result` with a message as its error.
+/// A request, which has its own connection to the requests socket. The reply is a `Result` whose error is a message.
 #[derive(Serialize)]
 #[serde(tag = "ask", rename_all = "camelCase")]
 pub enum Request<'a> {

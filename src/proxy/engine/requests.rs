@@ -1,4 +1,4 @@
-//! Questions to the engine, each on a connection of its own.
+//! Requests to the engine. Each uses its own connection.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,7 +21,7 @@ impl Requests {
         Self { socket }
     }
 
-    /// Those of the names and addresses that the device can reach.
+    /// Resolves names and addresses to peers. Targets that the device cannot reach are left out.
     pub async fn resolve(&self, device: DeviceId, names: &[&str]) -> io::Result<HashMap<String, Peer>> {
         self.ask(&Request::Resolve { device, names }).await
     }

@@ -13,9 +13,9 @@ use crate::plan::workload::eviction;
 use crate::proxy::host::Replica;
 
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
-/// While the server does not answer.
+/// The probe period while the server does not answer.
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
-/// While the engine, which makes the probe, is starting.
+/// The probe period while the engine, which sends the probe, is starting.
 const ENGINE_PERIOD: Duration = Duration::from_millis(100);
 
 /// Keeps the replica's Lease and its readiness up to date. It never ends.

@@ -1,4 +1,5 @@
-//! This replica's Lease, and from it, for how long it may run its hosts. `docs/availability.md` has the argument.
+//! Renews this replica's Lease, which decides how long the replica may run its hosts. `docs/availability.md` explains
+//! why this is safe.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,12 +22,12 @@ use crate::proxy::lease_timer::LeaseTimer;
 use crate::proxy::settings::Settings;
 use crate::runtime::{self, Health};
 
-/// This replica's place in its group.
+/// This replica's view of its group.
 #[derive(Clone, Default, PartialEq)]
 pub struct MemberState {
-    /// None until it has its Lease.
+    /// None until this replica holds its Lease.
     pub holder: Option<Holder>,
-    /// Whether siblings that started with it have had the time to join.
+    /// Whether other replicas that started at the same time have had time to join.
     pub settled: bool,
     pub members: Vec<Member>,
 }
@@ -75,7 +76,7 @@ impl Membership {
         tokio::join!(self.keep_lease(), self.keep_promises());
     }
 
-    /// Whether the API server answers, without which a host that is let go cannot be taken.
+    /// Whether the API server answers. Without it, no replica can take a released host.
     pub fn is_in_contact(&self) -> bool {
         self.lease_table.lock().seen_within(self.timer.tick() * 3 / 2, Instant::now().into_std())
     }
@@ -90,7 +91,7 @@ impl Membership {
         }
     }
 
-    /// Puts on the Lease whether the control server answers, and tells whether that has changed.
+    /// Records on the Lease whether the control server answers. Returns whether that has changed.
     pub fn note_control_server(&self, is_reachable: bool) -> bool {
         let has_changed =
             std::mem::replace(&mut self.member.lock().cannot_reach_control, !is_reachable) == is_reachable;
@@ -100,7 +101,7 @@ impl Membership {
         has_changed
     }
 
-    /// Tells the siblings to take this replica's hosts as it lets them go.
+    /// Tells the other replicas to take this replica's hosts as it releases them.
     pub async fn begin_drain(&self) {
         self.member.lock().draining = true;
         self.renew_now.notify_one();
@@ -113,7 +114,7 @@ impl Membership {
         .await;
     }
 
-    /// Clears the Lease. No device may be running any more.
+    /// Clears the Lease. All devices must have stopped.
     pub async fn release(&self) {
         let release = async {
             let me = self.member.lock().holder.clone();
@@ -127,13 +128,14 @@ impl Membership {
         }
     }
 
-    /// The seats of all groups, read live.
+    /// Reads the Leases of all groups from the API server.
     pub async fn all_members(&self) -> Result<Vec<Member>, Error> {
         let leases = cluster::call(self.leases.list(&ListParams::default().labels(names::GROUP_LABEL))).await?;
         Ok(leases.iter().map(Member::read).collect())
     }
 
-    /// Answers a sibling that cannot renew. With a promise goes the list of whom else it must ask.
+    /// Answers another replica that cannot renew its Lease. A promise includes the addresses of all replicas that it
+    /// must ask.
     pub fn promise(&self, holder: &str) -> Option<Vec<String>> {
         let mut lease_table = self.lease_table.lock();
         lease_table.promise(holder, Instant::now().into_std()).then(|| addresses(&lease_table.members()))
@@ -172,7 +174,7 @@ impl Membership {
                 std::mem::replace(member_state, next) != *member_state
             });
             let pause = if self.member_state.borrow().settled { self.timer.tick() } else { self.timer.tick() / 4 };
-            // A replica that stays out does not evict, so a lapse may lie in the past.
+            // A replica that has not joined yet does not evict, so an expiry may be in the past.
             let expiry = self.lease_table.lock().next_expiry(&me).map(Instant::from_std).filter(|time| *time > started);
             tokio::select! {
                 () = sleep_until(expiry.into_iter().fold(started + pause, Instant::min)) => {}
@@ -193,7 +195,8 @@ impl Membership {
         if self.member_state.borrow().holder.as_ref().is_some_and(|holder| lease_holder.as_ref() != Some(&holder.id)) {
             self.start_over();
         }
-        // An earlier run in this same pod is dead for certain. One in an earlier pod may only be cut off.
+        // An earlier process in this pod has certainly exited. A process in an earlier pod may still run, cut off from
+        // the API server.
         if let Some(own) = own.filter(|_| lease_holder.as_deref().is_none_or(|id| Holder::pod_uid(id) == self.pod_uid))
         {
             let member = self.member.lock().clone();
@@ -209,7 +212,7 @@ impl Membership {
         let expired = {
             let mut lease_table = self.lease_table.lock();
             if started.elapsed() > self.timer.tick() * 2 {
-                lease_table.lose_contact(); // the siblings' renewals are as slow as this one
+                lease_table.lose_contact(); // the other replicas' renewals are as slow as this one
             }
             lease_table.observe(leases, Instant::now().into_std());
             lease_table.begin_evictions(&me, Instant::now().into_std())
@@ -234,7 +237,7 @@ impl Membership {
         self.member_state.send_replace(MemberState::default());
     }
 
-    /// While renewals fail, the promises of all siblings take their place.
+    /// While renewals fail, promises from all other replicas replace them.
     async fn keep_promises(&self) {
         loop {
             sleep(self.timer.tick() / 2).await;

@@ -1,6 +1,6 @@
-//! Replicas asking each other for a promise not to take their hosts.
+//! The HTTP request with which a replica asks the others for a promise not to take its hosts.
 //!
-//! The question carries the asker's holder id, which only those who can read the Leases know.
+//! The request carries the replica's holder id, which only a client that can read the Leases knows.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -27,7 +27,7 @@ impl ReplicaClient {
         Client::builder().pool_max_idle_per_host(0).no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
     }
 
-    /// Asks everyone at `addresses`, and everyone whom they know of: a replica may have joined since.
+    /// Asks every replica at `addresses`, and every replica in their replies, because a new replica may have joined.
     pub async fn all_promise(&self, holder: &str, own_address: &str, mut addresses: Vec<String>) -> bool {
         let mut asked = BTreeSet::from([own_address.to_owned()]);
         loop {

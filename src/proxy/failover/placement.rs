@@ -1,4 +1,4 @@
-//! Takes hosts, and lets them go.
+//! Takes and releases hosts.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const TICK: Duration = Duration::from_secs(2);
 const DRAINING_TICK: Duration = Duration::from_millis(100);
 /// How long an egress replica still gets new connections after it has stopped being ready.
 const ENDPOINT_LAG: Duration = Duration::from_secs(3);
-/// Gathers a burst of changes into one look at all hosts.
+/// Combines a burst of changes into one pass over all hosts.
 const SPACING: Duration = Duration::from_millis(20);
 
 /// A host whose task is running.
@@ -38,7 +38,7 @@ struct Placement<'a> {
     membership: &'a Membership,
     cache: &'a Cache<TailnetHost>,
     held: HashMap<String, Held>,
-    /// Each ends with its host's name.
+    /// Each task returns its host's name.
     tasks: JoinSet<(String, Result<(), Error>)>,
     /// When a host whose last task failed may be tried again.
     retries: HashMap<String, (Instant, Backoff)>,
@@ -47,7 +47,7 @@ struct Placement<'a> {
     draining_since: Option<Instant>,
 }
 
-/// Returns once `shutdown` has come and every host has been let go.
+/// Returns after `shutdown`, once every host has been released.
 pub async fn run(
     replica: &Arc<Replica>,
     membership: &Membership,
@@ -90,12 +90,12 @@ pub async fn run(
 impl Placement<'_> {
     fn forget(&mut self, ended: Result<(String, Result<(), Error>), JoinError>) {
         for ended in std::iter::once(ended).chain(std::iter::from_fn(|| self.tasks.try_join_next())) {
-            // After a panic its device may still be running, and only the process's end is sure to stop it.
+            // After a panic the host's device may still be running, and only exiting the process is certain to stop it.
             let (name, outcome) = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
             self.held.remove(&name);
             let earlier = self.retries.remove(&name);
             if let Err(error) = outcome {
-                // The first failures are routine: the right to a new host comes a moment after the host.
+                // The first failures are normal, because the permission for a new host arrives a moment after the host.
                 let mut backoff = earlier.map_or_else(Backoff::quick, |(_, backoff)| backoff);
                 let delay = backoff.delay();
                 if delay > TICK {
@@ -133,7 +133,8 @@ impl Placement<'_> {
         }
     }
 
-    /// Lets one idle host go back to its preferred replica, if that can start it: it needs both servers.
+    /// Releases one idle host to its preferred replica. Starting it there needs both the API server and the control
+    /// server.
     async fn rebalance(&mut self, member_state: &MemberState) {
         let Replica { settings, traffic, requests, .. } = &**self.replica;
         if self.rebalanced_at.elapsed() < TICK
@@ -177,13 +178,13 @@ impl Placement<'_> {
         if hosts.is_empty() {
             return self.free_since.clear();
         }
-        // What is known of the seats may be older than the hosts' holders.
+        // The known Leases may be older than the hosts' holders, so read them again.
         let Ok(Ok(members)) = timeout(TICK, membership.all_members()).await else { return };
         let before = std::mem::take(&mut self.free_since);
         for host in hosts.into_iter().filter(|host| is_free(host, &members, &holder.id)) {
             let name = host.name_any();
             let since = before.get(&name).copied().unwrap_or_else(Instant::now);
-            // If the preferred replica does not take it, for whatever reason, any other does.
+            // If the preferred replica does not take the host in time, any other replica does.
             if host.spec.egress.is_some()
                 || host.holder() == Some(holder)
                 || preferred(&name, available_replicas(&members, &settings.group)) == Some(&settings.pod_name)
@@ -200,7 +201,7 @@ impl Placement<'_> {
         let held =
             Held { holder, object: watch::Sender::new(host), traffic: Arc::default(), stop: CancellationToken::new() };
         if !may_run(&held.object.borrow(), &held.holder.group, &self.replica.settings.pod_name) {
-            held.stop.cancel(); // it is taken only to be given back
+            held.stop.cancel(); // the host is taken only to release it
         }
         let task = Host {
             replica: Arc::clone(self.replica),

@@ -53,13 +53,13 @@ pub struct Traffic {
     pub limits: Limits,
     requests: Requests,
     slots: Slots,
-    /// Those of the engine that runs now.
+    /// The connections of the engine's current run.
     connections: Mutex<Option<Arc<Connections>>>,
     api_server: Option<Arc<ApiServer>>,
     hosts: Mutex<HashMap<DeviceId, Arc<HostTraffic>>>,
 }
 
-/// While it lives, a device's connections go to its host's routes.
+/// Until this is dropped, a device's connections go to its host's routes.
 pub struct Attachment<'a>(&'a Traffic, DeviceId);
 
 impl Drop for Attachment<'_> {
@@ -130,7 +130,7 @@ impl Traffic {
         }
     }
 
-    /// To refuse a connection is to drop it, which the engine passes on as a reset.
+    /// Dropping a connection refuses it, and the engine sends the client a reset.
     async fn handle(self: Arc<Self>, new: NewConnection, connection: Connection) {
         let Some(host) = self.hosts.lock().get(&new.device).cloned() else { return };
         if let Err(error) = self.forward(&host, &new, &connection).await {
@@ -176,7 +176,7 @@ impl Traffic {
             }
             (Action::KubeApi(_), None) => return Err(io::Error::other("the group is not of type kube-apiserver")),
         };
-        // Every option is named, so that a new one cannot be forgotten. `forward` has checked the access.
+        // Every option is named, so that a new one cannot be forgotten. `forward` has already checked `access`.
         let RouteOptions { target: _, access: _, proxy_protocol } = options;
         match new.protocol {
             Protocol::Tcp => {

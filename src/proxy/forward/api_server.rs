@@ -1,4 +1,5 @@
-//! The Kubernetes API, over HTTPS on the tailnet. It speaks HTTP/1.1, which exec and port-forward upgrade from.
+//! Serves the Kubernetes API over HTTPS on the tailnet. It uses HTTP/1.1, because exec and port-forward need its
+//! upgrades.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -38,7 +39,7 @@ const HOP_BY_HOP: [&str; 7] =
 type Failure = Box<dyn Error + Send + Sync>;
 
 pub struct ApiServer {
-    /// It adds no credentials by itself.
+    /// This client adds no credentials by itself.
     upstream: Client,
     base: String,
     account: AuthInfo,
@@ -115,7 +116,7 @@ impl ApiServer {
     ) -> Response<Body> {
         strip_hop_by_hop(request.headers_mut());
         if mode == ApiServerMode::Auth {
-            // Asked for each request, so that a grant that is withdrawn ends at once.
+            // Look up the caller for each request, so that removing a grant takes effect at once.
             let caller = self.requests.who_is(new.device, new.client).await.map_err(Failure::from);
             if let Err(error) = caller.and_then(|caller| impersonate(request.headers_mut(), &caller)) {
                 return refusal(
@@ -155,7 +156,7 @@ impl ApiServer {
             .body(Body::wrap(body));
         if mode == ApiServerMode::Auth {
             request = match (&self.account.token_file, &self.account.token) {
-                // The kubelet rotates it.
+                // Read the token for each request, because the kubelet rotates it.
                 (Some(file), _) => request.bearer_auth(tokio::fs::read_to_string(file).await?.trim()),
                 (None, token) => request.bearer_auth(token.as_ref().ok_or("the pod has no token")?.expose_secret()),
             };
@@ -164,7 +165,7 @@ impl ApiServer {
     }
 }
 
-/// `Connection` is written anew, since it could name the headers that are added later, for the next hop to drop.
+/// Also rewrites `Connection`. A client could list the impersonation headers in it, and the next hop would drop them.
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
     for name in HOP_BY_HOP {
         headers.remove(name);
@@ -174,7 +175,7 @@ fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// Replaces whatever the caller says of itself with what the tailnet says.
+/// Replaces the caller's own credentials and impersonation headers with its tailnet identity.
 fn impersonate(headers: &mut HeaderMap, caller: &Caller) -> Result<(), Failure> {
     let theirs: Vec<HeaderName> = headers
         .keys()
@@ -202,7 +203,7 @@ fn impersonate(headers: &mut HeaderMap, caller: &Caller) -> Result<(), Failure> 
     Ok(())
 }
 
-/// In the form that kubectl shows.
+/// An error response in the format that kubectl prints.
 fn refusal(status: StatusCode, message: &str) -> Response<Body> {
     let body =
         json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": status.as_u16(), "message": message});

@@ -1,4 +1,4 @@
-//! Reaching a route's backend.
+//! Dials a route's backend.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -11,9 +11,9 @@ use tokio::time::timeout;
 use crate::model::Endpoints;
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// For one address, while there are others to try.
+/// The timeout for one address, while there are other addresses to try.
 const ATTEMPT_DEADLINE: Duration = Duration::from_secs(2);
-/// On IPv6, the one metadata service that is not link-local.
+/// The only IPv6 metadata service whose address is not link-local.
 const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
 /// Spreads a route's connections over its addresses.
@@ -62,7 +62,7 @@ async fn connect<S, F: Future<Output = io::Result<S>>>(
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
 }
 
-/// Sends nothing.
+/// Connecting a UDP socket sends no packet.
 async fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
@@ -70,9 +70,10 @@ async fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
-/// Resolves `name:port` anew for each connection, and dials only what was checked, so a name cannot change in between.
+/// Resolves the name for each connection, and returns only the allowed addresses. The caller dials those addresses, so
+/// the name cannot change after the check.
 async fn resolve(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    // The dot keeps the pod's search path out of it, as a CNAME would.
+    // The trailing dot disables the pod's DNS search path, as a CNAME would.
     let absolute =
         if name.parse::<IpAddr>().is_ok() { name.to_owned() } else { format!("{}.", name.trim_end_matches('.')) };
     let found = lookup_host((absolute, port))
@@ -80,7 +81,7 @@ async fn resolve(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         .map_err(|error| io::Error::new(error.kind(), format!("resolving {name}: {error}")))?;
     let mut usable = Vec::new();
     for address in found.filter(|address| !is_forbidden(address.ip())) {
-        // The kernel sends from the very address that is dialled only if it is the pod's own.
+        // The source address equals the destination only if the destination is the pod's own address.
         let source = connected_udp(address).await.and_then(|socket| socket.local_addr());
         if source.is_ok_and(|source| source.ip().to_canonical() != address.ip().to_canonical()) {
             usable.push(address);

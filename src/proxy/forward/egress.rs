@@ -74,7 +74,7 @@ impl EgressListener {
         EgressReport { listen_port: *listen_port, dns_name: peer.and_then(|peer| peer.dns_name), problem }
     }
 
-    /// Binding can fail for a moment, while the listener of the route's last version closes.
+    /// Retries, because binding can fail while the listener of the route's previous version closes.
     pub async fn listen(self: Arc<Self>, pod_ip: IpAddr) {
         let address = SocketAddr::new(pod_ip, self.route.listen_port);
         let (mut backoff, mut connections) = (Backoff::quick(), JoinSet::new());
@@ -90,7 +90,7 @@ impl EgressListener {
         }
     }
 
-    /// Has the engine join a socket to the target.
+    /// Makes the engine forward between `socket` and the target.
     async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
         let stats = Arc::new(ConnectionStats::open(&self.metrics, client));
         let dial = async {
@@ -136,7 +136,7 @@ impl EgressListener {
             tokio::select! {
                 received = socket.recv_buf_from(&mut buffer) => {
                     let (_, client) = received?;
-                    // All clients share the listener, so the engine gets one end of a pair for each.
+                    // All clients share the listener, so the engine gets one end of a socket pair for each client.
                     if let Entry::Vacant(vacant) = relays.entry(client)
                         && let Ok((ours, theirs)) = UnixDatagram::pair()
                     {
@@ -144,7 +144,7 @@ impl EgressListener {
                         let (egress, socket) = (Arc::clone(self), Arc::clone(&socket));
                         sessions.spawn(async move { (client, egress.forward_udp(&socket, client, &ours, theirs).await) });
                     }
-                    // A datagram for which the pair has no room is lost, as on any network.
+                    // If the socket pair is full, the datagram is dropped, as on any network.
                     if let Some(relay) = relays.get(&client) {
                         let _ = SockRef::from(&**relay).send(&buffer);
                     }

@@ -1,4 +1,4 @@
-//! How many connections and UDP sessions a host and the pod may have, and which session makes room.
+//! Limits the connections and UDP sessions of each host and of the pod, and chooses the session to evict.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -19,7 +19,7 @@ pub struct HostUsage {
 }
 
 type HostId = u64;
-/// Rises with each use of a session, so the lowest is that of the session that has been idle longest.
+/// Rises with each use of a session, so the session that has been idle longest has the lowest number.
 type UseNumber = u64;
 
 impl Default for HostUsage {
@@ -81,7 +81,7 @@ impl Table {
         }
     }
 
-    /// Tells whether there was a session to evict.
+    /// Returns whether there was a session to evict.
     fn evict(&mut self, turn: Option<UseNumber>) -> bool {
         turn.and_then(|turn| self.remove_session(turn)).is_some()
     }
@@ -92,7 +92,7 @@ impl Slots {
         Self { limits, table: Mutex::default() }
     }
 
-    /// At a limit, the UDP session that has been idle longest makes room. A TCP connection never does.
+    /// At a limit, this evicts the UDP session that has been idle longest. It never evicts a TCP connection.
     pub fn take<'a>(&'a self, host: &'a HostUsage, protocol: Protocol) -> io::Result<Slot<'a>> {
         let Limits { per_host, per_pod, .. } = self.limits;
         let full = |who, limit, value| {
@@ -141,7 +141,7 @@ impl Slot<'_> {
         }
     }
 
-    /// Resolves once, when another has taken this session's place.
+    /// Resolves when this session is evicted. It must not be awaited again after that.
     pub async fn evicted(&mut self) {
         match &mut self.session {
             Some((_, evicted)) => drop(evicted.await),

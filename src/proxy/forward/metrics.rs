@@ -1,4 +1,4 @@
-//! The proxy's Prometheus metrics. A series lives only as long as its host or route, and none is about a client.
+//! The proxy's Prometheus metrics. A series is removed with its host or route, and no series identifies a client.
 
 use std::collections::HashMap;
 use std::io;

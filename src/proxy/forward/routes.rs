@@ -24,7 +24,7 @@ pub type RouteWatch = watch::Receiver<Arc<ActiveRoute>>;
 pub struct RouteTable(Mutex<HashMap<Listener, watch::Sender<Arc<ActiveRoute>>>>);
 
 impl RouteTable {
-    /// The connections of a removed route end. Those of a changed route keep the backend that they have.
+    /// A removed route's connections end. A changed route's connections keep their backend.
     pub fn set(&self, metrics: &Arc<Metrics>, host: &str, routes: &[Route]) {
         let activate = |route: &Route| {
             let metrics = metrics.route(host, route.listener, &route.backend_name());

@@ -16,10 +16,10 @@ pub fn is_logged() -> bool {
     tracing::enabled!(target: CONNECTION_LOG, tracing::Level::INFO)
 }
 
-/// It is logged when it is dropped, so that a connection that is cut off has its line too.
+/// Logs the connection when dropped, so that a connection that is cut off is logged too.
 pub struct ConnectionStats {
     pub route: Arc<RouteMetrics>,
-    /// Known for ingress, if there is a log.
+    /// Set only for ingress, and only if the connection log is enabled.
     pub caller: Caller,
     client: SocketAddr,
     start: Instant,

@@ -11,10 +11,10 @@ use super::header;
 use crate::model::ProxyProtocol;
 use crate::proxy::engine::NewConnection;
 
-/// The first probe comes after half a keepalive period, and so many take the rest of two periods.
+/// The first probe is sent after half a keepalive period. This many probes fill the rest of two periods.
 const KEEPALIVE_PROBES: u32 = 12;
 
-/// Gives the backend's socket, ready for the client's first byte.
+/// Returns the backend's socket, ready for the client's first byte.
 pub async fn prepare_backend(
     mut backend: TcpStream,
     new: &NewConnection,
@@ -28,7 +28,8 @@ pub async fn prepare_backend(
     backend.into_std()
 }
 
-/// From here on, every end of the socket but a clean one is a reset, also the death of either process.
+/// After this call, any close other than a clean shutdown sends a reset. That includes a crash of the proxy or the
+/// engine.
 pub fn prepare(socket: &TcpStream, keepalive: Duration) -> io::Result<()> {
     socket.set_nodelay(true)?;
     // The kernel counts whole seconds.

@@ -18,7 +18,7 @@ use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::api_server::ApiServer;
 use crate::runtime::Backoff;
 
-/// Asking again picks up a renewed Secret, and has Tailscale renew its own in time.
+/// Reloading picks up a renewed Secret, and makes Tailscale renew its own certificate in time.
 const REFRESH: Duration = Duration::from_mins(1);
 
 /// Keeps the server's certificate current. After a failure it keeps the last good one.
@@ -30,7 +30,7 @@ pub async fn keep(replica: &Replica, server: &ApiServer, device: DeviceId, repor
         });
     };
     say(Some("the certificate is being fetched".to_owned()));
-    // Slow, since a certificate authority counts failed orders.
+    // The back-off is slow, because a certificate authority limits failed orders.
     let mut backoff = Backoff::new(Duration::from_secs(10), Duration::from_mins(15));
     loop {
         let _ = report.subscribe().wait_for(|report| report.login == Login::Running).await;

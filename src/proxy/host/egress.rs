@@ -27,7 +27,7 @@ impl Drop for ClearOnDrop<'_> {
     }
 }
 
-/// Never returns. Dropping it closes the listeners, and resets their connections.
+/// Never returns. Dropping the future closes the listeners, and resets their connections.
 pub async fn run(
     replica: &Replica,
     mut object: watch::Receiver<Arc<TailnetHost>>,

@@ -10,7 +10,7 @@ use crate::cluster::{self, Error};
 use crate::crd::{EngineState, Identity, StoredIdentity, TailnetHost, names};
 use crate::runtime::Backoff;
 
-/// The identity with one machine key. The operator may put another in its Secret at any time.
+/// Stores the identity that has this machine key. The operator may put another identity in the Secret at any time.
 pub struct IdentityStore<'a> {
     pub api: &'a Api<Secret>,
     pub host: &'a str,
@@ -18,7 +18,8 @@ pub struct IdentityStore<'a> {
 }
 
 impl IdentityStore<'_> {
-    /// Waits until the Secret can be read and holds this identity. The right to read it comes a moment after it does.
+    /// Waits until the Secret can be read and holds this identity. The permission to read it arrives a moment after the
+    /// Secret.
     pub async fn load(&self) -> Identity {
         let mut backoff = Backoff::quick();
         loop {
@@ -31,8 +32,8 @@ impl IdentityStore<'_> {
         }
     }
 
-    /// Saves each new state until they end, and again while `host` says that the Secret has lost it.
-    /// Sets `registered` when the first state is safe.
+    /// Saves each new state until `identities` closes, and saves again while `host` reports that the Secret has lost
+    /// it. Sets `registered` once the first state is saved.
     pub async fn keep(
         &self,
         mut identities: watch::Receiver<Identity>,
@@ -73,7 +74,7 @@ impl IdentityStore<'_> {
         }
     }
 
-    /// The used auth key goes in the same write.
+    /// The same write removes the used auth key.
     async fn save(&self, state: EngineState) -> Result<bool, Error> {
         let Some((secret, stored)) = self.read().await? else { return Ok(false) };
         let next = Identity { auth_key: None, state, ..stored }.to_secret(self.host, Some(&secret));
@@ -83,7 +84,7 @@ impl IdentityStore<'_> {
         Ok(true)
     }
 
-    /// The Secret, unless it has another identity's machine key. It may be empty or damaged.
+    /// Reads the Secret, unless it has another identity's machine key. The identity may be empty or damaged.
     async fn read(&self) -> Result<Option<(Secret, Identity)>, Error> {
         let secret = cluster::call(self.api.get_opt(&names::identity_secret(self.host))).await?;
         Ok(match StoredIdentity::read(secret.as_ref()) {

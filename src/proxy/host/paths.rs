@@ -15,7 +15,7 @@ const POLL: Duration = Duration::from_secs(5);
 /// Paths change all the time, and each change of status is a write.
 const STATUS_SPACING: Duration = Duration::from_secs(30);
 const RECENT_PEERS: usize = 32;
-/// For a question that holds up a handover.
+/// Short, because the last query delays the host's move to another replica.
 const LAST_QUERY_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub async fn watch(
@@ -50,14 +50,14 @@ pub async fn watch(
     }
 }
 
-/// For the replica that takes the host next.
+/// Records the current peers for the replica that takes the host next.
 pub async fn note_last_peers(replica: &Replica, device: DeviceId, report: &watch::Sender<ProxyReport>) {
     if let Ok(Ok(peers)) = timeout(LAST_QUERY_TIMEOUT, replica.requests.peers(device)).await {
         report.send_if_modified(|report| remember(report, &peers));
     }
 }
 
-/// Tells whether that changed the report.
+/// Records the peers' addresses, and returns whether that changed the report.
 fn remember(report: &mut ProxyReport, peers: &ActivePeers) -> bool {
     let mut addresses = peers.addresses.clone();
     addresses.sort();

@@ -20,7 +20,7 @@ pub struct StatusWriter<'a> {
 }
 
 impl<'a> StatusWriter<'a> {
-    /// Takes a host by a compare-and-swap on the very version that was found free.
+    /// Takes a host with a compare-and-swap on the exact version that was found to be free.
     pub async fn take(
         api: &'a Api<TailnetHost>,
         host: &TailnetHost,
@@ -38,7 +38,7 @@ impl<'a> StatusWriter<'a> {
         Ok((Self { api, holder, host }, report))
     }
 
-    /// Keeps the status equal to `reports`. Returns if the host turns out to be another's.
+    /// Keeps the status equal to `reports`. Returns if another replica holds the host.
     pub async fn follow(
         &mut self,
         mut objects: watch::Receiver<Arc<TailnetHost>>,
@@ -93,13 +93,13 @@ impl<'a> StatusWriter<'a> {
     }
 }
 
-/// What stays true of a device that is not running.
+/// A report with only the fields that stay true while the device is not running.
 fn stopped_report(last: Option<&ProxyReport>, login: Login) -> ProxyReport {
     let ProxyReport { device_id, dns_name, addresses, recent_peers, .. } = last.cloned().unwrap_or_default();
     ProxyReport { login, device_id, dns_name, addresses, recent_peers, ..ProxyReport::default() }
 }
 
-/// Versions of one object are ordered as numbers. Were they not, a stale one would only cost a conflict.
+/// Assumes that one object's versions are ordered as numbers. If they are not, a stale version only causes a conflict.
 fn version(host: &TailnetHost) -> Option<u128> {
     host.metadata.resource_version.as_ref()?.parse().ok()
 }

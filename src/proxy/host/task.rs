@@ -1,4 +1,4 @@
-//! One host, from when this replica takes it until it lets it go.
+//! Runs one host, from when this replica takes it until the replica releases it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::model::{Protocol, shorten};
 use crate::proxy::engine::{Device, DeviceId, Event, Status};
 use crate::proxy::forward::accept::HostTraffic;
 
-/// For the last writes, which must not hold up a handover for long.
+/// The timeout for the last writes, which must not delay the host's move for long.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 const FAILED_PAUSE: Duration = Duration::from_secs(30);
 
@@ -30,7 +30,7 @@ pub struct Host {
     pub stop: CancellationToken,
 }
 
-/// The life of one key generation.
+/// The state for one key generation.
 struct Session<'a> {
     generation: Option<u32>,
     report: &'a watch::Sender<ProxyReport>,
@@ -40,7 +40,7 @@ struct Session<'a> {
 }
 
 impl Host {
-    /// An error means that the host could not be taken, or not be given back.
+    /// An error means that the host could not be taken or released.
     pub async fn hold(self, holder: Holder) -> Result<(), Error> {
         let host = self.current();
         let span = tracing::info_span!("host", name = host.name_any());
@@ -85,7 +85,7 @@ impl Host {
         }
     }
 
-    /// Resolves when the host is to stop, or has a key of another generation.
+    /// Resolves when the host must stop, or has a key of another generation.
     async fn superseded(&self, generation: Option<u32>) {
         let mut object = self.object.clone();
         let rekeyed = object.wait_for(|host| host.spec.key.as_ref().map(|key| key.generation) != generation);
@@ -111,7 +111,7 @@ impl Host {
         let _ = timeout(RELEASE_TIMEOUT, saving).await;
     }
 
-    /// Runs the device once, and tells whether to run it again.
+    /// Runs the device once, and returns whether to run it again.
     async fn run_device(&self, session: &mut Session<'_>) -> bool {
         let Replica { engine, lease, traffic, settings, .. } = &*self.replica;
         let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
@@ -164,7 +164,7 @@ impl Host {
         }
     }
 
-    /// Passes routes to the device and its news to the report, until it dies or has failed for a while.
+    /// Passes routes to the device and its status to the report, until the device stops or has failed for a while.
     async fn serve(&self, device: &mut Device<'_>, session: &mut Session<'_>) {
         let mut object = self.object.clone();
         let mut status = Status::default();
@@ -204,7 +204,8 @@ impl Host {
 }
 
 impl Session<'_> {
-    /// Tailscale writes a profile in several steps. Half of one is worse than none, so only a whole one is kept.
+    /// Tailscale writes a profile in several steps. A partial profile is worse than none, so only a complete one is
+    /// kept.
     fn remember(&self, state: EngineState) {
         let identity = Identity { state, ..Identity::default() };
         if identity.is_registered() {

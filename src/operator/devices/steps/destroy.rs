@@ -38,7 +38,7 @@ impl Run<'_> {
         Ok(cluster::delete(&self.context.api(), host).await?)
     }
 
-    /// Clears the way for a new key.
+    /// Revokes the old key and deletes the old device, as far as `cause` requires.
     pub(super) async fn end_old_key(&self, old: &KeyRecord, cause: Cause) -> Result<(), Failure> {
         let why = cause.explain();
         match (cause, self.api()) {
@@ -56,7 +56,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Leaves nothing on the tailnet that has the host's machine key, or can still get it there.
+    /// Deletes every device that has this machine key, and revokes an unused auth key that could register another.
     pub(super) async fn purge(&self, machine_key: &str, why: &str) -> Result<(), Failure> {
         let Some(api) = self.api() else { return Ok(()) };
         self.revoke_unused_key(api, why).await;
@@ -83,7 +83,7 @@ impl Run<'_> {
         let group = &self.job.host.spec.group;
         self.log(&format!("deleting device {} ({}), as {why}", device.id, device.name));
         api.delete(&device.id).await?;
-        // A deleted group has no series any more.
+        // A deleted group's metric series must not be created again.
         if self.job.group.is_some() {
             count(&self.context.metrics.devices_deleted, group);
         }
@@ -111,7 +111,7 @@ impl Run<'_> {
         }
     }
 
-    /// The devices with the host's machine key, each read by its id. The list may lack the recorded one.
+    /// Reads each device that has the host's machine key by its id. The list may lack the device that the spec records.
     async fn live_devices(&self, api: &dyn ControlPlane, machine_key: &str) -> Result<Vec<Device>, Failure> {
         let mut ids: BTreeSet<_> = match self.session.view() {
             View::Listed(listing, _) if !self.key_may_be_unused() => {
