@@ -32,7 +32,7 @@ pub enum Error {
     /// Someone else changed the group first. The caller must read it again.
     #[error("the security group changed while it was being written")]
     Superseded,
-    #[error("Azure asks for a pause: {reason}")]
+    #[error("Azure is throttling requests: {reason}")]
     Throttled { reason: String, wait: Option<Duration> },
     #[error("Azure: {0}")]
     Failed(String),

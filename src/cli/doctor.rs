@@ -45,7 +45,7 @@ impl Doctor {
         };
         self.output.show(&diagnosis, || {
             let summary = if diagnosis.is_broken() {
-                "Mend the first that is broken: the later ones may follow from it."
+                "Fix the first broken check first, because it may cause the later ones."
             } else {
                 "Nothing is broken."
             };

@@ -92,7 +92,7 @@ impl Live {
             tokio::join!(namespaces.listed(), groups.listed(), hosts.listed());
         };
         let advice =
-            "could not list what the operator reads; you need the right to list and watch the kinds named above";
+            "could not list what the operator reads; you need permission to list and watch the kinds named above";
         tokio::time::timeout(LIST_DEADLINE, listed).await.map_err(|_| advice)?;
         Ok(live)
     }

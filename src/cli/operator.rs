@@ -37,7 +37,8 @@ impl Run {
         };
         if election.lease_duration <= election.renew_deadline || election.renew_deadline <= election.retry_period {
             return Err(
-                "leader election needs leaseDuration > renewDeadline > retryPeriod, or two could lead at once".into()
+                "leader election needs leaseDuration > renewDeadline > retryPeriod, or there could be two leaders"
+                    .into(),
             );
         }
         let process = Process { pod_name: self.pod.name, listen: self.pod.listen, election };

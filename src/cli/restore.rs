@@ -87,7 +87,7 @@ impl Restore {
                     .map_err(|error| format!("restoring host {host}: {error}. Run this again to go on"))?;
             }
             plan.done = true;
-            self.output.say("Restored. Each host takes its identity up when it has a route; see tailport status.\n")?;
+            self.output.say("Restored. Each host uses its identity once it has a route; see tailport status.\n")?;
         } else {
             self.output.say("Nothing was changed. To do this, add --yes.\n")?;
         }

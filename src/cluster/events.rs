@@ -50,7 +50,7 @@ impl Event {
                 None => (problem.fault.reason, problem.to_string()),
                 Some(0) => (
                     Reason::TooManyProblems,
-                    format!("more than {PER_SOURCE} entries have a problem; mend those shown to see the rest"),
+                    format!("more than {PER_SOURCE} entries have a problem; fix the problems shown to see the rest"),
                 ),
                 Some(_) => continue,
             };

@@ -135,7 +135,7 @@ impl Http {
         let unreachable = |error: reqwest::Error| {
             if error.is_builder() {
                 return Error::Unusable(
-                    "a value holds characters that cannot be sent; check it for inner line ends".to_owned(),
+                    "a value holds characters that cannot be sent; check it for line breaks".to_owned(),
                 );
             }
             Error::Unavailable { reason: with_causes(&error), throttled: false, retry_after: None }

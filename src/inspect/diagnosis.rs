@@ -106,7 +106,7 @@ impl Diagnosis {
         for row in &rows {
             match (row.state, &row.host) {
                 (Reason::Serving, _) => {
-                    self.add(Link::Backend, &row.address, Health::Ok, format!("leads to {}", row.backend))
+                    self.add(Link::Backend, &row.address, Health::Ok, format!("forwards to {}", row.backend))
                 }
                 (Reason::Pending, _) => {
                     self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
@@ -135,14 +135,17 @@ impl Diagnosis {
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.clone());
         let leader = pods.iter().find(|pod| pod.metadata.name == holder && is_ready(pod));
         let (health, message) = if let Some(leader) = leader {
-            (Health::Ok, format!("pod {} leads", leader.name_any()))
+            (Health::Ok, format!("pod {} is the leader", leader.name_any()))
         } else if operator.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0)) {
             let fix = format!("kubectl -n {namespace} scale deployment {} --replicas=1", names::OPERATOR);
-            (Health::Broken, format!("it is scaled to 0, so nothing changes and what follows may be stale; run {fix}"))
+            (
+                Health::Broken,
+                format!("it is scaled to 0, so nothing changes and the results below may be stale; run {fix}"),
+            )
         } else {
             let cause = pods.iter().filter(is_operator).find_map(pod_problem);
             let cause = cause.unwrap_or(format!("see kubectl -n {namespace} describe deployment {}", names::OPERATOR));
-            (Health::Broken, format!("no operator leads, so what follows may be stale; {cause}"))
+            (Health::Broken, format!("no operator is the leader, so the results below may be stale; {cause}"))
         };
         self.add(Link::Operator, &namespace, health, message);
     }
@@ -254,7 +257,7 @@ fn pod_problem(pod: &Pod) -> Option<String> {
         }
         (_, Some("OOMKilled")) => Some(format!("pod {name} ran out of memory; raise its limit, or add replicas")),
         (Some("CrashLoopBackOff"), _) => {
-            Some(format!("pod {name} keeps ending; see kubectl -n {} logs --previous {name}", pod.namespace()?))
+            Some(format!("pod {name} keeps crashing; see kubectl -n {} logs --previous {name}", pod.namespace()?))
         }
         _ => None,
     }

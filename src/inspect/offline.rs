@@ -101,7 +101,11 @@ impl Checker {
         let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
         if let Some(protocol) = protocol.filter(|_| !is_team && !self.rules.main_config_maps.contains_key(&full)) {
             let value = if protocol == Protocol::Tcp { "tcpServicesConfigMap" } else { "udpServicesConfigMap" };
-            self.note(manifest, Reason::NotMain, format!("the operator reads it only if the value {value} is {full}"));
+            self.note(
+                manifest,
+                Reason::NotMain,
+                format!("the operator reads it only if the Helm value {value} is {full}"),
+            );
             self.rules.main_config_maps.insert(full, protocol);
         }
     }
@@ -113,7 +117,7 @@ impl Checker {
         if manifest.kind().1 == "ConfigMap" && !is_main && !is_team {
             if looks_like_routes(&object) {
                 let advice = format!(
-                    "it is no main ConfigMap, so it is not read; rename it, or give it the label {}",
+                    "it is not a main ConfigMap, so it is not read; rename it, or give it the label {}",
                     names::SERVICES_LABEL
                 );
                 self.note(manifest, Reason::NotRead, advice);
@@ -182,7 +186,7 @@ impl Checker {
                 // Only tailport's kinds are checked, because built-in kinds may have newer fields than the Rust types.
                 let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
                     .filter(|_| manifest.kind().0 == names::API_GROUP);
-                let advice = || "there is no such field; see the reference for those that there are".to_owned();
+                let advice = || "there is no such field; see the reference for the valid fields".to_owned();
                 self.report.problems.extend(
                     unknown.map(|path| about(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
                 );

@@ -21,9 +21,9 @@ const CONTAINER: &str = "/spec/statefulSet/pod/tailscaleContainer";
 
 /// A ProxyClass's fields that are left out: their parent, their name, and why.
 const NOT_IN_CLASS: [(&str, &str, &str); 5] = [
-    ("/spec", "metrics", "metrics are always served; the value monitoring.podMonitor.enabled collects them"),
+    ("/spec", "metrics", "metrics are always served; the Helm value monitoring.podMonitor.enabled collects them"),
     ("/spec/statefulSet/pod", "tailscaleInitContainer", "there is no init container"),
-    (CONTAINER, "debug", "there is no debug port; the value logLevel=trace prints Tailscale's own log"),
+    (CONTAINER, "debug", "there is no debug port; the Helm value logLevel=trace prints Tailscale's own log"),
     (CONTAINER, "securityContext", "the proxies need no privileges"),
     (CONTAINER, "image", "the proxies run tailport's image, not Tailscale's"),
 ];
@@ -70,7 +70,7 @@ impl Migration {
                 (_, "Ingress") if manifest.text("/spec/ingressClassName") == CLASS => {
                     migration.lacks(
                         manifest,
-                        "tailport does not end TLS or route HTTP; expose your ingress controller's Service",
+                        "tailport does not terminate TLS or route HTTP; expose your ingress controller's Service",
                     );
                 }
                 _ => {}
@@ -170,7 +170,7 @@ impl Migration {
 
     fn group(&mut self, manifest: &Manifest, needs: Option<Needs>) {
         if !manifest.text("/spec/tailnet").is_empty() {
-            return self.lacks(manifest, "spec.tailnet has no equivalent; write the group anew, with a controlServer");
+            return self.lacks(manifest, "spec.tailnet has no equivalent; write a new group with a controlServer");
         }
         let mut group = renamed(manifest);
         let Some(spec) = group["spec"].as_object_mut() else { return self.lacks(manifest, "it has no spec") };
@@ -178,7 +178,7 @@ impl Migration {
             self.note(manifest, "hostnamePrefix is left out, as only an egress group's replicas are devices");
         }
         if manifest.text("/spec/type") == "kube-apiserver" {
-            self.note(manifest, "in auth mode it needs the value apiServerProxy.allowImpersonation");
+            self.note(manifest, "in auth mode it needs the Helm value apiServerProxy.allowImpersonation");
         } else {
             // With the official operator, any namespace may use a group.
             spec.insert("allowedNamespaces".to_owned(), json!({}));

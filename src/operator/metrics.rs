@@ -35,7 +35,7 @@ pub fn show(gauge: &Gauge, count: usize) {
 impl Metrics {
     pub fn routes(&self) -> Router {
         metrics::routes(|registry| {
-            registry.register("leader", "Whether this operator leads", self.leader.clone());
+            registry.register("leader", "Whether this operator is the leader", self.leader.clone());
             registry.register("proxy_groups", "ProxyGroups of each type", self.groups.clone());
             registry.register("hosts", "Claimed hosts, by whether they are ready", self.hosts.clone());
             registry.register("route_problems", "Problems with ConfigMap lines and annotations", self.problems.clone());

@@ -107,7 +107,7 @@ impl Snapshot<'_> {
         let (group, target) = match (service.target.clone().and_then(|target| Ok((group()?, target))), current) {
             (Ok(asked), _) => asked,
             (Err(fault), Some((group, route))) if fault.reason != Reason::UnsuitableService => {
-                let message = format!("{}. Until then it still leads to {}", fault.message, route.target);
+                let message = format!("{}. Until then it still forwards to {}", fault.message, route.target);
                 faults.push(Fault { message, ..fault });
                 (group, route.target.clone())
             }

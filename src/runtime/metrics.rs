@@ -56,8 +56,8 @@ fn classic(open_metrics: &str) -> String {
 pub fn routes(register: impl FnOnce(&mut Registry)) -> Router {
     let mut registry = Registry::with_prefix("tailport");
     registry.register("api_calls", "Calls to Kubernetes and to control servers, without watches", API_CALLS.clone());
-    registry.register("reconciles", "Passes of each of the operator's loops", RECONCILES.clone());
-    registry.register("reconcile_duration_seconds", "How long those passes took", RECONCILE_TIMES.clone());
+    registry.register("reconciles", "Passes of each of the operator's controllers", RECONCILES.clone());
+    registry.register("reconcile_duration_seconds", "How long the controllers' passes took", RECONCILE_TIMES.clone());
     register(&mut registry);
     let registry = Arc::new(registry);
     let scrape = async move || {

@@ -81,7 +81,7 @@ pub async fn reconcile<E: Display>(
             Err(error) => {
                 // A single failure is usually a harmless write conflict, so it is not logged.
                 if std::mem::replace(&mut failing, true) {
-                    tracing::warn!(%error, "the {name} loop will try again");
+                    tracing::warn!(%error, "the {name} controller will try again");
                 }
                 backoff.delay()
             }

@@ -127,7 +127,7 @@ impl Reader<'_> {
             self.report(
                 source,
                 "spec.ports",
-                Fault::invalid("the Service has no ports; list those to expose".to_owned()),
+                Fault::invalid("the Service has no ports; list the ports to expose".to_owned()),
             );
         }
         let mut requests = Vec::new();

@@ -145,7 +145,7 @@ impl Handover {
             ""
         };
         let ranges = (self.original.is_load_balancer() && has_source_ranges(&self.service))
-            .then(|| format!(" Mind that {RANGES_WARNING}."));
+            .then(|| format!(" Note that {RANGES_WARNING}."));
         let steps = vec![
             format!("Take the official operator's annotations and finalizer off the Service.{retyped}"),
             format!(
@@ -232,7 +232,7 @@ impl Handover {
     pub fn plan_undo(&self) -> Plan {
         let steps = vec![
             format!(
-                "Take all of tailport's annotations off the Service, and wait until the host {} has gone without its device.",
+                "Take all of tailport's annotations off the Service, and wait until the host {} is deleted. Its device stays.",
                 self.device.hostname()
             ),
             format!("Put the identity back into Secret {}.", full_name(&self.secret)),
@@ -275,7 +275,7 @@ impl Handover {
         }
         self.edit(&self.secret, |secret| adoption::take_back(secret, ours.as_ref())).await?;
         if ours.is_some() {
-            wait("tailport has let go of the device; run tailport doctor", async || Ok(self.host().is_none())).await?;
+            wait("tailport has released the device; run tailport doctor", async || Ok(self.host().is_none())).await?;
             if let Some(unused) = self.stored_identity().await? {
                 cluster::delete(&self.identities(), &unused).await?;
             }
@@ -320,7 +320,7 @@ async fn wait(what: &str, mut is_done: impl AsyncFnMut() -> Fallible<bool>) -> F
     let deadline = Instant::now() + TIMEOUT;
     while !is_done().await? {
         if Instant::now() > deadline {
-            return Err(format!("waited {TIMEOUT:?} until {what}").into());
+            return Err(format!("timed out after {TIMEOUT:?} while waiting until {what}").into());
         }
         sleep(POLL).await;
     }

@@ -43,7 +43,7 @@ fn plan(
         let existing = config_maps.get(Some(&name.namespace), &name.name);
         if existing.is_none() && !context.settings.create_mirrors {
             let advice = format!(
-                "it is not mirrored, because ConfigMap {}/{} does not exist; create it, or set the value mirror.create",
+                "it is not mirrored, because ConfigMap {}/{} does not exist; create it, or set the Helm value mirror.create",
                 name.namespace, name.name
             );
             let fault = Fault::new(Reason::NotMirrored, advice);

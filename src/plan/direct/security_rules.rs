@@ -115,7 +115,7 @@ fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
         .map(|port| port.container_port)
         .collect();
     if ports.is_empty() {
-        return Err(refusal("it declares no container port; declare those to open"));
+        return Err(refusal("it declares no container port; declare the ports to open"));
     }
     let Some(node) = pod.status.as_ref().and_then(|status| status.host_ip.as_ref()?.parse::<IpAddr>().ok()) else {
         return Ok(None);

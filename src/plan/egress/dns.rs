@@ -57,7 +57,7 @@ pub fn plan(snapshot: &Snapshot) -> (String, Vec<Problem>) {
                 let fault = Fault::new(
                     Reason::RecordTaken,
                     format!(
-                        "in the cluster's DNS, {name} leads to {holder}; add the ports there, or use this Service's own name"
+                        "in the cluster's DNS, {name} resolves to {holder}; add the ports there, or use this Service's own name"
                     ),
                 );
                 problems.push(Problem {

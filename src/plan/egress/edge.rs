@@ -42,7 +42,7 @@ pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
             let (port, target) = entry.split_once(':').unwrap_or((entry, entry));
             let added = parse_port(port).and_then(|port| match (parse_port(target)?, ports.get(&port)) {
                 (target, Some(earlier)) if *earlier != target => {
-                    Err(format!("port {port} already leads to {earlier}; keep one"))
+                    Err(format!("port {port} already forwards to {earlier}; keep one"))
                 }
                 (target, _) => Ok(ports.insert(port, target)),
             });

@@ -119,7 +119,7 @@ pub fn condition(
         }
     }
     if is_working {
-        Condition::yes(Reason::Serving, format!("leads to {target}"))
+        Condition::yes(Reason::Serving, format!("forwards to {target}"))
     } else {
         Condition::no(Reason::Connecting, "waiting for the proxies to load this route")
     }

@@ -70,7 +70,9 @@ impl Catalog {
             let advice = if self.watches(namespace) {
                 format!("Service {namespace}/{name} does not exist; create it, or correct the name")
             } else {
-                format!("tailport cannot see Service {namespace}/{name}; add {namespace} to the value watchNamespaces")
+                format!(
+                    "tailport cannot see Service {namespace}/{name}; add {namespace} to the Helm value watchNamespaces"
+                )
             };
             return Err(Fault::new(Reason::ServiceNotFound, advice));
         };

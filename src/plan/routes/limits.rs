@@ -60,7 +60,7 @@ impl Planner<'_> {
                     && !self.snapshot.hosts.contains_key(&resolved_hosts[index].name) =>
                 {
                     format!(
-                        "ProxyGroup {group} has reached its limit of {RETAINED_PER_GROUP} hosts in retention; wait for them to go"
+                        "ProxyGroup {group} has reached its limit of {RETAINED_PER_GROUP} hosts in retention; wait until they are deleted"
                     )
                 }
                 _ if load.routes >= ROUTES_PER_GROUP => {

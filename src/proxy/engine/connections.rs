@@ -94,7 +94,7 @@ impl Connections {
             for event in serde_json::Deserializer::from_slice(&message[..length]).into_iter() {
                 match event {
                     Ok(event) => self.take(event, &accept),
-                    Err(error) => tracing::warn!(%error, "the engine sent an unreadable notice"),
+                    Err(error) => tracing::warn!(%error, "the engine sent an unreadable event"),
                 }
             }
         }

@@ -124,7 +124,7 @@ impl Membership {
             }
         };
         if !matches!(timeout(Duration::from_secs(2), release).await, Ok(Ok(()))) {
-            tracing::warn!("could not release the Lease, so the siblings wait for it to lapse");
+            tracing::warn!("could not release the Lease, so the other replicas wait for it to expire");
         }
     }
 
@@ -220,7 +220,7 @@ impl Membership {
         for lease in expired {
             let replica = lease.name_any();
             match self.write(&Member::default(), lease).await {
-                Ok(_) => tracing::warn!(replica, "cleared a Lease that had lapsed"),
+                Ok(_) => tracing::warn!(replica, "cleared a Lease that had expired"),
                 Err(Error::Stale(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -231,7 +231,7 @@ impl Membership {
 
     /// After an eviction the hosts may be running elsewhere, so this replica joins again as a new one.
     fn start_over(&self) {
-        tracing::warn!("a sibling has cleared this replica's Lease; giving up all hosts");
+        tracing::warn!("another replica has cleared this replica's Lease; giving up all hosts");
         self.timer.expire();
         self.member.lock().holder = Some(new_id(&self.pod_uid));
         self.member_state.send_replace(MemberState::default());

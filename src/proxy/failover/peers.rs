@@ -38,7 +38,7 @@ impl ReplicaClient {
             match try_join_all(addresses.iter().map(|address| self.ask(address, holder))).await {
                 Ok(known) => addresses = known.concat(),
                 Err(error) => {
-                    tracing::warn!(%error, "a sibling gave no promise");
+                    tracing::warn!(%error, "another replica gave no promise");
                     return false;
                 }
             }

@@ -99,7 +99,7 @@ impl Placement<'_> {
                 let mut backoff = earlier.map_or_else(Backoff::quick, |(_, backoff)| backoff);
                 let delay = backoff.delay();
                 if delay > TICK {
-                    tracing::warn!(host = name, %error, "cannot take the host, or give it back");
+                    tracing::warn!(host = name, %error, "cannot take or release the host");
                 }
                 self.retries.insert(name, (Instant::now() + delay, backoff));
             }

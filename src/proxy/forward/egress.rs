@@ -84,7 +84,7 @@ impl EgressListener {
                 Protocol::Udp => self.accept_udp(address).await,
             };
             let failure = ended.err().map(|error| format!("the replica cannot listen on {address}: {error}"));
-            tracing::warn!(failure, "egress");
+            tracing::warn!(failure, "an egress listener stopped");
             *self.failure.lock() = failure.map(|failure| (failure, Instant::now()));
             backoff.wait().await;
         }

@@ -63,17 +63,25 @@ impl Metrics {
         metrics::routes(|registry| {
             registry.register("host_up", "Whether a host that this replica holds is on the tailnet", self.up.clone());
             registry.register("peers", "A host's active peers, by their path", self.peers.clone());
-            registry.register("connections", "Connections and UDP sessions that were let in", self.connections.clone());
-            registry.register("open_connections", "Those that are open now", self.open.clone());
+            registry.register(
+                "connections",
+                "Connections and UDP sessions that were accepted",
+                self.connections.clone(),
+            );
+            registry.register("open_connections", "Connections and UDP sessions that are open now", self.open.clone());
             registry.register(
                 "refused_connections",
-                "Those that a limit or a source range kept out",
+                "Connections and UDP sessions that a limit or a source range refused",
                 self.refused.clone(),
             );
             registry.register("received_bytes", "Bytes from the tailnet", self.received.clone());
             registry.register("sent_bytes", "Bytes to the tailnet", self.sent.clone());
             registry.register("failed_dials", "Connections that did not reach the backend", self.failed_dials.clone());
-            registry.register("dial_duration_seconds", "How long it took to reach it", self.dial_times.clone());
+            registry.register(
+                "dial_duration_seconds",
+                "How long it took to reach the backend",
+                self.dial_times.clone(),
+            );
         })
     }
 

@@ -62,7 +62,7 @@ impl<'a> StatusWriter<'a> {
                 Ok(()) if self.host.holder() != Some(&self.holder) => return,
                 Ok(()) => backoff.reset(),
                 Err(error) => {
-                    tracing::debug!(%error, "reporting");
+                    tracing::debug!(%error, "writing the host's status");
                     backoff.wait().await;
                     continue;
                 }

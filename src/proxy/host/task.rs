@@ -46,7 +46,7 @@ impl Host {
         let span = tracing::info_span!("host", name = host.name_any());
         let held = async {
             let (mut status_writer, report) = StatusWriter::take(&self.replica.hosts, &host, holder).await?;
-            tracing::info!("taken");
+            tracing::info!("took the host");
             let report = watch::Sender::new(report);
             let mut running = pin!(self.run(&report));
             tokio::select! {
@@ -57,7 +57,7 @@ impl Host {
                 }
             }
             let last = report.borrow().clone();
-            tracing::info!("letting go");
+            tracing::info!("releasing the host");
             timeout(RELEASE_TIMEOUT, status_writer.release(&last))
                 .await
                 .map_err(|_| Error::Unavailable("time-out".to_owned()))?
