@@ -106,19 +106,22 @@ impl Diagnosis {
         for row in &rows {
             match (row.state, &row.host) {
                 (Reason::Serving, _) => {
-                    self.add(Link::Backend, &row.address, Health::Ok, format!("forwards to {}", row.backend))
+                    self.add(Link::Backend, &row.address, Health::Ok, format!("forwards to {}", row.backend));
                 }
                 (Reason::Pending, _) => {
                     self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
                 }
                 (Reason::Refused, _) => {}
                 (Reason::NoEndpoints, _) | (_, None) => {
-                    self.add(Link::Backend, &row.address, Health::Broken, &row.message)
+                    self.add(Link::Backend, &row.address, Health::Broken, &row.message);
                 }
                 _ => {}
             }
         }
-        if let Some(name) = only.as_ref().filter(|_| hosts.is_empty() && rows.is_empty()) {
+        if let Some(name) = &only
+            && hosts.is_empty()
+            && rows.is_empty()
+        {
             let known = facts.report.routes.iter().filter_map(|row| row.host.as_ref());
             let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
             let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
@@ -205,7 +208,7 @@ impl Diagnosis {
                 );
             }
             Some(condition) if Some(&condition) != synced.as_ref() => {
-                self.add_condition(condition.reason.link(), name, &condition)
+                self.add_condition(condition.reason.link(), name, &condition);
             }
             _ => {}
         }

@@ -92,14 +92,17 @@ impl Checker {
         let is_team = manifest.object["metadata"]["labels"].get(names::SERVICES_LABEL).is_some();
         if ["ConfigMap", "Service"].contains(&kind.as_str()) && manifest.text("/metadata/namespace").is_empty() {
             manifest.object["metadata"]["namespace"] =
-                home.as_deref().filter(|_| !is_team).unwrap_or(default_namespace).into();
+                if is_team { default_namespace } else { home.as_deref().unwrap_or(default_namespace) }.into();
         }
         manifest.object["metadata"]["uid"] = manifest.title().into();
 
         // A main ConfigMap's name in another namespace belongs to another controller, such as ingress-nginx.
         let full = format!("{}/{name}", manifest.text("/metadata/namespace"));
         let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
-        if let Some(protocol) = protocol.filter(|_| !is_team && !self.rules.main_config_maps.contains_key(&full)) {
+        if let Some(protocol) = protocol
+            && !is_team
+            && !self.rules.main_config_maps.contains_key(&full)
+        {
             let value = if protocol == Protocol::Tcp { "tcpServicesConfigMap" } else { "udpServicesConfigMap" };
             self.note(
                 manifest,
@@ -148,10 +151,10 @@ impl Checker {
                 self.typed(manifest, object, |_, class: ProxyClass| condition = Some(class::judge(&class, &[])));
                 match condition.filter(|condition| condition.reason != Reason::Valid) {
                     Some(condition) if condition.is_true => {
-                        self.note(manifest, Reason::FieldsIgnored, condition.message)
+                        self.note(manifest, Reason::FieldsIgnored, condition.message);
                     }
                     Some(condition) => {
-                        self.report.problems.push(about(manifest, "", Reason::InvalidObject, condition.message))
+                        self.report.problems.push(about(manifest, "", Reason::InvalidObject, condition.message));
                     }
                     None => {}
                 }
@@ -184,8 +187,11 @@ impl Checker {
             Ok(object) => {
                 let known = serde_json::to_value(&object).unwrap_or_default();
                 // Only tailport's kinds are checked, because built-in kinds may have newer fields than the Rust types.
-                let unknown = unknown_field(&manifest.object["spec"], &known["spec"])
-                    .filter(|_| manifest.kind().0 == names::API_GROUP);
+                let unknown = if manifest.kind().0 == names::API_GROUP {
+                    unknown_field(&manifest.object["spec"], &known["spec"])
+                } else {
+                    None
+                };
                 let advice = || "there is no such field; see the reference for the valid fields".to_owned();
                 self.report.problems.extend(
                     unknown.map(|path| about(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),

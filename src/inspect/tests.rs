@@ -160,9 +160,9 @@ fn misshape(value: &mut Value, random: &mut Rng) {
         Value::Array(items) => items.iter_mut().collect(),
         _ => Vec::new(),
     };
-    match random.choice(children).filter(|_| random.u8(..4) > 0) {
-        Some(child) => misshape(child, random),
-        None => {
+    match random.choice(children) {
+        Some(child) if random.u8(..4) > 0 => misshape(child, random),
+        _ => {
             *value = random.choice([json!(null), json!(-1), json!("x"), json!([1]), json!({}), json!(true)]).unwrap();
         }
     }

@@ -88,7 +88,9 @@ impl Original {
         service.finalizers_mut().retain(|finalizer| finalizer != FINALIZER);
         service.annotations_mut().retain(|key, _| !key.starts_with(PREFIX) && !key.starts_with(names::PREFIX));
         service.annotations_mut().insert(RECORD.to_owned(), serde_json::to_string(self).unwrap_or_default());
-        if let Some(spec) = service.spec.as_mut().filter(|_| self.is_load_balancer()) {
+        if self.is_load_balancer()
+            && let Some(spec) = &mut service.spec
+        {
             spec.type_ = Some("ClusterIP".to_owned());
             (spec.load_balancer_class, spec.load_balancer_source_ranges, spec.external_traffic_policy) =
                 (None, None, None);

@@ -168,7 +168,7 @@ impl Planner<'_> {
             let shared = claim.host == self.policy.shared_host;
             let owner = if shared { &self.policy.namespace } else { self.owner_of(&claim) };
             let best = inherited.entry((owner.to_owned(), claim.host.clone())).or_insert_with(|| {
-                let leading = own.clone().filter(|_| claim.source.main || !shared);
+                let leading = if claim.source.main || !shared { own.clone() } else { None };
                 leading.or_else(|| on_group(&claim.host, DEFAULT_GROUP)).unwrap_or_else(|| claim.host.to_string())
             });
             hosts.entry(own.unwrap_or_else(|| best.clone())).or_default().push(claim);

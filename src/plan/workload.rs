@@ -197,8 +197,8 @@ impl Workload<'_> {
             ..TopologySpreadConstraint::default()
         };
         let on_host = self.ports.http.is_some();
-        let labels =
-            template.host_network_labels.clone().into_iter().filter(|_| on_host).chain(self.labels()).collect();
+        let mut labels = if on_host { template.host_network_labels.clone() } else { BTreeMap::new() };
+        labels.extend(self.labels());
         let pod = PodSpec {
             service_account_name: Some(self.account()),
             containers: vec![self.container(template, login_server, ca)],

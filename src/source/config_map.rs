@@ -80,8 +80,11 @@ impl Reader<'_> {
 
     /// Does nothing unless `key` is `owner.tailport.dev/<host>`.
     fn read_handover(&mut self, source: &Arc<Source>, key: &str, value: &str) -> Result<(), Fault> {
+        if value.trim().is_empty() {
+            return Ok(());
+        }
         let lower_case = key.to_ascii_lowercase();
-        let Some(host) = lower_case.strip_prefix(names::HOST_OWNER_PREFIX).filter(|_| !value.trim().is_empty()) else {
+        let Some(host) = lower_case.strip_prefix(names::HOST_OWNER_PREFIX) else {
             return Ok(());
         };
         let invalid = |cause: String| Fault::new(Reason::InvalidAnnotation, cause);

@@ -39,7 +39,10 @@ pub fn is_read(key: &str) -> bool {
 
 /// Splits `<prefix>/tcp-service-<port>` into its protocol and port.
 pub fn port_annotation(key: &str, tunack: bool) -> Option<(Protocol, &str)> {
-    let name = key.strip_prefix(names::PREFIX).or(key.strip_prefix(names::TUNACK_PREFIX).filter(|_| tunack))?;
+    let name = match key.strip_prefix(names::TUNACK_PREFIX) {
+        Some(name) if tunack => name,
+        _ => key.strip_prefix(names::PREFIX)?,
+    };
     let (protocol, port) = name.split_once("-service-")?;
     Some((Protocol::from_name(protocol)?, port))
 }
@@ -57,7 +60,10 @@ impl Reader<'_> {
     pub fn read_service(&mut self, service: &Service) {
         let annotations = service.annotations();
         let has_our_annotations = annotations.keys().any(|key| is_read(key));
-        let Some(spec) = service.spec.as_ref().filter(|_| has_our_annotations || is_our_load_balancer(service)) else {
+        if !has_our_annotations && !is_our_load_balancer(service) {
+            return;
+        }
+        let Some(spec) = &service.spec else {
             return;
         };
         let source = source_of(SourceKind::Service, &service.metadata, false);

@@ -263,7 +263,9 @@ impl Handover {
             Ok(self.host().is_some() || !is_asked_for())
         })
         .await?;
-        if let Some(host) = self.host().filter(|_| ours.is_some()) {
+        if ours.is_some()
+            && let Some(host) = self.host()
+        {
             self.edit(&*host, |host| {
                 host.annotations_mut().extend([(names::KEEP_DEVICE.to_owned(), "true".to_owned())]);
             })

@@ -41,8 +41,11 @@ pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
         let name = namespace.name_any();
         namespace.labels_mut().insert(NAME_LABEL.to_owned(), name);
     }
-    let unchecked = absent.into_iter().filter(|_| !wanted.is_empty());
-    unchecked
+    if wanted.is_empty() {
+        return Vec::new();
+    }
+    absent
+        .into_iter()
         .map(|name| note(format!("Namespace {name}"), Reason::NamespaceNotFound, "its labels were not checked"))
         .collect()
 }
@@ -81,7 +84,9 @@ fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType
     for claim in objects.read(rules).requests.claims {
         let Ok(config) = claim.config else { continue };
         let (_, tags) = groups.entry(config.group.unwrap_or(names::DEFAULT_GROUP.to_owned())).or_default();
-        tags.extend(config.tags.filter(|_| !claim.source.main).iter().flat_map(Tags::to_vec));
+        if !claim.source.main {
+            tags.extend(config.tags.iter().flat_map(Tags::to_vec));
+        }
     }
     let has_egress = objects.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
     let egress: Vec<_> =

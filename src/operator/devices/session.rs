@@ -159,7 +159,10 @@ impl<'a> Session<'a> {
 
     /// Reads devices one by one. The list has just worked, so a 404 comes from the real API.
     pub async fn read_devices(&mut self, ids: BTreeSet<String>) {
-        let Some(Access::Api(api)) = self.state.access.clone().filter(|_| self.state.last_error.is_none()) else {
+        if self.state.last_error.is_some() {
+            return;
+        }
+        let Some(Access::Api(api)) = self.state.access.clone() else {
             return;
         };
         let replies = join_all(ids.iter().map(|id| api.get_device(id))).await;

@@ -76,7 +76,8 @@ impl Catalog {
             };
             return Err(Fault::new(Reason::ServiceNotFound, advice));
         };
-        let external_name = spec.external_name.as_ref().filter(|_| spec.type_.as_deref() == Some("ExternalName"));
+        let external_name =
+            if spec.type_.as_deref() == Some("ExternalName") { spec.external_name.as_ref() } else { None };
         // An ExternalName is only a DNS alias, so it need not list its ports.
         if let (Some(host), ServicePort::Number(port), None) = (external_name, &target.port, &spec.ports) {
             return Ok(Endpoints::Dns { name: host.clone(), port: *port });
@@ -97,8 +98,11 @@ impl Catalog {
 
     fn ready_endpoints(&self, key: &ServiceKey, spec: &ServiceSpec, port: &core::ServicePort) -> Vec<SocketAddr> {
         // A dual-stack pod is in one slice for each IP family, and must count only once.
-        let family =
-            spec.ip_families.as_ref().filter(|_| spec.selector.is_some()).and_then(|families| families.first());
+        let family = if spec.selector.is_some() {
+            spec.ip_families.as_ref().and_then(|families| families.first())
+        } else {
+            None
+        };
         // Skip FQDN slices, because the API server does not reject loopback and link-local addresses in them.
         let slices = self.slices.get(key).into_iter().flatten().filter(|slice| slice.address_type != "FQDN");
         let mut addresses = BTreeSet::new();

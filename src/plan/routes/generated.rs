@@ -85,10 +85,13 @@ fn hosts_of(group: &ProxyGroup) -> Vec<(String, Vec<Route>, Option<Egress>)> {
         };
         return vec![(hostname, vec![route], None)];
     }
+    if group.spec.kind != GroupType::Egress {
+        return Vec::new();
+    }
     let routes: Vec<_> = group.egress_routes().iter().filter(|route| route.released_at.is_none()).cloned().collect();
     let replica = |ordinal| {
         let egress = Egress { replica: names::replica(&name, ordinal), routes: routes.clone() };
         (format!("{}{ordinal}", group.replica_host_prefix()), Vec::new(), Some(egress))
     };
-    (0..group.spec.replicas).filter(|_| group.spec.kind == GroupType::Egress).map(replica).collect()
+    (0..group.spec.replicas).map(replica).collect()
 }

@@ -141,7 +141,7 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
 
         group.status = Some(status.clone());
         let changed = [(1, 2), (2, 2), (2, 1)].map(|(hosts, replicas)| {
-            group::only_the_hosts_differ(&group, &crate::crd::ProxyGroupStatus { hosts, replicas, ..status.clone() })
+            group::only_the_hosts_differ(&group, &crate::crd::ProxyGroupStatus { replicas, hosts, ..status.clone() })
         });
         assert_eq!(changed, [false, true, false]);
     }

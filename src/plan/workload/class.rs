@@ -23,7 +23,9 @@ type Strings = BTreeMap<String, String>;
 
 /// The class's Ready condition.
 pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
-    if let Some(cause) = overlap(class, all).filter(|_| validate(class).is_ok()) {
+    if validate(class).is_ok()
+        && let Some(cause) = overlap(class, all)
+    {
         return Condition::yes(Reason::PortsOverlap, cause);
     }
     let ignored = ignored_fields(class);

@@ -156,11 +156,11 @@ impl Engine {
                 running.devices.insert(id, sender);
                 let device = Device { id, events, commands: running.commands.clone(), engine: self };
                 // Headscale refuses a registered device that brings a key.
-                let auth_key = identity
-                    .auth_key
-                    .as_ref()
-                    .filter(|_| !identity.is_registered())
-                    .map(|key| key.expose_secret().to_owned());
+                let auth_key = if identity.is_registered() {
+                    None
+                } else {
+                    identity.auth_key.as_ref().map(|key| key.expose_secret().to_owned())
+                };
                 let (hostname, control_url, state) =
                     (host.hostname.clone(), control_url.to_owned(), identity.state.clone());
                 device.send(Command::Start {

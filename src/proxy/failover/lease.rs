@@ -197,7 +197,8 @@ impl Membership {
         }
         // An earlier process in this pod has certainly exited. A process in an earlier pod may still run, cut off from
         // the API server.
-        if let Some(own) = own.filter(|_| lease_holder.as_deref().is_none_or(|id| Holder::pod_uid(id) == self.pod_uid))
+        if let Some(own) = own
+            && lease_holder.as_deref().is_none_or(|id| Holder::pod_uid(id) == self.pod_uid)
         {
             let member = self.member.lock().clone();
             *own = self.write(&member, own.clone()).await?;

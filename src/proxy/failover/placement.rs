@@ -124,11 +124,12 @@ impl Placement<'_> {
                 may_run(host, &settings.group, &settings.pod_name) && member_state.holder.as_ref() == Some(&held.holder)
             });
             let idle_for = held.traffic.idle_for();
-            match latest.filter(|_| !drain.is_some_and(|drain| placement::hands_over(drain, idle_for))) {
-                Some(host) => {
+            let must_release = drain.is_some_and(|drain| placement::hands_over(drain, idle_for));
+            match latest {
+                Some(host) if !must_release => {
                     held.object.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, host), known));
                 }
-                None => held.stop.cancel(),
+                _ => held.stop.cancel(),
             }
         }
     }
@@ -162,9 +163,10 @@ impl Placement<'_> {
 
     async fn take(&mut self, member_state: &MemberState) {
         let (settings, membership) = (&self.replica.settings, self.membership);
-        let Some(holder) =
-            member_state.holder.as_ref().filter(|_| member_state.settled && self.replica.lease.is_valid())
-        else {
+        if !member_state.settled || !self.replica.lease.is_valid() {
+            return;
+        }
+        let Some(holder) = &member_state.holder else {
             return;
         };
         self.retries.retain(|name, _| self.cache.get(Some(&settings.namespace), name).is_some());

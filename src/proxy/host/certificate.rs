@@ -24,7 +24,7 @@ const REFRESH: Duration = Duration::from_mins(1);
 /// Keeps the server's certificate current. After a failure it keeps the last good one.
 pub async fn keep(replica: &Replica, server: &ApiServer, device: DeviceId, report: &watch::Sender<ProxyReport>) {
     let say = |problem: Option<String>| {
-        let problem = problem.filter(|_| !server.has_certificate());
+        let problem = if server.has_certificate() { None } else { problem };
         report.send_if_modified(|report| {
             std::mem::replace(&mut report.certificate_problem, problem) != report.certificate_problem
         });

@@ -158,7 +158,7 @@ impl Host {
         match (&self.replica.api_server, self.replica.settings.group_type) {
             (Some(api_server), _) => certificate::keep(&self.replica, api_server, device, report).await,
             (None, GroupType::Egress) => {
-                egress::run(&self.replica, self.object.clone(), &self.traffic, device, report).await
+                egress::run(&self.replica, self.object.clone(), &self.traffic, device, report).await;
             }
             (None, _) => std::future::pending().await,
         }

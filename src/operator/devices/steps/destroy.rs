@@ -103,8 +103,10 @@ impl Run<'_> {
     }
 
     async fn revoke_unused_key(&self, api: &dyn ControlPlane, why: &str) {
-        let key = self.job.host.spec.key.as_ref();
-        let Some(id) = key.and_then(|key| key.id.as_ref()).filter(|_| self.key_may_be_unused()) else { return };
+        if !self.key_may_be_unused() {
+            return;
+        }
+        let Some(id) = self.job.host.spec.key.as_ref().and_then(|key| key.id.as_ref()) else { return };
         self.log(&format!("revoking the auth key with id {id}, as {why}"));
         if let Err(error) = api.revoke_key(id, &self.identity.auth_key.clone().unwrap_or_default()).await {
             tracing::debug!(%error, id, "leaving a key to expire");
