@@ -22,10 +22,10 @@ use crate::model::{shorten, with_causes};
 use crate::runtime::IdentityTokens;
 
 const API_VERSION: &str = "2025-05-01";
-const DEADLINE: Duration = Duration::from_secs(30);
-const OPERATION_DEADLINE: Duration = Duration::from_mins(5);
+const TIMEOUT: Duration = Duration::from_secs(30);
+const OPERATION_TIMEOUT: Duration = Duration::from_mins(5);
 const POLL: Duration = Duration::from_secs(2);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -54,7 +54,7 @@ impl SecurityGroup {
     pub fn new(settings: &Settings, identity_tokens: IdentityTokens) -> Result<Self, Error> {
         let mut url = settings.group_url().map_err(Error::Failed)?;
         url.query_pairs_mut().append_pair("api-version", API_VERSION);
-        let client = || reqwest::Client::builder().timeout(DEADLINE).redirect(Policy::none());
+        let client = || reqwest::Client::builder().timeout(TIMEOUT).redirect(Policy::none());
         // The metadata service is link-local, and refuses requests that come through an HTTP proxy.
         let for_tokens = if settings.method() == Method::ManagedIdentity { client().no_proxy() } else { client() };
         Ok(Self {
@@ -77,7 +77,7 @@ impl SecurityGroup {
         if operation.origin() != self.url.origin() {
             return Err(Error::Failed("the operation's URL is on another host, which gets no token".to_owned()));
         }
-        let followed = timeout(OPERATION_DEADLINE, self.follow(operation, retry_after(&reply))).await;
+        let followed = timeout(OPERATION_TIMEOUT, self.follow(operation, retry_after(&reply))).await;
         followed.map_err(|_| Error::Failed("the write has not finished in five minutes".to_owned()))?
     }
 
@@ -135,5 +135,5 @@ fn explain(body: &Value) -> String {
 
 fn retry_after(reply: &Response) -> Option<Duration> {
     let seconds = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.trim().parse().ok()?;
-    Some(Duration::from_secs(seconds).clamp(Duration::from_secs(1), LONGEST_RETRY_AFTER))
+    Some(Duration::from_secs(seconds).clamp(Duration::from_secs(1), MAX_RETRY_AFTER))
 }

@@ -29,7 +29,7 @@ use kube::{Client, Config};
 
 use self::logging::Logging;
 
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 
 type Outcome = Result<ExitCode, Box<dyn Error>>;
 
@@ -113,7 +113,7 @@ pub fn run() -> ExitCode {
         }
     };
     // Each thread costs memory, and a large node would give a pod dozens.
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work))) {
         Ok(code) => code,
@@ -145,9 +145,9 @@ async fn client() -> Result<Client, Box<dyn Error>> {
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    const LONGEST: Duration = Duration::from_hours(24 * 3650);
+    const MAX_DURATION: Duration = Duration::from_hours(24 * 3650);
     let duration =
-        humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|duration| *duration <= LONGEST);
+        humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|duration| *duration <= MAX_DURATION);
     duration.ok_or_else(|| "write a duration of at most ten years, such as 30s, 10m or 1h30m".to_owned())
 }
 

@@ -50,8 +50,8 @@ impl Error {
     /// Whether the API itself reported that a device does not exist. A redirect, a page in another format, or a 404
     /// from a reverse proxy does not count.
     pub fn is_about_a_missing_device(&self) -> bool {
-        const WORDS: [&str; 3] = ["404 no manageable device", "404 device not found", "404 node not found"];
-        matches!(self, Self::NotFound(reply) if WORDS.iter().any(|words| reply.contains(words)))
+        const MESSAGES: [&str; 3] = ["404 no manageable device", "404 device not found", "404 node not found"];
+        matches!(self, Self::NotFound(reply) if MESSAGES.iter().any(|message| reply.contains(message)))
     }
 }
 

@@ -153,9 +153,9 @@ impl Report {
         let services: BTreeMap<_, _> =
             objects.services.iter().map(|service| (full_name(&**service), service)).collect();
         for (group, routes) in &plan.routes {
-            let in_force = routes.iter().filter(|route| route.released_at.is_none());
+            let active = routes.iter().filter(|route| route.released_at.is_none());
             self.routes
-                .extend(in_force.filter_map(|route| Some(egress_row(group, route, services.get(&route.service)?))));
+                .extend(active.filter_map(|route| Some(egress_row(group, route, services.get(&route.service)?))));
         }
         plan.problems
     }

@@ -57,23 +57,23 @@ pub async fn run(
     let identity = process.pod_name;
     let leases = Api::namespaced(client.clone(), &settings.policy.namespace);
     let election = Election::start(leases, identity, process.election);
-    let terms = async {
+    let leader_loop = async {
         loop {
             let term = election.won().await;
             tracing::info!("this operator is the leader");
             metrics.leader.set(1);
-            // No controller spawns a task that writes, so nothing is written once `lead` is dropped.
+            // No controller spawns a task that writes, so nothing is written once `run_as_leader` is dropped.
             tokio::select! {
                 biased;
                 () = election.lost(term) => tracing::warn!("could not renew the Lease, so this operator is on standby"),
-                outcome = Box::pin(lead(&client, &settings, &metrics)) => return outcome,
+                outcome = Box::pin(run_as_leader(&client, &settings, &metrics)) => return outcome,
             }
             metrics.stand_by();
         }
     };
     let outcome = tokio::select! {
         () = shutdown.cancelled() => Ok(()),
-        outcome = terms => outcome,
+        outcome = leader_loop => outcome,
         // The Lease is renewed in its own task, even if the controllers' task is stuck. The liveness probe detects
         // that.
         () = health.beat_every(process.election.retry_period) => Ok(()),
@@ -82,7 +82,7 @@ pub async fn run(
     outcome
 }
 
-async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result<(), Error> {
+async fn run_as_leader(client: &Client, settings: &Settings, metrics: &Metrics) -> Result<(), Error> {
     let (events, posting) = Events::new(client.clone());
     let context = Context { client: client.clone(), settings, metrics, events };
     let caches = start_caches(&context).await?;
@@ -94,8 +94,10 @@ async fn lead(client: &Client, settings: &Settings, metrics: &Metrics) -> Result
 async fn start_caches(context: &Context<'_>) -> Result<Caches, Error> {
     let caches = Caches::start(&context.client, context.settings).await;
     for group in caches.groups.listed().await.all() {
-        let runner = group.status.as_ref().map(|status| &status.namespace);
-        if let Some(other) = runner.filter(|runner| !runner.is_empty() && *runner != context.namespace()) {
+        let installed_in = group.status.as_ref().map(|status| &status.namespace);
+        if let Some(other) =
+            installed_in.filter(|installed_in| !installed_in.is_empty() && *installed_in != context.namespace())
+        {
             return Err(Error::SecondInstallation { group: group.name_any(), namespace: other.clone() });
         }
     }

@@ -48,7 +48,7 @@ impl Tokens {
 
     async fn request(&self) -> Result<RequestBuilder, String> {
         let Settings { tenant_id, client_id, resource_manager_endpoint: manager, .. } = &self.settings;
-        let (kind, field, proof) = match self.settings.method() {
+        let (kind, field, credential) = match self.settings.method() {
             Method::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
             Method::WorkloadIdentity => {
                 let kind = ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer");
@@ -70,7 +70,7 @@ impl Tokens {
             ("grant_type", "client_credentials"),
             ("client_id", client_id),
             ("scope", &scope),
-            (field, proof.expose_secret()),
+            (field, credential.expose_secret()),
         ];
         let url = url_of(&self.settings.authority_host, &[tenant_id, "oauth2", "v2.0", "token"])?;
         Ok(self.http.post(url).form(&form.into_iter().chain(kind).collect::<Vec<_>>()))

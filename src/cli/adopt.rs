@@ -53,23 +53,23 @@ impl Adopt {
         let default = self.namespace.as_deref().unwrap_or(client.default_namespace());
         let (namespace, name) = self.service.split_once('/').unwrap_or((default, &self.service));
         let (namespace, name) = (parse_label("namespace", namespace)?, parse_label("Service name", name)?);
-        let about = |error| format!("Service {namespace}/{name}: {error}");
-        let handover = Handover::gather(&client, &namespace, &name).await.map_err(about)?;
+        let with_service_name = |error| format!("Service {namespace}/{name}: {error}");
+        let handover = Handover::read(&client, &namespace, &name).await.map_err(with_service_name)?;
 
         let mut plan = if self.undo { handover.plan_undo() } else { handover.plan() };
-        self.output.say(&plan.describe())?;
+        self.output.print_text(&plan.describe())?;
         if plan.obstacles.is_empty() && self.confirmation.is_given(self.output)? {
             let advice =
                 |error| format!("{error}. Nothing is lost: run this again to go on, or with --undo to go back");
             if self.undo { handover.undo().await } else { handover.adopt().await }.map_err(advice)?;
             plan.done = true;
-            self.output.say(&if self.undo {
+            self.output.print_text(&if self.undo {
                 "The official operator has the device again.\n".to_owned()
             } else {
                 handover.next_steps()
             })?;
         } else {
-            self.output.say(if plan.obstacles.is_empty() {
+            self.output.print_text(if plan.obstacles.is_empty() {
                 "Nothing was changed. To do this, add --yes.\n"
             } else {
                 "Nothing was changed.\n"

@@ -42,7 +42,7 @@ impl Backup {
         let (mut saved, mut machine_keys, mut problems) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         for (host, stored) in identities::list(&client, &namespace).await? {
             let cause = match stored {
-                StoredIdentity::Present(identity) => match identity.usable_as() {
+                StoredIdentity::Present(identity) => match identity.usable_machine_key() {
                     None => "it is damaged; see tailport doctor",
                     Some(_) if !identity.is_registered() => "its host has not logged in yet; back up again when it has",
                     Some(key) if machine_keys.contains(&key) => "it is a copy of another identity; delete one of them",

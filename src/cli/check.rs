@@ -8,10 +8,10 @@ use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 
-use super::output::{self, BAD, DOUBTFUL, Output, plain};
+use super::output::{self, BAD, Output, WARNING, plain};
 use super::{Outcome, installation};
 use crate::crd::names;
-use crate::inspect::manifests::{self, LARGEST_FILE, Manifest};
+use crate::inspect::manifests::{self, MAX_FILE_SIZE, Manifest};
 use crate::inspect::{Finding, offline};
 use crate::model::{Reason, parse_label};
 
@@ -42,7 +42,7 @@ pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), St
     let (mut all, mut findings) = (Vec::new(), Vec::new());
     for path in files {
         let file = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
-        let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| format!("reading {file}: {error}"))?;
+        let bytes = read_at_most(path, MAX_FILE_SIZE).map_err(|error| format!("reading {file}: {error}"))?;
         match manifests::parse(&file, &bytes) {
             Ok(manifests) => all.extend(manifests),
             Err(message) => {
@@ -86,7 +86,7 @@ impl Check {
                 output::table([head].into_iter().chain(rows))?
             };
             Ok(routes
-                + &output::findings(DOUBTFUL, "note", &report.notes)
+                + &output::findings(WARNING, "note", &report.notes)
                 + &output::findings(BAD, "problem", &report.problems))
         })?;
         Ok(output::exit_code(!report.problems.is_empty()))

@@ -8,7 +8,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::Outcome;
 use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
-use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
 use crate::inspect::diagnosis::{Check, Diagnosis, Facts, Health};
@@ -29,11 +29,11 @@ impl Doctor {
         let diagnosis = self.diagnose(&self.connection.client().await?).await?;
         // There may be hundreds of hosts, so show only the hosts that have a problem.
         let is_shown =
-            |finding: &&Check| self.host.is_some() || finding.health != Health::Ok || !finding.link.is_about_a_host();
+            |check: &&Check| self.host.is_some() || check.health != Health::Ok || !check.link.is_about_a_host();
         let cells = |Check { link, subject, health, message }: &Check| {
             let style = match health {
                 Health::Ok => GOOD,
-                Health::Warning => DOUBTFUL,
+                Health::Warning => WARNING,
                 Health::Broken => BAD,
             };
             [

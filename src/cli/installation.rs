@@ -122,7 +122,7 @@ impl Installation {
             create_mirrors: self.mirror_create,
             watch_namespaces,
             tunack: self.compat_tunack,
-            default_class: given(&self.default_proxy_class),
+            default_class: non_blank(&self.default_proxy_class),
             allow_impersonation: self.allow_impersonation,
             dns_config_map: self.config_map(&self.dns_configmap)?,
             dns_namespaces: namespaces(&self.dns_trusted_namespaces)?
@@ -131,7 +131,7 @@ impl Installation {
                 .collect(),
             edge: self
                 .edge_nodes
-                .then(|| EdgeSettings { labels: self.edge_selector, group: given(&self.edge_proxy_group) }),
+                .then(|| EdgeSettings { labels: self.edge_selector, group: non_blank(&self.edge_proxy_group) }),
             azure: self.azure.map(|account| AzureSettings {
                 account,
                 pods: self.azure_pod_selector,
@@ -156,7 +156,7 @@ impl Installation {
 
     /// `names` has the TCP ConfigMap and then the UDP ConfigMap. An empty name is skipped.
     fn config_maps(&self, names: [&str; 2]) -> Result<Vec<(Protocol, ConfigMapName)>, String> {
-        let present = Protocol::ALL.into_iter().zip(names).filter(|(_, text)| given(text).is_some());
+        let present = Protocol::ALL.into_iter().zip(names).filter(|(_, text)| non_blank(text).is_some());
         present.map(|(protocol, text)| self.config_map(text).map(|name| (protocol, name))).collect()
     }
 
@@ -204,16 +204,17 @@ pub fn rules_of(operator: &Deployment, default_namespace: &str) -> Result<Rules,
 }
 
 /// The chart sets every variable, so a blank one counts as absent.
-fn given(text: &str) -> Option<String> {
+fn non_blank(text: &str) -> Option<String> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 fn namespaces(names: &[String]) -> Result<BTreeSet<String>, String> {
-    names.iter().filter_map(|name| given(name)).map(|name| parse_label("namespace", &name)).collect()
+    names.iter().filter_map(|name| non_blank(name)).map(|name| parse_label("namespace", &name)).collect()
 }
 
 fn labels(selector: &str) -> Result<Labels, String> {
-    let pair = |term: &str| term.split_once('=').and_then(|(key, value)| Some((given(key)?, value.trim().to_owned())));
+    let pair =
+        |term: &str| term.split_once('=').and_then(|(key, value)| Some((non_blank(key)?, value.trim().to_owned())));
     selector
         .split(',')
         .map(|term| pair(term).ok_or_else(|| "write key=value, with commas between several".to_owned()))

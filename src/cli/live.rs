@@ -19,7 +19,7 @@ use crate::crd::{ProxyGroup, TailnetHost, names};
 use crate::inspect::{Objects, Report, Rules};
 use crate::runtime::Wake;
 
-const LIST_DEADLINE: Duration = Duration::from_secs(30);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 pub const NOT_INSTALLED: &str =
     "tailport is not installed in this cluster; install the chart, or choose another --context";
 
@@ -93,7 +93,7 @@ impl Live {
         };
         let advice =
             "could not list what the operator reads; you need permission to list and watch the kinds named above";
-        tokio::time::timeout(LIST_DEADLINE, listed).await.map_err(|_| advice)?;
+        tokio::time::timeout(LIST_TIMEOUT, listed).await.map_err(|_| advice)?;
         Ok(live)
     }
 

@@ -12,29 +12,29 @@ use crate::inspect::Finding;
 use crate::model::quote;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 
 #[derive(Args, Clone, Copy)]
 pub struct Output {
     /// The output format
     #[arg(short, long, default_value = "text", ignore_case = true)]
-    output: Form,
+    output: Format,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Form {
+enum Format {
     Text,
     Json,
 }
 
 impl Output {
     pub fn is_json(self) -> bool {
-        self.output == Form::Json
+        self.output == Format::Json
     }
 
     /// Prints the text, unless the output format is JSON.
-    pub fn say(self, text: &str) -> io::Result<()> {
+    pub fn print_text(self, text: &str) -> io::Result<()> {
         if self.is_json() { Ok(()) } else { print(text) }
     }
 

@@ -13,7 +13,7 @@ use super::Outcome;
 use super::check::read_at_most;
 use super::confirmation::Confirmation;
 use super::identities::{self, Location};
-use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster::{self, Error};
 use crate::crd::{Backup, Identity, StoredIdentity, TailnetHost, names};
 use crate::plan::devices::restore::{self, Action, Decision, Facts};
@@ -60,13 +60,15 @@ impl Restore {
     pub async fn run(self) -> Outcome {
         let file = self.file.display();
         let bytes =
-            read_at_most(&self.file, Backup::LARGEST_FILE).map_err(|error| format!("reading {file}: {error}"))?;
+            read_at_most(&self.file, Backup::MAX_FILE_SIZE).map_err(|error| format!("reading {file}: {error}"))?;
         let backup = Backup::from_json(&bytes)
             .map_err(|cause| format!("{file}: {cause}. Nothing was restored; use another copy"))?;
         let (client, namespace) = self.location.find().await?;
         let stored = identities::list(&client, &namespace).await?;
-        let machine_keys =
-            stored.into_iter().filter_map(|(host, stored)| Some((stored.present()?.usable_as()?, host))).collect();
+        let machine_keys = stored
+            .into_iter()
+            .filter_map(|(host, stored)| Some((stored.present()?.usable_machine_key()?, host)))
+            .collect();
         let restoration = Restoration { client, namespace, backup, machine_keys };
 
         let mut plan = Plan { identities: Vec::new(), done: false };
@@ -74,10 +76,10 @@ impl Restore {
             let (Decision { action, message, .. }, _) = restoration.decide(host, saved).await?;
             plan.identities.push(Entry { host: host.clone(), device_id: saved.device_id(), action, message });
         }
-        self.output.say(&plan.describe()?)?;
+        self.output.print_text(&plan.describe()?)?;
         if !plan.identities.iter().any(Entry::writes) {
             plan.done = true;
-            self.output.say("There is nothing to write.\n")?;
+            self.output.print_text("There is nothing to write.\n")?;
         } else if self.confirmation.is_given(self.output)? {
             for entry in plan.identities.iter_mut().filter(|entry| entry.writes()) {
                 let host = entry.host.clone();
@@ -87,9 +89,10 @@ impl Restore {
                     .map_err(|error| format!("restoring host {host}: {error}. Run this again to go on"))?;
             }
             plan.done = true;
-            self.output.say("Restored. Each host uses its identity once it has a route; see tailport status.\n")?;
+            self.output
+                .print_text("Restored. Each host uses its identity once it has a route; see tailport status.\n")?;
         } else {
-            self.output.say("Nothing was changed. To do this, add --yes.\n")?;
+            self.output.print_text("Nothing was changed. To do this, add --yes.\n")?;
         }
         self.output.show(&plan, || Ok(String::new()))?;
         Ok(output::exit_code(plan.identities.iter().any(|entry| entry.action == Action::Refused)))
@@ -152,7 +155,7 @@ impl Plan {
         let cells = |Entry { host, device_id, action, message }: &Entry| {
             let style = match action {
                 Action::Create | Action::Unchanged => GOOD,
-                Action::Replace => DOUBTFUL,
+                Action::Replace => WARNING,
                 Action::Refused => BAD,
             };
             let action = paint(style, &format!("{action:?}").to_lowercase());

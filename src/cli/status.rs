@@ -7,7 +7,7 @@ use kube::Client;
 use serde::Serialize;
 
 use super::live::{Connection, Live};
-use super::output::{self, BAD, DOUBTFUL, GOOD, Output, paint, plain};
+use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use super::{Outcome, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
@@ -73,7 +73,7 @@ fn describe(report: &Report) -> io::Result<String> {
     let cells = |row: &Row| {
         let style = match row.state.severity() {
             Severity::Ok => GOOD,
-            Severity::Waiting | Severity::Warning => DOUBTFUL,
+            Severity::Waiting | Severity::Warning => WARNING,
             Severity::Ignored | Severity::Error => BAD,
         };
         let or_dash = |text: Option<&String>| plain(text.filter(|text| !text.is_empty()).map_or("-", String::as_str));
@@ -105,7 +105,7 @@ async fn unused_identities(client: &Client, live: &Live) -> Result<Option<Vec<Un
 }
 
 fn describe_unused(identities: Option<&[UnusedIdentity]>) -> String {
-    let note = |text: &str| format!("{}: {}\n", paint(DOUBTFUL, "note"), plain(text));
+    let note = |text: &str| format!("{}: {}\n", paint(WARNING, "note"), plain(text));
     let Some(identities) = identities else {
         return note("you may not list Secrets, so identities that no host uses are not shown");
     };

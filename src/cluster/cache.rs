@@ -83,7 +83,7 @@ impl<K: Object> Cache<K> {
         let start = |scope| {
             let writer = Writer::default();
             let store = writer.as_reader();
-            watches.spawn(follow(scope, writer, prepare.clone(), changed.clone()));
+            watches.spawn(run_watch(scope, writer, prepare.clone(), changed.clone()));
             store
         };
         Self { stores: scopes.into_iter().map(start).collect(), changed, _watches: watches }
@@ -121,7 +121,7 @@ impl<K: Object> Changes for Cache<K> {
     }
 }
 
-async fn follow<K: Object>(
+async fn run_watch<K: Object>(
     scope: Scope<K>,
     mut writer: Writer<K>,
     prepare: impl Fn(&mut K) -> bool,
@@ -132,21 +132,21 @@ async fn follow<K: Object>(
     let mut backoff = Backoff::quick();
     let mut events = pin!(watcher(scope.api, scope.config));
     while let Some(event) = events.next().await {
-        let mut matters = true;
-        let mut open = |DeserializeGuard::<K>(decoded)| {
-            let complain =
+        let mut should_signal = true;
+        let mut decode = |DeserializeGuard::<K>(decoded)| {
+            let log_invalid =
                 |bad: InvalidObject| tracing::warn!(name = bad.metadata.name, "ignoring a {kind} that cannot be read");
-            let mut object = decoded.map_err(complain).ok()?;
+            let mut object = decoded.map_err(log_invalid).ok()?;
             object.meta_mut().managed_fields = None;
-            matters = prepare(&mut object);
+            should_signal = prepare(&mut object);
             Some(object)
         };
         let event = match event {
             Ok(Event::Init) => Some(Event::Init),
             Ok(Event::InitDone) => Some(Event::InitDone),
-            Ok(Event::InitApply(object)) => open(object).map(Event::InitApply),
-            Ok(Event::Apply(object)) => open(object).map(Event::Apply),
-            Ok(Event::Delete(object)) => open(object).map(Event::Delete),
+            Ok(Event::InitApply(object)) => decode(object).map(Event::InitApply),
+            Ok(Event::Apply(object)) => decode(object).map(Event::Apply),
+            Ok(Event::Delete(object)) => decode(object).map(Event::Delete),
             Err(error) => {
                 tracing::warn!(%error, "watching {kind} objects");
                 backoff.wait().await;
@@ -156,8 +156,8 @@ async fn follow<K: Object>(
         let Some(event) = event else { continue };
         let signal = match &event {
             Event::Init | Event::InitApply(_) => None,
-            Event::Apply(object) => Some(matters && differs(store.get(&ObjectRef::from_obj(object)), object)),
-            Event::InitDone | Event::Delete(_) => Some(matters),
+            Event::Apply(object) => Some(should_signal && differs(store.get(&ObjectRef::from_obj(object)), object)),
+            Event::InitDone | Event::Delete(_) => Some(should_signal),
         };
         writer.apply_watcher_event(&event);
         if let Some(signal) = signal {

@@ -12,7 +12,7 @@ use crate::runtime::metrics;
 
 /// A tower layer on kube's client cannot replace this timeout. Such a layer stops counting when a reply's headers
 /// arrive, so a stalled body would hang the caller. A timeout on bodies would also end idle watches.
-const DEADLINE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const CONCURRENCY: usize = 8;
 const CONFLICT_RETRIES: usize = 5;
 
@@ -44,8 +44,8 @@ impl From<kube::Error> for Error {
 }
 
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
-    let reply = tokio::time::timeout(DEADLINE, Box::pin(request)).await;
-    let reply = reply.map_or_else(|_| Err(Error::Unavailable(format!("waited {DEADLINE:?}"))), |reply| Ok(reply?));
+    let reply = tokio::time::timeout(TIMEOUT, Box::pin(request)).await;
+    let reply = reply.map_or_else(|_| Err(Error::Unavailable(format!("waited {TIMEOUT:?}"))), |reply| Ok(reply?));
     let outcome = match &reply {
         Ok(_) => "ok",
         Err(Error::Stale(_)) => "stale",
@@ -56,17 +56,17 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     reply
 }
 
-fn as_us() -> PostParams {
+fn post_params() -> PostParams {
     PostParams { field_manager: Some(names::OPERATOR.to_owned()), dry_run: false }
 }
 
 pub async fn create<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
-    call(api.create(&as_us(), object)).await
+    call(api.create(&post_params(), object)).await
 }
 
 /// A compare-and-swap on the object's `resourceVersion`.
 pub async fn replace<K: Object>(api: &Api<K>, object: &K) -> Result<K, Error> {
-    call(api.replace(&object.name_any(), &as_us(), object)).await
+    call(api.replace(&object.name_any(), &post_params(), object)).await
 }
 
 /// Replaces the object if it has a `resourceVersion`, and creates it otherwise.
@@ -91,7 +91,7 @@ pub async fn update_status<K: Object>(api: &Api<K>, object: &K, change: impl Fn(
         if next == current {
             return Ok(current);
         }
-        match call(api.replace_status(&name, &as_us(), &next)).await {
+        match call(api.replace_status(&name, &post_params(), &next)).await {
             Err(Error::Stale(_)) => current = call(api.get(&name)).await?,
             written => return written,
         }

@@ -16,8 +16,8 @@ use super::token::{Bearer, Grant};
 use crate::model::{quote, shorten, with_causes};
 use crate::runtime::metrics;
 
-const DEADLINE: Duration = Duration::from_secs(15);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(15);
 
 pub struct Http {
     client: Client,
@@ -53,7 +53,7 @@ impl Http {
             roots.map(|roots| roots.ok_or_else(|| Error::Unusable("ca.crt holds no PEM certificate".to_owned())));
         let client = Client::builder()
             .user_agent(concat!("tailport/", env!("CARGO_PKG_VERSION")))
-            .timeout(DEADLINE)
+            .timeout(TIMEOUT)
             .redirect(Policy::none()) // a redirect could send the client secret to another host
             .tls_certs_merge(roots.transpose()?.unwrap_or_default())
             .build()
@@ -102,16 +102,17 @@ impl Http {
     }
 
     async fn fetch_token(&self, grant: &Grant) -> Result<(SecretString, Duration), Error> {
-        let (endpoint, client_id, field, proof) = match grant {
+        let (endpoint, client_id, field, credential) = match grant {
             Grant::OAuth { client_id, client_secret } => ("token", client_id, "client_secret", client_secret.clone()),
             Grant::Federated { client_id, audience, identity_tokens } => {
                 let token = identity_tokens(audience.clone()).await.map_err(Error::Unusable)?;
                 ("token-exchange", client_id, "jwt", token)
             }
         };
-        let form = [("grant_type", "client_credentials"), ("client_id", client_id), (field, proof.expose_secret())];
+        let form =
+            [("grant_type", "client_credentials"), ("client_id", client_id), (field, credential.expose_secret())];
         let request = self.request(Method::POST, &["v2", "oauth", endpoint]).form(&form);
-        let TokenReply { access_token, expires_in } = match self.send(request, &proof).await {
+        let TokenReply { access_token, expires_in } = match self.send(request, &credential).await {
             Err(Error::Rejected(reason) | Error::Forbidden(reason)) => return Err(Error::Unauthorized(reason)),
             reply => reply?.parse()?,
         };
@@ -147,7 +148,7 @@ impl Http {
         if status.is_success() {
             return Ok(Reply { url, body });
         }
-        let reason = format!("{} {}", status.as_u16(), scrub(&message_in(&body), secret));
+        let reason = format!("{} {}", status.as_u16(), redact(&message_in(&body), secret));
         let about_tags = reason.contains("requested tags") || reason.contains("assign tag");
         Err(match status {
             StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN if about_tags => Error::TagsRefused(reason),
@@ -174,7 +175,7 @@ fn message_in(body: &str) -> String {
         .to_owned()
 }
 
-fn scrub(message: &str, secret: &SecretString) -> String {
+fn redact(message: &str, secret: &SecretString) -> String {
     let message = message.replace(secret.expose_secret(), "[secret]");
     let words = message
         .split_whitespace()
@@ -186,5 +187,5 @@ fn scrub(message: &str, secret: &SecretString) -> String {
 fn parse_retry_after(value: &str) -> Option<Duration> {
     let until_date =
         || SystemTime::from(DateTimeParser::new().parse_timestamp(value).ok()?).duration_since(SystemTime::now()).ok();
-    Some(value.trim().parse().map(Duration::from_secs).ok().or_else(until_date)?.min(LONGEST_RETRY_AFTER))
+    Some(value.trim().parse().map(Duration::from_secs).ok().or_else(until_date)?.min(MAX_RETRY_AFTER))
 }

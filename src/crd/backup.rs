@@ -46,7 +46,7 @@ fn checksum(namespace: &str, identities: &[Entry]) -> String {
 }
 
 impl Backup {
-    pub const LARGEST_FILE: usize = 64 << 20;
+    pub const MAX_FILE_SIZE: usize = 64 << 20;
 
     pub fn to_json(&self) -> serde_json::Result<String> {
         let entry = |(host, identity): (&String, &Identity)| Entry {
@@ -63,8 +63,8 @@ impl Backup {
 
     /// The error explains what is wrong with the file, and never quotes a key.
     pub fn from_json(bytes: &[u8]) -> Result<Self, String> {
-        if bytes.len() > Self::LARGEST_FILE {
-            return Err(format!("it is larger than {} MiB, so it is not a backup", Self::LARGEST_FILE >> 20));
+        if bytes.len() > Self::MAX_FILE_SIZE {
+            return Err(format!("it is larger than {} MiB, so it is not a backup", Self::MAX_FILE_SIZE >> 20));
         }
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let unreadable = |error: serde_json::Error| {
@@ -85,7 +85,7 @@ impl Backup {
         let (mut backup, mut machine_keys) = (Self { namespace, identities: BTreeMap::new() }, BTreeSet::new());
         for Entry { host, owner, credentials, state } in identities {
             let identity = Identity { owner, credentials, state, ..Identity::default() };
-            if !identity.usable_as().is_some_and(|key| machine_keys.insert(key)) {
+            if !identity.usable_machine_key().is_some_and(|key| machine_keys.insert(key)) {
                 return Err(format!("the identity of host {} is damaged, or is a copy of another", quote(&host)));
             }
             backup.identities.insert(parse_dns_name("host", &host)?, identity);

@@ -81,6 +81,6 @@ pub fn set(
 }
 
 /// Formats a time for a message.
-pub fn spell(time: Timestamp) -> String {
+pub fn format_time(time: Timestamp) -> String {
     format!("{time:.0}")
 }

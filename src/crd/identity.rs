@@ -110,7 +110,7 @@ impl Identity {
     }
 
     /// The public machine key, if the identity can join the tailnet: it has logged in, or it has an auth key.
-    pub fn usable_as(&self) -> Option<String> {
+    pub fn usable_machine_key(&self) -> Option<String> {
         if self.is_registered() || self.auth_key.is_some() { self.public_machine_key() } else { None }
     }
 
@@ -173,7 +173,7 @@ mod tests {
         let secret = stored("1", r#"{"WantRunning": true}"#);
         let StoredIdentity::Present(identity) = StoredIdentity::read(Some(&secret)) else { panic!("not read") };
         assert_eq!(
-            identity.usable_as().unwrap(),
+            identity.usable_machine_key().unwrap(),
             "mkey:8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a"
         );
         assert_eq!(identity.owner.as_deref(), Some("data"));
@@ -182,7 +182,7 @@ mod tests {
 
     #[test]
     fn damage_and_later_formats_are_told_apart() {
-        assert_eq!(StoredIdentity::read(Some(&stored("1", "garbage"))).present().unwrap().usable_as(), None);
+        assert_eq!(StoredIdentity::read(Some(&stored("1", "garbage"))).present().unwrap().usable_machine_key(), None);
         assert!(matches!(StoredIdentity::read(Some(&stored("2", "{}"))), StoredIdentity::TooNew));
         assert!(matches!(StoredIdentity::read(Some(&Secret::default())), StoredIdentity::Foreign));
     }

@@ -47,7 +47,7 @@ fn what_a_release_stored_opens_whole() {
             let secret = secrets.iter().find(|secret| secret.name_any() == names::identity_secret(&name)).unwrap();
             let StoredIdentity::Present(identity) = StoredIdentity::read(Some(secret)) else { panic!("{name}") };
             assert!(identity.is_registered(), "{name}");
-            assert_eq!(identity.usable_as().as_deref(), host.machine_key());
+            assert_eq!(identity.usable_machine_key().as_deref(), host.machine_key());
             assert_eq!(identity.device_id(), host.spec.device_id);
             assert_eq!(identity.owner.as_ref(), Some(&host.spec.owner));
             assert_eq!(identity.to_secret(&name, Some(secret)), *secret);

@@ -62,17 +62,17 @@ pub struct Facts<'a> {
 
 impl Diagnosis {
     pub fn add(&mut self, link: Link, subject: &str, health: Health, message: impl Into<String>) {
-        let finding = Check { link, subject: subject.to_owned(), health, message: message.into() };
+        let check = Check { link, subject: subject.to_owned(), health, message: message.into() };
         if link == Link::Credentials {
-            self.about_credentials.insert(finding.message.clone());
+            self.about_credentials.insert(check.message.clone());
         }
-        if self.seen.insert(finding.clone()) {
-            self.findings.push(finding);
+        if self.seen.insert(check.clone()) {
+            self.findings.push(check);
         }
     }
 
     pub fn is_broken(&self) -> bool {
-        self.findings.iter().any(|finding| finding.health == Health::Broken)
+        self.findings.iter().any(|check| check.health == Health::Broken)
     }
 
     /// Examines everything, or only one host and what it depends on. `only` may be a full DNS name, and may have a
@@ -128,7 +128,7 @@ impl Diagnosis {
             let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
             self.add(Link::Entry, name, Health::Broken, advice);
         }
-        self.findings.sort_by_key(|finding| finding.link);
+        self.findings.sort_by_key(|check| check.link);
     }
 
     fn operator(&mut self, Facts { operator, lease, pods, .. }: &Facts) {
@@ -176,8 +176,8 @@ impl Diagnosis {
             None => self.add(Link::Group, &name, Health::Broken, "the operator has not acted on it yet"),
         }
         for pod in pods.iter().filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&name)) {
-            if let Some(trouble) = pod_problem(pod) {
-                self.add(Link::Group, &name, if is_ready(pod) { Health::Warning } else { Health::Broken }, trouble);
+            if let Some(problem) = pod_problem(pod) {
+                self.add(Link::Group, &name, if is_ready(pod) { Health::Warning } else { Health::Broken }, problem);
             }
         }
     }

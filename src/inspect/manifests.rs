@@ -4,7 +4,7 @@ use serde_json::Value;
 use serde_saphyr::Options;
 
 /// Far more than the Services of a whole cluster need.
-pub const LARGEST_FILE: usize = 32 << 20;
+pub const MAX_FILE_SIZE: usize = 32 << 20;
 
 pub struct Manifest {
     pub file: String,
@@ -29,8 +29,8 @@ impl Manifest {
 }
 
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, String> {
-    if bytes.len() > LARGEST_FILE {
-        return Err(format!("it is larger than {} MiB; split it", LARGEST_FILE >> 20));
+    if bytes.len() > MAX_FILE_SIZE {
+        return Err(format!("it is larger than {} MiB; split it", MAX_FILE_SIZE >> 20));
     }
     let text = decode(bytes).ok_or("it is not text; save it as UTF-8")?;
     // Concatenated files may each start with a byte order mark.

@@ -18,7 +18,7 @@ use crate::model::{Protocol, Reason, Tags, Target};
 use crate::plan::workload::class;
 
 /// A placeholder for the ClusterIP that a Service will get.
-const SOME_ADDRESS: &str = "192.0.2.1";
+const PLACEHOLDER_IP: &str = "192.0.2.1";
 
 #[derive(Default, Serialize)]
 pub struct CheckReport {
@@ -78,7 +78,7 @@ fn is_read(manifest: &Manifest) -> bool {
 
 impl Checker {
     fn note(&mut self, manifest: &Manifest, reason: Reason, message: String) {
-        self.report.notes.push(about(manifest, "", reason, message));
+        self.report.notes.push(finding_for(manifest, "", reason, message));
     }
 
     /// Fills in the namespace and the UID, as the API server would.
@@ -88,17 +88,18 @@ impl Checker {
         }
         let (kind, name) = (manifest.kind().1.to_owned(), manifest.text("/metadata/name").to_owned());
         let mut main = self.rules.main_config_maps.keys().filter_map(|full| full.split_once('/'));
-        let home = main.find(|main| kind == "ConfigMap" && main.1 == name).map(|main| main.0.to_owned());
+        let main_namespace = main.find(|main| kind == "ConfigMap" && main.1 == name).map(|main| main.0.to_owned());
         let is_team = manifest.object["metadata"]["labels"].get(names::SERVICES_LABEL).is_some();
         if ["ConfigMap", "Service"].contains(&kind.as_str()) && manifest.text("/metadata/namespace").is_empty() {
             manifest.object["metadata"]["namespace"] =
-                if is_team { default_namespace } else { home.as_deref().unwrap_or(default_namespace) }.into();
+                if is_team { default_namespace } else { main_namespace.as_deref().unwrap_or(default_namespace) }.into();
         }
         manifest.object["metadata"]["uid"] = manifest.title().into();
 
         // A main ConfigMap's name in another namespace belongs to another controller, such as ingress-nginx.
         let full = format!("{}/{name}", manifest.text("/metadata/namespace"));
-        let protocol = home.and_then(|home| self.rules.main_config_maps.get(&format!("{home}/{name}")).copied());
+        let protocol = main_namespace
+            .and_then(|main_namespace| self.rules.main_config_maps.get(&format!("{main_namespace}/{name}")).copied());
         if let Some(protocol) = protocol
             && !is_team
             && !self.rules.main_config_maps.contains_key(&full)
@@ -133,28 +134,38 @@ impl Checker {
             }
         }
         match manifest.kind().1 {
-            "ConfigMap" => self.typed(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map))),
-            "Service" => self.typed(manifest, object, |objects, service| objects.services.push(with_address(service))),
+            "ConfigMap" => {
+                self.deserialize_as(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map)))
+            }
+            "Service" => {
+                self.deserialize_as(manifest, object, |objects, service| objects.services.push(with_address(service)))
+            }
             "Namespace" => {
-                self.typed(manifest, object, |objects, namespace| objects.namespaces.push(Arc::new(namespace)));
+                self.deserialize_as(manifest, object, |objects, namespace| {
+                    objects.namespaces.push(Arc::new(namespace))
+                });
             }
             "ProxyGroup" => {
-                let mut flaw = None;
-                self.typed(manifest, object, |objects, group: ProxyGroup| {
-                    flaw = flaw_of(&group);
+                let mut schema_error = None;
+                self.deserialize_as(manifest, object, |objects, group: ProxyGroup| {
+                    schema_error = schema_error_of(&group);
                     objects.groups.push(Arc::new(group));
                 });
-                self.report.problems.extend(flaw.map(|flaw| about(manifest, "", Reason::InvalidObject, flaw)));
+                self.report.problems.extend(
+                    schema_error.map(|schema_error| finding_for(manifest, "", Reason::InvalidObject, schema_error)),
+                );
             }
             _ => {
                 let mut condition = None;
-                self.typed(manifest, object, |_, class: ProxyClass| condition = Some(class::judge(&class, &[])));
+                self.deserialize_as(manifest, object, |_, class: ProxyClass| {
+                    condition = Some(class::ready_condition(&class, &[]))
+                });
                 match condition.filter(|condition| condition.reason != Reason::Valid) {
                     Some(condition) if condition.is_true => {
                         self.note(manifest, Reason::FieldsIgnored, condition.message);
                     }
                     Some(condition) => {
-                        self.report.problems.push(about(manifest, "", Reason::InvalidObject, condition.message));
+                        self.report.problems.push(finding_for(manifest, "", Reason::InvalidObject, condition.message));
                     }
                     None => {}
                 }
@@ -171,11 +182,11 @@ impl Checker {
             Value::String(_) => "Kubernetes allows only letters, digits, '-', '.' and '_' in a key; remove the rest",
             _ => "Kubernetes takes only text here; put the value in quotes",
         };
-        self.report.problems.push(about(manifest, key, Reason::InvalidObject, advice.to_owned()));
+        self.report.problems.push(finding_for(manifest, key, Reason::InvalidObject, advice.to_owned()));
         false
     }
 
-    fn typed<K: DeserializeOwned + Serialize>(
+    fn deserialize_as<K: DeserializeOwned + Serialize>(
         &mut self,
         manifest: &Manifest,
         object: Value,
@@ -194,7 +205,7 @@ impl Checker {
                 };
                 let advice = || "there is no such field; see the reference for the valid fields".to_owned();
                 self.report.problems.extend(
-                    unknown.map(|path| about(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
+                    unknown.map(|path| finding_for(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
                 );
                 keep(&mut self.objects, object);
             }
@@ -203,7 +214,7 @@ impl Checker {
                     "Kubernetes would refuse it: {cause}; compare it with kubectl explain {}",
                     manifest.kind().1
                 );
-                self.report.problems.push(about(manifest, "", Reason::InvalidObject, message));
+                self.report.problems.push(finding_for(manifest, "", Reason::InvalidObject, message));
             }
         }
     }
@@ -224,7 +235,7 @@ fn unknown_field(written: &Value, known: &Value) -> Option<String> {
 }
 
 /// Checks for the most likely mistakes that the CRD's schema would refuse.
-fn flaw_of(group: &ProxyGroup) -> Option<String> {
+fn schema_error_of(group: &ProxyGroup) -> Option<String> {
     let bad_tag = group.spec.tags.iter().chain(&group.spec.allowed_tags).find_map(|tag| tag.parse::<Tags>().err());
     bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))
 }
@@ -240,12 +251,12 @@ fn looks_like_routes(config_map: &Value) -> bool {
 fn with_address(mut service: Service) -> Arc<Service> {
     if let Some(spec) = service.spec.as_mut().filter(|spec| spec.type_.as_deref() != Some("ExternalName")) {
         spec.cluster_ip =
-            spec.cluster_ip.take().filter(|address| !address.is_empty()).or(Some(SOME_ADDRESS.to_owned()));
+            spec.cluster_ip.take().filter(|address| !address.is_empty()).or(Some(PLACEHOLDER_IP.to_owned()));
     }
     Arc::new(service)
 }
 
-fn about(manifest: &Manifest, key: &str, reason: Reason, message: String) -> Finding {
+fn finding_for(manifest: &Manifest, key: &str, reason: Reason, message: String) -> Finding {
     Finding {
         file: Some(manifest.file.clone()),
         key: key.to_owned(),

@@ -85,8 +85,8 @@ fn check(manifests: Vec<Manifest>) -> CheckReport {
 fn check_object(object: &Value) -> CheckReport {
     let report = check(vec![Manifest { file: String::new(), object: object.clone() }]);
     for problem in &report.problems {
-        let is_fit = problem.message.len() < 1000 && !problem.message.contains(char::is_control);
-        assert!(is_fit, "{object} gives {:?}", problem.message);
+        let is_printable = problem.message.len() < 1000 && !problem.message.contains(char::is_control);
+        assert!(is_printable, "{object} gives {:?}", problem.message);
     }
     for row in &report.routes {
         let is_plain =
@@ -117,8 +117,8 @@ fn a_line_gives_a_route_or_a_problem_whatever_its_case_and_padding() {
         let (report, context) = (line(&key, &value), format!("seed {seed}: {key:?}: {value:?}"));
         let is_blank = value.chars().all(|c| c.is_whitespace() || c == '\u{feff}');
         assert!(is_blank || !report.routes.is_empty() || !report.problems.is_empty(), "{context} is lost");
-        let shouted = line(&key.to_ascii_uppercase(), &format!(" {}\r\n", value.to_ascii_uppercase()));
-        assert_eq!(routes(&shouted), routes(&report), "{context}");
+        let upper_case = line(&key.to_ascii_uppercase(), &format!(" {}\r\n", value.to_ascii_uppercase()));
+        assert_eq!(routes(&upper_case), routes(&report), "{context}");
         if let [route] = &report.routes[..] {
             accepted += 1;
             assert_eq!(routes(&line(&route.address.replace(':', "."), &route.backend)), routes(&report), "{context}");
@@ -154,14 +154,14 @@ fn an_annotation_has_an_effect_or_gives_a_problem() {
 }
 
 /// Replaces one value anywhere in an object by one of another type.
-fn misshape(value: &mut Value, random: &mut Rng) {
+fn corrupt(value: &mut Value, random: &mut Rng) {
     let children: Vec<_> = match value {
         Value::Object(entries) => entries.values_mut().collect(),
         Value::Array(items) => items.iter_mut().collect(),
         _ => Vec::new(),
     };
     match random.choice(children) {
-        Some(child) if random.u8(..4) > 0 => misshape(child, random),
+        Some(child) if random.u8(..4) > 0 => corrupt(child, random),
         _ => {
             *value = random.choice([json!(null), json!(-1), json!("x"), json!([1]), json!({}), json!(true)]).unwrap();
         }
@@ -177,7 +177,7 @@ fn a_damaged_file_is_read_or_refused_with_a_reason() {
             Ok(mut manifests) => {
                 read += 1;
                 for manifest in &mut manifests {
-                    misshape(&mut manifest.object, &mut random);
+                    corrupt(&mut manifest.object, &mut random);
                 }
                 assert!(Migration::of(&manifests).objects.len() <= manifests.len(), "seed {seed}");
                 assert!(check(manifests).problems.iter().all(|problem| !problem.message.is_empty()), "seed {seed}");

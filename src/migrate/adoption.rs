@@ -18,7 +18,7 @@ use crate::source::is_our_load_balancer;
 
 /// This key avoids the prefix `tailport.dev/`, because the operator reads all annotations with that prefix.
 const RECORD: &str = "adopt.tailport.dev/original";
-const ASIDE: &str = "tailport.";
+const HIDDEN_PREFIX: &str = "tailport.";
 const TAILSCALE_SERVERS: [&str; 3] = ["", "https://controlplane.tailscale.com", "https://login.tailscale.com"];
 
 /// The Service's original settings. They are saved in an annotation, so that an interrupted run can be finished or
@@ -126,7 +126,7 @@ impl Original {
     }
 }
 
-/// The device in an official proxy's Secret, before or after `put_aside`.
+/// The device in an official proxy's Secret, before or after `hide_device`.
 pub struct Device {
     pub id: String,
     pub dns_name: String,
@@ -142,7 +142,7 @@ fn is_store_key(key: &str) -> bool {
 impl Device {
     pub fn of(secret: &Secret, owner: &str) -> Result<Self, &'static str> {
         let mut secret = secret.clone();
-        take_back(&mut secret, None);
+        unhide_device(&mut secret, None);
         let data = secret.data.unwrap_or_default();
         let text =
             |key: &str| data.get(key).map(|value| String::from_utf8_lossy(&value.0).into_owned()).unwrap_or_default();
@@ -155,8 +155,8 @@ impl Device {
             identity: Identity { owner: Some(owner.to_owned()), state, ..Identity::default() },
             control_url: profile["ControlURL"].as_str().unwrap_or_default().to_owned(),
         };
-        let is_whole = device.identity.usable_as().is_some() && !device.dns_name.is_empty();
-        is_whole
+        let is_complete = device.identity.usable_machine_key().is_some() && !device.dns_name.is_empty();
+        is_complete
             .then_some(device)
             .ok_or("its proxy has not logged in, so there is no device to keep; use tailport migrate")
     }
@@ -173,20 +173,20 @@ impl Device {
 }
 
 /// Renames the Secret's keys, so that the official operator can neither run the device nor delete it.
-pub fn put_aside(secret: &mut Secret) {
+pub fn hide_device(secret: &mut Secret) {
     let rename = |(key, value): (String, ByteString)| {
-        (if is_store_key(&key) || key.starts_with("device_") { format!("{ASIDE}{key}") } else { key }, value)
+        (if is_store_key(&key) || key.starts_with("device_") { format!("{HIDDEN_PREFIX}{key}") } else { key }, value)
     };
-    let (aside, rest): (BTreeMap<_, _>, BTreeMap<_, _>) =
-        secret.data.take().into_iter().flatten().partition(|(key, _)| key.starts_with(ASIDE));
+    let (hidden, rest): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        secret.data.take().into_iter().flatten().partition(|(key, _)| key.starts_with(HIDDEN_PREFIX));
     // Keys that were put aside earlier win. They belong to the device, and a proxy that started later wrote its own.
-    secret.data = Some(rest.into_iter().map(rename).chain(aside).collect());
+    secret.data = Some(rest.into_iter().map(rename).chain(hidden).collect());
 }
 
-/// Undoes `put_aside`. `newer` is the same device's state as tailport last saved it.
-pub fn take_back(secret: &mut Secret, newer: Option<&Identity>) {
+/// Undoes `hide_device`. `newer` is the same device's state as tailport last saved it.
+pub fn unhide_device(secret: &mut Secret, newer: Option<&Identity>) {
     let data = secret.data.get_or_insert_default();
-    let aside: Vec<_> = data.extract_if(.., |key, _| key.starts_with(ASIDE)).collect();
-    data.extend(aside.into_iter().map(|(key, value)| (key.trim_start_matches(ASIDE).to_owned(), value)));
+    let hidden: Vec<_> = data.extract_if(.., |key, _| key.starts_with(HIDDEN_PREFIX)).collect();
+    data.extend(hidden.into_iter().map(|(key, value)| (key.trim_start_matches(HIDDEN_PREFIX).to_owned(), value)));
     data.extend(newer.into_iter().flat_map(|identity| identity.state.clone()));
 }

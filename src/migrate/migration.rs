@@ -56,7 +56,7 @@ impl Migration {
         for manifest in manifests.iter().filter(|manifest| manifest.kind() == ("", "Service")) {
             match serde_json::from_value(manifest.object.clone()) {
                 Ok(service) => migration.service(manifest, &service, &mut needs),
-                Err(error) => migration.lacks(manifest, format!("it cannot be read: {error}")),
+                Err(error) => migration.add_unsupported(manifest, format!("it cannot be read: {error}")),
             }
         }
         let services = std::mem::take(&mut migration.objects);
@@ -65,10 +65,13 @@ impl Migration {
                 (API_GROUP, "ProxyGroup") => migration.group(manifest, needs.remove(manifest.text("/metadata/name"))),
                 (API_GROUP, "ProxyClass") => migration.class(manifest),
                 (API_GROUP, kind) => {
-                    migration.lacks(manifest, format!("tailport has no {kind}; keep the official operator for it"));
+                    migration.add_unsupported(
+                        manifest,
+                        format!("tailport has no {kind}; keep the official operator for it"),
+                    );
                 }
                 (_, "Ingress") if manifest.text("/spec/ingressClassName") == CLASS => {
-                    migration.lacks(
+                    migration.add_unsupported(
                         manifest,
                         "tailport does not terminate TLS or route HTTP; expose your ingress controller's Service",
                     );
@@ -89,7 +92,7 @@ impl Migration {
         migration
     }
 
-    fn lacks(&mut self, manifest: &Manifest, message: impl Into<String>) {
+    fn add_unsupported(&mut self, manifest: &Manifest, message: impl Into<String>) {
         self.unsupported.push(Remark { object: manifest.title(), message: message.into() });
     }
 
@@ -102,7 +105,7 @@ impl Migration {
         let is_egress = annotations.contains_key(names::TAILNET_TARGET);
         if !is_exposed(theirs) && !is_egress {
             if theirs.finalizers().iter().any(|finalizer| finalizer == FINALIZER) {
-                self.lacks(
+                self.add_unsupported(
                     manifest,
                     format!(
                         "tailport is never the default load balancer; give it the class {}",
@@ -118,13 +121,13 @@ impl Migration {
         {
             let instead =
                 if key == PROXY_CLASS { "; a class belongs to a group, so name a group that has it" } else { "" };
-            self.lacks(manifest, format!("{key} has no equivalent{instead}"));
+            self.add_unsupported(manifest, format!("{key} has no equivalent{instead}"));
         }
         let mut ours = Service { metadata: portable(&theirs.metadata), spec: theirs.spec.clone(), status: None };
         ours.annotations_mut().extend(annotations.clone());
         let spec = ours.spec.get_or_insert_default();
         if spec.ports.as_ref().is_none_or(Vec::is_empty) {
-            return self.lacks(
+            return self.add_unsupported(
                 manifest,
                 "tailport forwards only the ports that a Service lists; list them, and migrate again",
             );
@@ -136,7 +139,7 @@ impl Migration {
             spec.ports.iter_mut().flatten().for_each(|port| (port.target_port, port.node_port) = (None, None));
             let dropped = [names::HOSTNAME, names::TAGS].map(|key| ours.annotations_mut().remove(key));
             if dropped.iter().any(Option::is_some) {
-                self.lacks(
+                self.add_unsupported(
                     manifest,
                     "egress has no device for each Service; the group's hostnamePrefix and tags apply",
                 );
@@ -170,10 +173,11 @@ impl Migration {
 
     fn group(&mut self, manifest: &Manifest, needs: Option<Needs>) {
         if !manifest.text("/spec/tailnet").is_empty() {
-            return self.lacks(manifest, "spec.tailnet has no equivalent; write a new group with a controlServer");
+            return self
+                .add_unsupported(manifest, "spec.tailnet has no equivalent; write a new group with a controlServer");
         }
         let mut group = renamed(manifest);
-        let Some(spec) = group["spec"].as_object_mut() else { return self.lacks(manifest, "it has no spec") };
+        let Some(spec) = group["spec"].as_object_mut() else { return self.add_unsupported(manifest, "it has no spec") };
         if manifest.text("/spec/type") != "egress" && spec.remove("hostnamePrefix").is_some() {
             self.note(manifest, "hostnamePrefix is left out, as only an egress group's replicas are devices");
         }
@@ -198,14 +202,14 @@ impl Migration {
                 .and_then(|parent| parent.remove(field))
                 .is_some()
             {
-                self.lacks(manifest, format!("{field} is left out: {why}"));
+                self.add_unsupported(manifest, format!("{field} is left out: {why}"));
             }
         }
         if let Some(env) = class.pointer_mut(&format!("{CONTAINER}/env")).and_then(Value::as_array_mut) {
             for variable in
                 env.extract_if(.., |variable| variable["name"].as_str().is_some_and(|name| name.starts_with("TS_")))
             {
-                self.lacks(
+                self.add_unsupported(
                     manifest,
                     format!("the variable {} is left out: it is for Tailscale's container", variable["name"]),
                 );

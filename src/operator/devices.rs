@@ -103,7 +103,7 @@ impl Devices<'_> {
             self.pauses.clear();
         }
         self.publish();
-        self.gather();
+        self.load_hosts();
         let has_fresh_list =
             schedule::wants_fresh_list(self.due().iter().map(|(_, step)| step), self.session.may_list_now());
         self.session.refresh(has_fresh_list).await;
@@ -117,14 +117,14 @@ impl Devices<'_> {
         }
         let outcomes = join_all(jobs.iter().map(|job| job.run(self.context, &self.session, &self.machine_keys))).await;
         for (job, outcome) in jobs.iter().zip(outcomes) {
-            self.note(job, outcome);
+            self.record_outcome(job, outcome);
         }
         self.update_conditions();
         self.publish();
         Ok(if has_more_reads || has_more_steps { Some(Duration::from_millis(100)) } else { self.next_wake() })
     }
 
-    fn gather(&mut self) {
+    fn load_hosts(&mut self) {
         let now = Timestamp::now();
         self.hosts = self.all_hosts.all();
         self.hosts.retain(|host| self.session.serves(host));
@@ -136,7 +136,7 @@ impl Devices<'_> {
         for host in self.hosts.iter().filter(|host| host.spec.device_id.is_none()) {
             let identity = StoredIdentity::read(identity_of(self.identities, host).as_deref());
             if let Some(key) =
-                identity.present().filter(|identity| identity.is_registered()).and_then(Identity::usable_as)
+                identity.present().filter(|identity| identity.is_registered()).and_then(Identity::usable_machine_key)
             {
                 self.registered_at.entry(key).or_insert(now);
             }
@@ -156,7 +156,7 @@ impl Devices<'_> {
         self.session.read_devices(batch).await;
         let hosts = self.hosts.iter().map(|host| (&**host, self.is_ephemeral(host)));
         self.assessment = Assessment::of(hosts, self.session.view(), self.session.credentials());
-        self.session.set_wrong_tailnet(self.assessment.is_another);
+        self.session.set_wrong_tailnet(self.assessment.is_wrong_tailnet);
         more && self.session.last_error().is_none()
     }
 
@@ -247,8 +247,9 @@ impl Devices<'_> {
             self.pause(&job, None, Some(wait));
             return None;
         }
-        let members: Vec<_> = self.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == group).collect();
-        let (limit, now) = (ReissueLimit::of(job.group.as_deref(), &members), Timestamp::now());
+        let group_hosts: Vec<_> =
+            self.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == group).collect();
+        let (limit, now) = (ReissueLimit::of(job.group.as_deref(), &group_hosts), Timestamp::now());
         match self.limiter.reissue(&group, limit.burst, limit.full_at, now) {
             Ok(full_at) => Some(Job { limiter_full_at: Some(full_at), ..job }),
             Err(wait) => {
@@ -272,7 +273,7 @@ impl Devices<'_> {
         self.pauses.entry(job.host.name_any()).insert_entry(pause).into_mut()
     }
 
-    fn note(&mut self, job: &Job, outcome: Result<(), Failure>) {
+    fn record_outcome(&mut self, job: &Job, outcome: Result<(), Failure>) {
         match outcome {
             // Pause even after a success, so that a step that had no effect is not repeated in a tight loop.
             Ok(()) | Err(Failure::Cluster(Error::Stale(_))) => {
@@ -343,7 +344,7 @@ impl Devices<'_> {
         let deadlines =
             self.hosts.iter().filter_map(|host| self.deadline_of(host)?.duration_since(now).try_into().ok());
         let pauses = self.pauses.values().filter_map(|pause| pause.until.checked_duration_since(Instant::now()));
-        let looking = self.steps().any(|(_, step)| step == Step::List).then_some(Duration::from_secs(1));
-        deadlines.chain(pauses).chain(looking).min()
+        let list_retry = self.steps().any(|(_, step)| step == Step::List).then_some(Duration::from_secs(1));
+        deadlines.chain(pauses).chain(list_retry).min()
     }
 }

@@ -28,7 +28,7 @@ pub fn count(family: &Family<Group, Counter>, group: &str) {
     family.get_or_create(&Group { group: group.to_owned() }).inc();
 }
 
-pub fn show(gauge: &Gauge, count: usize) {
+pub fn set_gauge(gauge: &Gauge, count: usize) {
     gauge.set(count.try_into().unwrap_or(i64::MAX));
 }
 
@@ -61,7 +61,7 @@ impl Metrics {
     }
 
     /// Drops the series of a group that is gone.
-    pub fn forget(&self, group: &str) {
+    pub fn remove_group(&self, group: &str) {
         for family in [&self.keys_issued, &self.keys_delayed, &self.devices_deleted] {
             family.remove(&Group { group: group.to_owned() });
         }

@@ -73,7 +73,7 @@ pub async fn uninstall(
     if tokio::join!(timeout(time_limit, Box::pin(azure::remove_rules(&context, &caches))), devices).0.is_err() {
         tracing::warn!("out of time: the Azure security rules stay");
     }
-    retry(async || sweep(&context, &caches).await).await;
+    retry(async || delete_created_objects(&context, &caches).await).await;
     Ok(())
 }
 
@@ -130,7 +130,7 @@ async fn retire_hosts(context: &Context<'_>, caches: &Caches) {
 }
 
 /// Removes what the operator made. Users' ConfigMaps and ProxyGroups stay.
-async fn sweep(context: &Context<'_>, caches: &Caches) -> Result<(), cluster::Error> {
+async fn delete_created_objects(context: &Context<'_>, caches: &Caches) -> Result<(), cluster::Error> {
     async fn delete_all<K: Object + Resource<Scope = NamespaceResourceScope>>(
         context: &Context<'_>,
         labels: &str,

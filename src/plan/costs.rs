@@ -73,11 +73,11 @@ fn misspelt_hosts(count: u16) -> Duration {
     routes_pass(&json!({}), &named("h"), &named("_"))
 }
 
-fn rivals_for_one_host(count: u16) -> Duration {
+fn conflicts_on_one_host(count: u16) -> Duration {
     let lines = (1..=count).map(|n| (format!("db.{n}"), "db:5432")).collect();
-    let rivals =
+    let services =
         annotated(count, |_| json!({"tailport.dev/expose": "true", "tailport.dev/hostname": "db"}), &json!({}));
-    routes_pass(&lines, &[], &rivals)
+    routes_pass(&lines, &[], &services)
 }
 
 fn refused_on_the_shared_host(count: u16) -> Duration {
@@ -152,7 +152,7 @@ fn device_steps(count: u16) -> Duration {
         tags: "tag:k8s".parse().unwrap(),
         presence: Presence::Online,
     };
-    let own = identity.usable_as().unwrap();
+    let own = identity.usable_machine_key().unwrap();
     let others = (0..u32::from(count) * 40).map(|n| device(format!("h{n}"), n.to_string()));
     let devices: Vec<_> = others.chain([device("renamed".into(), own.clone())]).collect();
     let spec = json!({"spec": {"owner": "ns", "key": {"machineKey": own, "credentials": "ours"}}});
@@ -187,7 +187,7 @@ fn planner_costs() {
     let planners: [(&str, Planner, u16); 8] = [
         ("ConfigMap lines", lines, 5000),
         ("Services with a misspelt host", misspelt_hosts, 500),
-        ("rivals for one host", rivals_for_one_host, 1000),
+        ("rivals for one host", conflicts_on_one_host, 1000),
         ("refused Services on the shared host", refused_on_the_shared_host, 1000),
         ("egress ports and DNS records", egress_and_dns, 1000),
         ("hosts with static endpoints, and nodes", direct_paths, 500),

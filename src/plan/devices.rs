@@ -194,7 +194,7 @@ pub fn decide(facts: &Facts) -> Step {
             return Step::Idle(Some(Condition::no(Reason::InvalidAnnotation, advice)));
         }
     }
-    match stored.and_then(|identity| Some((identity, identity.usable_as()?))) {
+    match stored.and_then(|identity| Some((identity, identity.usable_machine_key()?))) {
         Some((identity, machine_key)) if machine_key == key.machine_key => with_identity(facts, key, identity),
         Some((identity, machine_key)) if identity.is_registered() => {
             secret::restored(facts, key, identity, machine_key)
@@ -229,7 +229,7 @@ fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
     let is_refused = facts.host.login() == Some(Login::Refused);
     // After a new login, the identity's device id is newer than the spec's.
     let own_id = identity.device_id();
-    let is_settling = spec.device_id.is_none() && !is_overdue(facts);
+    let may_still_appear = spec.device_id.is_none() && !is_overdue(facts);
     match (facts.view, facts.view.find(&key.machine_key, own_id.as_deref().or(spec.device_id.as_deref()))) {
         (View::NoApi, _) if is_refused => Step::Issue(Cause::LoginLost),
         (View::NoApi, _) => clean_up(facts, None).unwrap_or_else(|| {
@@ -245,9 +245,11 @@ fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
             Step::Confirm(device.id.clone())
         }
         (_, Lookup::Found(_)) if is_refused => Step::Issue(Cause::LoginLost),
-        (_, Lookup::Found(device)) => clean_up(facts, Some(device)).unwrap_or_else(|| maintain(facts, device)),
+        (_, Lookup::Found(device)) => {
+            clean_up(facts, Some(device)).unwrap_or_else(|| sync_name_and_tags(facts, device))
+        }
         _ if spec.device_id.is_none() && !identity.is_registered() => unused_key(facts, key),
-        _ if is_settling => Step::List,
+        _ if may_still_appear => Step::List,
         (_, Lookup::NotRead(id)) => Step::Get(id.to_owned()),
         (_, Lookup::Gone(id)) => device_gone(facts, key, id),
         (_, Lookup::Unconfirmed(cause)) => unconfirmed(&cause),
@@ -319,7 +321,7 @@ fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
     parse_dns_name("domain", domain).ok().filter(|domain| host.spec.domain.as_ref() != Some(domain))
 }
 
-fn maintain(facts: &Facts, device: &Device) -> Step {
+fn sync_name_and_tags(facts: &Facts, device: &Device) -> Step {
     let spec = &facts.host.spec;
     let tags = Tags::from_checked(&spec.tags);
     if device.tags != tags {
@@ -332,19 +334,19 @@ fn maintain(facts: &Facts, device: &Device) -> Step {
         )));
     }
     let View::Listed(listing, _) = facts.view else { return Step::List };
-    let Some(holder) = listing.named(&spec.hostname) else { return Step::Rename(device.clone()) };
-    let abandoned = match (holder.presence, facts.reclaim_after) {
+    let Some(other_device) = listing.named(&spec.hostname) else { return Step::Rename(device.clone()) };
+    let abandoned = match (other_device.presence, facts.reclaim_after) {
         (Presence::OfflineSince(since), Some(after)) => {
             SystemTime::from(facts.now).duration_since(since).is_ok_and(|age| age >= after)
         }
         _ => false,
     };
     // A device that is listed without a machine key could belong to another host.
-    let is_foreign = !holder.machine_key.is_empty() && !facts.machine_keys.contains(&holder.machine_key);
-    if abandoned && spec.main && holder.tags == tags && is_foreign {
-        return Step::Reclaim(holder.clone());
+    let is_foreign = !other_device.machine_key.is_empty() && !facts.machine_keys.contains(&other_device.machine_key);
+    if abandoned && spec.main && other_device.tags == tags && is_foreign {
+        return Step::Reclaim(other_device.clone());
     }
-    let (wanted, given, id) = (&spec.hostname, &device.name, &holder.id);
+    let (wanted, given, id) = (&spec.hostname, &device.name, &other_device.id);
     let advice = format!(
         "the host is called {given}, because device {id} has the name {wanted}; remove or rename that device, and the host takes the name"
     );

@@ -221,7 +221,7 @@ mod tests {
     use crate::plan::fixtures as f;
 
     #[test]
-    fn a_node_port_is_advertised_once_it_is_held_and_leads_to_the_holder() {
+    fn a_node_port_is_advertised_once_it_is_assigned_and_forwards_to_the_holder() {
         let class = f::class(
             "direct",
             &json!({"staticEndpoints": {"nodePort": {"ports": [{"port": 30_000, "endPort": 30_002}]}}}),

@@ -63,7 +63,7 @@ struct Candidate {
     /// Whether the claim's source already has this route.
     served: bool,
     /// Set if the source's entry is invalid. `config` is then the last good one.
-    kept_despite: Option<Fault>,
+    entry_fault: Option<Fault>,
 }
 
 /// A host after its conflicts are resolved.
@@ -97,14 +97,14 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
     }
 
     let reserved = ReservedNames::of(policy, snapshot);
-    let (mut resolved_hosts, mut asked) = (Vec::new(), BTreeMap::new());
+    let (mut resolved_hosts, mut entries_by_host) = (Vec::new(), BTreeMap::new());
     for (name, claims) in planner.by_host(claims) {
-        let mention = |claim: &Claim| HostEntry {
+        let entry_of = |claim: &Claim| HostEntry {
             source: Arc::clone(&claim.source),
             key: claim.key.clone(),
             host: claim.host.clone(),
         };
-        asked.insert(name.clone(), claims.iter().map(mention).collect());
+        entries_by_host.insert(name.clone(), claims.iter().map(entry_of).collect());
         if let Some(fault) = claims.first().and_then(|claim| reserved.refusal(&name, &claim.host)) {
             for claim in &claims {
                 planner.refuse(claim, fault.clone());
@@ -119,9 +119,9 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         planner.add_routes(resolved, &mut plan);
     }
     for (name, host) in &snapshot.hosts {
-        plan.hosts
-            .entry(name.clone())
-            .or_insert_with(|| host.unclaimed_spec(planner.reason_to_keep(name, host, &asked, &broken_by_host), now));
+        plan.hosts.entry(name.clone()).or_insert_with(|| {
+            host.unclaimed_spec(planner.reason_to_keep(name, host, &entries_by_host, &broken_by_host), now)
+        });
     }
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
     ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);
@@ -167,11 +167,11 @@ impl Planner<'_> {
             };
             let shared = claim.host == self.policy.shared_host;
             let owner = if shared { &self.policy.namespace } else { self.owner_of(&claim) };
-            let best = inherited.entry((owner.to_owned(), claim.host.clone())).or_insert_with(|| {
-                let leading = if claim.source.main || !shared { own.clone() } else { None };
-                leading.or_else(|| on_group(&claim.host, DEFAULT_GROUP)).unwrap_or_else(|| claim.host.to_string())
+            let default_name = inherited.entry((owner.to_owned(), claim.host.clone())).or_insert_with(|| {
+                let deciding = if claim.source.main || !shared { own.clone() } else { None };
+                deciding.or_else(|| on_group(&claim.host, DEFAULT_GROUP)).unwrap_or_else(|| claim.host.to_string())
             });
-            hosts.entry(own.unwrap_or_else(|| best.clone())).or_default().push(claim);
+            hosts.entry(own.unwrap_or_else(|| default_name.clone())).or_default().push(claim);
         }
         hosts
     }
@@ -195,7 +195,7 @@ impl Planner<'_> {
             unknown.map(|group| admission::no_such_group(group)).map_or(Ok(config), Err)
         });
         let fault = match config {
-            Ok(config) => return Some(Candidate { claim, config, served, kept_despite: None }),
+            Ok(config) => return Some(Candidate { claim, config, served, entry_fault: None }),
             Err(fault) => fault,
         };
         let Some(config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
@@ -207,7 +207,7 @@ impl Planner<'_> {
             ..fault
         };
         self.refuse(&claim, fault.clone());
-        Some(Candidate { claim, config, served, kept_despite: Some(fault) })
+        Some(Candidate { claim, config, served, entry_fault: Some(fault) })
     }
 
     fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<RouteConfig> {
@@ -222,8 +222,8 @@ impl Planner<'_> {
     fn add_routes(&mut self, ResolvedHost { name, mut spec, candidates }: ResolvedHost, plan: &mut Plan) {
         let mut routes = BTreeMap::new();
         let addresses_each = ADDRESSES_PER_HOST / candidates.len().max(1);
-        for Candidate { claim, config, kept_despite, .. } in candidates {
-            let mut problem = kept_despite.map(|fault| fault.message);
+        for Candidate { claim, config, entry_fault, .. } in candidates {
+            let mut problem = entry_fault.map(|fault| fault.message);
             let endpoints = match self.snapshot.catalog.resolve(&config.options.target, claim.listener.protocol) {
                 Ok(Endpoints::Addresses(all)) => {
                     Endpoints::from_addresses(all.into_iter().take(addresses_each).collect())

@@ -69,7 +69,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn liveness_fails_without_a_pulse() {
+    fn liveness_fails_without_a_heartbeat() {
         let health = Health::new(Duration::from_secs(30));
         *health.last_beat.lock() -= Duration::from_secs(31);
         assert!(health.check().is_err());

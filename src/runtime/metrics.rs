@@ -35,7 +35,7 @@ pub(super) fn count_pass(name: &'static str, succeeded: bool, took: Duration) {
 
 /// Converts OpenMetrics to the older Prometheus format. OpenMetrics names a counter without `_total` in its comments,
 /// which older tools do not understand.
-fn classic(open_metrics: &str) -> String {
+fn to_prometheus_text(open_metrics: &str) -> String {
     let counters: Vec<_> =
         open_metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter")).collect();
     let mut text = String::with_capacity(open_metrics.len());
@@ -63,7 +63,7 @@ pub fn routes(register: impl FnOnce(&mut Registry)) -> Router {
     let scrape = async move || {
         let mut body = String::new();
         let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], classic(&body))
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], to_prometheus_text(&body))
     };
     Router::new().route("/metrics", get(scrape))
 }

@@ -13,7 +13,7 @@ use super::{Backoff, metrics};
 
 /// A burst ends after this long without a change.
 const QUIET: Duration = Duration::from_millis(25);
-const LONGEST_BURST: Duration = Duration::from_secs(1);
+const MAX_BURST: Duration = Duration::from_secs(1);
 
 /// Something whose changes can wake a controller.
 pub trait Changes {
@@ -55,7 +55,7 @@ impl Wake {
 
     pub async fn burst(&mut self) {
         self.change().await;
-        let end = Instant::now() + LONGEST_BURST;
+        let end = Instant::now() + MAX_BURST;
         while Instant::now() + QUIET < end && timeout(QUIET, self.change()).await.is_ok() {}
     }
 }

@@ -8,7 +8,7 @@ use secrecy::SecretString;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-const LONGEST_LIFETIME: Duration = Duration::from_hours(24);
+const MAX_LIFETIME: Duration = Duration::from_hours(24);
 
 /// Returns a token that proves the operator's own identity to an audience.
 pub type IdentityTokens = Arc<dyn Fn(String) -> BoxFuture<'static, Result<SecretString, String>> + Send + Sync>;
@@ -29,7 +29,7 @@ impl TokenCache {
             return Ok(token.clone());
         }
         let (token, lifetime) = fetch.await?;
-        *current = Some((token.clone(), Instant::now() + lifetime.min(LONGEST_LIFETIME) * 3 / 4));
+        *current = Some((token.clone(), Instant::now() + lifetime.min(MAX_LIFETIME) * 3 / 4));
         Ok(token)
     }
 

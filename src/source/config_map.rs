@@ -46,7 +46,7 @@ impl Reader<'_> {
             (Rank::Team, None) => {
                 let fault = Fault::invalid(format!("the label is {}; set it to tcp or udp", quote(label)));
                 for key in config_map.data.iter().flat_map(|data| data.keys()) {
-                    self.note_broken_line(&source, key);
+                    self.record_broken_line(&source, key);
                 }
                 return self.report(&source, names::SERVICES_LABEL, fault);
             }
@@ -64,7 +64,7 @@ impl Reader<'_> {
             }
         }
         for key in config_map.binary_data.iter().flat_map(|data| data.keys()) {
-            self.note_broken_line(&source, key);
+            self.record_broken_line(&source, key);
             self.report(
                 &source,
                 key,
@@ -109,7 +109,7 @@ impl Reader<'_> {
     }
 
     /// Records the host that an invalid line names, so that a typo does not remove the host.
-    fn note_broken_line(&mut self, source: &Arc<Source>, key: &str) {
+    fn record_broken_line(&mut self, source: &Arc<Source>, key: &str) {
         let host = match parse_key(key, self.shared_host) {
             Ok((host, _)) => Ok(host),
             Err(_) => key.split('.').next().unwrap_or_default().parse(),
@@ -136,7 +136,7 @@ impl Reader<'_> {
         let (host, port) = match parse_key(key, self.shared_host) {
             Ok(route) => route,
             Err(cause) => {
-                self.note_broken_line(source, key);
+                self.record_broken_line(source, key);
                 return self.report(source, key, Fault::invalid(cause));
             }
         };

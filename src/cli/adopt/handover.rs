@@ -44,25 +44,27 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub async fn gather(client: &Client, namespace: &str, name: &str) -> Fallible<Self> {
+    pub async fn read(client: &Client, namespace: &str, name: &str) -> Fallible<Self> {
         let live = Live::find(client).await?;
         let service: Service = cluster::call(Api::namespaced(client.clone(), namespace).get(name)).await?;
         let original = Original::of(&service)?;
         let selected = ListParams::default().labels(&adoption::proxy_selector(&service));
         let workloads = cluster::call(Api::<StatefulSet>::all(client.clone()).list(&selected)).await?.items;
         let [workload] = <[_; 1]>::try_from(workloads).map_err(|_| "it does not have exactly one official proxy")?;
-        let home = workload.namespace().unwrap_or_default();
-        let secret: Secret = cluster::call(Api::namespaced(client.clone(), &home).get(&replica_of(&workload))).await?;
+        let proxy_namespace = workload.namespace().unwrap_or_default();
+        let secret: Secret =
+            cluster::call(Api::namespaced(client.clone(), &proxy_namespace).get(&replica_of(&workload))).await?;
         let device = Device::of(&secret, namespace)?;
 
         let deployments =
-            cluster::call(Api::<Deployment>::namespaced(client.clone(), &home).list(&ListParams::default())).await?;
+            cluster::call(Api::<Deployment>::namespaced(client.clone(), &proxy_namespace).list(&ListParams::default()))
+                .await?;
         let setting = |name| deployments.iter().find_map(|operator| environment_of(operator).remove(name));
-        let is_classless = service
+        let has_no_class = service
             .spec
             .as_ref()
             .is_some_and(|spec| spec.type_.as_deref() == Some("LoadBalancer") && spec.load_balancer_class.is_none());
-        if is_classless && setting("OPERATOR_DEFAULT_LOAD_BALANCER").is_some_and(|value| value == "true") {
+        if has_no_class && setting("OPERATOR_DEFAULT_LOAD_BALANCER").is_some_and(|value| value == "true") {
             return Err("the official operator would keep it, as the default load balancer; make it a ClusterIP".into());
         }
         let theirs = setting("PROXY_TAGS");
@@ -86,7 +88,7 @@ impl Handover {
     /// The identity that tailport has for this host name, if it belongs to the same device.
     fn our_copy(&self) -> Option<Identity> {
         let stored = StoredIdentity::read(self.identity.as_ref());
-        stored.present().filter(|ours| ours.usable_as() == self.device.identity.usable_as()).cloned()
+        stored.present().filter(|ours| ours.usable_machine_key() == self.device.identity.usable_machine_key()).cloned()
     }
 
     fn identities(&self) -> Api<Secret> {
@@ -97,7 +99,7 @@ impl Handover {
         Ok(cluster::call(self.identities().get_opt(&names::identity_secret(self.device.hostname()))).await?)
     }
 
-    fn outline(&self, steps: Vec<String>, obstacles: Vec<String>) -> Plan {
+    fn plan_with(&self, steps: Vec<String>, obstacles: Vec<String>) -> Plan {
         let Device { id, dns_name, addresses, .. } = &self.device;
         let (device_id, dns_name, addresses) = (id.clone(), dns_name.clone(), addresses.clone());
         Plan { service: full_name(&self.service), device_id, dns_name, addresses, steps, obstacles, done: false }
@@ -163,7 +165,7 @@ impl Handover {
                 ranges.unwrap_or_default()
             ),
         ];
-        self.outline(steps, obstacles)
+        self.plan_with(steps, obstacles)
     }
 
     pub async fn adopt(&self) -> Fallible {
@@ -175,7 +177,7 @@ impl Handover {
             .await?;
             self.edit(&self.service, |service| self.original.detach(service)).await?;
             self.stop_old_proxy().await?;
-            let secret = self.edit(&self.secret, adoption::put_aside).await?;
+            let secret = self.edit(&self.secret, adoption::hide_device).await?;
             let identity = Device::of(&secret, &self.service.namespace().unwrap_or_default())?.identity;
             let ours = identity.to_secret(self.device.hostname(), self.stored_identity().await?.as_ref());
             cluster::store(&self.identities(), &ours).await?;
@@ -187,15 +189,15 @@ impl Handover {
         if let Some(host) = self.host() {
             self.edit(&*host, |host| host.annotations_mut().retain(|key, _| key != names::KEEP_DEVICE)).await?;
         }
-        let is_settled = |host: &TailnetHost| {
+        let is_serving = |host: &TailnetHost| {
             let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
             host.is_ready()
                 && synced.is_some_and(|condition| [Reason::Synced, Reason::Limited].contains(&condition.reason))
         };
-        wait("the host serves; run tailport doctor", async || Ok(self.host().is_some_and(|host| is_settled(&host))))
+        wait("the host serves; run tailport doctor", async || Ok(self.host().is_some_and(|host| is_serving(&host))))
             .await?;
         let machine_key = self.host().and_then(|host| Some(host.spec.key.as_ref()?.machine_key.clone()));
-        if machine_key != self.device.identity.usable_as() {
+        if machine_key != self.device.identity.usable_machine_key() {
             return Err(
                 "tailport could not use the device, and made another; are its credentials for the same tailnet?".into(),
             );
@@ -220,11 +222,12 @@ impl Handover {
     }
 
     pub fn next_steps(&self) -> String {
-        let (home, selector) = (self.workload.namespace().unwrap_or_default(), adoption::proxy_selector(&self.service));
+        let (proxy_namespace, selector) =
+            (self.workload.namespace().unwrap_or_default(), adoption::proxy_selector(&self.service));
         format!(
             "tailport serves {}. Change the Service's manifest to match, if you keep one.\n\
              When you are sure that you will not undo this, remove the old proxy and its copy of the keys:\n  \
-             kubectl -n {home} delete statefulsets,services,secrets -l {selector}\n",
+             kubectl -n {proxy_namespace} delete statefulsets,services,secrets -l {selector}\n",
             self.device.dns_name
         )
     }
@@ -240,12 +243,12 @@ impl Handover {
         ];
         let source = format!("Service {}", full_name(&self.service));
         let routes = self.host().map(|host| host.spec.routes.clone()).unwrap_or_default();
-        let rival = routes.into_iter().find(|route| route.source.to_string() != source);
+        let other_route = routes.into_iter().find(|route| route.source.to_string() != source);
         let obstacles = [
             Original::recorded(&self.service).is_none().then(|| "it is the official operator's already".to_owned()),
-            rival.map(|route| format!("{} has a route on the host too; remove it first", route.source)),
+            other_route.map(|route| format!("{} has a route on the host too; remove it first", route.source)),
         ];
-        self.outline(steps, obstacles.into_iter().flatten().collect())
+        self.plan_with(steps, obstacles.into_iter().flatten().collect())
     }
 
     pub async fn undo(&self) -> Fallible {
@@ -275,7 +278,7 @@ impl Handover {
         if ours.is_some() {
             self.stop_old_proxy().await?; // an old manifest may have started it again
         }
-        self.edit(&self.secret, |secret| adoption::take_back(secret, ours.as_ref())).await?;
+        self.edit(&self.secret, |secret| adoption::unhide_device(secret, ours.as_ref())).await?;
         if ours.is_some() {
             wait("tailport has released the device; run tailport doctor", async || Ok(self.host().is_none())).await?;
             if let Some(unused) = self.stored_identity().await? {

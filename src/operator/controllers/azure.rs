@@ -16,8 +16,8 @@ use crate::operator::settings::{Account, AzureSettings};
 use crate::plan::direct::security_rules::{self, Plan};
 use crate::runtime::{Backoff, Wake, reconcile};
 
-const SPACING: Duration = Duration::from_secs(10);
-const RACE_RETRIES: usize = 3;
+const MIN_INTERVAL: Duration = Duration::from_secs(10);
+const CONFLICT_RETRIES: usize = 3;
 
 struct Rules<'a> {
     context: &'a Context<'a>,
@@ -39,7 +39,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         .await;
 
     let mut events = ActiveEvents::default();
-    reconcile("Azure", wake, context.settings.resync.max(SPACING), async || {
+    reconcile("Azure", wake, context.settings.resync.max(MIN_INTERVAL), async || {
         let outcome = rules.sync(|| pods.all()).await;
         let problems = match &outcome {
             Ok(problems) => problems.clone(),
@@ -88,14 +88,14 @@ impl<'a> Rules<'a> {
             cluster_id: caches.namespaces.listed().await.get(None, "kube-system").and_then(|namespace| namespace.uid()),
             client: None,
             not_before: Instant::now(),
-            backoff: Backoff::new(SPACING, Duration::from_mins(5)),
+            backoff: Backoff::new(MIN_INTERVAL, Duration::from_mins(5)),
         })
     }
 
     async fn sync(&mut self, pods: impl Fn() -> Vec<Arc<Pod>>) -> Result<Vec<(Arc<Pod>, Fault)>, Error> {
         sleep_until(self.not_before).await;
         let mut outcome = Err(Error::Superseded);
-        for _ in 0..RACE_RETRIES {
+        for _ in 0..CONFLICT_RETRIES {
             outcome = self.read_and_write(&pods()).await;
             if !matches!(outcome, Err(Error::Superseded)) {
                 break;
@@ -104,12 +104,12 @@ impl<'a> Rules<'a> {
         let pause = match &outcome {
             Ok(_) => {
                 self.backoff.reset();
-                SPACING
+                MIN_INTERVAL
             }
             Err(Error::Throttled { wait: Some(wait), .. }) => *wait,
             Err(_) => self.backoff.delay(),
         };
-        self.not_before = Instant::now() + pause.max(SPACING);
+        self.not_before = Instant::now() + pause.max(MIN_INTERVAL);
         outcome
     }
 

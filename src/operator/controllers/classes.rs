@@ -9,7 +9,7 @@ use crate::crd::conditions::{self, READY};
 use crate::model::Reason;
 use crate::operator::caches::Caches;
 use crate::operator::context::Context;
-use crate::plan::workload::class::judge;
+use crate::plan::workload::class::ready_condition;
 use crate::runtime::{Wake, reconcile};
 
 pub async fn run(context: &Context<'_>, caches: &Caches) {
@@ -20,16 +20,16 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     let mut events = ActiveEvents::default();
     reconcile("classes", wake, context.settings.resync, async || {
         let classes = classes.all();
-        let flawed = classes
+        let with_problems = classes
             .iter()
-            .map(|class| (class, judge(class, &classes)))
+            .map(|class| (class, ready_condition(class, &classes)))
             .filter(|(_, condition)| condition.reason != Reason::Valid);
         events.update(
             &context.events,
-            flawed.map(|(class, condition)| Event::warning(&**class, condition.reason, condition.message)),
+            with_problems.map(|(class, condition)| Event::warning(&**class, condition.reason, condition.message)),
         );
         let set = |class: &mut ProxyClass| {
-            let (condition, generation) = (judge(class, &classes), class.metadata.generation);
+            let (condition, generation) = (ready_condition(class, &classes), class.metadata.generation);
             conditions::set(
                 &mut class.status.get_or_insert_default().conditions,
                 READY,

@@ -19,7 +19,7 @@ use crate::plan::direct::{self, Path, Snapshot, node_port_of};
 use crate::runtime::{Wake, reconcile};
 
 /// How long to avoid a NodePort that the API server refused.
-const REFUSAL_MEMORY: Duration = Duration::from_mins(5);
+const REFUSAL_TTL: Duration = Duration::from_mins(5);
 
 struct Paths<'a> {
     context: &'a Context<'a>,
@@ -79,7 +79,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
 impl Paths<'_> {
     fn snapshot(&self) -> Snapshot {
         let (context, mut refused) = (self.context, self.refused.lock());
-        refused.retain(|_, (time, _)| time.elapsed() < REFUSAL_MEMORY);
+        refused.retain(|_, (time, _)| time.elapsed() < REFUSAL_TTL);
         let (groups, all_services) = (by_name(self.groups), [self.all_services.all(), self.services.all()].concat());
         let ports = all_services.iter().filter_map(|service| service.spec.as_ref()?.ports.as_ref()).flatten();
         Snapshot {

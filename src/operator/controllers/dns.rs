@@ -10,7 +10,7 @@ use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
 const KEY: &str = "hosts";
-const SHORTEST_RESYNC: Duration = Duration::from_secs(30);
+const MIN_RESYNC: Duration = Duration::from_secs(30);
 
 pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (settings, name) = (context.settings, &context.settings.dns_config_map);
@@ -22,7 +22,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     let cache = Cache::of([name.scope(&context.client)]).subscribed(&mut wake).await;
 
     let mut events = ActiveEvents::default();
-    reconcile("DNS", wake, settings.resync.max(SHORTEST_RESYNC), async || {
+    reconcile("DNS", wake, settings.resync.max(MIN_RESYNC), async || {
         let (edge_nodes, other_nodes) = edge_and_other_nodes(nodes, settings);
         let (records, problems) = dns::plan(&Snapshot {
             namespace: context.namespace(),

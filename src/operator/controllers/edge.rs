@@ -13,7 +13,7 @@ use crate::plan::egress::edge::{self, KUBELET_PORT};
 use crate::runtime::{Wake, reconcile};
 
 /// The most Events about bad entries that are active at one time.
-const MOST_WARNINGS: usize = 100;
+const MAX_WARNINGS: usize = 100;
 
 pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (settings, api) = (context.settings.edge.as_ref(), context.api::<Service>());
@@ -32,9 +32,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
             let data = [("ports".to_owned(), format!("{KUBELET_PORT}\n"))].into();
             context.store(&ConfigMap { data: Some(data), ..name.empty() }).await?;
         }
-        let (ports, findings) = edge::read_ports(config_map.as_deref());
-        let warning = |finding| Some(Event::warning(config_map.as_deref()?, Reason::InvalidEntry, finding));
-        events.update(&context.events, findings.into_iter().take(MOST_WARNINGS).filter_map(warning));
+        let (ports, problems) = edge::read_ports(config_map.as_deref());
+        let warning = |problem| Some(Event::warning(config_map.as_deref()?, Reason::InvalidEntry, problem));
+        events.update(&context.events, problems.into_iter().take(MAX_WARNINGS).filter_map(warning));
 
         let mut surplus = by_name(&services);
         let mut changed = Vec::new();

@@ -21,7 +21,7 @@ use crate::crd::{GroupType, ProxyClass, ProxyGroup, ProxyGroupStatus, StoredIden
 use crate::model::{Fault, Reason};
 use crate::operator::caches::{Caches, class_of, identity_of};
 use crate::operator::context::Context;
-use crate::operator::metrics::show;
+use crate::operator::metrics::set_gauge;
 use crate::operator::results::{Results, TailnetStatus};
 use crate::plan::devices::removal;
 use crate::plan::failover::lease_table::Member;
@@ -92,7 +92,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         events.update(&context.events, warnings);
         for kind in GroupType::ALL {
             let count = all.iter().filter(|group| group.spec.kind == kind).count();
-            show(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
+            set_gauge(&context.metrics.groups.get_or_create(&[("type", kind.name())]), count);
         }
         controller.outdated_since.lock().retain(|name, _| groups.get(None, name).is_some());
 
@@ -141,13 +141,14 @@ impl Groups<'_> {
     ) -> Result<(), Error> {
         let (context, name, now) = (self.context, group.name_any(), Timestamp::now());
         let api = Api::all(context.client.clone());
-        let members: Vec<_> = objects.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
+        let group_hosts: Vec<_> =
+            objects.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
         let needs_pods = |host: &&TailnetHost| {
             let deadline = removal::deadline(host, context.settings.device_retention, Some(group));
             removal::delays_group_deletion(host, deadline, now)
         };
-        if group.is_being_deleted() && !members.iter().any(needs_pods) {
-            context.metrics.forget(&name);
+        if group.is_being_deleted() && !group_hosts.iter().any(needs_pods) {
+            context.metrics.remove_group(&name);
             return set_finalizer(&api, group, false).await;
         }
         context.metrics.add_group(&name);
@@ -156,7 +157,7 @@ impl Groups<'_> {
             Ok(None)
         } else {
             set_finalizer(&api, group, true).await?;
-            self.apply_workload(group, &objects, &members, tailnet, ports).await
+            self.apply_workload(group, &objects, &group_hosts, tailnet, ports).await
         };
         let fault = match &applied {
             Ok(fault) => fault.clone(),
@@ -168,7 +169,7 @@ impl Groups<'_> {
             namespace: context.namespace(),
             stateful_set: self.sets.get(Some(context.namespace()), &names::workload(&name)).as_deref(),
             fault: fault.as_ref(),
-            members: &members,
+            group_hosts: &group_hosts,
             ports,
             control: tailnet.health.as_ref(),
             next_key: tailnet.next_keys.get(&name).copied(),
@@ -182,7 +183,7 @@ impl Groups<'_> {
         &self,
         group: &ProxyGroup,
         objects: &Objects,
-        members: &[&TailnetHost],
+        group_hosts: &[&TailnetHost],
         tailnet: &TailnetStatus,
         ports: GroupPorts,
     ) -> Result<Option<Fault>, Error> {
@@ -203,7 +204,7 @@ impl Groups<'_> {
         }
         let replicas: Vec<_> = current.into_iter().map(|lease| Member::read(lease)).collect();
         let stored = |host: &TailnetHost| StoredIdentity::read(secret_of(host).as_deref()).present().cloned();
-        let blocks_evictions = eviction::blocks_evictions(&replicas, members.iter().copied(), stored);
+        let blocks_evictions = eviction::blocks_evictions(&replicas, group_hosts.iter().copied(), stored);
         apply(&context.api(), &self.budgets, workload.disruption_budget(blocks_evictions)).await?;
 
         if group.impersonates() && !settings.allow_impersonation {
@@ -216,7 +217,7 @@ impl Groups<'_> {
         let ca = if tailnet.has_secret { tailnet.ca.as_deref() } else { running.as_deref().and_then(workload::ca_in) };
         let set = workload.stateful_set(&settings.proxy, &server.login_server, ca);
         let set = match class_of(self.classes, group, settings) {
-            Ok(Some(class)) => class::shape(set, &class),
+            Ok(Some(class)) => class::with_class(set, &class),
             Ok(None) => set,
             Err(fault) => return Ok(Some(fault)),
         };

@@ -8,7 +8,7 @@ use crate::cluster;
 use crate::crd::TailnetHost;
 use crate::operator::caches::{Caches, deadline_of};
 use crate::operator::context::Context;
-use crate::operator::metrics::show;
+use crate::operator::metrics::set_gauge;
 use crate::operator::results::Results;
 use crate::plan::status::host::{self, Facts};
 use crate::plan::workload::sizing;
@@ -29,7 +29,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         }
         for (label, ready) in [("true", true), ("false", false)] {
             let count = all.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
-            show(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);
+            set_gauge(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);
         }
         let update = |host: &mut TailnetHost| {
             let pod = host.holder().and_then(|holder| pods.get(Some(context.namespace()), &holder.replica));

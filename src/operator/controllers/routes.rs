@@ -14,7 +14,7 @@ use crate::cluster::{self, ActiveEvents, Cache, Error, Event};
 use crate::crd::{Identity, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::operator::caches::{Caches, by_name, namespace_labels};
 use crate::operator::context::Context;
-use crate::operator::metrics::show;
+use crate::operator::metrics::set_gauge;
 use crate::operator::results::{Results, RoutesResult};
 use crate::plan::routes::backend::{Catalog, ServiceKey, key_of, service_of};
 use crate::plan::routes::{self, Plan, Snapshot};
@@ -42,7 +42,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let planning = reconcile("routes", wake, context.settings.resync, async || {
         let (Plan { hosts, problems, granted }, snapshot) = inputs.plan(context);
         events.update(&context.events, Event::of_problems(&problems));
-        show(&context.metrics.problems, problems.len());
+        set_gauge(&context.metrics.problems, problems.len());
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
         let outcome = Some(Arc::new(RoutesResult { granted, problems, removed }));

@@ -105,6 +105,6 @@ async fn write_status(
         "status": {"conditions": conditions, "loadBalancer": {"ingress": ingress}},
     });
     let api = Api::<Service>::namespaced(context.client.clone(), &service.namespace().unwrap_or_default());
-    let as_us = PatchParams { field_manager: Some(OPERATOR.to_owned()), ..PatchParams::default() };
-    cluster::call(api.patch_status(&service.name_any(), &as_us, &Patch::Merge(patch))).await.map(drop)
+    let params = PatchParams { field_manager: Some(OPERATOR.to_owned()), ..PatchParams::default() };
+    cluster::call(api.patch_status(&service.name_any(), &params, &Patch::Merge(patch))).await.map(drop)
 }

@@ -20,25 +20,25 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let hosts = caches.hosts.subscribe(&mut wake).await;
 
     let mut running = BTreeMap::<ControlServer, AbortHandle>::new();
-    let mut loops = FuturesUnordered::new();
+    let mut controllers = FuturesUnordered::new();
     loop {
         let wanted = servers_in_use(context, groups, hosts);
         for (_, unused) in running.extract_if(.., |server, _| wanted.get(&server.tailnet()) != Some(server)) {
             unused.abort();
         }
-        results
-            .tailnets
-            .send_if_modified(|reports| reports.extract_if(.., |tailnet, _| !wanted.contains_key(tailnet)).count() > 0);
+        results.tailnets.send_if_modified(|statuses| {
+            statuses.extract_if(.., |tailnet, _| !wanted.contains_key(tailnet)).count() > 0
+        });
         for server in wanted.into_values() {
             running.entry(server.clone()).or_insert_with(|| {
                 let (devices, handle) = abortable(devices::run(context, caches, results, server));
-                loops.push(devices);
+                controllers.push(devices);
                 handle
             });
         }
         tokio::select! {
             () = wake.change() => {}
-            Some(_) = loops.next() => {}
+            Some(_) = controllers.next() => {}
         }
     }
 }

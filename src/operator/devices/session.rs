@@ -20,7 +20,7 @@ use crate::runtime::{Backoff, Wake};
 
 /// The control server may never tell a device that it was deleted, so only the list shows the deletion.
 const LIST_PERIOD: Duration = Duration::from_secs(30);
-const LIST_SPACING: Duration = Duration::from_secs(1);
+const MIN_LIST_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause before a device is read again, after a read that failed.
 const READ_RETRY: Duration = Duration::from_secs(10);
 
@@ -181,7 +181,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn may_list_now(&self) -> bool {
-        self.state.listed_at.is_none_or(|time| time.elapsed() >= LIST_SPACING)
+        self.state.listed_at.is_none_or(|time| time.elapsed() >= MIN_LIST_INTERVAL)
     }
 
     /// Connects and lists the devices, if the list is due or `fresh` is set. Afterwards there is a list or a last
@@ -216,7 +216,7 @@ impl<'a> Session<'a> {
         }
         let Some(Access::Api(api)) = &self.state.access else { return Ok(()) };
         if let Some(last) = self.state.listed_at {
-            sleep_until(last + LIST_SPACING).await;
+            sleep_until(last + MIN_LIST_INTERVAL).await;
         }
         let taken_at = Timestamp::now();
         let devices = api.devices().await;
@@ -236,8 +236,8 @@ impl<'a> Session<'a> {
     }
 
     fn back_off(&mut self, error: &Error) {
-        let asked = if let Error::Unavailable { retry_after, .. } = error { *retry_after } else { None };
-        self.state.retry_at = Instant::now() + self.state.backoff.delay().max(asked.unwrap_or_default());
+        let retry_after_delay = if let Error::Unavailable { retry_after, .. } = error { *retry_after } else { None };
+        self.state.retry_at = Instant::now() + self.state.backoff.delay().max(retry_after_delay.unwrap_or_default());
         self.state.last_error = Some(self.explain(error, &[]));
     }
 

@@ -80,10 +80,13 @@ pub struct ReissueLimit {
 }
 
 impl ReissueLimit {
-    pub fn of(group: Option<&ProxyGroup>, members: &[&TailnetHost]) -> Self {
+    pub fn of(group: Option<&ProxyGroup>, group_hosts: &[&TailnetHost]) -> Self {
         let replicas = group.and_then(|group| group.spec.replicas.try_into().ok()).unwrap_or(0);
-        let recorded = members.iter().filter_map(|host| Some(host.spec.key.as_ref()?.limiter_full_at.as_ref()?.0));
-        Self { burst: members.iter().filter(|host| host.is_claimed()).count().max(replicas), full_at: recorded.max() }
+        let recorded = group_hosts.iter().filter_map(|host| Some(host.spec.key.as_ref()?.limiter_full_at.as_ref()?.0));
+        Self {
+            burst: group_hosts.iter().filter(|host| host.is_claimed()).count().max(replicas),
+            full_at: recorded.max(),
+        }
     }
 }
 
@@ -95,7 +98,7 @@ pub fn rate_limited(host: &TailnetHost, cause: Cause, wait: Duration, now: Times
         "the host needs a new key, because {}{}; the group may issue the next key at {}",
         cause.explain(),
         detail.unwrap_or_default(),
-        conditions::spell(next_key)
+        conditions::format_time(next_key)
     );
     (Condition::no(Reason::KeyRateLimited, message), next_key)
 }
@@ -107,7 +110,7 @@ mod tests {
 
     fn host(number: u8) -> TailnetHost {
         let mut spec = TailnetHostSpec { domain: Some("tail.test".into()), ..TailnetHostSpec::default() };
-        use_identity(&mut spec, &identity(number), &identity(number).usable_as().unwrap());
+        use_identity(&mut spec, &identity(number), &identity(number).usable_machine_key().unwrap());
         TailnetHost::new("db", spec)
     }
 
@@ -122,10 +125,10 @@ mod tests {
         let mut spec = host(1).spec;
         for (old, new) in [(1, 2), (2, 1)] {
             retain_device(&mut spec, &old.to_string(), Timestamp::UNIX_EPOCH);
-            use_identity(&mut spec, &identity(new), &identity(new).usable_as().unwrap());
+            use_identity(&mut spec, &identity(new), &identity(new).usable_machine_key().unwrap());
             assert_eq!(spec.device_id, Some(new.to_string()));
             let retained: Vec<_> = spec.replaced_devices.iter().map(|device| Some(&device.machine_key)).collect();
-            assert_eq!(retained, [identity(old).usable_as().as_ref()]);
+            assert_eq!(retained, [identity(old).usable_machine_key().as_ref()]);
         }
         assert_eq!(spec.key.unwrap().generation, 3);
     }
@@ -151,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_removed_host_leaves_an_identity_that_nobody_has_used() {
-        let in_use = [identity(3).usable_as().unwrap()].into();
+        let in_use = [identity(3).usable_machine_key().unwrap()].into();
         let deleted = [identity(1), identity(2), identity(3), Identity::default()];
         assert_eq!(deleted.map(|stored| deletes_secret(&host(1), &stored, &in_use)), [true, false, true, true]);
     }

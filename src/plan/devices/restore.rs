@@ -51,9 +51,9 @@ pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
         StoredIdentity::Missing => None,
         StoredIdentity::Present(current) => Some(current),
     };
-    let machine_key = saved.usable_as();
+    let machine_key = saved.usable_machine_key();
     // The installation's copy may be newer than the backup's.
-    if current.is_some_and(|current| current.usable_as() == machine_key) {
+    if current.is_some_and(|current| current.usable_machine_key() == machine_key) {
         return no_write(Action::Unchanged, String::new());
     }
     if let Some(other) = machine_key.and_then(|key| facts.machine_keys.get(&key)).filter(|name| *name != facts.name) {
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn nothing_foreign_is_overwritten_and_no_identity_is_doubled() {
-        let in_use = [(identity(1).usable_as().unwrap(), "web".to_owned())];
+        let in_use = [(identity(1).usable_machine_key().unwrap(), "web".to_owned())];
         for (stored, elsewhere) in
             [(StoredIdentity::Foreign, &[][..]), (StoredIdentity::TooNew, &[]), (StoredIdentity::Missing, &in_use)]
         {

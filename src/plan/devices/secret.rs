@@ -54,7 +54,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
             "Put it back, for example with tailport restore. Otherwise the host gets a new device and new addresses \
              at {}, if its device is offline and a proxy is waiting. To do that now, run: \
              kubectl -n {namespace} annotate tailnethost {name} {}=true",
-            conditions::spell(deadline),
+            conditions::format_time(deadline),
             names::REKEY
         )
     };

@@ -12,7 +12,7 @@ const MANY: usize = 3;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Assessment {
     /// The credentials are new and see none of the hosts' devices.
-    pub is_another: bool,
+    pub is_wrong_tailnet: bool,
     /// How many devices that should be there cannot be found.
     missing: usize,
 }
@@ -31,7 +31,7 @@ impl Assessment {
             knows_any |= is_found || key.credentials.as_deref() == Some(credentials);
             missing += usize::from(!is_found && is_expected(host, ephemeral));
         }
-        Self { is_another: expects_any && !knows_any, missing }
+        Self { is_wrong_tailnet: expects_any && !knows_any, missing }
     }
 
     /// The condition for a host whose device is gone, if so many are gone that the host must wait for the user.

@@ -156,7 +156,7 @@ impl Case {
 }
 
 #[test]
-fn a_device_is_gone_only_if_the_control_server_says_so_of_that_device() {
+fn a_device_is_gone_only_if_a_read_of_that_device_confirms_it() {
     Case { devices: Some(Vec::new()), ..Case::new() }.check(&[
         (|_| {}, "Get(\"1\")"),
         (|case| case.devices = Some(vec![Device { machine_key: String::new(), ..device(1, "db") }]), "Get(\"1\")"),
@@ -183,14 +183,14 @@ fn many_missing_devices_or_new_credentials_wait_for_the_user() {
         (|case| case.credentials = "new", "DeviceUnconfirmed"),
         (|case| (case.credentials, case.identity) = ("new", None), "DeviceUnconfirmed"),
     ]);
-    let mut doubtful = Case { vanished: 2, credentials: "new", ..gone };
-    assert!(doubtful.with_facts(|facts| facts.tailnet.is_another));
-    doubtful.rekey(" If-Missing\n");
-    assert!(!doubtful.with_facts(|facts| facts.tailnet.is_another));
-    assert_eq!(doubtful.step(), Step::Issue(Cause::DeviceGone));
+    let mut unconfirmed = Case { vanished: 2, credentials: "new", ..gone };
+    assert!(unconfirmed.with_facts(|facts| facts.tailnet.is_wrong_tailnet));
+    unconfirmed.rekey(" If-Missing\n");
+    assert!(!unconfirmed.with_facts(|facts| facts.tailnet.is_wrong_tailnet));
+    assert_eq!(unconfirmed.step(), Step::Issue(Cause::DeviceGone));
 
     let rotated = Case { credentials: "new", ..Case::new() };
-    assert!(!rotated.with_facts(|facts| facts.tailnet.is_another));
+    assert!(!rotated.with_facts(|facts| facts.tailnet.is_wrong_tailnet));
     assert_eq!(rotated.step(), Step::Confirm("1".into()));
 }
 
@@ -220,7 +220,7 @@ fn an_unused_key_is_replaced_without_a_wait() {
 }
 
 #[test]
-fn a_missing_identity_is_given_up_only_on_every_one_of_the_terms() {
+fn a_missing_identity_is_replaced_only_if_every_condition_holds() {
     let offline = Device { presence: Presence::OfflineSince(at(0).into()), ..device(1, "db") };
     let mut lost = Case { identity: None, devices: Some(vec![offline]), ..Case::new() };
     lost.report(Login::Starting, 2);
@@ -270,7 +270,7 @@ fn a_restored_identity_is_used_if_its_device_exists_and_its_owner_agrees() {
 }
 
 #[test]
-fn a_replaced_device_goes_after_the_retention() {
+fn a_replaced_device_is_deleted_after_the_retention() {
     for (since, is_deleted) in [(901, false), (900, true)] {
         let old = ReplacedDevice { id: "9".into(), machine_key: machine_key(9).public(), since: Time(at(since)) };
         let mut case = Case::new();
@@ -292,8 +292,8 @@ fn the_domain_is_the_apis_or_else_the_first_that_a_proxy_reports() {
 }
 
 #[test]
-fn a_name_is_reclaimed_only_on_every_one_of_the_terms() {
-    let spoilers: [fn(&mut Case, &mut Device); 8] = [
+fn a_name_is_reclaimed_only_if_every_condition_holds() {
+    let changes: [fn(&mut Case, &mut Device); 8] = [
         |_, _| {},
         |case, _| case.host.spec.main = false,
         |case, holder| assert!(case.others.insert(holder.machine_key.clone())),
@@ -303,17 +303,17 @@ fn a_name_is_reclaimed_only_on_every_one_of_the_terms() {
         |_, holder| holder.presence = Presence::Unknown,
         |_, holder| holder.presence = Presence::OfflineSince(at(901).into()),
     ];
-    for (index, spoil) in spoilers.into_iter().enumerate() {
+    for (index, change) in changes.into_iter().enumerate() {
         let mut case = Case::new();
         let mut holder = Device { presence: Presence::OfflineSince(at(900).into()), ..device(9, "db") };
-        spoil(&mut case, &mut holder);
+        change(&mut case, &mut holder);
         case.devices = Some(vec![holder.clone(), device(1, "db-1")]);
         assert_eq!(case.step() == Step::Reclaim(holder), index == 0, "{index}");
     }
 }
 
 #[test]
-fn the_end_waits_for_the_proxy_but_not_for_ever() {
+fn deletion_waits_for_the_proxy_but_not_for_ever() {
     let mut case = Case::new();
     case.host.spec.unclaimed_since = Some(Time(at(0)));
     for (deadline, step) in [
@@ -333,9 +333,9 @@ fn only_scaling_down_skips_an_egress_hosts_retention() {
     host.spec.unclaimed_since = Some(Time(at(0)));
     host.spec.egress = Some(Egress { replica: "tailport-out-1".into(), routes: Vec::new() });
     let group = |replicas| ProxyGroup::new("out", from_value(json!({"type": "egress", "replicas": replicas})).unwrap());
-    let mut going = group(1);
-    going.metadata.deletion_timestamp = Some(Time(at(0)));
-    for (group, deadline) in [(Some(group(1)), 0), (Some(group(2)), 100), (Some(going), 100), (None, 100)] {
+    let mut deleted = group(1);
+    deleted.metadata.deletion_timestamp = Some(Time(at(0)));
+    for (group, deadline) in [(Some(group(1)), 0), (Some(group(2)), 100), (Some(deleted), 100), (None, 100)] {
         assert_eq!(removal::deadline(&host, Duration::from_secs(100), group.as_ref()), Some(at(deadline)), "{group:?}");
     }
 }

@@ -21,7 +21,7 @@ const NAME_LIMIT: usize = 80;
 #[derive(Clone, Debug)]
 pub enum Sources {
     /// `*`, or a service tag. Azure accepts neither in a list.
-    Word(String),
+    Keyword(String),
     Ranges(Vec<IpNet>),
 }
 
@@ -35,7 +35,7 @@ impl FromStr for Sources {
             // Azure refuses ranges that overlap, or have host bits set.
             ([_, ..], Some(ranges)) => Ok(Self::Ranges(IpNet::aggregate(&ranges))),
             ([word], None) if *word == "*" || word.starts_with(char::is_alphabetic) && !word.contains([':', '/']) => {
-                Ok(Self::Word((*word).to_owned()))
+                Ok(Self::Keyword((*word).to_owned()))
             }
             _ => Err(format!("{} is neither a list of CIDR ranges, nor one service tag or *", quote(text))),
         }
@@ -50,29 +50,31 @@ pub struct Plan {
 
 /// A rule's description identifies the cluster and the pod. So an existing rule keeps its name and priority.
 pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) -> Plan {
-    let mark = format!("tailport {cluster} ");
+    let description_prefix = format!("tailport {cluster} ");
     let mut pods: Vec<_> = pods.iter().filter(|pod| is_live(pod)).collect();
     pods.sort_by_key(|pod| (pod.creation_timestamp(), pod.namespace(), pod.name_any()));
     let (mut wanted, mut problems) = (Vec::new(), Vec::new());
     for pod in pods {
         let id = digest(&[cluster, &pod.namespace().unwrap_or_default(), &pod.name_any()]);
         match properties(pod, sources) {
-            Ok(properties) => wanted.push((pod, id, format!("{mark}{id:016x}"), properties)),
+            Ok(properties) => wanted.push((pod, id, format!("{description_prefix}{id:016x}"), properties)),
             Err(fault) => problems.push((Arc::clone(pod), fault)),
         }
     }
 
     let before = group["properties"]["securityRules"].as_array().map_or(&[][..], Vec::as_slice);
     let description = |rule: &Value| rule["properties"]["description"].as_str().unwrap_or_default().to_owned();
-    let marks: BTreeSet<_> = wanted.iter().map(|(_, _, mine, _)| mine.clone()).collect();
+    let descriptions: BTreeSet<_> = wanted.iter().map(|(_, _, own_description, _)| own_description.clone()).collect();
     let mut rules = before.to_vec();
-    rules.retain(|rule| !description(rule).starts_with(&mark) || marks.contains(&description(rule)));
+    rules.retain(|rule| {
+        !description(rule).starts_with(&description_prefix) || descriptions.contains(&description(rule))
+    });
     let positions: BTreeMap<_, _> =
         rules.iter().enumerate().rev().map(|(index, rule)| (description(rule), index)).collect();
     let mut names = rules.iter().filter_map(|rule| rule["name"].as_str()).map(str::to_ascii_lowercase).collect();
     let mut priorities = free_priorities(&rules);
-    for (pod, id, mine, properties) in wanted {
-        match (positions.get(&mine), properties) {
+    for (pod, id, own_description, properties) in wanted {
+        match (positions.get(&own_description), properties) {
             (Some(index), Some(properties)) => update(&mut rules[*index], &properties),
             (None, Some(mut properties)) => {
                 let Some(priority) = priorities.next() else {
@@ -80,7 +82,7 @@ pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) 
                     problems.push((Arc::clone(pod), Fault::new(Reason::NoFreePriority, advice)));
                     continue;
                 };
-                (properties["priority"], properties["description"]) = (priority.into(), mine.into());
+                (properties["priority"], properties["description"]) = (priority.into(), own_description.into());
                 rules.push(json!({"name": take_name(&mut names, pod, id), "properties": properties}));
             }
             (_, None) => {}
@@ -121,7 +123,7 @@ fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
         return Ok(None);
     };
     let sources: Vec<_> = match sources {
-        Sources::Word(word) => vec![word.clone()],
+        Sources::Keyword(word) => vec![word.clone()],
         Sources::Ranges(ranges) => {
             ranges.iter().filter(|range| range.addr().is_ipv4() == node.is_ipv4()).map(ToString::to_string).collect()
         }
@@ -130,12 +132,12 @@ fn properties(pod: &Pod, sources: &Sources) -> Result<Option<Value>, Fault> {
         return Err(refusal("no source prefix is of its node's IP family; add one to azure.nsg.sourcePrefixes"));
     }
     let ports = Vec::from_iter(ports);
-    let spell = |run: &[i32]| match run {
+    let format_range = |run: &[i32]| match run {
         [first, .., last] => format!("{first}-{last}"),
         single => single.iter().map(ToString::to_string).collect(),
     };
     let mut properties = json!({"access": "Allow", "direction": "Inbound", "protocol": "Udp"});
-    let ports = ports.chunk_by(|a, b| a + 1 == *b).map(spell).collect();
+    let ports = ports.chunk_by(|a, b| a + 1 == *b).map(format_range).collect();
     for ((one, many), values) in FIELDS.into_iter().zip([sources, vec!["*".to_owned()], vec![node.to_string()], ports])
     {
         match &values[..] {
@@ -156,7 +158,7 @@ const FIELDS: [(&str, &str); 4] = [
 
 /// Changes a rule only if its meaning differs from `wanted`.
 fn update(rule: &mut Value, wanted: &Value) {
-    let meaning = |properties: &Value| {
+    let normalized = |properties: &Value| {
         let values = |(one, many): (&str, &str)| {
             let all = properties[many].as_array().into_iter().flatten().chain([&properties[one]]);
             all.filter_map(Value::as_str)
@@ -166,7 +168,7 @@ fn update(rule: &mut Value, wanted: &Value) {
         };
         (FIELDS.map(values), ["access", "direction", "protocol"].map(|field| values((field, ""))))
     };
-    if meaning(&rule["properties"]) != meaning(wanted)
+    if normalized(&rule["properties"]) != normalized(wanted)
         && let Some(properties) = rule.get_mut("properties").and_then(Value::as_object_mut)
     {
         properties.retain(|key, _| !FIELDS.iter().any(|(one, many)| key == one || key == many));
@@ -199,7 +201,7 @@ mod tests {
     fn sources_are_put_in_a_form_that_azure_takes() {
         let Ok(Sources::Ranges(ranges)) = "10.1.2.3/8, 10.9.0.0/16,192.0.2.1".parse() else { panic!("not ranges") };
         assert_eq!(format!("{ranges:?}"), "[10.0.0.0/8, 192.0.2.1/32]");
-        assert!(["*", "Internet"].iter().all(|word| matches!(word.parse(), Ok(Sources::Word(_)))));
+        assert!(["*", "Internet"].iter().all(|word| matches!(word.parse(), Ok(Sources::Keyword(_)))));
         assert!(["", "*,10.0.0.0/8", "10.0.0.0/33"].iter().all(|bad| bad.parse::<Sources>().is_err()));
     }
 

@@ -36,7 +36,7 @@ pub fn node_address(node: &Node, kind: &str) -> Option<IpAddr> {
 pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
     let values = config_map.and_then(|config_map| config_map.data.as_ref()).into_iter().flat_map(|data| data.values());
     let lines = values.flat_map(|value| value.lines()).map(|line| line.split('#').next().unwrap_or_default());
-    let (mut ports, mut findings) = (Ports::new(), Vec::new());
+    let (mut ports, mut problems) = (Ports::new(), Vec::new());
     for line in lines.map(|line| line.split(':').map(str::trim).collect::<Vec<_>>().join(":")) {
         for entry in line.split([',', ';', ' ', '\t', '\u{feff}']).filter(|entry| !entry.is_empty()) {
             let (port, target) = entry.split_once(':').unwrap_or((entry, entry));
@@ -46,14 +46,14 @@ pub fn read_ports(config_map: Option<&ConfigMap>) -> (Ports, Vec<String>) {
                 }
                 (target, _) => Ok(ports.insert(port, target)),
             });
-            findings.extend(added.err().map(|cause| format!("{} is skipped: {cause}", quote(entry))));
+            problems.extend(added.err().map(|cause| format!("{} is skipped: {cause}", quote(entry))));
         }
     }
     // A Service must have at least one port.
     if ports.is_empty() {
         ports.insert(KUBELET_PORT, KUBELET_PORT);
     }
-    (ports, findings)
+    (ports, problems)
 }
 
 /// The wanted Service for a node. Ports without `PORT_PREFIX` were added by others, and win a conflict.

@@ -167,11 +167,11 @@ impl LeaseTable {
         if !self.can_rely_on_promises() {
             return false;
         }
-        let seated = self
+        let found = self
             .leases
             .values_mut()
             .find(|watched| watched.member.holder.as_deref() == Some(holder) && !watched.evicting);
-        seated.map(|watched| watched.extended_at = now).is_some()
+        found.map(|watched| watched.extended_at = now).is_some()
     }
 }
 
@@ -208,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lease_lapses_a_duration_after_its_last_seen_renewal() {
+    fn a_lease_expires_one_duration_after_its_last_seen_renewal() {
         let (at, mut lease_table) = (clock(), LeaseTable::default());
         for (second, version) in [(0, 1), (2, 2), (4, 2), (9, 2)] {
             lease_table.observe(lease("b", version), at(second));
@@ -254,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn an_added_replica_waits_until_a_sibling_renews() {
+    fn an_added_replica_waits_until_another_replica_renews() {
         let with_new = |version| [lease("b", version), vec![Lease { spec: None, ..lease_of("r-2", None, 1) }]].concat();
         let mut lease_table = LeaseTable::default();
         assert!(lease_table.is_unknown_to_others("r-2", &with_new(1)));

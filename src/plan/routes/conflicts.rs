@@ -42,8 +42,9 @@ impl<'a> Planner<'a> {
                 losers.extend(own);
                 continue;
             }
-            let (own, outranked) = own.into_iter().partition(|candidate| shared || candidate.claim.source.main == main);
-            losers.extend::<Vec<_>>(outranked);
+            let (own, lower_priority) =
+                own.into_iter().partition(|candidate| shared || candidate.claim.source.main == main);
+            losers.extend::<Vec<_>>(lower_priority);
             winner = self.resolve_ports(&name, own, shared).map(|(config, accepted)| (owner, config, accepted));
         }
 
@@ -109,8 +110,9 @@ impl<'a> Planner<'a> {
         // The first candidate is checked alone, because the host may get another group and tags if it is refused.
         let mut queue = VecDeque::from(candidates);
         let config = loop {
-            let best = queue.front()?;
-            match self.host_config(name, &queue, shared).and_then(|config| self.check(best, &config).map(|()| config)) {
+            let first = queue.front()?;
+            match self.host_config(name, &queue, shared).and_then(|config| self.check(first, &config).map(|()| config))
+            {
                 Ok(config) => break config,
                 Err(fault) => self.refuse(&queue.pop_front()?.claim, fault),
             }
@@ -136,7 +138,7 @@ impl<'a> Planner<'a> {
         let group = deciding().find_map(|candidate| candidate.config.group.as_deref()).unwrap_or(DEFAULT_GROUP);
         let group = self.snapshot.groups.get(group).ok_or_else(|| no_such_group(group))?;
         let tailnet = group.other_tailnet(&self.policy.control_server);
-        if candidates.front().is_some_and(|best| object_name(best.claim.host.as_str(), tailnet) != name) {
+        if candidates.front().is_some_and(|first| object_name(first.claim.host.as_str(), tailnet) != name) {
             let advice =
                 format!("the host's group is on another tailnet; use another host, or set {}", names::PROXY_GROUP);
             return Err(Fault::new(Reason::HostDisagrees, advice));
@@ -188,9 +190,9 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn port_holders(best_first: &[Candidate]) -> PortHolders<'_> {
+fn port_holders(by_priority: &[Candidate]) -> PortHolders<'_> {
     let mut holders = PortHolders::new();
-    for candidate in best_first {
+    for candidate in by_priority {
         holders.entry(candidate.claim.listener).or_insert(candidate);
     }
     holders

@@ -28,18 +28,11 @@ impl Planner<'_> {
         let mut queue = Vec::new();
         for (index, resolved) in resolved_hosts.iter().enumerate() {
             let current = self.snapshot.hosts.get(&resolved.name).filter(|host| host.spec.group == resolved.spec.group);
-            let in_force: BTreeSet<_> =
+            let active: BTreeSet<_> =
                 current.iter().flat_map(|host| &host.spec.routes).map(|route| route.listener).collect();
             for claim in resolved.candidates.iter().map(|candidate| &candidate.claim) {
                 let route = claim.listener;
-                queue.push((
-                    !in_force.contains(&route),
-                    !claim.source.main,
-                    &claim.source,
-                    index,
-                    route,
-                    &resolved.spec,
-                ));
+                queue.push((!active.contains(&route), !claim.source.main, &claim.source, index, route, &resolved.spec));
             }
         }
         queue.sort_by_key(|&(new, team, source, index, route, _)| (new, team, source, index, route));

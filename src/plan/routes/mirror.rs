@@ -30,12 +30,12 @@ pub fn plan(
     theirs.retain(|key, _| !before.contains_key(key));
     let place = format!("ConfigMap {}/{}", current.namespace().unwrap_or_default(), current.name_any());
 
-    let line_in_force = |claim: &Claim| {
+    let current_line = |claim: &Claim| {
         let prefix = format!("{}/{}:", claim.source.namespace, claim.source.name);
         before.get(&claim.listener.port.to_string()).filter(|line| line.starts_with(&prefix))
     };
     let mut claims: Vec<_> = candidates(claims, protocol).collect();
-    claims.sort_by_key(|claim| (line_in_force(claim).is_none(), &claim.source));
+    claims.sort_by_key(|claim| (current_line(claim).is_none(), &claim.source));
 
     let mut ours = Lines::new();
     let mut problems = Vec::new();
@@ -44,7 +44,7 @@ pub fn plan(
         let has_port = |target| service.spec.as_ref().is_some_and(|spec| find_port(spec, target, protocol).is_ok());
         let line = match &claim.config {
             Ok(config) => has_port(&config.options.target).then(|| config.options.target.to_string()),
-            Err(_) => line_in_force(claim).cloned(),
+            Err(_) => current_line(claim).cloned(),
         };
         // The routes controller reports what is wrong with the annotation itself.
         let Some(line) = line else { continue };

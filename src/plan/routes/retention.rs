@@ -42,9 +42,8 @@ impl Planner<'_> {
             ));
         }
         let owner = &spec.owner;
-        let is_out_of_sight =
-            !self.snapshot.catalog.watches(owner) && self.snapshot.namespace_labels.contains_key(owner);
-        is_out_of_sight.then(|| {
+        let is_unwatched = !self.snapshot.catalog.watches(owner) && self.snapshot.namespace_labels.contains_key(owner);
+        is_unwatched.then(|| {
             format!(
                 "its namespace {owner} is not watched; add that to the Helm value watchNamespaces, or annotate the host with {}=true",
                 names::REMOVE

@@ -89,7 +89,7 @@ impl Cluster {
     }
 
     /// Plans, and checks that planning again would change nothing.
-    fn settle(&mut self) -> &mut Self {
+    fn reconcile(&mut self) -> &mut Self {
         let plan = self.plan_once();
         self.hosts = plan.hosts;
         let relevant = plan.problems.iter().filter(|problem| problem.fault.reason != Reason::ServiceNotFound);
@@ -101,7 +101,7 @@ impl Cluster {
 
     fn end_retention(&mut self) -> &mut Self {
         self.hosts.retain(|_, host| host.unclaimed_since.is_none());
-        self.settle()
+        self.reconcile()
     }
 
     fn routes(&self) -> Vec<String> {
@@ -126,19 +126,22 @@ impl Cluster {
 #[test]
 fn the_oldest_new_claim_wins_but_never_takes_a_served_route() {
     let mut cluster = Cluster::default();
-    cluster.lines("a/young", 1, &json!({"80": "x:1"})).lines("b/old", 2, &json!({"80": "x:1"})).settle();
+    cluster.lines("a/young", 1, &json!({"80": "x:1"})).lines("b/old", 2, &json!({"80": "x:1"})).reconcile();
     cluster.expect(&["cluster:80 b/x:1"], &["a/young PortTaken...ConfigMap b/old"]);
-    cluster.lines("a/young", 3, &json!({"80": "x:1", "81": "x:1"})).settle();
+    cluster.lines("a/young", 3, &json!({"80": "x:1", "81": "x:1"})).reconcile();
     cluster.expect(&["cluster:80 b/x:1", "cluster:81 a/x:1"], &["a/young PortTaken"]);
 }
 
 #[test]
 fn a_main_config_map_takes_a_whole_host_and_keeps_it_through_retention() {
     let mut cluster = Cluster::default();
-    cluster.lines("a/team", 9, &json!({"db.1": "x:1", "db.2": "x:2"})).settle();
-    cluster.lines("op/main", 1, &json!({"DB.1": "a/x:1"})).settle();
+    cluster.lines("a/team", 9, &json!({"db.1": "x:1", "db.2": "x:2"})).reconcile();
+    cluster.lines("op/main", 1, &json!({"DB.1": "a/x:1"})).reconcile();
     cluster.expect(&["db:1 a/x:1"], &["a/team HostTaken \"db.2\"...ConfigMap op/main"]);
-    cluster.lines("op/main", 1, &json!({})).settle().expect(&[], &["kept for namespace op", "kept for namespace op"]);
+    cluster
+        .lines("op/main", 1, &json!({}))
+        .reconcile()
+        .expect(&[], &["kept for namespace op", "kept for namespace op"]);
     cluster.end_retention().expect(&["db:1 a/x:1", "db:2 a/x:2"], &[]);
 }
 
@@ -148,20 +151,20 @@ fn equal_claims_do_not_conflict_and_keys_that_differ_in_case_do() {
     cluster
         .lines("a/one", 2, &json!({"db.1": "x:1", "DB.1": "x:2"}))
         .lines("a/two", 1, &json!({"db.1": "a/x:2"}))
-        .settle();
+        .reconcile();
     cluster.expect(&["db:1 a/x:2"], &["a/one PortTaken \"db.1\"...(DB.1)"]);
 }
 
 #[test]
-fn the_best_claim_sets_the_terms_and_an_heir_does_not_undo_them() {
+fn the_first_claim_sets_the_group_and_tags_and_a_later_claim_inherits_them() {
     let mut cluster = Cluster::default();
     cluster
         .config_map("a/young", 1, &json!({"proxy-group": "open", "tags": "tag:a"}), &json!({"db.1": "x:1"}))
-        .settle();
+        .reconcile();
     cluster
         .lines("a/old", 9, &json!({"db.2": "x:1"}))
         .config_map("a/rival", 8, &json!({"tags": "tag:b"}), &json!({"db.3": "x:1"}))
-        .settle();
+        .reconcile();
     cluster.expect(&["db:1 a/x:1", "db:2 a/x:1"], &["a/rival HostDisagrees...tags tag:a, set by ConfigMap a/young"]);
     assert_eq!(
         (cluster.hosts["db"].group.as_str(), &cluster.hosts["db"].tags[..]),
@@ -170,14 +173,14 @@ fn the_best_claim_sets_the_terms_and_an_heir_does_not_undo_them() {
 }
 
 #[test]
-fn only_main_config_maps_set_the_shared_hosts_terms() {
+fn only_main_config_maps_set_the_shared_hosts_group_and_tags() {
     let mut cluster = Cluster::default();
     cluster
         .config_map("a/team", 1, &json!({"tags": "tag:a"}), &json!({"1": "x:1"}))
         .lines("b/team", 1, &json!({"2": "x:1"}))
-        .settle();
+        .reconcile();
     cluster.expect(&["cluster:2 b/x:1"], &["a/team HostDisagrees...the main ConfigMaps"]);
-    cluster.config_map("op/main", 1, &json!({"proxy-group": "closed"}), &json!({"3": "b/x:1"})).settle();
+    cluster.config_map("op/main", 1, &json!({"proxy-group": "closed"}), &json!({"3": "b/x:1"})).reconcile();
     cluster.expect(&["cluster:3 b/x:1"], &["b/team NotAllowed...allowedNamespaces", "a/team HostDisagrees"]);
 }
 
@@ -189,7 +192,7 @@ fn a_refused_claim_does_not_hold_a_name() {
         1,
         &json!({"db.1": "x:1"}),
     );
-    cluster.settle().expect(&["db:1 b/x:1"], &["a/old NotAllowed"]);
+    cluster.reconcile().expect(&["db:1 b/x:1"], &["a/old NotAllowed"]);
 }
 
 #[test]
@@ -200,8 +203,8 @@ fn a_typo_in_the_value_the_tags_or_the_group_keeps_the_route() {
         let mut cluster = Cluster::default();
         cluster
             .config_map("a/team", 1, &json!({"proxy-group": "open", "tags": "tag:a"}), &json!({"db.1": "x:1"}))
-            .settle();
-        cluster.config_map("a/team", 1, &annotations, &json!({"db.1": value})).settle();
+            .reconcile();
+        cluster.config_map("a/team", 1, &annotations, &json!({"db.1": value})).reconcile();
         cluster.expect(&["db:1 a/x:1"], &["last good route stays"]);
         assert_eq!((cluster.hosts["db"].group.as_str(), cluster.hosts["db"].tags.len()), ("open", 1));
     }
@@ -215,7 +218,7 @@ fn a_claim_with_no_group_follows_its_owner_to_another_tailnet() {
         1,
         &json!({"db.2": "x:1"}),
     );
-    cluster.lines("b/team", 1, &json!({"db.1": "x:1"})).settle();
+    cluster.lines("b/team", 1, &json!({"db.1": "x:1"})).reconcile();
     let far =
         format!("db.{}", ControlServer { credentials_secret: "far".into(), ..ControlServer::default() }.tailnet());
     cluster.expect(&["db:1 b/x:1", &format!("{far}:1 a/x:1"), &format!("{far}:2 a/x:1")], &[]);
@@ -226,7 +229,7 @@ fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
     let mut cluster = Cluster::default();
     let lines =
         |ports: std::ops::RangeInclusive<u16>| ports.map(|port| (format!("db.{port}"), "a/x:1")).collect::<Value>();
-    cluster.lines("op/main", 1, &lines(2..=1001)).settle().lines("op/main", 1, &lines(1..=1001)).settle();
+    cluster.lines("op/main", 1, &lines(2..=1001)).reconcile().lines("op/main", 1, &lines(1..=1001)).reconcile();
     assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].listener.port), (1000, 2));
     assert!(
         matches!(&cluster.problems[..], [only] if only.contains("\"db.1\"") && only.contains("limit of 1000 routes"))
@@ -237,7 +240,7 @@ impl Cluster {
     /// A cluster with the host `db`, which has a device and belongs to this ConfigMap.
     fn with_device(config_map: &str) -> Self {
         let mut cluster = Self::default();
-        cluster.lines(config_map, 1, &json!({"db.1": "a/x:1"})).settle();
+        cluster.lines(config_map, 1, &json!({"db.1": "a/x:1"})).reconcile();
         cluster.hosts.get_mut("db").unwrap().key = Some(crate::crd::KeyRecord::default());
         cluster
     }
@@ -249,7 +252,7 @@ impl Cluster {
     }
 
     fn kept_because(&mut self) -> &str {
-        let host = &self.settle().hosts["db"];
+        let host = &self.reconcile().hosts["db"];
         assert!(host.unclaimed_since.is_some());
         host.kept_because.as_deref().unwrap_or_default()
     }
@@ -284,14 +287,14 @@ fn a_host_is_kept_while_its_owner_still_asks_for_it_or_cannot_be_seen() {
 fn only_a_main_config_map_hands_a_host_over() {
     let mut cluster = Cluster::with_device("op/main");
     cluster.lines("a/team", 1, &json!({"db.2": "x:1"})).lines("b/team", 2, &json!({"db.3": "x:1"}));
-    cluster.hand_over("b/team", "db", "b").hand_over("op/main", "db", "a").settle();
+    cluster.hand_over("b/team", "db", "b").hand_over("op/main", "db", "a").reconcile();
     assert_eq!(cluster.routes(), ["db:1 a/x:1"], "the main lines serve until they go");
 
     assert!(
         cluster.lines("op/main", 1, &json!({})).hand_over("op/main", "db", "a_").kept_because().contains("not valid")
     );
     assert!(cluster.hand_over("op/main", "db", "c").kept_because().contains("namespace c"));
-    cluster.hand_over("op/main", "db", "a").settle().expect(&["db:2 a/x:1"], &["b/team HostTaken"]);
+    cluster.hand_over("op/main", "db", "a").reconcile().expect(&["db:2 a/x:1"], &["b/team HostTaken"]);
     let host = &cluster.hosts["db"];
     assert!(host.owner == "a" && host.handed_over && !host.main && host.key.is_some());
     assert_eq!(cluster.lines("a/team", 1, &json!({})).kept_because(), "", "the team may remove what it was given");
@@ -337,7 +340,7 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
         let (mut random, mut cluster) = (fastrand::Rng::with_seed(seed), Cluster::default());
         for _ in 0..random.usize(1..10) {
             random_edit(&mut cluster, &mut random);
-            cluster.settle();
+            cluster.reconcile();
         }
         cluster.end_retention();
         for host in cluster.hosts.values() {
@@ -353,16 +356,16 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
             services: cluster.services.clone(),
             ..Cluster::default()
         };
-        fresh.settle();
+        fresh.reconcile();
         let problems = [&cluster.problems[..], &fresh.problems].concat();
         let history_matters = |host: &str| {
-            let contested = ["Taken", "HostDisagrees"].iter().any(|word| {
+            let has_conflict = ["Taken", "HostDisagrees"].iter().any(|word| {
                 problems.iter().any(|problem| {
                     problem.contains(word)
                         && (problem.contains(&format!("host {host}")) || problem.contains("another tailnet"))
                 })
             });
-            contested
+            has_conflict
                 || cluster.hosts.values().filter(|spec| spec.hostname == host).flat_map(|spec| &spec.routes).any(
                     |route| {
                         route.problem.is_some()

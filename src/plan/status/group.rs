@@ -17,7 +17,7 @@ pub struct Facts<'a> {
     pub stateful_set: Option<&'a StatefulSet>,
     /// Why the StatefulSet could not be brought up to date.
     pub fault: Option<&'a Fault>,
-    pub members: &'a [&'a TailnetHost],
+    pub group_hosts: &'a [&'a TailnetHost],
     pub ports: GroupPorts,
     /// ControlPlaneReady, if this leader has asked the control server yet.
     pub control: Option<&'a Condition>,
@@ -28,25 +28,26 @@ pub struct Facts<'a> {
 
 pub fn plan(facts: &Facts) -> ProxyGroupStatus {
     let group = facts.group;
-    let mut members = facts.members.to_vec();
-    members.retain(|host| host.is_claimed() || group.is_being_deleted());
-    members.sort_by_key(|host| &host.metadata.name);
+    let mut group_hosts = facts.group_hosts.to_vec();
+    group_hosts.retain(|host| host.is_claimed() || group.is_being_deleted());
+    group_hosts.sort_by_key(|host| &host.metadata.name);
     let counts = facts.stateful_set.and_then(|set| set.status.clone()).unwrap_or_default();
     let ready_replicas = counts.ready_replicas.unwrap_or(0);
 
     let mut all = group.status.clone().unwrap_or_default().conditions;
     let control = facts.control.cloned().or_else(|| conditions::get(&all, CONTROL_PLANE_READY));
     let keys = match facts.next_key {
-        Some(time) => {
-            Condition::no(Reason::RateLimited, format!("the next key may be issued at {}", conditions::spell(time)))
-        }
+        Some(time) => Condition::no(
+            Reason::RateLimited,
+            format!("the next key may be issued at {}", conditions::format_time(time)),
+        ),
         None => Condition::yes(Reason::NoneWaiting, "no host is waiting for a key"),
     };
     let available = match ready_replicas {
         0 => Condition::no(Reason::NoReplica, "no replica is ready"),
         _ => Condition::yes(Reason::Available, "at least one replica is ready"),
     };
-    let ready = ready(facts, control.as_ref(), &members);
+    let ready = ready(facts, control.as_ref(), &group_hosts);
     for (kind, condition) in [
         (READY, Some(ready)),
         (AVAILABLE, Some(available)),
@@ -61,13 +62,13 @@ pub fn plan(facts: &Facts) -> ProxyGroupStatus {
     let device = |report: &ProxyReport| {
         Some(GroupDevice { hostname: report.dns_name.clone()?, tailnet_ips: report.addresses.clone() })
     };
-    let devices: Vec<_> = members.iter().filter_map(|host| device(host.report()?)).collect();
+    let devices: Vec<_> = group_hosts.iter().filter_map(|host| device(host.report()?)).collect();
     ProxyGroupStatus {
         observed_generation: group.metadata.generation,
         namespace: facts.namespace.to_owned(),
         replicas: counts.replicas,
         ready_replicas,
-        hosts: members.len().try_into().unwrap_or(u32::MAX),
+        hosts: group_hosts.len().try_into().unwrap_or(u32::MAX),
         url: group.api_server().and(devices.first()).map(|device| format!("https://{}", device.hostname)),
         devices,
         wireguard_ports: facts.ports.wireguard,
@@ -94,8 +95,8 @@ pub fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Condition> + use<> {
     about_pods.into_iter().chain(get(CONTROL_PLANE_READY).filter(|control| !control.is_true))
 }
 
-fn ready(facts: &Facts, control: Option<&Condition>, members: &[&TailnetHost]) -> Condition {
-    let (group, hosts) = (facts.group, members.len());
+fn ready(facts: &Facts, control: Option<&Condition>, group_hosts: &[&TailnetHost]) -> Condition {
+    let (group, hosts) = (facts.group, group_hosts.len());
     if group.is_being_deleted() {
         return Condition::no(Reason::Deleting, format!("waiting for the proxies to stop the group's {hosts} hosts"));
     }
@@ -118,10 +119,10 @@ fn ready(facts: &Facts, control: Option<&Condition>, members: &[&TailnetHost]) -
             format!("waiting for {wanted} ready replicas; see the StatefulSet {set}"),
         );
     }
-    if let Some(shortage) = members.iter().find_map(|host| host.report()?.memory_shortage) {
+    if let Some(shortage) = group_hosts.iter().find_map(|host| host.report()?.memory_shortage) {
         return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
     }
-    if let Some(unready) = unready_own_host(group, members) {
+    if let Some(unready) = unready_own_host(group, group_hosts) {
         return unready;
     }
     match control {
@@ -131,13 +132,13 @@ fn ready(facts: &Facts, control: Option<&Condition>, members: &[&TailnetHost]) -
 }
 
 /// An egress or API server group creates its own hosts, and is ready only when those hosts are.
-fn unready_own_host(group: &ProxyGroup, members: &[&TailnetHost]) -> Option<Condition> {
+fn unready_own_host(group: &ProxyGroup, group_hosts: &[&TailnetHost]) -> Option<Condition> {
     let expected = match group.spec.kind {
         GroupType::Ingress => return None,
         GroupType::Egress => group.spec.replicas,
         GroupType::KubeApiserver => group.spec.replicas.min(1),
     };
-    let all = members.iter().filter_map(|host| conditions::get(host.conditions(), READY));
+    let all = group_hosts.iter().filter_map(|host| conditions::get(host.conditions(), READY));
     let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
     if ready.len() >= usize::try_from(expected).unwrap_or(0) {
         return None;

@@ -78,7 +78,7 @@ pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
 /// None while a proxy that serves the host has not loaded the latest edit. `device_failure` is a false DeviceSynced.
 fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -> Option<Condition> {
     if let Some(deadline) = facts.deadline {
-        let when = conditions::spell(deadline);
+        let when = conditions::format_time(deadline);
         let message = format!("no route uses the host; its device and its Secret will be deleted at {when}");
         return Some(Condition::no(Reason::Unclaimed, message));
     }

@@ -131,7 +131,7 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
             namespace: "op",
             stateful_set: Some(&set),
             fault,
-            members: &[&ready, &retained],
+            group_hosts: &[&ready, &retained],
             ports: <_>::default(),
             control,
             next_key: None,

@@ -22,7 +22,7 @@ const RESERVED_LABELS: [&str; 3] =
 type Strings = BTreeMap<String, String>;
 
 /// The class's Ready condition.
-pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
+pub fn ready_condition(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
     if validate(class).is_ok()
         && let Some(cause) = overlap(class, all)
     {
@@ -43,11 +43,11 @@ pub fn judge(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Condition {
 pub fn overlap(class: &ProxyClass, all: &[Arc<ProxyClass>]) -> Option<String> {
     let ranges = |class: &ProxyClass| class.node_ports().map(|settings| settings.ports.clone()).unwrap_or_default();
     let age = |class: &ProxyClass| (class.creation_timestamp(), class.name_any());
-    let clashes = |other: &&Arc<ProxyClass>| {
+    let conflicts = |other: &&Arc<ProxyClass>| {
         age(other) < age(class)
             && ranges(other).iter().any(|theirs| ranges(class).iter().any(|ours| ours.overlaps(*theirs)))
     };
-    let other = all.iter().filter(clashes).map(|other| other.name_any()).min()?;
+    let other = all.iter().filter(conflicts).map(|other| other.name_any()).min()?;
     Some(format!(
         "the NodePorts of ProxyClass {} overlap those of {other}, so it gets none; choose other ranges",
         class.name_any()
@@ -66,7 +66,7 @@ pub fn usable(name: &str, found: Option<Arc<ProxyClass>>) -> Result<Arc<ProxyCla
     Ok(class)
 }
 
-pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> StatefulSet {
+pub fn with_class(mut set: StatefulSet, class: &ProxyClass) -> StatefulSet {
     let settings = class.spec.stateful_set.clone().unwrap_or_default();
     let mut pod = settings.pod.unwrap_or_default();
     add_metadata(&mut set.metadata, settings.labels, settings.annotations);
@@ -81,9 +81,9 @@ pub fn shape(mut set: StatefulSet, class: &ProxyClass) -> StatefulSet {
         if class.spec.use_lets_encrypt_staging_environment == Some(true) {
             set_variable(container, "TS_DEBUG_ACME_DIRECTORY_URL", Some(STAGING_DIRECTORY.to_owned()));
         }
-        shape_container(container, pod.tailscale_container.take().unwrap_or_default());
+        apply_to_container(container, pod.tailscale_container.take().unwrap_or_default());
     }
-    shape_pod(spec, pod);
+    apply_to_pod(spec, pod);
     set
 }
 
@@ -100,7 +100,7 @@ fn non_empty<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
 }
 
-fn shape_pod(spec: &mut PodSpec, settings: PodSettings) {
+fn apply_to_pod(spec: &mut PodSpec, settings: PodSettings) {
     spec.security_context.merge_from(settings.security_context);
     spec.image_pull_secrets = non_empty(settings.image_pull_secrets.or(spec.image_pull_secrets.take()));
     spec.topology_spread_constraints =
@@ -114,7 +114,7 @@ fn shape_pod(spec: &mut PodSpec, settings: PodSettings) {
     spec.dns_config = settings.dns_config;
 }
 
-fn shape_container(container: &mut Container, settings: ContainerSettings) {
+fn apply_to_container(container: &mut Container, settings: ContainerSettings) {
     container.security_context.merge_from(settings.security_context);
     container.image = non_empty(settings.image.map(|image| image.trim().to_owned())).or(container.image.take());
     container.image_pull_policy = settings.image_pull_policy.or(container.image_pull_policy.take());

@@ -39,7 +39,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_figure_covers_all_hosts_and_is_always_above_the_limit() {
+    fn the_advised_limit_covers_all_hosts_and_is_above_the_current_limit() {
         let shortage = MemoryShortage { limit_bytes: 256 * MIB, peers: 300, host_bytes: 6 * MIB };
         assert_eq!([needed_mib(shortage, 100), needed_mib(shortage, 1)], [896, 320]);
         assert!(needed_mib(MemoryShortage { limit_bytes: u64::MAX, peers: 0, host_bytes: u64::MAX }, 500) > 0);

@@ -50,7 +50,11 @@ fn a_class_is_valid_unless_it_would_change_what_a_pod_is() {
         (ports(30_011, 30_020), Reason::Valid),
         (ports(30_020, 30_011), Reason::Invalid),
     ] {
-        assert_eq!(class::judge(&f::class("b", &spec), std::slice::from_ref(&older)).reason, expected, "{spec}");
+        assert_eq!(
+            class::ready_condition(&f::class("b", &spec), std::slice::from_ref(&older)).reason,
+            expected,
+            "{spec}"
+        );
     }
 }
 
@@ -59,7 +63,7 @@ fn a_class_adds_to_the_pod_and_keeps_it_restricted() {
     let container = json!({"securityContext": {"runAsUser": 7}, "env": [{"name": "TAILPORT_DRAIN", "value": "1s"}]});
     let class = f::class("a", &json!({"statefulSet": {"pod": {"tailscaleContainer": container, "nodeSelector": {}}}}));
     let set = workload(&f::group("default", &json!({}))).stateful_set(&ProxyTemplate::default(), "https://$(X)", None);
-    let pod = json!(class::shape(set, &class).spec.unwrap().template.spec);
+    let pod = json!(class::with_class(set, &class).spec.unwrap().template.spec);
     let (security, variables) =
         (&pod["containers"][0]["securityContext"], pod["containers"][0]["env"].as_array().unwrap());
     assert_eq!((&security["runAsUser"], &security["allowPrivilegeEscalation"]), (&json!(7), &json!(false)));

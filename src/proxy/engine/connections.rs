@@ -24,7 +24,7 @@ use crate::model::Protocol;
 
 /// How often the engine reports a connection's traffic.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
-const LARGEST_MESSAGE: usize = 32 << 10;
+const MAX_MESSAGE_SIZE: usize = 32 << 10;
 
 /// The socket keeps message boundaries, so that each passed socket arrives together with its command.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -85,7 +85,7 @@ impl Connections {
 
     /// Handles the engine's events until the engine exits. Then it marks every connection as closed.
     pub async fn serve(self: &Arc<Self>, accept: impl Fn(NewConnection, Connection)) {
-        let mut message = vec![0; LARGEST_MESSAGE];
+        let mut message = vec![0; MAX_MESSAGE_SIZE];
         // tokio's own read methods assume that a short read has emptied the socket. That is true only for a byte
         // stream.
         while let Ok(length @ 1..) =

@@ -24,7 +24,7 @@ use crate::proxy::settings::Settings;
 use crate::runtime::Backoff;
 
 const PROGRAM: &str = "tailport-engine";
-const STOP_DEADLINE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The engine inherits only variables with these prefixes. Tailscale would read an auth key from some other variables.
 const INHERITED: [&str; 12] = [
@@ -232,7 +232,7 @@ impl Device<'_> {
     pub async fn stop(mut self, mut handle: impl FnMut(Event)) {
         self.send(Command::Stop { device: self.id });
         loop {
-            match timeout(STOP_DEADLINE, self.events.recv()).await {
+            match timeout(STOP_TIMEOUT, self.events.recv()).await {
                 Ok(Some(event)) => handle(event),
                 Ok(None) => return,
                 Err(_) => self.engine.stuck.notify_waiters(),

@@ -27,15 +27,15 @@ pub async fn watch(replica: &Replica, membership: &Membership, hosts: &Cache<Tai
             sleep(ENGINE_PERIOD).await;
             continue;
         };
-        match (membership.note_control_server(is_reachable), is_reachable) {
+        match (membership.record_control_server(is_reachable), is_reachable) {
             (true, false) => tracing::warn!("the control server does not answer, so this replica cannot start hosts"),
             (true, true) => tracing::info!("the control server answers again"),
             (false, _) => {}
         }
         let is_unready = !is_reachable && {
             let all = hosts.all();
-            let members = all.iter().map(Arc::as_ref).filter(|host| host.spec.group == settings.group);
-            eviction::should_be_unready(&settings.pod_name, members)
+            let group_hosts = all.iter().map(Arc::as_ref).filter(|host| host.spec.group == settings.group);
+            eviction::should_be_unready(&settings.pod_name, group_hosts)
         };
         membership.waits_for_control_server.store(is_unready, Ordering::Relaxed);
         sleep_until(started + if is_reachable { PROBE_PERIOD } else { RETRY_PERIOD }).await;

@@ -73,7 +73,7 @@ impl Membership {
     }
 
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.keep_lease(), self.keep_promises());
+        tokio::join!(self.renew_lease(), self.collect_promises());
     }
 
     /// Whether the API server answers. Without it, no replica can take a released host.
@@ -92,7 +92,7 @@ impl Membership {
     }
 
     /// Records on the Lease whether the control server answers. Returns whether that has changed.
-    pub fn note_control_server(&self, is_reachable: bool) -> bool {
+    pub fn record_control_server(&self, is_reachable: bool) -> bool {
         let has_changed =
             std::mem::replace(&mut self.member.lock().cannot_reach_control, !is_reachable) == is_reachable;
         if has_changed {
@@ -153,7 +153,7 @@ impl Membership {
         cluster::replace(&self.leases, &member.written_to(lease, Timestamp::now())).await
     }
 
-    async fn keep_lease(&self) {
+    async fn renew_lease(&self) {
         let mut joined_at = None;
         loop {
             self.health.beat();
@@ -193,7 +193,7 @@ impl Membership {
         let own = leases.iter_mut().find(|lease| lease.name_any() == name);
         let lease_holder = own.as_deref().and_then(|lease| Member::read(lease).holder);
         if self.member_state.borrow().holder.as_ref().is_some_and(|holder| lease_holder.as_ref() != Some(&holder.id)) {
-            self.start_over();
+            self.rejoin();
         }
         // An earlier process in this pod has certainly exited. A process in an earlier pod may still run, cut off from
         // the API server.
@@ -231,7 +231,7 @@ impl Membership {
     }
 
     /// After an eviction the hosts may be running elsewhere, so this replica joins again as a new one.
-    fn start_over(&self) {
+    fn rejoin(&self) {
         tracing::warn!("another replica has cleared this replica's Lease; giving up all hosts");
         self.timer.expire();
         self.member.lock().holder = Some(new_id(&self.pod_uid));
@@ -239,7 +239,7 @@ impl Membership {
     }
 
     /// While renewals fail, promises from all other replicas replace them.
-    async fn keep_promises(&self) {
+    async fn collect_promises(&self) {
         loop {
             sleep(self.timer.tick() / 2).await;
             let asked = Instant::now();

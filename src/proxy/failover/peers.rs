@@ -22,9 +22,9 @@ pub fn routes(promise: impl Fn(&str) -> Option<Vec<String>> + Clone + Send + Syn
 pub struct ReplicaClient(Client);
 
 impl ReplicaClient {
-    pub fn new(deadline: Duration) -> reqwest::Result<Self> {
+    pub fn new(timeout: Duration) -> reqwest::Result<Self> {
         // Requests are rare, and a pooled connection to a replica that has restarted would fail one.
-        Client::builder().pool_max_idle_per_host(0).no_proxy().tls_certs_only([]).timeout(deadline).build().map(Self)
+        Client::builder().pool_max_idle_per_host(0).no_proxy().tls_certs_only([]).timeout(timeout).build().map(Self)
     }
 
     /// Asks every replica at `addresses`, and every replica in their replies, because a new replica may have joined.

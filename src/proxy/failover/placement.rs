@@ -23,7 +23,7 @@ const DRAINING_TICK: Duration = Duration::from_millis(100);
 /// How long an egress replica still gets new connections after it has stopped being ready.
 const ENDPOINT_LAG: Duration = Duration::from_secs(3);
 /// Combines a burst of changes into one pass over all hosts.
-const SPACING: Duration = Duration::from_millis(20);
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A host whose task is running.
 struct Held {
@@ -71,7 +71,7 @@ pub async fn run(
         placement.release(&member_state);
         shutdown.run_until_cancelled(placement.take(&member_state)).await;
         shutdown.run_until_cancelled(placement.rebalance(&member_state)).await;
-        sleep(SPACING).await;
+        sleep(MIN_INTERVAL).await;
         let tick = if placement.draining_since.is_some() { DRAINING_TICK } else { TICK };
         let retries = placement.retries.values().filter_map(|(time, _)| time.checked_duration_since(Instant::now()));
         let pause = retries.fold(tick, Duration::min);
@@ -80,7 +80,7 @@ pub async fn run(
                 placement.draining_since = Some(Instant::now());
                 membership.begin_drain().await;
             }
-            Some(ended) = placement.tasks.join_next() => placement.forget(ended),
+            Some(ended) = placement.tasks.join_next() => placement.remove_finished(ended),
             () = wake.change() => {}
             () = sleep(pause) => {}
         }
@@ -88,7 +88,7 @@ pub async fn run(
 }
 
 impl Placement<'_> {
-    fn forget(&mut self, ended: Result<(String, Result<(), Error>), JoinError>) {
+    fn remove_finished(&mut self, ended: Result<(String, Result<(), Error>), JoinError>) {
         for ended in std::iter::once(ended).chain(std::iter::from_fn(|| self.tasks.try_join_next())) {
             // After a panic the host's device may still be running, and only exiting the process is certain to stop it.
             let (name, outcome) = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));

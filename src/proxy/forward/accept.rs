@@ -84,7 +84,7 @@ impl Traffic {
     }
 
     /// Counts a connection, if the host and the pod have room for it.
-    pub fn occupy<'a>(
+    pub fn take_slot<'a>(
         &'a self,
         host: &'a HostTraffic,
         protocol: Protocol,
@@ -147,7 +147,7 @@ impl Traffic {
             active.metrics.series().refused.inc();
             return Err(io::Error::other("the client is outside loadBalancerSourceRanges"));
         }
-        let mut slot = self.occupy(host, new.protocol, &active.metrics)?;
+        let mut slot = self.take_slot(host, new.protocol, &active.metrics)?;
         let stats = Box::pin(self.open_stats(&active.metrics, new)).await;
         let route = changes.clone();
         let must_end = |now: &Arc<ActiveRoute>| {
@@ -201,8 +201,8 @@ impl Traffic {
         Ok(())
     }
 
-    async fn open_stats(&self, meter: &Arc<RouteMetrics>, new: &NewConnection) -> Arc<ConnectionStats> {
-        let mut stats = ConnectionStats::open(meter, new.client);
+    async fn open_stats(&self, metrics: &Arc<RouteMetrics>, new: &NewConnection) -> Arc<ConnectionStats> {
+        let mut stats = ConnectionStats::open(metrics, new.client);
         if stats::is_logged() {
             stats.caller = self.requests.who_is(new.device, new.client).await.unwrap_or_default();
         }

@@ -32,7 +32,7 @@ use super::stats::ConnectionStats;
 use crate::model::ApiServerMode;
 use crate::proxy::engine::{Caller, Connection, NewConnection, Requests};
 
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 const HOP_BY_HOP: [&str; 7] =
     ["host", "connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "transfer-encoding"];
 
@@ -52,7 +52,7 @@ impl ApiServer {
         let roots =
             config.root_cert.iter().flatten().map(|der| Certificate::from_der(der)).collect::<Result<Vec<_>, _>>()?;
         let upstream =
-            Client::builder().no_proxy().http1_only().redirect(Policy::none()).connect_timeout(HANDSHAKE_DEADLINE);
+            Client::builder().no_proxy().http1_only().redirect(Policy::none()).connect_timeout(HANDSHAKE_TIMEOUT);
         Ok(Self {
             upstream: upstream.tls_certs_only(roots).build()?,
             base: config.cluster_url.to_string().trim_end_matches('/').to_owned(),
@@ -95,10 +95,10 @@ impl ApiServer {
         new: &NewConnection,
         mode: ApiServerMode,
     ) -> Result<(), Failure> {
-        let stream = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await??;
+        let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
         let upgrade = Mutex::new(None);
         let service =
-            service_fn(|request| async { Ok::<_, Infallible>(self.answer(request, new, mode, &upgrade).await) });
+            service_fn(|request| async { Ok::<_, Infallible>(self.handle(request, new, mode, &upgrade).await) });
         http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?;
         let upgrade = upgrade.lock().take();
         if let Some((client, server)) = upgrade {
@@ -107,7 +107,7 @@ impl ApiServer {
         Ok(())
     }
 
-    async fn answer(
+    async fn handle(
         &self,
         mut request: Request<Incoming>,
         new: &NewConnection,
@@ -126,7 +126,7 @@ impl ApiServer {
             }
         }
         let client = hyper::upgrade::on(&mut request);
-        let reply = match self.pass_on(request, mode).await {
+        let reply = match self.forward(request, mode).await {
             Ok(reply) => reply,
             Err(error) => return refusal(StatusCode::BAD_GATEWAY, &format!("the API server did not answer: {error}")),
         };
@@ -141,7 +141,7 @@ impl ApiServer {
         response
     }
 
-    async fn pass_on(&self, request: Request<Incoming>, mode: ApiServerMode) -> Result<reqwest::Response, Failure> {
+    async fn forward(&self, request: Request<Incoming>, mode: ApiServerMode) -> Result<reqwest::Response, Failure> {
         let (parts, body) = request.into_parts();
         let path = parts
             .uri

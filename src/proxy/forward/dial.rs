@@ -10,9 +10,9 @@ use tokio::time::timeout;
 
 use crate::model::Endpoints;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The timeout for one address, while there are other addresses to try.
-const ATTEMPT_DEADLINE: Duration = Duration::from_secs(2);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The only IPv6 metadata service whose address is not link-local.
 const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
@@ -49,7 +49,7 @@ async fn connect<S, F: Future<Output = io::Result<S>>>(
         addresses.rotate_left(first);
         let mut failure = io::Error::other("the route has no backend");
         for (index, address) in addresses.iter().enumerate() {
-            let time_limit = if index + 1 < addresses.len() { ATTEMPT_DEADLINE } else { DEADLINE };
+            let time_limit = if index + 1 < addresses.len() { ATTEMPT_TIMEOUT } else { TIMEOUT };
             match timeout(time_limit, open(*address)).await.map_err(io::Error::from).flatten() {
                 Ok(socket) => return Ok(socket),
                 Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
@@ -57,7 +57,7 @@ async fn connect<S, F: Future<Output = io::Result<S>>>(
         }
         Err(failure)
     };
-    timeout(DEADLINE, attempts)
+    timeout(TIMEOUT, attempts)
         .await
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
 }

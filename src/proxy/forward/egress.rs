@@ -24,8 +24,8 @@ use crate::proxy::engine::{Connection, DeviceId, Peer};
 use crate::runtime::Backoff;
 
 /// How long a failed dial is reported, unless a later one succeeds.
-const FAILURE_MEMORY: Duration = Duration::from_mins(5);
-const LARGEST_DATAGRAM: usize = 64 << 10;
+const FAILURE_TTL: Duration = Duration::from_mins(5);
+const MAX_DATAGRAM_SIZE: usize = 64 << 10;
 
 pub struct EgressListener {
     pub route: EgressRoute,
@@ -64,7 +64,7 @@ impl EgressListener {
 
     pub fn report(&self) -> EgressReport {
         let (EgressRoute { target, target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
-        let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_MEMORY);
+        let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_TTL);
         let problem = match &peer {
             Some(_) => failure.map(|(cause, _)| format!("port {target_port} of {target}: {cause}")),
             None => Some(format!(
@@ -120,7 +120,7 @@ impl EgressListener {
 
     async fn forward_tcp(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
         tcp::prepare(&client, self.traffic.limits.keepalive)?;
-        let _slot = self.traffic.occupy(&self.host, Protocol::Tcp, &self.metrics)?;
+        let _slot = self.traffic.take_slot(&self.host, Protocol::Tcp, &self.metrics)?;
         let address = client.peer_addr()?;
         self.dial(client.into_std()?, address).await?.closed().await;
         Ok(())
@@ -130,7 +130,7 @@ impl EgressListener {
         let socket = Arc::new(UdpSocket::bind(address).await?);
         *self.failure.lock() = None;
         let (mut relays, mut sessions) = (HashMap::new(), JoinSet::new());
-        let mut buffer = Vec::with_capacity(LARGEST_DATAGRAM);
+        let mut buffer = Vec::with_capacity(MAX_DATAGRAM_SIZE);
         loop {
             buffer.clear();
             tokio::select! {
@@ -161,13 +161,13 @@ impl EgressListener {
         ours: &UnixDatagram,
         theirs: UnixDatagram,
     ) -> io::Result<()> {
-        let mut slot = self.traffic.occupy(&self.host, Protocol::Udp, &self.metrics)?;
+        let mut slot = self.traffic.take_slot(&self.host, Protocol::Udp, &self.metrics)?;
         let connection = Box::pin(self.dial(theirs.into_std()?, client)).await?;
         let replies = async {
             loop {
                 // An idle session holds no buffer.
                 ours.readable().await?;
-                let mut datagram = Vec::with_capacity(LARGEST_DATAGRAM);
+                let mut datagram = Vec::with_capacity(MAX_DATAGRAM_SIZE);
                 match ours.try_recv_buf(&mut datagram) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     received => drop(listener.send_to(&datagram[..received?], client).await?),

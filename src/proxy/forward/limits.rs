@@ -65,10 +65,10 @@ impl Table {
         self.last_use
     }
 
-    fn remove_session(&mut self, turn: UseNumber) -> Option<oneshot::Sender<()>> {
-        let (host, evict) = self.sessions.remove(&turn)?;
+    fn remove_session(&mut self, use_number: UseNumber) -> Option<oneshot::Sender<()>> {
+        let (host, evict) = self.sessions.remove(&use_number)?;
         self.change_host(host, |slots| {
-            slots.sessions.remove(&turn);
+            slots.sessions.remove(&use_number);
         });
         Some(evict)
     }
@@ -82,8 +82,8 @@ impl Table {
     }
 
     /// Returns whether there was a session to evict.
-    fn evict(&mut self, turn: Option<UseNumber>) -> bool {
-        turn.and_then(|turn| self.remove_session(turn)).is_some()
+    fn evict(&mut self, use_number: Option<UseNumber>) -> bool {
+        use_number.and_then(|use_number| self.remove_session(use_number)).is_some()
     }
 }
 
@@ -132,12 +132,12 @@ pub struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    pub fn note_traffic(&mut self) {
+    pub fn record_traffic(&mut self) {
         let mut table = self.slots.table.lock();
-        if let Some((turn, _)) = &mut self.session
-            && let Some(evict) = table.remove_session(*turn)
+        if let Some((use_number, _)) = &mut self.session
+            && let Some(evict) = table.remove_session(*use_number)
         {
-            *turn = table.add_session(self.host.id, evict);
+            *use_number = table.add_session(self.host.id, evict);
         }
     }
 
@@ -153,8 +153,8 @@ impl Slot<'_> {
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
         let mut table = self.slots.table.lock();
-        if let Some((turn, _)) = self.session {
-            table.remove_session(turn);
+        if let Some((use_number, _)) = self.session {
+            table.remove_session(use_number);
         } else {
             table.connections -= 1;
             table.change_host(self.host.id, |slots| slots.connections -= 1);
@@ -183,7 +183,7 @@ mod tests {
         let (slots, host, other) = (slots(2, 10), HostUsage::default(), HostUsage::default());
         let [mut others, mut used, mut idle] =
             [&other, &host, &host].map(|host| slots.take(host, Protocol::Udp).unwrap());
-        used.note_traffic();
+        used.record_traffic();
         let _new = slots.take(&host, Protocol::Udp).unwrap();
         assert_eq!([&mut others, &mut used, &mut idle].map(is_evicted), [false, false, true]);
     }

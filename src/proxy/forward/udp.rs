@@ -31,6 +31,6 @@ pub async fn while_in_use(connection: &Connection, slot: &mut Slot<'_>, idle: Du
             },
             () = slot.evicted() => return,
         }
-        slot.note_traffic();
+        slot.record_traffic();
     }
 }

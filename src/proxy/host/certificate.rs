@@ -23,13 +23,13 @@ const REFRESH: Duration = Duration::from_mins(1);
 
 /// Keeps the server's certificate current. After a failure it keeps the last good one.
 pub async fn keep(replica: &Replica, server: &ApiServer, device: DeviceId, report: &watch::Sender<ProxyReport>) {
-    let say = |problem: Option<String>| {
+    let set_problem = |problem: Option<String>| {
         let problem = if server.has_certificate() { None } else { problem };
         report.send_if_modified(|report| {
             std::mem::replace(&mut report.certificate_problem, problem) != report.certificate_problem
         });
     };
-    say(Some("the certificate is being fetched".to_owned()));
+    set_problem(Some("the certificate is being fetched".to_owned()));
     // The back-off is slow, because a certificate authority limits failed orders.
     let mut backoff = Backoff::new(Duration::from_secs(10), Duration::from_mins(15));
     loop {
@@ -37,13 +37,13 @@ pub async fn keep(replica: &Replica, server: &ApiServer, device: DeviceId, repor
         match load(replica, device).await.map_err(|error| shorten(&error.to_string(), 500)) {
             Ok(config) => {
                 server.set_certificate(config);
-                say(None);
+                set_problem(None);
                 backoff.reset();
                 sleep(REFRESH).await;
             }
             Err(error) => {
                 tracing::warn!(error, "loading the certificate");
-                say(Some(format!(
+                set_problem(Some(format!(
                     "{error}; enable HTTPS on the tailnet, or name a good TLS Secret in kubeAPIServer.certificateSecret"
                 )));
                 backoff.wait().await;

@@ -24,7 +24,7 @@ impl IdentityStore<'_> {
         let mut backoff = Backoff::quick();
         loop {
             match self.read().await {
-                Ok(Some((_, identity))) if identity.usable_as().is_some() => return identity,
+                Ok(Some((_, identity))) if identity.usable_machine_key().is_some() => return identity,
                 Ok(_) => {}
                 Err(error) => tracing::debug!(%error, "reading the identity"),
             }

@@ -13,7 +13,7 @@ use crate::proxy::forward::metrics::HostMetrics;
 
 const POLL: Duration = Duration::from_secs(5);
 /// Paths change all the time, and each change of status is a write.
-const STATUS_SPACING: Duration = Duration::from_secs(30);
+const MIN_STATUS_INTERVAL: Duration = Duration::from_secs(30);
 const RECENT_PEERS: usize = 32;
 /// Short, because the last query delays the host's move to another replica.
 const LAST_QUERY_TIMEOUT: Duration = Duration::from_millis(100);
@@ -25,23 +25,23 @@ pub async fn watch(
     device: DeviceId,
     report: &watch::Sender<ProxyReport>,
 ) {
-    let meter = HostMetrics { metrics: &replica.traffic.metrics, host: name };
-    let (mut peers, mut next_write, mut news) = (ActivePeers::default(), Instant::now(), report.subscribe());
+    let metrics = HostMetrics { metrics: &replica.traffic.metrics, host: name };
+    let (mut peers, mut next_write, mut reports) = (ActivePeers::default(), Instant::now(), report.subscribe());
     let mut polls = interval_at(Instant::now() + POLL, POLL);
     polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        meter.set(news.borrow_and_update().login == Login::Running, peers.counts);
+        metrics.set(reports.borrow_and_update().login == Login::Running, peers.counts);
         let shown = Some(peers.counts).filter(|peers| *peers != Peers::default());
         if next_write <= Instant::now()
             && report.send_if_modified(|report| {
-                remember(report, &peers) | (std::mem::replace(&mut report.peers, shown) != shown)
+                record_peers(report, &peers) | (std::mem::replace(&mut report.peers, shown) != shown)
             })
         {
-            next_write = Instant::now() + STATUS_SPACING;
+            next_write = Instant::now() + MIN_STATUS_INTERVAL;
         }
         tokio::select! {
             _ = polls.tick() => {}
-            Ok(()) = news.changed() => continue,
+            Ok(()) = reports.changed() => continue,
         }
         // An idle host has no peers with traffic, so the engine is not asked.
         if shown.is_some() || traffic.idle_for().is_none_or(|idle| idle < POLL * 2) {
@@ -51,14 +51,14 @@ pub async fn watch(
 }
 
 /// Records the current peers for the replica that takes the host next.
-pub async fn note_last_peers(replica: &Replica, device: DeviceId, report: &watch::Sender<ProxyReport>) {
+pub async fn record_last_peers(replica: &Replica, device: DeviceId, report: &watch::Sender<ProxyReport>) {
     if let Ok(Ok(peers)) = timeout(LAST_QUERY_TIMEOUT, replica.requests.peers(device)).await {
-        report.send_if_modified(|report| remember(report, &peers));
+        report.send_if_modified(|report| record_peers(report, &peers));
     }
 }
 
 /// Records the peers' addresses, and returns whether that changed the report.
-fn remember(report: &mut ProxyReport, peers: &ActivePeers) -> bool {
+fn record_peers(report: &mut ProxyReport, peers: &ActivePeers) -> bool {
     let mut addresses = peers.addresses.clone();
     addresses.sort();
     addresses.truncate(RECENT_PEERS);

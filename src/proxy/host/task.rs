@@ -137,7 +137,7 @@ impl Host {
             () = self.serve(&mut device, session) => true,
         };
         if !again && lease.is_valid() {
-            paths::note_last_peers(&self.replica, id, report).await;
+            paths::record_last_peers(&self.replica, id, report).await;
         }
         device
             .stop(|event| {
@@ -192,7 +192,7 @@ impl Host {
             tokio::select! {
                 event = device.events.recv() => match event {
                     Some(Event::State { state }) => session.remember(state),
-                    Some(Event::Status { status: news }) => status = news,
+                    Some(Event::Status { status: latest }) => status = latest,
                     Some(Event::Stopped | Event::Alive | Event::Full) | None => return,
                 },
                 Ok(()) = object.changed() => {}
