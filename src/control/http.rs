@@ -61,7 +61,7 @@ impl Http {
         Ok(Self { client, base, bearer })
     }
 
-    /// Each part of `path` is escaped, so an id cannot lead to another endpoint.
+    /// Each part of `path` is escaped, so an id cannot select another endpoint.
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {

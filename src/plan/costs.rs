@@ -187,7 +187,7 @@ fn planner_costs() {
     let planners: [(&str, Planner, u16); 8] = [
         ("ConfigMap lines", lines, 5000),
         ("Services with a misspelt host", misspelt_hosts, 500),
-        ("rivals for one host", conflicts_on_one_host, 1000),
+        ("conflicts on one host", conflicts_on_one_host, 1000),
         ("refused Services on the shared host", refused_on_the_shared_host, 1000),
         ("egress ports and DNS records", egress_and_dns, 1000),
         ("hosts with static endpoints, and nodes", direct_paths, 500),

@@ -1,4 +1,4 @@
-//! Exponential back-off with jitter, for loops that never give up.
+//! Exponential back-off with jitter, for retries without a limit.
 
 use std::time::Duration;
 

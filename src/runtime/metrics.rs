@@ -52,7 +52,7 @@ fn to_prometheus_text(open_metrics: &str) -> String {
     text
 }
 
-/// Serves these series, and those that `register` adds.
+/// Serves these series, and the series that `register` adds.
 pub fn routes(register: impl FnOnce(&mut Registry)) -> Router {
     let mut registry = Registry::with_prefix("tailport");
     registry.register("api_calls", "Calls to Kubernetes and to control servers, without watches", API_CALLS.clone());

@@ -71,7 +71,7 @@ fn parse_target(text: &str) -> Result<String, String> {
 
 fn unsuitable(spec: &ServiceSpec, cluster_ip: Option<IpAddr>) -> Option<&'static str> {
     if spec.selector.as_ref().is_some_and(|selector| !selector.is_empty()) {
-        Some("an egress Service leads to the tailnet and not to pods; remove its selector")
+        Some("an egress Service forwards to the tailnet and not to pods; remove its selector")
     } else {
         cluster_ip
             .is_none()

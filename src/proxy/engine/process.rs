@@ -155,7 +155,7 @@ impl Engine {
                 let (sender, events) = unbounded_channel();
                 running.devices.insert(id, sender);
                 let device = Device { id, events, commands: running.commands.clone(), engine: self };
-                // Headscale refuses a registered device that brings a key.
+                // Headscale refuses a registered device that sends an auth key.
                 let auth_key = if identity.is_registered() {
                     None
                 } else {

@@ -27,7 +27,7 @@ use crate::runtime::{self, Health};
 pub struct MemberState {
     /// None until this replica holds its Lease.
     pub holder: Option<Holder>,
-    /// Whether other replicas that started at the same time have had time to join.
+    /// Whether the other replicas that started at the same time have had time to join.
     pub settled: bool,
     pub members: Vec<Member>,
 }
