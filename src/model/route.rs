@@ -93,7 +93,9 @@ impl Access {
     pub const EVERYONE: Self = Self { source_ranges: Vec::new() };
 
     pub fn allows(&self, client: IpAddr) -> bool {
-        self.source_ranges.is_empty() || self.source_ranges.iter().any(|range| range.contains(&client))
+        // Every field is named, so that a new access rule cannot be left unchecked.
+        let Self { source_ranges } = self;
+        source_ranges.is_empty() || source_ranges.iter().any(|range| range.contains(&client))
     }
 }
 
