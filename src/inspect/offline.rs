@@ -135,14 +135,14 @@ impl Checker {
         }
         match manifest.kind().1 {
             "ConfigMap" => {
-                self.deserialize_as(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map)))
+                self.deserialize_as(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map)));
             }
             "Service" => {
-                self.deserialize_as(manifest, object, |objects, service| objects.services.push(with_address(service)))
+                self.deserialize_as(manifest, object, |objects, service| objects.services.push(with_address(service)));
             }
             "Namespace" => {
                 self.deserialize_as(manifest, object, |objects, namespace| {
-                    objects.namespaces.push(Arc::new(namespace))
+                    objects.namespaces.push(Arc::new(namespace));
                 });
             }
             "ProxyGroup" => {
@@ -158,7 +158,7 @@ impl Checker {
             _ => {
                 let mut condition = None;
                 self.deserialize_as(manifest, object, |_, class: ProxyClass| {
-                    condition = Some(class::ready_condition(&class, &[]))
+                    condition = Some(class::ready_condition(&class, &[]));
                 });
                 match condition.filter(|condition| condition.reason != Reason::Valid) {
                     Some(condition) if condition.is_true => {
