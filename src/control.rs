@@ -103,24 +103,24 @@ pub trait ControlPlane: Send + Sync {
 
 /// The kind of access that the credentials allow.
 #[derive(Clone)]
-pub enum Access {
+pub enum ApiAccess {
     Api(Arc<dyn ControlPlane>),
     KeyOnly(SecretString),
 }
 
 /// Creates the client for these credentials. With an API key, it first asks the server which API it has.
-pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials) -> Result<Access, Error> {
+pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials) -> Result<ApiAccess, Error> {
     let Credentials { login, ca, headscale_user } = credentials;
     let http = |bearer| Http::new(&api_base(login_server, api_url), ca.as_deref(), bearer).map(Arc::new);
     match login {
-        Login::AuthKey(key) => Ok(Access::KeyOnly(key)),
-        Login::Client(grant) => Ok(Access::Api(Arc::new(Tailscale(http(Bearer::granted(grant))?)))),
+        Login::AuthKey(key) => Ok(ApiAccess::KeyOnly(key)),
+        Login::Client(grant) => Ok(ApiAccess::Api(Arc::new(Tailscale(http(Bearer::granted(grant))?)))),
         Login::ApiKey(key) => {
             let http = http(Bearer::Fixed(key))?;
             let v2 = Tailscale(Arc::clone(&http));
             match v2.devices().await {
-                Err(Error::NotFound(_)) => Ok(Access::Api(Arc::new(Headscale { http, user: headscale_user }))),
-                answer => answer.map(|_| Access::Api(Arc::new(v2))),
+                Err(Error::NotFound(_)) => Ok(ApiAccess::Api(Arc::new(Headscale { http, user: headscale_user }))),
+                answer => answer.map(|_| ApiAccess::Api(Arc::new(v2))),
             }
         }
     }

@@ -1,13 +1,13 @@
 //! `tailport adopt`: shows the plan, and asks whether to carry it out.
 
-mod handover;
+mod steps;
 
 use std::process::ExitCode;
 
 use clap::Args;
 use serde::Serialize;
 
-use self::handover::Handover;
+use self::steps::Adoption;
 use super::Outcome;
 use super::confirmation::Confirmation;
 use super::live::Connection;
@@ -54,19 +54,19 @@ impl Adopt {
         let (namespace, name) = self.service.split_once('/').unwrap_or((default, &self.service));
         let (namespace, name) = (parse_label("namespace", namespace)?, parse_label("Service name", name)?);
         let with_service_name = |error| format!("Service {namespace}/{name}: {error}");
-        let handover = Handover::read(&client, &namespace, &name).await.map_err(with_service_name)?;
+        let adoption = Adoption::read(&client, &namespace, &name).await.map_err(with_service_name)?;
 
-        let mut plan = if self.undo { handover.plan_undo() } else { handover.plan() };
+        let mut plan = if self.undo { adoption.plan_undo() } else { adoption.plan() };
         self.output.print_text(&plan.describe())?;
         if plan.obstacles.is_empty() && self.confirmation.is_given(self.output)? {
             let advice =
                 |error| format!("{error}. Nothing is lost: run this again to go on, or with --undo to go back");
-            if self.undo { handover.undo().await } else { handover.adopt().await }.map_err(advice)?;
+            if self.undo { adoption.undo().await } else { adoption.adopt().await }.map_err(advice)?;
             plan.done = true;
             self.output.print_text(&if self.undo {
                 "The official operator has the device again.\n".to_owned()
             } else {
-                handover.next_steps()
+                adoption.next_steps()
             })?;
         } else {
             self.output.print_text(if plan.obstacles.is_empty() {

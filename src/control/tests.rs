@@ -31,7 +31,7 @@ impl Fixture {
         let token = self.tailnet.lab_api.identity_token()?;
         let tokens: IdentityTokens = Arc::new(move |_| Box::pin(std::future::ready(Ok(token.clone().into()))));
         let values = values.iter().map(|(key, value)| ((*key).to_owned(), value.as_bytes().to_vec())).collect();
-        let Access::Api(api) = self.run(connect(url, "", Credentials::read(&values, tokens)?))? else {
+        let ApiAccess::Api(api) = self.run(connect(url, "", Credentials::read(&values, tokens)?))? else {
             panic!("no API")
         };
         Ok(api)

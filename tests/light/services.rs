@@ -231,7 +231,7 @@ fn with_watched_namespaces_nothing_else_can_be_read() -> Result<()> {
     )?;
     world.connect("db", 1, "default/db")?;
     world.wait_for_reason("Service", "default/db", READY, "Serving")?;
-    world.wait_for_event("kube-public/routes", &["db.2", "add unseen to the value watchNamespaces"])?;
+    world.wait_for_event("kube-public/routes", &["db.2", "add unseen to the Helm value watchNamespaces"])?;
     assert_eq!(world.device_names()?, ["db", "default-db"]);
 
     let operator = world.kube.acting_as("tailport/tailport")?;

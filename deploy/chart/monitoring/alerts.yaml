@@ -6,7 +6,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: No operator leads. Hosts keep serving, but edits and new keys wait.
+          summary: No operator is the leader. Hosts keep serving, but edits and new keys wait.
       - alert: TailportHostsNotReady
         expr: max(tailport_hosts{ready="false"}) > 0
         for: 10m

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Secret;
 use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::{Cache, Scope};
-use crate::control::{self, Access, Credentials, Error};
+use crate::control::{self, ApiAccess, Credentials, Error};
 use crate::crd::conditions::Condition;
 use crate::crd::{ControlServer, TailnetHost};
 use crate::model::{Fault, Reason, digest};
@@ -38,7 +38,7 @@ pub struct Session<'a> {
 
 /// The state that depends on the credentials. It is dropped when they change.
 struct State {
-    access: Option<Access>,
+    access: Option<ApiAccess>,
     listing: Option<Listing>,
     listed_at: Option<Instant>,
     /// The results of reading devices that are not in the list, by id.
@@ -85,7 +85,7 @@ impl<'a> Session<'a> {
             == self.tailnet()
     }
 
-    pub fn access(&self) -> Option<&Access> {
+    pub fn access(&self) -> Option<&ApiAccess> {
         self.state.access.as_ref()
     }
 
@@ -95,8 +95,8 @@ impl<'a> Session<'a> {
 
     pub fn view(&self) -> View<'_> {
         match (self.access(), &self.state.listing) {
-            (Some(Access::KeyOnly(_)), _) => View::NoApi,
-            (Some(Access::Api(_)), Some(listing)) => View::Listed(listing, &self.state.answers),
+            (Some(ApiAccess::KeyOnly(_)), _) => View::NoApi,
+            (Some(ApiAccess::Api(_)), Some(listing)) => View::Listed(listing, &self.state.answers),
             _ => View::Pending,
         }
     }
@@ -162,7 +162,7 @@ impl<'a> Session<'a> {
         if self.state.last_error.is_some() {
             return;
         }
-        let Some(Access::Api(api)) = self.state.access.clone() else {
+        let Some(ApiAccess::Api(api)) = self.state.access.clone() else {
             return;
         };
         let replies = join_all(ids.iter().map(|id| api.get_device(id))).await;
@@ -214,7 +214,7 @@ impl<'a> Session<'a> {
             self.state.access =
                 Some(control::connect(&self.server.login_server, &self.server.api_url, credentials).await?);
         }
-        let Some(Access::Api(api)) = &self.state.access else { return Ok(()) };
+        let Some(ApiAccess::Api(api)) = &self.state.access else { return Ok(()) };
         if let Some(last) = self.state.listed_at {
             sleep_until(last + MIN_LIST_INTERVAL).await;
         }

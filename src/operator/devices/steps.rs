@@ -13,7 +13,7 @@ use kube::ResourceExt;
 
 use super::session::Session;
 use crate::cluster::{self, Event};
-use crate::control::{self, Access, ControlPlane, KeyRequest};
+use crate::control::{self, ApiAccess, ControlPlane, KeyRequest};
 use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec};
 use crate::model::{Device, MachineKey, Reason, Tags};
@@ -91,13 +91,13 @@ impl Job {
             }
             (Step::Retire, _) => run.retire(machine_keys).await,
             (Step::Issue(cause), Some(access)) => run.issue(access, *cause).await,
-            (Step::Retag(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
+            (Step::Retag(device), Some(ApiAccess::Api(api))) if is_unchanged(&**api, device).await? => {
                 let tags = Tags::from_checked(&spec.tags);
                 api.retag(&device.id, &tags).await?;
                 run.post_event(Reason::DeviceRetagged, format!("gave device {} the tags {tags}", device.id));
                 Ok(())
             }
-            (Step::Rename(device), Some(Access::Api(api))) if is_unchanged(&**api, device).await? => {
+            (Step::Rename(device), Some(ApiAccess::Api(api))) if is_unchanged(&**api, device).await? => {
                 api.rename(&device.id, &spec.hostname).await?;
                 run.post_event(
                     Reason::DeviceRenamed,
@@ -105,7 +105,7 @@ impl Job {
                 );
                 Ok(())
             }
-            (Step::Reclaim(holder), Some(Access::Api(api))) if is_unchanged(&**api, holder).await? => {
+            (Step::Reclaim(holder), Some(ApiAccess::Api(api))) if is_unchanged(&**api, holder).await? => {
                 run.delete_device(&**api, holder, "it held the host's name and had long been offline").await
             }
             _ => Ok(()),
@@ -128,7 +128,7 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Writes the spec last, because a proxy uses only the identity whose machine key is in the spec.
-    async fn issue(&self, access: &Access, cause: Cause) -> Result<(), Failure> {
+    async fn issue(&self, access: &ApiAccess, cause: Cause) -> Result<(), Failure> {
         let spec = &self.job.host.spec;
         let limiter_full_at = self.job.limiter_full_at.map(Time);
         if let Some(old) = &spec.key {
@@ -146,7 +146,7 @@ impl Run<'_> {
             ..KeyRecord::default()
         };
         let auth_key = match access {
-            Access::Api(api) => {
+            ApiAccess::Api(api) => {
                 let request = KeyRequest {
                     hostname: &spec.hostname,
                     tags: &Tags::from_checked(&spec.tags),
@@ -158,7 +158,7 @@ impl Run<'_> {
                 record.expires_at = key.expires.and_then(|time| time.try_into().ok()).map(Time);
                 key.secret
             }
-            Access::KeyOnly(key) => key.clone(),
+            ApiAccess::KeyOnly(key) => key.clone(),
         };
         let machine_key = if cause.keeps_device() { self.identity.machine_key() } else { None };
         let machine_key = machine_key.map_or_else(new_machine_key, Ok)?;

@@ -43,12 +43,12 @@ pub trait ByteCounter: Send + Sync {
 pub struct Connections {
     engine: UnixStream,
     /// None once the engine has exited.
-    open: Mutex<Option<HashMap<ConnectionId, Arc<Shared>>>>,
+    open: Mutex<Option<HashMap<ConnectionId, Arc<SharedState>>>>,
     next_id: AtomicU64,
 }
 
 #[derive(Default)]
-struct Shared {
+struct SharedState {
     state: Mutex<State>,
     changed: Notify,
 }
@@ -63,7 +63,7 @@ struct State {
     error: Option<String>,
 }
 
-impl Shared {
+impl SharedState {
     fn update(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
         self.changed.notify_one();
@@ -136,7 +136,7 @@ impl Connections {
     }
 
     fn add(self: &Arc<Self>, id: ConnectionId) -> Connection {
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(SharedState::default());
         match self.open.lock().as_mut() {
             Some(open) => drop(open.insert(id, Arc::clone(&shared))),
             None => shared.state.lock().is_closed = true,
@@ -144,7 +144,7 @@ impl Connections {
         Connection { id, table: Arc::clone(self), shared, is_known_to_engine: true }
     }
 
-    fn remove(&self, id: ConnectionId) -> Option<Arc<Shared>> {
+    fn remove(&self, id: ConnectionId) -> Option<Arc<SharedState>> {
         self.open.lock().as_mut()?.remove(&id)
     }
 
@@ -195,7 +195,7 @@ impl Connections {
 pub struct Connection {
     id: ConnectionId,
     table: Arc<Connections>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     is_known_to_engine: bool,
 }
 

@@ -31,7 +31,7 @@ pub struct Host {
 }
 
 /// The state for one key generation.
-struct Session<'a> {
+struct KeyGeneration<'a> {
     generation: Option<u32>,
     report: &'a watch::Sender<ProxyReport>,
     /// The newest state, which a restarted device starts from even if it could not be saved yet.
@@ -100,22 +100,26 @@ impl Host {
             () = self.superseded(generation) => return,
         };
         let registered = watch::Sender::new(identity.is_registered());
-        let mut session =
-            Session { generation, report, identity: watch::Sender::new(identity), registered: registered.subscribe() };
-        let mut saving = pin!(store.keep(session.identity.subscribe(), self.object.clone(), &registered));
+        let mut current = KeyGeneration {
+            generation,
+            report,
+            identity: watch::Sender::new(identity),
+            registered: registered.subscribe(),
+        };
+        let mut saving = pin!(store.keep(current.identity.subscribe(), self.object.clone(), &registered));
         tokio::select! {
-            () = async { while self.run_device(&mut session).await {} } => {}
+            () = async { while self.run_device(&mut current).await {} } => {}
             () = &mut saving => return,
         }
-        drop(session);
+        drop(current);
         let _ = timeout(RELEASE_TIMEOUT, saving).await;
     }
 
     /// Runs the device once, and returns whether to run it again.
-    async fn run_device(&self, session: &mut Session<'_>) -> bool {
+    async fn run_device(&self, current: &mut KeyGeneration<'_>) -> bool {
         let Replica { engine, lease, traffic, settings, .. } = &*self.replica;
-        let (host, identity, generation) = (self.current(), session.identity.borrow().clone(), session.generation);
-        let recent_peers = session.report.borrow().recent_peers.clone();
+        let (host, identity, generation) = (self.current(), current.identity.borrow().clone(), current.generation);
+        let recent_peers = current.report.borrow().recent_peers.clone();
         let start = async {
             lease.valid().await;
             engine.start(&host.spec, &settings.login_server, &identity, &recent_peers).await
@@ -125,7 +129,7 @@ impl Host {
             () = self.superseded(generation) => return false,
             device = start => device,
         };
-        let (id, report, name, mut object) = (device.id, session.report, host.name_any(), self.object.clone());
+        let (id, report, name, mut object) = (device.id, current.report, host.name_any(), self.object.clone());
         let attachment = traffic.attach(id, Arc::clone(&self.traffic));
         let again = tokio::select! {
             biased;
@@ -134,7 +138,7 @@ impl Host {
             _ = object.wait_for(|now| now.spec.wireguard_port != host.spec.wireguard_port) => true,
             () = self.run_group_type_tasks(id, report) => true,
             () = paths::watch(&self.replica, &self.traffic, &name, id, report) => true,
-            () = self.serve(&mut device, session) => true,
+            () = self.serve(&mut device, current) => true,
         };
         if !again && lease.is_valid() {
             paths::record_last_peers(&self.replica, id, report).await;
@@ -142,13 +146,13 @@ impl Host {
         device
             .stop(|event| {
                 if let Event::State { state } = event {
-                    session.remember(state);
+                    current.remember(state);
                 }
             })
             .await;
         drop(attachment);
         if again {
-            session.report.send_modify(|report| report.login = Login::Starting);
+            current.report.send_modify(|report| report.login = Login::Starting);
         }
         again
     }
@@ -165,7 +169,7 @@ impl Host {
     }
 
     /// Passes routes to the device and its status to the report, until the device stops or has failed for a while.
-    async fn serve(&self, device: &mut Device<'_>, session: &mut Session<'_>) {
+    async fn serve(&self, device: &mut Device<'_>, current: &mut KeyGeneration<'_>) {
         let mut object = self.object.clone();
         let mut status = Status::default();
         let mut applied = None;
@@ -184,26 +188,26 @@ impl Host {
                     device.log_out();
                 }
             }
-            session.publish(&status, &host);
+            current.publish(&status, &host);
             // A device that has logged out cannot come back, but its host can be claimed again.
             if status.phase == Login::LoggedOut && !host.spec.log_out {
                 return;
             }
             tokio::select! {
                 event = device.events.recv() => match event {
-                    Some(Event::State { state }) => session.remember(state),
+                    Some(Event::State { state }) => current.remember(state),
                     Some(Event::Status { status: latest }) => status = latest,
                     Some(Event::Stopped | Event::Alive | Event::Full) | None => return,
                 },
                 Ok(()) = object.changed() => {}
-                Ok(()) = session.registered.changed() => {}
+                Ok(()) = current.registered.changed() => {}
                 () = sleep(FAILED_PAUSE), if status.phase == Login::Failed => return,
             }
         }
     }
 }
 
-impl Session<'_> {
+impl KeyGeneration<'_> {
     /// Tailscale writes a profile in several steps. A partial profile is worse than none, so only a complete one is
     /// kept.
     fn remember(&self, state: EngineState) {

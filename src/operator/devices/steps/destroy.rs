@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::{Failure, Run};
 use crate::cluster;
-use crate::control::{Access, ControlPlane};
+use crate::control::{ApiAccess, ControlPlane};
 use crate::crd::{KeyRecord, ReplacedDevice, StoredIdentity};
 use crate::model::{Device, Reason};
 use crate::operator::metrics::count;
@@ -93,8 +93,8 @@ impl Run<'_> {
 
     fn api(&self) -> Option<&dyn ControlPlane> {
         match self.session.access()? {
-            Access::Api(api) => Some(&**api),
-            Access::KeyOnly(_) => None,
+            ApiAccess::Api(api) => Some(&**api),
+            ApiAccess::KeyOnly(_) => None,
         }
     }
 

@@ -28,7 +28,7 @@ type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 const TIMEOUT: Duration = Duration::from_mins(3);
 const POLL: Duration = Duration::from_millis(250);
 
-pub struct Handover {
+pub struct Adoption {
     client: Client,
     live: Live,
     service: Service,
@@ -43,7 +43,7 @@ pub struct Handover {
     identity: Option<Secret>,
 }
 
-impl Handover {
+impl Adoption {
     pub async fn read(client: &Client, namespace: &str, name: &str) -> Fallible<Self> {
         let live = Live::find(client).await?;
         let service: Service = cluster::call(Api::namespaced(client.clone(), namespace).get(name)).await?;
