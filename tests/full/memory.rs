@@ -71,7 +71,10 @@ fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
     drop(stalled);
     world.patch_routes(hosts.iter().map(|host| (format!("{host}.80"), ())).collect())?;
     world.kube.delete("ProxyGroup", "bulk")?;
-    hosts.iter().try_for_each(|host| world.wait_until_gone(host))
+    eventually("the group is gone", || {
+        ensure!(!world.kube.exists("ProxyGroup", "bulk")?);
+        Ok(())
+    })
 }
 
 #[test]
