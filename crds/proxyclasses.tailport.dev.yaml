@@ -1635,7 +1635,7 @@ spec:
                     type: object
                 type: object
               staticEndpoints:
-                description: Gives each host an address and port that peers can reach it at directly.
+                description: Gives each host an address and a port at which peers can reach it directly.
                 nullable: true
                 properties:
                   nodePort:

@@ -38,21 +38,21 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A pool of proxy pods that carries tailnet hosts.
+        description: A pool of proxy pods that runs tailnet hosts.
         properties:
           spec:
-            description: A pool of proxy pods that carries tailnet hosts.
+            description: A pool of proxy pods that runs tailnet hosts.
             properties:
               allowExternalBackends:
                 default: false
                 description: >-
-                  Whether those namespaces may expose ExternalName and selectorless Services,
-                  which can point anywhere.
+                  Whether the allowed namespaces may expose ExternalName and selectorless
+                  Services, which can point anywhere.
                 type: boolean
               allowedNamespaces:
                 description: >-
                   The namespaces that may use the group, besides the operator's. An empty
-                  selector is all of them.
+                  selector matches all namespaces.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -96,17 +96,17 @@ spec:
                     type: object
                 type: object
               allowedTags:
-                description: The tags that those namespaces may ask for, besides the group's own.
+                description: The tags that the allowed namespaces may ask for, besides the group's own tags.
                 items:
                   pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
                   type: string
                 type: array
               controlServer:
-                description: Puts the group on another tailnet than the installation's.
+                description: Puts the group on a different tailnet from the rest of the installation.
                 nullable: true
                 properties:
                   apiURL:
-                    description: The base of its API, where that differs.
+                    description: The base URL of the control server's API, if it differs from loginServer.
                     pattern: ^(https?://[^\s@]+)?$
                     type: string
                   credentialsSecret:
@@ -125,9 +125,7 @@ spec:
                   rule: self == oldSelf
               drainSeconds:
                 default: 20
-                description: >-
-                  How long a pod that is told to stop keeps serving hosts that have open
-                  connections.
+                description: How long a terminating pod keeps serving hosts that have open connections.
                 format: int32
                 maximum: 86400.0
                 minimum: 0.0
@@ -135,13 +133,13 @@ spec:
               ephemeral:
                 default: false
                 description: >-
-                  Whether the control server may drop devices that stay offline. It applies to
-                  devices made from now on.
+                  Whether the control server may delete devices that stay offline. A change
+                  applies only to new devices.
                 type: boolean
               hostnamePrefix:
                 description: >-
-                  An egress group's devices are called this, a hyphen and their ordinal. The
-                  default is the group's name.
+                  An egress group's devices are named with this prefix, a hyphen and the ordinal.
+                  The default is the group's name.
                 maxLength: 62
                 nullable: true
                 pattern: ^[a-z0-9][a-z0-9-]*$
@@ -156,7 +154,7 @@ spec:
                     nullable: true
                     type: string
                   hostname:
-                    description: The host's name. The default is the group's.
+                    description: The host's name. The default is the group's name.
                     nullable: true
                     pattern: ^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$
                     type: string
@@ -172,7 +170,7 @@ spec:
                 type: object
               proxyClass:
                 description: >-
-                  The ProxyClass that shapes its pods. The default is the installation's
+                  The ProxyClass for the group's pods. The default is the Helm value
                   defaultProxyClass.
                 nullable: true
                 type: string
@@ -184,15 +182,17 @@ spec:
                 minimum: 0.0
                 type: integer
               tags:
-                description: The tags of hosts that name none. The default is the installation's defaultTags.
+                description: >-
+                  The tags for hosts that do not set tags. The default is the Helm value
+                  defaultTags.
                 items:
                   pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
                   type: string
                 type: array
               type:
                 description: |-
-                  What the group carries. Traffic goes from the tailnet to Services (ingress), from pods to the
-                  tailnet (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
+                  The kind of traffic that the group forwards: from the tailnet to Services (ingress), from pods to the tailnet
+                  (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
                 enum:
                 - ingress
                 - egress
@@ -202,9 +202,9 @@ spec:
                 - message: type cannot change; make a new group
                   rule: self == oldSelf
               wireguardPorts:
-                description: >-
-                  UDP ports for WireGuard, one for each host. A class with hostNetwork or
-                  staticEndpoints implies a range.
+                description: |-
+                  UDP ports for WireGuard, one for each host. A ProxyClass with hostNetwork or staticEndpoints sets a default
+                  range.
                 nullable: true
                 properties:
                   endPort:
@@ -292,7 +292,7 @@ spec:
                 items:
                   properties:
                     hostname:
-                      description: Its whole DNS name.
+                      description: The device's full DNS name.
                       type: string
                     tailnetIPs:
                       default: []
@@ -309,7 +309,7 @@ spec:
                   description: One port of an egress Service.
                   properties:
                     listenPort:
-                      description: The port on which the replicas listen for it.
+                      description: The port on which the replicas listen for this route.
                       format: int32
                       maximum: 65535.0
                       minimum: 0.0
@@ -321,13 +321,13 @@ spec:
                       type: string
                     releasedAt:
                       description: >-
-                        Since when it is out of use. Its listenPort is held back for a while, as
-                        endpoints may still point there.
+                        When the route was removed. Its listenPort is not reused for a while, because
+                        endpoints may still point to it.
                       format: date-time
                       nullable: true
                       type: string
                     service:
-                      description: As namespace/name.
+                      description: The Service, as namespace/name.
                       type: string
                     servicePort:
                       format: int32
@@ -351,7 +351,7 @@ spec:
                   type: object
                 type: array
               hostNetworkPort:
-                description: On the host's network, the port for health checks and metrics.
+                description: The port for health checks and metrics, if the pods use hostNetwork.
                 format: int32
                 maximum: 65535.0
                 minimum: 0.0
@@ -359,7 +359,7 @@ spec:
                 type: integer
               hosts:
                 default: 0
-                description: How many hosts the group carries.
+                description: How many hosts the group has.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -380,11 +380,11 @@ spec:
                 format: int32
                 type: integer
               url:
-                description: Where an API server group serves.
+                description: The URL of an API server group.
                 nullable: true
                 type: string
               wireguardPorts:
-                description: The range that its hosts' WireGuard ports come from.
+                description: The range that the hosts' WireGuard ports come from.
                 nullable: true
                 properties:
                   endPort:

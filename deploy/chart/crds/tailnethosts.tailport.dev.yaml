@@ -46,15 +46,15 @@ spec:
         properties:
           spec:
             description: |-
-              Only the operator writes this. A proxy can write any part of the status, so all that limits or
-              authorises the operator is kept here.
+              Only the operator writes the spec. A proxy can write any part of the status, so every field that limits or
+              authorises the operator's actions is in the spec.
             properties:
               controlServer:
                 description: Set if the host is not on the installation's tailnet.
                 nullable: true
                 properties:
                   apiURL:
-                    description: The base of its API, where that differs.
+                    description: The base URL of the control server's API, if it differs from loginServer.
                     pattern: ^(https?://[^\s@]+)?$
                     type: string
                   credentialsSecret:
@@ -90,7 +90,7 @@ spec:
                       description: One port of an egress Service.
                       properties:
                         listenPort:
-                          description: The port on which the replicas listen for it.
+                          description: The port on which the replicas listen for this route.
                           format: int32
                           maximum: 65535.0
                           minimum: 0.0
@@ -102,13 +102,13 @@ spec:
                           type: string
                         releasedAt:
                           description: >-
-                            Since when it is out of use. Its listenPort is held back for a while, as
-                            endpoints may still point there.
+                            When the route was removed. Its listenPort is not reused for a while, because
+                            endpoints may still point to it.
                           format: date-time
                           nullable: true
                           type: string
                         service:
-                          description: As namespace/name.
+                          description: The Service, as namespace/name.
                           type: string
                         servicePort:
                           format: int32
@@ -135,19 +135,19 @@ spec:
                 - replica
                 type: object
               group:
-                description: The ProxyGroup that carries it.
+                description: The ProxyGroup that runs the host.
                 type: string
               handedOver:
-                description: >-
-                  Whether a main ConfigMap has handed the host to its owner, who may then use an
-                  identity of another namespace.
+                description: |-
+                  Whether a main ConfigMap has handed the host over to its owner. The owner may then use an identity of another
+                  namespace.
                 type: boolean
               hostname:
                 description: The name that the host asks the tailnet for.
                 type: string
               identityMissingSince:
                 description: >-
-                  Since when the identity Secret has been missing or damaged. A proxy that runs
+                  When the identity Secret was found missing or damaged. A proxy that still runs
                   the identity writes it back.
                 format: date-time
                 nullable: true
@@ -165,9 +165,9 @@ spec:
                 nullable: true
                 properties:
                   credentials:
-                    description: >-
-                      A digest of the credentials that made the key or last saw the device. Others
-                      may be for another tailnet.
+                    description: |-
+                      A digest of the credentials that created the key or last saw the device. Other credentials may be for another
+                      tailnet.
                     nullable: true
                     type: string
                   expiresAt:
@@ -179,7 +179,7 @@ spec:
                     nullable: true
                     type: string
                   generation:
-                    description: Counts the keys, so that a report about an old one can be told apart.
+                    description: Rises with each new key, so that a report about an old key can be recognised.
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -195,14 +195,14 @@ spec:
                     nullable: true
                     type: string
                   limiterFullAt:
-                    description: >-
-                      When the group's limiter has its whole burst back, as of this host's last
-                      reissue. A restart resumes from it.
+                    description: |-
+                      When the group's key rate limiter is full again, as of this host's last new key. A restarted operator resumes
+                      from this time.
                     format: date-time
                     nullable: true
                     type: string
                   machineKey:
-                    description: The public half of the machine key. Only a device that has it is ours.
+                    description: The public machine key. Only a device with this key belongs to the host.
                     type: string
                 required:
                 - generation
@@ -213,7 +213,7 @@ spec:
                 type: boolean
               main:
                 default: false
-                description: Whether a main ConfigMap claims it.
+                description: Whether a main ConfigMap claims the host.
                 type: boolean
               owner:
                 description: The namespace that the host belongs to.
@@ -303,7 +303,7 @@ spec:
                   type: object
                 type: array
               staticEndpoints:
-                description: Addresses and ports that the host tells its peers of.
+                description: Addresses and ports that the host advertises to its peers.
                 items:
                   type: string
                 type: array
@@ -313,7 +313,7 @@ spec:
                 type: array
               unclaimedSince:
                 description: >-
-                  Since when nothing has claimed the host. It is deleted when deviceRetention has
+                  When the host lost its last claim. The host is deleted when deviceRetention has
                   passed.
                 format: date-time
                 nullable: true
@@ -388,10 +388,10 @@ spec:
                 nullable: true
                 type: integer
               ports:
-                description: The routes' ports, in short.
+                description: A summary of the routes' ports.
                 type: string
               proxy:
-                description: What the proxy says of the host.
+                description: The proxy's report about the host.
                 nullable: true
                 properties:
                   addresses:
@@ -406,15 +406,15 @@ spec:
                     nullable: true
                     type: string
                   dnsName:
-                    description: The name that the control server really gave.
+                    description: The DNS name that the control server assigned.
                     nullable: true
                     type: string
                   egress:
-                    description: How each egress route fares.
+                    description: The state of each egress route.
                     items:
                       properties:
                         dnsName:
-                          description: The whole name of the device that the target stands for.
+                          description: The full DNS name of the target's device.
                           nullable: true
                           type: string
                         listenPort:
@@ -436,7 +436,9 @@ spec:
                       group:
                         type: string
                       id:
-                        description: The pod's UID, a slash, and a nonce that is new each time it joins the group.
+                        description: >-
+                          The pod's UID, a slash, and a nonce that changes each time the replica joins
+                          the group.
                         type: string
                       replica:
                         type: string
@@ -446,7 +448,7 @@ spec:
                     - replica
                     type: object
                   keyGeneration:
-                    description: The generation of the key that login is about.
+                    description: The generation of the key that the login field refers to.
                     format: int32
                     minimum: 0.0
                     nullable: true
@@ -468,7 +470,7 @@ spec:
                     nullable: true
                     properties:
                       hostBytes:
-                        description: An estimate of one host's memory with so many peers.
+                        description: An estimate of the memory that one host needs with this many peers.
                         format: int32
                         minimum: 0.0
                         type: integer
@@ -491,12 +493,14 @@ spec:
                     nullable: true
                     type: string
                   observedGeneration:
-                    description: The generation of the spec whose routes are in force.
+                    description: The generation of the spec whose routes the proxy has loaded.
                     format: int64
                     nullable: true
                     type: integer
                   peers:
-                    description: Those with recent traffic. It is brought up to date at most every 30 s.
+                    description: >-
+                      The peers that this host recently had traffic with. It is updated at most every
+                      30 s.
                     nullable: true
                     properties:
                       direct:
@@ -513,7 +517,7 @@ spec:
                     type: object
                   recentPeers:
                     description: >-
-                      The addresses of the last such peers. After a move the host calls on them, so
+                      The addresses of the most recent peers. After a move the host contacts them, so
                       that they find it sooner.
                     items:
                       type: string
@@ -523,7 +527,7 @@ spec:
                       type: string
                     type: array
                   wireguardPort:
-                    description: The port that is really bound.
+                    description: The UDP port that the proxy has bound.
                     format: int32
                     maximum: 65535.0
                     minimum: 0.0
