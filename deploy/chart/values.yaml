@@ -1,132 +1,137 @@
-# No image is published. Build one (see docs/install.md), and name it here if you push it to a registry.
+# No image is published. Build one (see docs/install.md). If you push it to a registry, set the repository here.
 image:
   repository: localhost/tailport
-  tag: "" # the chart's appVersion
+  tag: "" # If empty, the chart's appVersion.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The control server's URL. Empty is Tailscale.
+# The control server's URL. Leave it empty for Tailscale.
 loginServer: ""
-# The base of its API, where that differs.
+# The base URL of the control server's API, if it differs from loginServer.
 apiURL: ""
 
-# The Secret with the credentials, in the release's namespace. It is read again whenever it changes.
+# The name of the Secret with the credentials, in the release's namespace. The operator reloads it when it changes.
 credentialsSecret: tailport-credentials
-# If any of these is set, the chart makes that Secret.
+# If you set any of these, the chart creates the credentials Secret.
 credentials:
-  clientId: ""
-  clientSecret: "" # OAuth, with clientId
-  audience: "" # workload identity federation, with clientId
-  apiKey: "" # a Tailscale API token, or a Headscale API key
-  authKey: "" # one reusable auth key, and no API
-  user: "" # the Headscale user of new keys; 0.27 needs one
-  caCert: "" # a private CA, in PEM
+  clientId: "" # The ID of an OAuth client or of a federated identity.
+  clientSecret: "" # For OAuth, together with clientId.
+  audience: "" # For workload identity federation, together with clientId.
+  apiKey: "" # A Tailscale API token, or a Headscale API key.
+  authKey: "" # One reusable auth key for all hosts. tailport then works without the API.
+  user: "" # The Headscale user that new auth keys belong to. Headscale 0.27 requires it.
+  caCert: "" # A private CA certificate for the control server, in PEM format.
 
-# The tags of groups that name none.
+# The tags for ProxyGroups that do not set spec.tags.
 defaultTags: [tag:k8s]
-# The ProxyClass of groups that name none.
+# The ProxyClass for ProxyGroups that do not set spec.proxyClass.
 defaultProxyClass: ""
-# The host of routes that name none.
+# The name of the shared host, which gets the routes that do not name a host.
 sharedHostname: cluster
 
-# The main ConfigMaps, as name or namespace/name. They are yours: the chart never owns them.
+# The main ConfigMap for TCP, as name or namespace/name. You edit it; Helm never changes or deletes it.
 tcpServicesConfigMap: tcp-services
+# The same for UDP.
 udpServicesConfigMap: udp-services
-# Routes of the same rank, kept by the chart. For example: {db.5432: "data/postgres:5432"}
+# TCP routes that Helm manages. They count as lines of a main ConfigMap. For example: {db.5432: "data/postgres:5432"}
 tcp: {}
+# The same for UDP.
 udp: {}
 
-# How long a host keeps its device after you remove it, or after its identity Secret is lost.
+# How long a host keeps its device after you remove the host, or after its identity Secret is lost.
 deviceRetention: 10m
-# Lets a host of the main ConfigMaps delete a device that has its name and tags, and has been offline for reclaimAfter.
+# Lets the operator delete an offline device that has the name and the tags of a host in a main ConfigMap.
 reclaimNames: false
+# How long that device must have been offline.
 reclaimAfter: 1h
 
-# If set, the operator sees Services and ConfigMaps only in these namespaces and its own.
+# If set, the operator reads Services and ConfigMaps only in these namespaces and in its own.
 watchNamespaces: []
 
 compat:
-  # Reads tunack.dahus.io/tcp-service-<port> and udp-service-<port> too.
+  # Also reads tunack's annotations, tunack.dahus.io/tcp-service-<port> and udp-service-<port>.
   tunack: false
 
-# ConfigMaps (namespace/name) in which the port annotations are also kept, for another ingress controller.
+# Copies the tcp-service-<port> and udp-service-<port> annotations into another ingress controller's ConfigMaps.
+# Name each as namespace/name.
 mirror:
   tcp: ""
   udp: ""
-  # Creates them if they are missing.
+  # Creates those ConfigMaps if they are missing.
   create: false
 
-# Records for CoreDNS's hosts plugin, which send tailnet names to egress Services.
+# DNS records for CoreDNS's hosts plugin, so that tailnet names resolve to egress Services.
 dns:
-  # As name or namespace/name.
+  # The ConfigMap that the operator writes the records to, as name or namespace/name.
   configMap: tailport-hosts
-  # A record redirects the whole cluster, so only Services here and in the release's namespace get one.
+  # A record affects the whole cluster, so only Services in these namespaces and in the release's namespace get one.
   trustedNamespaces: []
 
-# Keeps an egress Service and a record for each node that the cluster can reach only over the tailnet.
+# Creates an egress Service and a DNS record for each node that the cluster can reach only over the tailnet.
 edgeNodes:
   enabled: false
-  # key=value, with commas between several.
+  # The labels of those nodes, as key=value pairs separated by commas.
   selector: tailport.dev/edge=true
-  # Needed if there are several egress groups.
+  # The egress ProxyGroup to use. Required if there are several.
   proxyGroup: ""
 
 apiServerProxy:
-  # Grants API server groups in auth mode the right to impersonate anyone, which is that of a cluster admin.
+  # Lets kube-apiserver ProxyGroups in auth mode impersonate anyone. This is equivalent to cluster admin.
   allowImpersonation: false
 
-# What is left empty comes from azure.json in the Secret, if there is one, or else is the public cloud's.
+# Empty values are read from azure.json in the Secret, if it is there. The endpoints default to Azure's public cloud.
 azure:
   nsg:
-    # Keeps a rule in a network security group for each selected pod on the host's network.
+    # Creates a rule in a network security group for each selected hostNetwork pod.
     enabled: false
-    # key=value, with commas between several. Proxies on the host's network get these labels.
+    # The labels of those pods, as key=value pairs separated by commas. Proxies with hostNetwork get these labels.
     podSelector: updateNSG=true
-    # CIDR ranges, or else one service tag or *.
+    # The sources that the rules allow: a list of CIDR ranges, or a single service tag, or *.
     sourcePrefixes: ["*"]
   subscriptionId: ""
   resourceGroup: ""
   securityGroupName: ""
-  # auto, workloadIdentity, managedIdentity or clientSecret.
+  # How to authenticate: auto, workloadIdentity, managedIdentity or clientSecret.
   auth: auto
   tenantId: ""
   clientId: ""
-  # A Secret in the release's namespace, with client_secret, azure.json or both.
+  # A Secret in the release's namespace, with the key client_secret, the key azure.json, or both.
   secret: ""
   resourceManagerEndpoint: ""
   authorityHost: ""
   metadataEndpoint: ""
 
-# The spec of the ProxyGroup `default`, which carries every host that names no other. It takes any field of a group.
+# The spec of the ProxyGroup `default`, which runs every host that does not name a group. Any ProxyGroup field works.
 defaultGroup:
+  # A label selector for the namespaces that can use the group. {} selects all.
   allowedNamespaces: {}
 
 uninstall:
-  # `delete` or `retain` the devices and their identity Secrets.
+  # What `helm uninstall` does with the devices and their identity Secrets: `delete` or `retain`.
   devices: delete
-  # How long to try to delete them. What is left then is retained.
+  # How long to try to delete them. Those that remain after this time are retained.
   timeoutSeconds: 60
 
-# The first two need the Prometheus Operator. Give each the labels that your Prometheus or Grafana selects by.
+# podMonitor and alerts need the Prometheus Operator. Set `labels` to the labels that your Prometheus or Grafana selects.
 monitoring:
   podMonitor: {enabled: false, labels: {}}
   alerts: {enabled: false, labels: {}}
   dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
-# Lets only tailport's own pods, and those in metricsFrom, reach the HTTP port.
+# Creates a NetworkPolicy that lets only tailport's own pods and the peers in metricsFrom reach the HTTP port.
 networkPolicy:
   enabled: false
   # NetworkPolicy peers, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}.
   metricsFrom: []
 
-# error, warn, info, debug, or trace, which adds Tailscale's own log.
+# error, warn, info, debug or trace. With trace, the proxies also print Tailscale's own log.
 logLevel: info
 # text or json.
 logFormat: text
 
 operator:
   replicas: 1
-  # The longest time between two passes of a loop.
+  # How often each controller reconciles all its objects, even if nothing has changed.
   resyncPeriod: 1m
   leaderElection:
     leaseDuration: 15s
@@ -135,29 +140,31 @@ operator:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 512Mi}
-  # More variables, such as HTTPS_PROXY.
+  # Extra environment variables, such as HTTPS_PROXY.
   env: []
   nodeSelector: {}
   tolerations: []
 
 proxy:
-  # How long the other replicas wait for a silent one before they take its hosts.
+  # If a replica does not renew its Lease for this long, the other replicas take its hosts.
   leaseDuration: 8s
-  # How long a host must be idle before it goes back to its preferred replica.
+  # How long a host must be idle before it moves back to its preferred replica.
   rebalanceAfter: 5m
-  # The silence after which a client or backend is probed. A dead one is dropped after twice this.
+  # A TCP connection survives a network outage of this length. It is closed if one side does not answer for twice as long.
   keepalive: 2m
+  # A UDP session ends after this long without traffic.
   udpIdleTimeout: 1m
-  # For TCP and for UDP, each.
+  # The limit for one host's TCP connections and, separately, for its UDP sessions.
   maxConnectionsPerHost: 8192
+  # The limit for TCP connections and UDP sessions together, for all hosts of a pod.
   maxConnections: 32768
-  # Logs each connection when it ends: who, to what, for how long and how many bytes.
+  # Logs each connection when it ends: the client, the route, the duration and the byte counts.
   logConnections: false
-  # Uploads the devices' logs to Tailscale. A tailnet with network flow logs demands it.
+  # Uploads the devices' logs to Tailscale. A tailnet with network flow logs requires this.
   uploadLogs: false
-  # Near its memory limit a proxy slows down. docs/performance.md has a sizing rule.
+  # A proxy slows down when it is near its memory limit. docs/performance.md explains how much memory it needs.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
-  # More variables, such as HTTPS_PROXY.
+  # Extra environment variables, such as HTTPS_PROXY.
   env: []

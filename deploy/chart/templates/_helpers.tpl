@@ -1,4 +1,5 @@
-{{/* A cluster has one installation, so names do not depend on the release. Those with a dot cannot clash with a group's. */}}
+{{/* A cluster has one installation, so object names do not include the release name.
+A name with a dot cannot conflict with a ProxyGroup's objects, which are called tailport-<group>. */}}
 
 {{- define "tailport.labels" -}}
 app.kubernetes.io/name: tailport
@@ -11,7 +12,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* A dict as a container's env. */}}
+{{/* Renders a dict as a container's env list. */}}
 {{- define "tailport.envList" -}}
 {{- range $name, $value := . }}
 - {name: {{ $name }}, value: {{ $value | toString | quote }}}
@@ -46,7 +47,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   | toJson -}}
 {{- end }}
 
-{{/* The pod of the operator and of each hook. Takes root, serviceAccount and args. */}}
+{{/* The pod spec of the operator and of each hook. Arguments: root, serviceAccount and args. */}}
 {{- define "tailport.pod" -}}
 {{- $values := .root.Values -}}
 serviceAccountName: {{ .serviceAccount }}
@@ -119,7 +120,8 @@ containers:
       {{- end }}
 {{- end }}
 
-{{/* A Role or ClusterRole, and its binding. Takes root, name, serviceAccount, rules, and namespace or annotations if any. */}}
+{{/* A Role or ClusterRole, and its binding. Arguments: root, name, serviceAccount and rules.
+Optional arguments: annotations, and namespace, which makes it a Role. */}}
 {{- define "tailport.grant" -}}
 {{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") -}}
 {{- $metadata := merge (pick . "name" "namespace" "annotations") (dict "labels" (include "tailport.labels" .root | fromYaml)) }}

@@ -22,7 +22,7 @@ spec:
 
 {{- $tidy := dict "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 
-{{- /* Helm deletes the operator before the groups, so this cleans up in its place. Applied by any other tool, it does nothing. */}}
+{{- /* Helm deletes the operator before the ProxyGroups, so this Job cleans up instead. It does nothing if another tool applies it. */}}
 {{- $timeout := int .Values.uninstall.timeoutSeconds }}
 {{- include "tailport.hook" (dict
   "root" . "serviceAccount" "tailport" "deadline" (add $timeout 120)
@@ -30,7 +30,7 @@ spec:
   "annotations" (merge (dict "helm.sh/hook" "pre-delete") $tidy)
 ) }}
 
-{{- /* Helm never upgrades what is in crds/. The right to do so lasts only as long as the Job. */}}
+{{- /* Helm never upgrades CRDs, so this Job does. Its permissions are deleted when it has succeeded. */}}
 {{- $first := merge (dict "helm.sh/hook" "pre-upgrade" "helm.sh/hook-weight" "-1") $tidy }}
 ---
 apiVersion: v1

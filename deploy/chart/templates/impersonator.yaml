@@ -1,5 +1,5 @@
 {{- if .Values.apiServerProxy.allowImpersonation }}
-{{- /* The operator does not hold this right, so it cannot grant it. Groups in auth mode run as this account. */}}
+{{- /* The operator may not impersonate, so it cannot grant that permission. ProxyGroups in auth mode use this ServiceAccount instead. */}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- /* It limits only who reaches the HTTP port. Backends, relays and peers can be anywhere, so egress stays open. */}}
+{{- /* This policy restricts only who can reach the HTTP port. Backends, relays and peers can be anywhere, so egress stays open. */}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -11,7 +11,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: tailport}
   policyTypes: [Ingress]
   ingress:
-    # Sibling checks and metrics.
+    # Requests from other replicas, and metrics.
     - ports: [{protocol: TCP, port: http}]
       from:
         - podSelector:
