@@ -31,10 +31,10 @@ rules:
   - {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
   - {apiGroups: [tailport.dev], resources: [proxyclasses], verbs: [get, list, watch]}
   - {apiGroups: [tailport.dev], resources: [proxygroups/status, proxyclasses/status], verbs: [update]}
-  # Their labels, for allowedNamespaces.
+  # Namespace labels are matched against allowedNamespaces.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # Their addresses, for static endpoints and edge nodes.
+  # Node addresses are needed for static endpoints and edge nodes.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---
 # Source: tailport/templates/rbac.yaml
@@ -97,17 +97,17 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  # For edge nodes and static endpoints.
+  # The Services for edge nodes and static endpoints.
   - {apiGroups: [""], resources: [services], verbs: [create, update, patch, delete, deletecollection]}
-  # Each group's workload.
+  # Each ProxyGroup's StatefulSet and related objects.
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch, deletecollection]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, deletecollection]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, deletecollection]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [list, watch, create, patch, deletecollection]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
-  # Setting an owner on an object that exists takes the right to delete it.
+  # To set an owner reference on an existing object, Kubernetes requires permission to delete it.
   - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
-  # Its own token, for workload identity federation.
+  # The operator's own token, for workload identity federation.
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
   # The uninstall Job stops the operator.
   - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tailport], verbs: [patch]}
