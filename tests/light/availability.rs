@@ -221,6 +221,14 @@ fn replicas_without_the_api_server_never_share_an_identity_with_a_new_pod() -> R
         ensure!(holders(&world)? == before);
         world.try_connect(HOSTS[0], 80)?.echo()
     })?;
+
+    // One of them gets the API server back, so the third joins. The other still runs its hosts, on promises.
+    lab_api.inject(&json!([{"match": format!("/kube/{}/", pod(1)), "cut": true}]))?;
+    eventually("the new pod has joined", || {
+        ensure!(world.kube.get("Lease", &format!("tailport/{}", pod(2)))?["spec"]["holderIdentity"].is_string());
+        Ok(())
+    })?;
+    throughout(Duration::from_secs(3), "no identity runs twice", || check_no_identity_ran_twice(&world))?;
     lab_api.clear_faults()?;
     world.wait_for_rollout()?;
 

@@ -107,6 +107,13 @@ impl LeaseTable {
         self.observed_at = Some(now);
     }
 
+    /// Records a list while this replica waits to join. The other replicas may be running on promises that this replica
+    /// does not see, so their Leases do not begin to expire yet.
+    pub fn observe_while_waiting(&mut self, leases: Vec<Lease>, now: Instant) {
+        self.observe(leases, now);
+        self.lose_contact();
+    }
+
     pub fn lose_contact(&mut self) {
         self.observed_at = None;
     }
@@ -227,6 +234,14 @@ mod tests {
         assert!(lease_table.begin_evictions("a", at(100)).is_empty());
         lease_table.observe(lease("b", 1), at(120));
         assert_eq!(lease_table.next_expiry("a"), Some(at(128)));
+    }
+
+    #[test]
+    fn the_time_before_a_replica_joins_does_not_count() {
+        let (at, mut lease_table) = (clock(), LeaseTable::default());
+        lease_table.observe_while_waiting(lease("b", 1), at(0));
+        lease_table.observe(lease("b", 1), at(60));
+        assert_eq!(lease_table.next_expiry("c"), Some(at(68)));
     }
 
     #[test]

@@ -187,7 +187,7 @@ impl Membership {
         let mut leases = self.list().await?;
         let name = self.member.lock().replica.clone();
         if self.lease_table.lock().is_unknown_to_others(&name, &leases) {
-            self.lease_table.lock().observe(leases, Instant::now().into_std());
+            self.lease_table.lock().observe_while_waiting(leases, Instant::now().into_std());
             return Ok(());
         }
         let own = leases.iter_mut().find(|lease| lease.name_any() == name);
