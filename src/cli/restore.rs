@@ -83,10 +83,12 @@ impl Restore {
         } else if self.confirmation.is_given(self.output)? {
             for entry in plan.identities.iter_mut().filter(|entry| entry.writes()) {
                 let host = entry.host.clone();
-                restoration
-                    .write(entry)
-                    .await
-                    .map_err(|error| format!("restoring host {host}: {error}. Run this again to go on"))?;
+                restoration.write(entry).await.map_err(|error| {
+                    let namespace = &restoration.namespace;
+                    format!(
+                        "restoring host {host}: {error}. Check that namespace {namespace} exists, and run this again"
+                    )
+                })?;
             }
             plan.done = true;
             self.output

@@ -111,7 +111,11 @@ fn describe_unused(identities: Option<&[UnusedIdentity]>) -> String {
     };
     let line = |UnusedIdentity { host, device_id, remove, .. }: &UnusedIdentity| {
         let device = device_id.as_ref().map(|id| format!("delete device {id} on the control server, and "));
-        note(&format!("no host uses the identity of {host}. To remove it, {}run: {remove}", device.unwrap_or_default()))
+        note(&format!(
+            "no host uses the identity of {host}. Add a route for {host} to use it again, as after a restore. \
+             To give up its address for good, {}run: {remove}",
+            device.unwrap_or_default()
+        ))
     };
     identities.iter().map(line).collect()
 }

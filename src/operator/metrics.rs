@@ -37,7 +37,7 @@ impl Metrics {
         metrics::routes(|registry| {
             registry.register("leader", "Whether this operator is the leader", self.leader.clone());
             registry.register("proxy_groups", "ProxyGroups of each type", self.groups.clone());
-            registry.register("hosts", "Claimed hosts, by whether they are ready", self.hosts.clone());
+            registry.register("hosts", "Hosts that have routes, by whether they are ready", self.hosts.clone());
             registry.register("route_problems", "Problems with ConfigMap lines and annotations", self.problems.clone());
             registry.register("keys_issued", "Auth keys given to hosts", self.keys_issued.clone());
             registry.register("keys_delayed", "Times that the limiter held a key back", self.keys_delayed.clone());

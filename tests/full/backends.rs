@@ -81,6 +81,6 @@ fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
     let holder = world.holder("alias")?;
     point_at(text(&world.kube.get("Pod", &format!("tailport/{holder}"))?["status"]["podIP"]))?;
     eventually("a name that now resolves to the proxy itself is refused", || is_refused(1))?;
-    assert!(world.kubectl(&["logs", &holder])?.contains("leads only to addresses that are loopback"));
+    assert!(world.kubectl(&["logs", &holder])?.contains("resolves only to addresses that are loopback"));
     Ok(())
 }

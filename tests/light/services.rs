@@ -176,7 +176,7 @@ fn the_mirror_changes_only_its_own_lines() -> Result<()> {
     let mut wanted =
         json!({"1": "data/db:7000", "2": "data/db:main", "3": "theirs/x:1", "4": "data/web:7000", "9": "theirs/y:1"});
     wait_for_lines(&world, "default/nginx", &wanted)?;
-    world.wait_for_event("data/db", &["NotMirrored", "tcp-service-3", "already leads to theirs/x:1"])?;
+    world.wait_for_event("data/db", &["NotMirrored", "tcp-service-3", "already points at theirs/x:1"])?;
 
     world.scale_operator(0)?;
     world.annotate(
@@ -191,7 +191,7 @@ fn the_mirror_changes_only_its_own_lines() -> Result<()> {
 
     // The mirror no longer owns a line that someone else has edited.
     world.kube.patch("ConfigMap", "default/nginx", &json!({"data": {"2": "theirs/z:1"}}))?;
-    world.wait_for_event("data/db", &["NotMirrored", "already leads to theirs/z:1"])?;
+    world.wait_for_event("data/db", &["NotMirrored", "already points at theirs/z:1"])?;
     world.kube.delete("Service", "data/db")?;
     world.add_service_with("data/last", annotated(json!({"tailport.dev/tcp-service-5": "7000"})))?;
     wait_for_lines(

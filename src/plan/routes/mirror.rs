@@ -53,7 +53,7 @@ pub fn plan(
             _ if is_external(&service) && claim.source.namespace != operator_namespace => {
                 "an ExternalName or selectorless Service can point anywhere; give it a selector".to_owned()
             }
-            Some(other) if other != line => format!("port {key} there already leads to {other}; use another port"),
+            Some(other) if other != line => format!("port {key} there already points at {other}; use another port"),
             _ => {
                 ours.insert(key, line);
                 continue;

@@ -89,7 +89,7 @@ async fn resolve(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     }
     if usable.is_empty() {
         return Err(io::Error::other(format!(
-            "{name} leads only to addresses that are loopback, link-local, the proxy's own or unreachable"
+            "{name} resolves only to addresses that are loopback, link-local, the proxy's own or unreachable"
         )));
     }
     Ok(usable)
