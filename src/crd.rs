@@ -21,7 +21,7 @@ use kube::CustomResourceExt;
 pub use backup::Backup;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
-pub use proxy_group::{ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus};
+pub use proxy_group::{ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant};
 pub use tailnet_host::{
     Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey, ReplacedDevice,
     TailnetHost, TailnetHostSpec,

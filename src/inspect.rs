@@ -104,7 +104,7 @@ fn by_name<K: ResourceExt>(objects: &[Arc<K>]) -> BTreeMap<String, Arc<K>> {
 
 impl Objects {
     fn read<'a>(&self, rules: &'a Rules) -> Reader<'a> {
-        let mut reader = Reader::new(&rules.policy.shared_host, rules.tunack);
+        let mut reader = Reader::new(&rules.policy.namespace, &rules.policy.shared_host, rules.tunack);
         self.services.iter().for_each(|service| reader.read_service(service));
         let main = |map: &Arc<ConfigMap>| Some((*rules.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
         let teams = self.config_maps.iter().filter(|map| map.labels().contains_key(names::SERVICES_LABEL));

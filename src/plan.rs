@@ -9,5 +9,6 @@ pub mod failover;
 #[cfg(test)]
 mod fixtures;
 pub mod routes;
+mod shares;
 pub mod status;
 pub mod workload;

@@ -32,6 +32,8 @@ pub struct Requests {
 
 /// Collects the claims and problems of the objects that it reads.
 pub struct Reader<'a> {
+    /// The operator's namespace.
+    namespace: &'a str,
     shared_host: &'a Hostname,
     /// Whether tunack's annotation prefix counts as ours.
     tunack: bool,
@@ -40,8 +42,8 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(shared_host: &'a Hostname, tunack: bool) -> Self {
-        Self { shared_host, tunack, requests: Requests::default(), problems: Vec::new() }
+    pub fn new(namespace: &'a str, shared_host: &'a Hostname, tunack: bool) -> Self {
+        Self { namespace, shared_host, tunack, requests: Requests::default(), problems: Vec::new() }
     }
 
     fn report(&mut self, source: &Arc<Source>, key: &str, fault: Fault) {

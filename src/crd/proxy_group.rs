@@ -32,6 +32,7 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("has(self.controlServer) == has(oldSelf.controlServer)").message("controlServer cannot be added or removed; make a new group"))]
 #[x_kube(validation = Rule::new("!has(self.hostnamePrefix) || size(self.hostnamePrefix) <= (self.replicas > 10 ? 60 : 61)").message("hostnamePrefix, a hyphen and the ordinal must fit in 63 characters"))]
 #[x_kube(validation = Rule::new("!has(self.kubeAPIServer) || self.type == 'kube-apiserver'").message("kubeAPIServer is only for a group of type kube-apiserver"))]
+#[x_kube(validation = Rule::new("!has(self.tenants) || self.type == 'ingress'").message("tenants is only for a group of type ingress"))]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyGroupSpec {
     /// The kind of traffic that the group forwards: from the tailnet to Services (ingress), from pods to the tailnet
@@ -75,6 +76,15 @@ pub struct ProxyGroupSpec {
     #[serde(default)]
     pub allow_external_backends: bool,
 
+    /// Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict_backends: bool,
+
+    /// Rules for the allowed namespaces. The first entry that selects a namespace applies to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub tenants: Vec<Tenant>,
+
     /// Whether the control server may delete devices that stay offline. A change applies only to new devices.
     #[serde(default)]
     pub ephemeral: bool,
@@ -94,6 +104,33 @@ pub struct ProxyGroupSpec {
     #[serde(default = "default_drain_seconds")]
     #[schemars(range(max = 86400))]
     pub drain_seconds: u32,
+}
+
+/// The names, tags and quotas of some namespaces.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tenant {
+    /// The namespaces that these rules apply to. An empty selector matches all namespaces.
+    pub namespace_selector: LabelSelector,
+
+    /// The tags that the namespaces may ask for, besides the group's own tags. The default is allowedTags.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(inner(pattern(r"^tag:[a-zA-Z][a-zA-Z0-9-]*$")))]
+    pub tags: Option<Vec<String>>,
+
+    /// The host names that the namespaces may use. In a name, * matches any text, and $(namespace) is the namespace's
+    /// name. The default is all names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100), inner(length(max = 100), pattern(r"^([a-zA-Z0-9*-]|\$\(namespace\))+$")))]
+    pub hostnames: Option<Vec<String>>,
+
+    /// The most hosts that each namespace may own in this group, including hosts in retention.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_hosts: Option<u16>,
+
+    /// The most routes that each namespace may have in this group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_routes: Option<u16>,
 }
 
 fn default_replicas() -> i32 {

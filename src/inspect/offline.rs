@@ -236,7 +236,9 @@ fn unknown_field(written: &Value, known: &Value) -> Option<String> {
 
 /// Checks for the most likely mistakes that the CRD's schema would refuse.
 fn schema_error_of(group: &ProxyGroup) -> Option<String> {
-    let bad_tag = group.spec.tags.iter().chain(&group.spec.allowed_tags).find_map(|tag| tag.parse::<Tags>().err());
+    let tenant_tags = group.spec.tenants.iter().flat_map(|tenant| tenant.tags.iter().flatten());
+    let mut tags = group.spec.tags.iter().chain(&group.spec.allowed_tags).chain(tenant_tags);
+    let bad_tag = tags.find_map(|tag| tag.parse::<Tags>().err());
     bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))
 }
 

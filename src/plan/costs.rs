@@ -35,7 +35,7 @@ fn fastest<T>(mut run: impl FnMut() -> T) -> Duration {
 fn routes_pass(lines: &Value, before: &[Arc<Service>], services: &[Arc<Service>]) -> Duration {
     let (policy, main) = (f::policy(), f::object::<ConfigMap>("main", &json!({"data": lines}), &json!({})));
     let plan = |services: &[Arc<Service>], snapshot: &routes::Snapshot| {
-        let mut reader = Reader::new(&policy.shared_host, false);
+        let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
         reader.read_config_map(&main, Rank::Main(Protocol::Tcp));
         for service in services {
             reader.read_service(service);

@@ -49,7 +49,7 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
     let egress_groups: Vec<_> = groups.filter(|group| group.spec.kind == GroupType::Egress).collect();
     let active = ActiveRoutes::of(egress_groups.iter().copied());
     let ready_replicas = replicas::ready(&snapshot.hosts, &snapshot.pods);
-    let mut assignments = Assignments::new(egress_groups.iter().copied(), now);
+    let mut assignments = Assignments::new(snapshot.namespace, egress_groups.iter().copied(), now);
     let mut plan = Plan::default();
     for service in services {
         let (key, mut faults) = (service.key(), service.left_out.clone());

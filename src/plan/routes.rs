@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod backend;
 mod conflicts;
+mod endpoints;
 mod generated;
 mod limits;
 pub mod mirror;
@@ -21,12 +22,9 @@ use super::workload::ports;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, TailnetHost, TailnetHostSpec};
 use crate::model::{
-    Action, Claim, Endpoints, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, Source, Tags,
+    Claim, Fault, Handover, HostEntry, Hostname, Listener, Problem, Route, RouteConfig, Source, Tags,
 };
 use crate::source::Requests;
-
-/// The limit on addresses in all routes of one host. It keeps the TailnetHost well below etcd's size limit.
-const ADDRESSES_PER_HOST: usize = 10_000;
 
 /// The installation's settings that affect planning.
 #[derive(Clone)]
@@ -73,6 +71,14 @@ struct ResolvedHost {
     spec: TailnetHostSpec,
     /// Highest priority first. Several candidates may have one port if their options are equal.
     candidates: Vec<Candidate>,
+}
+
+impl ResolvedHost {
+    /// The first candidate on each port.
+    fn port_holders(&self) -> impl Iterator<Item = &Candidate> {
+        let mut ports = BTreeSet::new();
+        self.candidates.iter().filter(move |candidate| ports.insert(candidate.claim.listener))
+    }
 }
 
 struct Planner<'a> {
@@ -187,6 +193,11 @@ impl Planner<'_> {
         if claim.source.main { &self.policy.namespace } else { &claim.source.namespace }
     }
 
+    /// None for the operator's namespace, which is trusted.
+    fn as_tenant<'n>(&self, namespace: &'n str) -> Option<&'n str> {
+        (namespace != self.policy.namespace).then_some(namespace)
+    }
+
     fn candidate(&mut self, name: &str, claim: Claim) -> Option<Candidate> {
         let current = self.snapshot.hosts.get(name).and_then(|host| Some((host, route_of(host, &claim)?)));
         let served = current.is_some();
@@ -218,33 +229,6 @@ impl Planner<'_> {
             tags: Some(Tags::from_checked(&host.tags)).filter(|tags| *tags != group_tags),
         })
     }
-
-    fn add_routes(&mut self, ResolvedHost { name, mut spec, candidates }: ResolvedHost, plan: &mut Plan) {
-        let mut routes = BTreeMap::new();
-        let addresses_each = ADDRESSES_PER_HOST / candidates.len().max(1);
-        for Candidate { claim, config, entry_fault, .. } in candidates {
-            let mut problem = entry_fault.map(|fault| fault.message);
-            let endpoints = match self.snapshot.catalog.resolve(&config.options.target, claim.listener.protocol) {
-                Ok(Endpoints::Addresses(all)) => {
-                    Endpoints::from_addresses(all.into_iter().take(addresses_each).collect())
-                }
-                Ok(endpoints) => endpoints,
-                Err(fault) => {
-                    problem = Some(fault.message.clone());
-                    self.refuse(&claim, fault);
-                    Endpoints::Unavailable
-                }
-            };
-            let action = Action::Forward { options: config.options, endpoints };
-            let route = Route { listener: claim.listener, source: claim.source.reference(), action, problem };
-            if route.is_open() {
-                plan.granted.entry(claim.source).or_default().insert(name.clone());
-            }
-            routes.entry(claim.listener).or_insert(route);
-        }
-        spec.routes = routes.into_values().collect();
-        plan.hosts.insert(name, spec);
-    }
 }
 
 /// Moves each claim with an invalid host name to the host on which its source already has that port.
@@ -265,7 +249,10 @@ fn move_to_serving_hosts(mut claims: Vec<Claim>, snapshot: &Snapshot) -> Vec<Cla
 
 /// The host's current route for this claim's port, if the claim's source owns it.
 fn route_of<'a>(host: &'a TailnetHost, claim: &Claim) -> Option<&'a Route> {
+    route_at(host, claim.listener).filter(|route| route.source == claim.source.reference())
+}
+
+fn route_at(host: &TailnetHost, listener: Listener) -> Option<&Route> {
     let routes = &host.spec.routes;
-    let index = routes.binary_search_by_key(&claim.listener, |route| route.listener).ok()?;
-    routes.get(index).filter(|route| route.source == claim.source.reference())
+    routes.get(routes.binary_search_by_key(&listener, |route| route.listener).ok()?)
 }

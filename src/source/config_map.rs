@@ -140,7 +140,8 @@ impl Reader<'_> {
                 return self.report(source, key, Fault::invalid(cause));
             }
         };
-        let config = parse_value(value, source, protocol).and_then(|value| {
+        let config = parse_value(value, &source.namespace, protocol).and_then(|value| {
+            self.check_namespace(source, &value.target)?;
             if let Some(word) = value.ignored {
                 let advice =
                     format!("{} is ignored; after a TCP port, ::PROXY or ::PROXYv2 sends a PROXY header", quote(word));
@@ -169,6 +170,19 @@ impl Reader<'_> {
             config,
         });
     }
+
+    /// Only main ConfigMaps, and ConfigMaps in the operator's namespace, may point at another namespace.
+    fn check_namespace(&self, source: &Source, target: &Target) -> Result<(), Fault> {
+        let (theirs, ours) = (&target.namespace, &source.namespace);
+        if source.main || ours == self.namespace || theirs == ours {
+            return Ok(());
+        }
+        let advice = format!(
+            "it points at namespace {theirs}, but a team ConfigMap may point only at its own, {ours}; \
+             move the line to a ConfigMap in {theirs}, or to a main ConfigMap"
+        );
+        Err(Fault::new(Reason::NotAllowed, advice))
+    }
 }
 
 fn parse_key(key: &str, shared_host: &Hostname) -> Result<(Hostname, u16), String> {
@@ -187,19 +201,10 @@ struct Value<'a> {
 }
 
 /// Reads `<target>[:<header from clients>[:<header to the backend>]]`.
-fn parse_value<'a>(value: &'a str, source: &Source, protocol: Protocol) -> Result<Value<'a>, Fault> {
+fn parse_value<'a>(value: &'a str, namespace: &str, protocol: Protocol) -> Result<Value<'a>, Fault> {
     let (target, options) =
         value.match_indices(':').nth(1).map_or((value, ""), |(at, _)| (&value[..at], &value[at + 1..]));
-    let target = Target::parse(target, &source.namespace).map_err(Fault::invalid)?;
-    if !source.main && target.namespace != source.namespace {
-        let (theirs, ours) = (&target.namespace, &source.namespace);
-        let advice = format!(
-            "it points at namespace {theirs}, but a team ConfigMap may point only at its own, {ours}; \
-             move the line to a ConfigMap in {theirs}, or to a main ConfigMap"
-        );
-        return Err(Fault::new(Reason::NotAllowed, advice));
-    }
-
+    let target = Target::parse(target, namespace).map_err(Fault::invalid)?;
     let (accept, send) =
         options.split_once(':').map_or((options.trim(), ""), |(accept, send)| (accept.trim(), send.trim()));
     let header = |word: &str| match (protocol, word.to_ascii_lowercase().as_str()) {

@@ -28,6 +28,8 @@ const KNOWN: [&str; 8] = [
 /// The older way to write `loadBalancerSourceRanges`, which Kubernetes still honours.
 pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
+const MAX_SOURCE_RANGES: usize = 200;
+
 pub fn is_our_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(names::LOAD_BALANCER_CLASS)
 }
@@ -78,13 +80,14 @@ impl Reader<'_> {
             Err(fault) => requests.extend(self.all_ports(&source, spec, Some(&fault))),
         }
         let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
+        let source_ranges = source_ranges(service, spec);
         for Request { key, default_host, protocol, port, service_port } in requests {
             let config = host.clone().and(service_port).and_then(|port| {
                 let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
                 let options = RouteOptions {
                     target: Target { namespace: source.namespace.clone(), service: source.name.clone(), port },
                     proxy_protocol: if protocol == Protocol::Tcp { proxy_protocol } else { None },
-                    access: Access { source_ranges: source_ranges(service, spec)? },
+                    access: Access { source_ranges: source_ranges.clone()? },
                 };
                 Ok(RouteConfig {
                     options,
@@ -188,5 +191,12 @@ fn source_ranges(service: &Service, spec: &ServiceSpec) -> Result<Vec<IpNet>, Fa
         let advice = || format!("source range {} is not in CIDR form; write it as 100.64.0.0/10", quote(range));
         range.parse::<IpNet>().map_err(|_| Fault::invalid(advice()))
     };
-    ranges.split(',').map(str::trim).filter(|range| !range.is_empty()).map(parse).collect()
+    let ranges = ranges.split(',').map(str::trim).filter(|range| !range.is_empty());
+    if ranges.clone().nth(MAX_SOURCE_RANGES).is_some() {
+        let advice = format!(
+            "the Service has more than {MAX_SOURCE_RANGES} source ranges; merge them, or use the tailnet's access rules"
+        );
+        return Err(Fault::new(Reason::LimitReached, advice));
+    }
+    ranges.map(parse).collect()
 }

@@ -9,6 +9,7 @@ use kube::ResourceExt;
 
 use crate::crd::{EgressRoute, ProxyGroup};
 use crate::model::{Fault, Protocol, Reason};
+use crate::plan::shares::Shares;
 use crate::source::egress::EgressPort;
 
 /// These ports are above the kubelet's and kube-proxy's, because a group may use `hostNetwork`.
@@ -22,18 +23,22 @@ const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
 /// A Service's `namespace/name`, its port and its protocol.
 type RouteKey = (String, u16, Protocol);
 
-pub struct Assignments {
+pub struct Assignments<'a> {
+    /// The operator's namespace.
+    namespace: &'a str,
     /// By group.
     routes: BTreeMap<String, BTreeMap<RouteKey, EgressRoute>>,
+    /// By group.
+    shares: BTreeMap<String, Shares>,
     /// The ports of all groups, because two groups may share a node's network.
     taken: BTreeSet<u16>,
     /// The ports that have not been tried yet.
     untried: Range<u16>,
 }
 
-impl Assignments {
+impl<'a> Assignments<'a> {
     /// Every route starts as released, and `assign` makes it active again.
-    pub fn new<'a>(groups: impl Iterator<Item = &'a ProxyGroup>, now: Timestamp) -> Self {
+    pub fn new(namespace: &'a str, groups: impl Iterator<Item = &'a ProxyGroup>, now: Timestamp) -> Self {
         let released = |route: &EgressRoute| {
             let released_at = route.released_at.clone().or(Some(Time(now)));
             ((route.service.clone(), route.service_port, route.protocol), EgressRoute { released_at, ..route.clone() })
@@ -41,7 +46,13 @@ impl Assignments {
         let routes: BTreeMap<_, BTreeMap<_, _>> =
             groups.map(|group| (group.name_any(), group.egress_routes().iter().map(released).collect())).collect();
         let taken = routes.values().flat_map(BTreeMap::values).map(|route| route.listen_port).collect();
-        Self { routes, taken, untried: LISTEN_PORTS }
+        let shares_of = |routes: &BTreeMap<RouteKey, EgressRoute>| {
+            let mut shares = Shares::new(ROUTES_PER_GROUP);
+            routes.values().for_each(|route| shares.add(tenant_of(&route.service, namespace), 1));
+            shares
+        };
+        let shares = routes.iter().map(|(group, routes)| (group.clone(), shares_of(routes))).collect();
+        Self { namespace, routes, shares, taken, untried: LISTEN_PORTS }
     }
 
     /// A port that the Service has, or has recently released, keeps its number.
@@ -49,18 +60,22 @@ impl Assignments {
         let &EgressPort { protocol, port: service_port, target_port, .. } = port;
         let (routes, key) =
             (self.routes.entry(group.to_owned()).or_default(), (service.to_owned(), service_port, protocol));
-        let listen_port = match routes.get(&key) {
-            Some(route) => Some(route.listen_port),
-            None if routes.len() < ROUTES_PER_GROUP => self.untried.find(|number| !self.taken.contains(number)),
-            None => None,
-        };
-        let Some(listen_port) = listen_port else {
-            let advice = format!(
-                "port {service_port} is left out: a group has at most {ROUTES_PER_GROUP} ports, and all groups together {}, \
-                 including recently released ones; use another group, or wait",
-                LISTEN_PORTS.len()
-            );
-            return Err(Fault::new(Reason::LimitReached, advice));
+        let listen_port = if let Some(route) = routes.get(&key) {
+            route.listen_port
+        } else {
+            let full = |cause: String| {
+                let advice = format!(
+                    "port {service_port} is left out: {cause}. Recently released ports count too; use another group, or wait"
+                );
+                Fault::new(Reason::LimitReached, advice)
+            };
+            let tenant = tenant_of(service, self.namespace);
+            let shares = self.shares.entry(group.to_owned()).or_insert_with(|| Shares::new(ROUTES_PER_GROUP));
+            shares.check(tenant, 1, "ports").map_err(|limit| full(format!("ProxyGroup {group} has reached {limit}")))?;
+            let free = self.untried.find(|number| !self.taken.contains(number));
+            let free = free.ok_or_else(|| full(format!("all groups together have {} ports", LISTEN_PORTS.len())))?;
+            shares.add(tenant, 1);
+            free
         };
         let (service, target) = (service.to_owned(), target.to_owned());
         routes.insert(
@@ -81,6 +96,11 @@ impl Assignments {
         };
         self.routes.into_iter().map(finish).collect()
     }
+}
+
+/// The namespace of `namespace/name`, unless that is the operator's.
+fn tenant_of<'s>(service: &'s str, operator_namespace: &str) -> Option<&'s str> {
+    service.split('/').next().filter(|namespace| *namespace != operator_namespace)
 }
 
 /// The routes that groups have in their status and have not released.

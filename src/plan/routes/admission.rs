@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
+use wildmatch::WildMatch;
 
 use super::{Candidate, Planner};
-use crate::crd::{GroupType, ProxyGroup, names};
-use crate::model::{Fault, Reason, Tags};
+use crate::crd::{GroupType, ProxyGroup, Tenant, names};
+use crate::model::{Fault, Hostname, Reason, Tags, Target, shorten};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -43,27 +44,79 @@ pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option
 
 impl Planner<'_> {
     pub(super) fn admit(&self, candidate: &Candidate, group: &ProxyGroup) -> Result<(), Fault> {
-        let (name, namespace) = (group.name_any(), self.owner_of(&candidate.claim));
-        let tenant =
-            (namespace != self.policy.namespace).then(|| (namespace, self.snapshot.namespace_labels.get(namespace)));
-        may_use(group, GroupType::Ingress, tenant)?;
-        if tenant.is_none() {
+        let tenant = self.as_tenant(self.owner_of(&candidate.claim));
+        may_use(group, GroupType::Ingress, tenant.map(|name| (name, self.snapshot.namespace_labels.get(name))))?;
+        let Some(namespace) = tenant else { return Ok(()) };
+        let rules = self.tenant_rules(group, namespace)?;
+
+        let (extra_tags, field) = match rules.and_then(|rules| rules.tags.as_ref()) {
+            Some(tags) => (tags, "its tags in spec.tenants"),
+            None => (&group.spec.allowed_tags, "spec.allowedTags"),
+        };
+        let allowed = Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(extra_tags));
+        if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
+            return Err(refusal(group, &format!("namespace {namespace} may not use {tag}; add it to {field}")));
+        }
+        if let Some(patterns) = rules.and_then(|rules| rules.hostnames.as_ref()) {
+            self.check_hostname(&candidate.claim.host, namespace, patterns).map_err(|advice| refusal(group, &advice))?;
+        }
+        self.check_external_backend(&candidate.config.options.target, group)
+    }
+
+    /// The first of the group's `tenants` that selects the namespace.
+    pub(super) fn tenant_rules<'g>(&self, group: &'g ProxyGroup, namespace: &str) -> Result<Option<&'g Tenant>, Fault> {
+        let no_labels = Labels::new();
+        let labels = self.snapshot.namespace_labels.get(namespace).unwrap_or(&no_labels);
+        for (index, tenant) in group.spec.tenants.iter().enumerate() {
+            // Skipping an invalid selector would give its namespaces the wider rules of a later one.
+            let selector = Selector::try_from(tenant.namespace_selector.clone()).map_err(|error| {
+                refusal(group, &format!("a selector is invalid ({error}); correct spec.tenants[{index}]"))
+            })?;
+            if selector.matches(labels) {
+                return Ok(Some(tenant));
+            }
+        }
+        Ok(None)
+    }
+
+    fn check_hostname(&self, host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
+        let patterns: Vec<_> = patterns.iter().map(|pattern| pattern.replace("$(namespace)", namespace)).collect();
+        let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_deref());
+        if handed_to == Some(namespace)
+            || patterns.iter().any(|pattern| WildMatch::new_case_insensitive(pattern).matches(host.as_str()))
+        {
             return Ok(());
         }
-        let refusal =
-            |what: &str, fix: &str| Err(Fault::new(Reason::NotAllowed, format!("{what}; {fix} of ProxyGroup {name}")));
-        let allowed =
-            Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(&group.spec.allowed_tags));
-        if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
-            return refusal(&format!("namespace {namespace} may not use {tag}"), "add it to spec.allowedTags");
-        }
-        if self.snapshot.catalog.is_external(&candidate.config.options.target) && !group.spec.allow_external_backends {
-            let service = &candidate.config.options.target.service;
-            let what = format!(
-                "Service {namespace}/{service} is an ExternalName or has no selector, so it can point outside its namespace"
-            );
-            return refusal(&what, "use a Service with a selector, or set spec.allowExternalBackends");
-        }
-        Ok(())
+        Err(format!(
+            "namespace {namespace} may not use the name {host}; use one that matches [{}], or add it to its hostnames in \
+             spec.tenants",
+            shorten(&patterns.join(", "), 200)
+        ))
     }
+
+    fn check_external_backend(&self, target: &Target, group: &ProxyGroup) -> Result<(), Fault> {
+        if group.spec.allow_external_backends || !self.snapshot.catalog.is_external(target) {
+            return Ok(());
+        }
+        let advice = format!(
+            "Service {}/{} is an ExternalName or has no selector, so it can point outside its namespace; use a Service \
+             with a selector, or set spec.allowExternalBackends",
+            target.namespace, target.service
+        );
+        Err(refusal(group, &advice))
+    }
+
+    /// Checks an administrator's route to a tenant's Service. The route is closed and not refused, so that the tenant
+    /// cannot change the group and tags that the route's source gives to its host.
+    pub(super) fn check_strict_backend(&self, candidate: &Candidate, group: &str) -> Result<(), Fault> {
+        let target = &candidate.config.options.target;
+        let is_tenants = self.as_tenant(&target.namespace).is_some_and(|name| name != candidate.claim.source.namespace);
+        let group = self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends && is_tenants);
+        group.map_or(Ok(()), |group| self.check_external_backend(target, group))
+    }
+}
+
+/// `advice` ends with a field of the group.
+fn refusal(group: &ProxyGroup, advice: &str) -> Fault {
+    Fault::new(Reason::NotAllowed, format!("{advice} of ProxyGroup {}", group.name_any()))
 }

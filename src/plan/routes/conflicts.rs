@@ -42,9 +42,6 @@ impl<'a> Planner<'a> {
                 losers.extend(own);
                 continue;
             }
-            let (own, lower_priority) =
-                own.into_iter().partition(|candidate| shared || candidate.claim.source.main == main);
-            losers.extend::<Vec<_>>(lower_priority);
             winner = self.resolve_ports(&name, own, shared).map(|(config, accepted)| (owner, config, accepted));
         }
 

@@ -92,7 +92,7 @@ mod tests {
             (annotated(1, "sql"), json!({"1": "x/y:1"}), 1),
         ] {
             let (service, policy) = (f::service("a/db", &service), f::policy());
-            let mut reader = Reader::new(&policy.shared_host, false);
+            let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
             reader.read_service(&service);
             let (next, found) =
                 plan(&config_map, Protocol::Tcp, &reader.requests.claims, |_| Some(service.clone()), "op");

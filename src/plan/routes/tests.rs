@@ -1,4 +1,7 @@
+mod tenants;
+
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, from_value, json};
 
 use super::*;
@@ -11,7 +14,12 @@ struct Cluster {
     /// By `namespace/name`. A ConfigMap named `main` is a main ConfigMap.
     config_maps: BTreeMap<String, ConfigMap>,
     services: BTreeMap<String, Service>,
+    slices: Vec<Arc<EndpointSlice>>,
+    /// More fields for the default group's spec.
+    default_group: Option<Value>,
     hosts: BTreeMap<String, TailnetHostSpec>,
+    /// Each identity's owner, by host.
+    identities: BTreeMap<String, String>,
     /// Empty if all namespaces are watched.
     watched: BTreeSet<String>,
     problems: Vec<String>,
@@ -60,7 +68,10 @@ impl Cluster {
         };
         let open = json!({"type": "ingress", "allowedNamespaces": {}, "allowedTags": ["tag:a", "tag:b"]});
         let far = json!({"type": "ingress", "allowedNamespaces": {}, "controlServer": {"credentialsSecret": "far"}});
-        let groups = [("default", open.clone()), ("open", open), ("closed", json!({"type": "ingress"})), ("far", far)];
+        let mut default = open.clone();
+        let fields = self.default_group.iter().flat_map(|spec| spec.as_object().unwrap().clone());
+        default.as_object_mut().unwrap().extend(fields);
+        let groups = [("default", default), ("open", open), ("closed", json!({"type": "ingress"})), ("far", far)];
         let services: Vec<_> = self.services.values().cloned().map(Arc::new).collect();
         let snapshot = Snapshot {
             groups: groups
@@ -71,11 +82,11 @@ impl Cluster {
                 .iter()
                 .map(|(name, spec)| (name.clone(), Arc::new(TailnetHost::new(name, spec.clone()))))
                 .collect(),
-            catalog: Catalog::new(&services, &[], &self.watched),
-            namespace_labels: [("a".to_owned(), BTreeMap::new())].into(),
-            ..Snapshot::default()
+            catalog: Catalog::new(&services, &self.slices, &self.watched),
+            namespace_labels: from_value(json!({"a": {"team": "a"}})).unwrap(),
+            identity_owners: self.identities.clone(),
         };
-        let mut reader = Reader::new(&policy.shared_host, false);
+        let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
         for (name, config_map) in &self.config_maps {
             reader.read_config_map(
                 config_map,
@@ -346,7 +357,8 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
         for host in cluster.hosts.values() {
             for route in host.routes.iter().filter(|route| route.source.name != "main") {
                 let namespace = route.source.namespace.as_ref().unwrap();
-                assert_eq!(&route.options().unwrap().target.namespace, namespace, "seed {seed}: {host:#?}");
+                let target = &route.options().unwrap().target;
+                assert!(namespace == "op" || target.namespace == *namespace, "seed {seed}: {host:#?}");
                 assert!(host.hostname == "cluster" || host.owner == *namespace, "seed {seed}: {host:#?}");
             }
         }

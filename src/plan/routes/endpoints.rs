@@ -1,0 +1,62 @@
+//! Gives each route of a host its endpoints.
+
+use std::collections::BTreeMap;
+
+use super::{Candidate, Plan, Planner, ResolvedHost};
+use crate::model::{Action, Endpoints, Fault, Route};
+
+/// The limit on addresses in all routes of one host. It keeps the TailnetHost well below etcd's size limit.
+const ADDRESSES_PER_HOST: usize = 10_000;
+/// The shared host always leaves room for this many tenants, so that a new tenant does not reduce the others' shares.
+const EXPECTED_TENANTS: usize = 20;
+
+impl Planner<'_> {
+    pub(super) fn add_routes(&mut self, host: ResolvedHost, plan: &mut Plan) {
+        let address_limits = self.address_limits(&host);
+        let ResolvedHost { name, mut spec, candidates } = host;
+        let mut routes = BTreeMap::new();
+        for candidate in candidates {
+            let limit = address_limits.get(self.owner_of(&candidate.claim)).copied().unwrap_or(1);
+            let endpoints = self.endpoints_of(&candidate, &spec.group, limit);
+            let Candidate { claim, config, entry_fault, .. } = candidate;
+            let mut problem = entry_fault.map(|fault| fault.message);
+            let endpoints = endpoints.unwrap_or_else(|fault| {
+                problem = Some(fault.message.clone());
+                self.refuse(&claim, fault);
+                Endpoints::Unavailable
+            });
+            let action = Action::Forward { options: config.options, endpoints };
+            let route = Route { listener: claim.listener, source: claim.source.reference(), action, problem };
+            if route.is_open() {
+                plan.granted.entry(claim.source).or_default().insert(name.clone());
+            }
+            routes.entry(claim.listener).or_insert(route);
+        }
+        spec.routes = routes.into_values().collect();
+        plan.hosts.insert(name, spec);
+    }
+
+    fn endpoints_of(&self, candidate: &Candidate, group: &str, limit: usize) -> Result<Endpoints, Fault> {
+        self.check_strict_backend(candidate, group)?;
+        Ok(match self.snapshot.catalog.resolve(&candidate.config.options.target, candidate.claim.listener.protocol)? {
+            Endpoints::Addresses(all) => Endpoints::from_addresses(all.into_iter().take(limit).collect()),
+            endpoints => endpoints,
+        })
+    }
+
+    /// How many addresses each route of a namespace may have. On the shared host, the operator's namespace gets half of
+    /// the limit, and the tenants divide the other half.
+    fn address_limits(&self, host: &ResolvedHost) -> BTreeMap<String, usize> {
+        let mut routes = BTreeMap::<_, usize>::new();
+        for candidate in host.port_holders() {
+            *routes.entry(self.owner_of(&candidate.claim)).or_default() += 1;
+        }
+        let is_shared = host.spec.hostname == self.policy.shared_host.as_str();
+        let share_of = |namespace: &str| match self.as_tenant(namespace) {
+            _ if !is_shared => ADDRESSES_PER_HOST,
+            None => ADDRESSES_PER_HOST / 2,
+            Some(_) => ADDRESSES_PER_HOST / 2 / routes.len().max(EXPECTED_TENANTS),
+        };
+        routes.iter().map(|(&namespace, count)| (namespace.to_owned(), (share_of(namespace) / count).max(1))).collect()
+    }
+}
