@@ -74,6 +74,7 @@ type status struct {
 	DNSName   string       `json:"dnsName,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another port if the requested one is in use
+	NoRelay   bool         `json:"noRelay,omitempty"`
 	// Shortage is set while the device waits for memory.
 	Shortage *shortage `json:"shortage,omitempty"`
 }

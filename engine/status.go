@@ -75,7 +75,7 @@ func summarize(now *ipnstate.Status, login login) status {
 		s.Phase = phaseNeedsSignature
 		s.Message = "tailscale lock sign " + now.Self.PublicKey.String()
 	case now.BackendState == ipn.Running.String():
-		s.Phase = phaseRunning
+		s.Phase, s.NoRelay = phaseRunning, slices.ContainsFunc(now.Health, isRelayWarning)
 	case now.BackendState == ipn.Stopped.String():
 		s.Phase, s.Message = phaseFailed, login.lastError
 	case login.registering && login.lastError != "" && !throttled:
@@ -96,6 +96,11 @@ func hasValidKey(now *ipnstate.Status) bool {
 
 func hasWarning(now *ipnstate.Status, text string) bool {
 	return slices.ContainsFunc(now.Health, func(warning string) bool { return strings.Contains(warning, text) })
+}
+
+// isRelayWarning matches Tailscale's warnings that it has no home relay, or cannot connect to it.
+func isRelayWarning(warning string) bool {
+	return strings.Contains(warning, "could not connect to") && strings.Contains(warning, "relay server")
 }
 
 // loginWarning returns the reason why the control server is unreachable, if it is known.

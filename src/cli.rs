@@ -11,6 +11,7 @@ mod installation;
 mod live;
 mod logging;
 mod migrate;
+mod namespace;
 mod operator;
 mod output;
 mod proxy;

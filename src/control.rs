@@ -80,6 +80,11 @@ pub trait ControlPlane: Send + Sync {
     async fn rename(&self, id: &str, name: &str) -> Result<(), Error>;
     async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error>;
 
+    /// The OAuth scopes that the last token lacks.
+    fn missing_scopes(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
     /// Reads one device. After a 404 it lists the devices, to prove that the 404 came from the real API.
     async fn device(&self, id: &str) -> Result<Option<Device>, Error> {
         match self.get_device(id).await {

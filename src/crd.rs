@@ -14,25 +14,39 @@ mod tailnet_host;
 mod tests;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+    CustomResourceDefinition, JSON, JSONSchemaProps, JSONSchemaPropsOrArray,
 };
 use kube::CustomResourceExt;
 
 pub use backup::Backup;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
-pub use proxy_group::{ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant};
+pub use proxy_group::{
+    ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
+};
 pub use tailnet_host::{
-    Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey, ReplacedDevice,
-    TailnetHost, TailnetHostSpec,
+    DialFailure, Egress, EgressReport, Holder, KeyRecord, Login, MemoryShortage, Peers, ProxyReport, Rekey,
+    ReplacedDevice, TailnetHost, TailnetHostSpec,
 };
 
 pub fn definitions() -> [CustomResourceDefinition; 3] {
     [ProxyClass::crd(), ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {
         let versions = definition.spec.versions.iter_mut();
-        versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(use_known_formats);
+        for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
+            use_known_formats(schema);
+            if definition.spec.names.kind == "ProxyGroup" {
+                start_unobserved(schema);
+            }
+        }
         definition
     })
+}
+
+/// Helm and Flux take an object without a status for ready, so a new one gets a status that is out of date.
+fn start_unobserved(schema: &mut JSONSchemaProps) {
+    if let Some(status) = schema.properties.as_mut().and_then(|properties| properties.get_mut("status")) {
+        status.default = Some(JSON(serde_json::json!({"observedGeneration": -1})));
+    }
 }
 
 /// The API server warns about Rust's unsigned formats at every apply.

@@ -2,6 +2,7 @@
 
 pub mod diagnosis;
 pub mod manifests;
+pub mod namespace;
 pub mod offline;
 #[cfg(test)]
 mod tests;
@@ -15,12 +16,12 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use crate::crd::conditions::{self, Condition, READY};
+use crate::crd::conditions::{self, Condition};
 use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Claim, Fault, Listener, Problem, Protocol, Reason, Route, Severity, Target};
-use crate::plan::egress;
 use crate::plan::routes::backend::Catalog;
 use crate::plan::routes::{self, Policy, Snapshot};
+use crate::plan::{egress, status};
 use crate::source::Reader;
 use crate::source::egress::EgressService;
 
@@ -198,19 +199,21 @@ impl Row {
 fn ingress_row(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, catalog: &Catalog) -> Row {
     let report = live.and_then(TailnetHost::report);
     let name = report.and_then(|report| report.dns_name.as_ref()).unwrap_or(&spec.hostname);
-    let readiness =
-        live.filter(|host| host.spec.routes.contains(route)).and_then(|host| conditions::get(host.conditions(), READY));
+    let readiness = live
+        .filter(|host| host.spec.routes.contains(route))
+        .and_then(|host| status::route::condition(host, route.listener));
     let has_no_endpoints = route.options().is_some_and(|options| catalog.has_no_endpoints(&options.target));
     let (state, message) = match (readiness, &route.problem) {
         (_, Some(problem)) if !route.is_open() => (Reason::NoBackend, problem.clone()),
         (None, _) => (Reason::Pending, String::new()),
-        (Some(Condition { is_true: false, reason, message }), _) => (reason, message),
-        (_, Some(problem)) => (Reason::Degraded, problem.clone()),
-        _ if has_no_endpoints => {
+        // Dials fail too, but this is their cause.
+        (Some(Condition { reason: Reason::Serving | Reason::DialFailed, .. }), _) if has_no_endpoints => {
             let advice =
                 format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend_name());
             (Reason::NoEndpoints, advice)
         }
+        (Some(Condition { reason, message, .. }), _) if reason != Reason::Serving => (reason, message),
+        (_, Some(problem)) => (Reason::Degraded, problem.clone()),
         _ => (Reason::Serving, String::new()),
     };
     Row {

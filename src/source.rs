@@ -4,6 +4,7 @@ mod annotations;
 mod config_map;
 pub mod egress;
 pub mod mirrored;
+pub mod near_miss;
 mod service;
 
 use std::collections::BTreeMap;

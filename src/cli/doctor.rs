@@ -8,6 +8,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::Outcome;
 use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
+use super::namespace::NamespaceReport;
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
@@ -16,7 +17,8 @@ use crate::model::Link;
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Examine only this host, and what it depends on
+    /// Examine only this host, and what it depends on. NAMESPACE/SERVICE examines a Service, with rights in its
+    /// namespace only
     host: Option<String>,
     #[command(flatten)]
     connection: Connection,
@@ -55,6 +57,9 @@ impl Doctor {
     }
 
     async fn diagnose(&self, client: &Client) -> Result<Diagnosis, Box<dyn Error>> {
+        if let Some((namespace, service)) = self.host.as_ref().and_then(|name| name.split_once('/')) {
+            return Ok(NamespaceReport::read(client, namespace).await?.diagnose(service)?);
+        }
         let mut diagnosis = Diagnosis::default();
         let served =
             match cluster::call(client.list_api_group_resources(&format!("{}/v1alpha1", names::API_GROUP))).await {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::inspect::Finding;
-use crate::model::quote;
+use crate::model::{Reason, Severity, quote};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
@@ -58,6 +58,14 @@ pub fn exit_code(found_problem: bool) -> ExitCode {
 /// Replaces control characters, so that text from the cluster cannot control the terminal or break a table.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
+}
+
+pub fn style_of(reason: Reason) -> Style {
+    match reason.severity() {
+        Severity::Ok => GOOD,
+        Severity::Waiting | Severity::Warning => WARNING,
+        Severity::Ignored | Severity::Error => BAD,
+    }
 }
 
 pub fn paint(style: Style, text: &str) -> String {

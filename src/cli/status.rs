@@ -7,18 +7,22 @@ use kube::Client;
 use serde::Serialize;
 
 use super::live::{Connection, Live};
-use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
+use super::namespace::NamespaceReport;
+use super::output::{self, BAD, Output, WARNING, paint, plain};
 use super::{Outcome, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
 use crate::inspect::{Report, Row};
-use crate::model::{Reason, Severity};
+use crate::model::Reason;
 
 #[derive(Args)]
 pub struct Status {
     /// Print the status again after each change
     #[arg(short, long)]
     watch: bool,
+    /// Show only this namespace's Services and ConfigMaps, which needs no rights outside it
+    #[arg(short, long, conflicts_with = "watch")]
+    namespace: Option<String>,
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
@@ -47,6 +51,11 @@ struct UnusedIdentity {
 impl Status {
     pub async fn run(self) -> Outcome {
         let client = self.connection.client().await?;
+        if let Some(namespace) = &self.namespace {
+            let report = NamespaceReport::read(&client, namespace).await?;
+            self.output.show(&report, || report.describe())?;
+            return Ok(output::exit_code(report.entries.iter().any(|entry| !entry.is_healthy())));
+        }
         let live = Live::find(&client).await?;
         let (mut wake, mut shown) = (live.wake(), String::new());
         loop {
@@ -71,11 +80,7 @@ impl Status {
 fn describe(report: &Report) -> io::Result<String> {
     let head = ["ADDRESS", "IP", "BACKEND", "STATE", "SOURCE"].map(str::to_owned);
     let cells = |row: &Row| {
-        let style = match row.state.severity() {
-            Severity::Ok => GOOD,
-            Severity::Waiting | Severity::Warning => WARNING,
-            Severity::Ignored | Severity::Error => BAD,
-        };
+        let style = output::style_of(row.state);
         let or_dash = |text: Option<&String>| plain(text.filter(|text| !text.is_empty()).map_or("-", String::as_str));
         let (ip, backend) = (or_dash(row.tailnet_ips.first()), or_dash(Some(&row.backend)));
         [plain(&row.address), ip, backend, paint(style, row.state.name()), plain(&row.source)]

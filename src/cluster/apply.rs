@@ -12,15 +12,16 @@ use crate::model::digest;
 const APPLIED: &str = "tailport.dev/applied";
 
 /// Applies `wanted`, unless the cached object already contains all of it. This also reverts changes by others.
-pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, mut wanted: K) -> Result<(), Error> {
+/// Returns whether it wrote, in which case the cache is out of date.
+pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, mut wanted: K) -> Result<bool, Error> {
     let fingerprint = format!("{:016x}", digest(&[&json!(wanted).to_string()]));
     wanted.annotations_mut().insert(APPLIED.to_owned(), fingerprint);
     let name = wanted.name_any();
     if cache.get(wanted.meta().namespace.as_deref(), &name).is_some_and(|live| contains(&json!(*live), &json!(wanted)))
     {
-        return Ok(());
+        return Ok(false);
     }
-    call(api.patch(&name, &PatchParams::apply(names::OPERATOR).force(), &Patch::Apply(&wanted))).await.map(drop)
+    call(api.patch(&name, &PatchParams::apply(names::OPERATOR).force(), &Patch::Apply(&wanted))).await.map(|_| true)
 }
 
 /// Whether `live` has every field of `wanted`. It may have more fields.

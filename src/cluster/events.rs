@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 use super::{Error, Object, create};
 use crate::crd::names;
-use crate::model::{Problem, Reason, shorten};
+use crate::model::{Problem, Reason, Source, shorten};
 use crate::runtime::Backoff;
 
 const QUEUE: usize = 2000;
@@ -54,17 +54,15 @@ impl Event {
                 ),
                 Some(_) => continue,
             };
-            let about = ObjectReference {
-                api_version: Some("v1".to_owned()),
-                kind: Some(source.kind.name().to_owned()),
-                namespace: Some(source.namespace.clone()),
-                name: Some(source.name.clone()),
-                uid: Some(source.uid.clone()),
-                ..ObjectReference::default()
-            };
-            events.push(Self { about, warning: true, reason, message });
+            events.push(Self { about: reference_to(source), warning: true, reason, message });
         }
         events
+    }
+
+    /// One Normal Event for each of the first `PER_SOURCE` notices about a source.
+    pub fn of_good_news(notices: &[Problem]) -> impl Iterator<Item = Self> {
+        let events = Self::of_problems(notices).into_iter().filter(|event| event.reason != Reason::TooManyProblems);
+        events.map(|event| Self { warning: false, ..event })
     }
 
     fn into_object(self, namespace: &str) -> core::Event {
@@ -82,6 +80,17 @@ impl Event {
             count: Some(1),
             ..core::Event::default()
         }
+    }
+}
+
+fn reference_to(source: &Source) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("v1".to_owned()),
+        kind: Some(source.kind.name().to_owned()),
+        namespace: Some(source.namespace.clone()),
+        name: Some(source.name.clone()),
+        uid: Some(source.uid.clone()),
+        ..ObjectReference::default()
     }
 }
 

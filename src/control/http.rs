@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use jiff::fmt::rfc2822::DateTimeParser;
+use parking_lot::Mutex;
 use reqwest::header::RETRY_AFTER;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode, Url};
@@ -18,17 +19,23 @@ use crate::runtime::metrics;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RETRY_AFTER: Duration = Duration::from_mins(15);
+/// A token keeps the scopes that it was issued with, so one that lacks a scope is replaced this soon.
+const INCOMPLETE_TOKEN_LIFETIME: Duration = Duration::from_secs(5);
 
 pub struct Http {
     client: Client,
     base: Url,
     bearer: Bearer,
+    /// What the last token lacks. Empty if the server does not say which scopes a token has.
+    missing_scopes: Mutex<Vec<&'static str>>,
 }
 
 #[derive(Deserialize)]
 struct TokenReply {
     access_token: SecretString,
     expires_in: Option<u32>,
+    #[serde(default)]
+    scope: String,
 }
 
 pub struct Reply {
@@ -58,7 +65,11 @@ impl Http {
             .tls_certs_merge(roots.transpose()?.unwrap_or_default())
             .build()
             .map_err(|error| Error::Unusable(with_causes(&error)))?;
-        Ok(Self { client, base, bearer })
+        Ok(Self { client, base, bearer, missing_scopes: Mutex::default() })
+    }
+
+    pub fn missing_scopes(&self) -> Vec<&'static str> {
+        self.missing_scopes.lock().clone()
     }
 
     /// Each part of `path` is escaped, so an id cannot select another endpoint.
@@ -97,6 +108,11 @@ impl Http {
                 cache.discard().await;
                 send(cache.get(self.fetch_token(grant)).await?).await
             }
+            // The user may add the missing permission, and only a new token has it.
+            Err(Error::Forbidden(reason)) => {
+                cache.discard().await;
+                Err(Error::Forbidden(reason))
+            }
             outcome => outcome,
         }
     }
@@ -112,11 +128,18 @@ impl Http {
         let form =
             [("grant_type", "client_credentials"), ("client_id", client_id), (field, credential.expose_secret())];
         let request = self.request(Method::POST, &["v2", "oauth", endpoint]).form(&form);
-        let TokenReply { access_token, expires_in } = match self.send(request, &credential).await {
+        let TokenReply { access_token, expires_in, scope } = match self.send(request, &credential).await {
             Err(Error::Rejected(reason) | Error::Forbidden(reason)) => return Err(Error::Unauthorized(reason)),
             reply => reply?.parse()?,
         };
-        Ok((access_token, Duration::from_secs(expires_in.unwrap_or(3600).into())))
+        let missing = missing_scopes(&scope);
+        let lifetime = if missing.is_empty() {
+            Duration::from_secs(expires_in.unwrap_or(3600).into())
+        } else {
+            INCOMPLETE_TOKEN_LIFETIME
+        };
+        *self.missing_scopes.lock() = missing;
+        Ok((access_token, lifetime))
     }
 
     /// `secret` is the request's credential. It is removed from errors, in case the server quotes it.
@@ -163,6 +186,13 @@ impl Http {
             _ => Error::Rejected(reason),
         })
     }
+}
+
+/// `granted` is separated by spaces. `all`, and the older scope `devices`, include both scopes that are needed.
+fn missing_scopes(granted: &str) -> Vec<&'static str> {
+    let granted: Vec<_> = granted.split_whitespace().collect();
+    let has = |scope: &str| granted.is_empty() || [scope, "all", "devices"].iter().any(|name| granted.contains(name));
+    ["auth_keys", "devices:core"].into_iter().filter(|scope| !has(scope)).collect()
 }
 
 /// The server's error message. Each server puts it in a different field.

@@ -78,6 +78,10 @@ impl ControlPlane for Tailscale {
         Ok(list.devices.into_iter().map(Device::from).collect())
     }
 
+    fn missing_scopes(&self) -> Vec<&'static str> {
+        self.0.missing_scopes()
+    }
+
     async fn get_device(&self, id: &str) -> Result<Device, Error> {
         self.0.get::<WireDevice>(&["v2", "device", id]).await.map(Device::from)
     }

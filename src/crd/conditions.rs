@@ -16,6 +16,10 @@ pub const DIRECT_PATH: &str = "DirectPath";
 pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
 /// On a ProxyGroup: no host is waiting for the key limiter.
 pub const KEYS_AVAILABLE: &str = "KeysAvailable";
+/// On a ProxyGroup, for tools that follow kstatus: present while the group becomes ready by itself.
+pub const RECONCILING: &str = "Reconciling";
+/// On a ProxyGroup, for tools that follow kstatus: present while the group's spec cannot be applied.
+pub const STALLED: &str = "Stalled";
 
 const MESSAGE_LIMIT: usize = 2000;
 

@@ -28,6 +28,8 @@ pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
 pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
 pub const KEEP_DEVICE: &str = "tailport.dev/keep-device";
+/// On a Service: what `tailport adopt` has changed. Its prefix differs, because older operators warn about unknown keys.
+pub const ADOPT_RECORD: &str = "adopt.tailport.dev/original";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
 
 /// The group for hosts that do not name a group.

@@ -77,8 +77,9 @@ pub struct ProxyGroupSpec {
     pub allow_external_backends: bool,
 
     /// Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub strict_backends: bool,
+    /// The default is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strict_backends: Option<bool>,
 
     /// Rules for the allowed namespaces. The first entry that selects a namespace applies to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ControlServer, EgressRoute, conditions, names, route};
-use crate::model::Route;
+use crate::model::{Listener, Protocol, Route, shorten};
 
 /// Only the operator writes the spec. A proxy can write any part of the status, so every field that limits or
 /// authorises the operator's actions is in the spec.
@@ -202,6 +202,33 @@ pub struct ProxyReport {
     /// Set while the host cannot start because its pod is at its memory limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_shortage: Option<MemoryShortage>,
+    /// The routes whose last dial failed, sorted by port.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dial_failures: Vec<DialFailure>,
+    /// Set while the device cannot connect to its relay.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_relay: bool,
+}
+
+impl ProxyReport {
+    pub fn dial_failure(&self, listener: Listener) -> Option<&str> {
+        let listener_of = |failure: &DialFailure| Listener { port: failure.port, protocol: failure.protocol };
+        let index = self.dial_failures.binary_search_by_key(&listener, listener_of).ok()?;
+        self.dial_failures.get(index).map(|failure| failure.error.as_str())
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DialFailure {
+    pub port: u16,
+    pub protocol: Protocol,
+    pub error: String,
+}
+
+impl DialFailure {
+    pub fn new(Listener { port, protocol }: Listener, error: &str) -> Self {
+        Self { port, protocol, error: shorten(error, 200) }
+    }
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

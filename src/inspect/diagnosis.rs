@@ -12,7 +12,7 @@ use super::{Objects, Report};
 use crate::crd::conditions::{self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, KEYS_AVAILABLE, READY};
 use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::{Link, Reason, Severity, quote};
-use crate::plan::status::is_ready;
+use crate::plan::status::{is_ready, route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,7 +23,7 @@ pub enum Health {
 }
 
 impl Health {
-    fn of(reason: Reason) -> Self {
+    pub fn of(reason: Reason) -> Self {
         match reason.severity() {
             Severity::Ok => Self::Ok,
             Severity::Warning => Self::Warning,
@@ -112,7 +112,7 @@ impl Diagnosis {
                     self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
                 }
                 (Reason::Refused, _) => {}
-                (Reason::NoEndpoints, _) | (_, None) => {
+                (Reason::DialFailed, _) | (_, None) => {
                     self.add(Link::Backend, &row.address, Health::Broken, &row.message);
                 }
                 _ => {}
@@ -198,7 +198,7 @@ impl Diagnosis {
             _ => {}
         }
         match get(READY) {
-            Some(condition) if condition.is_true || condition.reason == Reason::NoBackend => {
+            Some(condition) if route::is_on_the_tailnet(&condition) && condition.reason != Reason::NoRelay => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
                 self.add(
                     Link::Device,

@@ -16,6 +16,7 @@ use super::{Finding, Objects, Report, Row, Rules};
 use crate::crd::{ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Reason, Tags, Target};
 use crate::plan::workload::class;
+use crate::source::near_miss;
 
 /// A placeholder for the ClusterIP that a Service will get.
 const PLACEHOLDER_IP: &str = "192.0.2.1";
@@ -37,7 +38,13 @@ struct Checker {
 pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> CheckReport {
     let mut checker = Checker { rules, objects: Objects::default(), report: CheckReport::default() };
     let mut latest = BTreeMap::new();
-    for mut manifest in manifests.into_iter().filter(is_read) {
+    for mut manifest in manifests {
+        if !matches!(manifest.kind(), ("", "ConfigMap" | "Service")) {
+            checker.note_misplaced_annotations(&manifest);
+        }
+        if !is_read(&manifest) {
+            continue;
+        }
         checker.complete(&mut manifest, namespace);
         if let Some(earlier) = latest.insert(manifest.title(), manifest) {
             checker.note(&earlier, Reason::Replaced, "a later object of this name replaces it".to_owned());
@@ -81,6 +88,20 @@ impl Checker {
         self.report.notes.push(finding_for(manifest, "", reason, message));
     }
 
+    /// For an object whose annotations the operator does not read. A workload's pod template counts too.
+    fn note_misplaced_annotations(&mut self, manifest: &Manifest) {
+        // tailport writes annotations on its own objects, and reads some on a TailnetHost.
+        if manifest.kind().1 == "TailnetHost" || manifest.text("/metadata/labels/app.kubernetes.io~1name") == "tailport"
+        {
+            return;
+        }
+        let maps = ["/metadata/annotations", "/spec/template/metadata/annotations"].into_iter();
+        for key in maps.filter_map(|at| manifest.object.pointer(at)?.as_object()).flat_map(serde_json::Map::keys) {
+            let note = near_miss::misplaced(key).map(|fault| finding_for(manifest, key, fault.reason, fault.message));
+            self.report.notes.extend(note);
+        }
+    }
+
     /// Fills in the namespace and the UID, as the API server would.
     fn complete(&mut self, manifest: &mut Manifest, default_namespace: &str) {
         if !manifest.object["metadata"].is_object() {
@@ -119,6 +140,7 @@ impl Checker {
         let is_main = self.rules.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
         let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
         if manifest.kind().1 == "ConfigMap" && !is_main && !is_team {
+            self.note_misplaced_annotations(manifest);
             if looks_like_routes(&object) {
                 let advice = format!(
                     "it is not a main ConfigMap, so it is not read; rename it, or give it the label {}",

@@ -16,8 +16,6 @@ use super::{FINALIZER, PREFIX, PROXY_GROUP, Strings, is_exposed, is_load_balance
 use crate::crd::{EngineState, Identity, names};
 use crate::source::is_our_load_balancer;
 
-/// This key avoids the prefix `tailport.dev/`, because the operator reads all annotations with that prefix.
-const RECORD: &str = "adopt.tailport.dev/original";
 const HIDDEN_PREFIX: &str = "tailport.";
 const TAILSCALE_SERVERS: [&str; 3] = ["", "https://controlplane.tailscale.com", "https://login.tailscale.com"];
 
@@ -53,7 +51,7 @@ pub fn is_ours(service: &Service) -> bool {
 
 impl Original {
     pub fn recorded(service: &Service) -> Option<Self> {
-        serde_json::from_str(service.annotations().get(RECORD)?).ok()
+        serde_json::from_str(service.annotations().get(names::ADOPT_RECORD)?).ok()
     }
 
     pub fn of(service: &Service) -> Result<Self, &'static str> {
@@ -87,7 +85,9 @@ impl Original {
     pub fn detach(&self, service: &mut Service) {
         service.finalizers_mut().retain(|finalizer| finalizer != FINALIZER);
         service.annotations_mut().retain(|key, _| !key.starts_with(PREFIX) && !key.starts_with(names::PREFIX));
-        service.annotations_mut().insert(RECORD.to_owned(), serde_json::to_string(self).unwrap_or_default());
+        service
+            .annotations_mut()
+            .insert(names::ADOPT_RECORD.to_owned(), serde_json::to_string(self).unwrap_or_default());
         if self.is_load_balancer()
             && let Some(spec) = &mut service.spec
         {
@@ -114,7 +114,7 @@ impl Original {
     }
 
     pub fn give_back(&self, service: &mut Service) {
-        service.annotations_mut().remove(RECORD);
+        service.annotations_mut().remove(names::ADOPT_RECORD);
         service.annotations_mut().extend(self.annotations.clone());
         if let Some((spec, load_balancer)) = service.spec.as_mut().zip(self.load_balancer.clone()) {
             spec.type_ = Some("LoadBalancer".to_owned());

@@ -87,6 +87,7 @@ reasons! {
     NodePortsOpen: Warning, Entry;
     Pending: Waiting, Entry;
     Planned: Ok, Entry;
+    NoRecentEvent: Ok, Entry;
 
     // A route's backend.
     Serving: Ok, Backend;
@@ -95,6 +96,7 @@ reasons! {
     PortNotFound: Error, Backend;
     NoEndpoints: Error, Backend;
     NoBackend: Error, Backend;
+    DialFailed: Error, Backend;
     TargetUnreachable: Error, Backend;
 
     // The control server and the credentials.
@@ -153,11 +155,13 @@ reasons! {
     NoCertificate: Error, Device;
     MemoryLimit: Error, Device;
     ProxyFailed: Error, Device;
+    SpecNotLoaded: Error, Device;
     NameTaken: Error, Name;
     DeviceRenamed: Ok, Name;
 
     // Direct paths.
     Assigned: Ok, Path;
+    NoRelay: Warning, Path;
     PortsExhausted: Warning, Path;
     PortsOverlap: Warning, Path;
     NodePortsExhausted: Warning, Path;

@@ -16,7 +16,7 @@ use crate::plan::devices::removal;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::class;
 use crate::runtime::Wake;
-use crate::source;
+use crate::source::{self, near_miss};
 
 /// A cache that a controller can read only by subscribing to it. So a controller wakes on exactly the caches that it
 /// reads, and never reads a cache before its first list.
@@ -120,12 +120,13 @@ fn trim_pod(pod: &mut Pod) -> bool {
 }
 
 fn trim_namespace(namespace: &mut Namespace) -> bool {
-    namespace.metadata.annotations = None;
+    namespace.annotations_mut().retain(|key, _| near_miss::looks_like_ours(key));
     true
 }
 
 fn trim_node(node: &mut Node) -> bool {
-    (node.spec, node.metadata.annotations) = (None, None);
+    node.spec = None;
+    node.annotations_mut().retain(|key, _| near_miss::looks_like_ours(key));
     // Drops the heartbeat time, which would signal a change every few seconds.
     let bare = |condition: NodeCondition| NodeCondition {
         type_: condition.type_,

@@ -65,7 +65,8 @@ impl<'a> Context<'a> {
 
     /// Reads the Services' claims and problems.
     pub fn read_services(&self, services: &[Arc<Service>]) -> Reader<'a> {
-        let mut reader = Reader::new(&self.settings.policy.namespace, &self.settings.policy.shared_host, self.settings.tunack);
+        let mut reader =
+            Reader::new(&self.settings.policy.namespace, &self.settings.policy.shared_host, self.settings.tunack);
         for service in services {
             reader.read_service(service);
         }

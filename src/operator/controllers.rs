@@ -1,5 +1,6 @@
 //! The operator's controllers, one in each file.
 
+pub mod annotations;
 pub mod azure;
 pub mod classes;
 pub mod direct;
@@ -12,6 +13,7 @@ pub mod identities;
 pub mod mirror;
 pub mod routes;
 pub mod services;
+pub mod source_events;
 pub mod tailnets;
 
 use super::caches::Caches;
@@ -25,6 +27,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         routes::run(context, caches, results),
         egress::run(context, caches, results),
         services::run(context, caches, results),
+        source_events::run(context, caches, results),
         groups::run(context, caches, results),
         tailnets::run(context, caches, results),
         hosts::run(context, caches, results),
@@ -35,5 +38,6 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         azure::run(context, caches),
         mirror::run(context, caches),
         identities::run(context, caches),
+        annotations::run(context, caches),
     );
 }

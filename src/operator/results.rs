@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::crd::conditions::Condition;
-use crate::model::{Problem, Source};
+use crate::model::Problem;
+use crate::plan::routes::Grant;
 
 #[derive(Default)]
 pub struct Results {
@@ -21,8 +22,7 @@ pub struct Results {
 
 #[derive(Default, PartialEq)]
 pub struct RoutesResult {
-    /// The hosts on which each source has an open route.
-    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+    pub granted: Vec<Grant>,
     pub problems: Vec<Problem>,
     /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
     pub removed: BTreeSet<String>,

@@ -21,9 +21,7 @@ use self::generated::ReservedNames;
 use super::workload::ports;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, TailnetHost, TailnetHostSpec};
-use crate::model::{
-    Claim, Fault, Handover, HostEntry, Hostname, Listener, Problem, Route, RouteConfig, Source, Tags,
-};
+use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Listener, Problem, Route, RouteConfig, Source, Tags};
 use crate::source::Requests;
 
 /// The installation's settings that affect planning.
@@ -50,8 +48,17 @@ pub struct Plan {
     /// Every host that should exist, including hosts in retention.
     pub hosts: BTreeMap<String, TailnetHostSpec>,
     pub problems: Vec<Problem>,
-    /// The hosts on which each source has an open route.
-    pub granted: BTreeMap<Arc<Source>, BTreeSet<String>>,
+    pub granted: Vec<Grant>,
+}
+
+/// An entry whose route is open.
+#[derive(PartialEq)]
+pub struct Grant {
+    pub source: Arc<Source>,
+    pub key: String,
+    /// The TailnetHost's name.
+    pub host: String,
+    pub listener: Listener,
 }
 
 /// A valid claim that has not been checked against the other claims yet.

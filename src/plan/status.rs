@@ -1,7 +1,8 @@
-//! Computes the status of a host, a group and a Service.
+//! Computes the status of a host, a route, a group and a Service.
 
 pub mod group;
 pub mod host;
+pub mod route;
 pub mod service;
 #[cfg(test)]
 mod tests;

@@ -82,6 +82,16 @@ pub fn ca_in(set: &StatefulSet) -> Option<&str> {
     container.env.as_ref()?.iter().find(|variable| variable.name == CA_VARIABLE)?.value.as_deref()
 }
 
+/// A pod's token is valid only for one UID of its ServiceAccount. With that UID in the template, the pods are replaced
+/// if the account is deleted and created again.
+pub fn with_account(mut set: StatefulSet, account: &ServiceAccount) -> StatefulSet {
+    if let Some(spec) = &mut set.spec {
+        let annotations = spec.template.metadata.get_or_insert_default().annotations.get_or_insert_default();
+        annotations.insert("tailport.dev/service-account-uid".to_owned(), account.uid().unwrap_or_default());
+    }
+    set
+}
+
 pub struct Workload<'a> {
     pub group: &'a ProxyGroup,
     pub namespace: &'a str,

@@ -1,5 +1,6 @@
 //! Runs the hosts that this replica holds: their devices, their identity Secrets and their status.
 
+mod backends;
 mod certificate;
 mod egress;
 mod identity;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::crd::names;
 use crate::model::{Fault, Reason, Tags, parse_label};
 
 pub type Annotations = BTreeMap<String, String>;
@@ -26,13 +25,4 @@ pub fn group(annotations: &Annotations, key: &str) -> Result<Option<String>, Fau
 
 pub fn tags(annotations: &Annotations, key: &str) -> Result<Option<Tags>, Fault> {
     read(annotations, key, str::parse)
-}
-
-/// Returns a fault if the key has tailport's prefix but is not in `known`.
-pub fn unknown(key: &str, known: &[&str]) -> Option<Fault> {
-    if !key.starts_with(names::PREFIX) || known.contains(&key) {
-        return None;
-    }
-    let nearest = known.iter().min_by_key(|name| strsim::damerau_levenshtein(&key.to_ascii_lowercase(), name))?;
-    Some(Fault::new(Reason::UnknownAnnotation, format!("there is no such annotation here; did you mean {nearest}?")))
 }

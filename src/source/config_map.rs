@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 
 use super::annotations::{self, Annotations};
-use super::{Reader, mirrored, source_of};
+use super::{Reader, mirrored, near_miss, source_of};
 use crate::crd::names;
 use crate::model::{
     Access, Claim, Fault, Handover, HostEntry, Hostname, Listener, Protocol, ProxyProtocol, Reason, RouteConfig,
@@ -54,7 +54,11 @@ impl Reader<'_> {
         let annotations =
             config_map.annotations().iter().map(|(key, value)| (key.to_ascii_lowercase(), value.clone())).collect();
         for key in config_map.annotations().keys().filter(|key| *key != names::MIRRORED) {
-            if let Some(fault) = annotations::unknown(&key.to_ascii_lowercase(), &[names::PROXY_GROUP, names::TAGS]) {
+            if let Some(fault) = near_miss::unknown(
+                &key.to_ascii_lowercase(),
+                &[names::PROXY_GROUP, names::TAGS],
+                &near_miss::HOST_PREFIXES,
+            ) {
                 self.report(&source, key, fault);
             }
         }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Service, ServiceSpec};
 use kube::ResourceExt;
 
 use super::annotations::{self, Annotations};
-use super::{Reader, source_of};
+use super::{Reader, near_miss, source_of};
 use crate::crd::names;
 use crate::model::{
     Access, Claim, Fault, Hostname, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteOptions, ServicePort,
@@ -34,9 +34,9 @@ pub fn is_our_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref()) == Some(names::LOAD_BALANCER_CLASS)
 }
 
-/// Whether tailport reads this annotation on a Service.
+/// Whether tailport reads this annotation on a Service, if only to warn about it.
 pub fn is_read(key: &str) -> bool {
-    key.starts_with(names::PREFIX) || key.starts_with(names::TUNACK_PREFIX) || key == SOURCE_RANGES
+    near_miss::looks_like_ours(key) || key.starts_with(names::TUNACK_PREFIX) || key == SOURCE_RANGES
 }
 
 /// Splits `<prefix>/tcp-service-<port>` into its protocol and port.
@@ -123,7 +123,11 @@ impl Reader<'_> {
                     });
                 }
                 Some((_, Err(cause))) => self.report(source, key, invalid(cause)),
-                None => annotations::unknown(key, &KNOWN).into_iter().for_each(|fault| self.report(source, key, fault)),
+                None => {
+                    if let Some(fault) = near_miss::unknown(key, &KNOWN, &[]) {
+                        self.report(source, key, fault);
+                    }
+                }
             }
         }
         requests

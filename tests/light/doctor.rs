@@ -25,14 +25,6 @@ impl World {
             Ok(report)
         })
     }
-
-    /// Gives a Service an endpoint. The light lab has no EndpointSlice controller.
-    pub fn add_endpoint(&self, name: &str) -> Result<()> {
-        let labels = json!({"kubernetes.io/service-name": name});
-        let slice =
-            json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": [{"addresses": ["192.0.2.1"]}]});
-        self.apply("EndpointSlice", &format!("data/{name}"), slice).map(drop)
-    }
 }
 
 #[test]
@@ -59,8 +51,9 @@ fn doctor_finds_the_first_broken_link() -> Result<()> {
 
     world.wait_for_finding(&["db"], "backend", "data/db does not exist")?;
     world.add_service("data/db")?;
+    world.kube.delete("EndpointSlice", "data/db")?;
     world.wait_for_finding(&["db"], "backend", "no ready endpoint")?;
-    world.add_endpoint("db")?;
+    world.add_endpoint("data/db")?;
     world.wait_until_serving("db")?;
     let links: Vec<_> = items(&world.wait_until_healthy("DB.tailnet.test:80")?["findings"])
         .map(|finding| finding["link"].clone())
@@ -94,7 +87,6 @@ fn doctor_finds_the_first_broken_link() -> Result<()> {
 fn status_lists_served_and_refused_entries_and_follows_them() -> Result<()> {
     let world = World::light(&["sharedHostname=office"])?;
     world.add_service("data/db")?;
-    world.add_endpoint("db")?;
     world.sandbox.daemon("status", world.command("tailport").args(["status", "--watch"]))?;
     let wait_for_output = |words: &str| {
         eventually(&format!("the watch shows {words}"), || {

@@ -1,6 +1,6 @@
 //! The operator under crashes, lost replies, stale views and a second leader.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use lab::{eventually, throughout};
@@ -275,13 +275,33 @@ fn resource_usage(process: u32) -> Result<Usage> {
     Ok(Usage { pooled: pooled.len(), other_descriptors: others.len(), resident_kib: pages * 4 })
 }
 
+/// Checks that a host is never Ready after 10 s of failed connections, and becomes Ready if it answers.
+fn check_status_is_true(world: &World, host: &str) -> Result<()> {
+    let mut failing_since = None;
+    eventually(&format!("the status of {host} agrees with its connections"), || {
+        let answers = world.try_connect(host, 80).is_ok();
+        failing_since = if answers { None } else { failing_since.or(Some(Instant::now())) };
+        let failing_for = failing_since.map(|since| since.elapsed()).unwrap_or_default();
+        let object = world.host(host)?;
+        let is_ready = condition(&object, "Ready")["status"] == "True";
+        assert!(
+            !is_ready || failing_for < Duration::from_secs(10),
+            "Ready after {failing_for:?} of failures: {object}"
+        );
+        ensure!(is_ready == answers, "{object}");
+        Ok(())
+    })
+}
+
 /// `SOAK_STEPS` sets the length of the run, and `SOAK_SEED` its random seed.
 #[test]
 fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
     let world = World::with_stand_in(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
-    let backend = world.add_service("data/db")?;
+    // Nothing listens on the second port.
+    let ports = json!([{"name": "main", "port": 7000}, {"name": "closed", "port": 7001}]);
+    let backend = world.add_service_with("data/db", json!({"spec": {"ports": ports}}))?;
     world.patch_routes(json!({"h0.80": "data/db:7000"}))?;
     world.wait_until_serving("h0")?;
     // This proxy is never killed, so any leak adds up.
@@ -289,7 +309,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let before = resource_usage(survivor)?;
 
     let mut declared = std::collections::BTreeSet::from(["h0".to_owned()]);
-    for _ in 0..setting("SOAK_STEPS", 60) {
+    for step in 1..=setting("SOAK_STEPS", 60) {
         let host = format!("h{}", random.u8(1..8));
         match random.u8(..12) {
             0 => signal(world.pods()?.process(&world.leader()?)?, "KILL").unwrap_or_default(),
@@ -299,10 +319,14 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
                 declared.remove(&host);
                 world.patch_routes(json!({format!("{host}.80"): null}))?;
             }
-            _ => {
+            choice => {
                 declared.insert(host.clone());
-                world.patch_routes(json!({format!("{host}.80"): "data/db:7000"}))?;
+                let backend = if choice < 8 { "data/db:closed" } else { "data/db:main" };
+                world.patch_routes(json!({format!("{host}.80"): backend}))?;
             }
+        }
+        if step % 20 == 0 {
+            declared.iter().try_for_each(|host| check_status_is_true(&world, host))?;
         }
         throughout(Duration::from_millis(random.u64(1..500)), "traffic, whether or not it passes", || {
             let _ = world.try_connect(&host, 80).and_then(|mut session| session.echo());
@@ -311,6 +335,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     }
 
     let declared = Vec::from_iter(declared);
+    world.patch_routes(declared.iter().map(|host| (format!("{host}.80"), "data/db:main")).collect())?;
     lab::eventually_within(Duration::from_mins(3), "the state is as declared", || {
         check_exact_hosts(&world, &declared)
     })?;

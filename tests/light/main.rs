@@ -6,6 +6,7 @@ mod availability;
 mod azure;
 mod backups;
 mod commands;
+mod conditions;
 mod config_maps;
 mod control_server;
 mod credentials;

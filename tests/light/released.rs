@@ -13,7 +13,7 @@ use crate::support::World;
 fn the_interface_and_the_stored_objects_of_every_release_still_work() -> Result<()> {
     let world = World::light(&[])?;
     world.add_hosts(&["db"])?;
-    world.add_endpoint("db")?;
+    world.add_endpoint("data/db")?;
     let current = interface::of(&world, repository(), env!("CARGO_BIN_EXE_tailport").as_ref())?;
 
     let mut releases: Vec<_> =

@@ -119,8 +119,17 @@ impl World {
 
     pub fn add_service_with(&self, name: &str, mut service: Value) -> Result<Backend> {
         service["spec"]["selector"] = json!({"app": "backend"});
+        self.add_endpoint(name)?;
         let service = self.apply("Service", name, service)?;
         Backend::start(name, (text(&service["spec"]["clusterIP"]), 7000))
+    }
+
+    /// Gives a Service an endpoint, which nothing dials. The light lab has no EndpointSlice controller.
+    pub fn add_endpoint(&self, service: &str) -> Result<()> {
+        let labels = json!({"kubernetes.io/service-name": service.rsplit('/').next()});
+        let slice =
+            json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": [{"addresses": ["192.0.2.1"]}]});
+        self.apply("EndpointSlice", service, slice).map(drop)
     }
 
     /// Edits the main ConfigMap. A null removes a key.

@@ -115,7 +115,8 @@ impl Adoption {
         let (report, source) = (self.live.report(&objects), format!("Service {}", full_name(&self.service)));
         let routes: Vec<_> = report.routes.iter().filter(|row| row.source == source).collect();
 
-        let problems = report.problems.iter().filter(|problem| problem.object == source);
+        let problems =
+            report.problems.iter().filter(|problem| problem.object == source && problem.reason != Reason::NoEndpoints);
         let mut obstacles: Vec<_> = problems.map(|problem| problem.message.clone()).collect();
         obstacles.dedup();
         let group = objects.groups.iter().find(|group| routes.iter().any(|row| row.group == group.name_any()));

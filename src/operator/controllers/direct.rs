@@ -113,7 +113,7 @@ impl Paths<'_> {
     async fn apply(&self, host: &TailnetHost, path: &Path) -> Result<(), Error> {
         let context = self.context;
         if let Some((service, slice)) = &path.objects {
-            let applied = apply(&context.api(), &self.services, service.clone()).await;
+            let applied = apply(&context.api(), &self.services, service.clone()).await.map(drop);
             if let (Err(Error::Refused(refusal)), Some(port)) = (&applied, node_port_of(service)) {
                 self.refused.lock().insert(port, (Instant::now(), refusal.clone()));
                 return self

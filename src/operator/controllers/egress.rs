@@ -81,6 +81,7 @@ async fn sync_slices(
     surplus.retain(|slice| !keep.contains(&key(slice)));
     let pruned = cluster::each(surplus.iter().map(async |slice| cluster::delete(&api(slice), &**slice).await)).await;
     pruned.and(
-        cluster::each(wanted.into_iter().map(async |slice| cluster::apply(&api(&slice), cache, slice).await)).await,
+        cluster::each(wanted.into_iter().map(async |slice| cluster::apply(&api(&slice), cache, slice).await.map(drop)))
+            .await,
     )
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Pod, Secret, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -45,6 +45,7 @@ struct Groups<'a> {
     leases: Cache<Lease>,
     budgets: Cache<PodDisruptionBudget>,
     sets: Cache<StatefulSet>,
+    operator: Cache<Deployment>,
     /// Since when each group's list of hosts has been out of date.
     outdated_since: Mutex<HashMap<String, Instant>>,
 }
@@ -80,8 +81,11 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         leases: Cache::filtered(labelled(context), ignore_renewals).subscribed(&mut wake).await,
         budgets: Cache::of(labelled(context)).subscribed(&mut wake).await,
         sets: Cache::of(labelled(context)).subscribed(&mut wake).await,
+        operator: Cache::of([Scope::namespace(&context.client, context.namespace()).named(names::OPERATOR)]),
         outdated_since: Mutex::default(),
     };
+    // The groups do not wait for this cache, so that they still run under a Role that does not allow it.
+    wake.add(&controller.operator);
 
     let mut events = ActiveEvents::default();
     reconcile("groups", wake, context.settings.resync, async || {
@@ -167,6 +171,7 @@ impl Groups<'_> {
         let status = group_status::plan(&Facts {
             group,
             namespace: context.namespace(),
+            operator: self.operator.get(Some(context.namespace()), names::OPERATOR).as_deref(),
             stateful_set: self.sets.get(Some(context.namespace()), &names::workload(&name)).as_deref(),
             fault: fault.as_ref(),
             group_hosts: &group_hosts,
@@ -178,7 +183,7 @@ impl Groups<'_> {
         self.write_status(&api, group, status).await.and(applied).map(drop)
     }
 
-    /// If it returns a fault, the running pods stay unchanged.
+    /// The fault says why the pods are not up to date. Unless it is `RollingOut`, they stay unchanged.
     async fn apply_workload(
         &self,
         group: &ProxyGroup,
@@ -221,7 +226,12 @@ impl Groups<'_> {
             Ok(None) => set,
             Err(fault) => return Ok(Some(fault)),
         };
-        apply(&context.api(), &self.sets, set).await.map(|()| None)
+        let rolling_out = Some(group_status::rolling_out(group));
+        let Some(account) = self.accounts.get(Some(context.namespace()), &names::workload(&group.name_any())) else {
+            return Ok(rolling_out);
+        };
+        let has_changed = apply(&context.api(), &self.sets, workload::with_account(set, &account)).await?;
+        Ok(rolling_out.filter(|_| has_changed))
     }
 
     async fn write_status(

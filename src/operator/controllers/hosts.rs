@@ -1,8 +1,10 @@
 //! The conditions Ready and DeviceSynced of TailnetHosts. One write sets both, which avoids write conflicts.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use kube::ResourceExt;
 
 use crate::cluster;
 use crate::crd::TailnetHost;
@@ -21,6 +23,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let pods = caches.pods.subscribe(&mut wake).await;
 
     let api = context.api();
+    // Since when each host's proxy has been behind, by the host's UID and the generation that the proxy has loaded.
+    let mut behind_since = BTreeMap::new();
     reconcile("host status", wake, context.settings.resync, async || {
         let (all, tailnets, now) = (hosts.all(), results.tailnets.borrow().clone(), Timestamp::now());
         let mut claimed = BTreeMap::<&str, usize>::new();
@@ -31,6 +35,11 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             let count = all.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
             set_gauge(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);
         }
+        let progress = |host: &TailnetHost| (host.uid(), host.report().and_then(|report| report.observed_generation));
+        let behind = all.iter().filter(|host| host::is_behind(host)).map(|host| progress(host));
+        behind_since =
+            behind.map(|key| (key.clone(), behind_since.get(&key).copied().unwrap_or_else(Instant::now))).collect();
+        let loading = behind_since.values().filter_map(|since| host::LOAD_TIME.checked_sub(since.elapsed())).min();
         let update = |host: &mut TailnetHost| {
             let pod = host.holder().and_then(|holder| pods.get(Some(context.namespace()), &holder.replica));
             let (group, uid) = (host.spec.group.as_str(), host.metadata.uid.as_deref().unwrap_or_default());
@@ -40,13 +49,14 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 device_synced: tailnets.values().find_map(|tailnet| tailnet.devices.get(uid)),
                 deadline: deadline_of(groups, host, context.settings.device_retention),
                 hosts_per_replica: sizing::hosts_per_replica(groups.get(None, group).as_deref(), in_group),
+                behind_for: behind_since.get(&progress(host)).map_or(Duration::ZERO, Instant::elapsed),
                 now,
             };
             host::update(host, &facts);
         };
         cluster::each(all.iter().map(async |host| cluster::update_status(&api, &**host, update).await.map(drop)))
             .await?;
-        Ok::<_, cluster::Error>(all.iter().filter_map(|host| host::start_time_left(host, now)).min())
+        Ok::<_, cluster::Error>(all.iter().filter_map(|host| host::start_time_left(host, now)).chain(loading).min())
     })
     .await;
 }

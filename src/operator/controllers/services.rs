@@ -12,7 +12,7 @@ use crate::cluster::{self, Cache, Error};
 use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, Condition};
 use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
-use crate::model::Problem;
+use crate::model::{Listener, Problem};
 use crate::operator::caches::{Caches, by_name};
 use crate::operator::context::Context;
 use crate::operator::results::{Results, RoutesResult};
@@ -37,7 +37,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
 #[derive(Default)]
 struct Exposure<'a> {
-    hosts: Vec<&'a TailnetHost>,
+    routes: Vec<(&'a TailnetHost, Listener)>,
     problems: Vec<&'a Problem>,
 }
 
@@ -51,12 +51,9 @@ pub async fn report(
 ) -> Result<(), Error> {
     let hosts = by_name(hosts);
     let mut exposures = HashMap::<&str, Exposure>::new();
-    for (source, names) in &routes.granted {
-        exposures
-            .entry(&source.uid)
-            .or_default()
-            .hosts
-            .extend(names.iter().filter_map(|name| hosts.get(name).map(AsRef::as_ref)));
+    for grant in &routes.granted {
+        let route = hosts.get(&grant.host).map(|host| (&**host, grant.listener));
+        exposures.entry(&grant.source.uid).or_default().routes.extend(route);
     }
     for problem in &routes.problems {
         exposures.entry(&problem.source.uid).or_default().problems.push(problem);
@@ -64,7 +61,7 @@ pub async fn report(
     let services = services.all();
     let status_of = |service: &Service| {
         let uid = service.metadata.uid.as_deref()?;
-        let exposure = exposures.get(uid).map(|exposure| service::status(&exposure.hosts, &exposure.problems));
+        let exposure = exposures.get(uid).map(|exposure| service::status(&exposure.routes, &exposure.problems));
         egress.get(uid).map(|condition| (condition.clone(), Vec::new())).or(exposure)
     };
     cluster::each(services.iter().map(|service| write_status(context, service, status_of(service)))).await

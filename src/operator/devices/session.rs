@@ -130,9 +130,18 @@ impl<'a> Session<'a> {
         TailnetStatus {
             has_secret: self.values.is_some(),
             ca: self.values.as_ref().and_then(control::ca_of),
-            health: self.last_error().map(Condition::from).or(working),
+            health: self.last_error().map(Condition::from).or_else(|| self.missing_scopes()).or(working),
             ..TailnetStatus::default()
         }
+    }
+
+    /// Listing the devices needs only one scope, so it does not show that another is missing.
+    fn missing_scopes(&self) -> Option<Condition> {
+        let Some(ApiAccess::Api(api)) = self.access() else { return None };
+        let missing = Some(api.missing_scopes()).filter(|missing| !missing.is_empty())?.join(" and ");
+        let advice =
+            format!("the client in {} lacks write access to {missing}; add that scope to it", self.secret_name());
+        Some(Condition::no(Reason::PermissionMissing, advice))
     }
 
     /// Reads the credentials Secret from the cache, and returns whether it has changed.

@@ -48,7 +48,9 @@ impl<'a> Assignments<'a> {
         let taken = routes.values().flat_map(BTreeMap::values).map(|route| route.listen_port).collect();
         let shares_of = |routes: &BTreeMap<RouteKey, EgressRoute>| {
             let mut shares = Shares::new(ROUTES_PER_GROUP);
-            routes.values().for_each(|route| shares.add(tenant_of(&route.service, namespace), 1));
+            for route in routes.values() {
+                shares.add(tenant_of(&route.service, namespace), 1);
+            }
             shares
         };
         let shares = routes.iter().map(|(group, routes)| (group.clone(), shares_of(routes))).collect();
@@ -71,7 +73,9 @@ impl<'a> Assignments<'a> {
             };
             let tenant = tenant_of(service, self.namespace);
             let shares = self.shares.entry(group.to_owned()).or_insert_with(|| Shares::new(ROUTES_PER_GROUP));
-            shares.check(tenant, 1, "ports").map_err(|limit| full(format!("ProxyGroup {group} has reached {limit}")))?;
+            shares
+                .check(tenant, 1, "ports")
+                .map_err(|limit| full(format!("ProxyGroup {group} has reached {limit}")))?;
             let free = self.untried.find(|number| !self.taken.contains(number));
             let free = free.ok_or_else(|| full(format!("all groups together have {} ports", LISTEN_PORTS.len())))?;
             shares.add(tenant, 1);

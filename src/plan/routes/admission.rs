@@ -58,7 +58,8 @@ impl Planner<'_> {
             return Err(refusal(group, &format!("namespace {namespace} may not use {tag}; add it to {field}")));
         }
         if let Some(patterns) = rules.and_then(|rules| rules.hostnames.as_ref()) {
-            self.check_hostname(&candidate.claim.host, namespace, patterns).map_err(|advice| refusal(group, &advice))?;
+            self.check_hostname(&candidate.claim.host, namespace, patterns)
+                .map_err(|advice| refusal(group, &advice))?;
         }
         self.check_external_backend(&candidate.config.options.target, group)
     }
@@ -111,7 +112,8 @@ impl Planner<'_> {
     pub(super) fn check_strict_backend(&self, candidate: &Candidate, group: &str) -> Result<(), Fault> {
         let target = &candidate.config.options.target;
         let is_tenants = self.as_tenant(&target.namespace).is_some_and(|name| name != candidate.claim.source.namespace);
-        let group = self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends && is_tenants);
+        let group =
+            self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends == Some(true) && is_tenants);
         group.map_or(Ok(()), |group| self.check_external_backend(target, group))
     }
 }

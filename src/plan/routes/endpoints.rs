@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Candidate, Plan, Planner, ResolvedHost};
-use crate::model::{Action, Endpoints, Fault, Route};
+use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
+use crate::model::{Action, Endpoints, Fault, Reason, Route};
 
 /// The limit on addresses in all routes of one host. It keeps the TailnetHost well below etcd's size limit.
 const ADDRESSES_PER_HOST: usize = 10_000;
@@ -25,10 +25,23 @@ impl Planner<'_> {
                 self.refuse(&claim, fault);
                 Endpoints::Unavailable
             });
+            let target = &config.options.target;
+            // The route stays open and the host unchanged, so that it works from the moment that a pod is ready.
+            if endpoints != Endpoints::Unavailable && self.snapshot.catalog.has_no_endpoints(target) {
+                let (namespace, service) = (&target.namespace, &target.service);
+                let advice =
+                    format!("Service {namespace}/{service} has no ready endpoint; check its selector and its pods");
+                self.refuse(&claim, Fault::new(Reason::NoEndpoints, advice));
+            }
             let action = Action::Forward { options: config.options, endpoints };
             let route = Route { listener: claim.listener, source: claim.source.reference(), action, problem };
             if route.is_open() {
-                plan.granted.entry(claim.source).or_default().insert(name.clone());
+                plan.granted.push(Grant {
+                    source: claim.source,
+                    key: claim.key,
+                    host: name.clone(),
+                    listener: claim.listener,
+                });
             }
             routes.entry(claim.listener).or_insert(route);
         }
@@ -38,10 +51,12 @@ impl Planner<'_> {
 
     fn endpoints_of(&self, candidate: &Candidate, group: &str, limit: usize) -> Result<Endpoints, Fault> {
         self.check_strict_backend(candidate, group)?;
-        Ok(match self.snapshot.catalog.resolve(&candidate.config.options.target, candidate.claim.listener.protocol)? {
-            Endpoints::Addresses(all) => Endpoints::from_addresses(all.into_iter().take(limit).collect()),
-            endpoints => endpoints,
-        })
+        Ok(
+            match self.snapshot.catalog.resolve(&candidate.config.options.target, candidate.claim.listener.protocol)? {
+                Endpoints::Addresses(all) => Endpoints::from_addresses(all.into_iter().take(limit).collect()),
+                endpoints => endpoints,
+            },
+        )
     }
 
     /// How many addresses each route of a namespace may have. On the shared host, the operator's namespace gets half of

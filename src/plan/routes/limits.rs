@@ -113,7 +113,8 @@ impl Planner<'_> {
             let route = current
                 .and_then(|current| route_at(current, candidate.claim.listener))
                 .filter(|route| tenant.is_none() || route.source.namespace.as_deref() == tenant);
-            let stored = route.and_then(|route| route.options()).map_or(0, |options| options.access.source_ranges.len());
+            let stored =
+                route.and_then(|route| route.options()).map_or(0, |options| options.access.source_ranges.len());
             let ranges = candidate.config.options.access.source_ranges.len();
             Request { host, candidate, tenant, is_served: route.is_some(), ranges, adds_ranges: ranges > stored }
         })
@@ -146,7 +147,8 @@ impl Planner<'_> {
             let owner = self.as_tenant(&spec.owner);
             group.hosts.check(owner, 1, "hosts").map_err(group_is_full)?;
             if current.is_none() {
-                let wait = |limit| format!("ProxyGroup {} has reached {limit}; wait until they are deleted", spec.group);
+                let wait =
+                    |limit| format!("ProxyGroup {} has reached {limit}; wait until they are deleted", spec.group);
                 group.retained.check(owner, 1, "hosts in retention").map_err(wait)?;
             }
         }
@@ -171,7 +173,9 @@ impl Planner<'_> {
             (Some(quota), _) if adds_host && owned.map_or(0, BTreeSet::len) >= quota.into() => {
                 exceeded(quota, "hosts, including those in retention", "maxHosts")
             }
-            (_, Some(quota)) if usage.routes.used_by(namespace) >= quota.into() => exceeded(quota, "routes", "maxRoutes"),
+            (_, Some(quota)) if usage.routes.used_by(namespace) >= quota.into() => {
+                exceeded(quota, "routes", "maxRoutes")
+            }
             _ => Ok(()),
         }
     }

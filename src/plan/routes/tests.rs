@@ -103,7 +103,10 @@ impl Cluster {
     fn reconcile(&mut self) -> &mut Self {
         let plan = self.plan_once();
         self.hosts = plan.hosts;
-        let relevant = plan.problems.iter().filter(|problem| problem.fault.reason != Reason::ServiceNotFound);
+        let relevant = plan
+            .problems
+            .iter()
+            .filter(|problem| ![Reason::ServiceNotFound, Reason::NoEndpoints].contains(&problem.fault.reason));
         self.problems =
             relevant.map(|problem| format!("{} {} {problem}", problem.source, problem.fault.reason)).collect();
         assert_eq!(self.plan_once().hosts, self.hosts, "a plan must be a fixed point: {:#?}", self.config_maps);

@@ -1,12 +1,14 @@
 //! The status of a ProxyGroup.
 
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use kube::ResourceExt;
 
-use crate::crd::conditions::{self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY};
+use crate::crd::conditions::{
+    self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY, RECONCILING, STALLED,
+};
 use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
-use crate::model::{Fault, Reason};
+use crate::model::{Fault, Reason, Severity};
 use crate::plan::workload::ports::GroupPorts;
 use crate::plan::workload::sizing;
 
@@ -15,6 +17,8 @@ pub struct Facts<'a> {
     /// The operator's namespace.
     pub namespace: &'a str,
     pub stateful_set: Option<&'a StatefulSet>,
+    /// The operator's own Deployment. A change to it can change the proxies too.
+    pub operator: Option<&'a Deployment>,
     /// Why the StatefulSet could not be brought up to date.
     pub fault: Option<&'a Fault>,
     pub group_hosts: &'a [&'a TailnetHost],
@@ -48,14 +52,21 @@ pub fn plan(facts: &Facts) -> ProxyGroupStatus {
         _ => Condition::yes(Reason::Available, "at least one replica is ready"),
     };
     let ready = ready(facts, control.as_ref(), &group_hosts);
+    let because_not_ready = |applies: bool| applies.then(|| Condition { is_true: true, ..ready.clone() });
+    let reconciling = because_not_ready(ready.reason.severity() == Severity::Waiting);
+    let stalled =
+        because_not_ready(matches!(ready.reason, Reason::ProxyClassInvalid | Reason::ImpersonationNotAllowed));
     for (kind, condition) in [
         (READY, Some(ready)),
         (AVAILABLE, Some(available)),
         (CONTROL_PLANE_READY, control),
         (KEYS_AVAILABLE, Some(keys)),
+        (RECONCILING, reconciling),
+        (STALLED, stalled),
     ] {
-        if let Some(condition) = condition {
-            conditions::set(&mut all, kind, &condition, group.metadata.generation, facts.now);
+        match condition {
+            Some(condition) => conditions::set(&mut all, kind, &condition, group.metadata.generation, facts.now),
+            None => all.retain(|condition| condition.type_ != kind),
         }
     }
 
@@ -100,11 +111,14 @@ fn ready(facts: &Facts, control: Option<&Condition>, group_hosts: &[&TailnetHost
     if group.is_being_deleted() {
         return Condition::no(Reason::Deleting, format!("waiting for the proxies to stop the group's {hosts} hosts"));
     }
-    if let Some(fault) = facts.fault {
-        return fault.into();
+    let failures =
+        facts.fault.map(Condition::from).into_iter().chain(control.filter(|control| !control.is_true).cloned());
+    if let Some(failure) = failures.min_by_key(|failure| failure.reason == Reason::RollingOut) {
+        return failure;
     }
-    if let Some(failure) = control.filter(|condition| !condition.is_true) {
-        return failure.clone();
+    if facts.operator.is_some_and(is_rolling_out) {
+        let advice = format!("waiting for the operator's own rollout; see the Deployment {}", names::OPERATOR);
+        return Condition::no(Reason::RollingOut, advice);
     }
     let wanted = group.spec.replicas;
     let status = facts
@@ -113,22 +127,33 @@ fn ready(facts: &Facts, control: Option<&Condition>, group_hosts: &[&TailnetHost
     let counts = status
         .map(|status| [status.replicas, status.ready_replicas.unwrap_or(0), status.updated_replicas.unwrap_or(0)]);
     if counts != Some([wanted; 3]) {
-        let set = names::workload(&group.name_any());
-        return Condition::no(
-            Reason::RollingOut,
-            format!("waiting for {wanted} ready replicas; see the StatefulSet {set}"),
-        );
+        return Condition::from(&rolling_out(group));
     }
     if let Some(shortage) = group_hosts.iter().find_map(|host| host.report()?.memory_shortage) {
         return sizing::too_small(shortage, sizing::hosts_per_replica(Some(group), hosts));
     }
-    if let Some(unready) = unready_own_host(group, group_hosts) {
+    let mut readiness = group_hosts.iter().filter_map(|host| conditions::get(host.conditions(), READY));
+    let outdated = readiness.find(|ready| ready.reason == Reason::SpecNotLoaded);
+    if let Some(unready) = outdated.or_else(|| unready_own_host(group, group_hosts)) {
         return unready;
     }
     match control {
         Some(_) => Condition::yes(Reason::Available, format!("{wanted} of {wanted} replicas are ready")),
         None => Condition::no(Reason::CheckingCredentials, "waiting for the control server's first answer"),
     }
+}
+
+pub fn rolling_out(group: &ProxyGroup) -> Fault {
+    let (wanted, set) = (group.spec.replicas, names::workload(&group.name_any()));
+    Fault::new(Reason::RollingOut, format!("waiting for {wanted} ready replicas; see the StatefulSet {set}"))
+}
+
+/// Whether a pod with an older spec may still be the leader.
+fn is_rolling_out(operator: &Deployment) -> bool {
+    let status = operator.status.clone().unwrap_or_default();
+    let is_stopping = operator.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0));
+    !is_stopping
+        && (status.observed_generation != operator.metadata.generation || status.updated_replicas < status.replicas)
 }
 
 /// An egress or API server group creates its own hosts, and is ready only when those hosts are.

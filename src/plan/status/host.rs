@@ -14,6 +14,8 @@ use crate::plan::workload::sizing;
 const PORTS_SHOWN: usize = 8;
 /// A new host goes through several states as it starts. They are written only if the start takes longer than this.
 const START_TIME: Duration = Duration::from_secs(8);
+/// How long a proxy may take to load an edit, before its host is no longer Ready.
+pub const LOAD_TIME: Duration = Duration::from_secs(8);
 const DEVICE_ID_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Facts<'a> {
@@ -24,6 +26,8 @@ pub struct Facts<'a> {
     /// When the host will be deleted, if no route uses it.
     pub deadline: Option<Timestamp>,
     pub hosts_per_replica: usize,
+    /// How long the proxy has been behind the spec without loading any edit.
+    pub behind_for: Duration,
     pub now: Timestamp,
 }
 
@@ -75,7 +79,7 @@ pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
     }
 }
 
-/// None while a proxy that serves the host has not loaded the latest edit. `device_failure` is a false DeviceSynced.
+/// None while a proxy that serves the host is loading the latest edit. `device_failure` is a false DeviceSynced.
 fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -> Option<Condition> {
     if let Some(deadline) = facts.deadline {
         let when = conditions::format_time(deadline);
@@ -115,7 +119,26 @@ fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -
     if let Some(problem) = &report.certificate_problem {
         return Some(Condition::no(Reason::NoCertificate, problem));
     }
-    (report.observed_generation == host.metadata.generation).then(|| of_routes(&host.spec.routes, report))
+    if is_behind(host) {
+        let replica = host.holder().map_or("", |holder| &holder.replica);
+        let advice = format!(
+            "pod {replica} still serves an older spec; check its log for errors from the API server, or delete the pod"
+        );
+        return (facts.behind_for >= LOAD_TIME).then(|| Condition::no(Reason::SpecNotLoaded, advice));
+    }
+    if report.no_relay {
+        let advice = "the device cannot connect to its relay, so only clients with a direct path reach it; \
+                      allow the proxies to connect to the tailnet's DERP servers";
+        let is_true = report.peers.is_some_and(|peers| peers.direct > 0);
+        return Some(Condition { is_true, ..Condition::no(Reason::NoRelay, advice) });
+    }
+    Some(of_routes(&host.spec.routes, report))
+}
+
+/// Whether a running host's proxy has not loaded the latest edit.
+pub fn is_behind(host: &TailnetHost) -> bool {
+    let is_old = |report: &ProxyReport| report.observed_generation != host.metadata.generation;
+    host.login() == Some(Login::Running) && host.report().is_some_and(is_old)
 }
 
 fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
@@ -138,11 +161,14 @@ fn why_not_running(login: Login, report: &ProxyReport) -> Option<Condition> {
 
 fn of_routes(routes: &[Route], report: &ProxyReport) -> Condition {
     let name = report.dns_name.as_deref().unwrap_or_default();
-    let mut problems =
-        routes.iter().filter_map(|route| Some(format!("port {}: {}", route.listener.port, route.problem.as_ref()?)));
+    let mut problems = routes.iter().filter_map(|route| {
+        let problem = route.problem.as_deref().or(report.dial_failure(route.listener))?;
+        Some(format!("port {}: {problem}", route.listener.port))
+    });
+    let works = |route: &Route| route.is_open() && report.dial_failure(route.listener).is_none();
     match problems.next() {
         None => Condition::yes(Reason::Serving, format!("serving at {name}")),
-        Some(first) if routes.iter().any(Route::is_open) => Condition::yes(
+        Some(first) if routes.iter().any(works) => Condition::yes(
             Reason::Degraded,
             format!(
                 "serving at {name}, with a problem on {} of {} routes; {first}",

@@ -1,21 +1,24 @@
 //! The status of an exposed Service.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::LoadBalancerIngress;
 
+use super::route;
 use crate::crd::TailnetHost;
 use crate::crd::conditions::{self, Condition, READY};
-use crate::model::{Problem, Reason};
+use crate::model::{Listener, Problem, Reason};
 
-/// A Service's condition and addresses, from its hosts and its problems.
-pub fn status(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Condition, Vec<LoadBalancerIngress>) {
-    let state = |host: &TailnetHost| conditions::get(host.conditions(), READY);
-    let serving = hosts
-        .iter()
-        .filter(|host| state(host).is_some_and(|condition| condition.is_true))
-        .filter_map(|host| host.report());
+/// A Service's condition and addresses, from its open routes and its problems.
+pub fn status(routes: &[(&TailnetHost, Listener)], problems: &[&Problem]) -> (Condition, Vec<LoadBalancerIngress>) {
+    // A host keeps its addresses listed while its backends fail, so that DNS records stay.
+    let is_running = |host: &TailnetHost| {
+        conditions::get(host.conditions(), READY).is_some_and(|ready| route::is_on_the_tailnet(&ready))
+    };
+    let hosts: BTreeMap<_, _> = routes.iter().map(|(host, _)| (&host.metadata.name, *host)).collect();
     let mut places = Vec::new();
     let mut ingress = Vec::new();
-    for report in serving {
+    for report in hosts.into_values().filter(|host| is_running(host)).filter_map(TailnetHost::report) {
         // Without the Proxy mode, kube-proxy would capture the cluster's own traffic to these addresses.
         let address = |ip: &String| LoadBalancerIngress {
             ip: Some(ip.clone()),
@@ -26,16 +29,23 @@ pub fn status(hosts: &[&TailnetHost], problems: &[&Problem]) -> (Condition, Vec<
         ingress.extend(report.addresses.iter().map(address));
         places.push(format!("{} ({})", report.dns_name.as_deref().unwrap_or_default(), report.addresses.join(", ")));
     }
+    (condition(routes, problems, &places.join(" and ")), ingress)
+}
+
+fn condition(routes: &[(&TailnetHost, Listener)], problems: &[&Problem], places: &str) -> Condition {
     let listed = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join(". ");
-    let condition = match (places.is_empty(), hosts.first(), problems.first()) {
-        (false, _, None) => Condition::yes(Reason::Serving, format!("serving at {}", places.join(" and "))),
-        (false, _, Some(_)) => {
-            Condition::yes(Reason::Degraded, format!("serving at {}; {listed}", places.join(" and ")))
-        }
-        (true, None, Some(problem)) => Condition::no(problem.fault.reason, listed),
-        (true, host, _) => host
-            .and_then(|host| state(host))
-            .unwrap_or_else(|| Condition::no(Reason::Connecting, "the host is being created")),
-    };
-    (condition, ingress)
+    if problems.iter().any(|problem| problem.fault.reason == Reason::NoEndpoints) {
+        return Condition::no(Reason::NoEndpoints, listed);
+    }
+    let creating = || Condition::no(Reason::Connecting, "the host is being created");
+    let states = routes.iter().map(|(host, listener)| route::condition(host, *listener).unwrap_or_else(creating));
+    let worst = states.filter(|state| state.reason != Reason::Serving).min_by_key(|state| state.is_true);
+    match (worst, problems.first()) {
+        (Some(failing), _) if !failing.is_true => failing,
+        (_, Some(problem)) if routes.is_empty() => Condition::no(problem.fault.reason, listed),
+        (_, None) if routes.is_empty() => creating(),
+        (_, Some(_)) => Condition::yes(Reason::Degraded, format!("serving at {places}; {listed}")),
+        (Some(warning), None) => warning,
+        (None, None) => Condition::yes(Reason::Serving, format!("serving at {places}")),
+    }
 }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ fn updated(patch: &Value, synced: Option<&Condition>, second: i64) -> TailnetHos
         device_synced: synced,
         deadline: None,
         hosts_per_replica: 1,
+        behind_for: Duration::from_secs(second.unsigned_abs().saturating_sub(100)),
         now: at(second),
     };
     host::update(&mut updated, &facts);
@@ -43,6 +45,9 @@ fn a_host_is_ready_only_if_its_holder_serves_the_current_spec() {
         (json!({"spec": {"key": null}}), Some((false, Reason::WaitingForKey))),
         (json!({"metadata": {"generation": 2}}), None),
         (proxy(&json!({"holder": {"id": "an-earlier-pod/1"}})), Some((false, Reason::NoReplica))),
+        (dial_failure(), Some((false, Reason::NoBackend))),
+        (proxy(&json!({"noRelay": true})), Some((false, Reason::NoRelay))),
+        (proxy(&json!({"noRelay": true, "peers": {"direct": 1, "relayed": 0}})), Some((true, Reason::NoRelay))),
         (proxy(&json!({"keyGeneration": 0})), Some((false, Reason::Connecting))),
         (proxy(&json!({"login": "NeedsApproval"})), Some((false, Reason::NeedsApproval))),
         (proxy(&json!({"certificateProblem": "none yet"})), Some((false, Reason::NoCertificate))),
@@ -53,6 +58,12 @@ fn a_host_is_ready_only_if_its_holder_serves_the_current_spec() {
     ] {
         assert_eq!(ready_of(&updated(&patch, None, 100)), expected, "{patch}");
     }
+    let long_behind = updated(&json!({"metadata": {"generation": 2}}), None, 108);
+    assert_eq!(ready_of(&long_behind), Some((false, Reason::SpecNotLoaded)));
+}
+
+fn dial_failure() -> Value {
+    proxy(&json!({"dialFailures": [{"port": 80, "protocol": "TCP", "error": "refused"}]}))
 }
 
 #[test]
@@ -130,6 +141,7 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
             group: &group,
             namespace: "op",
             stateful_set: Some(&set),
+            operator: None,
             fault,
             group_hosts: &[&ready, &retained],
             ports: <_>::default(),
@@ -138,6 +150,8 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
             now: at(0),
         });
         assert_eq!((conditions::get(&status.conditions, READY).unwrap().reason, status.hosts), (expected, 1));
+        let is_waiting = [Reason::RollingOut, Reason::CheckingCredentials].contains(&expected);
+        assert_eq!(conditions::get(&status.conditions, conditions::RECONCILING).is_some(), is_waiting);
 
         group.status = Some(status.clone());
         let changed = [(1, 2), (2, 2), (2, 1)].map(|(hosts, replicas)| {
@@ -148,15 +162,25 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
 }
 
 #[test]
-fn a_service_lists_the_addresses_of_its_ready_hosts_only() {
+fn a_service_reports_its_worst_route_and_lists_the_addresses_of_running_hosts() {
     let (ready, down) = (updated(&json!({}), None, 100), updated(&proxy(&json!({"login": "Failed"})), None, 100));
+    let refusing = updated(&dial_failure(), None, 100);
+    let failing = |reason| updated(&json!({}), Some(&Condition::no(reason, "")), 100);
+    let [retagging, renamed, unlisted] =
+        [Reason::TagsRefused, Reason::NameTaken, Reason::ControlPlaneUnavailable].map(failing);
     for (hosts, reason, entries) in [
-        (vec![&ready, &down], Reason::Serving, 2),
+        (vec![&ready], Reason::Serving, 2),
+        (vec![&down, &ready], Reason::ProxyFailed, 2),
         (vec![&down], Reason::ProxyFailed, 0),
+        (vec![&refusing], Reason::DialFailed, 2),
+        (vec![&retagging], Reason::TagsRefused, 2),
+        (vec![&renamed], Reason::NameTaken, 2),
+        (vec![&unlisted], Reason::Serving, 2),
         (vec![], Reason::Connecting, 0),
     ] {
-        let (condition, ingress) = service::status(&hosts, &[]);
-        assert_eq!((condition.reason, ingress.len()), (reason, entries));
+        let routes: Vec<_> = hosts.into_iter().map(|host| (host, host.spec.routes[0].listener)).collect();
+        let (condition, ingress) = service::status(&routes, &[]);
+        assert_eq!((condition.reason, condition.is_true, ingress.len()), (reason, reason == Reason::Serving, entries));
         assert!(ingress.iter().all(|entry| entry.ip.is_none() || entry.ip_mode.as_deref() == Some("Proxy")));
     }
 }

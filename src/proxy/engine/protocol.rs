@@ -78,6 +78,7 @@ pub struct Status {
     pub addresses: Vec<String>,
     pub port: Option<u16>,
     pub shortage: Option<MemoryShortage>,
+    pub no_relay: bool,
 }
 
 /// Identifies a TCP connection or a UDP session. The engine's ids are odd, and the proxy's ids are even.

@@ -181,7 +181,7 @@ impl Traffic {
         match new.protocol {
             Protocol::Tcp => {
                 let dial = async {
-                    let socket = active.metrics.time_dial(dial::tcp(endpoints, &active.round_robin)).await?;
+                    let socket = active.record_dial(dial::tcp(endpoints, &active.round_robin)).await?;
                     tcp::prepare_backend(socket, new, *proxy_protocol, self.limits.keepalive).await
                 };
                 let socket = Box::pin(dial).await?;
@@ -189,7 +189,7 @@ impl Traffic {
                 connection.closed().await;
             }
             Protocol::Udp => {
-                let socket = Box::pin(active.metrics.time_dial(dial::udp(endpoints, &active.round_robin))).await?;
+                let socket = Box::pin(active.record_dial(dial::udp(endpoints, &active.round_robin))).await?;
                 let backend = socket.peer_addr()?;
                 connection.forward_to(socket.into_std()?, stats.clone()).await?;
                 tokio::select! {

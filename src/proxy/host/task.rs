@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::identity::IdentityStore;
 use super::status::StatusWriter;
-use super::{Replica, certificate, egress, paths};
+use super::{Replica, backends, certificate, egress, paths};
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
 use crate::model::{Protocol, shorten};
@@ -164,7 +164,7 @@ impl Host {
             (None, GroupType::Egress) => {
                 egress::run(&self.replica, self.object.clone(), &self.traffic, device, report).await;
             }
-            (None, _) => std::future::pending().await,
+            (None, _) => backends::watch(&self.traffic.routes, report).await,
         }
     }
 
@@ -229,6 +229,7 @@ impl KeyGeneration<'_> {
                 observed_generation: host.metadata.generation,
                 wireguard_port: status.port,
                 memory_shortage: status.shortage,
+                no_relay: status.no_relay,
                 static_endpoints: host.spec.static_endpoints.clone(),
                 ..report.clone()
             };

@@ -95,7 +95,8 @@ fn an_invalid_selector_refuses_tenants_and_does_not_fall_through() {
 
 #[test]
 fn quotas_apply_to_each_namespace_and_keep_what_is_served() {
-    let quotas = |hosts, routes| json!({"tenants": [{"namespaceSelector": {}, "maxHosts": hosts, "maxRoutes": routes}]});
+    let quotas =
+        |hosts, routes| json!({"tenants": [{"namespaceSelector": {}, "maxHosts": hosts, "maxRoutes": routes}]});
     let mut cluster = Cluster::with_default_group(quotas(1, 2));
     cluster.lines("a/team", 2, &json!({"db.1": "x:1", "db.2": "x:1", "db.3": "x:1"}));
     cluster.lines("b/team", 1, &json!({"1": "x:1", "web.1": "x:1", "wiki.1": "x:1"})).reconcile();
@@ -177,7 +178,8 @@ fn nothing_that_a_tenant_adds_changes_the_routes_of_others() {
         (0..10).for_each(|_| random_edit(&mut copied, &mut random));
         for (number, config_map) in copied.config_maps.into_values().enumerate() {
             let copy = cluster.lines(&format!("c/{number}"), 500, &json!(config_map.data));
-            copy.config_maps.get_mut(&format!("c/{number}")).unwrap().metadata.annotations = config_map.metadata.annotations;
+            copy.config_maps.get_mut(&format!("c/{number}")).unwrap().metadata.annotations =
+                config_map.metadata.annotations;
         }
         for service in copied.services.into_values() {
             let copy = cluster.load_balancer("c/x", &Value::Null, random.u16(1..40), random.u16(0..250));

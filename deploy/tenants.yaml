@@ -34,7 +34,7 @@ metadata:
   annotations: {tailport.dev/expose: "true", tailport.dev/proxy-group: teams, tailport.dev/hostname: invoices}
 spec:
   selector: {app: web}
-  ports: [{port: 80}]
+  ports: [{port: 8080}]
 ---
 apiVersion: v1
 kind: Service
@@ -44,4 +44,4 @@ metadata:
   annotations: {tailport.dev/expose: "true", tailport.dev/proxy-group: teams}
 spec:
   selector: {app: web}
-  ports: [{port: 80}]
+  ports: [{port: 8080}]

@@ -1,0 +1,107 @@
+//! `tailport status --namespace` and `tailport doctor NAMESPACE/SERVICE`, which need rights in one namespace only.
+
+use std::error::Error;
+use std::io;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Event, Service};
+use kube::api::ListParams;
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Serialize;
+
+use super::output::{self, WARNING, paint, plain};
+use crate::cluster::{self, Object};
+use crate::crd::names;
+use crate::inspect::diagnosis::{Diagnosis, Health};
+use crate::inspect::namespace::{Entry, NamespaceObjects};
+use crate::model::{Link, parse_label, quote};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NamespaceReport {
+    pub entries: Vec<Entry>,
+    /// What was not checked, and why.
+    not_seen: Vec<String>,
+    #[serde(skip)]
+    namespace: String,
+    /// None if the caller may not list Services.
+    #[serde(skip)]
+    services: Option<Vec<String>>,
+}
+
+impl NamespaceReport {
+    pub async fn read(client: &Client, namespace: &str) -> Result<Self, Box<dyn Error>> {
+        let namespace = parse_label("namespace", namespace)?;
+        let outside = "the operator, its groups and the main ConfigMaps are outside the namespace; \
+                       an administrator can run tailport doctor";
+        let mut report = Self { entries: Vec::new(), not_seen: vec![outside.to_owned()], namespace, services: None };
+        let all = ListParams::default;
+        let services = report.list::<Service>(client, all()).await?;
+        let config_maps = report.list::<ConfigMap>(client, all().labels(names::SERVICES_LABEL)).await?;
+        let events = report.list::<Event>(client, all().fields(&format!("source={}", names::OPERATOR))).await?;
+        if services.is_none() && config_maps.is_none() {
+            let namespace = &report.namespace;
+            return Err(format!("you may list neither Services nor ConfigMaps in {namespace}; check the name").into());
+        }
+        report.services = services.as_ref().map(|services| services.iter().map(ResourceExt::name_any).collect());
+        let objects = NamespaceObjects {
+            services: services.unwrap_or_default(),
+            config_maps: config_maps.unwrap_or_default(),
+            events,
+        };
+        report.entries = objects.entries(&"shared".parse()?);
+        Ok(report)
+    }
+
+    async fn list<K>(&mut self, client: &Client, params: ListParams) -> Result<Option<Vec<K>>, cluster::Error>
+    where
+        K: Object + Resource<Scope = NamespaceResourceScope>,
+    {
+        match cluster::call(Api::<K>::namespaced(client.clone(), &self.namespace).list(&params)).await {
+            Err(cluster::Error::Refused(_)) => {
+                self.not_seen.push(format!("you may not list {} in {}", K::plural(&()), self.namespace));
+                Ok(None)
+            }
+            list => Ok(Some(list?.items)),
+        }
+    }
+
+    pub fn describe(&self) -> io::Result<String> {
+        let head = ["SOURCE", "KEY", "STATE", "MESSAGE"].map(str::to_owned);
+        let cells = |Entry { source, key, state, message, .. }: &Entry| {
+            let key = if key.is_empty() { "-" } else { key };
+            [plain(source), plain(key), paint(output::style_of(*state), state.name()), plain(message)]
+        };
+        let table = if self.entries.is_empty() {
+            "No routes.\n".to_owned()
+        } else {
+            output::table([head].into_iter().chain(self.entries.iter().map(cells)))?
+        };
+        let notes = self.not_seen.iter().map(|text| format!("{}: {}\n", paint(WARNING, "not seen"), plain(text)));
+        Ok([table].into_iter().chain(notes).collect())
+    }
+
+    /// Checks the entries that expose one Service.
+    pub fn diagnose(&self, service: &str) -> Result<Diagnosis, String> {
+        let service = parse_label("Service name", service)?;
+        let mut diagnosis = Diagnosis::default();
+        for Entry { source, key, state, message, .. } in
+            self.entries.iter().filter(|entry| entry.service.as_ref() == Some(&service))
+        {
+            let message = if key.is_empty() { message.clone() } else { format!("{}: {message}", quote(key)) };
+            diagnosis.add(state.link(), source, Health::of(*state), message);
+        }
+        let subject = format!("Service {}/{service}", self.namespace);
+        if self.services.as_ref().is_some_and(|all| !all.contains(&service)) {
+            diagnosis.add(Link::Backend, &subject, Health::Broken, "it does not exist; check its name and namespace");
+        } else if diagnosis.findings.is_empty() {
+            let advice = format!("nothing in its namespace exposes it; annotate it with {}=true", names::EXPOSE);
+            diagnosis.add(Link::Entry, &subject, Health::Broken, advice);
+        }
+        for text in &self.not_seen {
+            diagnosis.add(Link::Operator, "not seen", Health::Warning, text);
+        }
+        diagnosis.findings.sort_by_key(|check| check.link);
+        Ok(diagnosis)
+    }
+}

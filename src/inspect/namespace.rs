@@ -1,0 +1,96 @@
+//! The state of one namespace's routes, from only the objects in that namespace.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Event, Service};
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::full_name;
+use crate::crd::conditions::{self, Condition};
+use crate::crd::names;
+use crate::model::{Hostname, Reason, Severity, quote};
+use crate::source::Reader;
+
+pub struct NamespaceObjects {
+    pub services: Vec<Service>,
+    /// The ConfigMaps that have the team label.
+    pub config_maps: Vec<ConfigMap>,
+    /// The operator's Events. None if the caller may not list them.
+    pub events: Option<Vec<Event>>,
+}
+
+/// A Service, or one key of a ConfigMap.
+#[derive(Serialize)]
+pub struct Entry {
+    pub source: String,
+    pub key: String,
+    /// The name of the Service that the entry points at.
+    pub service: Option<String>,
+    pub state: Reason,
+    pub message: String,
+}
+
+impl Entry {
+    pub fn is_healthy(&self) -> bool {
+        self.state.severity() == Severity::Ok
+    }
+}
+
+impl NamespaceObjects {
+    /// `shared_host` only has to be a valid name, because no entry shows it.
+    pub fn entries(&self, shared_host: &Hostname) -> Vec<Entry> {
+        let mut entries: Vec<_> = self.services.iter().filter_map(|service| of_service(service, shared_host)).collect();
+        // The operator decides which namespaces a line may point at, so this treats the namespace as trusted.
+        let namespace = self.config_maps.first().and_then(ResourceExt::namespace).unwrap_or_default();
+        let mut reader = Reader::new(&namespace, shared_host, false);
+        reader.read_config_maps(std::iter::empty(), self.config_maps.iter().cloned().map(Arc::new));
+        let latest = self.latest_events();
+        for claim in reader.requests.claims {
+            let service = claim.config.as_ref().ok().map(|config| config.options.target.service.clone());
+            let (state, message) = match (claim.config, latest.get(&(&*claim.source.uid, &*quote(&claim.key)))) {
+                (Err(fault), _) => (fault.reason, fault.message),
+                (_, Some((reason, message))) => (*reason, (*message).to_owned()),
+                _ if self.events.is_none() => (Reason::Unknown, "only an Event could tell".to_owned()),
+                _ => (Reason::NoRecentEvent, "the operator repeats a Warning for as long as a line fails".to_owned()),
+            };
+            entries.push(Entry { source: claim.source.to_string(), key: claim.key, service, state, message });
+        }
+        entries.extend(reader.problems.into_iter().map(|problem| Entry {
+            source: problem.source.to_string(),
+            key: problem.key,
+            service: None,
+            state: problem.fault.reason,
+            message: problem.fault.message,
+        }));
+        entries.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+        entries
+    }
+
+    /// The last reason and message, by the object's UID and the quoted key.
+    fn latest_events(&self) -> BTreeMap<(&str, &str), (Reason, &str)> {
+        let mut events: Vec<_> = self.events.iter().flatten().collect();
+        // An Event's timestamps have only seconds, but its name ends with nanoseconds.
+        events.sort_by_key(|event| &event.metadata.name);
+        let read = events.into_iter().filter_map(|event| {
+            let (key, message) = event.message.as_ref()?.split_once(": ")?;
+            Some(((event.involved_object.uid.as_deref()?, key), (Reason::from_name(event.reason.as_ref()?), message)))
+        });
+        read.collect()
+    }
+}
+
+fn of_service(service: &Service, shared_host: &Hostname) -> Option<Entry> {
+    let stored = service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let Condition { reason, message, .. } = conditions::get(stored, names::SERVICE_CONDITION).or_else(|| {
+        let mut reader = Reader::new("", shared_host, false);
+        reader.read_service(service);
+        let asks = !reader.requests.claims.is_empty() || service.annotations().contains_key(names::TAILNET_TARGET);
+        asks.then(|| {
+            Condition::no(Reason::Pending, "the operator has not acted on it, or does not watch the namespace")
+        })
+    })?;
+    let source = format!("Service {}", full_name(service));
+    Some(Entry { source, key: String::new(), service: Some(service.name_any()), state: reason, message })
+}
