@@ -45,6 +45,7 @@ enum Part {
     Outage,
     Hosts,
     Memory,
+    Connections,
     Scale,
 }
 
@@ -96,6 +97,7 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
             Part::Outage => outage::measure(&bench),
             Part::Hosts => hosts::measure(&bench),
             Part::Memory => memory::measure(&bench).and_then(|()| large_tailnet::measure(&bench)),
+            Part::Connections => memory::measure_connections(&bench),
             Part::Scale => scale::measure(&bench),
         }
     });

@@ -43,7 +43,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     scale(bench, 2)
 }
 
-fn scale(bench: &Bench, replicas: u32) -> Result<()> {
+pub fn scale(bench: &Bench, replicas: u32) -> Result<()> {
     bench.lab.kubectl(&["scale", "proxygroup", "default", &format!("--replicas={replicas}")])?;
     eventually_within(Duration::from_mins(2), "the group has scaled", || {
         let pods = bench.lab.kube.list("Pod", NAMESPACE)?;

@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow};
 use lab::{NAMESPACE, Processes, eventually};
 use serde_json::json;
 
-use super::Bench;
 use super::load::{self, Direction};
 use super::systems::System;
+use super::{Bench, large_tailnet};
 
 /// Memory counts as released once no more than this share of the growth is left.
 const LEFT_OVER: f64 = 0.25;
@@ -38,7 +38,13 @@ pub fn measure(bench: &Bench) -> Result<()> {
         table.add("meshed_mib_per_host", system, per_host(bench, system)?);
     }
     bench.lab.tailnet.lab_api.set(&json!({"TaggedPeers": false}))?;
-    System::OPERATORS.into_iter().try_for_each(|system| systems.remove_extra_hosts(system))?;
+    System::OPERATORS.into_iter().try_for_each(|system| systems.remove_extra_hosts(system))
+}
+
+pub fn measure_connections(bench: &Bench) -> Result<()> {
+    // Pods that have run many hosts still give memory back, which would hide the growth.
+    large_tailnet::scale(bench, 0)?;
+    large_tailnet::scale(bench, 2)?;
     stay_idle(bench, 20);
     // The UDP sessions stay open during the next step, which would otherwise reuse their memory.
     udp_sessions(bench)?;
