@@ -181,6 +181,12 @@ spec:
                 maximum: 100.0
                 minimum: 0.0
                 type: integer
+              strictBackends:
+                description: |-
+                  Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
+                  The default is false.
+                nullable: true
+                type: boolean
               tags:
                 description: >-
                   The tags for hosts that do not set tags. The default is the Helm value
@@ -188,6 +194,99 @@ spec:
                 items:
                   pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
                   type: string
+                type: array
+              tenants:
+                description: >-
+                  Rules for the allowed namespaces. The first entry that selects a namespace
+                  applies to it.
+                items:
+                  description: The names, tags and quotas of some namespaces.
+                  properties:
+                    hostnames:
+                      description: |-
+                        The host names that the namespaces may use. In a name, * matches any text, and $(namespace) is the namespace's
+                        name. The default is all names.
+                      items:
+                        maxLength: 100
+                        pattern: ^([a-zA-Z0-9*-]|\$\(namespace\))+$
+                        type: string
+                      maxItems: 100
+                      nullable: true
+                      type: array
+                    maxHosts:
+                      description: >-
+                        The most hosts that each namespace may own in this group, including hosts in
+                        retention.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    maxRoutes:
+                      description: The most routes that each namespace may have in this group.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    namespaceSelector:
+                      description: >-
+                        The namespaces that these rules apply to. An empty selector matches all
+                        namespaces.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    tags:
+                      description: >-
+                        The tags that the namespaces may ask for, besides the group's own tags. The
+                        default is allowedTags.
+                      items:
+                        pattern: ^tag:[a-zA-Z][a-zA-Z0-9-]*$
+                        type: string
+                      nullable: true
+                      type: array
+                  required:
+                  - namespaceSelector
+                  type: object
+                maxItems: 1000
                 type: array
               type:
                 description: |-
@@ -235,7 +334,11 @@ spec:
               rule: "!has(self.hostnamePrefix) || size(self.hostnamePrefix) <= (self.replicas > 10 ? 60 : 61)"
             - message: kubeAPIServer is only for a group of type kube-apiserver
               rule: "!has(self.kubeAPIServer) || self.type == 'kube-apiserver'"
+            - message: tenants is only for a group of type ingress
+              rule: "!has(self.tenants) || self.type == 'ingress'"
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               conditions:

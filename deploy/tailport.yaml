@@ -109,6 +109,8 @@ rules:
   - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
   # The operator's own token, for workload identity federation.
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
+  # Groups are not Ready during the operator's own rollout.
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [tailport], verbs: [list, watch]}
   # The uninstall Job stops the operator.
   - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tailport], verbs: [patch]}
 ---

@@ -43,8 +43,10 @@ fn a_service_and_a_config_map_report_a_failing_backend() -> Result<()> {
     };
 
     // Nothing listens on the Service's port.
-    world.wait_until_refused("db", 7001)?;
-    world.wait_until_refused("db", 80)?;
+    for port in [7001, 80] {
+        eventually("the proxy accepts a connection", || world.laptop.connect("db", port))?;
+        assert!(world.try_connect("db", port).is_err());
+    }
     assert!(world.wait_until_not_ready("data/db", "DialFailed")?.contains("Connection refused"));
     world.wait_for_event("data/routes", &["Warning DialFailed", "db.80", "targetPort"])?;
     world.wait_for_host("db", "NoBackend")?;

@@ -405,6 +405,28 @@ spec:
                   deviceID:
                     nullable: true
                     type: string
+                  dialFailures:
+                    description: The routes whose last dial failed, sorted by port.
+                    items:
+                      properties:
+                        error:
+                          type: string
+                        port:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          enum:
+                          - TCP
+                          - UDP
+                          type: string
+                      required:
+                      - error
+                      - port
+                      - protocol
+                      type: object
+                    type: array
                   dnsName:
                     description: The DNS name that the control server assigned.
                     nullable: true
@@ -492,6 +514,9 @@ spec:
                   message:
                     nullable: true
                     type: string
+                  noRelay:
+                    description: Set while the device cannot connect to its relay.
+                    type: boolean
                   observedGeneration:
                     description: The generation of the spec whose routes the proxy has loaded.
                     format: int64

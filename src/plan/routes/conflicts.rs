@@ -126,10 +126,11 @@ impl<'a> Planner<'a> {
 
     /// The highest-priority candidate that sets a group or tags decides them. Only the first candidate and the active
     /// routes count. All active routes must count, or the oldest would reset a group or tags that it had only
-    /// inherited.
+    /// inherited. On a main ConfigMap's host, only main ConfigMaps count.
     fn host_config(&self, name: &str, candidates: &VecDeque<Candidate>, shared: bool) -> Result<HostConfig<'a>, Fault> {
+        let only_main = shared || candidates.front().is_some_and(|first| first.claim.source.main);
         let deciding = || {
-            let allowed = candidates.iter().take_while(|candidate| candidate.claim.source.main || !shared);
+            let allowed = candidates.iter().take_while(|candidate| candidate.claim.source.main || !only_main);
             allowed.enumerate().map_while(|(rank, candidate)| (rank == 0 || candidate.served).then_some(candidate))
         };
         let group = deciding().find_map(|candidate| candidate.config.group.as_deref()).unwrap_or(DEFAULT_GROUP);
