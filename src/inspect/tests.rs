@@ -153,6 +153,19 @@ fn an_annotation_has_an_effect_or_gives_a_problem() {
     }
 }
 
+#[test]
+fn an_annotation_on_a_kind_that_is_not_read_gets_a_note() {
+    let metadata = json!({"name": "web", "annotations": {"tailport.dev/expose": "true", "other.io/x": ""}});
+    for object in [
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "Ingress", "metadata": metadata}),
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}),
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "spec": {"template": {"metadata": metadata}}}),
+    ] {
+        let notes = check_object(&object).notes;
+        assert_eq!(notes.iter().map(|note| &note.key).collect::<Vec<_>>(), ["tailport.dev/expose"], "{object}");
+    }
+}
+
 /// Replaces one value anywhere in an object by one of another type.
 fn corrupt(value: &mut Value, random: &mut Rng) {
     let children: Vec<_> = match value {

@@ -98,3 +98,12 @@ fn an_edge_nodes_service_keeps_the_ports_that_others_added() {
     let ports = service.spec.unwrap().ports.unwrap().into_iter().map(|port| json!([port.name, port.target_port]));
     assert_eq!(ports.collect::<Value>(), json!([["theirs", null], ["dnat-3", 30], ["dnat-4", 4]]));
 }
+
+#[test]
+fn a_tenant_cannot_take_all_of_a_groups_ports() {
+    let names = (0..1000).map(|number| format!("a/s{number}")).chain(["b/db".to_owned(), "op/db".to_owned()]);
+    let services: Vec<_> = names.map(|name| egress_service(&name, "db", "10.0.0.1")).collect();
+    let plan = plan(&EgressService::read_all(&services), &snapshot(&egress_group(&json!([])), Vec::new()), at(0));
+    let count = |prefix| plan.routes["default"].iter().filter(|route| route.service.starts_with(prefix)).count();
+    assert_eq!(["a/", "b/", "op/"].map(count), [800, 1, 1]);
+}
