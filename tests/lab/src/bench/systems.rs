@@ -66,6 +66,11 @@ impl<'a> Systems<'a> {
         lab.install(&[&["deviceRetention=0s".to_owned()], set].concat())?;
         lab.install_official()?;
         systems.service("backend", &json!({}))?;
+        // A dial before kube-proxy has its rule leaves a conntrack entry without NAT, for two minutes. A later dial that
+        // happens to get the same source port would fail.
+        eventually("kube-proxy forwards to the backend", || {
+            lab.on_node("iptables-save | grep 'default/backend:.*DNAT'")
+        })?;
         systems.start_tsnet()?;
         for system in System::OPERATORS {
             systems.grow_to(system, 1)?;
