@@ -11,7 +11,7 @@ mod retention;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -78,14 +78,6 @@ struct ResolvedHost {
     spec: TailnetHostSpec,
     /// Highest priority first. Several candidates may have one port if their options are equal.
     candidates: Vec<Candidate>,
-}
-
-impl ResolvedHost {
-    /// The first candidate on each port.
-    fn port_holders(&self) -> impl Iterator<Item = &Candidate> {
-        let mut ports = BTreeSet::new();
-        self.candidates.iter().filter(move |candidate| ports.insert(candidate.claim.listener))
-    }
 }
 
 struct Planner<'a> {

@@ -188,7 +188,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn port_holders(by_priority: &[Candidate]) -> PortHolders<'_> {
+pub(super) fn port_holders(by_priority: &[Candidate]) -> PortHolders<'_> {
     let mut holders = PortHolders::new();
     for candidate in by_priority {
         holders.entry(candidate.claim.listener).or_insert(candidate);

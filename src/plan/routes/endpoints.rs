@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::conflicts::port_holders;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
 use crate::model::{Action, Endpoints, Fault, Reason, Route};
 
@@ -51,19 +52,18 @@ impl Planner<'_> {
 
     fn endpoints_of(&self, candidate: &Candidate, group: &str, limit: usize) -> Result<Endpoints, Fault> {
         self.check_strict_backend(candidate, group)?;
-        Ok(
-            match self.snapshot.catalog.resolve(&candidate.config.options.target, candidate.claim.listener.protocol)? {
-                Endpoints::Addresses(all) => Endpoints::from_addresses(all.into_iter().take(limit).collect()),
-                endpoints => endpoints,
-            },
-        )
+        let (target, protocol) = (&candidate.config.options.target, candidate.claim.listener.protocol);
+        Ok(match self.snapshot.catalog.resolve(target, protocol)? {
+            Endpoints::Addresses(all) => Endpoints::from_addresses(all.into_iter().take(limit).collect()),
+            endpoints => endpoints,
+        })
     }
 
     /// How many addresses each route of a namespace may have. On the shared host, the operator's namespace gets half of
     /// the limit, and the tenants divide the other half.
     fn address_limits(&self, host: &ResolvedHost) -> BTreeMap<String, usize> {
         let mut routes = BTreeMap::<_, usize>::new();
-        for candidate in host.port_holders() {
+        for candidate in port_holders(&host.candidates).into_values() {
             *routes.entry(self.owner_of(&candidate.claim)).or_default() += 1;
         }
         let is_shared = host.spec.hostname == self.policy.shared_host.as_str();

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::conflicts::port_holders;
 use super::{Candidate, Planner, ResolvedHost, route_at};
 use crate::model::{Fault, Listener, Reason};
 use crate::plan::shares::Shares;
@@ -108,7 +109,7 @@ impl Planner<'_> {
 
     fn requests_of<'r>(&'r self, host: &'r ResolvedHost) -> impl Iterator<Item = Request<'r>> {
         let current = self.snapshot.hosts.get(&host.name).filter(|current| current.spec.group == host.spec.group);
-        host.port_holders().map(move |candidate| {
+        port_holders(&host.candidates).into_values().map(move |candidate| {
             let tenant = self.as_tenant(self.owner_of(&candidate.claim));
             let route = current
                 .and_then(|current| route_at(current, candidate.claim.listener))
