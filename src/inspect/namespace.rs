@@ -52,8 +52,13 @@ impl NamespaceObjects {
             let (state, message) = match (claim.config, latest.get(&(&*claim.source.uid, &*quote(&claim.key)))) {
                 (Err(fault), _) => (fault.reason, fault.message),
                 (_, Some((reason, message))) => (*reason, (*message).to_owned()),
-                _ if self.events.is_none() => (Reason::Unknown, "only an Event could tell".to_owned()),
-                _ => (Reason::NoRecentEvent, "the operator repeats a Warning for as long as a line fails".to_owned()),
+                _ if self.events.is_none() => {
+                    (Reason::Unknown, "the state of this line is in its Events, and you may not list Events".to_owned())
+                }
+                _ => (
+                    Reason::NoRecentEvent,
+                    "the operator has reported no problem with this line in the last hour".to_owned(),
+                ),
             };
             entries.push(Entry { source: claim.source.to_string(), key: claim.key, service, state, message });
         }
