@@ -50,6 +50,11 @@ fn one_shot_clients_evict_the_longest_idle_session_and_are_never_refused() -> Re
         sessions.push(send_and_receive(client, b"who").with_context(|| format!("client {number}"))?);
     }
     assert_eq!(send_and_receive(&clients[199], b"who")?, sessions[199], "the newest session has gone");
+    let mut kept = 0;
+    for (client, session) in clients.iter().zip(&sessions).rev().take(60) {
+        kept += usize::from(send_and_receive(client, b"who")? == *session);
+    }
+    assert!(kept <= 50, "{kept} of the last 60 sessions are open, with a limit of 50");
     assert_ne!(send_and_receive(&clients[0], b"who")?, sessions[0], "the oldest session is still there");
     Ok(())
 }
