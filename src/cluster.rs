@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use apply::{apply, apply_over};
-pub use cache::{Cache, Scope};
+pub use cache::{Cache, Scope, Watched};
 pub use election::{Election, ElectionTiming};
 pub use events::{ActiveEvents, Event, Events};
 pub use gateway_api::{GatewayApi, GatewayKinds};

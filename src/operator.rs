@@ -4,6 +4,7 @@ mod caches;
 mod context;
 mod controllers;
 mod devices;
+mod inputs;
 mod metrics;
 mod results;
 mod service_network;
@@ -16,6 +17,7 @@ use std::net::SocketAddr;
 use kube::{Api, Client, ResourceExt};
 use tokio_util::sync::CancellationToken;
 
+pub use inputs::InputCaches;
 pub use settings::{Account, AzureSettings, ConfigMapName, EdgeSettings, Settings};
 pub use uninstall::{helm_is_uninstalling, uninstall};
 

@@ -8,6 +8,7 @@ pub mod egress;
 pub mod failover;
 #[cfg(test)]
 mod fixtures;
+pub mod inputs;
 pub mod routes;
 mod shares;
 pub mod status;

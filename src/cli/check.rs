@@ -85,9 +85,9 @@ impl Check {
             ("UDP_SERVICES_CONFIGMAP", self.udp_services_configmap),
         ];
         let flags = flags.into_iter().filter_map(|(variable, value)| Some((variable.to_owned(), value?)));
-        let rules = installation::rules_with(&operator.unwrap_or_default(), &self.operator_namespace, flags)?;
+        let settings = installation::settings_with(&operator.unwrap_or_default(), &self.operator_namespace, flags)?;
 
-        let mut report = offline::check(manifests, rules, &self.namespace, Timestamp::now());
+        let mut report = offline::check(manifests, settings, &self.namespace, Timestamp::now());
         report.problems.splice(..0, unreadable);
         self.output.show(&report, || {
             let head = ["ADDRESS", "BACKEND", "GROUP", "TAGS", "SOURCE"].map(str::to_owned);

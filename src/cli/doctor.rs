@@ -12,7 +12,7 @@ use super::namespace::NamespaceReport;
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
-use crate::inspect::diagnosis::{Check, Diagnosis, Facts, Health};
+use crate::inspect::diagnosis::{Check, Diagnosis, Health, Observed};
 use crate::model::Link;
 
 #[derive(Args)]
@@ -90,9 +90,10 @@ impl Doctor {
                 let pods = cluster::call(Api::namespaced(client.clone(), &namespace).list(&ListParams::default()))
                     .await?
                     .items;
-                let objects = &live.objects();
+                let inputs = &live.inputs();
+                let (report, has_identities) = (&live.report(inputs), live.identities.is_some());
                 diagnosis.examine(
-                    &Facts { operator: &operator, lease, pods, objects, report: &live.report(objects) },
+                    &Observed { operator: &operator, lease, pods, inputs, report, has_identities },
                     self.host.as_deref(),
                 );
             }

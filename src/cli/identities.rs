@@ -39,7 +39,24 @@ impl Location {
 
 /// Returns the identities, by TailnetHost name.
 pub async fn list(client: &Client, namespace: &str) -> Result<BTreeMap<String, StoredIdentity>, cluster::Error> {
-    let of_our_type = ListParams::default().fields(&format!("type={}", Identity::SECRET_TYPE));
+    select(client, namespace, "").await
+}
+
+/// The same for one host. It needs no more rights than `list`.
+pub async fn find(
+    client: &Client,
+    namespace: &str,
+    host: &str,
+) -> Result<BTreeMap<String, StoredIdentity>, cluster::Error> {
+    select(client, namespace, &format!(",metadata.name={}", names::identity_secret(host))).await
+}
+
+async fn select(
+    client: &Client,
+    namespace: &str,
+    fields: &str,
+) -> Result<BTreeMap<String, StoredIdentity>, cluster::Error> {
+    let of_our_type = ListParams::default().fields(&format!("type={}{fields}", Identity::SECRET_TYPE));
     let secrets = cluster::call(Api::<Secret>::namespaced(client.clone(), namespace).list(&of_our_type)).await?;
     let entry = |secret: &Secret| {
         Some((names::host_of_identity(&secret.name_any())?.to_owned(), StoredIdentity::read(Some(secret))))

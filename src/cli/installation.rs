@@ -9,10 +9,10 @@ use k8s_openapi::api::apps::v1::Deployment;
 
 use super::{duration, period};
 use crate::crd::{ControlServer, names};
-use crate::inspect::Rules;
 use crate::model::{Hostname, Protocol, Tags, parse_dns_name, parse_label, quote};
 use crate::operator::{Account, AzureSettings, ConfigMapName, EdgeSettings, Settings};
 use crate::plan::direct::security_rules::Sources;
+use crate::plan::inputs::RouteSettings;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
@@ -216,16 +216,16 @@ pub fn environment_of(deployment: &Deployment) -> BTreeMap<String, String> {
 }
 
 /// Parses the environment in the operator's Deployment in the same way as the operator does.
-pub fn rules_of(operator: &Deployment, default_namespace: &str) -> Result<Rules, String> {
-    rules_with(operator, default_namespace, [])
+pub fn settings_of(operator: &Deployment, default_namespace: &str) -> Result<RouteSettings, String> {
+    settings_with(operator, default_namespace, [])
 }
 
 /// The same, with some variables replaced.
-pub fn rules_with(
+pub fn settings_with(
     operator: &Deployment,
     default_namespace: &str,
     variables: impl IntoIterator<Item = (String, String)>,
-) -> Result<Rules, String> {
+) -> Result<RouteSettings, String> {
     let mut environment = environment_of(operator);
     environment.extend(variables);
     let namespace = operator.metadata.namespace.as_deref().unwrap_or(default_namespace);
@@ -243,15 +243,7 @@ pub fn rules_with(
     let installation = matches.and_then(|matches| Installation::from_arg_matches(&matches));
     let settings =
         installation.map_err(|error| format!("the operator's Deployment has a bad setting: {error}"))?.settings()?;
-    let main = settings.main_config_maps.iter().chain(&settings.chart_config_maps);
-    Ok(Rules {
-        main_config_maps: main.map(|(protocol, map)| (format!("{}/{}", map.namespace, map.name), *protocol)).collect(),
-        policy: settings.policy,
-        tunack: settings.tunack,
-        ingress_class: settings.ingress_class,
-        gateway_class: settings.gateway_class,
-        watch_namespaces: settings.watch_namespaces,
-    })
+    Ok(settings.for_routes())
 }
 
 /// The chart sets every variable, so a blank one counts as absent.

@@ -1,5 +1,6 @@
 //! `tailport status`.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use clap::Args;
@@ -14,6 +15,7 @@ use crate::cluster;
 use crate::crd::{Identity, names};
 use crate::inspect::{Report, Row};
 use crate::model::Reason;
+use crate::runtime::Wake;
 
 #[derive(Args)]
 pub struct Status {
@@ -56,10 +58,10 @@ impl Status {
             self.output.show(&report, || report.describe())?;
             return Ok(output::exit_code(report.entries.iter().any(|entry| !entry.is_healthy())));
         }
-        let live = Live::find(&client).await?;
-        let (mut wake, mut shown) = (live.wake(), String::new());
+        let mut live = Live::find(&client).await?;
+        let (mut wake, mut shown) = (Wake::on(&[&live.caches]), String::new());
         loop {
-            let report = live.report(&live.objects());
+            let report = live.report(&live.inputs());
             let status = StatusReport { report: &report, unused_identities: unused_identities(&client, &live).await? };
             let text = self
                 .output
@@ -72,7 +74,11 @@ impl Status {
                 let all_serve = report.routes.iter().all(|row| row.state == Reason::Serving);
                 return Ok(output::exit_code(!all_serve || !report.problems.is_empty()));
             }
-            wake.burst().await;
+            // A new backend's endpoints may have changed unnoticed.
+            if !live.caches.follow(report.backends) {
+                wake.burst().await;
+            }
+            live.list_identities(&client).await?;
         }
     }
 }
@@ -94,13 +100,15 @@ fn describe(report: &Report) -> io::Result<String> {
 }
 
 async fn unused_identities(client: &Client, live: &Live) -> Result<Option<Vec<UnusedIdentity>>, cluster::Error> {
-    let namespace = &live.rules.policy.namespace;
-    let stored = match identities::list(client, namespace).await {
-        Err(cluster::Error::Refused(_)) => return Ok(None),
-        stored => stored?,
-    };
-    let unused = stored.into_iter().filter(|(host, _)| live.hosts.get(Some(namespace), host).is_none());
-    let described = unused.map(|(host, stored)| UnusedIdentity {
+    let namespace = &live.settings.policy.namespace;
+    let Some(all) = &live.identities else { return Ok(None) };
+    let hosts = all.iter().filter_map(|secret| names::host_of_identity(secret.name.as_deref()?));
+    let mut unused = BTreeMap::new();
+    // Only these Secrets are read in full, for their devices' ids.
+    for host in hosts.filter(|host| live.caches.hosts.get(Some(namespace), host).is_none()) {
+        unused.extend(identities::find(client, namespace, host).await?);
+    }
+    let described = unused.into_iter().map(|(host, stored)| UnusedIdentity {
         owner: stored.present().and_then(|identity| identity.owner.clone()),
         device_id: stored.present().and_then(Identity::device_id),
         remove: format!("kubectl -n {namespace} delete secret {}", names::identity_secret(&host)),

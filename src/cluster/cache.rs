@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use kube::core::error_boundary::InvalidObject;
@@ -61,11 +62,17 @@ impl<K: Object> Scope<K> {
     }
 }
 
-/// The objects of one or more watches. Dropping the cache ends the watches.
+/// A cache of any kind.
+pub trait Watched: Changes + Sync {
+    fn first_list(&self) -> BoxFuture<'_, ()>;
+}
+
+/// The objects of one or more watches. Dropping the cache and all its clones ends the watches.
+#[derive(Clone)]
 pub struct Cache<K: Object> {
     stores: Vec<Store<K>>,
     changed: watch::Sender<()>,
-    _watches: JoinSet<()>,
+    _watches: Arc<JoinSet<()>>,
 }
 
 impl<K: Object> Cache<K> {
@@ -99,7 +106,8 @@ impl<K: Object> Cache<K> {
             watches.spawn(run_watch(scope, writer, prepare.clone(), changed.clone()));
             store
         };
-        Self { stores: scopes.into_iter().map(start).collect(), changed, _watches: watches }
+        let stores = scopes.into_iter().map(start).collect();
+        Self { stores, changed, _watches: Arc::new(watches) }
     }
 
     /// Waits for the first list. Until then, an object that is missing from the cache may still exist.
@@ -129,6 +137,12 @@ impl<K: Object> Cache<K> {
         let mut reference = ObjectRef::new(name);
         reference.namespace = namespace.map(str::to_owned);
         self.stores.iter().find_map(|store| store.get(&reference))
+    }
+}
+
+impl<K: Object> Watched for Cache<K> {
+    fn first_list(&self) -> BoxFuture<'_, ()> {
+        self.listed().boxed()
     }
 }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::NamespaceResourceScope;
@@ -12,7 +14,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Cache, Error, Object, Scope, call};
+use super::{Cache, Error, Object, Scope, Watched, call};
 use crate::crd::gateway_api::{
     BackendTlsPolicy, GROUP, Gateway, GatewayClass, GatewayObjects, GrpcRoute, HttpRoute, ListenerSet, ReferenceGrant,
     TcpRoute, TlsRoute, UdpRoute,
@@ -69,6 +71,12 @@ impl GatewayApi {
 
     pub fn objects(&self) -> Arc<GatewayObjects> {
         self.latest.borrow().clone().unwrap_or_default()
+    }
+}
+
+impl Watched for GatewayApi {
+    fn first_list(&self) -> BoxFuture<'_, ()> {
+        self.listed().boxed()
     }
 }
 

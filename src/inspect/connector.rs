@@ -1,15 +1,16 @@
 //! The rows of Connectors.
 
-use super::{Objects, Row};
+use super::Row;
 use crate::crd::TailnetHostSpec;
 use crate::crd::conditions::{self, Condition, READY};
 use crate::model::subnet::EXIT_ROUTES;
 use crate::model::{Link, Reason};
+use crate::plan::inputs::Inputs;
 
 /// One row for each of a host's subnet routes, and one for its exit node.
-pub fn rows(spec: &TailnetHostSpec, objects: &Objects) -> Vec<Row> {
+pub fn rows(spec: &TailnetHostSpec, inputs: &Inputs) -> Vec<Row> {
     let Some(router) = &spec.router else { return Vec::new() };
-    let connector = objects.connectors.iter().find(|one| one.metadata.name.as_ref() == Some(&router.connector));
+    let connector = inputs.connectors.iter().find(|one| one.metadata.name.as_ref() == Some(&router.connector));
     let status =
         connector.and_then(|one| one.status.clone().filter(|it| it.observed_generation == one.metadata.generation));
     let status = status.unwrap_or_default();

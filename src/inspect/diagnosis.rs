@@ -8,12 +8,13 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{Objects, Report};
+use super::Report;
 use crate::crd::conditions::{
     self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, DNS_READY, KEYS_AVAILABLE, READY,
 };
 use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::{Link, Reason, Severity, quote};
+use crate::plan::inputs::Inputs;
 use crate::plan::status::{is_ready, route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -53,13 +54,15 @@ pub struct Diagnosis {
     about_credentials: HashSet<String>,
 }
 
-pub struct Facts<'a> {
+pub struct Observed<'a> {
     pub operator: &'a Deployment,
     pub lease: Option<Lease>,
     /// The pods in the operator's namespace.
     pub pods: Vec<Pod>,
-    pub objects: &'a Objects,
+    pub inputs: &'a Inputs,
     pub report: &'a Report,
+    /// Whether the caller may list the identity Secrets, and so `inputs` has them.
+    pub has_identities: bool,
 }
 
 impl Diagnosis {
@@ -79,23 +82,23 @@ impl Diagnosis {
 
     /// Examines everything, or only one host and what it depends on. `only` may be a full DNS name, and may have a
     /// port.
-    pub fn examine(&mut self, facts: &Facts, only: Option<&str>) {
+    pub fn examine(&mut self, observed: &Observed, only: Option<&str>) {
         let only = only.map(|name| name.trim().split(['.', ':']).next().unwrap_or_default().to_ascii_lowercase());
         let is_wanted = |host: Option<&String>| only.is_none() || host == only.as_ref();
         let mut hosts: Vec<_> =
-            facts.objects.hosts.iter().filter(|host| is_wanted(Some(&host.spec.hostname))).collect();
+            observed.inputs.hosts.iter().filter(|host| is_wanted(Some(&host.spec.hostname))).collect();
         hosts.retain(|host| only.is_some() || host.is_claimed());
         hosts.sort_by_key(|host| host.name_any());
-        let rows: Vec<_> = facts.report.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
+        let rows: Vec<_> = observed.report.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
 
-        self.operator(facts);
-        for group in &facts.objects.groups {
+        self.operator(observed);
+        for group in &observed.inputs.groups {
             let name = group.name_any();
             if hosts.is_empty() && rows.is_empty() || only.is_none() || rows.iter().any(|row| row.group == name) {
-                self.group(group, &facts.pods);
+                self.group(group, &observed.pods);
             }
         }
-        for problem in &facts.report.problems {
+        for problem in &observed.report.problems {
             let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
             if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
                 let message = format!("{}: {}", quote(&problem.key), problem.message);
@@ -105,7 +108,7 @@ impl Diagnosis {
         for host in &hosts {
             self.host(host);
         }
-        for connector in &facts.objects.connectors {
+        for connector in &observed.inputs.connectors {
             let source = format!("Connector {}", connector.name_any());
             let dns = connector.status.as_ref().and_then(|status| conditions::get(&status.conditions, DNS_READY));
             if let Some(dns) = dns.filter(|_| rows.iter().any(|row| row.source == source)) {
@@ -128,6 +131,11 @@ impl Diagnosis {
                         format!("forwards to {}", row.backend_with_options()),
                     );
                 }
+                (Reason::Pending, Some(_)) if !observed.has_identities => {
+                    let advice = "the operator has not acted on it yet, or keeps the name for another namespace's \
+                                  identity, which you may not list; see the Events of its source";
+                    self.add(Link::Entry, &row.address, Health::Broken, advice);
+                }
                 (Reason::Pending, _) => {
                     self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
                 }
@@ -145,7 +153,7 @@ impl Diagnosis {
             && hosts.is_empty()
             && rows.is_empty()
         {
-            let known = facts.report.routes.iter().filter_map(|row| row.host.as_ref());
+            let known = observed.report.routes.iter().filter_map(|row| row.host.as_ref());
             let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
             let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
             let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
@@ -154,7 +162,7 @@ impl Diagnosis {
         self.findings.sort_by_key(|check| check.link);
     }
 
-    fn operator(&mut self, Facts { operator, lease, pods, .. }: &Facts) {
+    fn operator(&mut self, Observed { operator, lease, pods, .. }: &Observed) {
         let namespace = operator.namespace().unwrap_or_default();
         let is_operator =
             |pod: &&Pod| pod.labels().get("app.kubernetes.io/component").is_some_and(|is| is == "operator");

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Place, Row};
+use super::{Requested, Row};
 use crate::crd::TailnetHost;
 use crate::model::gateway::{Filter, GatewayListener, GatewayRoute, Opening};
 use crate::model::{HttpMatch, Problem, Reason, Route, Target};
@@ -68,13 +68,19 @@ fn describe(route: &GatewayRoute) -> Option<String> {
     (!all.is_empty()).then(|| all.join(","))
 }
 
-pub fn place_of(problem: &Problem, outcome: &Outcome) -> Option<Place> {
+pub fn requested_by(problem: &Problem, outcome: &Outcome) -> Option<Requested> {
     let (uid, host_of) = (&problem.source.uid, |uid: &String| outcome.parents.get(uid)?.host.clone());
     if let Some(policy) = outcome.policies.get(uid) {
-        return Some(Place { host: host_of(&policy.gateways.first()?.uid), has_rows: true, ..Place::default() });
+        return Some(Requested {
+            host: host_of(&policy.gateways.first()?.uid),
+            has_rows: true,
+            ..Requested::default()
+        });
     }
-    let Some(route) = outcome.routes.get(uid) else { return Some(Place { host: host_of(uid), ..Place::default() }) };
-    Some(Place {
+    let Some(route) = outcome.routes.get(uid) else {
+        return Some(Requested { host: host_of(uid), ..Requested::default() });
+    };
+    Some(Requested {
         host: host_of(&route.attachments.first()?.gateway.uid),
         route: None,
         target: Target::parse(&problem.key, "").ok(),

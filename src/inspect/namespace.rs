@@ -9,11 +9,12 @@ use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::full_name;
+use super::rows;
 use crate::crd::conditions::{self, Condition};
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names;
 use crate::model::{Hostname, Reason, Severity, quote};
+use crate::plan::inputs::full_name;
 use crate::source::ingress::Classes;
 use crate::source::{Reader, source_of};
 
@@ -62,7 +63,7 @@ impl NamespaceObjects {
             reader.read_ingresses(&[Arc::clone(ingress)], &Classes::new(class.or(Some(names::INGRESS_CLASS)), &[]));
         }
         for claim in reader.requests.claims {
-            let service = claim.config.as_ref().ok().and_then(|config| Some(config.options.service()?.service.clone()));
+            let service = rows::service_of(&claim);
             let (state, message) =
                 match (claim.audience.and(claim.config), latest.get(&(&*claim.source.uid, &*quote(&claim.key)))) {
                     (Err(fault), _) => (fault.reason, fault.message),

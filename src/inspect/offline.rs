@@ -17,11 +17,12 @@ use serde_json::{Value, json};
 
 use self::kinds::NETWORKING;
 use super::manifests::Manifest;
-use super::{Finding, Objects, Report, Row, Rules, by_name, full_name, official};
+use super::{Finding, Report, Row, official};
 use crate::crd::conditions::Condition;
 use crate::crd::gateway_api::GROUP as GATEWAY_API;
-use crate::crd::{ProxyClass, ProxyGroup, names};
+use crate::crd::{Identity, ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Reason, Tags, Target};
+use crate::plan::inputs::{Inputs, RouteSettings, by_name, full_name};
 use crate::plan::routes::certificates::Facts;
 use crate::plan::workload::class;
 use crate::source::near_miss;
@@ -36,15 +37,20 @@ pub struct CheckReport {
     pub notes: Vec<Finding>,
 }
 
-struct Checker {
-    rules: Rules,
-    objects: Objects,
-    report: CheckReport,
+/// What has been read from the files, and found wrong with them, before planning.
+pub(super) struct Checker {
+    pub settings: RouteSettings,
+    pub inputs: Inputs,
+    pub report: CheckReport,
 }
 
-/// `namespace` is the default for objects that do not set one.
-pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Timestamp) -> CheckReport {
-    let mut checker = Checker { rules, objects: Objects::default(), report: CheckReport::default() };
+/// Also returns the manifests that were read, by title.
+pub(super) fn read(
+    manifests: Vec<Manifest>,
+    settings: RouteSettings,
+    namespace: &str,
+) -> (Checker, BTreeMap<String, Manifest>) {
+    let mut checker = Checker { settings, inputs: Inputs::default(), report: CheckReport::default() };
     let mut latest = BTreeMap::new();
     for mut manifest in manifests {
         if !matches!(manifest.kind(), ("", "ConfigMap" | "Service") | (NETWORKING, "Ingress") | (GATEWAY_API, _)) {
@@ -68,10 +74,13 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
     for manifest in latest.values().filter(|manifest| manifest.kind().1 != "Secret") {
         checker.take(manifest);
     }
+    let identities = latest.values().filter(|manifest| manifest.text("/type") == Identity::SECRET_TYPE);
+    let metadata = |manifest: &Manifest| serde_json::from_value(manifest.object["metadata"].clone()).ok();
+    checker.inputs.identities = identities.filter_map(metadata).collect();
 
-    let Checker { rules, mut objects, mut report } = checker;
-    let classes = objects.classes(&rules);
-    for ingress in objects.ingresses.iter().filter(|ingress| !classes.serves(ingress)) {
+    let Checker { settings, mut inputs, mut report } = checker;
+    let classes = inputs.classes(&settings);
+    for ingress in inputs.ingresses.iter().filter(|ingress| !classes.serves(ingress)) {
         let manifest = latest.get(&format!("Ingress {}", full_name(&**ingress)));
         let key = ingress.annotations().keys().find(|key| near_miss::looks_like_ours(key));
         let advice = "the Ingress is not of tailport's class, so it is not read; set spec.ingressClassName";
@@ -79,14 +88,21 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
             manifest.zip(key).map(|(manifest, key)| finding_for(manifest, key, Reason::NotRead, advice.to_owned()));
         report.notes.extend(note);
     }
-    report.notes.extend(gateway::missing_parents(&objects.gateway_api, &latest));
-    report.notes.extend(assumptions::namespaces(&mut objects, &rules));
-    report.notes.extend(assumptions::groups(&mut objects, &rules));
-    let Report { mut routes, problems, hosts } = Report::of(&objects, &rules, now);
+    report.notes.extend(gateway::missing_parents(&inputs.gateway_api, &latest));
+    report.notes.extend(assumptions::namespaces(&mut inputs, &settings));
+    report.notes.extend(assumptions::groups(&mut inputs, &settings));
+    (Checker { settings, inputs, report }, latest)
+}
+
+/// `namespace` is the default for objects that do not set one.
+pub fn check(manifests: Vec<Manifest>, settings: RouteSettings, namespace: &str, now: Timestamp) -> CheckReport {
+    let (Checker { settings, inputs, mut report }, latest) = read(manifests, settings, namespace);
+    let Report { mut routes, problems, hosts, .. } = Report::of(&inputs, &settings, now);
     for mut problem in problems {
         problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
-        let is_watched =
-            |target: &&Target| rules.watch_namespaces.is_empty() || rules.watch_namespaces.contains(&target.namespace);
+        let is_watched = |target: &&Target| {
+            settings.watch_namespaces.is_empty() || settings.watch_namespaces.contains(&target.namespace)
+        };
         if problem.reason == Reason::ServiceNotFound
             && let Some(Target { namespace, service, .. }) = problem.target.as_ref().filter(is_watched)
         {
@@ -105,7 +121,7 @@ pub fn check(manifests: Vec<Manifest>, rules: Rules, namespace: &str, now: Times
             report.problems.push(problem);
         }
     }
-    let facts = Facts { namespace: &rules.policy.namespace, groups: &by_name(&objects.groups), now };
+    let facts = Facts { namespace: &settings.policy.namespace, groups: &by_name(&inputs.groups), now };
     certificates::check(hosts, &facts, &latest, &mut report);
     routes.retain(|row| row.state != Reason::Refused);
     let planned = |row| Row { state: Reason::Planned, message: String::new(), ..row };
@@ -137,7 +153,7 @@ impl Checker {
             return;
         }
         let (kind, name) = (manifest.kind().1.to_owned(), manifest.text("/metadata/name").to_owned());
-        let mut main = self.rules.main_config_maps.keys().filter_map(|full| full.split_once('/'));
+        let mut main = self.settings.main_config_maps.keys().filter_map(|full| full.split_once('/'));
         let main_namespace = main.find(|main| kind == "ConfigMap" && main.1 == name).map(|main| main.0.to_owned());
         let is_team = manifest.object["metadata"]["labels"].get(names::SERVICES_LABEL).is_some();
         if (["ConfigMap", "Secret", "Service", "Ingress", "StatefulSet"].contains(&kind.as_str())
@@ -151,14 +167,15 @@ impl Checker {
 
         // A main ConfigMap's name in another namespace belongs to another controller, such as ingress-nginx.
         let full = format!("{}/{name}", manifest.text("/metadata/namespace"));
-        let protocol = main_namespace
-            .and_then(|main_namespace| self.rules.main_config_maps.get(&format!("{main_namespace}/{name}")).copied());
+        let protocol = main_namespace.and_then(|main_namespace| {
+            self.settings.main_config_maps.get(&format!("{main_namespace}/{name}")).copied()
+        });
         // ingress-nginx's chart calls its ConfigMaps <release>-tcp and <release>-udp.
         let of_chart = name.rsplit_once('-').and_then(|(_, suffix)| Protocol::from_name(suffix));
         let of_chart = of_chart.filter(|_| kind == "ConfigMap" && looks_like_routes(&manifest.object));
         if let Some(protocol) = protocol.or(of_chart)
             && !is_team
-            && !self.rules.main_config_maps.contains_key(&full)
+            && !self.settings.main_config_maps.contains_key(&full)
         {
             let value = if protocol == Protocol::Tcp { "tcpServicesConfigMap" } else { "udpServicesConfigMap" };
             self.note(
@@ -166,13 +183,13 @@ impl Checker {
                 Reason::NotMain,
                 format!("the operator reads it only if the Helm value {value} is {full}"),
             );
-            self.rules.main_config_maps.insert(full, protocol);
+            self.settings.main_config_maps.insert(full, protocol);
         }
     }
 
     fn take(&mut self, manifest: &Manifest) {
         let mut object = manifest.object.clone();
-        let is_main = self.rules.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
+        let is_main = self.settings.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
         let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
         if manifest.kind().0 == GATEWAY_API || manifest.kind().1 == "ConfigMap" && object["data"]["ca.crt"].is_string()
         {
@@ -199,36 +216,36 @@ impl Checker {
         }
         match manifest.kind().1 {
             "ConfigMap" => {
-                self.deserialize_as(manifest, object, |objects, map| objects.config_maps.push(Arc::new(map)));
+                self.deserialize_as(manifest, object, |inputs, map| inputs.config_maps.push(Arc::new(map)));
             }
             "Service" => {
-                self.deserialize_as(manifest, object, |objects, service| objects.services.push(with_address(service)));
+                self.deserialize_as(manifest, object, |inputs, service| inputs.services.push(with_address(service)));
             }
             "Ingress" => {
-                self.deserialize_as(manifest, object, |objects, ingress| objects.ingresses.push(Arc::new(ingress)));
+                self.deserialize_as(manifest, object, |inputs, ingress| inputs.ingresses.push(Arc::new(ingress)));
             }
             "IngressClass" => {
-                self.deserialize_as(manifest, object, |objects, class| objects.ingress_classes.push(Arc::new(class)));
+                self.deserialize_as(manifest, object, |inputs, class| inputs.ingress_classes.push(Arc::new(class)));
             }
             "Connector" => {
-                self.deserialize_as(manifest, object, |objects, one| objects.connectors.push(Arc::new(one)));
+                self.deserialize_as(manifest, object, |inputs, one| inputs.connectors.push(Arc::new(one)));
             }
             // Only the fields that name its pods are read, so the rest is not judged.
             "StatefulSet" => {
                 let spec = ["serviceName", "replicas", "ordinals"].map(|field| (field, object["spec"][field].take()));
                 let set = json!({"metadata": object["metadata"], "spec": Value::from_iter(spec)});
-                self.objects.stateful_sets.extend(serde_json::from_value(set).ok().map(Arc::new));
+                self.inputs.stateful_sets.extend(serde_json::from_value(set).ok().map(Arc::new));
             }
             "Namespace" => {
-                self.deserialize_as(manifest, object, |objects, namespace| {
-                    objects.namespaces.push(Arc::new(namespace));
+                self.deserialize_as(manifest, object, |inputs, namespace| {
+                    inputs.namespaces.push(Arc::new(namespace));
                 });
             }
             "ProxyGroup" => {
                 let mut schema_error = None;
-                self.deserialize_as(manifest, object, |objects, group: ProxyGroup| {
+                self.deserialize_as(manifest, object, |inputs, group: ProxyGroup| {
                     schema_error = schema_error_of(&group);
-                    objects.groups.push(Arc::new(group));
+                    inputs.groups.push(Arc::new(group));
                 });
                 self.report.problems.extend(
                     schema_error.map(|schema_error| finding_for(manifest, "", Reason::InvalidObject, schema_error)),
@@ -265,7 +282,7 @@ impl Checker {
         &mut self,
         manifest: &Manifest,
         object: Value,
-        keep: impl FnOnce(&mut Objects, K),
+        keep: impl FnOnce(&mut Inputs, K),
     ) {
         let named =
             if manifest.text("/metadata/name").is_empty() { Err("it has no name".to_owned()) } else { Ok(object) };
@@ -282,7 +299,7 @@ impl Checker {
                 self.report.problems.extend(
                     unknown.map(|path| finding_for(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
                 );
-                keep(&mut self.objects, object);
+                keep(&mut self.inputs, object);
             }
             Err(cause) => {
                 let message = format!(

@@ -1,17 +1,13 @@
 //! Seeded fuzzing of all user input. `FUZZ_RUNS` sets the number of runs, and `FUZZ_SEED` the seed.
 
-use std::collections::BTreeMap;
-
 use fastrand::Rng;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Rules;
+use super::fixtures;
 use super::manifests::{self, Manifest};
 use super::offline::{self, CheckReport};
 use crate::migrate::migration::Migration;
-use crate::model::Protocol;
-use crate::plan::routes::Policy;
 
 const KEYS: [&str; 4] = ["db.5432", "80", "a-b.65535", "x.1"];
 const VALUES: [&str; 5] =
@@ -75,24 +71,7 @@ fn mutate(text: &str, random: &mut Rng) -> String {
 }
 
 pub fn check(manifests: Vec<Manifest>) -> CheckReport {
-    let (shared_host, default_tags) = ("cluster".parse().unwrap(), "tag:k8s".parse().unwrap());
-    let policy = Policy {
-        namespace: "tailport".to_owned(),
-        shared_host,
-        default_tags,
-        control_server: <_>::default(),
-        ingress_nginx: false,
-    };
-    let main_config_maps = BTreeMap::from([("tailport/tcp-services".to_owned(), Protocol::Tcp)]);
-    let rules = Rules {
-        policy,
-        main_config_maps,
-        tunack: false,
-        ingress_class: Some("tailport".to_owned()),
-        gateway_class: Some("tailport".to_owned()),
-        watch_namespaces: <_>::default(),
-    };
-    offline::check(manifests, rules, "default", Timestamp::UNIX_EPOCH)
+    offline::check(manifests, fixtures::settings(), "default", Timestamp::UNIX_EPOCH)
 }
 
 fn check_object(object: &Value) -> CheckReport {

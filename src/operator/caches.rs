@@ -10,6 +10,7 @@ use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use kube::core::NamespaceResourceScope;
 use kube::{Client, Resource, ResourceExt};
 
+use super::inputs::InputCaches;
 use super::settings::Settings;
 use crate::cluster::{Cache, GatewayApi, Object, Scope};
 use crate::crd::{Connector, Identity, ProxyClass, ProxyGroup, TailnetHost, names};
@@ -18,7 +19,7 @@ use crate::plan::devices::removal;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::class;
 use crate::runtime::Wake;
-use crate::source::{self, near_miss};
+use crate::source::near_miss;
 
 /// A cache that a controller can read only by subscribing to it. So a controller wakes on exactly the caches that it
 /// reads, and never reads a cache before its first list.
@@ -50,7 +51,7 @@ pub struct Caches {
     pub ingress_classes: Shared<IngressClass>,
     pub namespaces: Shared<Namespace>,
     pub nodes: Shared<Node>,
-    gateway_api: GatewayApi,
+    inputs: InputCaches,
     /// None if all namespaces are watched.
     watched_namespaces: Option<Vec<String>>,
 }
@@ -58,34 +59,42 @@ pub struct Caches {
 impl Caches {
     pub async fn start(client: &Client, settings: &Settings) -> Self {
         let namespace = &settings.policy.namespace;
-        let namespaces = Cache::filtered([Scope::cluster(client)], trim_namespace);
+        let namespaces = InputCaches::namespaces(client);
         namespaces.listed().await;
         // A deleted namespace has no Role for the operator, so a cache of it would never finish its first list.
         let existing = settings.watch_namespaces.iter().filter(|name| namespaces.get(None, name).is_some());
         let watched: Option<Vec<_>> = (!settings.watch_namespaces.is_empty()).then(|| existing.cloned().collect());
         let identities = Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE));
+        let inputs = InputCaches::start(client, &settings.for_routes(), namespaces, watched.as_deref());
         Self {
-            groups: Shared(Cache::of([Scope::cluster(client)])),
+            groups: Shared(inputs.groups.clone()),
             classes: Shared(Cache::of([Scope::cluster(client)])),
-            connectors: Shared(Cache::of([Scope::cluster(client)])),
-            hosts: Shared(Cache::of([Scope::namespace(client, namespace)])),
+            connectors: Shared(inputs.connectors.clone()),
+            hosts: Shared(inputs.hosts.clone()),
             identities: Shared(Cache::of([identities])),
             pods: Shared(Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod)),
-            services: Shared(Cache::filtered(Scope::each(client, watched.as_deref()), trim_service)),
-            ingresses: Shared(Cache::filtered(Scope::each(client, watched.as_deref()), trim_ingress)),
-            ingress_classes: Shared(Cache::of([Scope::cluster(client)])),
-            namespaces: Shared(namespaces),
+            services: Shared(inputs.services.clone()),
+            ingresses: Shared(inputs.ingresses.clone()),
+            ingress_classes: Shared(inputs.ingress_classes.clone()),
+            namespaces: Shared(inputs.namespaces.clone()),
             nodes: Shared(Cache::filtered([Scope::cluster(client)], trim_node)),
-            gateway_api: GatewayApi::start(client, watched.as_deref(), settings.gateway_class.as_deref()),
+            inputs,
             watched_namespaces: watched,
         }
     }
 
     /// As `Shared::subscribe`.
     pub async fn subscribe_to_gateway_api(&self, wake: &mut Wake) -> &GatewayApi {
-        wake.add(&self.gateway_api);
-        self.gateway_api.listed().await;
-        &self.gateway_api
+        wake.add(&self.inputs.gateway_api);
+        self.inputs.gateway_api.listed().await;
+        &self.inputs.gateway_api
+    }
+
+    /// As `Shared::subscribe`.
+    pub async fn subscribe_to_inputs(&self, wake: &mut Wake) -> &InputCaches {
+        wake.add(&self.inputs);
+        self.inputs.listed().await;
+        &self.inputs
     }
 
     /// One scope for the whole cluster, or one for each watched namespace.
@@ -143,11 +152,6 @@ fn trim_pod(pod: &mut Pod) -> bool {
     true
 }
 
-fn trim_namespace(namespace: &mut Namespace) -> bool {
-    namespace.annotations_mut().retain(|key, _| near_miss::looks_like_ours(key));
-    true
-}
-
 fn trim_node(node: &mut Node) -> bool {
     node.spec = None;
     node.annotations_mut().retain(|key, _| near_miss::looks_like_ours(key));
@@ -162,18 +166,5 @@ fn trim_node(node: &mut Node) -> bool {
         conditions: status.conditions.map(|conditions| conditions.into_iter().map(bare).collect()),
         ..NodeStatus::default()
     });
-    true
-}
-
-fn trim_service(service: &mut Service) -> bool {
-    service.labels_mut().retain(|key, _| key == names::EDGE_NODE_LABEL);
-    service.metadata.owner_references = None;
-    service.annotations_mut().retain(|key, _| source::is_read(key));
-    true
-}
-
-fn trim_ingress(ingress: &mut Ingress) -> bool {
-    (ingress.metadata.labels, ingress.metadata.owner_references) = (None, None);
-    ingress.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
     true
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
-use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use kube::api::PostParams;
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource};
@@ -14,7 +13,6 @@ use super::settings::Settings;
 use crate::cluster::{self, Events, Object};
 use crate::crd::names;
 use crate::runtime::IdentityTokens;
-use crate::source::Reader;
 
 pub struct Context<'a> {
     pub client: Client,
@@ -62,16 +60,5 @@ impl<'a> Context<'a> {
     pub async fn store(&self, config_map: &ConfigMap) -> Result<(), cluster::Error> {
         let api = Api::namespaced(self.client.clone(), config_map.metadata.namespace.as_deref().unwrap_or_default());
         cluster::store(&api, config_map).await.map(drop)
-    }
-
-    /// Reads the Services' claims and problems.
-    pub fn read_services(&self, services: &[Arc<Service>], stateful_sets: &[Arc<StatefulSet>]) -> Reader<'a> {
-        let mut reader =
-            Reader::new(&self.settings.policy.namespace, &self.settings.policy.shared_host, self.settings.tunack);
-        reader.read_stateful_sets(stateful_sets);
-        for service in services {
-            reader.read_service(service);
-        }
-        reader
     }
 }

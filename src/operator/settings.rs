@@ -13,6 +13,7 @@ use crate::azure;
 use crate::cluster::Scope;
 use crate::model::Protocol;
 use crate::plan::direct::security_rules::Sources;
+use crate::plan::inputs::RouteSettings;
 use crate::plan::routes::Policy;
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::ProxyTemplate;
@@ -76,6 +77,22 @@ pub struct Settings {
     pub reclaim_after: Option<Duration>,
     pub resync: Duration,
     pub proxy: ProxyTemplate,
+}
+
+impl Settings {
+    pub fn for_routes(&self) -> RouteSettings {
+        let main = self.main_config_maps.iter().chain(&self.chart_config_maps);
+        RouteSettings {
+            policy: self.policy.clone(),
+            main_config_maps: main
+                .map(|(protocol, map)| (format!("{}/{}", map.namespace, map.name), *protocol))
+                .collect(),
+            tunack: self.tunack,
+            ingress_class: self.ingress_class.clone(),
+            gateway_class: self.gateway_class.clone(),
+            watch_namespaces: self.watch_namespaces.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Deserialize)]

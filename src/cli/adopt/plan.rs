@@ -11,11 +11,11 @@ use super::steps::Adoption;
 use crate::cli::output::plain;
 use crate::crd::conditions::{self, READY};
 use crate::crd::{ProxyGroup, names};
-use crate::inspect::full_name;
 use crate::migrate::RANGES_WARNING;
 use crate::migrate::adoption::Kind;
 use crate::migrate::adoption::device::Device;
 use crate::model::Reason;
+use crate::plan::inputs::full_name;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -61,7 +61,7 @@ impl Adoption<'_> {
 
     /// Uses the operator's own planner to check that tailport would serve the object.
     pub fn plan(&self) -> Plan {
-        let (hostname, kind, mut objects) = (self.device.hostname(), self.parent.kind, self.live.objects());
+        let (hostname, kind, mut objects) = (self.device.hostname(), self.parent.kind, self.live.inputs());
         let (ours, mut obstacles) = self.for_tailport(&self.object);
         match kind {
             Kind::Service => replace(&mut objects.services, ours),
@@ -87,7 +87,7 @@ impl Adoption<'_> {
         if group.is_some_and(|group| group.publishes_services()) {
             obstacles.push("the default group's hosts are not devices; use tailport migrate".to_owned());
         }
-        let control = &self.live.rules.policy.control_server;
+        let control = &self.live.settings.policy.control_server;
         if !self.device.is_on(&control.login_server)
             || group.is_some_and(|group| group.other_tailnet(control).is_some())
         {

@@ -71,7 +71,7 @@ impl<'a> Adoption<'a> {
         let proxy_namespace = workload.namespace().unwrap_or_default();
         let secret: Secret =
             cluster::call(Api::namespaced(client.clone(), &proxy_namespace).get(&replica_of(&workload))).await?;
-        let device = Device::of(&secret, parent.namespace.as_ref().unwrap_or(&live.rules.policy.namespace))?;
+        let device = Device::of(&secret, parent.namespace.as_ref().unwrap_or(&live.settings.policy.namespace))?;
 
         let deployments =
             cluster::call(Api::<Deployment>::namespaced(client.clone(), &proxy_namespace).list(&ListParams::default()))
@@ -82,9 +82,9 @@ impl<'a> Adoption<'a> {
             return Err("the official operator would keep it, as the default load balancer; make it a ClusterIP".into());
         }
         let theirs = setting("PROXY_TAGS");
-        let policy = &live.rules.policy;
+        let policy = &live.settings.policy;
         let is_default = |group: &&Arc<ProxyGroup>| group.name_any() == names::DEFAULT_GROUP;
-        let ours = live.objects().groups.iter().find(is_default).map(|group| group.tags(&policy.default_tags));
+        let ours = live.inputs().groups.iter().find(is_default).map(|group| group.tags(&policy.default_tags));
         let tags = theirs.filter(|tags| tags.parse::<Tags>().ok() != ours);
         let identities = Api::namespaced(client.clone(), &policy.namespace);
         let identity = cluster::call(identities.get_opt(&names::identity_secret(device.hostname()))).await?;
@@ -97,7 +97,7 @@ impl<'a> Adoption<'a> {
 
     pub fn for_tailport(&self, object: &Value) -> (Value, Vec<String>) {
         let (mut ours, obstacles) = self.original.for_tailport(object, self.device.hostname(), self.tags.as_deref());
-        if let Some(class) = self.live.rules.ingress_class.as_deref().filter(|_| self.parent.kind == Kind::Ingress) {
+        if let Some(class) = self.live.settings.ingress_class.as_deref().filter(|_| self.parent.kind == Kind::Ingress) {
             ours["spec"]["ingressClassName"] = class.into();
         }
         (ours, obstacles)
@@ -105,22 +105,22 @@ impl<'a> Adoption<'a> {
 
     /// tailport's Connector with the name of the official one.
     pub fn our_connector(&self) -> Option<Arc<Connector>> {
-        let mut all = self.live.objects().connectors.into_iter();
+        let mut all = self.live.inputs().connectors.into_iter();
         all.find(|ours| self.parent.kind == Kind::Connector && ours.name_any() == self.parent.name)
     }
 
     fn rows(&self) -> Vec<Row> {
-        let (mut rows, source) = (self.live.report(&self.live.objects()).routes, self.parent.title());
+        let (mut rows, source) = (self.live.report(&self.live.inputs()).routes, self.parent.title());
         rows.retain(|row| row.source == source);
         rows
     }
 
     pub fn namespace(&self) -> &str {
-        &self.live.rules.policy.namespace
+        &self.live.settings.policy.namespace
     }
 
     pub fn host(&self) -> Option<Arc<TailnetHost>> {
-        self.live.hosts.get(Some(self.namespace()), self.device.hostname())
+        self.live.caches.hosts.get(Some(self.namespace()), self.device.hostname())
     }
 
     /// The identity that tailport has for this host name, if it belongs to the same device.

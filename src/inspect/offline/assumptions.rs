@@ -9,8 +9,9 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use crate::crd::{GroupType, ProxyGroup, names};
-use crate::inspect::{Finding, Objects, Rules};
+use crate::inspect::Finding;
 use crate::model::{Reason, Tags};
+use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::source::egress::EgressService;
 use crate::source::{Requests, source_of};
 
@@ -23,27 +24,27 @@ fn note(object: String, reason: Reason, message: &str) -> Finding {
 
 /// Adds the missing namespaces, with the labels that the groups select. Returns a note for each, if any label was
 /// assumed.
-pub fn namespaces(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
-    let selectors = objects.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
-    let listeners = objects.gateway_api.gateways.iter().flat_map(|gateway| &gateway.spec.listeners);
+pub fn namespaces(inputs: &mut Inputs, settings: &RouteSettings) -> Vec<Finding> {
+    let selectors = inputs.groups.iter().filter_map(|group| group.spec.allowed_namespaces.clone());
+    let listeners = inputs.gateway_api.gateways.iter().flat_map(|gateway| &gateway.spec.listeners);
     let selectors =
         selectors.chain(listeners.filter_map(|listener| listener.allowed_routes.namespaces.selector.clone()));
     let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
     wanted.remove(NAME_LABEL);
-    let Requests { claims, gateways, .. } = objects.read(rules).requests;
+    let Requests { claims, gateways, .. } = inputs.read(settings).requests;
     let ingress = claims.into_iter().map(|claim| claim.source).filter(|source| !source.main);
-    let routes = objects.gateway_api.routes().map(|route| source_of(route.kind, route.metadata, false));
+    let routes = inputs.gateway_api.routes().map(|route| source_of(route.kind, route.metadata, false));
     let ingress = ingress.chain(gateways.into_iter().map(|gateway| gateway.source)).chain(routes);
-    let egress = EgressService::read_all(&objects.services).into_iter().map(|service| service.source);
+    let egress = EgressService::read_all(&inputs.services).into_iter().map(|service| service.source);
     let mut absent: BTreeSet<_> = ingress.chain(egress).map(|source| source.namespace.clone()).collect();
-    absent.retain(|name| objects.namespaces.iter().all(|namespace| namespace.name_any() != *name));
+    absent.retain(|name| inputs.namespaces.iter().all(|namespace| namespace.name_any() != *name));
 
     for name in &absent {
         let mut namespace = Namespace::default();
         (namespace.metadata.name, namespace.metadata.labels) = (Some(name.clone()), Some(wanted.clone()));
-        objects.namespaces.push(Arc::new(namespace));
+        inputs.namespaces.push(Arc::new(namespace));
     }
-    for namespace in objects.namespaces.iter_mut().map(Arc::make_mut) {
+    for namespace in inputs.namespaces.iter_mut().map(Arc::make_mut) {
         let name = namespace.name_any();
         namespace.labels_mut().insert(NAME_LABEL.to_owned(), name);
     }
@@ -68,16 +69,16 @@ fn labels_for(selector: LabelSelector) -> impl Iterator<Item = (String, String)>
 
 /// Adds the missing groups, which allow everything that is asked of them. Returns a note for each, except for the
 /// chart's default group when no tags are asked of it.
-pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
+pub fn groups(inputs: &mut Inputs, settings: &RouteSettings) -> Vec<Finding> {
     let mut notes = Vec::new();
-    for (name, (kind, tags)) in named_groups(objects, rules) {
+    for (name, (kind, tags)) in named_groups(inputs, settings) {
         let is_there = |group: &Arc<ProxyGroup>| group.name_any() == name;
         let spec = json!({
             "type": kind, "allowedNamespaces": {}, "allowedTags": tags, "allowExternalBackends": true, "allowFunnel": true,
         });
         let assumed = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
-        if let (false, Ok(group)) = (objects.groups.iter().any(is_there), assumed) {
-            objects.groups.push(Arc::new(group));
+        if let (false, Ok(group)) = (inputs.groups.iter().any(is_there), assumed) {
+            inputs.groups.push(Arc::new(group));
             if name != names::DEFAULT_GROUP || !tags.is_empty() {
                 notes.push(note(format!("ProxyGroup {name}"), Reason::GroupNotFound, "what it allows was not checked"));
             }
@@ -87,9 +88,9 @@ pub fn groups(objects: &mut Objects, rules: &Rules) -> Vec<Finding> {
 }
 
 /// The groups that the objects need, and the tags that tenants ask of each.
-fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
+fn named_groups(inputs: &Inputs, settings: &RouteSettings) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
     let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
-    let Requests { claims, gateways, connectors, .. } = objects.read(rules).requests;
+    let Requests { claims, gateways, connectors, .. } = inputs.read(settings).requests;
     for group in connectors.into_iter().flat_map(|connector| connector.group) {
         groups.entry(group).or_default();
     }
@@ -104,9 +105,9 @@ fn named_groups(objects: &Objects, rules: &Rules) -> BTreeMap<String, (GroupType
             tags.extend(config.tags.iter().flat_map(Tags::to_vec));
         }
     }
-    let has_egress = objects.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
+    let has_egress = inputs.groups.iter().any(|group| group.spec.kind == GroupType::Egress);
     let egress: Vec<_> =
-        EgressService::read_all(&objects.services).into_iter().flat_map(|service| service.group).collect();
+        EgressService::read_all(&inputs.services).into_iter().flat_map(|service| service.group).collect();
     let named: Vec<_> = egress.iter().flatten().cloned().collect();
     let unnamed = (!has_egress && named.is_empty() && !egress.is_empty()).then(|| "egress".to_owned());
     groups.extend(named.into_iter().chain(unnamed).map(|name| (name, (GroupType::Egress, BTreeSet::new()))));

@@ -8,6 +8,7 @@ use crate::cluster::{self, ActiveEvents, Cache, Event};
 use crate::model::{Claim, Fault, Problem, Reason};
 use crate::operator::caches::Caches;
 use crate::operator::context::Context;
+use crate::plan::inputs::Inputs;
 use crate::plan::routes::mirror;
 use crate::runtime::{Wake, reconcile};
 
@@ -35,7 +36,8 @@ fn plan(
     services: &Cache<Service>,
     config_maps: &Cache<ConfigMap>,
 ) -> (Vec<ConfigMap>, Vec<Problem>) {
-    let reader = context.read_services(&services.all(), &[]);
+    let settings = context.settings.for_routes();
+    let reader = Inputs { services: services.all(), ..Inputs::default() }.read(&settings);
     let claims = [reader.requests.claims, reader.requests.unreadable].concat();
     let service_of = |claim: &Claim| services.get(Some(&claim.source.namespace), &claim.source.name);
     let (mut writes, mut problems) = (Vec::new(), Vec::new());

@@ -1,0 +1,130 @@
+//! Everything that routes are planned from. The operator fills it from caches and `tailport check` from files, and all
+//! plan with the same function, so that the commands cannot disagree with the operator.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+
+use super::routes::backend::{Catalog, ServiceKey, key_of};
+use super::routes::connectors::ServiceNetwork;
+use super::routes::{self, Plan, Policy, Snapshot};
+use crate::crd::gateway_api::GatewayObjects;
+use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, names};
+use crate::model::Protocol;
+use crate::source::Reader;
+use crate::source::ingress::Classes;
+
+/// The operator's settings that affect routes.
+#[derive(Clone)]
+pub struct RouteSettings {
+    pub policy: Policy,
+    /// By `namespace/name`.
+    pub main_config_maps: BTreeMap<String, Protocol>,
+    pub tunack: bool,
+    pub ingress_class: Option<String>,
+    pub gateway_class: Option<String>,
+    /// Empty for all namespaces.
+    pub watch_namespaces: BTreeSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Inputs {
+    /// The main ConfigMaps, and those with the team label.
+    pub config_maps: Vec<Arc<ConfigMap>>,
+    pub services: Vec<Arc<Service>>,
+    pub ingresses: Vec<Arc<Ingress>>,
+    pub ingress_classes: Vec<Arc<IngressClass>>,
+    pub gateway_api: Arc<GatewayObjects>,
+    pub connectors: Vec<Arc<Connector>>,
+    pub stateful_sets: Vec<Arc<StatefulSet>>,
+    pub slices: Vec<Arc<EndpointSlice>>,
+    pub namespaces: Vec<Arc<Namespace>>,
+    pub groups: Vec<Arc<ProxyGroup>>,
+    pub hosts: Vec<Arc<TailnetHost>>,
+    /// The metadata of the identity Secrets, which names their owners.
+    pub identities: Vec<ObjectMeta>,
+    /// None if it is not known. A Connector then keeps what its host has.
+    pub network: Option<ServiceNetwork>,
+}
+
+pub struct Planned {
+    /// Its problems include those found while reading, and are sorted by source and key.
+    pub plan: Plan,
+    pub snapshot: Snapshot,
+    /// The Services whose EndpointSlices the plan depends on.
+    pub backends: BTreeSet<ServiceKey>,
+}
+
+/// `namespace/name`.
+pub fn full_name(object: &impl ResourceExt) -> String {
+    format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
+}
+
+pub fn by_name<K: ResourceExt>(objects: &[Arc<K>]) -> BTreeMap<String, Arc<K>> {
+    objects.iter().map(|object| (object.name_any(), Arc::clone(object))).collect()
+}
+
+impl Inputs {
+    /// What the objects ask for.
+    pub fn read<'a>(&self, settings: &'a RouteSettings) -> Reader<'a> {
+        let mut reader = Reader::new(&settings.policy.namespace, &settings.policy.shared_host, settings.tunack);
+        reader.read_stateful_sets(&self.stateful_sets);
+        reader.read_connectors(&self.connectors);
+        self.services.iter().for_each(|service| reader.read_service(service));
+        let main = |map: &Arc<ConfigMap>| Some((*settings.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
+        let teams = self.config_maps.iter().filter(|map| map.labels().contains_key(names::SERVICES_LABEL));
+        reader.read_config_maps(self.config_maps.iter().filter_map(main), teams.cloned());
+        reader.read_ingresses(&self.ingresses, &self.classes(settings));
+        reader.read_gateways(&self.gateway_api, settings.gateway_class.as_deref());
+        reader
+    }
+
+    pub fn classes(&self, settings: &RouteSettings) -> Classes {
+        Classes::new(settings.ingress_class.as_deref(), &self.ingress_classes)
+    }
+
+    pub fn plan(&self, settings: &RouteSettings, now: Timestamp) -> Planned {
+        let (reader, snapshot) = (self.read(settings), self.snapshot(settings));
+        let backends = self.backends(&reader, settings);
+        let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, now);
+        plan.problems.extend(reader.problems);
+        // The caches have no order. Sorting keeps messages that list problems stable.
+        plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
+        Planned { plan, snapshot, backends }
+    }
+
+    fn snapshot(&self, settings: &RouteSettings) -> Snapshot {
+        // An identity without an owner belongs to the operator's namespace, so that no tenant can inherit it.
+        let owner = |metadata: &ObjectMeta| {
+            let host = names::host_of_identity(metadata.name.as_deref()?)?;
+            let secret = Secret { metadata: metadata.clone(), ..Secret::default() };
+            Some((host.to_owned(), Identity::owner_of(&secret).unwrap_or(&settings.policy.namespace).to_owned()))
+        };
+        Snapshot {
+            groups: by_name(&self.groups),
+            hosts: by_name(&self.hosts),
+            namespace_labels: self.namespaces.iter().map(|one| (one.name_any(), one.labels().clone())).collect(),
+            identity_owners: self.identities.iter().filter_map(owner).collect(),
+            catalog: Catalog::new(&self.services, &self.slices, &settings.watch_namespaces),
+            gateway_api: Arc::clone(&self.gateway_api),
+            network: self.network.clone(),
+        }
+    }
+
+    fn backends(&self, reader: &Reader, settings: &RouteSettings) -> BTreeSet<ServiceKey> {
+        let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.options.service());
+        let kept = self.hosts.iter().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
+        let targets = claimed.chain(kept.filter_map(|route| route.options()?.service()));
+        targets.map(key_of).chain(self.gateway_api.backend_services(settings.gateway_class.as_deref())).collect()
+    }
+}
