@@ -34,6 +34,7 @@ pub use proxy_group::{
 pub use proxy_report::{
     DialFailure, EgressReport, Holder, Login, MemoryShortage, Peers, ProxyReport, ServiceReport, TlsReport,
 };
+pub use route::FORMAT;
 pub use service_monitor::ServiceMonitor;
 pub use tailnet_host::{
     Egress, HostCertificate, HostService, KeyRecord, Rekey, ReplacedDevice, TailnetHost, TailnetHostSpec,

@@ -32,6 +32,9 @@ pub struct Report {
     /// Includes a row for each refused entry.
     pub routes: Vec<Row>,
     pub problems: Vec<Finding>,
+    /// What is so, and is no problem.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<Finding>,
     /// The planned hosts, without their certificates.
     #[serde(skip)]
     hosts: BTreeMap<String, TailnetHostSpec>,
@@ -110,6 +113,11 @@ impl Report {
             let live = snapshot.hosts.get(name).map(AsRef::as_ref);
             report.routes.extend(rows::of_host(spec, live, &snapshot.catalog, &plan.gateway_api));
             report.routes.extend(connector::rows(spec, inputs));
+        }
+        for Problem { source, key, fault } in plan.notes {
+            let source = source.to_string();
+            let host = report.routes.iter().find(|row| row.source == source).and_then(|row| row.host.clone());
+            report.notes.push(Finding { key, host, ..Finding::new(source, fault.reason, fault.message) });
         }
         let mut problems = plan.problems;
         problems.extend(report.add_egress(inputs, settings, snapshot, now));

@@ -1,11 +1,14 @@
 //! Validated types. This module does not use Kubernetes.
 
 mod access;
+mod backend;
 mod claim;
 mod device;
-pub mod gateway;
+pub mod filter;
+pub mod guard;
 mod http;
 mod names;
+pub mod port;
 mod reason;
 mod route;
 mod service;
@@ -13,14 +16,16 @@ pub mod subnet;
 mod target;
 
 pub use access::{Access, Audience, Caller, Client, parse_capability, parse_list};
+pub use backend::{AppProtocol, Backend, BackendRef, BackendTls, Backends, Endpoints};
 pub use claim::{Claim, Fault, Handover, HostEntry, Problem, RouteConfig, Source, SourceKind, SourceRef};
 pub use device::{Device, MachineKey, Presence};
-pub use http::{AppProtocol, Http, HttpMatch, PathMatch, SecretRef, Tls, header_starts_like};
+pub use filter::ApiServerMode;
+pub use http::{HttpMatch, PathMatch, SecretRef, Tls, header_starts_like};
 pub use names::{
     Hostname, Tags, covers, digest, first_label, is_object_name, parse_dns_name, parse_label, parse_port, quote,
     shorten, with_causes,
 };
 pub use reason::{Link, Reason, Severity};
-pub use route::{Action, ApiServerMode, Destination, Endpoints, Listener, Route, RouteKey, RouteOptions};
+pub use route::{Listener, Route, RouteKey};
 pub use service::{Owner, TailscaleService};
 pub use target::{Protocol, ProxyProtocol, ServicePort, Target};

@@ -53,7 +53,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         secrets: Api::namespaced(client, &settings.namespace),
         lease,
         engine: Engine::default(),
-        traffic: Arc::new(Traffic::new(settings.limits, requests.clone(), api_server)),
+        traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server)),
         requests,
         acme_account: OnceCell::new(),
         device_is_up: AtomicBool::new(false),

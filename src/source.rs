@@ -26,7 +26,7 @@ use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source,
 
 /// What the objects ask for.
 #[derive(Default)]
-pub struct Requests {
+pub struct SourceRequests {
     pub claims: Vec<Claim>,
     /// Claims whose hosts are not known. They only keep the routes that their source already has, on any host.
     pub unreadable: Vec<Claim>,
@@ -34,6 +34,7 @@ pub struct Requests {
     pub broken: Vec<HostEntry>,
     /// Their claims depend on other objects, so `plan::gateway` makes them.
     pub gateways: Vec<gateway::GatewayRequest>,
+    pub ingresses: Vec<ingress::IngressRequest>,
     pub connectors: Vec<connector::ConnectorRequest>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
@@ -48,7 +49,7 @@ pub struct Reader<'a> {
     tunack: bool,
     /// By the namespace and name of their Service.
     stateful_sets: BTreeMap<(String, String), Vec<pods::Ordinals>>,
-    pub requests: Requests,
+    pub requests: SourceRequests,
     pub problems: Vec<Problem>,
 }
 

@@ -2,11 +2,13 @@
 
 use std::error::Error;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ListParams, ObjectMeta};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -60,6 +62,8 @@ pub struct Live {
     pub caches: InputCaches,
     /// The metadata of the identity Secrets. None if the caller may not list Secrets.
     pub identities: Option<Vec<ObjectMeta>>,
+    /// Empty if the caller may not list them.
+    leases: Vec<Arc<Lease>>,
 }
 
 impl Live {
@@ -75,12 +79,13 @@ impl Live {
         let advice =
             "could not list what the operator reads; you need permission to list and watch the kinds named above";
         tokio::time::timeout(LIST_TIMEOUT, caches.listed()).await.map_err(|_| advice)?;
-        let mut live = Self { settings, caches, identities: None };
+        let mut live = Self { settings, caches, identities: None, leases: Vec::new() };
         live.list_identities(client).await?;
         Ok(live)
     }
 
-    /// They are not watched, because a watch would bring their keys.
+    /// The identities are not watched, because a watch would bring their keys. The Leases come with them, since a
+    /// caller may lack the right to either.
     pub async fn list_identities(&mut self, client: &Client) -> Result<(), cluster::Error> {
         let api = Api::<Secret>::namespaced(client.clone(), &self.settings.policy.namespace);
         let of_our_type = ListParams::default().fields(&format!("type={}", Identity::SECRET_TYPE));
@@ -88,11 +93,16 @@ impl Live {
             Err(cluster::Error::Refused(_)) => None,
             list => Some(list?.into_iter().map(|secret| secret.metadata).collect()),
         };
+        let api = Api::<Lease>::namespaced(client.clone(), &self.settings.policy.namespace);
+        self.leases = match cluster::call(api.list(&ListParams::default().labels(names::GROUP_LABEL))).await {
+            Err(cluster::Error::Refused(_)) => Vec::new(),
+            list => list?.into_iter().map(Arc::new).collect(),
+        };
         Ok(())
     }
 
     pub fn inputs(&self) -> Inputs {
-        self.caches.read(self.identities.clone().unwrap_or_default())
+        Inputs { leases: self.leases.clone(), ..self.caches.read(self.identities.clone().unwrap_or_default()) }
     }
 
     pub fn report(&self, inputs: &Inputs) -> Report {

@@ -22,6 +22,9 @@ use crate::model::SourceKind;
 
 pub const GROUP: &str = "gateway.networking.k8s.io";
 
+/// The fields of an object that tailport does not have. None of them is ignored in silence.
+pub type Unknown = BTreeMap<String, Value>;
+
 /// Declares kinds from rows of the form `Type: "Kind", "plural", "version", Scope, Spec;`.
 macro_rules! kinds {
     ($($name:ident: $kind:literal, $plural:literal, $version:literal, $scope:ty, $spec:ty;)*) => {$(
@@ -134,6 +137,8 @@ pub struct GatewaySpec {
     pub infrastructure: Value,
     #[serde(default)]
     pub tls: Value,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,6 +146,8 @@ pub struct GatewaySpec {
 pub struct ListenerSetSpec {
     pub parent_ref: Reference,
     pub listeners: Vec<ListenerSpec>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -154,6 +161,8 @@ pub struct ListenerSpec {
     pub tls: ListenerTls,
     #[serde(default)]
     pub allowed_routes: Allowed,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -161,6 +170,10 @@ pub struct ListenerSpec {
 pub struct ListenerTls {
     pub mode: Option<String>,
     pub certificate_refs: Vec<Reference>,
+    /// They are for other implementations, but the CRD demands one of a TLS listener without certificates.
+    pub options: Value,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

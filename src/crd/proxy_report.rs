@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::RouterReport;
-use crate::model::{Listener, Protocol, RouteKey, shorten};
+use crate::model::{Listener, Protocol, Route, shorten};
 
 /// The proxy's report about the host.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub struct ProxyReport {
     /// Why an API server host has no certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_problem: Option<String>,
-    /// A proxy that is too old for TLS, HTTP and allow lists does not set this.
+    /// The host's certificates, and its use of Funnel.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<TlsReport>,
     /// Set for the host of a Connector, once it has advertised its routes.
@@ -100,13 +100,13 @@ pub struct ServiceReport {
 }
 
 impl ProxyReport {
-    pub fn dial_failure(&self, route: &RouteKey) -> Option<&str> {
+    pub fn dial_failure(&self, route: &Route) -> Option<&str> {
         let listener_of = |failure: &DialFailure| Listener { port: failure.port, protocol: failure.protocol };
-        let first = self.dial_failures.partition_point(|failure| listener_of(failure) < route.listener);
-        let mut on_port = self.dial_failures.iter().skip(first).take_while(|one| listener_of(one) == route.listener);
-        let rule = route.rule();
-        // A route that is not one of several HTTP rules has the whole port.
-        on_port.find(|failure| route.matches.is_none() || failure.rule == rule).map(|failure| failure.error.as_str())
+        let first = self.dial_failures.partition_point(|failure| listener_of(failure) < route.key.listener);
+        let mut on_port =
+            self.dial_failures.iter().skip(first).take_while(|one| listener_of(one) == route.key.listener);
+        let is_own = |name: &String| route.backends.keys().any(|own| own.to_string() == *name);
+        on_port.find(|failure| failure.rule.as_ref().is_none_or(is_own)).map(|failure| failure.error.as_str())
     }
 
     pub fn has_certificate_for(&self, port: u16) -> bool {
@@ -118,7 +118,7 @@ impl ProxyReport {
 pub struct DialFailure {
     pub port: u16,
     pub protocol: Protocol,
-    /// The host and path of an HTTP route, or the backend of a Gateway's route.
+    /// The backend that fails.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     pub error: String,

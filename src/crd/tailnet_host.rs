@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SplitDns, conditions, names, route};
+use crate::model::guard::Guard;
 use crate::model::{Route, RouteKey, SecretRef};
 
 /// Only the operator writes the spec. A proxy can write any part of the status, so every field that limits or
@@ -53,6 +54,10 @@ pub struct TailnetHostSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty", with = "route")]
     #[schemars(with = "Vec<route::StoredRoute>")]
     pub routes: Vec<Route>,
+    /// The restricted paths that the routes do not have themselves: those of refused rules, and those on other hosts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "route::read_guards")]
+    #[schemars(schema_with = "route::any_objects")]
+    pub guards: Vec<Guard>,
     /// The TLS Secrets of the routes and of the group. Their keys are in copies that only the group's pods can read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub certificates: Vec<HostCertificate>,
@@ -147,8 +152,8 @@ impl HostCertificate {
 
     /// Whether the route may be served with this certificate.
     pub fn is_for(&self, route: &Route) -> bool {
-        let is_named = |secret: SecretRef| secret.namespace == self.namespace && secret.name == self.secret_name;
-        route.tls().is_some() && (self.of_group || route.secrets().any(is_named))
+        let is_named = |secret: &SecretRef| secret.namespace == self.namespace && secret.name == self.secret_name;
+        route.tls().is_some() && (self.of_group || route.spec.secrets().any(is_named))
     }
 }
 
@@ -216,6 +221,12 @@ pub struct TailnetHostStatus {
     pub conditions: Vec<Condition>,
 }
 
+impl TailnetHostSpec {
+    pub fn route(&self, key: &RouteKey) -> Option<&Route> {
+        self.routes.get(self.routes.binary_search_by(|route| route.key.cmp(key)).ok()?)
+    }
+}
+
 impl TailnetHost {
     pub fn is_claimed(&self) -> bool {
         self.spec.unclaimed_since.is_none()
@@ -263,9 +274,10 @@ impl TailnetHost {
             Some(since) if kept_because.is_some() || self.spec.kept_because.is_none() => Some(since.clone()),
             _ => Some(Time(now)),
         };
-        let (routes, certificates) = (Vec::new(), Vec::new());
+        let (routes, guards, certificates) = Default::default();
         TailnetHostSpec {
             routes,
+            guards,
             certificates,
             egress,
             router: None,
@@ -276,7 +288,7 @@ impl TailnetHost {
     }
 
     pub fn route(&self, key: &RouteKey) -> Option<&Route> {
-        self.spec.routes.get(self.spec.routes.binary_search_by_key(key, Route::key).ok()?)
+        self.spec.route(key)
     }
 
     pub fn machine_key(&self) -> Option<&str> {

@@ -98,7 +98,7 @@ impl Diagnosis {
                 self.group(group, &observed.pods);
             }
         }
-        for problem in &observed.report.problems {
+        for problem in observed.report.problems.iter().chain(&observed.report.notes) {
             let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
             if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
                 let message = format!("{}: {}", quote(&problem.key), problem.message);
@@ -143,7 +143,7 @@ impl Diagnosis {
                 (state, Some(_)) if state.link() == Link::Certificate => {
                     self.add(Link::Certificate, &row.address, Health::Broken, &row.message);
                 }
-                (Reason::DialFailed | Reason::FunnelUnavailable | Reason::ProxyTooOld, _) | (_, None) => {
+                (Reason::DialFailed | Reason::FunnelUnavailable, _) | (_, None) => {
                     self.add(Link::Backend, &row.address, Health::Broken, &row.message);
                 }
                 _ => {}

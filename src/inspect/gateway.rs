@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Requested, Row};
 use crate::crd::TailnetHost;
-use crate::model::gateway::{Filter, GatewayListener, GatewayRoute, Opening};
-use crate::model::{HttpMatch, Problem, Reason, Route, Target};
+use crate::model::filter::Filter;
+use crate::model::port::{FirstMessage, PortListener, RuleSet};
+use crate::model::{Audience, HttpMatch, Problem, Reason, Route, Target};
 use crate::plan::routes::gateway::{Attachment, Outcome};
 use crate::plan::status::route::dial_fault;
 
@@ -14,23 +15,28 @@ const MATCHES_SHOWN: usize = 3;
 
 /// Splits the row of a Gateway's port into one for each of its routes. Any other row stays as it is.
 pub fn rows(row: Row, route: &Route, live: Option<&TailnetHost>, outcome: &Outcome) -> Vec<Row> {
-    let Some(port) = route.gateway() else { return vec![row] };
-    if port.routes().next().is_none() {
+    if !route.is_of_gateway() {
+        return vec![row];
+    }
+    let port = &route.spec;
+    if port.rule_sets().next().is_none() {
         return vec![Row { backend: "no route".to_owned(), ..row }];
     }
-    let is_here = |one: &&Attachment| one.gateway.reference() == route.source && one.ports.contains(&route.listener);
+    let is_here =
+        |one: &&Attachment| one.gateway.reference() == route.source && one.ports.contains(&route.key.listener);
     let attachments =
-        outcome.routes.values().filter_map(|own| Some((own.source.to_string(), own.attachments.iter().find(is_here)?)));
+        outcome.routes.values().filter_map(|own| Some((own.source.reference(), own.attachments.iter().find(is_here)?)));
     let attachments: BTreeMap<_, _> = attachments.collect();
     let failures = live.and_then(TailnetHost::report).map_or(&[][..], |report| &report.dial_failures);
 
     let routes = port.listeners.iter().flat_map(|listener| listener.routes.iter().map(move |own| (listener, own)));
-    let row_of = |(listener, own): (&GatewayListener, &GatewayRoute)| {
-        let backends: BTreeSet<_> = own.backends().map(String::as_str).collect();
-        let planned = attachments.get(&own.source).and_then(|one| one.unresolved.clone().or(one.failure.clone()));
-        let failed = failures
-            .iter()
-            .find(|one| one.port == route.listener.port && backends.contains(one.rule.as_deref().unwrap_or_default()));
+    let row_of = |(listener, own): (&PortListener, &RuleSet)| {
+        let backends: BTreeSet<_> = own.backends().map(ToString::to_string).collect();
+        let planned =
+            attachments.get(route.source_of(own)).and_then(|one| one.unresolved.clone().or(one.failure.clone()));
+        let failed = failures.iter().find(|one| {
+            one.port == route.key.listener.port && backends.contains(one.rule.as_deref().unwrap_or_default())
+        });
         let (state, message) = match (planned.or(failed.map(|failure| dial_fault(&failure.error))), row.state) {
             (Some(fault), _) => (fault.reason, fault.message),
             // It is another route's backend that fails.
@@ -38,15 +44,15 @@ pub fn rows(row: Row, route: &Route, live: Option<&TailnetHost>, outcome: &Outco
             (None, state) => (state, row.message.clone()),
         };
         let redirects = own.rules.iter().flat_map(|rule| &rule.filters).any(|one| matches!(one, Filter::Redirect(_)));
-        let backends: Vec<_> = backends.into_iter().chain(redirects.then_some("a redirect")).collect();
-        let rule = describe(own);
+        let backends: Vec<_> = backends.into_iter().chain(redirects.then(|| "a redirect".to_owned())).collect();
+        let (rule, own_list) = (describe(own), own.audience.as_ref().and_then(Audience::allow_list));
         Row {
-            serves: (listener.protocol.opening() != Opening::Anything).then(|| listener.protocol.name()),
+            serves: (listener.protocol.first_message() != FirstMessage::Anything).then(|| listener.protocol.name()),
             address: rule.as_ref().map_or(row.address.clone(), |rule| format!("{} {rule}", row.address)),
-            allow: own.allow.clone().or(row.allow.clone()),
-            funnel: row.funnel && own.allow.is_none(),
+            allow: own_list.map(|list| list.iter().map(ToString::to_string).collect()).or(row.allow.clone()),
+            funnel: row.funnel && own.audience.is_none(),
             backend: backends.join(", "),
-            source: own.source.clone(),
+            source: route.source_of(own).to_string(),
             rule,
             state,
             message,
@@ -57,7 +63,7 @@ pub fn rows(row: Row, route: &Route, live: Option<&TailnetHost>, outcome: &Outco
 }
 
 /// The first of a route's hosts and paths. None for a TCP or UDP route.
-fn describe(route: &GatewayRoute) -> Option<String> {
+fn describe(route: &RuleSet) -> Option<String> {
     let mut paths: Vec<_> = route.rules.iter().flat_map(|rule| &rule.matches).map(|by| by.path.clone()).collect();
     paths.dedup();
     let with_host = |path| HttpMatch { host: route.hostnames.first().cloned(), path }.to_string();

@@ -23,7 +23,7 @@ use crate::crd::gateway_api::GROUP as GATEWAY_API;
 use crate::crd::{Identity, ProxyClass, ProxyGroup, names};
 use crate::model::{Protocol, Reason, Tags, Target};
 use crate::plan::inputs::{Inputs, RouteSettings, by_name, full_name};
-use crate::plan::routes::certificates::Facts;
+use crate::plan::routes::certificates::CertificatePlanner;
 use crate::plan::workload::class;
 use crate::source::near_miss;
 
@@ -97,9 +97,11 @@ pub(super) fn read(
 /// `namespace` is the default for objects that do not set one.
 pub fn check(manifests: Vec<Manifest>, settings: RouteSettings, namespace: &str, now: Timestamp) -> CheckReport {
     let (Checker { settings, inputs, mut report }, latest) = read(manifests, settings, namespace);
-    let Report { mut routes, problems, hosts, .. } = Report::of(&inputs, &settings, now);
+    let Report { mut routes, problems, notes, hosts, .. } = Report::of(&inputs, &settings, now);
+    let file_of = |finding: &Finding| latest.get(&finding.object).map(|manifest| manifest.file.clone());
+    report.notes.extend(notes.into_iter().map(|note| Finding { file: file_of(&note), ..note }));
     for mut problem in problems {
-        problem.file = latest.get(&problem.object).map(|manifest| manifest.file.clone());
+        problem.file = file_of(&problem);
         let is_watched = |target: &&Target| {
             settings.watch_namespaces.is_empty() || settings.watch_namespaces.contains(&target.namespace)
         };
@@ -121,7 +123,7 @@ pub fn check(manifests: Vec<Manifest>, settings: RouteSettings, namespace: &str,
             report.problems.push(problem);
         }
     }
-    let facts = Facts { namespace: &settings.policy.namespace, groups: &by_name(&inputs.groups), now };
+    let facts = CertificatePlanner { namespace: &settings.policy.namespace, groups: &by_name(&inputs.groups), now };
     certificates::check(hosts, &facts, &latest, &mut report);
     routes.retain(|row| row.state != Reason::Refused);
     let planned = |row| Row { state: Reason::Planned, message: String::new(), ..row };

@@ -6,21 +6,19 @@ use kube::ResourceExt;
 use super::{Requested, Row, gateway};
 use crate::crd::conditions::{self, Condition};
 use crate::crd::{EgressRoute, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Claim, Listener, Reason, Route, RouteOptions};
+use crate::model::{Claim, Listener, Reason, Route};
 use crate::plan::routes::backend::Catalog;
 use crate::plan::routes::gateway::Outcome;
 use crate::plan::status;
 
 /// `live` is the host as it is stored, and `spec` as it is planned.
 pub fn of_host(spec: &TailnetHostSpec, live: Option<&TailnetHost>, catalog: &Catalog, outcome: &Outcome) -> Vec<Row> {
-    // A group's own closed routes stand for refused entries, which get their own rows.
-    let shown = spec.routes.iter().filter(|route| route.source.namespace.is_some() || route.is_open());
-    let shown = shown.filter(|route| !live.is_some_and(|host| status::route::is_unused(host, route)));
+    let shown = spec.routes.iter().filter(|route| !live.is_some_and(|host| status::route::is_unused(host, route)));
     shown.flat_map(|route| gateway::rows(of_route(spec, route, live, catalog), route, live, outcome)).collect()
 }
 
 pub fn requested_by(Claim { host, route, config, .. }: &Claim) -> Requested {
-    let target = config.as_ref().ok().and_then(|config| config.options.service()).cloned();
+    let target = config.as_ref().ok().and_then(|config| config.spec.service()).cloned();
     Requested { host: Some(host.clone()), route: Some(route.clone()), target, has_rows: false }
 }
 
@@ -33,41 +31,43 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
     let report = live.and_then(TailnetHost::report);
     let name = report.and_then(|report| report.dns_name.as_ref()).unwrap_or(&spec.hostname);
     let readiness = live
-        .filter(|host| host.route(&route.key()) == Some(route))
-        .and_then(|host| status::route::condition(host, &route.key()));
-    let target = route.options().filter(|options| !options.is_redirect()).and_then(RouteOptions::service);
+        .filter(|host| host.route(&route.key) == Some(route))
+        .and_then(|host| status::route::condition(host, &route.key));
+    let target = route.spec.service();
     let has_no_endpoints = target.is_some_and(|target| catalog.check_endpoints(target).is_err());
     let (state, message) = match (readiness, &route.problem) {
         (_, Some(problem)) if !route.is_open() => (Reason::NoBackend, problem.clone()),
         (None, _) => (Reason::Pending, String::new()),
         // Dials fail too, but this is their cause.
         (Some(Condition { reason: Reason::Serving | Reason::DialFailed, .. }), _) if has_no_endpoints => {
-            let advice =
-                format!("{} has no ready endpoint; check the Service's selector and its pods", route.backend_name());
+            let advice = format!(
+                "{} has no ready endpoint; check the Service's selector and its pods",
+                route.spec.backend_name()
+            );
             (Reason::NoEndpoints, advice)
         }
         (Some(Condition { reason, message, .. }), _) if reason != Reason::Serving => (reason, message),
         (_, Some(problem)) => (Reason::Degraded, problem.clone()),
         _ => (Reason::Serving, String::new()),
     };
-    let allow_list = route.options().and_then(|options| options.access.audience.allow_list());
+    let allow_list = route.access.audience.allow_list();
     Row {
         host: Some(spec.hostname.clone()),
-        protocol: Some(route.listener.protocol),
-        port: Some(route.listener.port),
-        serves: match (route.tls(), route.http()) {
+        protocol: Some(route.key.listener.protocol),
+        port: Some(route.key.listener.port),
+        serves: match (route.tls(), &route.key.matches) {
             (Some(_), Some(_)) => Some("HTTPS"),
             (Some(_), None) => Some("TLS"),
-            (None, http) => http.map(|_| "HTTP"),
+            (None, http) => http.as_ref().map(|_| "HTTP"),
         },
-        rule: route.key().rule(),
+        rule: route.key.rule(),
         allow: allow_list.map(|list| list.iter().map(ToString::to_string).collect()),
         funnel: route.uses_funnel(),
         service: spec.service.as_ref().map(|_| format!("svc:{}", spec.hostname)),
         subnets: Vec::new(),
-        address: format!("{name}:{}", route.key()),
+        address: format!("{name}:{}", route.key),
         tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),
-        backend: route.backend_name(),
+        backend: route.spec.backend_name(),
         group: spec.group.clone(),
         tags: spec.tags.clone(),
         source: route.source.to_string(),

@@ -4,33 +4,36 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Tags, parse_dns_name, quote};
 
 const MAX_ENTRIES: usize = 200;
 const MAX_ENTRY_LENGTH: usize = 128;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
     /// Empty for all clients, as in `loadBalancerSourceRanges`.
     pub source_ranges: Vec<IpNet>,
     pub audience: Audience,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Audience {
     Tailnet,
     /// The part of the tailnet that an allow list names.
-    Only(Vec<Principal>),
+    Only(#[serde(serialize_with = "<[_]>::serialize", deserialize_with = "read_list")] Arc<[Principal]>),
     /// The tailnet, and everyone else through Funnel.
     Internet,
 }
 
 /// One entry of an allow list.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub enum Principal {
     User(String),
     /// Every user whose login ends with this domain.
@@ -62,41 +65,69 @@ pub struct Client {
 }
 
 impl Access {
-    /// Whether `allows` can only succeed with a caller.
-    pub fn needs_caller(&self) -> bool {
-        matches!(self.audience, Audience::Only(_))
-    }
-
     /// `caller` is None if the look-up failed.
     pub fn allows(&self, client: Client, caller: Option<&Caller>) -> bool {
         // Every field is named, so that a new access rule cannot be left unchecked.
         let Self { source_ranges: _, audience } = self;
-        let is_in_audience = match audience {
-            Audience::Internet => true,
-            _ if client.through_funnel => false,
-            Audience::Tailnet => true,
-            Audience::Only(list) => {
-                caller.is_some_and(|caller| list.iter().any(|entry| entry.admits(client.address, caller)))
-            }
-        };
-        is_in_audience && self.is_in_range(client.address)
+        audience.admits(client, caller) && self.is_in_range(client.address)
     }
 
     pub fn is_in_range(&self, address: IpAddr) -> bool {
         self.source_ranges.is_empty() || self.source_ranges.iter().any(|range| range.contains(&address))
     }
+
+    /// Without the entries that `old` lacks. It takes no more room than `old`, and admits no more than `self`.
+    pub fn without_additions_to(&self, old: &Self) -> Self {
+        let kept: Vec<_> = self.source_ranges.iter().filter(|one| old.source_ranges.contains(one)).copied().collect();
+        let has_lost_all = kept.is_empty() && !self.source_ranges.is_empty();
+        let audience =
+            if has_lost_all { Audience::nobody() } else { self.audience.without_additions_to(&old.audience) };
+        Self { source_ranges: kept, audience }
+    }
+}
+
+fn read_list<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Arc<[Principal]>, D::Error> {
+    Vec::deserialize(deserializer).map(Arc::from)
+}
+
+impl From<Audience> for Access {
+    fn from(audience: Audience) -> Self {
+        Self { source_ranges: Vec::new(), audience }
+    }
 }
 
 impl Audience {
-    pub const NOBODY: Self = Self::Only(Vec::new());
+    pub fn nobody() -> Self {
+        Self::Only(Arc::default())
+    }
+
+    pub fn is_nobody(&self) -> bool {
+        self.allow_list().is_some_and(<[_]>::is_empty)
+    }
 
     /// An audience that could not be read admits nobody.
     pub fn or_nobody<E>(read: &Result<Self, E>) -> Self {
-        read.as_ref().map_or(Self::NOBODY, Self::clone)
+        read.as_ref().map_or_else(|_| Self::nobody(), Self::clone)
     }
 
+    /// If there is one, `admits` can only succeed with a caller.
     pub fn allow_list(&self) -> Option<&[Principal]> {
         if let Self::Only(list) = self { Some(list) } else { None }
+    }
+
+    pub fn admits(&self, client: Client, caller: Option<&Caller>) -> bool {
+        match self {
+            Self::Internet => true,
+            _ if client.through_funnel => false,
+            Self::Tailnet => true,
+            Self::Only(list) => caller.is_some_and(|caller| list.iter().any(|one| one.admits(client.address, caller))),
+        }
+    }
+
+    /// As for `Access`.
+    pub fn without_additions_to(&self, old: &Self) -> Self {
+        let (Self::Only(list), old) = (self, old.allow_list().unwrap_or_default()) else { return self.clone() };
+        Self::Only(list.iter().filter(|entry| old.contains(entry)).cloned().collect())
     }
 }
 
@@ -156,6 +187,20 @@ impl FromStr for Principal {
     }
 }
 
+impl TryFrom<String> for Principal {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Principal> for String {
+    fn from(principal: Principal) -> Self {
+        principal.to_string()
+    }
+}
+
 impl fmt::Display for Principal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -198,7 +243,7 @@ mod tests {
         Client { address: IpAddr::V4(std::net::Ipv4Addr::new(100, 64, 0, 7)), through_funnel: false };
 
     fn only(list: &str) -> Access {
-        Access { source_ranges: Vec::new(), audience: Audience::Only(parse_list(list, str::parse).unwrap()) }
+        Access { source_ranges: Vec::new(), audience: Audience::Only(parse_list(list, str::parse).unwrap().into()) }
     }
 
     fn user(login: &str) -> Caller {

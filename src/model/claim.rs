@@ -4,7 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Audience, Hostname, Reason, RouteKey, RouteOptions, Tags, quote};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::port::PortSpec;
+use super::{Audience, Backends, Hostname, Reason, RouteKey, Tags, quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SourceKind {
@@ -26,7 +30,19 @@ pub enum SourceKind {
 
 impl SourceKind {
     /// The kinds that a TailnetHost's routes can come from.
-    pub const STORED: [Self; 5] = [Self::ConfigMap, Self::Service, Self::Ingress, Self::ProxyGroup, Self::Gateway];
+    const STORED: [Self; 11] = [
+        Self::ConfigMap,
+        Self::Service,
+        Self::Ingress,
+        Self::ProxyGroup,
+        Self::Gateway,
+        Self::ListenerSet,
+        Self::HttpRoute,
+        Self::GrpcRoute,
+        Self::TlsRoute,
+        Self::TcpRoute,
+        Self::UdpRoute,
+    ];
 
     /// The kind's name in Kubernetes.
     pub fn name(self) -> &'static str {
@@ -47,6 +63,10 @@ impl SourceKind {
         }
     }
 
+    pub fn is_route(self) -> bool {
+        matches!(self, Self::HttpRoute | Self::GrpcRoute | Self::TlsRoute | Self::TcpRoute | Self::UdpRoute)
+    }
+
     pub fn api_version(self) -> &'static str {
         match self {
             Self::ConfigMap | Self::Service => "v1",
@@ -57,8 +77,9 @@ impl SourceKind {
     }
 }
 
-/// Names the object that a route comes from.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Names the object that a route comes from. It is stored as it is shown.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct SourceRef {
     pub kind: SourceKind,
     pub namespace: Option<String>,
@@ -71,6 +92,24 @@ impl fmt::Display for SourceRef {
             Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.name(), self.name),
             None => write!(f, "{} {}", self.kind.name(), self.name),
         }
+    }
+}
+
+impl From<SourceRef> for String {
+    fn from(source: SourceRef) -> Self {
+        source.to_string()
+    }
+}
+
+impl TryFrom<String> for SourceRef {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (kind, object) = text.split_once(' ').unwrap_or_default();
+        let kind = SourceKind::STORED.into_iter().find(|known| known.name() == kind);
+        let (namespace, name) =
+            object.split_once('/').map_or((None, object), |(own, name)| (Some(own.to_owned()), name));
+        Ok(Self { kind: kind.ok_or_else(|| format!("{text} is not a source"))?, namespace, name: name.to_owned() })
     }
 }
 
@@ -117,9 +156,18 @@ pub struct Claim {
 /// What a source sets for a route and for its host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouteConfig {
-    pub options: RouteOptions,
+    pub spec: Arc<PortSpec>,
+    pub source_ranges: Vec<IpNet>,
+    /// Only a Gateway's are known this early. The planner resolves the others for the claims that win.
+    pub backends: Backends,
     pub group: Option<String>,
     pub tags: Option<Tags>,
+}
+
+impl RouteConfig {
+    pub fn new(spec: PortSpec, group: Option<String>, tags: Option<Tags>) -> Self {
+        Self { spec: Arc::new(spec), source_ranges: Vec::new(), backends: Backends::new(), group, tags }
+    }
 }
 
 /// An entry that names a host, whether or not it can be served.

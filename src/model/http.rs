@@ -1,17 +1,12 @@
-//! The options of routes that terminate TLS or proxy HTTP.
+//! The hosts, paths and certificates of routes that terminate TLS or proxy HTTP.
 
 use std::fmt;
-use std::sync::Arc;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tls {
-    /// The TLS Secrets that the route's source names. Only a Gateway's can have a namespace before the name.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub secrets: Vec<String>,
     /// The DNS names that clients will ask for, if the source says so.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub names: Vec<String>,
@@ -26,19 +21,11 @@ pub struct SecretRef {
     pub name: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Http {
-    pub matches: Arc<HttpMatch>,
-    /// Whether requests get a redirect to HTTPS, and never reach the backend.
-    pub redirect: bool,
-    /// The capabilities that the backend is told about.
-    pub app_capabilities: Vec<String>,
-}
-
 /// The requests that a route takes. Several routes can share a port if they differ in this.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct HttpMatch {
     /// In lower case. It may start with `*.`. None matches every host.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
     pub path: PathMatch,
 }
@@ -49,19 +36,53 @@ pub enum PathMatch {
     Exact(String),
     /// Whole segments. It has no slash at its end, so `/` is the empty prefix.
     Prefix(String),
+    /// The literal start of a pattern. Only a guard has this.
+    StartsWith(String),
     /// The requests that no other route of the port takes.
     #[default]
     Fallback,
 }
 
-/// How an HTTP route talks to its backend.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum AppProtocol {
-    #[default]
-    Http,
-    H2c,
-    Https,
+impl PathMatch {
+    pub fn prefix(path: &str) -> Self {
+        Self::Prefix(path.trim_end_matches('/').to_owned())
+    }
+
+    /// Whether a path was probably meant as a wildcard or a regular expression.
+    pub fn looks_like_pattern(path: &str) -> bool {
+        path.contains(['*', '(', '[', '^', '?', '|', '{', '\\']) || path.contains(".+") || path.ends_with('$')
+    }
+
+    /// At least the paths that a wildcard or a regular expression could match.
+    pub fn around_pattern(pattern: &str) -> Self {
+        const ALL_BELOW: [&str; 6] = ["/*", "/**", "/.*", "/(.*)", "(/|$)(.*)", "(/.*)?"];
+        const SPECIAL: [char; 12] = ['*', '(', '[', '^', '?', '|', '{', '\\', '.', '+', '$', ')'];
+        let pattern = pattern.trim_start_matches('^');
+        let mut prefixes = ALL_BELOW.iter().filter_map(|end| pattern.trim_end_matches('$').strip_suffix(end));
+        if let Some(prefix) =
+            prefixes.find(|rest| !rest.contains(SPECIAL) && rest.bytes().next().is_none_or(|b| b == b'/'))
+        {
+            return Self::prefix(prefix);
+        }
+        let (literal, rest) = pattern.split_at(pattern.find(SPECIAL).unwrap_or(pattern.len()));
+        let mut literal = literal.to_owned();
+        // A repetition makes the character before it optional.
+        if rest.starts_with(['*', '?', '{']) {
+            literal.pop();
+        }
+        Self::StartsWith(if has_outer_alternative(rest) || !literal.starts_with('/') { String::new() } else { literal })
+    }
+}
+
+/// Whether a regular expression may have a `|` outside its groups, after which any path could follow.
+fn has_outer_alternative(expression: &str) -> bool {
+    let depths = expression.bytes().scan(0, |depth, byte| {
+        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+        Some((*depth, byte))
+    });
+    // With escapes or classes, a bracket may not be one.
+    let is_unclear = expression.contains(['\\', '[']);
+    depths.into_iter().any(|(depth, byte)| byte == b'|' && (depth <= 0 || is_unclear))
 }
 
 impl HttpMatch {
@@ -77,6 +98,7 @@ impl fmt::Display for HttpMatch {
         match &self.path {
             PathMatch::Exact(path) => f.write_str(path),
             PathMatch::Prefix(path) => write!(f, "{path}/*"),
+            PathMatch::StartsWith(start) => write!(f, "{start}*"),
             PathMatch::Fallback => f.write_str("*"),
         }
     }
@@ -92,4 +114,29 @@ impl fmt::Display for SecretRef {
 pub fn header_starts_like(name: &str, prefix: &str) -> bool {
     let plain = |byte: u8| if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'-' };
     name.bytes().take(prefix.len()).map(plain).eq(prefix.bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_is_covered_from_its_literal_start() {
+        for (pattern, covered) in [
+            ("/admin/*", "/admin/*"),
+            ("^/admin(/|$)(.*)", "/admin/*"),
+            ("/*", "/*"),
+            ("/admins?/x", "/admin*"),
+            ("/api/v[0-9]+/admin", "/api/v*"),
+            ("/a.b/.*", "/a*"),
+            ("/ops/(a|b)", "/ops/*"),
+            ("/admin|/ops", "*"),
+            (r"/a\(|/ops", "*"),
+            ("(?i)/admin", "*"),
+            ("admin/*", "*"),
+        ] {
+            let matches = HttpMatch { host: None, path: PathMatch::around_pattern(pattern) };
+            assert_eq!(matches.to_string(), covered, "{pattern}");
+        }
+    }
 }

@@ -81,6 +81,7 @@ reasons! {
     HostDisagrees: Error, Entry;
     PortTaken: Error, Entry;
     LimitReached: Error, Entry;
+    ProxyTooOld: Error, Entry;
     NotMirrored: Error, Entry;
     RecordTaken: Error, Entry;
     TooManyProblems: Error, Entry;
@@ -88,6 +89,9 @@ reasons! {
     UnknownAnnotation: Ignored, Entry;
     IgnoredOption: Warning, Entry;
     TargetPortIgnored: Warning, Entry;
+    NameOnTwoHosts: Warning, Entry;
+    PathRestricted: Ok, Entry;
+    Funnel: Ok, Entry;
     NodePortsOpen: Warning, Entry;
     Pending: Waiting, Entry;
     Planned: Ok, Entry;
@@ -145,7 +149,6 @@ reasons! {
     DialFailed: Error, Backend;
     TargetUnreachable: Error, Backend;
     FunnelUnavailable: Error, Backend;
-    ProxyTooOld: Error, Backend;
 
     // The control server and the credentials.
     Connected: Ok, Credentials;

@@ -46,7 +46,7 @@ pub enum ProxyProtocol {
     V2,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ServicePort {
     Number(u16),
     Name(String),
@@ -84,7 +84,7 @@ impl fmt::Display for ServicePort {
 }
 
 /// One port of a Service.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub namespace: String,
     pub service: String,

@@ -136,6 +136,7 @@ impl InputCaches {
             groups,
             hosts: self.hosts.all(),
             identities,
+            leases: Vec::new(),
             network: None,
         }
     }

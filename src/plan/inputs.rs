@@ -9,12 +9,14 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 
+use super::failover::lease_table::outdated_groups;
 use super::routes::backend::{Catalog, ServiceKey, key_of};
 use super::routes::connectors::ServiceNetwork;
 use super::routes::{self, Plan, Policy, Snapshot};
@@ -53,6 +55,8 @@ pub struct Inputs {
     pub hosts: Vec<Arc<TailnetHost>>,
     /// The metadata of the identity Secrets, which names their owners.
     pub identities: Vec<ObjectMeta>,
+    /// The replicas' Leases, which say what they can read.
+    pub leases: Vec<Arc<Lease>>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<ServiceNetwork>,
 }
@@ -118,13 +122,14 @@ impl Inputs {
             catalog: Catalog::new(&self.services, &self.slices, &settings.watch_namespaces),
             gateway_api: Arc::clone(&self.gateway_api),
             network: self.network.clone(),
+            outdated_groups: outdated_groups(&self.leases),
         }
     }
 
     fn backends(&self, reader: &Reader, settings: &RouteSettings) -> BTreeSet<ServiceKey> {
-        let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.options.service());
+        let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.spec.service());
         let kept = self.hosts.iter().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
-        let targets = claimed.chain(kept.filter_map(|route| route.options()?.service()));
+        let targets = claimed.chain(kept.filter_map(|route| route.spec.service()));
         targets.map(key_of).chain(self.gateway_api.backend_services(settings.gateway_class.as_deref())).collect()
     }
 }

@@ -6,8 +6,11 @@ pub mod certificates;
 mod conflicts;
 pub mod connectors;
 mod endpoints;
+mod format;
 pub mod gateway;
 mod generated;
+mod guards;
+mod ingress_hosts;
 mod limits;
 pub mod mirror;
 mod publishing;
@@ -27,9 +30,9 @@ use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, TailnetHost, TailnetHostSpec};
 use crate::model::{
-    Audience, Claim, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, RouteKey, Source, Tags,
+    Access, Audience, Claim, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, RouteKey, Source, Tags,
 };
-use crate::source::Requests;
+use crate::source::SourceRequests;
 
 /// The installation's settings that affect planning.
 #[derive(Clone)]
@@ -53,6 +56,8 @@ pub struct Snapshot {
     pub gateway_api: Arc<GatewayObjects>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<connectors::ServiceNetwork>,
+    /// The groups with a replica that does not read this release's routes.
+    pub outdated_groups: BTreeSet<String>,
 }
 
 #[derive(Default)]
@@ -60,6 +65,8 @@ pub struct Plan {
     /// Every host that should exist, including hosts in retention.
     pub hosts: BTreeMap<String, TailnetHostSpec>,
     pub problems: Vec<Problem>,
+    /// What sources should know, although nothing is wrong with them.
+    pub notes: Vec<Problem>,
     pub granted: Vec<Grant>,
     pub gateway_api: gateway::Outcome,
 }
@@ -78,10 +85,18 @@ pub struct Grant {
 struct Candidate {
     claim: Claim,
     config: RouteConfig,
+    access: Access,
     /// Whether the claim's source already has this route.
     served: bool,
-    /// Set if the source's entry is invalid. `config` then admits nobody, or is the last good one.
+    /// Set if the source's entry is invalid. It then admits nobody, or `config` is the last good one.
     entry_fault: Option<Fault>,
+}
+
+impl Candidate {
+    /// Two such candidates share their route without a conflict.
+    fn asks_for_the_same(&self, other: &Self) -> bool {
+        self.access == other.access && self.config.spec == other.config.spec
+    }
 }
 
 /// A host after its conflicts are resolved.
@@ -89,7 +104,7 @@ struct ResolvedHost {
     name: String,
     /// The spec, without its routes.
     spec: TailnetHostSpec,
-    /// Highest priority first. Several candidates may have one route if their options are equal.
+    /// Highest priority first. Several candidates may have one route if they ask for the same.
     candidates: Vec<Candidate>,
 }
 
@@ -101,9 +116,11 @@ struct Planner<'a> {
     problems: Vec<Problem>,
 }
 
-pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
-    let Requests { mut claims, unreadable, mut broken, gateways, connectors, handovers } = requests;
-    let mut planner = Planner { policy, snapshot, handovers, problems: Vec::new() };
+pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let mut planner =
+        Planner { policy, snapshot, handovers: std::mem::take(&mut requests.handovers), problems: Vec::new() };
+    planner.join_ingresses(&mut requests);
+    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, handovers: _ } = requests;
     let gateway_api = planner.plan_gateways(&gateways, &mut claims, &mut broken);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
@@ -117,7 +134,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         broken_by_host.entry(entry.host.to_string()).or_default().push(entry);
     }
 
-    let (mut resolved_hosts, mut entries_by_host, mut restricted) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut resolved_hosts, mut entries_by_host) = (Vec::new(), BTreeMap::new());
     let mut republished = BTreeSet::new();
     for (name, claims) in planner.by_host(claims) {
         let entry_of = |claim: &Claim| HostEntry {
@@ -128,11 +145,10 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         entries_by_host.insert(name.clone(), claims.iter().map(entry_of).collect());
         if let Some(fault) = claims.first().and_then(|claim| reserved.refusal(&name, &claim.host)) {
             for claim in &claims {
-                planner.refuse(claim, fault.clone());
+                planner.report_to(claim, fault.clone());
             }
             continue;
         }
-        restricted.insert(name.clone(), claims.iter().filter(|claim| is_restricted_rule(claim)).cloned().collect());
         let mut candidates = claims.into_iter().filter_map(|claim| planner.candidate(&name, claim)).collect();
         if let Some(host) = routers.get(&name) {
             planner.share_with_connector(host, &mut candidates);
@@ -140,14 +156,16 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
         let resolved = planner.resolve_conflicts(name, candidates);
         resolved_hosts.extend(resolved.and_then(|host| planner.check_publishing(host, &mut republished)));
     }
-    let mut plan = Plan { hosts: planner.generated_hosts(), ..Plan::default() };
+    let mut plan = Plan { hosts: planner.generated_hosts(), gateway_api, ..Plan::default() };
     for resolved in planner.within_limits(resolved_hosts) {
-        let restricted: Vec<_> = restricted.remove(&resolved.name).unwrap_or_default();
-        planner.add_routes(resolved, &restricted, &mut plan);
+        planner.add_routes(resolved, &mut plan);
     }
+    planner.report_split_names(&ingresses, &plan.hosts);
+    planner.add_guards(&ingresses, &mut plan);
     for (name, spec) in routers {
         plan.hosts.entry(name).and_modify(|shared| shared.router.clone_from(&spec.router)).or_insert(spec);
     }
+    planner.hold_back_for_old_proxies(&mut plan);
     for (name, host) in &snapshot.hosts {
         plan.hosts.entry(name.clone()).or_insert_with(|| {
             let reason = planner.reason_to_keep(name, host, &entries_by_host, &broken_by_host);
@@ -157,12 +175,7 @@ pub fn plan(requests: Requests, policy: &Policy, snapshot: &Snapshot, now: Times
     planner.set_publishing(&mut plan.hosts, &republished);
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
     ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);
-    Plan { problems: planner.problems, gateway_api, ..plan }
-}
-
-/// Whether a claim is for some HTTP requests, which it wants to keep from a part of the tailnet.
-fn is_restricted_rule(claim: &Claim) -> bool {
-    claim.route.matches.is_some() && !matches!(claim.audience, Ok(Audience::Tailnet | Audience::Internet))
+    Plan { problems: planner.problems, ..plan }
 }
 
 /// The name of a host's TailnetHost: the host's name, with a suffix if the host is on another tailnet.
@@ -171,7 +184,7 @@ fn object_name(host: &str, other_tailnet: Option<&ControlServer>) -> String {
 }
 
 impl Planner<'_> {
-    fn refuse(&mut self, claim: &Claim, fault: Fault) {
+    fn report_to(&mut self, claim: &Claim, fault: Fault) {
         self.problems.push(Problem { source: Arc::clone(&claim.source), key: claim.key.clone(), fault });
     }
 
@@ -181,8 +194,9 @@ impl Planner<'_> {
         candidates: &mut Vec<Candidate>,
         mut check: impl FnMut(&Self, &Candidate) -> Result<(), Fault>,
     ) {
-        candidates
-            .retain(|candidate| check(self, candidate).map_err(|fault| self.refuse(&candidate.claim, fault)).is_ok());
+        candidates.retain(|candidate| {
+            check(self, candidate).map_err(|fault| self.report_to(&candidate.claim, fault)).is_ok()
+        });
     }
 
     /// Groups claims by TailnetHost name. `claims` come highest priority first. A claim that names no group goes to the
@@ -239,14 +253,15 @@ impl Planner<'_> {
         let (config, entry_fault) = match config {
             Ok(config) => (config, None),
             Err(fault) => {
-                let Some(mut config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
-                    self.refuse(&claim, fault);
+                let Some(config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
+                    self.report_to(&claim, fault);
                     return None;
                 };
-                // An edit that narrows access must not be undone by a typo elsewhere.
-                config.options.access.audience = Audience::or_nobody(&claim.audience);
-                let message =
-                    format!("{}. Until then the last good route stays, to {}", fault.message, config.options.target);
+                let message = format!(
+                    "{}. Until then the last good route stays, to {}",
+                    fault.message,
+                    config.spec.backend_name()
+                );
                 (config, Some(Fault { message, ..fault }))
             }
         };
@@ -256,16 +271,21 @@ impl Planner<'_> {
         });
         let entry_fault = closed.or(entry_fault);
         if let Some(fault) = &entry_fault {
-            self.refuse(&claim, fault.clone());
+            self.report_to(&claim, fault.clone());
         }
+        // An edit that narrows access must not be undone by a typo elsewhere, so this holds for a last good route too.
+        let access =
+            Access { source_ranges: config.source_ranges.clone(), audience: Audience::or_nobody(&claim.audience) };
         // A closed route keeps the place that it has, but does not get a port or a device.
-        (served || claim.audience.is_ok()).then_some(Candidate { claim, config, served, entry_fault })
+        (served || claim.audience.is_ok()).then_some(Candidate { claim, config, access, served, entry_fault })
     }
 
     fn last_good(&self, host: &TailnetHostSpec, route: &Route) -> Option<RouteConfig> {
         let group_tags = self.snapshot.groups.get(&host.group)?.tags(&self.policy.default_tags);
         Some(RouteConfig {
-            options: route.options()?.clone(),
+            spec: Arc::clone(&route.spec),
+            source_ranges: route.access.source_ranges.clone(),
+            backends: if route.is_of_gateway() { route.backends.clone() } else { <_>::default() },
             group: Some(host.group.clone()),
             tags: Some(Tags::from_checked(&host.tags)).filter(|tags| *tags != group_tags),
         })
@@ -277,7 +297,7 @@ fn move_to_serving_hosts(claims: Vec<Claim>, snapshot: &Snapshot) -> Vec<Claim> 
     let mut hostnames = BTreeMap::<_, BTreeSet<Hostname>>::new();
     for host in snapshot.hosts.values().filter(|_| !claims.is_empty()) {
         for route in &host.spec.routes {
-            hostnames.entry((&route.source, route.listener)).or_default().extend(host.spec.hostname.parse());
+            hostnames.entry((&route.source, route.key.listener)).or_default().extend(host.spec.hostname.parse());
         }
     }
     let moved = |claim: Claim| match hostnames.get(&(&claim.source.reference(), claim.route.listener)) {

@@ -63,7 +63,7 @@ impl Drop for DeviceIsUp<'_> {
 /// The TCP and the UDP ports to listen on. A port that needs a certificate stays closed until it has one.
 fn open_ports(host: &TailnetHost, all: &Certificates) -> [Vec<u16>; 2] {
     let with_certificate = certificates::ports_with_certificate(host, all);
-    let is_ready = |route: &&Route| !route.needs_certificate() || with_certificate.contains(&route.listener.port);
-    let open = host.spec.routes.iter().filter(|route| route.listens()).filter(is_ready).map(|route| route.listener);
+    let is_ready = |route: &&Route| !route.needs_certificate() || with_certificate.contains(&route.key.listener.port);
+    let open = host.spec.routes.iter().filter(|route| route.listens()).filter(is_ready).map(|route| route.key.listener);
     Protocol::ALL.map(|protocol| open.clone().filter(|one| one.protocol == protocol).map(|one| one.port).collect())
 }

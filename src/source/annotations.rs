@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::crd::{certificate, names};
-use crate::model::{Audience, Fault, Reason, Tags, parse_capability, parse_dns_name, parse_label, parse_list, quote};
+use crate::model::{
+    Audience, Fault, Reason, SecretRef, Tags, parse_capability, parse_dns_name, parse_label, parse_list, quote,
+};
 
 pub type Annotations = BTreeMap<String, String>;
 
@@ -47,8 +49,9 @@ pub fn app_capabilities(annotations: &Annotations) -> Result<Vec<String>, Fault>
     read(annotations, names::APP_CAPABILITIES, |list| parse_list(list, parse_capability)).map(Option::unwrap_or_default)
 }
 
-pub fn tls_secrets(annotations: &Annotations, key: &str) -> Result<Vec<String>, Fault> {
-    read(annotations, key, parse_secret_name).map(Vec::from_iter)
+pub fn tls_secrets(annotations: &Annotations, key: &str, namespace: &str) -> Result<Vec<SecretRef>, Fault> {
+    let name = read(annotations, key, parse_secret_name)?;
+    Ok(Vec::from_iter(name.map(|name| SecretRef { namespace: namespace.to_owned(), name })))
 }
 
 pub fn plain_http(annotations: &Annotations) -> Result<Option<PlainHttp>, Fault> {
@@ -74,7 +77,7 @@ pub fn audience(annotations: &Annotations, allow_key: &str, has_tls: bool) -> Re
     if funnel {
         return Err(invalid(allow_key, &format!("{} admits everyone; remove one of the two", names::FUNNEL)));
     }
-    Ok(Audience::Only(list))
+    Ok(Audience::Only(list.into()))
 }
 
 pub fn parse_bool(word: &str) -> Result<bool, String> {

@@ -10,9 +10,10 @@ use super::annotations::{self, Annotations};
 use super::line::{Options, Value, parse_key};
 use super::{Reader, mirrored, near_miss, source_of};
 use crate::crd::names;
+use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
-    Access, Audience, Claim, Destination, Fault, Handover, HostEntry, Hostname, Http, Listener, Protocol, Reason,
-    RouteConfig, RouteKey, RouteOptions, Source, SourceKind, Target, Tls, first_label, parse_label, quote,
+    Audience, Claim, Fault, Handover, HostEntry, Hostname, Listener, Protocol, Reason, RouteConfig, RouteKey, Source,
+    SourceKind, Target, Tls, first_label, parse_label, quote,
 };
 
 const KNOWN: [&str; 6] =
@@ -191,6 +192,7 @@ impl Reader<'_> {
         let audience =
             options.as_ref().map_err(Fault::clone).and_then(|options| shared.audience(key, &host, port, options.tls));
         let Options { proxy_protocol, tls, http, ignored } = options.unwrap_or_default();
+        let route = RouteKey { listener: Listener { port, protocol: *protocol }, matches: http.then(Arc::default) };
         let config = value.target(&source.namespace).and_then(|target| {
             self.check_namespace(source, &target)?;
             if let Some(whole) = ignored {
@@ -202,22 +204,23 @@ impl Reader<'_> {
                 self.report(source, key, Fault::new(Reason::IgnoredOption, advice));
             }
             let for_host = |prefix: &str, general: &str| shared.first_present([format!("{prefix}{host}")], general);
-            let secrets =
-                || annotations::tls_secrets(annotations, &for_host(names::HOST_TLS_SECRET_PREFIX, names::TLS_SECRET));
-            let app_capabilities = http.then(|| annotations::app_capabilities(annotations)).transpose()?;
-            Ok(RouteConfig {
-                options: RouteOptions {
-                    target: Destination::Service(target),
-                    proxy_protocol,
-                    access: Access { source_ranges: Vec::new(), audience: Audience::or_nobody(&audience) },
-                    tls: tls.then(secrets).transpose()?.map(|secrets| Tls { secrets, ..Tls::default() }),
-                    http: app_capabilities.map(|app_capabilities| Http { app_capabilities, ..Http::default() }),
-                },
-                group: annotations::group(annotations, &for_host(names::HOST_PROXY_GROUP_PREFIX, names::PROXY_GROUP))?,
-                tags: annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
-            })
+            let listener_protocol = ListenerProtocol::of(*protocol, tls, http);
+            let mut spec = PortSpec::single(listener_protocol, route.matches.as_deref(), Rule::to_service(target));
+            spec.proxy_protocol = proxy_protocol;
+            if http {
+                spec.app_capabilities = annotations::app_capabilities(annotations)?;
+            }
+            if tls {
+                let key = for_host(names::HOST_TLS_SECRET_PREFIX, names::TLS_SECRET);
+                spec = spec.with_tls(&annotations::tls_secrets(annotations, &key, &source.namespace)?, &Tls::default());
+            }
+            let group = annotations::group(annotations, &for_host(names::HOST_PROXY_GROUP_PREFIX, names::PROXY_GROUP))?;
+            Ok(RouteConfig::new(
+                spec,
+                group,
+                annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
+            ))
         });
-        let route = RouteKey { listener: Listener { port, protocol: *protocol }, matches: http.then(Arc::default) };
         self.requests.claims.push(Claim {
             source: Arc::clone(source),
             key: key.to_owned(),

@@ -1,6 +1,7 @@
-//! Reads what a Gateway says about its host, and the allow list of a route.
+//! Reads what a Gateway says about its host, and who may use a route.
 
 pub mod rules;
+pub mod unknown;
 
 use std::sync::Arc;
 
@@ -14,6 +15,8 @@ use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags};
 
 const KNOWN: [&str; 6] =
     [names::HOSTNAME, names::PROXY_GROUP, names::TAGS, names::ALLOW, names::FUNNEL, names::APP_CAPABILITIES];
+
+const ON_ROUTES: [&str; 2] = [names::ALLOW, names::FUNNEL];
 
 pub struct GatewayRequest {
     pub source: Arc<Source>,
@@ -40,6 +43,9 @@ impl Reader<'_> {
             if gateway.spec.tls["backend"]["clientCertificateRef"].is_object() {
                 let advice = "tailport shows backends no client certificate; remove the field";
                 self.report(&source, "tls.backend", Fault::new(Reason::IgnoredOption, advice));
+            }
+            for (key, fault) in unknown::ignored("spec", &gateway.spec.unknown) {
+                self.report(&source, &key, fault);
             }
             let app_capabilities = annotations::app_capabilities(annotations).unwrap_or_else(|fault| {
                 self.report(&source, names::APP_CAPABILITIES, fault);
@@ -71,6 +77,9 @@ fn refusal(gateway: &Gateway, class_has_parameters: bool) -> Option<Fault> {
     if class_has_parameters || gateway.spec.infrastructure["parametersRef"].is_object() {
         return Some(no_parameters());
     }
+    if let Some(field) = unknown::protection(&gateway.spec.unknown) {
+        return Some(Fault::new(Reason::UnsupportedValue, unknown::advice(field)));
+    }
     let is_unsupported = |address: &serde_json::Value| {
         address["value"].as_str().is_some_and(|value| !value.is_empty())
             || address["type"].as_str().is_some_and(|kind| !["IPAddress", "Hostname"].contains(&kind))
@@ -89,19 +98,26 @@ pub fn no_parameters() -> Fault {
     Fault::new(Reason::InvalidParameters, advice)
 }
 
-/// A route's own allow list.
-pub fn route_audience(annotations: &Annotations) -> Result<Audience, Fault> {
-    near_miss::check(annotations.keys(), &[names::ALLOW], &["allow"])?;
-    annotations::audience(annotations, names::ALLOW, false)
+/// Whom a route admits, if its Gateway does. Without `is_neighbour`, which says that both are in one namespace, the
+/// internet gets a route only if the route asks for that itself.
+pub fn route_audience(annotations: &Annotations, is_neighbour: bool) -> Result<Audience, Fault> {
+    near_miss::check(annotations.keys(), &ON_ROUTES, &["allow"])?;
+    let is_silent = annotations::read(annotations, names::FUNNEL, annotations::parse_bool)?.is_none();
+    match annotations::audience(annotations, names::ALLOW, true)? {
+        Audience::Tailnet if is_silent && is_neighbour => Ok(Audience::Internet),
+        audience => Ok(audience),
+    }
 }
 
 /// The annotations of a route that look like tailport's, but have no effect there.
-pub fn ignored_on_route(annotations: &Annotations) -> impl Iterator<Item = (&String, Fault)> {
-    annotations.keys().filter_map(|key| {
-        let fault = if KNOWN.contains(&key.as_str()) && key != names::ALLOW {
+pub fn ignored_on_route(annotations: &Annotations, has_funnel: bool) -> impl Iterator<Item = (&String, Fault)> {
+    annotations.iter().filter_map(move |(key, value)| {
+        let fault = if key == names::FUNNEL && !has_funnel && annotations::parse_bool(value.trim()) == Ok(true) {
+            Fault::new(Reason::IgnoredOption, "the route stays private, because its Gateway lacks it; add it there too")
+        } else if KNOWN.contains(&key.as_str()) && !ON_ROUTES.contains(&key.as_str()) {
             Fault::new(Reason::UnknownAnnotation, "it has no effect on a route; move it to the Gateway")
         } else {
-            near_miss::unknown(key, &[names::ALLOW], &[])?
+            near_miss::unknown(key, &ON_ROUTES, &[])?
         };
         Some((key, fault))
     })

@@ -1,6 +1,7 @@
 //! Reads an Ingress. Each of its paths becomes a claim on port 443, and one on port 80.
 
 mod foreign;
+mod tls;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,13 +10,14 @@ use k8s_openapi::api::networking::v1::{HTTPIngressPath, Ingress, IngressBackend,
 use kube::ResourceExt;
 
 pub use self::foreign::check_protection;
-use super::annotations::{self, PlainHttp, parse_secret_name};
+use super::annotations::{self, PlainHttp};
 use super::{Reader, near_miss, source_of};
 use crate::crd::names;
+use crate::model::filter::Filter;
+use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
-    Access, Audience, Claim, Destination, Fault, HostEntry, Hostname, Http, HttpMatch, Listener, PathMatch, Protocol,
-    Reason, RouteConfig, RouteKey, RouteOptions, Source, SourceKind, Target, Tls, covers, first_label, parse_label,
-    quote,
+    Audience, Claim, Fault, HostEntry, Hostname, HttpMatch, Listener, PathMatch, Protocol, Reason, RouteConfig,
+    RouteKey, Source, SourceKind, Target, first_label, parse_label, quote,
 };
 
 const KNOWN: [&str; 7] = [
@@ -29,7 +31,7 @@ const KNOWN: [&str; 7] = [
 ];
 /// The older way to write `ingressClassName`.
 pub const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
-/// With two ports for each, this fills a host.
+/// Each path is a route on two ports, and a host can have 1,000 routes.
 const MAX_PATHS: usize = 500;
 const MAX_PATH_LENGTH: usize = 512;
 
@@ -53,10 +55,38 @@ impl Classes {
     }
 }
 
+/// What the planner needs of an Ingress besides its claims: to choose its host, and to guard its paths.
+pub struct IngressRequest {
+    pub source: Arc<Source>,
+    pub host: Hostname,
+    pub naming: Naming,
+    /// Who may use it over TLS.
+    pub audience: Audience,
+    pub ports: &'static [u16],
+    /// All of them, even those that make no claim.
+    pub paths: Vec<IngressPath>,
+}
+
+/// Where the name of an Ingress's host comes from. An earlier one says more about what the user wants.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Naming {
+    /// The annotation cannot be read.
+    Invalid,
+    /// The annotation, or a name in `tls` that no rule has.
+    Chosen,
+    /// A name in `tls` that is also a rule's host.
+    FromRule,
+    /// The Ingress's own namespace and name.
+    Generated,
+}
+
 /// One path, or the default backend.
-struct Rule<'a> {
-    matches: Arc<HttpMatch>,
-    backend: &'a IngressBackend,
+pub struct IngressPath {
+    /// For a path that is refused, or is served although it looks like a pattern: all that it could have meant.
+    pub meant: Arc<HttpMatch>,
+    /// None if it is refused.
+    served: Option<Arc<HttpMatch>>,
+    pub target: Result<Target, String>,
 }
 
 impl Reader<'_> {
@@ -76,7 +106,11 @@ impl Reader<'_> {
             }
         }
         let named_host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
-        let host = named_host.clone().ok().flatten().unwrap_or_else(|| default_host(&source, spec));
+        let (host, naming) = match &named_host {
+            Ok(Some(host)) => (host.clone(), Naming::Chosen),
+            Ok(None) => default_host(&source, spec),
+            Err(_) => (default_host(&source, spec).0, Naming::Invalid),
+        };
         let has_tls = spec.tls.as_ref().is_some_and(|tls| !tls.is_empty());
         let plain_http = annotations::plain_http(annotations);
         let checked = near_miss::check(annotations.keys(), &KNOWN, &["allow", "http"])
@@ -84,40 +118,45 @@ impl Reader<'_> {
             .and(plain_http.clone());
         let plain_http =
             plain_http.ok().flatten().unwrap_or(if has_tls { PlainHttp::Redirect } else { PlainHttp::Serve });
+        let audience_for =
+            |is_tls| checked.clone().and_then(|_| annotations::audience(annotations, names::ALLOW, is_tls));
+        let over_tls = Audience::or_nobody(&audience_for(true));
+        let paths = self.paths(&source, spec, &host, over_tls.allow_list().is_some());
+        let shared = named_host.clone().and_then(|_| {
+            let certificates = tls::Certificates::read(&source, spec);
+            let group = annotations::group(annotations, names::PROXY_GROUP)?;
+            Ok((
+                certificates,
+                annotations::app_capabilities(annotations)?,
+                group,
+                annotations::tags(annotations, names::TAGS)?,
+            ))
+        });
 
-        let rules = self.rules(&source, spec, &host);
-        let ports = if plain_http == PlainHttp::Off { &[("https", 443)][..] } else { &[("https", 443), ("http", 80)] };
-        for &(scheme, port) in ports {
-            let is_tls = scheme == "https";
-            let audience = checked.clone().and_then(|_| annotations::audience(annotations, names::ALLOW, is_tls));
-            for Rule { matches, backend } in &rules {
-                let config = named_host.clone().and_then(|_| {
-                    let optional = !has_tls && plain_http == PlainHttp::Serve && audience != Ok(Audience::Internet);
-                    let http = Http {
-                        matches: Arc::clone(matches),
-                        redirect: !is_tls && plain_http == PlainHttp::Redirect,
-                        app_capabilities: annotations::app_capabilities(annotations)?,
-                    };
-                    Ok(RouteConfig {
-                        options: RouteOptions {
-                            target: Destination::Service(target(&source, backend).map_err(Fault::invalid)?),
-                            proxy_protocol: None,
-                            access: Access { source_ranges: Vec::new(), audience: Audience::or_nobody(&audience) },
-                            tls: is_tls.then(|| tls(spec, matches, optional)).transpose().map_err(Fault::invalid)?,
-                            http: Some(http),
-                        },
-                        group: annotations::group(annotations, names::PROXY_GROUP)?,
-                        tags: annotations::tags(annotations, names::TAGS)?,
-                    })
-                });
-                let listener = Listener { port, protocol: Protocol::Tcp };
+        let ports: &[u16] = if plain_http == PlainHttp::Off { &[443] } else { &[443, 80] };
+        for &port in ports {
+            let (is_tls, listener) = (port == 443, Listener { port, protocol: Protocol::Tcp });
+            let (audience, protocol) = (audience_for(is_tls), ListenerProtocol::of(Protocol::Tcp, is_tls, true));
+            let optional = !has_tls && plain_http == PlainHttp::Serve && audience != Ok(Audience::Internet);
+            for (matches, target) in paths.iter().filter_map(|path| Some((path.served.as_ref()?, &path.target))) {
+                let config =
+                    shared.as_ref().map_err(Fault::clone).and_then(|(certificates, capabilities, group, tags)| {
+                        let rule = match target.clone().map_err(Fault::invalid)? {
+                            _ if !is_tls && plain_http == PlainHttp::Redirect => Rule::answering(Filter::HttpsRedirect),
+                            target => Rule::to_service(target),
+                        };
+                        let mut spec = PortSpec::single(protocol, Some(matches), rule);
+                        if is_tls {
+                            spec = certificates.as_ref().map_err(Fault::clone)?.add_to(spec, matches, optional)?;
+                        }
+                        spec.app_capabilities.clone_from(capabilities);
+                        Ok(RouteConfig::new(spec, group.clone(), tags.clone()))
+                    });
+                let rule = if matches.is_fallback() { "defaultBackend".to_owned() } else { matches.to_string() };
                 let claims = if named_host.is_ok() { &mut self.requests.claims } else { &mut self.requests.unreadable };
                 claims.push(Claim {
                     source: Arc::clone(&source),
-                    key: format!(
-                        "{scheme} {}",
-                        if matches.is_fallback() { "defaultBackend".to_owned() } else { matches.to_string() }
-                    ),
+                    key: format!("{} {rule}", if is_tls { "https" } else { "http" }),
                     host: host.clone(),
                     route: RouteKey { listener, matches: Some(Arc::clone(matches)) },
                     audience: audience.clone(),
@@ -125,68 +164,90 @@ impl Reader<'_> {
                 });
             }
         }
+        self.requests.ingresses.push(IngressRequest { source, host, naming, audience: over_tls, ports, paths });
     }
 
-    /// Reports the paths that cannot be read, and keeps their host.
-    fn rules<'s>(&mut self, source: &Arc<Source>, spec: &'s IngressSpec, host: &Hostname) -> Vec<Rule<'s>> {
-        let mut rules: Vec<_> =
-            spec.default_backend.iter().map(|backend| Rule { matches: Arc::default(), backend }).collect();
-        let mut faults = Vec::new();
-        let paths =
-            spec.rules.iter().flatten().flat_map(|rule| {
-                rule.http.iter().flat_map(|http| &http.paths).map(|path| (rule.host.as_deref(), path))
-            });
-        for (rule_host, path) in paths {
-            let key = path.path.as_deref().unwrap_or("/");
-            if rules.len() == MAX_PATHS {
-                let advice =
-                    format!("the Ingress has more than {MAX_PATHS} paths; move those from here on to another host");
-                faults.push((key, Fault::new(Reason::LimitReached, advice)));
-                break;
-            }
-            match path_match(path) {
-                Ok(matched) => {
-                    let host = rule_host.map(str::to_ascii_lowercase).filter(|host| !host.is_empty());
-                    rules.push(Rule { matches: Arc::new(HttpMatch { host, path: matched }), backend: &path.backend });
-                }
-                Err(cause) => faults.push((key, Fault::invalid(cause))),
+    /// Reports the paths that cannot be served, and keeps their host.
+    fn paths(&mut self, source: &Arc<Source>, spec: &IngressSpec, host: &Hostname, has_list: bool) -> Vec<IngressPath> {
+        let of_default = |backend| IngressPath {
+            meant: Arc::default(),
+            served: Some(Arc::default()),
+            target: target(source, backend),
+        };
+        let mut paths: Vec<_> = spec.default_backend.iter().map(of_default).collect();
+        let (mut faults, mut served_paths) = (Vec::new(), paths.len());
+        for rule in spec.rules.iter().flatten() {
+            let name = rule.host.as_deref().map(str::to_ascii_lowercase).filter(|host| !host.is_empty());
+            let with_name = |path| Arc::new(HttpMatch { host: name.clone(), path });
+            for path in rule.http.iter().flat_map(|http| &http.paths) {
+                let text = path.path.as_deref().filter(|path| !path.is_empty()).unwrap_or("/");
+                let (read, is_pattern) = (path_match(text, path, has_list), PathMatch::looks_like_pattern(text));
+                let meant = match &read {
+                    Ok(read) if !is_pattern => with_name(read.clone()),
+                    // Every path starts with the same bytes as its own beginning.
+                    _ => with_name(PathMatch::around_pattern(&text[..text.floor_char_boundary(MAX_PATH_LENGTH)])),
+                };
+                served_paths += usize::from(read.is_ok());
+                let fault = match &read {
+                    Err(cause) => Some(Fault::invalid(cause.clone())),
+                    Ok(_) if served_paths == MAX_PATHS + 1 => Some(Fault::new(
+                        Reason::LimitReached,
+                        format!("the Ingress has more than {MAX_PATHS} paths; move those from here on to another host"),
+                    )),
+                    Ok(_) => is_pattern.then(|| Fault::new(Reason::IgnoredOption, TAKEN_LITERALLY)),
+                };
+                faults.extend(fault.map(|fault| (text, fault)));
+                let served = read.ok().filter(|_| served_paths <= MAX_PATHS).map(with_name);
+                paths.push(IngressPath { meant, served, target: target(source, &path.backend) });
             }
         }
-        if rules.is_empty() && faults.is_empty() {
+        if paths.is_empty() {
             faults.push(("spec", Fault::invalid("the Ingress has no path; add one, or a defaultBackend".to_owned())));
         }
-        for (key, fault) in faults {
-            self.requests.broken.push(HostEntry {
-                source: Arc::clone(source),
-                key: key.to_owned(),
-                host: host.clone(),
-            });
+        for (key, mut fault) in faults {
+            if has_list && !paths.is_empty() {
+                fault.message += ". Until then the requests that it could mean get 403";
+            }
+            let entry = HostEntry { source: Arc::clone(source), key: key.to_owned(), host: host.clone() };
+            self.requests.broken.push(entry);
             self.report(source, key, fault);
         }
-        rules
+        paths
     }
 }
 
+/// For a path that looks like a pattern, but is of a type that has none.
+pub const TAKEN_LITERALLY: &str = "it looks like a pattern, but is taken literally; write the path's prefix alone";
+
 /// The same name as Tailscale's operator chooses, so that URLs survive a migration.
-fn default_host(source: &Source, spec: &IngressSpec) -> Hostname {
-    let from_tls =
-        spec.tls.iter().flatten().next().and_then(|tls| first_label(tls.hosts.as_ref()?.first()?).parse().ok());
-    from_tls.unwrap_or_else(|| Hostname::for_service(&source.namespace, &(source.name.replace('.', "-") + "-ingress")))
+fn default_host(source: &Source, spec: &IngressSpec) -> (Hostname, Naming) {
+    let first = spec.tls.iter().flatten().next().and_then(|tls| tls.hosts.as_ref()?.first());
+    let Some(host) = first.and_then(|name| first_label(name).parse().ok()) else {
+        let host = Hostname::for_service(&source.namespace, &(source.name.replace('.', "-") + "-ingress"));
+        return (host, Naming::Generated);
+    };
+    let is_of_rule = spec.rules.iter().flatten().any(|rule| rule.host.as_ref() == first);
+    (host, if is_of_rule { Naming::FromRule } else { Naming::Chosen })
 }
 
-/// `ImplementationSpecific` means `Prefix`.
-fn path_match(HTTPIngressPath { path, path_type, .. }: &HTTPIngressPath) -> Result<PathMatch, String> {
-    let path = path.as_deref().filter(|path| !path.is_empty()).unwrap_or("/");
-    if path.len() > MAX_PATH_LENGTH {
+/// `ImplementationSpecific` means `Prefix`. A pattern that was taken literally would leave its paths to other rules, so
+/// it is refused if they are restricted.
+fn path_match(
+    text: &str,
+    HTTPIngressPath { path_type, .. }: &HTTPIngressPath,
+    has_list: bool,
+) -> Result<PathMatch, String> {
+    if text.len() > MAX_PATH_LENGTH {
         return Err(format!("the path is longer than {MAX_PATH_LENGTH} characters; shorten it"));
     }
     match path_type.as_str() {
-        _ if !path.starts_with('/') => Err("the path does not start with a slash; add one".to_owned()),
-        "Exact" => Ok(PathMatch::Exact(path.to_owned())),
-        "ImplementationSpecific" if path.contains(['*', '(', '[', '^', '?', '|']) => {
-            Err("wildcards and regular expressions are not supported; write a path of type Prefix".to_owned())
-        }
-        "Prefix" | "ImplementationSpecific" => Ok(PathMatch::Prefix(path.trim_end_matches('/').to_owned())),
+        _ if !text.starts_with('/') => Err("the path does not start with a slash; add one".to_owned()),
+        kind if (has_list || kind == "ImplementationSpecific") && PathMatch::looks_like_pattern(text) => Err(
+            "wildcards and regular expressions are not supported; write the path's prefix alone, with the type Prefix"
+                .to_owned(),
+        ),
+        "Exact" => Ok(PathMatch::Exact(text.to_owned())),
+        "Prefix" | "ImplementationSpecific" => Ok(PathMatch::prefix(text)),
         other => Err(format!("{} is not a pathType; write Prefix or Exact", quote(other))),
     }
 }
@@ -200,29 +261,5 @@ fn target(source: &Source, backend: &IngressBackend) -> Result<Target, String> {
         service: parse_label("Service name", &service.name)?,
         port: port.ok_or("the backend has no port; give its name or number")?.parse()?,
         pod: None,
-    })
-}
-
-/// A rule gets the entries of `spec.tls` that list its host, or all entries if none does.
-fn tls(spec: &IngressSpec, HttpMatch { host, .. }: &HttpMatch, optional: bool) -> Result<Tls, String> {
-    let all = spec.tls.iter().flatten();
-    let mut entries: Vec<_> = all
-        .clone()
-        .filter(|entry| {
-            entry.hosts.iter().flatten().any(|listed| host.as_ref().is_some_and(|host| covers(listed, host)))
-        })
-        .collect();
-    if entries.is_empty() {
-        entries = all.collect();
-    }
-    let secrets = entries.iter().filter_map(|entry| entry.secret_name.as_deref()).filter(|name| !name.is_empty());
-    let listed = || entries.iter().flat_map(|entry| entry.hosts.iter().flatten()).cloned().collect();
-    let mut names: BTreeSet<String> = host.clone().map_or_else(listed, |host| [host].into());
-    // A name without a dot stands for the host's MagicDNS name.
-    names.retain(|name| name.contains('.'));
-    Ok(Tls {
-        secrets: Vec::from_iter(secrets.map(parse_secret_name).collect::<Result<BTreeSet<_>, _>>()?),
-        names: Vec::from_iter(names),
-        optional,
     })
 }

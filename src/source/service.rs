@@ -10,9 +10,11 @@ use super::annotations::{self, Annotations, PlainHttp};
 use super::pods::Pod;
 use super::{Reader, near_miss, source_of};
 use crate::crd::names;
+use crate::model::filter::Filter;
+use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
-    Access, Audience, Claim, Destination, Fault, Hostname, Http, Listener, Protocol, ProxyProtocol, Reason,
-    RouteConfig, RouteKey, RouteOptions, ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
+    Claim, Fault, Hostname, HttpMatch, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteKey, ServicePort,
+    Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
 const KNOWN: [&str; 15] = [
@@ -126,11 +128,11 @@ impl Reader<'_> {
                 checked.clone().and_then(|()| annotations::audience(annotations, names::ALLOW, mode == Mode::Https));
             let config = host.clone().and(service_port).and_then(|port| {
                 let target = Target { namespace: source.namespace.clone(), service: source.name.clone(), port, pod };
-                let access = Access { source_ranges: source_ranges.clone()?, audience: Audience::or_nobody(&audience) };
+                let (source_ranges, spec) = (source_ranges.clone()?, port_spec(annotations, target, protocol, mode)?);
+                let group = annotations::group(annotations, names::PROXY_GROUP)?;
                 Ok(RouteConfig {
-                    options: options(annotations, target, access, protocol, mode)?,
-                    group: annotations::group(annotations, names::PROXY_GROUP)?,
-                    tags: annotations::tags(annotations, names::TAGS)?,
+                    source_ranges,
+                    ..RouteConfig::new(spec, group, annotations::tags(annotations, names::TAGS)?)
                 })
             });
             let host = host.clone().ok().flatten().unwrap_or(default_host);
@@ -277,29 +279,18 @@ fn add_https(
     replaced.and(plain_http.map(drop))
 }
 
-fn options(
-    annotations: &Annotations,
-    target: Target,
-    access: Access,
-    protocol: Protocol,
-    mode: Mode,
-) -> Result<RouteOptions, Fault> {
-    let target = Destination::Service(target);
+fn port_spec(annotations: &Annotations, target: Target, protocol: Protocol, mode: Mode) -> Result<PortSpec, Fault> {
+    let listener_protocol = ListenerProtocol::of(protocol, mode == Mode::Https, mode != Mode::Forward);
     if mode == Mode::Forward {
         let proxy_protocol = annotations::read(annotations, names::PROXY_PROTOCOL, parse_proxy_protocol)?;
-        let proxy_protocol = if protocol == Protocol::Tcp { proxy_protocol } else { None };
-        return Ok(RouteOptions { target, proxy_protocol, access, tls: None, http: None });
+        let proxy_protocol = proxy_protocol.filter(|_| protocol == Protocol::Tcp);
+        return Ok(PortSpec { proxy_protocol, ..PortSpec::single(listener_protocol, None, Rule::to_service(target)) });
     }
-    let tls = Tls { secrets: annotations::tls_secrets(annotations, names::TLS_SECRET)?, ..Tls::default() };
-    let app_capabilities = annotations::app_capabilities(annotations)?;
-    let http = Http { matches: Arc::default(), redirect: mode == Mode::Redirect, app_capabilities };
-    Ok(RouteOptions {
-        target,
-        proxy_protocol: None,
-        access,
-        tls: (mode == Mode::Https).then_some(tls),
-        http: Some(http),
-    })
+    let secrets = annotations::tls_secrets(annotations, names::TLS_SECRET, &target.namespace)?;
+    let rule = if mode == Mode::Redirect { Rule::answering(Filter::HttpsRedirect) } else { Rule::to_service(target) };
+    let spec =
+        PortSpec::single(listener_protocol, Some(&HttpMatch::default()), rule).with_tls(&secrets, &Tls::default());
+    Ok(PortSpec { app_capabilities: annotations::app_capabilities(annotations)?, ..spec })
 }
 
 fn parse_expose(word: &str) -> Result<Expose, String> {

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Reference;
-use crate::model::gateway::{Cors, HeaderChanges};
+use super::{Reference, Unknown};
+use crate::model::filter::{Cors, HeaderChanges};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -11,15 +11,20 @@ pub struct RouteSpec {
     pub parent_refs: Vec<Reference>,
     pub hostnames: Vec<String>,
     pub rules: Vec<RuleSpec>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RuleSpec {
+    pub name: Option<String>,
     pub matches: Vec<MatchSpec>,
     pub filters: Vec<FilterSpec>,
     pub backend_refs: Vec<BackendSpec>,
     pub timeouts: Timeouts,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +34,8 @@ pub struct MatchSpec {
     pub method: Option<Method>,
     pub headers: Vec<Comparison>,
     pub query_params: Vec<Comparison>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,6 +66,9 @@ pub struct BackendSpec {
     pub weight: Option<u32>,
     #[serde(default)]
     pub filters: Vec<FilterSpec>,
+    /// It comes after `reference`, which takes its own fields first.
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -73,12 +83,23 @@ pub struct Timeouts {
 pub struct FilterSpec {
     #[serde(rename = "type")]
     pub kind: String,
-    pub request_header_modifier: Option<HeaderChanges>,
-    pub response_header_modifier: Option<HeaderChanges>,
-    pub request_redirect: Option<UrlChange>,
-    pub url_rewrite: Option<UrlChange>,
-    pub request_mirror: Option<MirrorSpec>,
-    pub cors: Option<Cors>,
+    pub request_header_modifier: Option<Extended<HeaderChanges>>,
+    pub response_header_modifier: Option<Extended<HeaderChanges>>,
+    pub request_redirect: Option<Extended<UrlChange>>,
+    pub url_rewrite: Option<Extended<UrlChange>>,
+    pub request_mirror: Option<Extended<MirrorSpec>>,
+    pub cors: Option<Extended<Cors>>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A filter's settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Extended<T> {
+    #[serde(flatten)]
+    pub known: T,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,7 +139,7 @@ impl RouteSpec {
         let backends = self.rules.iter().flat_map(|rule| &rule.backend_refs);
         let filters = self.rules.iter().flat_map(|rule| &rule.filters);
         let filters = filters.chain(backends.clone().flat_map(|backend| &backend.filters));
-        let mirrors = filters.filter_map(|filter| Some(&filter.request_mirror.as_ref()?.backend_ref));
+        let mirrors = filters.filter_map(|filter| Some(&filter.request_mirror.as_ref()?.known.backend_ref));
         backends.map(|backend| &backend.reference).chain(mirrors)
     }
 }

@@ -13,7 +13,7 @@ use crate::inspect::Finding;
 use crate::model::{Reason, Tags};
 use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::source::egress::EgressService;
-use crate::source::{Requests, source_of};
+use crate::source::{SourceRequests, source_of};
 
 /// The API server adds this label to every namespace.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
@@ -31,7 +31,7 @@ pub fn namespaces(inputs: &mut Inputs, settings: &RouteSettings) -> Vec<Finding>
         selectors.chain(listeners.filter_map(|listener| listener.allowed_routes.namespaces.selector.clone()));
     let mut wanted: BTreeMap<_, _> = selectors.flat_map(labels_for).collect();
     wanted.remove(NAME_LABEL);
-    let Requests { claims, gateways, .. } = inputs.read(settings).requests;
+    let SourceRequests { claims, gateways, .. } = inputs.read(settings).requests;
     let ingress = claims.into_iter().map(|claim| claim.source).filter(|source| !source.main);
     let routes = inputs.gateway_api.routes().map(|route| source_of(route.kind, route.metadata, false));
     let ingress = ingress.chain(gateways.into_iter().map(|gateway| gateway.source)).chain(routes);
@@ -90,7 +90,7 @@ pub fn groups(inputs: &mut Inputs, settings: &RouteSettings) -> Vec<Finding> {
 /// The groups that the objects need, and the tags that tenants ask of each.
 fn named_groups(inputs: &Inputs, settings: &RouteSettings) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
     let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
-    let Requests { claims, gateways, connectors, .. } = inputs.read(settings).requests;
+    let SourceRequests { claims, gateways, connectors, .. } = inputs.read(settings).requests;
     for group in connectors.into_iter().flat_map(|connector| connector.group) {
         groups.entry(group).or_default();
     }

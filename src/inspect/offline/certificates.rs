@@ -13,13 +13,13 @@ use crate::crd::certificate::{Certificate, KEYS};
 use crate::inspect::Finding;
 use crate::inspect::manifests::Manifest;
 use crate::model::{Reason, Route, first_label};
-use crate::plan::routes::certificates::{Copies, Facts, Original};
+use crate::plan::routes::certificates::{CertificatePlanner, Copies, Original};
 use crate::plan::status::certificate::{mismatch, uncovered_names};
 
 /// `files` has the manifests by title.
 pub fn check(
     mut hosts: BTreeMap<String, TailnetHostSpec>,
-    facts: &Facts<'_>,
+    facts: &CertificatePlanner<'_>,
     files: &BTreeMap<String, Manifest>,
     report: &mut CheckReport,
 ) {

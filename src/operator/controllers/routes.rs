@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt};
 
-use crate::cluster::{self, ActiveEvents, Error, Event};
+use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope};
 use crate::crd::{Connector, Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::operator::caches::Caches;
 use crate::operator::context::Context;
@@ -29,6 +30,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let sources = caches.subscribe_to_inputs(&mut wake).await;
     let identities = caches.identities.subscribe(&mut wake).await;
 
+    let leases = Scope::namespace(&context.client, context.namespace()).labels(names::GROUP_LABEL);
+    let leases = Cache::filtered([leases], ignore_renewals).subscribed(&mut wake).await;
+
     let settings = context.settings.for_routes();
     let mut secrets = TlsSecrets::subscribe(context, &mut wake).await;
     let mut events = ActiveEvents::default();
@@ -37,17 +41,20 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     reconcile("routes", wake, context.settings.resync, async || {
         let network = discovery.network(context, sources.connectors.all().iter().map(AsRef::as_ref)).await;
         let identities = identities.all().iter().map(|secret| secret.metadata.clone()).collect();
-        let inputs = Inputs { network, ..sources.read(identities) };
+        let inputs = Inputs { network, leases: leases.all(), ..sources.read(identities) };
         let Planned { plan, snapshot, backends } = inputs.plan(&settings, Timestamp::now());
-        let (Plan { mut hosts, problems, granted, gateway_api }, again) =
+        let (Plan { mut hosts, problems, notes, granted, gateway_api }, again) =
             (plan, sources.follow(backends).then_some(RECHECK));
-        let facts =
-            certificates::Facts { namespace: context.namespace(), groups: &snapshot.groups, now: Timestamp::now() };
+        let facts = certificates::CertificatePlanner {
+            namespace: context.namespace(),
+            groups: &snapshot.groups,
+            now: Timestamp::now(),
+        };
         let (originals, copies) = secrets.read(facts.referenced(&hosts)).await;
         // The copies come first, since a proxy reads one as soon as its host names it.
         let written = secrets.write(&facts.assign(&mut hosts, &originals, &copies)).await;
 
-        events.update(&context.events, Event::of_problems(&problems));
+        events.update(&context.events, Event::of_problems(&problems).into_iter().chain(Event::of_good_news(&notes)));
         set_gauge(&context.metrics.problems, problems.len());
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
@@ -64,6 +71,13 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         restored.and(written).map(|()| again)
     })
     .await;
+}
+
+/// Only the fact that a Lease was ever renewed matters.
+fn ignore_renewals(lease: &mut Lease) -> bool {
+    let renewed = lease.spec.as_mut().and_then(|spec| spec.renew_time.as_mut());
+    renewed.into_iter().for_each(|time| time.0 = Timestamp::UNIX_EPOCH);
+    true
 }
 
 fn planned(connector: &Connector, hosts: &BTreeMap<String, TailnetHostSpec>) -> PlannedConnector {

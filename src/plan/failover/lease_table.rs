@@ -6,7 +6,8 @@
 //! asks all other replicas for a promise not to evict it. All times come from this replica's monotonic clock, so clocks
 //! need not agree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -14,11 +15,26 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
 
-use crate::crd::names;
+use crate::crd::{FORMAT, names};
 
 const ADDRESS: &str = "tailport.dev/address";
 const DRAINING: &str = "tailport.dev/draining";
 const NO_CONTROL_SERVER: &str = "tailport.dev/control-server-unreachable";
+/// `<format> <holder>`: the newest format of routes that the last holder reads. The holder is named, because an older
+/// proxy that takes the Lease leaves the annotation as it is.
+const READS: &str = "tailport.dev/reads-format";
+
+/// The groups with a replica that does not read this release's routes. A released Lease still speaks for its replica,
+/// which may only be restarting.
+pub fn outdated_groups(leases: &[Arc<Lease>]) -> BTreeSet<String> {
+    let used = leases.iter().filter(|lease| lease.spec.as_ref().is_some_and(|spec| spec.renew_time.is_some()));
+    let outdated =
+        used.map(|lease| (Member::read(lease), lease.annotations().get(READS))).filter(|(member, report)| {
+            let (format, holder) = report.and_then(|report| report.split_once(' ')).unwrap_or_default();
+            format.parse().unwrap_or(1) < FORMAT || member.holder.as_ref().is_some_and(|current| current != holder)
+        });
+    outdated.map(|(member, _)| member.group).collect()
+}
 
 /// The contents of one replica's Lease.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,6 +68,9 @@ impl Member {
 
     pub fn written_to(&self, mut lease: Lease, now: Timestamp) -> Lease {
         lease.annotations_mut().insert(ADDRESS.to_owned(), self.address.clone());
+        lease
+            .annotations_mut()
+            .extend(self.holder.as_ref().map(|holder| (READS.to_owned(), format!("{FORMAT} {holder}"))));
         for (flag, is_set) in [(DRAINING, self.draining), (NO_CONTROL_SERVER, self.cannot_reach_control)] {
             if is_set {
                 lease.annotations_mut().insert(flag.to_owned(), "true".to_owned());

@@ -65,7 +65,7 @@ fn running(host: &TailnetHost, number: usize) -> TailnetHost {
         "observedGeneration": 1,
         "dnsName": format!("{}.tail.test", spec.hostname),
         "addresses": [address],
-        "tls": {"ports": spec.routes.iter().map(|route| route.listener.port).collect::<Vec<_>>()},
+        "tls": {"ports": spec.routes.iter().map(|route| route.key.listener.port).collect::<Vec<_>>()},
         "egress": egress.map(|route| json!({"listenPort": route.listen_port})).collect::<Vec<_>>(),
         "router": advertised.map(|routes| json!({"advertised": routes, "approved": routes, "hasDns": true})),
     }));
@@ -159,7 +159,7 @@ fn outcome_of(yaml: &str) -> String {
         group.status.get_or_insert_default().egress_routes = assigned.remove(&group.name_any()).unwrap_or_default();
     }
     let Planned { mut plan, snapshot, .. } = inputs.plan(&settings(), NOW);
-    let secrets = certificates::Facts { namespace: "tailport", groups: &snapshot.groups, now: NOW };
+    let secrets = certificates::CertificatePlanner { namespace: "tailport", groups: &snapshot.groups, now: NOW };
     secrets.assign(&mut plan.hosts, &BTreeMap::new(), &BTreeMap::new());
 
     let stored = fixtures::stored(&plan.hosts);
@@ -169,7 +169,7 @@ fn outcome_of(yaml: &str) -> String {
     statuses.extend(egress.conditions.iter().map(|(uid, condition)| (uid.clone(), json!(describe(condition)))));
     statuses.extend(hosts.iter().map(|host| (format!("TailnetHost {}", host.name_any()), json!(host.conditions()))));
 
-    let problems = plan.problems.iter().chain(&egress.problems);
+    let problems = plan.problems.iter().chain(&plan.notes).chain(&egress.problems);
     let problems: Vec<_> = problems.map(|one| format!("{} {}: {one}", one.source, one.fault.reason)).collect();
     let mut outcome = json!({"hosts": plan.hosts, "problems": problems, "statuses": statuses});
     shorten_conditions(&mut outcome);

@@ -46,13 +46,13 @@ impl Planner<'_> {
     pub(super) fn admit(&self, candidate: &Candidate, group: &ProxyGroup) -> Result<(), Fault> {
         let tenant = self.as_tenant(self.owner_of(&candidate.claim));
         may_use(group, GroupType::Ingress, tenant.map(|name| (name, self.snapshot.namespace_labels.get(name))))?;
-        if candidate.config.options.access.audience == Audience::Internet && group.publishes_services() {
+        if candidate.access.audience == Audience::Internet && group.publishes_services() {
             let advice =
                 format!("Funnel needs a device; remove {}, or use a group without the publishAs", names::FUNNEL);
             return Err(refusal(group, &advice));
         }
         let Some(namespace) = tenant else { return Ok(()) };
-        if candidate.config.options.access.audience == Audience::Internet && group.spec.allow_funnel != Some(true) {
+        if candidate.access.audience == Audience::Internet && group.spec.allow_funnel != Some(true) {
             let advice =
                 format!("namespace {namespace} may not use Funnel; remove {}, or set spec.allowFunnel", names::FUNNEL);
             return Err(refusal(group, &advice));
@@ -71,7 +71,7 @@ impl Planner<'_> {
             self.check_hostname(&candidate.claim.host, namespace, patterns)
                 .map_err(|advice| refusal(group, &advice))?;
         }
-        candidate.config.options.service().map_or(Ok(()), |target| self.check_external_backend(target, group))
+        candidate.config.spec.service().map_or(Ok(()), |target| self.check_external_backend(target, group))
     }
 
     /// The first of the group's `tenants` that selects the namespace.

@@ -72,6 +72,14 @@ impl Catalog {
         Err(Fault::new(Reason::NoEndpoints, advice))
     }
 
+    pub fn has_service(&self, target: &Target) -> bool {
+        self.services.contains_key(&key_of(target))
+    }
+
+    pub fn port_number(&self, target: &Target, protocol: Protocol) -> Option<u16> {
+        find_port(self.services.get(&key_of(target))?.spec.as_ref()?, target, protocol).ok()?.port.try_into().ok()
+    }
+
     pub fn port_name(&self, target: &Target, protocol: Protocol) -> Option<&str> {
         find_port(self.services.get(&key_of(target))?.spec.as_ref()?, target, protocol).ok()?.name.as_deref()
     }

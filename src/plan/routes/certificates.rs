@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use crate::crd::certificate::Certificate;
 use crate::crd::conditions::format_time;
 use crate::crd::{HostCertificate, ProxyGroup, TailnetHostSpec};
-use crate::model::{Route, SecretRef, first_label};
+use crate::model::{SecretRef, first_label};
 
 /// What the operator knows about a Secret.
 #[derive(Clone)]
@@ -24,7 +24,10 @@ pub enum Original {
     Present(Result<Arc<Certificate>, String>),
 }
 
-pub struct Facts<'a> {
+/// Each Secret costs the operator a watch, even if it does not exist.
+const SECRETS_PER_NAMESPACE: usize = 250;
+
+pub struct CertificatePlanner<'a> {
     /// The operator's namespace.
     pub namespace: &'a str,
     pub groups: &'a BTreeMap<String, Arc<ProxyGroup>>,
@@ -33,10 +36,21 @@ pub struct Facts<'a> {
 
 pub type Copies = BTreeMap<SecretRef, Arc<Certificate>>;
 
-impl Facts<'_> {
-    /// The Secrets that the hosts' routes may use. No other Secret is read.
+impl CertificatePlanner<'_> {
+    /// The Secrets that the hosts' routes may use. No other Secret is read. Those that are served now are never left out.
     pub fn referenced(&self, hosts: &BTreeMap<String, TailnetHostSpec>) -> BTreeSet<SecretRef> {
-        hosts.values().flat_map(|host| self.secrets_of(host)).map(|(_, secret)| secret).collect()
+        let entries = hosts.values().flat_map(|host| &host.certificates);
+        let served: BTreeSet<_> = entries.filter(|entry| entry.digest.is_some()).map(HostCertificate::secret).collect();
+        let named = hosts.values().flat_map(|host| self.secrets_of(host));
+        let named: BTreeSet<_> =
+            named.map(|(of_group, secret)| (!of_group && !served.contains(&secret), secret)).collect();
+        let mut counts = BTreeMap::<_, usize>::new();
+        let fitting = named.into_iter().filter(|(is_new, secret)| {
+            let count = counts.entry(secret.namespace.clone()).or_default();
+            *count += 1;
+            !is_new || *count <= SECRETS_PER_NAMESPACE
+        });
+        fitting.map(|(_, secret)| secret).collect()
     }
 
     /// Sets each host's `certificates`, and returns the copies that they refer to.
@@ -46,10 +60,15 @@ impl Facts<'_> {
         originals: &BTreeMap<SecretRef, Original>,
         copies: &Copies,
     ) -> Copies {
-        let mut wanted = Copies::new();
+        let (mut wanted, referenced) = (Copies::new(), self.referenced(hosts));
+        let too_many = Original::Forbidden(format!(
+            "its namespace has reached the limit of {SECRETS_PER_NAMESPACE} TLS Secrets; name fewer, such as one with a wildcard"
+        ));
         for host in hosts.values_mut() {
+            let mut covered = BTreeSet::new();
             let entry = |(of_group, secret): (bool, SecretRef)| {
                 let original = originals.get(&secret).unwrap_or(&Original::Unknown);
+                let original = if referenced.contains(&secret) { original } else { &too_many };
                 let (served, problem) = self.choose(&secret, original, copies.get(&secret));
                 wanted.extend(served.map(|served| (secret.clone(), Arc::clone(served))));
                 let mut entry = HostCertificate {
@@ -60,7 +79,8 @@ impl Facts<'_> {
                     covers: Vec::new(),
                     problem,
                 };
-                entry.covers = served.map(|served| self.covered_names(host, &entry, served)).unwrap_or_default();
+                entry.covers =
+                    served.map(|served| self.covered_names(host, &entry, served, &mut covered)).unwrap_or_default();
                 entry
             };
             host.certificates = self.secrets_of(host).into_iter().map(entry).collect();
@@ -70,7 +90,8 @@ impl Facts<'_> {
 
     /// Each Secret comes with whether it is the group's.
     fn secrets_of(&self, host: &TailnetHostSpec) -> BTreeSet<(bool, SecretRef)> {
-        let mut secrets: BTreeSet<_> = host.routes.iter().flat_map(Route::secrets).map(|own| (false, own)).collect();
+        let mut secrets: BTreeSet<_> =
+            host.routes.iter().flat_map(|route| route.spec.secrets()).map(|own| (false, own.clone())).collect();
         if let Some(tls) = self.groups.get(&host.group).and_then(|group| group.spec.tls.as_ref())
             && host.routes.iter().any(|route| route.tls().is_some())
         {
@@ -104,14 +125,21 @@ impl Facts<'_> {
         (last_good, Some(problem + &until.unwrap_or_default()))
     }
 
-    fn covered_names(&self, host: &TailnetHostSpec, entry: &HostCertificate, certificate: &Certificate) -> Vec<String> {
+    /// `known` has the routes and names that an earlier Secret covers. Listing them again would multiply the host's size.
+    fn covered_names(
+        &self,
+        host: &TailnetHostSpec,
+        entry: &HostCertificate,
+        certificate: &Certificate,
+        known: &mut BTreeSet<(usize, String)>,
+    ) -> Vec<String> {
         let mut covered = BTreeSet::new();
-        for route in host.routes.iter().filter(|route| entry.is_for(route)) {
+        for (position, route) in host.routes.iter().enumerate().filter(|(_, route)| entry.is_for(route)) {
             let any_name = !entry.of_group || route.source.namespace.as_deref() == Some(self.namespace);
             let names = route.tls().into_iter().flat_map(|tls| &tls.names);
-            covered.extend(
-                names.filter(|name| certificate.covers(name) && (any_name || first_label(name) == host.hostname)),
-            );
+            let names =
+                names.filter(|name| certificate.covers(name) && (any_name || first_label(name) == host.hostname));
+            covered.extend(names.filter(|name| entry.of_group || known.insert((position, (*name).clone()))));
         }
         covered.into_iter().cloned().collect()
     }
@@ -131,7 +159,8 @@ mod tests {
             json!({"protocol": "TCP", "port": 443, "source": source, "backend": "a/b:1", "guarded": {"tls": tls}});
         let mut hosts = [("web".to_owned(), f::host("web", &json!({"spec": {"routes": [route]}})).spec.clone())].into();
         let groups = f::by_name(&[f::group("default", &json!({"spec": {"tls": {"secretName": "wildcard"}}}))]);
-        let facts = Facts { namespace: "op", groups: &groups, now: "2027-01-01T00:00:00Z".parse().unwrap() };
+        let facts =
+            CertificatePlanner { namespace: "op", groups: &groups, now: "2027-01-01T00:00:00Z".parse().unwrap() };
         let secrets = facts.referenced(&hosts);
         let originals = secrets.iter().map(|secret| (secret.clone(), original.clone())).collect();
         let copies = secrets.iter().filter_map(|secret| Some((secret.clone(), Arc::clone(copy?)))).collect();

@@ -49,8 +49,8 @@ impl<'a> Planner<'a> {
         let holders = holders(accepted);
         for loser in &losers {
             // A loser is not refused if the winner serves exactly the route that it asks for.
-            if holders.get(&loser.claim.route).is_none_or(|holder| holder.config.options != loser.config.options) {
-                self.refuse(&loser.claim, self.host_taken(&name, accepted.first(), handed_to.as_deref()));
+            if holders.get(&loser.claim.route).is_none_or(|holder| !holder.asks_for_the_same(loser)) {
+                self.report_to(&loser.claim, self.host_taken(&name, accepted.first(), handed_to.as_deref()));
             }
         }
         let (owner, config, candidates) = winner?;
@@ -62,6 +62,7 @@ impl<'a> Planner<'a> {
             owner,
             main,
             control_server: config.group.other_tailnet(&self.policy.control_server).cloned(),
+            guards: Vec::new(),
             unclaimed_since: None,
             kept_because: None,
             log_out: false,
@@ -113,7 +114,7 @@ impl<'a> Planner<'a> {
             match self.host_config(name, &queue, shared).and_then(|config| self.check(first, &config).map(|()| config))
             {
                 Ok(config) => break config,
-                Err(fault) => self.refuse(&queue.pop_front()?.claim, fault),
+                Err(fault) => self.report_to(&queue.pop_front()?.claim, fault),
             }
         };
         let mut candidates = Vec::from(queue);
@@ -124,25 +125,24 @@ impl<'a> Planner<'a> {
         Some((config, candidates))
     }
 
-    /// Whether each candidate gets its route. Two candidates with the same options share it without a conflict.
+    /// Whether each candidate gets its route.
     fn check_ports(&self, by_priority: &[Candidate]) -> Vec<Result<(), Fault>> {
         let (mut ports, mut routes) = (BTreeMap::new(), Holders::new());
         let mut outcomes = Vec::new();
         for candidate in by_priority {
             let first = *ports.entry(candidate.claim.route.listener).or_insert(candidate);
-            let shares_port = self.can_share_port(first, &candidate.claim, candidate.config.options.tls.is_some());
+            let shares_port = self.can_share_port(first, candidate);
             let holder = if shares_port { *routes.entry(&candidate.claim.route).or_insert(candidate) } else { first };
-            let is_same = holder.config.options == candidate.config.options;
-            outcomes.push(if is_same { Ok(()) } else { Err(taken(holder, shares_port)) });
+            outcomes.push(if holder.asks_for_the_same(candidate) { Ok(()) } else { Err(taken(holder, shares_port)) });
         }
         outcomes
     }
 
     /// The HTTP routes of one namespace share a port, if all or none of them have TLS.
-    pub(super) fn can_share_port(&self, first: &Candidate, claim: &Claim, has_tls: bool) -> bool {
+    fn can_share_port(&self, first: &Candidate, Candidate { claim, config, .. }: &Candidate) -> bool {
         first.claim.route.matches.is_some()
             && claim.route.matches.is_some()
-            && first.config.options.tls.is_some() == has_tls
+            && first.config.spec.first_message() == config.spec.first_message()
             && self.owner_of(&first.claim) == self.owner_of(claim)
     }
 

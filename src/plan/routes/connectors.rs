@@ -58,7 +58,10 @@ impl Planner<'_> {
             });
             if let Ok((name, spec)) | Err(Some((name, spec))) = placed {
                 let router = self.router(&request, current.and_then(|(_, spec)| spec.router.as_ref()));
-                routers.insert(name, TailnetHostSpec { router: Some(router), routes: Vec::new(), ..spec });
+                routers.insert(
+                    name,
+                    TailnetHostSpec { router: Some(router), routes: Vec::new(), guards: Vec::new(), ..spec },
+                );
             } else if let Ok(host) = request.host {
                 broken.push(HostEntry { source: request.source, key: "spec".to_owned(), host });
             }

@@ -1,95 +1,85 @@
 //! Gives each route of a host its endpoints.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::conflicts::holders;
-use super::limits::ROUTES_PER_HOST;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
-use crate::model::{
-    Access, Action, AppProtocol, Audience, Claim, Endpoints, Fault, Http, Reason, Route, RouteKey, RouteOptions,
-    SourceKind, SourceRef, Tls,
-};
+use crate::model::{Backend, Claim, Endpoints, Fault, Reason, Route, SourceKind, Target};
 
+/// The room for the problems of all routes of one host. Their sources get the whole messages in any case.
+const PROBLEM_BYTES: usize = 40_000;
 /// The limit on addresses in all routes of one host. It keeps the TailnetHost well below etcd's size limit.
 pub(super) const ADDRESSES_PER_HOST: usize = 10_000;
 /// The shared host always leaves room for this many tenants, so that a new tenant does not reduce the others' shares.
 const EXPECTED_TENANTS: usize = 20;
 
 impl Planner<'_> {
-    pub(super) fn add_routes(&mut self, host: ResolvedHost, restricted: &[Claim], plan: &mut Plan) {
+    pub(super) fn add_routes(&mut self, host: ResolvedHost, plan: &mut Plan) {
         let address_limits = self.address_limits(&host);
-        let closed = self.closed_rules(&host, restricted);
         let ResolvedHost { name, mut spec, candidates } = host;
-        let mut routes = BTreeMap::new();
+        let (mut routes, mut room) = (BTreeMap::new(), PROBLEM_BYTES);
         for candidate in candidates {
             let limit = address_limits.get(self.owner_of(&candidate.claim)).copied().unwrap_or(1);
-            let endpoints = self.endpoints_of(&candidate, &spec.group, limit);
-            let Candidate { claim, config, entry_fault, .. } = candidate;
-            let mut problem = entry_fault.map(|fault| fault.message);
-            let endpoints = endpoints.unwrap_or_else(|fault| {
-                problem = Some(fault.message.clone());
-                self.refuse(&claim, fault);
-                Endpoints::Unavailable
+            let (mut backends, mut problem) = (candidate.config.backends.clone(), candidate.entry_fault.clone());
+            if let Some(target) = candidate.config.spec.service() {
+                let (backend, fault) = self.backend_of(&candidate, target, &spec.group, limit);
+                backends.insert(target.clone().into(), Arc::new(backend));
+                problem = fault.or(problem);
+            }
+            let Candidate { claim, config, access, .. } = candidate;
+            let problem = problem.map(|fault| {
+                room = room.saturating_sub(fault.message.len());
+                if room > 0 { fault.message } else { fault.reason.to_string() }
             });
-            let target = config.options.service();
-            // The route stays open and the host unchanged, so that it works from the moment that a pod is ready.
-            if let Some(fault) = target.and_then(|target| self.snapshot.catalog.check_endpoints(target).err())
-                && endpoints != Endpoints::Unavailable
-            {
-                self.refuse(&claim, fault);
-            }
-            let web_target = target.filter(|_| config.options.http.is_some());
-            let app_protocol = web_target.map(|target| self.snapshot.catalog.app_protocol(target)).unwrap_or_default();
-            let action = Action::Forward { options: config.options, endpoints, app_protocol };
-            let route = Route { listener: claim.route.listener, source: claim.source.reference(), action, problem };
+            let route = Route {
+                backends,
+                problem,
+                ..Route::new(claim.route.clone(), claim.source.reference(), access, config.spec)
+            };
             if route.is_open() {
-                plan.granted.push(Grant {
-                    source: claim.source,
-                    key: claim.key,
-                    host: name.clone(),
-                    route: claim.route.clone(),
-                });
+                let Claim { source, key, route, .. } = claim;
+                plan.granted.push(Grant { source, key, host: name.clone(), route });
             }
-            routes.entry(claim.route).or_insert(route);
+            routes.entry(route.key.clone()).or_insert(route);
         }
-        routes.extend(closed);
         spec.routes = routes.into_values().collect();
         plan.hosts.insert(name, spec);
     }
 
-    /// A closed route for each restricted rule that was refused. Without it, that rule's requests would go to a wider
-    /// rule on the same port, which may lead to the same backend and admit everyone.
-    fn closed_rules(&self, host: &ResolvedHost, restricted: &[Claim]) -> BTreeMap<RouteKey, Route> {
-        let holders = holders(&host.candidates);
-        let on_port: BTreeMap<_, _> = holders.iter().map(|(key, holder)| (key.listener, *holder)).collect();
-        let close = |claim: &Claim| {
-            let other = on_port.get(&claim.route.listener)?;
-            let has_tls = other.config.options.tls.is_some();
-            let options = RouteOptions {
-                target: claim.config.as_ref().unwrap_or(&other.config).options.target.clone(),
-                proxy_protocol: None,
-                access: Access { source_ranges: Vec::new(), audience: Audience::NOBODY },
-                tls: has_tls.then(|| Tls { optional: true, ..Tls::default() }),
-                http: Some(Http { matches: claim.route.matches.clone()?, ..Http::default() }),
-            };
-            let route = Route {
-                listener: claim.route.listener,
-                // The claim must not count as served, which would let it decide the host's group and tags.
-                source: SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name: host.spec.group.clone() },
-                action: Action::Forward { options, endpoints: Endpoints::Unavailable, app_protocol: AppProtocol::Http },
-                problem: Some(format!("this rule of {} is refused, so it admits nobody", claim.source)),
-            };
-            self.can_share_port(other, claim, has_tls).then(|| (claim.route.clone(), route))
+    /// The fault says why the backend has no endpoints.
+    fn backend_of(
+        &mut self,
+        candidate: &Candidate,
+        target: &Target,
+        group: &str,
+        limit: usize,
+    ) -> (Backend, Option<Fault>) {
+        let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
+        let (endpoints, fault) = match self.endpoints_of(candidate, target, group, limit) {
+            Ok(endpoints) => (endpoints, None),
+            Err(fault) => (Endpoints::Unavailable, Some(fault)),
         };
-        let refused = restricted.iter().filter(|claim| !holders.contains_key(&claim.route));
-        refused.filter_map(close).take(ROUTES_PER_HOST).collect()
+        // The route stays open and the host unchanged, so that it works from the moment that a pod is ready.
+        let not_ready = catalog.check_endpoints(target).err().filter(|_| endpoints != Endpoints::Unavailable);
+        for fault in fault.iter().cloned().chain(not_ready) {
+            self.report_to(claim, fault);
+        }
+        let app_protocol = claim.route.matches.as_ref().map(|_| catalog.app_protocol(target)).unwrap_or_default();
+        let port = catalog.port_number(target, claim.route.listener.protocol);
+        (Backend { endpoints, port, app_protocol, tls: None }, fault)
     }
 
-    fn endpoints_of(&mut self, candidate: &Candidate, group: &str, limit: usize) -> Result<Endpoints, Fault> {
-        let options = &candidate.config.options;
-        let Some(target) = options.service().filter(|_| !options.is_redirect() && options.admits_someone()) else {
+    fn endpoints_of(
+        &mut self,
+        candidate: &Candidate,
+        target: &Target,
+        group: &str,
+        limit: usize,
+    ) -> Result<Endpoints, Fault> {
+        if candidate.access.audience.is_nobody() {
             return Ok(Endpoints::Unavailable);
-        };
+        }
         self.check_strict_backend(candidate, target, group)?;
         let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
         let protocol = claim.route.listener.protocol;
@@ -111,7 +101,7 @@ impl Planner<'_> {
                     "the ExternalName Service is dialled at its port {port}; to dial its targetPort {target_port} as \
                      ingress-nginx does, set the Helm value compat.ingressNginx"
                 );
-                self.refuse(claim, Fault::new(Reason::TargetPortIgnored, advice));
+                self.report_to(claim, Fault::new(Reason::TargetPortIgnored, advice));
             }
             None => {}
         }

@@ -14,13 +14,17 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use self::attachment::Routes;
-use self::backends::Backends;
+use self::backends::BackendResolver;
+pub(super) use self::backends::target_of;
 use self::policies::Policies;
 use super::Planner;
 use super::admission::no_such_group;
 use crate::crd::TailnetHostSpec;
 use crate::crd::gateway_api::{GROUP, Reference};
-use crate::model::{Claim, Fault, HostEntry, Hostname, Listener, Problem, Reason, SecretRef, Source, SourceKind, Tags};
+use crate::model::guard::ListenerName;
+use crate::model::{
+    Audience, Claim, Fault, HostEntry, Hostname, Listener, Problem, Reason, SecretRef, Source, SourceKind, Tags,
+};
 use crate::source::gateway::GatewayRequest;
 
 /// What the statuses of Gateway API's objects must say. Each map is by UID.
@@ -55,6 +59,8 @@ pub struct ListenerOutcome {
     /// A certificate reference that is invalid or not permitted. It closes the listener.
     pub bad_certificate: Option<Fault>,
     pub bad_kinds: Option<Fault>,
+    /// A field that could be an access check. The listener keeps its place, and admits nobody.
+    pub unknown_protection: Option<Fault>,
 }
 
 #[derive(PartialEq)]
@@ -71,6 +77,11 @@ pub struct Attachment {
     pub gateway: Arc<Source>,
     pub ports: BTreeSet<Listener>,
     pub backends: BTreeSet<String>,
+    /// The route's own audience if that is narrower than the Gateway's, and else the Gateway's.
+    pub audience: Audience,
+    /// The listeners that take the route, or that would if its parentRef were right, and its names on those.
+    pub listeners: Vec<ListenerName>,
+    pub hostnames: Vec<String>,
     pub refusal: Option<Fault>,
     pub unresolved: Option<Fault>,
     /// Why clients fail, although Gateway API has no condition for it.
@@ -86,7 +97,7 @@ pub struct PolicyOutcome {
 }
 
 /// A Gateway's host, after the last good values have replaced its invalid annotations.
-struct Host {
+struct GatewayHost {
     name: Hostname,
     group: String,
     tags: Option<Tags>,
@@ -95,7 +106,7 @@ struct Host {
 impl ListenerOutcome {
     /// Why the listener serves nobody.
     pub fn fault(&self) -> Option<&Fault> {
-        self.refusal.as_ref().or(self.bad_certificate.as_ref())
+        self.refusal.as_ref().or(self.unknown_protection.as_ref()).or(self.bad_certificate.as_ref())
     }
 }
 
@@ -125,10 +136,10 @@ impl<'a> Planner<'a> {
             let source = &request.source;
             let current = serving.get(&(source.namespace.as_str(), source.name.as_str())).copied();
             let host = self.host_of(request, current, &mut problems);
-            let mut parents = self.parents_of(request);
+            let mut parents = self.parents_of(request, current);
             let group = host.as_ref().ok().and_then(|host| self.snapshot.groups.get(&host.group));
-            let backends = Backends { planner: self, policies: &policies, group: group.map(AsRef::as_ref) };
-            let mut attached = routes.attach(&parents, &backends);
+            let backends = BackendResolver { planner: self, policies: &policies, group: group.map(AsRef::as_ref) };
+            let mut attached = routes.attach(request, &parents, &backends);
             ports::keep_within_limit(&mut attached, &parents, current, source);
             ports::assign_to_listeners(&mut attached, &mut parents);
 
@@ -170,7 +181,7 @@ impl<'a> Planner<'a> {
         request: &GatewayRequest,
         current: Option<&TailnetHostSpec>,
         problems: &mut Vec<Problem>,
-    ) -> Result<Host, Fault> {
+    ) -> Result<GatewayHost, Fault> {
         let group = request.group.clone().and_then(|name| match self.snapshot.groups.get(&name) {
             Some(group) => Ok(group.name_any()),
             None => Err(no_such_group(&name)),
@@ -185,7 +196,7 @@ impl<'a> Planner<'a> {
             let of_group = self.snapshot.groups.get(&host.group).map(|group| group.tags(&self.policy.default_tags));
             Some(Tags::from_checked(&host.tags)).filter(|tags| Some(tags) != of_group.as_ref())
         };
-        Ok(Host {
+        Ok(GatewayHost {
             name: request
                 .host
                 .clone()
@@ -196,7 +207,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether an object may refer to one of the core group.
-    fn may_refer(&self, from: &Source, kind: &str, namespace: &str, name: &str) -> bool {
+    pub(super) fn may_refer(&self, from: &Source, kind: &str, namespace: &str, name: &str) -> bool {
         let is_from = |entry: &Reference| {
             entry.group.as_deref() == Some(GROUP)
                 && entry.kind.as_deref() == Some(from.kind.name())

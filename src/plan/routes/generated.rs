@@ -6,7 +6,8 @@ use kube::ResourceExt;
 
 use super::{Planner, Policy, Snapshot, object_name};
 use crate::crd::{Egress, ProxyGroup, TailnetHostSpec, names};
-use crate::model::{Action, Fault, Hostname, Listener, Protocol, Reason, Route, SourceKind, SourceRef};
+use crate::model::port::PortSpec;
+use crate::model::{Audience, Fault, Hostname, Listener, Protocol, Reason, Route, RouteKey, SourceKind, SourceRef};
 
 const HTTPS: u16 = 443;
 
@@ -91,12 +92,9 @@ struct GeneratedHost {
 fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
     let name = group.name_any();
     if let Some((settings, hostname)) = group.api_server().zip(api_server_host(group)) {
-        let route = Route {
-            listener: Listener { port: HTTPS, protocol: Protocol::Tcp },
-            source: SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name },
-            action: Action::KubeApi(settings.mode),
-            problem: None,
-        };
+        let key = RouteKey { listener: Listener { port: HTTPS, protocol: Protocol::Tcp }, matches: None };
+        let source = SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name };
+        let route = Route::new(key, source, Audience::Tailnet.into(), PortSpec::for_api_server(settings.mode).into());
         return vec![GeneratedHost { hostname, routes: vec![route], ..GeneratedHost::default() }];
     }
     if !group.has_replica_hosts() {

@@ -1,19 +1,21 @@
 //! The limits on a group's hosts and routes, and the quotas of its tenants. Only new entries are refused.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod size;
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use self::size::{Footprint, HostBytes};
 use super::conflicts::holders;
 use super::{Candidate, Planner, ResolvedHost};
-use crate::model::{Fault, Reason, RouteKey, RouteOptions};
+use crate::model::{Fault, Reason, Route, RouteKey};
 use crate::plan::shares::Shares;
 
 const HOSTS_PER_GROUP: usize = 500;
 /// Limits the devices that a source can create by renaming a host again and again.
 const RETAINED_PER_GROUP: usize = 500;
 const ROUTES_PER_GROUP: usize = 5000;
-pub(super) const ROUTES_PER_HOST: usize = 1000;
-/// Each route stores a copy of its source ranges, allow list and other lists in the TailnetHost, which must fit in etcd.
-const LIST_ENTRIES_PER_HOST: usize = 5000;
+const ROUTES_PER_HOST: usize = 1000;
 
 /// A route that has won its port. Equal claims on one port count as one route.
 struct Request<'a> {
@@ -21,11 +23,8 @@ struct Request<'a> {
     candidate: &'a Candidate,
     /// None for the operator's namespace.
     tenant: Option<&'a str>,
-    /// Whether the host serves this port for the namespace now.
-    is_served: bool,
-    entries: usize,
-    /// Whether the route has more list entries than the host stores for it.
-    adds_entries: bool,
+    /// The route with which the host serves this port for the namespace now.
+    stored: Option<&'a Route>,
 }
 
 struct GroupUsage {
@@ -34,11 +33,6 @@ struct GroupUsage {
     routes: Shares,
     /// The names of the hosts that each namespace owns, including hosts in retention.
     owned: BTreeMap<String, BTreeSet<String>>,
-}
-
-struct HostUsage {
-    routes: Shares,
-    entries: Shares,
 }
 
 impl Default for GroupUsage {
@@ -52,19 +46,24 @@ impl Default for GroupUsage {
     }
 }
 
-impl Default for HostUsage {
-    fn default() -> Self {
-        Self { routes: Shares::new(ROUTES_PER_HOST), entries: Shares::new(LIST_ENTRIES_PER_HOST) }
-    }
-}
-
 impl Planner<'_> {
     pub(super) fn within_limits(&mut self, mut resolved_hosts: Vec<ResolvedHost>) -> Vec<ResolvedHost> {
         let mut refused = self.over_limits(&resolved_hosts);
-        for resolved in &mut resolved_hosts {
-            let refused = refused.remove(&resolved.name).unwrap_or_default();
-            self.refuse_failing(&mut resolved.candidates, |_, candidate| {
-                refused.get(&candidate.claim.route).cloned().map_or(Ok(()), Err)
+        for ResolvedHost { name, candidates, .. } in &mut resolved_hosts {
+            let (refused, current) = (refused.remove(name).unwrap_or_default(), self.snapshot.hosts.get(name));
+            candidates.retain_mut(|candidate| {
+                let Some(mut fault) = refused.get(&candidate.claim.route).cloned() else { return true };
+                // A Gateway's last routes would keep other people's edits from taking effect.
+                let stored = current.and_then(|host| host.route(&candidate.claim.route));
+                let stored = stored.filter(|route| candidate.served && !route.is_of_gateway());
+                if let Some(stored) = stored {
+                    candidate.config.spec = Arc::clone(&stored.spec);
+                    candidate.access = candidate.access.without_additions_to(&stored.access);
+                    fault.message += ". Until then the route stays as it was, without the callers that were added";
+                    candidate.entry_fault = Some(fault.clone());
+                }
+                self.report_to(&candidate.claim, fault);
+                stored.is_some()
             });
         }
         resolved_hosts.retain(|resolved| !resolved.candidates.is_empty());
@@ -82,27 +81,40 @@ impl Planner<'_> {
         let mut requests: Vec<_> = resolved_hosts.iter().flat_map(|host| self.requests_of(host)).collect();
         requests.sort_by_key(|request| {
             let source = &request.candidate.claim.source;
-            (!request.is_served, request.adds_entries, !source.main, request.tenant.is_some(), source)
+            (request.stored.is_none(), !source.main, request.tenant.is_some(), source)
         });
+        // What is in force counts first, so that an older route that grows cannot take its room.
+        let mut bytes = BTreeMap::<&str, HostBytes>::new();
+        for request in &requests {
+            let Some(stored) = request.stored else { continue };
+            let bytes = bytes.entry(&request.host.name).or_default();
+            bytes.keep(request.tenant_on_host(), &request.footprint(), &Footprint::of_route(stored));
+        }
 
-        let mut hosts = BTreeMap::<&str, HostUsage>::new();
+        let mut routes = BTreeMap::<&str, Shares>::new();
         let mut refused = BTreeMap::<_, BTreeMap<_, _>>::new();
         for request in requests {
             let ResolvedHost { name, spec, .. } = request.host;
-            let group = groups.entry(&spec.group).or_default();
-            if let Err(advice) = self.check_limits(&request, group, hosts.get(name.as_str())) {
+            let (group, bytes) = (groups.entry(&spec.group).or_default(), bytes.entry(name).or_default());
+            let outcome = self.check_limits(&request, group, routes.get(name.as_str())).and_then(|()| {
+                let stored = request.stored.map(Footprint::of_route);
+                let added = bytes.add(request.tenant_on_host(), &request.footprint(), stored.as_ref());
+                added.map_err(|limit| request.host_is_full(&limit))
+            });
+            if let Err(advice) = outcome {
                 let fault = Fault::new(Reason::LimitReached, advice);
                 refused.entry(name.clone()).or_default().insert(request.candidate.claim.route.clone(), fault);
-                continue;
+                if request.stored.is_none() {
+                    continue;
+                }
             }
-            let host = hosts.entry(name).or_insert_with(|| {
+            let on_host = routes.entry(name).or_insert_with(|| {
                 group.hosts.add(self.as_tenant(&spec.owner), 1);
                 group.owned.entry(spec.owner.clone()).or_default().insert(name.clone());
-                HostUsage::default()
+                Shares::new(ROUTES_PER_HOST)
             });
             group.routes.add(request.tenant, 1);
-            host.routes.add(request.tenant_on_host(), 1);
-            host.entries.add(request.tenant_on_host(), request.entries);
+            on_host.add(request.tenant_on_host(), 1);
         }
         refused
     }
@@ -111,32 +123,23 @@ impl Planner<'_> {
         let current = self.snapshot.hosts.get(&host.name).filter(|current| current.spec.group == host.spec.group);
         holders(&host.candidates).into_values().map(move |candidate| {
             let tenant = self.as_tenant(self.owner_of(&candidate.claim));
-            let route = current.and_then(|current| current.route(&candidate.claim.route)).filter(|route| {
+            let stored = current.and_then(|current| current.route(&candidate.claim.route)).filter(|route| {
                 route.source.namespace.as_deref().is_some_and(|own| tenant.is_none_or(|tenant| own == tenant))
             });
-            let stored = route.and_then(|route| route.options()).map_or(0, RouteOptions::list_entries);
-            let entries = candidate.config.options.list_entries();
-            Request { host, candidate, tenant, is_served: route.is_some(), entries, adds_entries: entries > stored }
+            Request { host, candidate, tenant, stored }
         })
     }
 
-    /// `host` is None until the host's first route is admitted.
-    fn check_limits(&self, request: &Request, group: &GroupUsage, host: Option<&HostUsage>) -> Result<(), String> {
+    /// `host` has the host's routes. It is None until the first of them is admitted.
+    fn check_limits(&self, request: &Request, group: &GroupUsage, host: Option<&Shares>) -> Result<(), String> {
         let ResolvedHost { name, spec, .. } = request.host;
-        let empty = HostUsage::default();
-        let usage = host.unwrap_or(&empty);
-        let host_is_full = |limit| format!("host {} has reached {limit}; use another host", spec.hostname);
         let group_is_full = |limit| format!("ProxyGroup {} has reached {limit}; use another group", spec.group);
-        if request.adds_entries {
-            usage
-                .entries
-                .check(request.tenant_on_host(), request.entries, "source ranges and other list entries")
-                .map_err(host_is_full)?;
-        }
-        if request.is_served {
+        if request.stored.is_some() {
             return Ok(());
         }
-        usage.routes.check(request.tenant_on_host(), 1, "routes").map_err(host_is_full)?;
+        if let Some(routes) = host {
+            routes.check(request.tenant_on_host(), 1, "routes").map_err(|limit| request.host_is_full(&limit))?;
+        }
 
         let current = self.snapshot.hosts.get(name);
         // A host that moves from another group has an identity too, but it is new to this group.
@@ -185,7 +188,16 @@ impl Planner<'_> {
     }
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    fn footprint(&self) -> Footprint<'a> {
+        let Candidate { claim, config, access, .. } = self.candidate;
+        Footprint::new(claim.source.reference(), access, &config.spec, &config.backends)
+    }
+
+    fn host_is_full(&self, limit: &str) -> String {
+        format!("host {} has reached {limit}; use another host", self.host.spec.hostname)
+    }
+
     /// A namespace may use all of a host that it owns, so only the shared host keeps shares for others.
     fn tenant_on_host(&self) -> Option<&str> {
         self.tenant.filter(|tenant| *tenant != self.host.spec.owner)

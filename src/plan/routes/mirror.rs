@@ -43,7 +43,7 @@ pub fn plan(
         let Some(service) = service_of(claim) else { continue };
         let has_port = |target: &_| service.spec.as_ref().is_some_and(|spec| find_port(spec, target, protocol).is_ok());
         let line = match &claim.config {
-            Ok(config) => config.options.service().filter(|target| has_port(target)).map(ToString::to_string),
+            Ok(config) => config.spec.service().filter(|target| has_port(target)).map(ToString::to_string),
             Err(_) => current_line(claim).cloned(),
         };
         // The routes controller reports what is wrong with the annotation itself.

@@ -43,7 +43,7 @@ impl Planner<'_> {
         );
         let fault = Fault::new(Reason::HostDisagrees, advice);
         for candidate in &mut host.candidates {
-            self.refuse(&candidate.claim, fault.clone());
+            self.report_to(&candidate.claim, fault.clone());
             candidate.entry_fault.get_or_insert(fault.clone());
         }
         // The new group has admitted the candidates, and the old one may not.

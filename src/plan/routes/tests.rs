@@ -1,6 +1,8 @@
 mod connectors;
+mod format;
 mod http;
 mod pods;
+mod size;
 mod tenants;
 
 use std::collections::BTreeSet;
@@ -100,6 +102,7 @@ impl Cluster {
             identity_owners: self.identities.clone(),
             gateway_api: Arc::default(),
             network: self.network.clone(),
+            outdated_groups: BTreeSet::new(),
         };
         let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
         for (name, config_map) in &self.config_maps {
@@ -145,7 +148,9 @@ impl Cluster {
         self.hosts
             .iter()
             .flat_map(|(name, host)| {
-                host.routes.iter().map(move |route| format!("{name}:{} {}", route.listener.port, route.backend_name()))
+                host.routes
+                    .iter()
+                    .map(move |route| format!("{name}:{} {}", route.key.listener.port, route.spec.backend_name()))
             })
             .collect()
     }
@@ -267,7 +272,7 @@ fn a_host_stops_at_its_limit_and_keeps_what_it_has() {
     let lines =
         |ports: std::ops::RangeInclusive<u16>| ports.map(|port| (format!("db.{port}"), "a/x:1")).collect::<Value>();
     cluster.lines("op/main", 1, &lines(2..=1001)).reconcile().lines("op/main", 1, &lines(1..=1001)).reconcile();
-    assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].listener.port), (1000, 2));
+    assert_eq!((cluster.hosts["db"].routes.len(), cluster.hosts["db"].routes[0].key.listener.port), (1000, 2));
     assert!(
         matches!(&cluster.problems[..], [only] if only.contains("\"db.1\"") && only.contains("limit of 1000 routes"))
     );
@@ -386,7 +391,7 @@ fn any_order_of_edits_ends_where_a_fresh_install_does() {
         for host in cluster.hosts.values() {
             for route in host.routes.iter().filter(|route| route.source.name != "main") {
                 let namespace = route.source.namespace.as_ref().unwrap();
-                let target = route.options().unwrap().service().unwrap();
+                let target = route.spec.service().unwrap();
                 assert!(namespace == "op" || target.namespace == *namespace, "seed {seed}: {host:#?}");
                 assert!(host.hostname == "cluster" || host.owner == *namespace, "seed {seed}: {host:#?}");
             }

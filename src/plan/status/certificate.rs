@@ -22,7 +22,7 @@ pub fn problem(host: &TailnetHost, route: &Route, report: &ProxyReport, tls_repo
     }
     let uncovered = uncovered_names(&host.spec, route);
     let is_magic_dns = |name: &String| report.dns_name.as_ref() == Some(name);
-    let has_none = !report.has_certificate_for(route.listener.port);
+    let has_none = !report.has_certificate_for(route.key.listener.port);
     let problem = if let Some(name) = uncovered.iter().find(|name| !is_magic_dns(name)) {
         Condition::no(Reason::CertificateMismatch, mismatch(&host.spec, route, name))
     } else if has_none || !uncovered.is_empty() && tls_report.problem.is_some() {

@@ -7,7 +7,7 @@ use super::{route, service};
 use crate::crd::conditions::{self, Condition};
 use crate::crd::gateway_api::{GROUP, GatewayClass};
 use crate::crd::{ProxyReport, TailnetHost, names};
-use crate::model::{Fault, Listener, Problem, Reason, RouteKey};
+use crate::model::{Audience, Fault, Listener, Problem, Reason, Route, RouteKey};
 use crate::plan::routes::gateway::{Attachment, ListenerOutcome, ParentOutcome, PolicyOutcome, RouteOutcome, port_key};
 use crate::source::gateway::no_parameters;
 
@@ -15,6 +15,8 @@ const ACCEPTED: &str = "Accepted";
 const PROGRAMMED: &str = "Programmed";
 const RESOLVED_REFS: &str = "ResolvedRefs";
 const CONFLICTED: &str = "Conflicted";
+/// Only on a route that the internet can use.
+const PUBLIC: &str = "tailport.dev/Public";
 /// The most entries that a policy's status can have.
 const MAX_ANCESTORS: usize = 16;
 
@@ -165,7 +167,7 @@ impl<'a> ListenerState<'a> {
         let host = serving.host_of(outcome.port);
         let port_refusal =
             serving.refusal_of(outcome.port).map(|fault| Fault::new(Reason::PortUnavailable, &fault.message));
-        let refusal = outcome.refusal.clone().or(port_refusal);
+        let refusal = outcome.refusal.clone().or(outcome.unknown_protection.clone()).or(port_refusal);
         let secrets = host.iter().flat_map(|host| &host.spec.certificates);
         let secrets: Vec<_> =
             secrets.filter(|entry| !entry.of_group && outcome.secrets.contains(&entry.secret())).collect();
@@ -237,6 +239,16 @@ impl<'a> Serving<'a> {
         self.problems.iter().find(|problem| !is_granted && problem.key == key).map(|problem| &problem.fault)
     }
 
+    fn publicity_of(self, attachment: &Attachment) -> Option<Condition> {
+        let has_funnel = |(host, key): &(&TailnetHost, &RouteKey)| {
+            attachment.ports.contains(&key.listener) && host.route(key).is_some_and(Route::uses_funnel)
+        };
+        let is_public = attachment.refusal.is_none()
+            && attachment.audience == Audience::Internet
+            && self.routes.iter().any(has_funnel);
+        is_public.then(|| Condition::yes(Reason::Funnel, "the internet can use it under the host's MagicDNS name"))
+    }
+
     /// Why clients of an accepted route fail.
     fn failure_of(self, attachment: &Attachment) -> Option<Fault> {
         let of_port = |port: &Listener| {
@@ -269,6 +281,7 @@ pub fn of_route<'a>(
             accepted(attachment.refusal.as_ref(), "the route is attached"),
             resolved_refs(attachment.unresolved.as_ref()),
             (names::SERVICE_CONDITION, failure.as_ref().map(Condition::from)),
+            (PUBLIC, serving(&attachment.gateway.uid).publicity_of(attachment)),
         ];
         (json!(attachment.parent), conditions)
     });

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::{route, runs_in};
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::{Login, ProxyReport, TailnetHost};
-use crate::model::{Link, Reason, Route, RouteOptions};
+use crate::model::{Link, Reason, Route};
 use crate::plan::workload::sizing;
 
 const PORTS_SHOWN: usize = 8;
@@ -179,28 +179,34 @@ fn of_routes(host: &TailnetHost, report: &ProxyReport) -> Condition {
         // A redirect is of no use by itself.
         any_works |= route.is_open()
             && found.as_ref().is_none_or(|found| found.is_true || found.reason == Reason::FunnelUnavailable)
-            && !route.options().is_some_and(RouteOptions::is_redirect);
+            && !route.spec.is_redirect();
         let planned = route.problem.as_ref().map(|problem| Condition::no(Reason::NoBackend, problem));
         problems.extend(
-            planned.or(found).map(|problem| (problem.reason, format!("port {}: {}", route.key(), problem.message))),
+            planned.or(found).map(|problem| (problem.reason, format!("port {}: {}", route.key, problem.message))),
         );
     }
     match problems.first() {
+        // Only a group with a replica of an earlier release has such a host.
+        None if host.spec.routes.is_empty() && has_only_routes(host) => {
+            Condition::no(Reason::ProxyTooOld, "its routes wait until all replicas of its group run this release")
+        }
         None => Condition::yes(Reason::Serving, format!("serving at {name}")),
         Some((_, first)) if any_works => Condition::yes(
             Reason::Degraded,
             format!("serving at {name}, with a problem on {} of {} routes; {first}", problems.len(), routes.len()),
         ),
-        Some((reason, first)) if reason.link() == Link::Certificate || *reason == Reason::ProxyTooOld => {
-            Condition::no(*reason, first)
-        }
+        Some((reason, first)) if reason.link() == Link::Certificate => Condition::no(*reason, first),
         Some((_, first)) => Condition::no(Reason::NoBackend, first),
     }
 }
 
+fn has_only_routes(TailnetHost { spec, .. }: &TailnetHost) -> bool {
+    spec.egress.is_none() && spec.replica.is_none() && spec.router.is_none()
+}
+
 /// `5432,9187,53/UDP`.
 fn ports_of(host: &TailnetHost) -> String {
-    let mut ports: Vec<_> = used_routes(host).iter().map(|route| route.listener).collect();
+    let mut ports: Vec<_> = used_routes(host).iter().map(|route| route.key.listener).collect();
     ports.dedup();
     let rest = ports.len().checked_sub(PORTS_SHOWN + 1).map(|more| format!("+{}", more + 1));
     ports.iter().take(PORTS_SHOWN).map(ToString::to_string).chain(rest).collect::<Vec<_>>().join(",")

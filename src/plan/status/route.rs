@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::certificate;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::{ProxyReport, TailnetHost};
-use crate::model::{Fault, Link, Reason, Route, RouteKey, RouteOptions};
+use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
 /// A host is not Ready for a moment when it moves to another replica. That is not worth a Warning.
 const WARNING_DELAY: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ pub fn condition(host: &TailnetHost, key: &RouteKey) -> Option<Condition> {
         return mismatch;
     }
     let name = report.dns_name.as_deref().unwrap_or_default();
-    let serving = format!("serving at {name} ({})", report.addresses.join(", "));
+    let serving = format!("serving at {name} ({}){}", report.addresses.join(", "), funnel_note(route.uses_funnel()));
     Some(if ready.reason == Reason::NoRelay { ready } else { Condition::yes(Reason::Serving, serving) })
 }
 
@@ -38,21 +38,19 @@ pub fn problem(host: &TailnetHost, route: &Route, report: &ProxyReport) -> Optio
     if let Some(problem) = &report.certificate_problem {
         return Some(Condition::no(Reason::NoCertificate, problem));
     }
-    let dial_failure = || report.dial_failure(&route.key()).map(|error| Condition::from(&dial_fault(error)));
-    if route.options().is_none_or(RouteOptions::is_plain) {
-        return dial_failure();
-    }
-    let Some(tls) = &report.tls else {
-        let advice = "the proxy is too old for TLS, HTTP and allow lists, so it keeps the port closed; \
-                      wait for the rollout, or remove the image from the group's ProxyClass";
-        return Some(Condition::no(Reason::ProxyTooOld, advice));
-    };
+    let dial_failure = report.dial_failure(route).map(|error| Condition::from(&dial_fault(error)));
+    let tls = &report.tls.clone().unwrap_or_default();
     let funnel = tls.funnel_problem.as_ref().filter(|_| route.uses_funnel()).map(|problem| {
         let advice = format!("only the tailnet can connect: {problem}; change the tailnet's policy, or the port");
         Condition::no(Reason::FunnelUnavailable, advice)
     });
-    let problems = [certificate::problem(host, route, report, tls), dial_failure(), funnel];
+    let problems = [certificate::problem(host, route, report, tls), dial_failure, funnel];
     problems.into_iter().flatten().min_by_key(|problem| problem.is_true)
+}
+
+/// The end of a message that says where a route is served.
+pub fn funnel_note(is_public: bool) -> &'static str {
+    if is_public { ", and to the internet through Funnel" } else { "" }
 }
 
 pub fn dial_fault(error: &str) -> Fault {
@@ -63,7 +61,7 @@ pub fn dial_fault(error: &str) -> Fault {
 /// Whether a route is the HTTPS port of an Ingress without `tls`, and has no certificate.
 pub fn is_unused(host: &TailnetHost, route: &Route) -> bool {
     route.tls().is_some_and(|tls| tls.optional)
-        && !host.report().is_some_and(|report| report.has_certificate_for(route.listener.port))
+        && !host.report().is_some_and(|report| report.has_certificate_for(route.key.listener.port))
 }
 
 /// Whether a host with this Ready condition runs, even if its routes fail.

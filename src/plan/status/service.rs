@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
 use super::route;
 use crate::crd::TailnetHost;
 use crate::crd::conditions::Condition;
-use crate::model::{Problem, Reason, RouteKey};
+use crate::model::{Problem, Reason, Route, RouteKey};
 use crate::source::wants_virtual_ip;
 
 /// `status`, with the mode that the Service asks for.
@@ -45,7 +45,8 @@ pub fn status(routes: &[(&TailnetHost, &RouteKey)], problems: &[&Problem]) -> (C
         ingress.extend(report.addresses.iter().map(address));
         places.push(format!("{} ({})", report.dns_name.as_deref().unwrap_or_default(), report.addresses.join(", ")));
     }
-    (condition(routes, problems, &places.join(" and ")), ingress)
+    let is_public = routes.iter().any(|(host, key)| host.route(key).is_some_and(Route::uses_funnel));
+    (condition(routes, problems, &(places.join(" and ") + route::funnel_note(is_public))), ingress)
 }
 
 fn condition(routes: &[(&TailnetHost, &RouteKey)], problems: &[&Problem], places: &str) -> Condition {

@@ -178,7 +178,7 @@ fn a_service_reports_its_worst_route_and_lists_the_addresses_of_running_hosts() 
         (vec![&unlisted], Reason::Serving, 2),
         (vec![], Reason::Connecting, 0),
     ] {
-        let key = ready.spec.routes[0].key();
+        let key = ready.spec.routes[0].key.clone();
         let routes: Vec<_> = hosts.into_iter().map(|host| (host, &key)).collect();
         let (condition, ingress) = service::status(&routes, &[]);
         assert_eq!((condition.reason, condition.is_true, ingress.len()), (reason, reason == Reason::Serving, entries));
@@ -189,7 +189,7 @@ fn a_service_reports_its_worst_route_and_lists_the_addresses_of_running_hosts() 
 #[test]
 fn a_service_captures_only_the_addresses_of_its_own_namespaces_host() {
     let (host, annotations) = (updated(&json!({}), None, 100), json!({"tailport.dev/ip-mode": "VIP"}));
-    let key = host.spec.routes[0].key();
+    let key = host.spec.routes[0].key.clone();
     for (name, mode) in [("op/db", "VIP"), ("guest/db", "Proxy")] {
         let asking = f::service(name, &json!({"metadata": {"annotations": annotations}}));
         let (_, ingress) = service::of_service(&asking, &[(&host, &key)], &[]);

@@ -17,8 +17,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::tcp;
-use crate::model::gateway::BackendTls;
-use crate::model::{AppProtocol, Endpoints};
+use crate::model::{AppProtocol, Backend, Endpoints};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_mins(2);
@@ -37,16 +36,12 @@ pub struct TlsClient {
 }
 
 impl TlsClient {
-    /// Without a `policy`, a backend's certificate is not verified, because nothing says which name or CA it should have.
-    pub fn for_backend(
-        endpoints: &Endpoints,
-        protocol: AppProtocol,
-        policy: Option<&BackendTls>,
-    ) -> Result<Option<Self>, Failure> {
-        if let Some(policy) = policy {
+    /// Without `tls`, a backend's certificate is not verified, because nothing says which name or CA it should have.
+    pub fn for_backend(Backend { endpoints, app_protocol, tls, .. }: &Backend) -> Result<Option<Self>, Failure> {
+        if let Some(policy) = tls {
             return Ok(Some(Self { config: verified::config(policy)?, name: policy.hostname.clone().try_into()? }));
         }
-        if protocol != AppProtocol::Https {
+        if *app_protocol != AppProtocol::Https {
             return Ok(None);
         }
         let external = if let Endpoints::Dns { name, .. } = endpoints { name.clone().try_into().ok() } else { None };

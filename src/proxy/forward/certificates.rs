@@ -64,11 +64,11 @@ pub struct Choices<'a> {
 
 impl Certificates {
     /// All routes of a port are from one tenant, or from none.
-    pub fn choices<'a>(&self, secrets: impl IntoIterator<Item = &'a SecretRef>, route: &Route) -> Choices<'_> {
+    pub fn choices<'a>(&self, secrets: impl IntoIterator<Item = &'a SecretRef>, route: Option<&Route>) -> Choices<'_> {
         Choices {
             own: secrets.into_iter().filter_map(|secret| self.own.get(secret)).collect(),
             all: self,
-            is_trusted: route.source.namespace.as_ref() == Some(&self.namespace),
+            is_trusted: route.and_then(|route| route.source.namespace.as_ref()) == Some(&self.namespace),
         }
     }
 }

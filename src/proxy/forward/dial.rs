@@ -13,9 +13,8 @@ use tokio::time::timeout;
 
 use super::backend_tls::{self, Socket, TlsClient};
 use super::metrics::RouteMetrics;
-use crate::model::gateway::BackendTls;
 use crate::model::subnet::is_forbidden;
-use crate::model::{AppProtocol, Endpoints, Protocol};
+use crate::model::{Backend, Endpoints, Protocol};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// The timeout for one address, while there are other addresses to try.
@@ -33,20 +32,17 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(endpoints: Endpoints, metrics: Arc<RouteMetrics>, failed: Arc<Notify>) -> Self {
-        let round_robin = AtomicUsize::new(fastrand::usize(..1 << 16));
-        Self { endpoints, metrics, tls: None, round_robin, failure: Mutex::default(), failed }
-    }
-
     /// A backend whose TLS cannot be set up gets no endpoints, so that nothing is sent to it in the clear.
-    pub fn with_tls(self, protocol: AppProtocol, policy: Option<&BackendTls>) -> Self {
-        match TlsClient::for_backend(&self.endpoints, protocol, policy) {
-            Ok(tls) => Self { tls, ..self },
+    pub fn new(backend: &Backend, metrics: Arc<RouteMetrics>, failed: Arc<Notify>) -> Self {
+        let (endpoints, tls, failure) = match TlsClient::for_backend(backend) {
+            Ok(tls) => (backend.endpoints.clone(), tls, None),
             Err(error) => {
-                self.failed.notify_one();
-                Self { endpoints: Endpoints::Unavailable, failure: Mutex::new(Some(error.to_string())), ..self }
+                failed.notify_one();
+                (Endpoints::Unavailable, None, Some(error.to_string()))
             }
-        }
+        };
+        let round_robin = AtomicUsize::new(fastrand::usize(..1 << 16));
+        Self { endpoints, metrics, tls, round_robin, failure: Mutex::new(failure), failed }
     }
 
     pub fn has_tls(&self) -> bool {

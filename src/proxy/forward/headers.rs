@@ -22,12 +22,12 @@ const FUNNEL_REQUEST: HeaderName = HeaderName::from_static("tailscale-funnel-req
 const APP_CAPABILITIES: HeaderName = HeaderName::from_static("tailscale-app-capabilities");
 
 /// A caller, and the headers that describe it.
-pub struct Identity {
+pub struct CallerHeaders {
     pub caller: Caller,
     headers: Vec<(HeaderName, HeaderValue)>,
 }
 
-impl Identity {
+impl CallerHeaders {
     pub fn new(caller: Caller) -> Self {
         let mut headers = vec![("tailscale-node-name", encode(&caller.device))];
         if !caller.tags.is_empty() {
@@ -45,8 +45,10 @@ impl Identity {
         Self { headers: headers.into_iter().filter_map(valid).collect(), caller }
     }
 
+    /// It replaces what an earlier call has added.
     pub fn add_to(&self, headers: &mut HeaderMap, app_capabilities: &[String]) {
-        headers.extend(self.headers.iter().cloned());
+        headers.extend(self.headers.iter().map(|(name, value)| (Some(name.clone()), value.clone())));
+        headers.remove(APP_CAPABILITIES);
         let granted = app_capabilities.iter().filter_map(|name| self.caller.capabilities.get_key_value(name));
         let granted: BTreeMap<_, _> = granted.collect();
         if !granted.is_empty()
@@ -194,7 +196,7 @@ mod tests {
             ..Caller::default()
         };
         let mut headers = HeaderMap::new();
-        Identity::new(caller).add_to(&mut headers, &["a.test/unknown".into()]);
+        CallerHeaders::new(caller).add_to(&mut headers, &["a.test/unknown".into()]);
         let expected = [
             "tailscale-headers-info: https://tailscale.com/s/serve-headers",
             "tailscale-node-name: laptop.a.test",

@@ -1,11 +1,11 @@
 //! The HTTP server. It serves one client's connection, over HTTP/1.1 or HTTP/2.
 
 mod exchange;
+mod filters;
 mod reply;
 mod request;
 
 use std::convert::Infallible;
-use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,10 @@ use hyper_util::server::conn::auto::Builder;
 use tokio::io::copy_bidirectional;
 use tokio::time::sleep;
 
+pub use self::filters::change_path;
 use self::request::MAX_HEADER_BYTES;
 pub use self::request::{Session, TlsSession};
 use super::backend_tls::Socket;
-use super::callers::RECHECK;
 
 /// A connection without a running request is closed after this time, which also limits how slowly headers can come.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,16 +32,8 @@ const CONNECTION_WINDOW: u32 = 4 << 20;
 const BUFFER_SIZE: usize = 128 << 10;
 const TICK: Duration = Duration::from_secs(1);
 
-/// Returns an error if the connection must be reset.
-pub async fn serve(session: Session, stream: Box<dyn Socket>) -> io::Result<()> {
-    let session = Arc::new(session);
-    tokio::select! {
-        () = serve_requests(&session, stream) => Ok(()),
-        () = lost_access(&session) => Err(io::Error::other("the client may no longer use a route, or the route is gone")),
-    }
-}
-
-async fn serve_requests(session: &Arc<Session>, stream: Box<dyn Socket>) {
+pub async fn serve(session: Session, stream: Box<dyn Socket>) {
+    let session = &Arc::new(session);
     let mut builder = Builder::new(TokioExecutor::new()).title_case_headers(true);
     // Tools like nc end their side after the request. Over TLS, an end means that the client has gone.
     let half_close = session.tls.is_none();
@@ -80,10 +72,11 @@ async fn serve_requests(session: &Arc<Session>, stream: Box<dyn Socket>) {
     }
 }
 
-/// During a drain, a connection closes after its running requests, so that the host can move. It gets to make one.
+/// During a drain, a connection closes after its running requests, so that the host can move. A new connection may
+/// still send its first request, since a client would not repeat that.
 async fn should_close(session: &Session) {
     let draining = async {
-        session.host.draining.cancelled().await;
+        session.client.host.draining.cancelled().await;
         tokio::select! {
             () = session.activity.first_request.cancelled() => {}
             () = sleep(TICK * 2) => {}
@@ -101,15 +94,5 @@ async fn has_been_idle(session: &Session, period: Duration) {
     while !wait.is_zero() {
         sleep(wait).await;
         wait = period.saturating_sub(session.activity.idle_for());
-    }
-}
-
-async fn lost_access(session: &Session) {
-    let mut changes = session.port.clone();
-    while session.keeps_access().await {
-        tokio::select! {
-            update = changes.changed() => if update.is_err() { return },
-            () = sleep(RECHECK) => {}
-        }
     }
 }

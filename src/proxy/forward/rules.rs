@@ -1,23 +1,21 @@
 //! Finds the HTTP route for a request's host and path.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
-use percent_encoding::percent_decode;
+use super::readings::{canonical, readings};
+use crate::model::PathMatch;
+use crate::model::port::HostMatching;
 
-use crate::model::{HttpMatch, PathMatch};
-
-/// The routes of one port, as indexes. A look-up takes the same time for any number of routes.
+/// The rules of one listener, as indexes. A look-up takes the same time for any number of routes.
 #[derive(Default)]
-pub struct Rules {
+pub struct RuleIndex {
     by_host: HashMap<String, Paths>,
     /// By the domain that follows `*.`.
     by_wildcard: HashMap<String, Paths>,
     any_host: Paths,
     fallback: Option<usize>,
     longest_path: usize,
-    /// Whether `*` stands for any number of labels, as in Gateway API. In an Ingress it stands for one.
-    deep_wildcards: bool,
+    matching: HostMatching,
 }
 
 /// The routes that have one path are tried in the order in which they were added.
@@ -32,10 +30,10 @@ type Takes<'a> = &'a dyn Fn(usize, &[u8]) -> bool;
 
 /// The name that a request is for, in lower case and without a port.
 #[derive(Clone, Copy)]
-pub struct Host<'a> {
-    pub name: &'a str,
-    /// The host's short name, if `name` is its MagicDNS name.
-    pub alias: Option<&'a str>,
+pub struct Name<'a> {
+    pub full: &'a str,
+    /// The host's short name, if `full` is its MagicDNS name.
+    pub short: Option<&'a str>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,63 +44,51 @@ pub enum Lookup {
     Ambiguous,
 }
 
-type Reading = fn(&[u8]) -> Vec<u8>;
-
-/// What backends do to a path before they look at it. Each does some of these, in this order.
-const READINGS: [Reading; 6] =
-    [without_parameters, decoded, with_slashes, without_parameters, without_empty_segments, without_dot_segments];
-
-impl Rules {
-    pub fn new<'a>(routes: impl Iterator<Item = (usize, &'a HttpMatch)>) -> Self {
-        let mut rules = Self::default();
-        routes.for_each(|(index, HttpMatch { host, path })| rules.add(index, host.as_deref(), path));
-        rules
+impl RuleIndex {
+    pub fn new(matching: HostMatching) -> Self {
+        Self { matching, ..Self::default() }
     }
 
-    pub fn for_gateway() -> Self {
-        Self { deep_wildcards: true, ..Self::default() }
-    }
-
-    pub fn add(&mut self, index: usize, host: Option<&str>, path: &PathMatch) {
-        let paths = match host.map(|host| (host, host.strip_prefix("*."))) {
-            None => &mut self.any_host,
-            Some((_, Some(domain))) => self.by_wildcard.entry(domain.to_owned()).or_default(),
-            Some((host, None)) => self.by_host.entry(host.to_owned()).or_default(),
+    /// No hostname stands for every name.
+    pub fn add(&mut self, index: usize, hostnames: &[String], path: &PathMatch) {
+        let (text, is_exact) = match path {
+            PathMatch::Exact(text) => (text, true),
+            PathMatch::Prefix(text) => (text, false),
+            PathMatch::StartsWith(_) => return,
+            PathMatch::Fallback => {
+                self.fallback = Some(index);
+                return;
+            }
         };
-        let (table, path) = match path {
-            PathMatch::Exact(path) => (&mut paths.exact, path),
-            PathMatch::Prefix(path) => (&mut paths.prefixes, path),
-            PathMatch::Fallback => return self.fallback = Some(index),
-        };
-        table.entry(canonical(path.as_bytes()).into_owned()).or_default().push(index);
-        self.longest_path = self.longest_path.max(path.len());
+        self.longest_path = self.longest_path.max(text.len());
+        for hostname in hostnames.iter().map(Some).chain(hostnames.is_empty().then_some(None)) {
+            let paths = match hostname.map(|name| (name, name.strip_prefix("*."))) {
+                None => &mut self.any_host,
+                Some((_, Some(domain))) => self.by_wildcard.entry(domain.to_owned()).or_default(),
+                Some((name, None)) => self.by_host.entry(name.clone()).or_default(),
+            };
+            let table = if is_exact { &mut paths.exact } else { &mut paths.prefixes };
+            table.entry(canonical(text.as_bytes()).into_owned()).or_default().push(index);
+        }
     }
 
     /// The backend gets the path unchanged, so every way to read it must lead to the same route.
-    pub fn find(&self, host: Host, path: &str, takes: Takes) -> Lookup {
+    pub fn find(&self, host: Name, path: &str, takes: Takes) -> Lookup {
         let path = canonical(path.as_bytes());
         let found = self.best(host, &path, takes);
-        if is_unusual(&path) {
-            let mut readings = vec![path.into_owned()];
-            for read in READINGS {
-                readings.extend(readings.iter().map(|path| read(path)).collect::<Vec<_>>());
-                readings.sort();
-                readings.dedup();
-            }
-            if readings.iter().any(|path| self.best(host, path, takes) != found) {
-                return Lookup::Ambiguous;
-            }
+        if readings(&path).iter().any(|path| self.best(host, path, takes) != found) {
+            return Lookup::Ambiguous;
         }
         found.map_or(Lookup::NotFound, Lookup::Found)
     }
 
     /// A rule for the host wins over a wildcard, and that wins over a rule for any host. Then the longest path wins.
-    fn best(&self, host: Host, path: &[u8], takes: Takes) -> Option<usize> {
+    fn best(&self, host: Name, path: &[u8], takes: Takes) -> Option<usize> {
         let longest = |paths: Option<&Paths>| paths?.longest_match(path, self.longest_path, takes);
         let precise =
-            || longest(self.by_host.get(host.name)).max(longest(host.alias.and_then(|alias| self.by_host.get(alias))));
-        let domains = host.name.match_indices('.').filter_map(|(dot, _)| host.name.get(dot + 1..));
-        let mut domains = domains.take(if self.deep_wildcards { usize::MAX } else { 1 });
+            || longest(self.by_host.get(host.full)).max(longest(host.short.and_then(|short| self.by_host.get(short))));
+        let domains = host.full.match_indices('.').filter_map(|(dot, _)| host.full.get(dot + 1..));
+        let mut domains = domains.take(if self.matching == HostMatching::Gateway { usize::MAX } else { 1 });
         let wildcard = || domains.find_map(|domain| longest(self.by_wildcard.get(domain)));
         let found = precise().or_else(wildcard).or_else(|| longest(Some(&self.any_host)));
         found.map(|(_, index)| index).or(self.fallback)
@@ -122,69 +108,10 @@ impl Paths {
     }
 }
 
-/// Decodes the spaces and the text outside ASCII, which clients must encode and a rule need not.
-fn canonical(path: &[u8]) -> Cow<'_, [u8]> {
-    if !path.contains(&b'%') {
-        return path.into();
-    }
-    let escapes = path.chunk_by(|_, next| *next != b'%').flat_map(|chunk| {
-        let (escape, rest) = chunk.split_at(chunk.len().min(3));
-        let first =
-            percent_decode(escape).next().filter(|byte| escape.starts_with(b"%") && matches!(byte, b' ' | 0x80..));
-        first.into_iter().chain(if first.is_some() { rest } else { chunk }.iter().copied())
-    });
-    escapes.collect()
-}
-
-/// Whether a backend could read `..` as one of the path's segments.
-pub fn may_climb(path: &str) -> bool {
-    segments(&without_parameters(&with_slashes(&decoded(path.as_bytes())))).any(|segment| segment == b"..")
-}
-
-fn is_unusual(path: &[u8]) -> bool {
-    path.iter().any(|byte| b"%\\;".contains(byte)) || path.windows(2).any(|pair| pair == b"//" || pair == b"/.")
-}
-
-fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|byte| *byte == b'/')
-}
-
-fn decoded(path: &[u8]) -> Vec<u8> {
-    percent_decode(path).collect()
-}
-
-fn with_slashes(path: &[u8]) -> Vec<u8> {
-    path.iter().map(|byte| if *byte == b'\\' { b'/' } else { *byte }).collect()
-}
-
-/// Servlet containers read `/a;b/c` as `/a/c`.
-fn without_parameters(path: &[u8]) -> Vec<u8> {
-    segments(path).filter_map(|segment| segment.split(|byte| *byte == b';').next()).collect::<Vec<_>>().join(&b'/')
-}
-
-fn without_empty_segments(path: &[u8]) -> Vec<u8> {
-    let mut path = path.to_vec();
-    path.dedup_by(|a, b| *a == b'/' && *b == b'/');
-    path
-}
-
-fn without_dot_segments(path: &[u8]) -> Vec<u8> {
-    let (mut kept, mut ends_in_dots) = (vec![&b""[..]], false);
-    for segment in segments(path).skip(1) {
-        ends_in_dots = matches!(segment, b"." | b"..");
-        if !ends_in_dots {
-            kept.push(segment);
-        } else if segment == b".." && kept.len() > 1 {
-            kept.pop();
-        }
-    }
-    kept.extend(ends_in_dots.then_some(&b""[..]));
-    kept.join(&b'/')
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::HttpMatch;
 
     /// Each rule is `[<host>]<prefix>`, `[<host>]=<exact path>`, or `*` for the fallback.
     fn find(rules: &[&str], name: &str, path: &str) -> Lookup {
@@ -196,8 +123,9 @@ mod tests {
             HttpMatch { host: Some(host.to_owned()).filter(|host| !host.is_empty()), path }
         };
         let matches: Vec<_> = rules.iter().map(parse).collect();
-        let host = Host { name, alias: (name == "web.tail.test").then_some("web") };
-        Rules::new(matches.iter().enumerate()).find(host, path, &|_, _| true)
+        let mut index = RuleIndex::new(HostMatching::Ingress);
+        matches.iter().enumerate().for_each(|(at, one)| index.add(at, one.host.as_slice(), &one.path));
+        index.find(Name { full: name, short: (name == "web.tail.test").then_some("web") }, path, &|_, _| true)
     }
 
     /// The tables in Kubernetes' documentation of Ingress, and more.
@@ -258,6 +186,8 @@ mod tests {
             "/./admin",
             "//admin",
             "/%61dmin",
+            "/%2561dmin",
+            "/open/%252e%252e/admin",
             "/admin%2fx",
             "/admin;x",
             "/admin/..",

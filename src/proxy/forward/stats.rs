@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::time::Instant;
 
-use super::headers::Identity;
+use super::headers::CallerHeaders;
 use super::metrics::{RouteLabels, RouteMetrics};
 use crate::proxy::engine::ByteCounter;
 use crate::runtime::CONNECTION_LOG;
@@ -19,7 +19,7 @@ pub fn is_logged() -> bool {
 pub struct ConnectionStats {
     pub route: Arc<RouteMetrics>,
     /// Set only for ingress, and only if the connection log is enabled.
-    pub identity: Option<Arc<Identity>>,
+    pub identity: Option<Arc<CallerHeaders>>,
     client: SocketAddr,
     start: Instant,
     received: AtomicU64,

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use rustls::server::{Accepted, Acceptor};
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
+use super::backend_tls::Socket;
 use super::certificates::{Certificates, Served};
 use super::host_traffic::HostTraffic;
-use super::routes::Port;
-use crate::model::SecretRef;
+use super::port::{ActiveListener, Port};
 
 /// For each of the two halves of a handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,11 +28,11 @@ pub struct Hello {
     pub name: Option<String>,
     /// All that the client has sent, for a backend that terminates TLS itself.
     pub bytes: Vec<u8>,
-    pub stream: UnixStream,
+    pub stream: Box<dyn Socket>,
 }
 
 impl Hello {
-    pub async fn read(mut stream: UnixStream) -> io::Result<Self> {
+    pub async fn read(mut stream: Box<dyn Socket>) -> io::Result<Self> {
         let (mut acceptor, mut bytes) = (Acceptor::default(), Vec::new());
         let read = async {
             loop {
@@ -55,20 +54,20 @@ impl Hello {
     }
 
     /// Finishes the handshake.
-    pub async fn accept(self, served: &Served, for_http: bool) -> io::Result<TlsStream<UnixStream>> {
+    pub async fn accept(self, served: &Served, for_http: bool) -> io::Result<TlsStream<Box<dyn Socket>>> {
         let start = StartHandshake::from_parts(self.accepted, self.stream);
         timeout(HANDSHAKE_TIMEOUT, start.into_stream(served.config(for_http))).await?
     }
 }
 
-/// The first certificate for a name among `secrets`, the group's and the tailnet's.
-pub async fn certificate<'a>(
+/// The first certificate for a name among the listener's, the group's and the tailnet's.
+pub async fn certificate(
     host: &HostTraffic,
     port: &Port,
-    secrets: impl IntoIterator<Item = &'a SecretRef> + Copy,
+    ActiveListener { secrets, .. }: &ActiveListener,
     name: Option<&str>,
 ) -> io::Result<Arc<Served>> {
-    let (dns_name, route) = (host.dns_name.borrow().clone(), &port.first.route);
+    let (dns_name, route) = (host.dns_name.borrow().clone(), port.first_route());
     let is_covered = |all: &Certificates| all.choices(secrets, route).covering(&dns_name).is_some();
     if name == Some(&dns_name) && !is_covered(&host.certificates.borrow()) {
         host.needs_tailnet_certificate.send_if_modified(|is_needed| !std::mem::replace(is_needed, true));

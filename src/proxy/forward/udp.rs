@@ -8,7 +8,8 @@ use tokio::time::timeout;
 
 use super::dial::Dialer;
 use super::limits::Slot;
-use super::routes::{Port, PortWatch};
+use super::port::Port;
+use super::routes::PortWatch;
 use crate::model::Endpoints;
 use crate::proxy::engine::{Connection, REPORT_PERIOD};
 
@@ -16,10 +17,10 @@ use crate::proxy::engine::{Connection, REPORT_PERIOD};
 /// so the session must end. The client's next datagram then starts a new one.
 pub async fn backend_removed(mut port: PortWatch, dialed: &Dialer, backend: SocketAddr) {
     let is_removed = |port: &Arc<Port>| {
-        let current = match &port.gateway {
-            Some(table) => table.backends.get(&dialed.metrics.labels.backend).map(|backend| &backend.dialer),
-            None => Some(&port.first.dialer),
-        };
+        // A port has one route. A Gateway's can have several backends.
+        let backends = port.backends();
+        let same_name = backends.iter().find(|(name, _)| *name == dialed.metrics.labels.backend);
+        let current = same_name.or(backends.first()).map(|(_, backend)| &backend.dialer);
         current.is_none_or(|current| match &current.endpoints {
             Endpoints::Addresses(addresses) => !addresses.contains(&backend),
             endpoints => *endpoints != dialed.endpoints,

@@ -11,13 +11,16 @@ use crate::proxy::forward::routes::RouteTable;
 
 /// Also the shortest time between two reports, each of which is a write.
 const RETRY_PERIOD: Duration = Duration::from_secs(3);
+/// The status is part of the TailnetHost, which must stay writable.
+const MAX_REPORTED: usize = 200;
 
 /// It never ends. While no dial fails, it does nothing.
 pub async fn watch(routes: &RouteTable, report: &watch::Sender<ProxyReport>) {
     loop {
         let failing = routes.failing();
+        let reported = failing.iter().take(MAX_REPORTED);
         let failures: Vec<_> =
-            failing.iter().map(|one| DialFailure::new(one.listener, one.rule.clone(), &one.error)).collect();
+            reported.map(|one| DialFailure::new(one.listener, Some(one.backend.clone()), &one.error)).collect();
         report
             .send_if_modified(|report| std::mem::replace(&mut report.dial_failures, failures) != report.dial_failures);
         if failing.is_empty() {

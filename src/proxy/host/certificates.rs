@@ -244,9 +244,9 @@ fn whole_seconds(time: Timestamp) -> Option<Timestamp> {
 }
 
 pub fn ports_with_certificate(host: &TailnetHost, all: &Certificates) -> BTreeSet<u16> {
-    let has_one = |route: &&Route| !all.choices(&route.secrets().collect::<Vec<_>>(), route).is_empty();
+    let has_one = |route: &&Route| !all.choices(route.spec.secrets(), Some(route)).is_empty();
     let routes = host.spec.routes.iter().filter(|route| route.terminates_tls()).filter(has_one);
-    routes.map(|route| route.listener.port).collect()
+    routes.map(|route| route.key.listener.port).collect()
 }
 
 /// A host that has another certificate orders the tailnet's only when a client asks for its MagicDNS name.

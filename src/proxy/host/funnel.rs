@@ -41,7 +41,7 @@ pub async fn keep(
 
 fn ports_of(host: &TailnetHost) -> Vec<u16> {
     let routes = host.spec.routes.iter().filter(|route| route.uses_funnel() && route.listens());
-    let mut ports: Vec<_> = routes.map(|route| route.listener.port).collect();
+    let mut ports: Vec<_> = routes.map(|route| route.key.listener.port).collect();
     ports.dedup();
     ports
 }

@@ -97,7 +97,7 @@ impl Services<'_> {
                 kept.as_ref().is_some_and(|it| it.object.borrow().metadata.generation == host.metadata.generation);
             let served = kept.unwrap_or_else(|| self.start(&host));
             if !is_current {
-                served.traffic.routes.set(&traffic.metrics, &name, &host.spec.routes);
+                served.traffic.routes.set(&traffic.metrics, &name, &host.spec);
                 served.object.send_replace(host);
             }
             self.served.insert(name, served);

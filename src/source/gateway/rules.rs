@@ -1,13 +1,18 @@
 //! Reads the rules of a route: their matches, filters and timeouts.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::unknown;
 use crate::crd::gateway_api::route::{
-    Comparison, FilterSpec, Fraction, MatchSpec, Method, MirrorSpec, PathModifier, RuleSpec, Timeouts, UrlChange,
+    Comparison, Extended, FilterSpec, Fraction, MatchSpec, Method, MirrorSpec, PathModifier, RuleSpec, Timeouts,
+    UrlChange,
 };
-use crate::crd::gateway_api::{AnyRoute, Reference};
-use crate::model::gateway::{Filter, HeaderChanges, PathChange, Redirect, RequestMatch, Rule, WeightedBackend};
-use crate::model::{Fault, PathMatch, Reason, SourceKind, header_starts_like, quote};
+use crate::crd::gateway_api::{AnyRoute, Reference, Unknown};
+use crate::model::filter::{Filter, HeaderChanges, PathChange, Redirect};
+use crate::model::port::{RequestMatch, Rule, WeightedBackend};
+use crate::model::{BackendRef, Fault, PathMatch, Reason, SourceKind, header_starts_like, quote};
+use crate::source::ingress::TAKEN_LITERALLY;
 
 /// Backends trust headers that start like this to say who the client is.
 const IDENTITY_HEADERS: [&str; 4] = ["tailscale-", "x-forwarded-for", "forwarded", "x-real-ip"];
@@ -16,81 +21,173 @@ const PROTOCOL_HEADERS: [&str; 7] =
     ["connection", "content-length", "expect", "host", "te", "transfer-encoding", "upgrade"];
 
 pub struct RuleReader<F> {
-    /// Returns a backend's name, or None if the reference is invalid.
-    pub resolve: F,
-    /// The type of the first filter that tailport does not have.
-    pub unknown_filter: Option<String>,
+    /// Returns None if the reference is invalid.
+    resolve: F,
+    has_list: bool,
+    /// Where the rule that is being read stands in its route.
+    at: String,
+    /// Why some rules admit nobody. Each fault comes with its key.
+    pub closed: Vec<(String, Fault)>,
+    pub warnings: Vec<(String, Fault)>,
 }
 
-impl<F: FnMut(&Reference) -> Option<String>> RuleReader<F> {
+/// The rules of a route, with the default of its CRD.
+pub fn specs_of(route: AnyRoute<'_>) -> Cow<'_, [RuleSpec]> {
+    let is_defaulted = route.spec.rules.is_empty() && route.kind == SourceKind::HttpRoute;
+    if is_defaulted { vec![RuleSpec::default()].into() } else { route.spec.rules.as_slice().into() }
+}
+
+impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
+    pub fn new(resolve: F, has_list: bool) -> Self {
+        Self { resolve, has_list, at: "spec".to_owned(), closed: Vec::new(), warnings: Vec::new() }
+    }
+
     /// One value that tailport cannot honour refuses the whole route.
     pub fn read(&mut self, route: AnyRoute) -> Result<Vec<Rule>, Fault> {
         let has_requests = matches!(route.kind, SourceKind::HttpRoute | SourceKind::GrpcRoute);
-        let default = [RuleSpec::default()];
-        let is_defaulted = route.spec.rules.is_empty() && route.kind == SourceKind::HttpRoute;
-        let rules = if is_defaulted { &default[..] } else { &route.spec.rules };
-        let read = rules.iter().enumerate().map(|(index, rule)| {
-            let unsupported = |cause| Fault::new(Reason::UnsupportedValue, format!("rules[{index}]: {cause}"));
-            self.rule(rule, has_requests).map_err(unsupported)
-        });
-        read.collect()
+        let of_route = self.check_fields(&route.spec.unknown);
+        let mut rules = Vec::new();
+        for (index, spec) in specs_of(route).iter().enumerate() {
+            self.at = format!("rules[{index}]");
+            let rule = self.rule(spec, has_requests);
+            let mut rule =
+                rule.map_err(|cause| Fault::new(Reason::UnsupportedValue, format!("{}: {cause}", self.at)))?;
+            rule.filters.extend(of_route.clone());
+            rules.push(rule);
+        }
+        Ok(rules)
+    }
+
+    /// The filter for a rule that has a field which must not be ignored.
+    fn check_fields(&mut self, fields: &Unknown) -> Option<Filter> {
+        self.warnings.extend(unknown::ignored(&self.at, fields));
+        Some(self.close(Reason::UnsupportedValue, &unknown::advice(unknown::protection(fields)?)))
+    }
+
+    fn close(&mut self, reason: Reason, advice: &str) -> Filter {
+        self.closed.push((self.at.clone(), Fault::new(reason, format!("{advice}. Until then the rule admits nobody"))));
+        Filter::Unknown
     }
 
     fn rule(&mut self, spec: &RuleSpec, has_requests: bool) -> Result<Rule, String> {
+        let mut filters = Vec::from_iter(self.check_fields(&spec.unknown));
         let mut matches = spec.matches.iter().map(request_match).collect::<Result<Vec<_>, _>>()?;
+        for written in &spec.matches {
+            // Without one of its conditions, a match would take more requests than its author meant.
+            let condition = unknown::written(&written.unknown).next();
+            filters.extend(condition.map(|field| self.close(Reason::UnsupportedValue, &unknown::advice(field))));
+            let path = written.path.as_ref().map(|path| &path.value).filter(|path| PathMatch::looks_like_pattern(path));
+            match path.map(|path| quote(path)) {
+                Some(path) if self.has_list => {
+                    return Err(format!("{path} is a pattern; write the path's prefix alone"));
+                }
+                Some(_) => self.warnings.push((self.at.clone(), Fault::new(Reason::IgnoredOption, TAKEN_LITERALLY))),
+                None => {}
+            }
+        }
         if has_requests && matches.is_empty() {
-            matches.push(request_match(&MatchSpec::default())?);
+            matches.push(PathMatch::prefix("/").into());
         }
         let mut backends = Vec::new();
         for backend in &spec.backend_refs {
+            filters.extend(self.check_fields(&backend.unknown));
             let (name, weight) = ((self.resolve)(&backend.reference), backend.weight.unwrap_or(1));
             backends.push(WeightedBackend { name, weight, filters: self.filters(&backend.filters)? });
         }
-        Ok(Rule { matches, filters: self.filters(&spec.filters)?, backends, timeout_millis: timeout(&spec.timeouts)? })
+        filters.extend(self.filters(&spec.filters)?);
+        Ok(Rule { matches, filters, backends, timeout_millis: timeout(&spec.timeouts)? })
     }
 
     fn filters(&mut self, specs: &[FilterSpec]) -> Result<Vec<Filter>, String> {
-        specs.iter().filter_map(|spec| self.filter(spec).transpose()).collect()
+        let mut filters =
+            specs.iter().filter_map(|spec| self.filter(spec).transpose()).collect::<Result<Vec<_>, _>>()?;
+        // A browser's preflight must be answered before any filter redirects or mirrors it.
+        filters.sort_by_key(|filter| !matches!(filter, Filter::Cors(_)));
+        Ok(filters)
     }
 
     /// None for a mirror whose backend is invalid, because Gateway API wants the rule to work without it.
     fn filter(&mut self, spec: &FilterSpec) -> Result<Option<Filter>, String> {
-        Ok(Some(match spec.kind.as_str() {
+        let filter = match spec.kind.as_str() {
             "RequestHeaderModifier" if let Some(changes) = &spec.request_header_modifier => {
-                Filter::RequestHeaders(header_changes(changes)?)
+                Filter::RequestHeaders(header_changes(self.settings(changes))?)
             }
             "ResponseHeaderModifier" if let Some(changes) = &spec.response_header_modifier => {
-                Filter::ResponseHeaders(header_changes(changes)?)
+                Filter::ResponseHeaders(header_changes(self.settings(changes))?)
             }
-            "RequestRedirect" if let Some(change) = &spec.request_redirect => Filter::Redirect(redirect(change)?),
-            "URLRewrite" if let Some(UrlChange { hostname, path, .. }) = &spec.url_rewrite => {
+            "RequestRedirect" if let Some(change) = &spec.request_redirect => {
+                Filter::Redirect(redirect(self.settings(change))?)
+            }
+            "URLRewrite" if let Some(change) = &spec.url_rewrite => {
+                let UrlChange { hostname, path, .. } = self.settings(change);
                 Filter::Rewrite { hostname: hostname.clone(), path: path.as_ref().map(path_change).transpose()? }
             }
-            "RequestMirror" if let Some(MirrorSpec { backend_ref, percent, fraction }) = &spec.request_mirror => {
+            "RequestMirror" if let Some(mirror) = &spec.request_mirror => {
+                let MirrorSpec { backend_ref, percent, fraction } = self.settings(mirror);
                 let Some(backend) = (self.resolve)(backend_ref) else { return Ok(None) };
                 let Fraction { numerator, denominator } =
                     fraction.unwrap_or(Fraction { numerator: percent.unwrap_or(100), denominator: None });
                 Filter::Mirror { backend, numerator, denominator: denominator.unwrap_or(100) }
             }
-            "CORS" if let Some(cors) = &spec.cors => Filter::Cors(cors.clone()),
+            "CORS" if let Some(cors) = &spec.cors => Filter::Cors(self.settings(cors).clone()),
             other => {
-                self.unknown_filter.get_or_insert_with(|| other.to_owned());
-                Filter::Unknown
+                let advice = format!("tailport has no filter of type {}; remove it", quote(other));
+                return Ok(Some(self.close(Reason::InvalidKind, &advice)));
             }
-        }))
+        };
+        Ok(Some(self.check_fields(&spec.unknown).unwrap_or(filter)))
+    }
+
+    /// None of the filters that tailport has is an access check, so their other settings only get a warning.
+    fn settings<'s, T>(&mut self, Extended { known, unknown }: &'s Extended<T>) -> &'s T {
+        let at = format!("{}.filters", self.at);
+        self.warnings.extend(unknown::written(unknown).map(|name| unknown::warning(&at, name)));
+        known
     }
 }
 
-fn request_match(MatchSpec { path, method, headers, query_params }: &MatchSpec) -> Result<RequestMatch, String> {
+/// At least the requests that a rule could have meant, whatever is wrong with it.
+pub fn meant_by(rule: &RuleSpec) -> Vec<RequestMatch> {
+    let is_exact = |one: &&Comparison| check_exact(one.kind.as_deref()).is_ok();
+    let widen = |spec: &MatchSpec| {
+        let readable = MatchSpec {
+            path: None,
+            method: spec
+                .method
+                .clone()
+                .filter(|one| !matches!(one, Method::Grpc { kind, .. } if check_exact(kind.as_deref()).is_err())),
+            headers: spec.headers.iter().filter(is_exact).cloned().collect(),
+            query_params: spec.query_params.iter().filter(is_exact).cloned().collect(),
+            unknown: Unknown::new(),
+        };
+        let mut meant = request_match(&readable).unwrap_or_default();
+        if let Some(path) = &spec.path {
+            let literal = path_match(path).ok().filter(|_| !PathMatch::looks_like_pattern(&path.value));
+            meant.path = literal.unwrap_or_else(|| PathMatch::around_pattern(&path.value));
+        }
+        meant
+    };
+    if rule.matches.is_empty() { vec![PathMatch::prefix("/").into()] } else { rule.matches.iter().map(widen).collect() }
+}
+
+/// The change of the path among these filters.
+pub fn rewrite_in<'a>(filters: impl Iterator<Item = &'a FilterSpec>) -> Option<PathChange> {
+    path_change(filters.filter_map(|filter| filter.url_rewrite.as_ref()?.known.path.as_ref()).last()?).ok()
+}
+
+fn path_match(Comparison { kind, value, .. }: &Comparison) -> Result<PathMatch, String> {
+    match kind.as_deref() {
+        None | Some("PathPrefix") => Ok(PathMatch::prefix(value)),
+        Some("Exact") => Ok(PathMatch::Exact(value.clone())),
+        Some(other) => Err(format!("a path of type {} is not supported; use PathPrefix or Exact", quote(other))),
+    }
+}
+
+fn request_match(
+    MatchSpec { path, method, headers, query_params, unknown: _ }: &MatchSpec,
+) -> Result<RequestMatch, String> {
     let mut read = RequestMatch {
-        path: match path.as_ref().map(|path| (path.kind.as_deref(), &path.value)) {
-            None => PathMatch::Prefix(String::new()),
-            Some((None | Some("PathPrefix"), path)) => PathMatch::Prefix(path.trim_end_matches('/').to_owned()),
-            Some((Some("Exact"), path)) => PathMatch::Exact(path.clone()),
-            Some((Some(other), _)) => {
-                return Err(format!("a path of type {} is not supported; use PathPrefix or Exact", quote(other)));
-            }
-        },
+        path: path.as_ref().map_or(Ok(PathMatch::prefix("/")), path_match)?,
         headers: exact_values(headers, str::to_ascii_lowercase)?,
         query: exact_values(query_params, str::to_owned)?,
         ..RequestMatch::default()

@@ -29,6 +29,16 @@ const PROTECTION: [&str; 20] = [
     "plugin",
     "polic",
 ];
+/// Parts of names that contain one of `PROTECTION`, but only set a response header or the versions of TLS.
+const HARMLESS: [&str; 7] = [
+    "cors",
+    "referrer-policy",
+    "content-security-policy",
+    "feature-policy",
+    "permissions-policy",
+    "ssl-policy",
+    "ssl-negotiation-policy",
+];
 /// Annotations without which the backend would get other requests than it expects, and what to do about each.
 const ROUTING: [(&str, &str); 5] = [
     ("rewrite-target", "the backend gets the path unchanged; make it serve that path"),
@@ -48,7 +58,9 @@ fn active_name(key: &str, value: &str) -> Option<String> {
 
 /// Fails if the Ingress asks for a protection that tailport does not give.
 pub fn check_protection(annotations: &Annotations) -> Result<(), Fault> {
-    let protects = |name: String| !name.contains("cors") && PROTECTION.iter().any(|part| name.contains(part));
+    let protects = |name: String| {
+        !HARMLESS.iter().any(|part| name.contains(part)) && PROTECTION.iter().any(|part| name.contains(part))
+    };
     let Some((key, _)) = annotations.iter().find(|(key, value)| active_name(key, value).is_some_and(protects)) else {
         return Ok(());
     };

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::backends::{Backends, Resolution};
+use super::backends::{BackendResolver, Resolution};
 use super::listeners::{Parent, PlannedListener};
 use super::{Attachment, Outcome, RouteOutcome, problem};
 use crate::crd::gateway_api::{AnyRoute, GatewayObjects, Reference};
-use crate::model::gateway::{GatewayBackend, GatewayRoute, is_within};
-use crate::model::{Audience, Fault, Problem, Reason, Source, quote};
+use crate::model::guard::ListenerName;
+use crate::model::port::{RuleSet, is_within};
+use crate::model::{Audience, Backends, Fault, Problem, Reason, Source};
 use crate::plan::routes::backend::ServiceKey;
 use crate::source::gateway::rules::RuleReader;
-use crate::source::gateway::{ignored_on_route, route_audience};
+use crate::source::gateway::{GatewayRequest, ignored_on_route, route_audience};
 use crate::source::source_of;
 
 /// The position of a parent, and of a listener in it.
@@ -31,8 +32,8 @@ pub struct AttachedRoute {
     generation: Option<i64>,
     pub attachments: Vec<Attachment>,
     /// The route as each of its listeners stores it.
-    pub on_listeners: BTreeMap<ListenerIndex, GatewayRoute>,
-    pub backends: BTreeMap<String, GatewayBackend>,
+    pub on_listeners: BTreeMap<ListenerIndex, RuleSet>,
+    pub backends: Backends,
     /// The Services that it may use.
     pub services: BTreeSet<ServiceKey>,
     /// Those that are not about one parent, each with its key.
@@ -56,7 +57,12 @@ impl<'a> Routes<'a> {
     }
 
     /// The routes of one Gateway, the oldest first. The Gateway is the first of `parents`.
-    pub fn attach(&self, parents: &[Parent], backends: &Backends) -> Vec<AttachedRoute> {
+    pub fn attach(
+        &self,
+        gateway: &GatewayRequest,
+        parents: &[Parent],
+        backends: &BackendResolver,
+    ) -> Vec<AttachedRoute> {
         let mut references = BTreeMap::<_, Vec<_>>::new();
         for (position, Parent { source, .. }) in parents.iter().enumerate() {
             let key = [source.kind.name(), &source.namespace, &source.name];
@@ -66,7 +72,7 @@ impl<'a> Routes<'a> {
         }
         let attach = |(index, references): (usize, Vec<_>)| {
             let (source, route) = self.all.get(index)?;
-            attach_route(source, *route, &references, parents, backends)
+            attach_route(source, *route, &references, gateway, parents, backends)
         };
         references.into_iter().filter_map(attach).collect()
     }
@@ -76,70 +82,100 @@ fn attach_route(
     source: &Arc<Source>,
     route: AnyRoute,
     references: &[(usize, &Reference)],
+    gateway: &GatewayRequest,
     parents: &[Parent],
-    backends: &Backends,
+    backends: &BackendResolver,
 ) -> Option<AttachedRoute> {
-    let mut found = Resolution::default();
-    let resolve = |reference: &Reference| backends.resolve(source, reference, &mut found);
-    let mut reader = RuleReader { resolve, unknown_filter: None };
-    let (rules, unknown_filter) = (reader.read(route), reader.unknown_filter);
-    let Resolution { backends: resolved, services, mut unresolved, mut failures } = found;
-    unresolved.extend(unknown_filter.map(|kind| {
-        let advice = format!("tailport has no filter of type {}, so the rule answers 500; remove it", quote(&kind));
-        ("filters".to_owned(), Fault::new(Reason::InvalidKind, advice))
-    }));
     let no_annotations = BTreeMap::new();
     let annotations = route.metadata.annotations.as_ref().unwrap_or(&no_annotations);
-    let audience = route_audience(annotations);
-    if let Err(fault) = &audience {
+    let [_, of_gateway] = gateway.audiences.each_ref().map(Audience::or_nobody);
+    let read = route_audience(annotations, source.namespace == gateway.source.namespace);
+    let own = match Audience::or_nobody(&read) {
+        Audience::Internet => None,
+        Audience::Tailnet if of_gateway != Audience::Internet => None,
+        narrower => Some(narrower),
+    };
+    let has_list = own.as_ref().is_some_and(|own| own.allow_list().is_some());
+
+    let mut found = Resolution::default();
+    let mut reader = RuleReader::new(|reference: &Reference| backends.resolve(source, reference, &mut found), has_list);
+    let rules = reader.read(route);
+    let RuleReader { closed, warnings, .. } = reader;
+    let Resolution { backends: resolved, services, mut unresolved, mut failures } = found;
+    // Gateway API has a condition for an unknown filter, but none for an unknown field.
+    let (filters, fields): (Vec<_>, Vec<_>) = closed.into_iter().partition(|(_, it)| it.reason == Reason::InvalidKind);
+    let has_guard = has_list || !filters.is_empty() || !fields.is_empty();
+    unresolved.extend(filters);
+    failures.splice(..0, fields);
+    if let Err(fault) = &read {
         let fault = Fault::new(fault.reason, format!("{}; until then the route admits nobody", fault.message));
         failures.insert(0, ("annotations".to_owned(), fault));
     }
-    let allow = Audience::or_nobody(&audience).allow_list().map(|list| list.iter().map(ToString::to_string).collect());
 
     let (mut attachments, mut on_listeners) = (Vec::new(), BTreeMap::new());
     for &(position, reference) in references {
         let parent = parents.get(position)?;
-        let matched = listeners_for(source, route, reference, parent, backends);
+        let matched = listeners_for(source, route, Some(reference), parent, backends);
         let refusal = matched.as_ref().err().or(rules.as_ref().err()).cloned();
+        let meant = matched.clone().or_else(|_| listeners_for(source, route, None, parent, backends));
+        let (listeners, hostnames) = meant.map_or((Vec::new(), route.spec.hostnames.clone()), |meant| names_of(&meant));
         let mut attachment = Attachment {
             parent: reference.clone(),
-            gateway: Arc::clone(&parents.first()?.source),
+            gateway: Arc::clone(&gateway.source),
             ports: BTreeSet::new(),
-            backends: resolved.keys().cloned().collect(),
+            backends: resolved.keys().map(ToString::to_string).collect(),
+            audience: match &own {
+                _ if has_guard && refusal.is_some() => Audience::nobody(),
+                own => own.as_ref().unwrap_or(&of_gateway).clone(),
+            },
             unresolved: unresolved.first().map(|(_, fault)| fault.clone()),
             failure: failures.first().map(|(_, fault)| fault.clone()),
-            refusal,
+            refusal: refusal.map(|fault| if has_guard { with_consequence(fault) } else { fault }),
+            listeners,
+            hostnames,
         };
         for ((index, listener, hostnames), rules) in matched.into_iter().flatten().zip(rules.iter().cycle()) {
             attachment.ports.insert(listener.outcome.port);
-            let stored =
-                GatewayRoute { source: source.to_string(), hostnames, allow: allow.clone(), rules: rules.clone() };
-            on_listeners.insert((position, index), stored);
+            let set =
+                RuleSet { source: Some(source.reference()), hostnames, audience: own.clone(), rules: rules.clone() };
+            on_listeners.insert((position, index), set);
         }
         attachments.push(attachment);
     }
-    let ignored = ignored_on_route(annotations).map(|(key, fault)| (key.clone(), fault));
+    let ignored = ignored_on_route(annotations, of_gateway == Audience::Internet).map(|(key, it)| (key.clone(), it));
     Some(AttachedRoute {
         source: Arc::clone(source),
         generation: route.metadata.generation,
         backends: resolved,
-        faults: unresolved.into_iter().chain(failures).chain(ignored).collect(),
+        faults: unresolved.into_iter().chain(failures).chain(warnings).chain(ignored).collect(),
         attachments,
         on_listeners,
         services,
     })
 }
 
+fn with_consequence(fault: Fault) -> Fault {
+    Fault { message: fault.message + ". Until then its paths are closed", ..fault }
+}
+
+/// The listeners, and all hostnames that a route has on them.
+fn names_of(found: &[Found]) -> (Vec<ListenerName>, Vec<String>) {
+    let name = |(_, own, _): &Found| ListenerName { port: own.spec.port, hostname: own.spec.hostname.clone() };
+    let has_any_name = found.iter().any(|(.., hostnames)| hostnames.is_empty());
+    let hostnames: BTreeSet<_> = found.iter().flat_map(|(.., hostnames)| hostnames).filter(|_| !has_any_name).collect();
+    (found.iter().map(name).collect(), hostnames.into_iter().cloned().collect())
+}
+
 /// A listener's position, the listener, and the hostnames that it has in common with a route.
 type Found<'p> = (usize, &'p PlannedListener<'p>, Vec<String>);
 
+/// Without a `reference`, every listener of the parent counts.
 fn listeners_for<'p>(
     source: &Source,
     route: AnyRoute,
-    reference: &Reference,
+    reference: Option<&Reference>,
     parent: &'p Parent,
-    backends: &Backends,
+    backends: &BackendResolver,
 ) -> Result<Vec<Found<'p>>, Fault> {
     let (owner, kind) = (&parent.source, route.kind.name());
     let mut listeners: Vec<_> = parent.listeners.iter().enumerate().collect();
@@ -152,8 +188,8 @@ fn listeners_for<'p>(
         None => format!("{owner} has no listener with that sectionName and port; correct the parentRef"),
     };
     keep(Reason::NoMatchingParent, &no_match, &|PlannedListener { spec, .. }| {
-        reference.section_name.as_ref().is_none_or(|name| *name == spec.name)
-            && reference.port.is_none_or(|port| port == spec.port)
+        reference.and_then(|reference| reference.section_name.as_ref()).is_none_or(|name| *name == spec.name)
+            && reference.and_then(|reference| reference.port).is_none_or(|port| port == spec.port)
     })?;
     let not_allowed = || {
         format!("no valid listener of {owner} takes a {kind} from this namespace; check its protocol and allowedRoutes")

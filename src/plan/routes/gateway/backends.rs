@@ -1,17 +1,19 @@
 //! Resolves a route's backendRefs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::not_permitted;
 use super::policies::Policies;
 use crate::crd::ProxyGroup;
 use crate::crd::gateway_api::Reference;
-use crate::model::gateway::GatewayBackend;
-use crate::model::{Endpoints, Fault, Protocol, Reason, ServicePort, Source, SourceKind, Target, quote};
+use crate::model::{
+    Backend, BackendRef, Backends, Endpoints, Fault, Protocol, Reason, ServicePort, Source, SourceKind, Target, quote,
+};
 use crate::plan::routes::Planner;
 use crate::plan::routes::backend::{ServiceKey, key_of};
 
-pub struct Backends<'a> {
+pub struct BackendResolver<'a> {
     pub planner: &'a Planner<'a>,
     pub policies: &'a Policies,
     /// The Gateway's group.
@@ -21,22 +23,17 @@ pub struct Backends<'a> {
 /// What the backendRefs of one route lead to. Each fault comes with its key.
 #[derive(Default)]
 pub struct Resolution {
-    pub backends: BTreeMap<String, GatewayBackend>,
+    pub backends: Backends,
     pub services: BTreeSet<ServiceKey>,
     pub unresolved: Vec<(String, Fault)>,
     /// For references that are valid, but do not work now.
     pub failures: Vec<(String, Fault)>,
 }
 
-impl Backends<'_> {
+impl BackendResolver<'_> {
     /// Returns the backend's name, or None if its share of the traffic must fail.
-    pub fn resolve(&self, route: &Source, reference: &Reference, found: &mut Resolution) -> Option<String> {
-        let target = Target {
-            namespace: reference.namespace_or(&route.namespace).to_owned(),
-            service: reference.name.clone(),
-            port: ServicePort::Number(reference.port.unwrap_or_default()),
-            pod: None,
-        };
+    pub fn resolve(&self, route: &Source, reference: &Reference, found: &mut Resolution) -> Option<BackendRef> {
+        let target = target_of(route, reference);
         let (name, catalog) = (target.to_string(), &self.planner.snapshot.catalog);
         let protocol = if route.kind == SourceKind::UdpRoute { Protocol::Udp } else { Protocol::Tcp };
         let endpoints = match self.check(route, reference, &target).and_then(|()| catalog.resolve(&target, protocol)) {
@@ -55,10 +52,9 @@ impl Backends<'_> {
             let policy = self.policies.for_port(&key_of(&target), catalog.port_name(&target, protocol));
             tls = policy.map_err(|fault| found.failures.push((name.clone(), fault))).ok()?;
         }
-        let backend = GatewayBackend { endpoints, app_protocol: catalog.app_protocol(&target), tls };
-        // A port may pass TLS through to a Service, and also send it requests. Either can fail without the other.
-        let name = if route.kind == SourceKind::TlsRoute { format!("{name}::TLS") } else { name };
-        found.backends.insert(name.clone(), backend);
+        let (port, app_protocol) = (catalog.port_number(&target, protocol), catalog.app_protocol(&target));
+        let name = BackendRef { target, for_tls_route: route.kind == SourceKind::TlsRoute };
+        found.backends.insert(name.clone(), Arc::new(Backend { endpoints, port, app_protocol, tls }));
         Some(name)
     }
 
@@ -67,11 +63,26 @@ impl Backends<'_> {
         if !reference.is_core("Service") {
             return Err(Fault::new(Reason::InvalidKind, format!("{} is not a Service; name one", quote(service))));
         }
+        if reference.port.is_none_or(|port| port == 0) {
+            return Err(Fault::new(
+                Reason::PortNotFound,
+                format!("the reference to {} has no port; add one", quote(service)),
+            ));
+        }
         if !self.planner.may_refer(route, "Service", namespace, service) {
             return Err(not_permitted(route, "Service", namespace, service));
         }
         let is_tenants = [&route.namespace, namespace].iter().any(|one| self.planner.as_tenant(one).is_some());
         let checked = self.group.filter(|_| is_tenants).map(|group| self.planner.check_external_backend(target, group));
         checked.unwrap_or(Ok(())).map_err(|fault| Fault { reason: Reason::RefNotPermitted, ..fault })
+    }
+}
+
+pub fn target_of(route: &Source, reference: &Reference) -> Target {
+    Target {
+        namespace: reference.namespace_or(&route.namespace).to_owned(),
+        service: reference.name.clone(),
+        port: ServicePort::Number(reference.port.unwrap_or_default()),
+        pod: None,
     }
 }

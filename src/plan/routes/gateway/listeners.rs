@@ -1,23 +1,26 @@
 //! A Gateway's listeners and those of its ListenerSets: which are valid, and which conflict.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kube::core::{Selector, SelectorExt};
 
 use super::{ListenerOutcome, Outcome, ParentOutcome, not_permitted, problem};
 use crate::crd::gateway_api::{ListenerSet, ListenerSpec, Namespaces, Reference};
-use crate::crd::{certificate, names};
-use crate::model::gateway::{GatewayRoute, ListenerProtocol, Opening};
+use crate::crd::{TailnetHostSpec, certificate, names};
+use crate::model::port::{FirstMessage, ListenerProtocol, RuleSet};
 use crate::model::{
     Fault, Hostname, Listener, Problem, Protocol, Reason, SecretRef, Source, SourceKind, is_object_name, quote,
 };
 use crate::plan::routes::Planner;
 use crate::plan::routes::admission::Labels;
-use crate::source::gateway::GatewayRequest;
+use crate::source::gateway::{GatewayRequest, unknown};
 use crate::source::{near_miss, source_of};
 
 /// For a Gateway with all its ListenerSets. Each listener is compared with every other.
 const MAX_LISTENERS: usize = 500;
+/// Likewise. Each takes room in the TailnetHost, and a watch in the operator.
+const MAX_CERTIFICATES: usize = 200;
 
 /// A Gateway or a ListenerSet.
 pub struct Parent<'a> {
@@ -32,12 +35,16 @@ pub struct PlannedListener<'a> {
     pub spec: &'a ListenerSpec,
     pub protocol: Option<ListenerProtocol>,
     pub outcome: ListenerOutcome,
-    pub routes: Vec<GatewayRoute>,
+    pub routes: Vec<RuleSet>,
 }
 
 impl<'a> Planner<'a> {
     /// The Gateway, and then its ListenerSets, the oldest first.
-    pub(super) fn parents_of<'r>(&self, request: &'r GatewayRequest) -> Vec<Parent<'r>>
+    pub(super) fn parents_of<'r>(
+        &self,
+        request: &'r GatewayRequest,
+        current: Option<&TailnetHostSpec>,
+    ) -> Vec<Parent<'r>>
     where
         'a: 'r,
     {
@@ -54,19 +61,18 @@ impl<'a> Planner<'a> {
 
         let checks_clients = gateway.spec.tls["frontend"].is_object();
         let mut parents = Vec::<Parent>::new();
-        let mut add = |source: Arc<Source>, generation, specs: &'r [ListenerSpec], mut refusal: Option<Fault>| {
-            if parents.iter().map(|parent| parent.listeners.len()).sum::<usize>() + specs.len() > MAX_LISTENERS {
-                let advice = format!("the Gateway would have more than {MAX_LISTENERS} listeners; use another Gateway");
-                refusal.get_or_insert(Fault::new(Reason::LimitReached, advice));
-            }
+        let mut add = |source: Arc<Source>, generation, specs: &'r [ListenerSpec], refusal: Option<Fault>| {
             let specs = if refusal.is_none() { specs } else { &[] };
             let mut listeners: Vec<_> = specs.iter().map(|spec| self.listener(&source, spec, checks_clients)).collect();
             mark_conflicts(&mut listeners, &parents);
             parents.push(Parent { source, generation, refusal, listeners });
         };
         add(Arc::clone(source), gateway.metadata.generation, &gateway.spec.listeners, None);
-        for (set_source, set) in sets {
-            let refusal = self.check_listener_set(request, &set_source, set).err();
+        let checked =
+            sets.into_iter().map(|(own, set)| (self.check_listener_set(request, &own, set).err(), own, &**set));
+        let mut checked: Vec<_> = checked.collect();
+        refuse_what_does_not_fit(&gateway.spec.listeners, &mut checked, current);
+        for (refusal, set_source, set) in checked {
             add(set_source, set.metadata.generation, &set.spec.listeners, refusal);
         }
         parents
@@ -78,6 +84,9 @@ impl<'a> Planner<'a> {
             let advice =
                 format!("{gateway} takes no ListenerSet from this namespace; select it in its allowedListeners");
             return Err(Fault::new(Reason::NotAllowed, advice));
+        }
+        if let Some(field) = unknown::written(&set.spec.unknown).next() {
+            return Err(Fault::new(Reason::UnsupportedValue, unknown::advice(field)));
         }
         // Ignoring an allow list here would open what its author wanted to restrict.
         match set.metadata.annotations.iter().flatten().find(|(key, _)| near_miss::looks_like_ours(key)) {
@@ -118,7 +127,10 @@ impl<'a> Planner<'a> {
                 Fault::new(Reason::UnsupportedValue, advice)
             })
         };
+        let field = unknown::protection(&spec.unknown).or(unknown::protection(&spec.tls.unknown));
+        let closed = |field| format!("{}. Until then the listener admits nobody", unknown::advice(field));
         let outcome = ListenerOutcome {
+            unknown_protection: field.map(|field| Fault::new(Reason::UnsupportedValue, closed(field))),
             name: spec.name.clone(),
             port: Listener { port: spec.port, protocol: protocol.map_or(Protocol::Tcp, ListenerProtocol::transport) },
             bad_certificate: secrets.clone().err(),
@@ -146,6 +158,38 @@ impl<'a> Planner<'a> {
             return Err(not_permitted(owner, "Secret", namespace, name));
         }
         Ok(SecretRef { namespace: namespace.to_owned(), name: name.clone() })
+    }
+}
+
+/// The ListenerSets that add least to what the host stores come first, so that one that grows takes no other's room.
+fn refuse_what_does_not_fit(
+    own: &[ListenerSpec],
+    sets: &mut [(Option<Fault>, Arc<Source>, &ListenerSet)],
+    current: Option<&TailnetHostSpec>,
+) {
+    let routes = current.into_iter().flat_map(|host| &host.routes);
+    let stored = routes.flat_map(|route| route.spec.listeners.iter().map(|one| (route.key.listener.port, one)));
+    let stored: BTreeMap<_, _> = stored.map(|(port, one)| ((port, &one.hostname), one.secrets.len())).collect();
+    let growth = |spec: &ListenerSpec| {
+        let wanted = spec.tls.certificate_refs.len();
+        stored.get(&(spec.port, &spec.hostname)).map_or(1 + wanted, |secrets| wanted.saturating_sub(*secrets))
+    };
+    let certificates_of =
+        |specs: &[ListenerSpec]| specs.iter().map(|spec| spec.tls.certificate_refs.len()).sum::<usize>();
+    let mut accepted: Vec<_> = sets.iter_mut().filter(|(refusal, ..)| refusal.is_none()).collect();
+    accepted.sort_by_cached_key(|(.., set)| set.spec.listeners.iter().map(growth).sum::<usize>());
+    let mut used = (own.len(), certificates_of(own));
+    for (refusal, _, set) in accepted {
+        let total = (used.0 + set.spec.listeners.len(), used.1 + certificates_of(&set.spec.listeners));
+        if total.0 <= MAX_LISTENERS && total.1 <= MAX_CERTIFICATES {
+            used = total;
+        } else {
+            let advice = format!(
+                "the Gateway would have more than {MAX_LISTENERS} listeners or {MAX_CERTIFICATES} certificateRefs; use \
+                 another Gateway"
+            );
+            *refusal = Some(Fault::new(Reason::LimitReached, advice));
+        }
     }
 }
 
@@ -204,7 +248,7 @@ fn conflict(listener: &PlannedListener, other: &PlannedListener) -> Option<Fault
     let (own, theirs) =
         listener.protocol.zip(other.protocol).filter(|_| listener.outcome.port == other.outcome.port)?;
     let (name, port) = (&other.spec.name, other.outcome.port);
-    if own.opening() != theirs.opening() || own.opening() == Opening::Anything {
+    if own.first_message() != theirs.first_message() || own.first_message() == FirstMessage::Anything {
         let advice = format!("listener {name} has port {port} for {}; use another port", theirs.name());
         return Some(Fault::new(Reason::ProtocolConflict, advice));
     }
@@ -229,6 +273,11 @@ pub fn record(
     let mut inherited = refusal;
     for Parent { source, generation, refusal, listeners } in parents {
         problems.extend(refusal.clone().map(|fault| problem(&source, "spec", fault)));
+        for PlannedListener { spec, .. } in &listeners {
+            let at = format!("listener {}", spec.name);
+            let ignored = unknown::ignored(&at, &spec.unknown).chain(unknown::ignored(&at, &spec.tls.unknown));
+            problems.extend(ignored.map(|(key, fault)| problem(&source, key, fault)));
+        }
         let listeners: Vec<_> = listeners.into_iter().map(|listener| listener.outcome).collect();
         for listener in &listeners {
             let faults = listener.fault().into_iter().chain(&listener.bad_kinds);

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::{Outcome, problem};
 use crate::crd::certificate;
 use crate::crd::gateway_api::{BackendTlsPolicy, GatewayObjects, Reference};
-use crate::model::gateway::BackendTls;
-use crate::model::{Fault, Problem, Reason, Source, SourceKind, quote};
+use crate::model::{BackendTls, Fault, Problem, Reason, Source, SourceKind, quote};
 use crate::plan::routes::backend::ServiceKey;
 use crate::source::source_of;
 
@@ -17,9 +16,9 @@ const CA_KEY: &str = "ca.crt";
 pub struct Policies(BTreeMap<ServiceKey, Vec<ForPort>>);
 
 /// The name of a port, or None for all ports, and its policy.
-type ForPort = (Option<String>, Arc<Policy>);
+type ForPort = (Option<String>, Arc<TlsPolicy>);
 
-struct Policy {
+struct TlsPolicy {
     source: Arc<Source>,
     generation: Option<i64>,
     tls: Result<BackendTls, Fault>,
@@ -53,7 +52,7 @@ impl Policies {
         tls.transpose()
     }
 
-    fn oldest(&self, service: &ServiceKey, port_name: Option<&str>) -> Option<&Arc<Policy>> {
+    fn oldest(&self, service: &ServiceKey, port_name: Option<&str>) -> Option<&Arc<TlsPolicy>> {
         self.0.get(service)?.iter().find(|(section, _)| section.as_deref() == port_name).map(|(_, policy)| policy)
     }
 
@@ -88,7 +87,7 @@ impl Policies {
     }
 }
 
-fn read(object: &BackendTlsPolicy, objects: &GatewayObjects) -> Policy {
+fn read(object: &BackendTlsPolicy, objects: &GatewayObjects) -> TlsPolicy {
     let (source, validation) =
         (source_of(SourceKind::BackendTlsPolicy, &object.metadata, false), &object.spec.validation);
     let (mut authorities, mut unresolved) = (Vec::new(), None);
@@ -110,7 +109,7 @@ fn read(object: &BackendTlsPolicy, objects: &GatewayObjects) -> Policy {
     });
     let advice = "it has no valid CA, so nothing is sent to its Service; correct its caCertificateRefs";
     let tls = tls.ok_or_else(|| Fault::new(Reason::NoValidCACertificate, advice));
-    Policy { source, generation: object.metadata.generation, tls, unresolved }
+    TlsPolicy { source, generation: object.metadata.generation, tls, unresolved }
 }
 
 fn authority<'a>(namespace: &str, reference: &Reference, objects: &'a GatewayObjects) -> Result<&'a str, Fault> {

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::crd::TailnetHost;
 use crate::crd::gateway_api::GatewayObjects;
-use crate::model::gateway::GatewayPort;
+use crate::model::Route;
 use crate::plan::fixtures as f;
 use crate::plan::routes::backend::Catalog;
 use crate::plan::routes::{Plan, Snapshot, plan};
@@ -51,8 +51,8 @@ fn planned(objects: &GatewayObjects, before: Option<&Plan>) -> Plan {
     plan(reader.requests, &policy, &snapshot, f::at(0))
 }
 
-fn first_port(plan: &Plan) -> &GatewayPort {
-    plan.hosts["infra-web"].routes[0].gateway().unwrap()
+fn first_port(plan: &Plan) -> &Route {
+    &plan.hosts["infra-web"].routes[0]
 }
 
 fn reason(fault: Option<&Fault>) -> &'static str {
@@ -99,7 +99,7 @@ fn a_route_gets_the_reason_that_the_specification_names() {
             [refusal, unresolved],
             "{spec}"
         );
-        assert_eq!(first_port(&plan).routes().count(), usize::from(refusal.is_empty()), "{spec}");
+        assert_eq!(first_port(&plan).spec.rule_sets().count(), usize::from(refusal.is_empty()), "{spec}");
         assert!(unresolved.is_empty() || first_port(&plan).backends.is_empty(), "{spec}");
     }
 }
@@ -119,7 +119,11 @@ fn a_grant_must_match_in_every_field() {
         let spec = json!({"spec": {"from": [{"group": GROUP, "kind": kind, "namespace": namespace}], "to": [to]}});
         let grants = vec![f::object(name, &spec, &json!({}))];
         let plan = planned(&GatewayObjects { http_routes: vec![route("a/it", &to_b)], grants, ..with_http() }, None);
-        assert_eq!(first_port(&plan).backends.contains_key("b/db:5432"), is_granted, "{name} {spec}");
+        assert_eq!(
+            first_port(&plan).backends.keys().any(|name| name.to_string() == "b/db:5432"),
+            is_granted,
+            "{name} {spec}"
+        );
     }
 }
 
@@ -154,10 +158,13 @@ fn listeners_conflict_and_an_earlier_parent_wins() {
         assert_eq!(faults("set"), expected);
         let host = &plan.hosts["infra-web"];
         assert_eq!(
-            host.routes.iter().map(|route| route.listener.to_string()).collect::<Vec<_>>(),
+            host.routes.iter().map(|route| route.key.listener.to_string()).collect::<Vec<_>>(),
             ["80", "81/UDP", "443"]
         );
-        assert!(host.routes.iter().all(|route| route.secrets().next().is_none()), "no Secret is read without a grant");
+        assert!(
+            host.routes.iter().all(|route| route.spec.secrets().next().is_none()),
+            "no Secret is read without a grant"
+        );
     }
 }
 
@@ -171,7 +178,11 @@ fn a_bad_annotation_keeps_the_host_and_its_routes_still_change() {
         objects.http_routes.push(route("a/new", &json!({})));
         let plan = planned(&objects, Some(&before));
         assert_eq!(
-            first_port(&plan).routes().map(|route| &*route.source).collect::<Vec<_>>(),
+            first_port(&plan)
+                .spec
+                .rule_sets()
+                .map(|route| route.source.as_ref().unwrap().to_string())
+                .collect::<Vec<_>>(),
             ["HTTPRoute a/new"],
             "{key}"
         );
@@ -186,12 +197,12 @@ fn past_the_limit_new_routes_are_refused_and_those_in_force_stay() {
         route(name, &json!({"rules": [{"filters": [{"type": "RequestHeaderModifier", "requestHeaderModifier": set}]}]}))
     };
     let mut objects = with_http();
-    objects.http_routes = (10..27).map(|number| large(&format!("a/z{number}"))).collect();
+    objects.http_routes = (10..27).map(|number| large(&format!("infra/z{number}"))).collect();
     let before = planned(&objects, None);
     // By age and name it would come first.
-    objects.http_routes.push(large("a/new"));
+    objects.http_routes.push(large("infra/new"));
     let plan = planned(&objects, Some(&before));
-    assert_eq!((first_port(&plan).routes().count(), first_port(&plan)), (17, first_port(&before)));
+    assert_eq!((first_port(&plan).spec.rule_sets().count(), first_port(&plan)), (17, first_port(&before)));
     assert_eq!(reason(plan.gateway_api.routes["new"].attachments[0].refusal.as_ref()), "LimitReached");
 }
 
@@ -211,7 +222,7 @@ fn nothing_is_sent_in_the_clear_to_a_service_with_an_invalid_policy() {
     ] {
         let plan =
             planned(&GatewayObjects { http_routes: vec![route("a/it", &json!({}))], policies, ..with_http() }, None);
-        let backend = first_port(&plan).backends.get("a/db:5432");
+        let backend = first_port(&plan).backends.values().next();
         assert_eq!(backend.map(|backend| &*backend.tls.as_ref().unwrap().hostname), hostname);
         assert_eq!(
             plan.gateway_api.policies.values().map(|one| reason(one.refusal.as_ref())).collect::<Vec<_>>(),

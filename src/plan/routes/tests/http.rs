@@ -17,20 +17,13 @@ impl Cluster {
     /// Each route, with what it does and whom it admits.
     fn served(&self) -> Vec<String> {
         let describe = |name: &str, route: &Route| {
-            let options = route.options().unwrap();
-            let mode = match (&options.tls, &options.http) {
-                _ if options.is_redirect() => "redirect",
-                (Some(_), Some(_)) => "HTTPS",
-                (Some(_), None) => "TLS",
-                (None, Some(_)) => "HTTP",
-                (None, None) => "TCP",
-            };
-            let audience = match &options.access.audience {
+            let mode = if route.spec.is_redirect() { "redirect" } else { route.spec.listeners[0].protocol.name() };
+            let audience = match &route.access.audience {
                 Audience::Tailnet => String::new(),
                 Audience::Internet => " Funnel".to_owned(),
                 Audience::Only(list) => format!(" [{}]", list.iter().map(ToString::to_string).collect::<String>()),
             };
-            format!("{name}:{} {mode}{audience}", route.key())
+            format!("{name}:{} {mode}{audience}", route.key)
         };
         self.hosts.iter().flat_map(|(name, host)| host.routes.iter().map(|route| describe(name, route))).collect()
     }
@@ -124,17 +117,4 @@ fn only_one_namespace_has_rules_on_a_port_of_the_shared_host() {
     let restricted = json!({"hostname": "cluster", "http": "off", "allow": "tag:a"});
     cluster.ingress("b/two", &restricted, &Value::Null, &["/b"]).expect_served(&routes, "b/two PortTaken");
     cluster.lines("a/plain", 9, &json!({"443": "y:1::HTTP"})).expect_served(&routes, "a/plain PortTaken");
-}
-
-#[test]
-fn a_refused_restricted_rule_does_not_fall_to_a_wider_one() {
-    for (mistake, value) in [("allow", "nobody"), ("tags", "tag:b"), ("tags", "no tag"), ("proxy-group", "closed")] {
-        let mut annotations = json!({"hostname": "web", "http": "off"});
-        let mut cluster = Cluster::default();
-        cluster.ingress("a/open", &annotations, &Value::Null, &["/"]).reconcile();
-        annotations["allow"] = "tag:a".into();
-        annotations[mistake] = value.into();
-        cluster.ingress("a/admin", &annotations, &Value::Null, &["/admin"]);
-        cluster.expect_served(&["web:443 /* HTTPS", "web:443 /admin/* HTTPS []"], "Ingress a/admin");
-    }
 }

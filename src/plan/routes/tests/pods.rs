@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{Action, Endpoints};
+use crate::model::Endpoints;
 use crate::plan::fixtures as f;
 
 impl Cluster {
@@ -28,10 +28,7 @@ fn each_ordinal_has_a_host_that_dials_only_its_pod() {
     cluster.slices = vec![f::object("a/db", &slice, &json!({}))];
     cluster.headless(&json!({"expose": " Pods"})).stateful_set(&json!({"replicas": 2, "ordinals": {"start": 3}}));
     cluster.reconcile().expect(&["a-pg-3:1 pg-3.db.a.svc:1", "a-pg-4:1 pg-4.db.a.svc:1"], &[]);
-    let endpoints = cluster.hosts.values().map(|host| match &host.routes[0].action {
-        Action::Forward { endpoints, .. } => endpoints.clone(),
-        Action::KubeApi(_) => unreachable!(),
-    });
+    let endpoints = cluster.hosts.values().map(|host| host.routes[0].backend().unwrap().endpoints.clone());
     assert!(endpoints.eq([Endpoints::Addresses(vec!["10.1.0.3:9".parse().unwrap()]), Endpoints::Unavailable]));
 
     cluster.headless(&json!({"expose": "pods", "hostname": "db"})).stateful_set(&json!({}));

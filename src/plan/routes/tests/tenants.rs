@@ -3,7 +3,7 @@
 use serde_json::{Value, from_value, json};
 
 use super::{Cluster, random_edit};
-use crate::model::{Action, Endpoints, Route};
+use crate::model::{Endpoints, Route};
 use crate::plan::fixtures as f;
 
 fn lines(count: usize, key: impl Fn(usize) -> String) -> Value {
@@ -134,18 +134,18 @@ fn a_tenants_claims_do_not_reduce_the_endpoints_of_others() {
     for copy in 0..20 {
         cluster.lines(&format!("a/copy-{copy}"), 1, &lines(700, |n| (n + 2).to_string()));
     }
-    let action = &cluster.reconcile().hosts["cluster"].routes[0].action;
-    assert!(matches!(action, Action::Forward { endpoints: Endpoints::Addresses(all), .. } if all.len() == 200));
+    let endpoints = &cluster.reconcile().hosts["cluster"].routes[0].backend().unwrap().endpoints;
+    assert!(matches!(endpoints, Endpoints::Addresses(all) if all.len() == 200));
 }
 
 #[test]
-fn source_ranges_are_limited_for_a_service_and_for_a_host() {
+fn source_ranges_are_limited_and_more_of_them_cut_no_route() {
     let mut cluster = Cluster::default();
     cluster.load_balancer("a/x", &json!({}), 1, 201).reconcile().expect(&[], &["LimitReached...200 source ranges"]);
 
     let shared = json!({"hostname": "cluster"});
     assert_eq!(cluster.load_balancer("a/x", &shared, 100, 1).reconcile().count_routes("a"), 100);
-    assert_eq!(cluster.load_balancer("a/x", &shared, 100, 200).reconcile().count_routes("a"), 20);
+    assert_eq!(cluster.load_balancer("a/x", &shared, 100, 200).reconcile().count_routes("a"), 100);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn nothing_that_a_tenant_adds_changes_the_routes_of_others() {
         let routes = cluster.hosts.iter().flat_map(|(name, host)| {
             host.routes.iter().map(move |route| (name.clone(), host.group.clone(), host.tags.clone(), route.clone()))
         });
-        routes.filter(|(.., route)| route.options().unwrap().service().unwrap().namespace != "c").collect()
+        routes.filter(|(.., route)| route.spec.service().unwrap().namespace != "c").collect()
     };
     let mut compared = 0;
     for seed in 0..300 {

@@ -11,8 +11,7 @@ use x509_parser::extensions::GeneralName;
 
 use super::Failure;
 use crate::crd::certificate;
-use crate::model::covers;
-use crate::model::gateway::BackendTls;
+use crate::model::{BackendTls, covers};
 
 pub fn config(policy: &BackendTls) -> Result<Arc<ClientConfig>, Failure> {
     let provider = Arc::new(aws_lc_rs::default_provider());

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::proxy::forward::headers::Identity;
+use crate::proxy::forward::access::Admission;
+use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::metrics::{RouteLabels, RouteMetrics};
 use crate::runtime::REQUEST_LOG;
 
@@ -35,20 +36,13 @@ impl Activity {
     }
 }
 
-/// A request that a route has admitted. It stands for all of a connection's requests on that route.
-#[derive(Default)]
-pub struct Admitted {
-    pub host: String,
-    pub path: String,
-}
-
 /// Logs the request when dropped, so that a request that is cut off is logged too.
 pub struct Exchange {
     /// The route's metrics, or the port's if no route takes the request.
     pub metrics: Arc<RouteMetrics>,
-    pub identity: Option<Arc<Identity>>,
-    /// Held while the request runs, which marks its route as in use.
-    pub admitted: Option<Arc<Admitted>>,
+    pub identity: Option<Arc<CallerHeaders>>,
+    /// Held while the request runs.
+    pub admission: Option<Arc<Admission>>,
     /// When the route's timeout ends.
     pub deadline: Option<Pin<Box<Sleep>>>,
     activity: Arc<Activity>,
@@ -73,7 +67,7 @@ impl Exchange {
         Self {
             metrics: Arc::clone(metrics),
             identity: None,
-            admitted: None,
+            admission: None,
             deadline: None,
             activity: Arc::clone(activity),
             start: Instant::now(),

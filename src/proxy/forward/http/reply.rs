@@ -5,15 +5,13 @@ use std::task::{Context, Poll};
 
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
-use hyper::header::{CONTENT_TYPE, HeaderValue, LOCATION};
-use hyper::http::request::Parts;
-use hyper::http::uri::PathAndQuery;
-use hyper::{Method, Response, StatusCode};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Response, StatusCode};
 
 use super::exchange::Exchange;
+use crate::proxy::forward::access::Denial;
 use crate::proxy::forward::api_server;
 use crate::proxy::forward::pool::Failure;
-use crate::proxy::forward::rules::Lookup;
 
 pub type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
@@ -35,9 +33,13 @@ pub enum Refusal {
     TimedOut,
 }
 
-impl From<Lookup> for Refusal {
-    fn from(lookup: Lookup) -> Self {
-        if lookup == Lookup::Ambiguous { Self::AmbiguousPath } else { Self::NoRoute }
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        match denial {
+            Denial::NoRoute => Self::NoRoute,
+            Denial::AmbiguousPath => Self::AmbiguousPath,
+            Denial::NotAllowed => Self::NotAllowed,
+        }
     }
 }
 
@@ -59,7 +61,7 @@ impl Refusal {
             Self::NotIdentified => (StatusCode::FORBIDDEN, "The tailnet does not identify your device."),
             Self::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, "The route has no backend."),
             Self::BackendFailed => (StatusCode::BAD_GATEWAY, "The backend did not answer."),
-            Self::InvalidRule => (StatusCode::INTERNAL_SERVER_ERROR, "The route has an invalid backend or filter."),
+            Self::InvalidRule => (StatusCode::INTERNAL_SERVER_ERROR, "The route has an invalid backend."),
             Self::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "The backend did not answer in time."),
         };
         let (content_type, body) = if for_kubectl {
@@ -71,19 +73,6 @@ impl Refusal {
         reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         reply
     }
-}
-
-/// After a 301, clients would repeat other methods as GET.
-pub fn redirect(head: &Parts, host: &str) -> Result<Reply, Refusal> {
-    let location = format!("https://{host}{}", head.uri.path_and_query().map_or("/", PathAndQuery::as_str));
-    let is_get = [Method::GET, Method::HEAD].contains(&head.method);
-    redirect_to(if is_get { StatusCode::MOVED_PERMANENTLY } else { StatusCode::PERMANENT_REDIRECT }, location)
-}
-
-pub fn redirect_to(status: StatusCode, location: String) -> Result<Reply, Refusal> {
-    let mut reply = own(status, String::new());
-    reply.headers_mut().insert(LOCATION, location.try_into().map_err(|_| Refusal::BadTarget)?);
-    Ok(reply)
 }
 
 pub fn own(status: StatusCode, body: String) -> Reply {

@@ -1,27 +1,33 @@
-//! Gateway API's CORS filter.
+//! Cross-origin resource sharing.
 
-use hyper::Method;
 use hyper::header::{
     ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS,
     ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
     ACCESS_CONTROL_REQUEST_METHOD, HeaderMap, HeaderValue, ORIGIN, VARY,
 };
 use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
 
-use crate::model::gateway::{Cors, is_within};
+use crate::model::filter::Cors;
+use crate::model::port::is_within;
 use crate::proxy::forward::headers;
+use crate::proxy::forward::http::reply::{self, Reply};
 
 const DEFAULT_MAX_AGE: u32 = 5;
 
-/// Whether a browser asks for permission. The proxy answers that itself.
-pub fn is_preflight(head: &Parts) -> bool {
+pub fn answer_preflight(head: &Parts) -> Option<Reply> {
+    is_preflight(head).then(|| reply::own(StatusCode::NO_CONTENT, String::new()))
+}
+
+/// Whether a browser asks for permission.
+fn is_preflight(head: &Parts) -> bool {
     head.method == Method::OPTIONS
         && head.headers.contains_key(ORIGIN)
         && head.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
 }
 
 /// The headers for a request's response. For an origin that is not allowed there are none.
-pub fn permissions(cors: &Cors, head: &Parts) -> HeaderMap {
+fn permissions(cors: &Cors, head: &Parts) -> HeaderMap {
     let mut granted = HeaderMap::new();
     let is_allowed = |origin: &&HeaderValue| {
         origin.to_str().is_ok_and(|origin| cors.allow_origins.iter().any(|pattern| admits(pattern, origin)))
@@ -51,9 +57,9 @@ pub fn permissions(cors: &Cors, head: &Parts) -> HeaderMap {
 }
 
 /// The filter decides alone, so the backend's own permissions are removed.
-pub fn apply(permissions: HeaderMap, response: &mut HeaderMap) {
+pub fn apply(cors: &Cors, head: &Parts, response: &mut HeaderMap) {
     headers::remove_if(response, |name| name.starts_with("access-control-"));
-    response.extend(permissions);
+    response.extend(permissions(cors, head));
     response.append(VARY, HeaderValue::from_static("Origin"));
 }
 

@@ -1,0 +1,120 @@
+//! The backends that rules name, and how a proxy reaches them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Target;
+use super::port::{is_default, stored_size};
+
+const FOR_TLS_ROUTE: &str = "::TLS";
+
+pub type Backends = BTreeMap<BackendRef, Arc<Backend>>;
+
+/// Stored as `<namespace>/[<pod>.]<service>:<port>[::TLS]`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct BackendRef {
+    pub target: Target,
+    /// A Gateway's port may pass TLS through to a Service, and also send it requests. Either can fail without the other.
+    pub for_tls_route: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Backend {
+    pub endpoints: Endpoints,
+    /// The number of the Service's port, if it has the port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub app_protocol: AppProtocol,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<BackendTls>,
+}
+
+/// Where a proxy sends a backend's connections.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Endpoints {
+    /// The ClusterIP, or the ready endpoints of a headless Service.
+    Addresses(Vec<SocketAddr>),
+    /// An ExternalName, which is resolved for each connection.
+    Dns { name: String, port: u16 },
+    #[default]
+    Unavailable,
+}
+
+/// How an HTTP route talks to its backend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AppProtocol {
+    #[default]
+    Http,
+    H2c,
+    Https,
+}
+
+/// How a backend's certificate is verified.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackendTls {
+    pub hostname: String,
+    /// In PEM. None for the system's CAs.
+    pub authorities: Option<String>,
+    /// If there are any, the certificate needs one of these in place of the hostname.
+    pub dns_names: Vec<String>,
+    pub uris: Vec<String>,
+}
+
+impl Endpoints {
+    pub fn from_addresses(addresses: Vec<SocketAddr>) -> Self {
+        if addresses.is_empty() { Self::Unavailable } else { Self::Addresses(addresses) }
+    }
+}
+
+impl BackendRef {
+    /// What the backend's entry takes in a TailnetHost. Addresses have a limit of their own, and a change of the
+    /// endpoints must not count as growth, so they are left out.
+    pub fn stored_size(&self, backend: Option<&Backend>) -> usize {
+        const FIELDS: usize = 70;
+        FIELDS + stored_size(self) + backend.and_then(|backend| backend.tls.as_ref()).map_or(0, stored_size)
+    }
+}
+
+impl From<Target> for BackendRef {
+    fn from(target: Target) -> Self {
+        Self { target, for_tls_route: false }
+    }
+}
+
+/// The name in metrics and reports.
+impl fmt::Display for BackendRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.target, if self.for_tls_route { FOR_TLS_ROUTE } else { "" })
+    }
+}
+
+impl From<BackendRef> for String {
+    fn from(BackendRef { target: Target { namespace, service, port, pod }, for_tls_route }: BackendRef) -> Self {
+        let pod = pod.map(|pod| pod + ".").unwrap_or_default();
+        format!("{namespace}/{pod}{service}:{port}{}", if for_tls_route { FOR_TLS_ROUTE } else { "" })
+    }
+}
+
+impl TryFrom<String> for BackendRef {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let invalid = || format!("{text} is not a backend");
+        let (namespace, rest) = text.trim_end_matches(FOR_TLS_ROUTE).split_once('/').ok_or_else(invalid)?;
+        let (name, port) = rest.split_once(':').ok_or_else(invalid)?;
+        let (pod, service) = name.split_once('.').map_or((None, name), |(pod, rest)| (Some(pod.to_owned()), rest));
+        let target = Target { namespace: namespace.to_owned(), service: service.to_owned(), port: port.parse()?, pod };
+        Ok(Self { target, for_tls_route: text.ends_with(FOR_TLS_ROUTE) })
+    }
+}

@@ -1,0 +1,251 @@
+//! Decides what a client gets, for a request or a whole connection, and checks that again for as long as it lasts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::callers::WhoIs;
+use super::guards::Asked;
+use super::headers::CallerHeaders;
+use super::host_traffic::HostTraffic;
+use super::http::change_path;
+use super::metrics::RouteMetrics;
+use super::port::{ActiveListener, Matched, Port, Position};
+use super::routes::PortWatch;
+use super::rules::{Lookup, Name};
+use crate::model::filter::Filter;
+use crate::model::guard::Forwarding;
+use crate::model::port::{FirstMessage, HostMatching, RuleSet, WeightedBackend, fit};
+use crate::model::{BackendRef, Caller, Route};
+use crate::proxy::engine::NewConnection;
+
+/// How often an open connection is checked. With the times in `callers`, this cuts off a caller within 10 s.
+const RECHECK: Duration = Duration::from_secs(3);
+
+/// One connection from the tailnet or from Funnel.
+pub struct ClientConnection {
+    pub new: NewConnection,
+    pub host: Arc<HostTraffic>,
+    pub port: PortWatch,
+    pub who_is: Arc<dyn WhoIs>,
+    /// Those that are running, and the last that has ended.
+    admissions: Mutex<Vec<Arc<Admission>>>,
+}
+
+/// A request or a connection that a rule has admitted. It counts as running while it is held.
+pub struct Admission {
+    /// As it was then.
+    port: Arc<Port>,
+    position: Position,
+    backend: Option<usize>,
+    name: String,
+    /// Before any filter has changed it. None for a connection.
+    pub head: Option<Parts>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Denial {
+    NoRoute,
+    /// A backend could read the path as one that belongs to another rule, or to none.
+    AmbiguousPath,
+    NotAllowed,
+}
+
+impl Admission {
+    /// The rule, and the backend that was chosen.
+    pub fn matched(&self) -> Option<(Matched<'_>, Option<&WeightedBackend>)> {
+        let matched = self.port.at(self.position)?;
+        Some((matched, self.backend.and_then(|index| matched.rule.backends.get(index))))
+    }
+}
+
+impl ClientConnection {
+    pub fn new(new: NewConnection, host: Arc<HostTraffic>, port: PortWatch, who_is: Arc<dyn WhoIs>) -> Self {
+        Self { new, host, port, who_is, admissions: Mutex::default() }
+    }
+
+    pub fn current_port(&self) -> Arc<Port> {
+        Arc::clone(&self.port.borrow())
+    }
+
+    pub async fn identify(&self) -> Option<Arc<CallerHeaders>> {
+        self.host.callers.identify(&*self.who_is, &self.new).await
+    }
+
+    /// Only if the port's decisions depend on it.
+    pub async fn identify_for(&self, port: &Port) -> Option<Arc<CallerHeaders>> {
+        if port.has_allow_list || port.has_http() && !port.guards.is_empty() { self.identify().await } else { None }
+    }
+
+    /// Whether any route of the port could admit the client. HTTP routes wait for the request, so that they can say 403.
+    pub fn may_connect(&self, port: &Port, caller: Option<&Caller>) -> bool {
+        port.routes.iter().any(|active| {
+            let Route { access, spec, .. } = &active.route;
+            if spec.has(|protocol| protocol.is_http()) && !self.new.funnel {
+                access.is_in_range(self.new.client.ip())
+            } else {
+                access.allows(self.new.origin(), caller)
+            }
+        })
+    }
+
+    /// Finds the rule and its backend, and checks that they admit the client. `name` is in lower case. `on_match` gets
+    /// the route's metrics, even if it refuses.
+    pub fn admit(
+        &self,
+        port: &Arc<Port>,
+        name: &str,
+        head: Option<&Parts>,
+        caller: Option<&Caller>,
+        on_match: impl FnOnce(&Arc<RouteMetrics>),
+    ) -> Result<Arc<Admission>, Denial> {
+        let matched = self.find(port, name, head, caller)?;
+        on_match(&matched.active.metrics);
+        let backend = matched.choose_backend();
+        let (port, name, head) = (Arc::clone(port), name.to_owned(), head.cloned());
+        let admission = Arc::new(Admission { position: matched.position, port, backend, name, head });
+        if !self.is_allowed(matched, caller) || self.is_kept_out(&admission.port, &admission, caller)? {
+            return Err(Denial::NotAllowed);
+        }
+        let mut admissions = self.admissions.lock();
+        admissions.retain(is_running);
+        admissions.push(Arc::clone(&admission));
+        Ok(admission)
+    }
+
+    fn find<'p>(
+        &self,
+        port: &'p Port,
+        name: &str,
+        head: Option<&Parts>,
+        caller: Option<&Caller>,
+    ) -> Result<Matched<'p>, Denial> {
+        let name = self.name_on(port, name);
+        if self.new.funnel && name.short.is_none() {
+            return Err(Denial::NotAllowed);
+        }
+        let is_open = |listener: &&ActiveListener| !listener.closed && listener.protocol.is_http() == head.is_some();
+        let listener = port.listener(name.full).filter(is_open).ok_or(Denial::NoRoute)?;
+        let for_rules = Name { short: name.short.filter(|_| listener.matching == HostMatching::Ingress), ..name };
+        let is_for_refused_rule = |head| {
+            let asked = Asked { client: self.new.origin(), caller, name, head };
+            port.guards.deny_unmatched(asked, self.new.dialed.port(), listener.hostname.as_ref())
+        };
+        match port.find(listener, for_rules, head) {
+            Ok(matched) => Ok(matched),
+            Err(Lookup::Ambiguous) => Err(Denial::AmbiguousPath),
+            Err(_) if head.is_some_and(is_for_refused_rule) => Err(Denial::NotAllowed),
+            Err(_) => Err(Denial::NoRoute),
+        }
+    }
+
+    fn name_on<'a>(&self, port: &'a Port, full: &'a str) -> Name<'a> {
+        Name { full, short: (*self.host.dns_name.borrow() == full).then_some(&port.hostname) }
+    }
+
+    fn is_allowed(&self, matched: Matched, caller: Option<&Caller>) -> bool {
+        self.is_in_audience(&matched.active.route, matched.set, caller) && !matched.rule.admits_nobody()
+    }
+
+    fn is_in_audience(&self, route: &Route, set: &RuleSet, caller: Option<&Caller>) -> bool {
+        let client = self.new.origin();
+        route.access.allows(client, caller) && set.audience.as_ref().is_none_or(|own| own.admits(client, caller))
+    }
+
+    /// Whether a guard of `port` keeps the client from a request's backend, or from one of its mirrors.
+    fn is_kept_out(&self, port: &Port, admission: &Admission, caller: Option<&Caller>) -> Result<bool, Denial> {
+        let (matched, chosen) = admission.matched().ok_or(Denial::NoRoute)?;
+        let Some((head, by)) = admission.head.as_ref().zip(matched.by).filter(|_| !port.guards.is_empty()) else {
+            return Ok(false);
+        };
+        let (name, route, rewrite) =
+            (self.name_on(port, &admission.name), &matched.active.route, matched.rule.rewrite_for(chosen));
+        let hostnames = &matched.set.hostnames;
+        let rule = Forwarding {
+            source: route.source_of(matched.set),
+            port: route.key.listener.port,
+            listener: matched.listener.hostname.as_ref(),
+            precision: fit(hostnames, name.full).max(name.short.and_then(|short| fit(hostnames, short))).unwrap_or(0),
+            by,
+            rewrite,
+            backend: None,
+        };
+        let asked = Asked { client: self.new.origin(), caller, name, head };
+        let denies = |backend: Option<&BackendRef>, rewrite| {
+            let backend = backend.map(|name| (&name.target, route.backends.get(name).and_then(|one| one.port)));
+            let sent = change_path(rewrite, &by.path, head.uri.path()).ok_or(Denial::AmbiguousPath)?;
+            Ok(port.guards.deny(asked, &Forwarding { backend, rewrite, ..rule }, &sent))
+        };
+        let mut is_denied = denies(chosen.and_then(|backend| backend.name.as_ref()), rewrite)?;
+        for mirror in matched.rule.filters_for(chosen).filter_map(Filter::mirror) {
+            // A mirror may come before the rewrite, or after it.
+            is_denied |= denies(Some(mirror), None)? || denies(Some(mirror), rewrite)?;
+        }
+        Ok(is_denied)
+    }
+
+    /// Resolves when the port is gone, serves something else, or no longer admits the client.
+    pub async fn lost_access(&self, first_message: FirstMessage) {
+        let mut changes = self.port.clone();
+        loop {
+            let port = Arc::clone(&changes.borrow_and_update());
+            let identity = Box::pin(self.identify_for(&port)).await;
+            if port.first_message() != first_message
+                || !self.keeps_access(&port, identity.as_ref().map(|it| &it.caller))
+            {
+                return;
+            }
+            // A later admission can be from a port that was replaced meanwhile.
+            let can_change = port.has_allow_list || first_message != FirstMessage::Anything;
+            drop((port, identity));
+            tokio::select! {
+                update = changes.changed() => if update.is_err() { return },
+                () = sleep(RECHECK), if can_change => {}
+            }
+        }
+    }
+
+    fn keeps_access(&self, port: &Port, caller: Option<&Caller>) -> bool {
+        let all: Vec<_> = self.admissions.lock().iter().map(|one| (is_running(one), Arc::clone(one))).collect();
+        self.may_connect(port, caller) && all.iter().all(|(runs, one)| self.still_admits(port, one, *runs, caller))
+    }
+
+    /// An edit leaves what is running on its backend. That ends when the client could not get there again.
+    fn still_admits(&self, port: &Port, admission: &Admission, is_running: bool, caller: Option<&Caller>) -> bool {
+        let Some((old, chosen)) = admission.matched() else { return false };
+        let routes = port.routes.iter().map(|active| &active.route).filter(|it| it.key == old.active.route.key);
+        let mut sets = routes.flat_map(|route| {
+            let listeners = route.spec.listeners.iter().filter(|listener| listener.protocol == old.listener.protocol);
+            listeners.flat_map(|listener| &listener.routes).map(move |set| (route, set))
+        });
+        let own = sets.find(|(_, set)| set.source == old.set.source);
+        if own.is_some_and(|(route, set)| !self.is_in_audience(route, set, caller)) {
+            return false;
+        }
+        if !is_running {
+            return true;
+        }
+        let backend = chosen.and_then(|backend| backend.name.as_ref());
+        let leads_there = |set: &RuleSet| backend.is_none_or(|backend| set.backends().any(|one| one == backend));
+        // A route loses another namespace's Service together with its ReferenceGrant.
+        let is_granted = backend
+            .zip(old.set.source.as_ref())
+            .is_some_and(|(backend, source)| source.namespace.as_ref() != Some(&backend.target.namespace));
+        let has_route = own.is_some_and(|(_, set)| !is_granted || leads_there(set));
+        let has_way = match self.find(port, &admission.name, admission.head.as_ref(), caller) {
+            Ok(new) if !self.is_allowed(new, caller) => false,
+            Ok(new) => {
+                has_route || new.listener.protocol == old.listener.protocol && leads_there(new.set) && !is_granted
+            }
+            Err(denial) => has_route && denial != Denial::NotAllowed,
+        };
+        has_way && self.is_kept_out(port, admission, caller) == Ok(false)
+    }
+}
+
+fn is_running(admission: &Arc<Admission>) -> bool {
+    Arc::strong_count(admission) > 1
+}
