@@ -172,6 +172,12 @@ spec:
               group:
                 description: The ProxyGroup that runs the host.
                 type: string
+              guards:
+                description: "The restricted paths that the routes do not have themselves: those of refused rules, and those on other hosts."
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
               handedOver:
                 description: |-
                   Whether a main ConfigMap has handed the host over to its owner. The owner may then use an identity of another
@@ -326,17 +332,17 @@ spec:
                 items:
                   properties:
                     addresses:
-                      description: "Where connections go: the ClusterIP, or the ready endpoints of a headless Service."
+                      description: Only in format 1.
                       items:
                         type: string
                       type: array
                     allowedClients:
-                      description: If set, the only address ranges that clients may come from.
+                      description: Only in format 1.
                       items:
                         type: string
                       type: array
                     apiServer:
-                      description: Set if the backend is the Kubernetes API.
+                      description: Only in format 1.
                       enum:
                       - auth
                       - noauth
@@ -347,45 +353,41 @@ spec:
                       description: The Service and its port.
                       type: string
                     externalName:
-                      description: >-
-                        Where connections go for an ExternalName Service, as name:port. It is resolved
-                        for each connection.
+                      description: Only in format 1.
                       nullable: true
                       type: string
+                    format:
+                      description: >-
+                        The format of the route's spec. A proxy that does not read it keeps the port
+                        closed. Format 1 has no number.
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     guarded:
-                      description: |-
-                        Set for a route with TLS, HTTP or an allow list. Its endpoints are only in here, so a proxy that is too old for
-                        those keeps the port closed.
+                      description: Only in format 1.
                       nullable: true
                       properties:
                         addresses:
-                          description: "Where connections go: the ClusterIP, or the ready endpoints of a headless Service."
+                          description: Only in format 1.
                           items:
                             type: string
                           type: array
                         allow:
-                          description: If set, the only callers who may use the route.
                           items:
                             type: string
                           nullable: true
                           type: array
                         externalName:
-                          description: >-
-                            Where connections go for an ExternalName Service, as name:port. It is resolved
-                            for each connection.
+                          description: Only in format 1.
                           nullable: true
                           type: string
                         funnel:
-                          description: Whether the internet may use the route.
                           type: boolean
                         gateway:
-                          description: The listeners, routes and backends of a Gateway's port.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         http:
-                          description: >-
-                            A route with neither path takes the requests that no other route of its port
-                            takes.
                           nullable: true
                           properties:
                             appCapabilities:
@@ -409,7 +411,6 @@ spec:
                               nullable: true
                               type: string
                             redirect:
-                              description: Whether requests get a redirect to HTTPS.
                               type: boolean
                           required:
                           - appProtocol
@@ -418,19 +419,12 @@ spec:
                           nullable: true
                           properties:
                             names:
-                              description: The DNS names that clients will ask for, if the source says so.
                               items:
                                 type: string
                               type: array
                             optional:
-                              description: >-
-                                Whether the port may stay closed for lack of a certificate, without that being
-                                a problem.
                               type: boolean
                             secrets:
-                              description: >-
-                                The TLS Secrets that the route's source names. Only a Gateway's can have a
-                                namespace before the name.
                               items:
                                 type: string
                               type: array
@@ -442,6 +436,7 @@ spec:
                       minimum: 0.0
                       type: integer
                     problem:
+                      description: Why the route has no endpoints, or differs from what its source asks for.
                       nullable: true
                       type: string
                     protocol:
@@ -450,7 +445,7 @@ spec:
                       - UDP
                       type: string
                     proxyProtocol:
-                      description: The version of the PROXY header that a backend is sent.
+                      description: Only in format 1.
                       enum:
                       - v1
                       - v2
@@ -460,6 +455,10 @@ spec:
                     source:
                       description: The object that asks for the route.
                       type: string
+                    spec:
+                      description: The route's access rules, listeners, rules and backends.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                   required:
                   - backend
                   - port
@@ -617,7 +616,7 @@ spec:
                           - UDP
                           type: string
                         rule:
-                          description: The host and path of an HTTP route, or the backend of a Gateway's route.
+                          description: The backend that fails.
                           nullable: true
                           type: string
                       required:
@@ -790,7 +789,7 @@ spec:
                                 - UDP
                                 type: string
                               rule:
-                                description: The host and path of an HTTP route, or the backend of a Gateway's route.
+                                description: The backend that fails.
                                 nullable: true
                                 type: string
                             required:
@@ -841,7 +840,7 @@ spec:
                       type: string
                     type: array
                   tls:
-                    description: A proxy that is too old for TLS, HTTP and allow lists does not set this.
+                    description: The host's certificates, and its use of Funnel.
                     nullable: true
                     properties:
                       funnelProblem:
