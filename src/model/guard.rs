@@ -11,7 +11,7 @@ use super::filter::PathChange;
 use super::port::{RequestMatch, Rule, is_default, precision};
 use super::{Audience, Backends, PathMatch, Route, SourceRef, Target};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Guard {
     pub source: SourceRef,
@@ -28,14 +28,14 @@ pub struct Guard {
     pub rules: Vec<GuardRule>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ListenerName {
     pub port: u16,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hostname: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GuardRule {
     pub matches: Vec<RequestMatch>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -43,7 +43,7 @@ pub struct GuardRule {
 }
 
 /// What is not known stands for every Service of the namespace, or for every port.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GuardedBackend {
     pub namespace: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -200,18 +200,25 @@ impl Guard {
         let namespace = self.source.namespace.as_ref();
         // A ReferenceGrant lets a namespace use a Service. It does not let it restrict the Service for others.
         let may_restrict = namespace == other.source.namespace.as_ref() || namespace == Some(&target.namespace);
-        if !backend.is(target, port) || !may_restrict || self.source == *other.source {
+        // A source's rules have one allow list. Only a rule that admits nobody differs from its siblings.
+        let is_own = self.source == *other.source;
+        if !backend.is(target, port) || !may_restrict || is_own && (self.by_name || !self.audience.is_nobody()) {
             return None;
         }
         let (path, theirs) = (PathRange::of(&by.path, backend.rewrite.as_ref()), other.paths());
         let precision = self.hostnames.iter().map(|hostname| precision(hostname)).max().unwrap_or(0);
+        // Funnel has one name, so a private name for the same paths takes nothing from it.
+        let precision = if self.audience == Audience::Tailnet { precision.min(other.precision) } else { precision };
         let order = (path.narrowness(), precision, by.conditions()).cmp(&(
             theirs.narrowness(),
             other.precision,
             other.by.conditions(),
         ));
-        let is_same_place = fits && (self.by_name || self.is_on(other.port, other.listener));
-        (order == Ordering::Greater || order == Ordering::Equal && is_same_place).then_some(path)
+        let is_for_same_requests = !is_own
+            && fits
+            && (self.by_name || self.is_on(other.port, other.listener))
+            && (&backend.rewrite, other.rewrite) == (&None, None);
+        (order == Ordering::Greater || order == Ordering::Equal && is_for_same_requests).then_some(path)
     }
 }
 

@@ -60,6 +60,8 @@ pub struct IngressRequest {
     pub source: Arc<Source>,
     pub host: Hostname,
     pub naming: Naming,
+    /// False for one of another class that has an allow list.
+    pub is_ours: bool,
     /// Who may use it over TLS.
     pub audience: Audience,
     pub ports: &'static [u16],
@@ -91,9 +93,15 @@ pub struct IngressPath {
 
 impl Reader<'_> {
     pub fn read_ingresses(&mut self, ingresses: &[Arc<Ingress>], classes: &Classes) {
-        for ingress in ingresses.iter().filter(|ingress| classes.serves(ingress)) {
-            if let Some(spec) = &ingress.spec {
+        for (ingress, spec) in ingresses.iter().filter_map(|ingress| Some((ingress, ingress.spec.as_ref()?))) {
+            if classes.serves(ingress) {
                 self.read_ingress(ingress, spec);
+            } else if ingress.annotations().contains_key(names::ALLOW) {
+                // Its class may be a typo, so its paths stay guarded. Nothing else of it counts.
+                let mut alone = Reader::new(self.namespace, self.shared_host, self.tunack);
+                alone.read_ingress(ingress, spec);
+                let read = alone.requests.ingresses.into_iter();
+                self.requests.ingresses.extend(read.map(|request| IngressRequest { is_ours: false, ..request }));
             }
         }
     }
@@ -164,7 +172,15 @@ impl Reader<'_> {
                 });
             }
         }
-        self.requests.ingresses.push(IngressRequest { source, host, naming, audience: over_tls, ports, paths });
+        self.requests.ingresses.push(IngressRequest {
+            source,
+            host,
+            naming,
+            is_ours: true,
+            audience: over_tls,
+            ports,
+            paths,
+        });
     }
 
     /// Reports the paths that cannot be served, and keeps their host.

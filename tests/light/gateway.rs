@@ -169,7 +169,7 @@ fn teams_share_a_name_and_each_route_fails_alone() -> Result<()> {
     let auth =
         json!([{"type": "ExtensionRef", "extensionRef": {"group": "example.com", "kind": "Auth", "name": "sso"}}]);
     apply_route(&world, "HTTPRoute", "b/web", json!({"rules": [rule("/b", "web", &auth)]}))?;
-    world.wait_for_status("portal", &["http://portal/b"], 500)?;
+    world.wait_for_status("portal", &["http://portal/b"], 403)?;
     apply_route(&world, "HTTPRoute", "b/web", json!({"rules": [rule("/b", "web", &json!([]))]}))?;
     assert_eq!(world.wait_for_status("portal", &["http://portal/b"], 200)?.seen()?["name"], "b/web");
     assert_eq!(world.get("portal", &["http://portal/x/../b"])?.status, 400);

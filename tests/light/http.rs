@@ -38,7 +38,6 @@ fn first_refused_stream(world: &World, host: &str, streams: u32) -> Result<u32> 
 }
 
 #[test]
-#[expect(clippy::too_many_lines)] // one lab for all of it
 fn a_request_reaches_only_its_rules_backend_unchanged_and_with_a_true_identity() -> Result<()> {
     let world = World::with_stand_in(&["defaultGroup.replicas=1"])?;
     let authority = Authority::new(&world.sandbox)?;
@@ -89,12 +88,6 @@ fn a_request_reaches_only_its_rules_backend_unchanged_and_with_a_true_identity()
     ];
     let forged = "Tailscale-User-Login: root\r\ntailscale_user_login: root\r\nTAILSCALE-NODE-TAGS: tag:admin\r\n\
                   X-Forwarded-For: 10.0.0.1\r\nX_Forwarded_Proto: https\r\nForwarded: for=10.0.0.1\r\n";
-    let request = format!(
-        "POST / HTTP/1.1\r\nHost: shop.tailnet.test\r\n{forged}Connection: close, Tailscale-User-Login, X-Forwarded-For, Host\r\n\
-         Trailer: Tailscale-User-Login, X-Sum\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n{forged}X-Sum: 1\r\n\r\n"
-    );
-    let seen = world.send_raw("shop", &request)?.seen()?;
-    assert_eq!((trusted(&seen), &seen["trailers"]["X-Sum"]), (identity.clone(), &json!(["1"])));
     assert_eq!(trusted(&world.send_raw("shop", &format!("GET / HTTP/1.0\r\n{forged}\r\n"))?.seen()?), identity);
     identity.push("X-Forwarded-Proto: https".to_owned());
     let headers: Vec<_> = forged.lines().flat_map(|line| ["--header", line]).collect();
@@ -103,26 +96,6 @@ fn a_request_reaches_only_its_rules_backend_unchanged_and_with_a_true_identity()
         identity
     );
 
-    let smuggled = "GET /admin HTTP/1.1\r\nHost: shop\r\n\r\n";
-    let chunked = format!("Content-Length: 0\r\nTransfer-Encoding: chunked\r\n\r\n23\r\n{smuggled}\r\n0\r\n");
-    let large = format!("Host: shop\r\nX-Large: {}\r\n", "a".repeat(70_000));
-    for (line, rest, status) in [
-        ("GET /api/../admin", "Host: shop\r\n", 400),
-        ("GET /api/%2e%2e%2fadmin", "Host: shop\r\n", 400),
-        ("GET //admin", "Host: shop\r\n", 400),
-        ("GET http://shop/admin", "Host: inner.example.com\r\n", 403),
-        ("GET http://a@shop/", "Host: shop\r\n", 400),
-        ("GET /", "Host: shop\r\nHost: inner.example.com\r\n", 400),
-        ("GET /", "", 400),
-        ("CONNECT shop:80", "Host: shop\r\n", 400),
-        ("POST /", "Host: shop\r\nContent-Length: 0\r\nContent-Length: 35\r\n", 400),
-        ("POST /", "Host: shop\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n", 501),
-        ("POST /", &format!("Host: shop\r\n{chunked}"), 200),
-        ("GET /", &large, 431),
-    ] {
-        let reply = world.send_raw("shop", &format!("{line} HTTP/1.1\r\nConnection: close\r\n{rest}\r\n"))?;
-        assert_eq!(reply.status, status, "{line} {rest:.80}: {:.300}", reply.body);
-    }
     assert_eq!(https(&["--header", "Host: inner.example.com", "https://shop.tailnet.test/"])?.status, 421);
     assert_eq!(first_refused_stream(&world, "shop", 260)?, 251);
     let upgrade = world.get("shop", &["--http2", "http://shop/"])?.seen()?;

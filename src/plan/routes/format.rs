@@ -22,7 +22,9 @@ impl Planner<'_> {
             let wanted = std::mem::replace(&mut planned.routes, kept);
             planned.guards.clone_from(&stored.guards);
             let is_whole = |route: &Route| {
-                planned.route(&route.key).is_some_and(|kept| kept.earlier_form.is_some() && kept.spec == route.spec)
+                planned.route(&route.key).is_some_and(|kept| {
+                    kept.earlier_form.is_some() && kept.spec == route.spec && kept.access == route.access
+                })
             };
             let missing: BTreeSet<_> =
                 wanted.iter().filter(|route| !is_whole(route)).map(|route| route.key.clone()).collect();
@@ -44,7 +46,7 @@ impl Planner<'_> {
     }
 }
 
-/// A port's rules depend on each other, so the port goes as a whole unless what stays admits nobody more than the plan.
+/// A port's rules depend on each other, so the port goes as a whole if an edit restricts or changes one of them.
 fn routes_to_keep(stored: &TailnetHostSpec, planned: &TailnetHostSpec) -> Vec<Route> {
     let is_list = |route: &Route| route.access.audience.allow_list().is_some();
     let is_closed = |route: &Route| route.access.audience.is_nobody();
@@ -63,21 +65,8 @@ fn routes_to_keep(stored: &TailnetHostSpec, planned: &TailnetHostSpec) -> Vec<Ro
     let restricts = |new: &&Route| is_list(new) || !new.uses_funnel() && has_funnel(stored, new.key.listener);
     closing.extend(added.filter(restricts).map(|new| new.key.listener));
 
-    let closed: BTreeSet<_> = stored
-        .routes
-        .iter()
-        .filter(|old| is_closed(old))
-        .map(|old| old.key.matches.as_ref().map(|it| (Vec::from_iter(it.host.clone()), &it.path)))
-        .collect();
-    let mut refused = planned.guards.iter().filter(|guard| guard.by_name);
-    let has_new_refusal = refused.any(|guard| {
-        let mut matches = guard.rules.iter().flat_map(|rule| &rule.matches);
-        matches.any(|by| !closed.contains(&Some((guard.hostnames.clone(), &by.path))))
-    });
-    let stays = |old: &&Route| {
-        let is_hidden = has_new_refusal && old.earlier_form.is_some() && old.spec.has(|protocol| protocol.is_http());
-        !closing.contains(&old.key.listener) && !is_hidden && (is_closed(old) || planned.route(&old.key).is_some())
-    };
+    let stays =
+        |old: &&Route| !closing.contains(&old.key.listener) && (is_closed(old) || planned.route(&old.key).is_some());
     stored.routes.iter().filter(stays).cloned().collect()
 }
 

@@ -31,7 +31,7 @@ impl Planner<'_> {
         requested.ingresses.sort_by_cached_key(|one| (!is_settled(one), one.naming, Arc::clone(&one.source)));
 
         let (mut by_name, mut moved) = (BTreeMap::<_, Vec<Hostname>>::new(), BTreeMap::new());
-        for ingress in &mut requested.ingresses {
+        for ingress in requested.ingresses.iter_mut().filter(|ingress| ingress.is_ours) {
             let keys: BTreeSet<_> =
                 names_of(ingress).map(|name| (ingress.source.namespace.clone(), name.to_owned())).collect();
             let current = current(ingress);
@@ -69,7 +69,7 @@ impl Planner<'_> {
         hosts: &BTreeMap<String, TailnetHostSpec>,
     ) {
         let by_name = hosts_by_name(hosts);
-        for ingress in ingresses {
+        for ingress in ingresses.iter().filter(|ingress| ingress.is_ours) {
             let split = names_of(ingress).find_map(|name| {
                 let all = by_name.get(&(ingress.source.namespace.as_str(), name))?;
                 // Hosts of one name are on different tailnets.

@@ -218,7 +218,11 @@ impl ClientConnection {
         let Some((old, chosen)) = admission.matched() else { return false };
         let routes = port.routes.iter().map(|active| &active.route).filter(|it| it.key == old.active.route.key);
         let mut sets = routes.flat_map(|route| {
-            let listeners = route.spec.listeners.iter().filter(|listener| listener.protocol == old.listener.protocol);
+            let listeners = route
+                .spec
+                .listeners
+                .iter()
+                .filter(|one| (one.protocol, &one.hostname) == (old.listener.protocol, &old.listener.hostname));
             listeners.flat_map(|listener| &listener.routes).map(move |set| (route, set))
         });
         let own = sets.find(|(_, set)| set.source == old.set.source);

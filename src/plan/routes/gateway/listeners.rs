@@ -19,8 +19,8 @@ use crate::source::{near_miss, source_of};
 
 /// For a Gateway with all its ListenerSets. Each listener is compared with every other.
 const MAX_LISTENERS: usize = 500;
-/// Likewise. Each takes room in the TailnetHost, and a watch in the operator.
-const MAX_CERTIFICATES: usize = 200;
+/// Likewise, for their names and certificates. With the routes' limit, this stays within the host's.
+const MAX_BYTES: usize = 140_000;
 
 /// A Gateway or a ListenerSet.
 pub struct Parent<'a> {
@@ -174,23 +174,32 @@ fn refuse_what_does_not_fit(
         let wanted = spec.tls.certificate_refs.len();
         stored.get(&(spec.port, &spec.hostname)).map_or(1 + wanted, |secrets| wanted.saturating_sub(*secrets))
     };
-    let certificates_of =
-        |specs: &[ListenerSpec]| specs.iter().map(|spec| spec.tls.certificate_refs.len()).sum::<usize>();
     let mut accepted: Vec<_> = sets.iter_mut().filter(|(refusal, ..)| refusal.is_none()).collect();
     accepted.sort_by_cached_key(|(.., set)| set.spec.listeners.iter().map(growth).sum::<usize>());
-    let mut used = (own.len(), certificates_of(own));
+    let mut used = (own.len(), bytes_of(own));
     for (refusal, _, set) in accepted {
-        let total = (used.0 + set.spec.listeners.len(), used.1 + certificates_of(&set.spec.listeners));
-        if total.0 <= MAX_LISTENERS && total.1 <= MAX_CERTIFICATES {
+        let total = (used.0 + set.spec.listeners.len(), used.1 + bytes_of(&set.spec.listeners));
+        if total.0 <= MAX_LISTENERS && total.1 <= MAX_BYTES {
             used = total;
         } else {
             let advice = format!(
-                "the Gateway would have more than {MAX_LISTENERS} listeners or {MAX_CERTIFICATES} certificateRefs; use \
-                 another Gateway"
+                "the Gateway would have more than {MAX_LISTENERS} listeners, or {MAX_BYTES} bytes of their names and \
+                 certificates; use another Gateway"
             );
             *refusal = Some(Fault::new(Reason::LimitReached, advice));
         }
     }
+}
+
+/// At least what `limits` counts for these listeners.
+fn bytes_of(specs: &[ListenerSpec]) -> usize {
+    const LISTENER: usize = 80;
+    const SECRET: usize = 700;
+    let of_one = |spec: &ListenerSpec| {
+        let secrets = spec.tls.certificate_refs.iter().map(|secret| SECRET + 3 * secret.name.len());
+        LISTENER + 4 * spec.hostname.as_ref().map_or(0, String::len) + secrets.sum::<usize>()
+    };
+    specs.iter().map(of_one).sum()
 }
 
 fn protocol_of(spec: &ListenerSpec) -> Option<ListenerProtocol> {

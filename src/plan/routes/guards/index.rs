@@ -21,6 +21,7 @@ pub struct Index<'a> {
 pub struct ServedRule<'a> {
     pub host: &'a str,
     pub is_public: bool,
+    pub hostnames: &'a [String],
     pub forwarding: Forwarding<'a>,
 }
 
@@ -48,7 +49,7 @@ impl<'a> Index<'a> {
                     let (port, listener) = (route.key.listener.port, listener.hostname.as_ref());
                     let forwarding = Forwarding { source, port, listener, precision, by, rewrite, backend };
                     let rules = by_path.entry(forwarding.paths().text.to_lowercase()).or_default();
-                    rules.push(ServedRule { host, is_public, forwarding });
+                    rules.push(ServedRule { host, is_public, hostnames: &set.hostnames, forwarding });
                 }
             }
         }

@@ -9,7 +9,7 @@ use crate::crd::gateway_api::AnyRoute;
 use crate::model::filter::PathChange;
 use crate::model::guard::{Guard, GuardRule, GuardedBackend, ListenerName, PathRange};
 use crate::model::port::RequestMatch;
-use crate::model::{Audience, Listener, PathMatch, Protocol, RouteKey, Source, SourceKind, SourceRef, Target};
+use crate::model::{Audience, Listener, PathMatch, Protocol, Route, RouteKey, Source, SourceKind, SourceRef, Target};
 use crate::plan::routes::gateway::{Attachment, target_of};
 use crate::plan::routes::ingress_hosts::hosts_by_name;
 use crate::plan::routes::{Plan, Planner};
@@ -23,7 +23,8 @@ impl Planner<'_> {
         let granted: BTreeSet<_> = plan.granted.iter().map(|grant| (&grant.source.uid, &grant.route)).collect();
         for ingress in ingresses.iter().filter(|ingress| ingress.audience != Audience::Internet) {
             let IngressRequest { source, audience, ports, paths, .. } = ingress;
-            let (own, reference) = (hosts_named(plan, ingress.host.as_str()), source.reference());
+            let (stray, reference) = ((!ingress.is_ours).then_some("ingressClassName"), source.reference());
+            let own = if ingress.is_ours { hosts_named(plan, ingress.host.as_str()) } else { Vec::new() };
             // On the shared host, other namespaces have the other ports.
             let is_owner = own.iter().any(|(_, host)| host.owner == source.namespace);
             let listeners = ports.iter().filter(|_| is_owner).map(|&port| ListenerName { port, hostname: None });
@@ -50,7 +51,12 @@ impl Planner<'_> {
                 let with_name = path.meant.host.as_deref().and_then(|name| by_name.get(&(&source.namespace, name)));
                 let others = with_name.into_iter().flatten().filter(|host| !own.iter().any(|one| one == **host));
                 let others: Vec<_> = others.map(ToString::to_string).collect();
-                let mut declare = |guard, hosts| declared.push(Declared { source: Arc::clone(source), guard, hosts });
+                let mut declare =
+                    |guard, hosts| declared.push(Declared { source: Arc::clone(source), guard, hosts, stray });
+                if stray.is_some() {
+                    declare(guard(audience.clone(), false), others);
+                    continue;
+                }
                 if !is_served {
                     // A source that has the same rule keeps serving the callers whom both admit.
                     let audience = if is_taken { audience.clone() } else { closed(audience) };
@@ -102,16 +108,20 @@ impl Planner<'_> {
         // The caches have no order, and a host must not change with it.
         let routes: BTreeMap<_, _> =
             routes.map(|route| (source_of(route.kind, route.metadata, false), route)).collect();
-        let mut declared = Vec::new();
+        let with_gateways = plan.hosts.iter().filter(|(_, host)| host.routes.iter().any(Route::is_of_gateway));
+        let (with_gateways, mut declared): (Vec<_>, _) =
+            (with_gateways.map(|(name, _)| name.clone()).collect(), Vec::new());
         for (source, route) in routes {
             let reference = source.reference();
             let guard =
                 |audience| Guard { rules: self.rules_of(&source, route), ..Guard::new(reference.clone(), audience) };
+            let own = route.metadata.annotations.as_ref().map(|all| Audience::or_nobody(&route_audience(all, true)));
+            let has_list = own.as_ref().is_some_and(|own| own.allow_list().is_some());
             let Some(outcome) = plan.gateway_api.routes.get(&source.uid) else {
-                let audience = route.metadata.annotations.as_ref().map(|all| route_audience(all, true));
-                if audience.is_some_and(|audience| Audience::or_nobody(&audience).allow_list().is_some()) {
-                    let guard = Guard { hostnames: route.spec.hostnames.clone(), ..guard(Audience::nobody()) };
-                    declared.push(Declared { source, guard, hosts: Vec::new() });
+                // It could have meant any Gateway.
+                if let Some(own) = own.filter(|own| *own != Audience::Internet) {
+                    let guard = Guard { hostnames: route.spec.hostnames.clone(), ..guard(closed(&own)) };
+                    declared.push(Declared { source, guard, hosts: with_gateways.clone(), stray: Some("parentRefs") });
                 }
                 continue;
             };
@@ -125,7 +135,7 @@ impl Planner<'_> {
                 if *audience == Audience::Internet || is_served && unresolved.is_none() {
                     continue;
                 }
-                let audience = if is_served { audience.clone() } else { closed(audience) };
+                let audience = if has_list && !is_served { Audience::nobody() } else { audience.clone() };
                 let listeners = if is_served { Vec::new() } else { listeners.clone() };
                 let guard = Guard { hostnames: hostnames.clone(), by_name: !is_served, listeners, ..guard(audience) };
                 let host = plan.gateway_api.parents.get(&gateway.uid).and_then(|parent| parent.host.as_ref());
@@ -135,6 +145,7 @@ impl Planner<'_> {
                     source: Arc::clone(&source),
                     guard,
                     hosts: hosts.map(|(name, _)| name.clone()).collect(),
+                    stray: None,
                 });
             }
         }

@@ -47,7 +47,7 @@ fn an_ingress_with_the_most_paths_can_have_the_longest_allow_list() {
 fn on_a_full_host_a_longer_allow_list_cuts_no_route_and_still_loses_its_old_callers() {
     let objects = |allow: String| {
         let long = (0..500).map(|number| format!("/{number:0>500}"));
-        let filler = |name, long| ingress(name, &json!({"hostname": "web", "allow": list(200)}), long, &[]);
+        let filler = |name, long| ingress(name, &json!({"hostname": "web"}), long, &[]);
         let site = ingress("a/a-site", &json!({"hostname": "web", "allow": allow}), ["/".to_owned()].into_iter(), &[]);
         yaml(&[service("a/web"), site, filler("a/filler", long)])
     };
@@ -112,4 +112,24 @@ fn a_ca_bundle_that_grows_takes_no_other_routes_room() {
     let before = fixtures::plan(&objects(1000));
     assert_eq!(limited(&before), BTreeSet::new());
     assert_eq!(limited(&fixtures::plan_after(&objects(225_000), &before.hosts)), ["older"].into());
+}
+
+#[test]
+fn no_listener_set_takes_the_gateway_past_the_hosts_limit() {
+    let of_api = |kind, name: &str, spec: Value| object("gateway.networking.k8s.io/v1", kind, name, &json!({}), &spec);
+    let own = json!([{"name": "https", "protocol": "HTTPS", "port": 443}]);
+    let all = json!({"namespaces": {"from": "All"}});
+    let mut objects = vec![of_api(
+        "Gateway",
+        "infra/web",
+        json!({"gatewayClassName": "tailport", "listeners": own, "allowedListeners": all}),
+    )];
+    for set in 0..7 {
+        let hostname = |number| format!("s{set}-{number}.{}test", format!("{}.", "x".repeat(59)).repeat(4));
+        let listener = |number| json!({"name": format!("l{number}"), "protocol": "HTTPS", "port": 443, "hostname": hostname(number)});
+        let spec = json!({"parentRef": {"namespace": "infra", "name": "web"}, "listeners": (0..64).map(listener).collect::<Value>()});
+        objects.push(of_api("ListenerSet", &format!("b/set-{set}"), spec));
+    }
+    let plan = fixtures::plan(&yaml(&objects));
+    assert_eq!((plan.granted.len(), limited(&plan)), (1, ["set-2", "set-3", "set-4", "set-5", "set-6"].into()));
 }

@@ -48,13 +48,10 @@ async fn a_running_request_ends_only_when_its_caller_could_not_send_it_again() {
 
 #[tokio::test]
 async fn a_request_to_another_namespace_ends_with_its_reference_grant() {
-    let from = json!([{"group": "gateway.networking.k8s.io", "kind": "HTTPRoute", "namespace": "a"}]);
-    let spec = json!({"from": from, "to": [{"group": "", "kind": "Service"}]});
-    let grant = object("gateway.networking.k8s.io/v1beta1", "ReferenceGrant", "b/grant", &json!({}), &spec);
     let across = with(route("site", &json!({}), "/", "app"), "/spec/rules/0/backendRefs/0/namespace", "b");
     let unrelated = route("unrelated", &json!({}), "/y", "app");
-    for (third, expected) in [(vec![grant.clone(), unrelated], false), (vec![], true)] {
-        let mut hosts = Hosts::serving(&[gateway(&json!({})), across.clone(), grant.clone()]).await;
+    for (third, expected) in [(vec![grant(), unrelated], false), (vec![], true)] {
+        let mut hosts = Hosts::serving(&[gateway(&json!({})), across.clone(), grant()]).await;
         let connection = start(&hosts, "gw", "").await;
         hosts.apply(&[vec![gateway(&json!({})), across.clone()], third].concat());
         assert_eq!(is_cut(connection).await, expected);

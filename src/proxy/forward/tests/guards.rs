@@ -241,3 +241,63 @@ async fn guards_that_do_not_fit_close_their_own_namespace_and_no_other() {
         .await;
     assert!(hosts.reports("site", Reason::LimitReached) && !hosts.reports("lines", Reason::LimitReached));
 }
+
+#[tokio::test]
+async fn a_rule_that_admits_nobody_is_guarded_from_its_own_routes_wider_rule() {
+    let backend = json!([{"name": "app", "port": 80}]);
+    let rule = json!({"matches": [{"path": {"value": "/admin"}}], "filters": [{"type": "ExtensionRef"}], "backendRefs": backend});
+    let site = with(route("site", &json!({}), "/", "app"), "/spec/rules/-", rule);
+    let hosts = Hosts::serving(&[gateway(&json!({})), site]).await;
+    hosts.expect(Admin, &["gw http://gw/admin 403", "gw http://gw/Admin 403", "gw http://gw/ 200"]).await;
+}
+
+#[tokio::test]
+async fn a_typo_in_the_parent_or_the_class_leaves_the_guard() {
+    let stray = |route| with(route, "/spec/parentRefs/0/name", "gatway");
+    let whole_name =
+        with(route("admin", &json!({"allow": "tag:admin"}), "/", "app"), "/spec/hostnames", json!(["admin.test"]));
+    for (guard, who, url) in [
+        (stray(whole_name), Member, "http://admin.test/"),
+        (stray(route("admin", &json!({"funnel": "false"}), "/inner", "app")), Internet, "https://gw.tail.test/inner"),
+        (with(admin("/admin app"), "/spec/ingressClassName", "tailprot"), Member, "http://gw/admin"),
+    ] {
+        let hosts =
+            Hosts::serving(&[gateway(&json!({"funnel": "true"})), route("site", &json!({}), "/", "app"), guard]).await;
+        hosts.expect(who, &[&format!("gw {url} 403")]).await;
+        assert!(
+            hosts.reports("admin", Reason::NoMatchingParent) && hosts.reports("site", Reason::PathRestricted),
+            "{url}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_services_owner_guards_it_from_a_route_that_has_a_grant() {
+    let across = with(route("site", &json!({}), "/", "app"), "/spec/rules/0/backendRefs/0/namespace", "b");
+    let own_only =
+        with(gateway(&json!({})), "/spec/listeners", json!([{"name": "http", "protocol": "HTTP", "port": 80}]));
+    let hosts =
+        Hosts::serving(&[own_only, across, grant(), route("b/admin", &json!({"allow": "tag:admin"}), "/admin", "app")])
+            .await;
+    hosts.expect(Member, &["gw http://gw/admin 403", "gw http://gw/ 200"]).await;
+}
+
+#[tokio::test]
+async fn what_restricts_no_path_of_an_open_rule_leaves_it_open() {
+    let open = route("site", &json!({}), "/", "app");
+    let to_root = json!([{"type": "URLRewrite", "urlRewrite": {"path": {"type": "ReplacePrefixMatch", "replacePrefixMatch": "/"}}}]);
+    let staff = with(admin_route("app"), "/spec/rules/0/filters", to_root);
+    let hosts = Hosts::serving(&[gateway(&json!({})), open.clone(), staff]).await;
+    hosts.expect(Member, &["gw http://gw/ 200", "gw http://gw/admin 403"]).await;
+
+    let regex = json!({"type": "RegularExpression", "value": ".*[.]png"});
+    let images = with(route("images", &json!({}), "/", "other"), "/spec/rules/0/matches/0/path", regex);
+    Hosts::serving(&[gateway(&json!({"allow": "tag:admin"})), open, images])
+        .await
+        .expect(Admin, &["gw http://gw/ 200"])
+        .await;
+
+    let private_name = ingress("wiki", &json!({"hostname": "web"}), &["wiki.test/ app"]);
+    let hosts = Hosts::serving(&[annotated(site(), "funnel", "true"), private_name]).await;
+    hosts.expect(Internet, &["web https://web.tail.test/ 200"]).await;
+}

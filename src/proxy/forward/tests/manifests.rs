@@ -53,6 +53,13 @@ pub fn route(name: &str, annotations: &Value, prefix: &str, service: &str) -> Va
     of_gateway_api("HTTPRoute", name, annotations, &spec)
 }
 
+/// Lets the routes of `a` use the Services of `b`.
+pub fn grant() -> Value {
+    let from = json!([{"group": "gateway.networking.k8s.io", "kind": "HTTPRoute", "namespace": "a"}]);
+    let spec = json!({"from": from, "to": [{"group": "", "kind": "Service"}]});
+    object("gateway.networking.k8s.io/v1beta1", "ReferenceGrant", "b/grant", &json!({}), &spec)
+}
+
 /// Sets the field at a JSON pointer. `-` adds to a list.
 pub fn with(mut object: Value, pointer: &str, value: impl Into<Value>) -> Value {
     let (parent, field) = pointer.rsplit_once('/').unwrap();

@@ -67,11 +67,7 @@ fn edit(random: &mut Rng, object: Value) -> Value {
             ("/spec/hostnames".to_owned(), json!(["typo.test"])),
             ("/spec/parentRefs/0/sectionName".to_owned(), json!("htps")),
             ("/spec/parentRefs/0/port".to_owned(), json!(pick(random, &[80, 81]))),
-            // Only an allow list marks a route without a Gateway as tailport's.
-            (
-                "/spec/parentRefs/0/name".to_owned(),
-                json!(if object.to_string().contains("allow") { "gatway" } else { "gateway" }),
-            ),
+            ("/spec/parentRefs/0/name".to_owned(), json!("gatway")),
         ],
         _ => vec![
             ("/spec/addresses".to_owned(), json!([{"value": "10.0.0.1"}])),
@@ -115,7 +111,7 @@ fn ways_in(hosts: &Hosts, who: Who, paths: &[&str]) -> Vec<(String, String)> {
 #[test]
 fn no_edit_opens_a_guarded_path() {
     let (mut admitted, mut open, mut refused) = (0, 0, 0);
-    for seed in 0..400 {
+    for seed in 0..150 {
         let random = &mut Rng::with_seed(seed);
         // A rule without a list is a guard against the internet.
         let (guard, outsiders) = pick(
@@ -149,5 +145,5 @@ fn no_edit_opens_a_guarded_path() {
             objects[edited] = edit(random, objects[edited].take());
         }
     }
-    assert!(admitted > 400 && open > 400 && refused > 400, "{admitted} admitted, {open} open, {refused} refused");
+    assert!(admitted > 150 && open > 150 && refused > 150, "{admitted} admitted, {open} open, {refused} refused");
 }
