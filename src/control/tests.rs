@@ -112,26 +112,30 @@ impl Fixture {
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn tailscale_with_oauth() -> Result<()> {
     let fixture = Fixture::new(&Server::TAILSCALE)?;
     fixture.contract(&*fixture.connect(&OAUTH)?)
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn tailscale_with_workload_identity() -> Result<()> {
     let fixture = Fixture::new(&Server::TAILSCALE)?;
     fixture.contract(&*fixture.connect(&[OAUTH[0], ("audience", "api.tailscale.com/lab-client")])?)
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn an_api_key_on_tailscale_or_a_real_headscale() -> Result<()> {
     let fixture = Fixture::new(&Server::from_env())?;
     fixture.contract(&*fixture.with_api_key(&[("user", "lab")])?)
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn headscale_0_27() -> Result<()> {
-    let fixture = Fixture::new(&Server::StandIn("headscale-0.27"))?;
+    let fixture = Fixture::new(&Server::Mock("headscale-0.27"))?;
     assert!(
         matches!(fixture.key(&*fixture.with_api_key(&[])?, "tag:k8s"), Err(Error::Unusable(why)) if why.contains("`user`"))
     );
@@ -139,20 +143,23 @@ fn headscale_0_27() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn headscale_0_29() -> Result<()> {
-    let fixture = Fixture::new(&Server::StandIn("headscale-0.29"))?;
+    let fixture = Fixture::new(&Server::Mock("headscale-0.29"))?;
     fixture.contract(&*fixture.with_api_key(&[])?)
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn headscale_v2() -> Result<()> {
-    let fixture = Fixture::new(&Server::StandIn("headscale-v2"))?;
+    let fixture = Fixture::new(&Server::Mock("headscale-v2"))?;
     let api = fixture.connect(&OAUTH)?;
     assert!(matches!(fixture.key(&*api, "tag:admin"), Err(Error::TagsRefused(_))));
     fixture.contract(&*api)
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn tokens_are_reused_and_renewed() -> Result<()> {
     let fixture = Fixture::new(&Server::TAILSCALE)?;
     let grants =
@@ -179,6 +186,7 @@ fn tokens_are_reused_and_renewed() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab: cargo lab test control::"]
 fn errors_are_typed_and_hold_no_secret() -> Result<()> {
     let fixture = Fixture::new(&Server::TAILSCALE)?;
     let api = fixture.connect(&OAUTH)?;

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use lab::{Run, eventually};
 use serde_json::{Value, json};
 
+use crate::WORLD;
 use crate::support::{Backend, World, items, text};
-use crate::{WORLD, is_stand_in};
 
 fn official_pods(world: &World, service: &str) -> Result<usize> {
     let pods = world.kube.list("Pod", lab::official::NAMESPACE)?;
@@ -22,10 +22,7 @@ fn adopt(world: &World, arguments: &[&str]) -> Result<Value> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn an_official_proxys_device_is_adopted_and_given_back() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn an_official_proxys_device_is_adopted_and_given_back_on_the_mock() -> Result<()> {
     let world = WORLD.read();
     world.install_official(None)?;
     Backend::start("legacy", (world.outside_address(), 7600))?;

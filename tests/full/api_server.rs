@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use lab::{Acme, Run, eventually};
 use serde_json::{Value, json};
 
+use crate::WORLD;
 use crate::support::{Session, World, text};
-use crate::{WORLD, is_stand_in};
 
 /// kubectl with nothing but a server and a CA.
 fn kubectl(world: &World, group: &str, ca: &str) -> Result<Command> {
@@ -36,10 +36,7 @@ fn follow(kubectl: &mut Command) -> Result<(Child, impl FnMut(&str) -> bool + us
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     let grant = json!({"tailscale.com/cap/kubernetes": [{"impersonate": {"groups": ["developers"]}}]});
     let filter = json!([

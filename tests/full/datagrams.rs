@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use lab::{Run, eventually, throughout};
 use serde_json::json;
 
+use crate::WORLD;
 use crate::support::{Backend, World};
-use crate::{WORLD, is_stand_in};
 
 /// Routes these ports of a host to an echo server, and returns the host's addresses.
 fn echo_host(world: &World, host: &str, ports: &[u16], backend: u16) -> Result<Vec<IpAddr>> {
@@ -61,24 +61,29 @@ fn one_shot_clients_evict_the_longest_idle_session_and_are_never_refused() -> Re
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn large_datagrams_pass_on_both_families_where_the_access_rules_allow() -> Result<()> {
-    let world = WORLD.write();
-    let addresses = echo_host(&world, "sizes", &[1, 2], 7807)?;
-    let echo = |host, port, size| {
-        let mut datagram = vec![0; size];
-        fastrand::Rng::with_seed(1).fill(&mut datagram);
-        ensure!(send_and_receive(&client(host, port)?, &datagram)? == datagram, "the datagram changed");
-        Ok(())
-    };
-    for host in &addresses {
+fn large_datagrams_pass_on_both_families() -> Result<()> {
+    let world = WORLD.read();
+    for host in echo_host(&world, "sizes", &[1], 7807)? {
         for size in [0, 1232, 1233, 1253, 9000, 60_000] {
-            eventually(&format!("{size} bytes pass to {host}"), || echo(*host, 2, size))?;
+            eventually(&format!("{size} bytes pass to {host}"), || echo(host, 1, size))?;
         }
     }
-    if !is_stand_in() {
-        return Ok(());
-    }
+    Ok(())
+}
 
+fn echo(host: IpAddr, port: u16, size: usize) -> Result<()> {
+    let mut datagram = vec![0; size];
+    fastrand::Rng::with_seed(1).fill(&mut datagram);
+    ensure!(send_and_receive(&client(host, port)?, &datagram)? == datagram, "the datagram changed");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn large_datagrams_pass_only_where_the_access_rules_allow_on_the_mock() -> Result<()> {
+    let world = WORLD.write();
+    let addresses = echo_host(&world, "filtered-sizes", &[1, 2], 7827)?;
+    eventually("both ports are open", || echo(addresses[1], 2, 9000))?;
     let only_port_1 = json!([{"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 1, "Last": 1}}]}]);
     world.tailnet.lab_api.set(&json!({"PacketFilter": only_port_1}))?;
     let is_denied = |size| {

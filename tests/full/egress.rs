@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use lab::{Run, eventually, image, tools};
 use serde_json::json;
 
+use crate::WORLD;
 use crate::support::{Backend, Session, World, items, text};
-use crate::{WORLD, is_stand_in};
 
 const READY: &str = "tailport.dev/Ready";
 
@@ -79,10 +79,7 @@ fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn egress_reaches_only_what_the_tailnet_allows() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn egress_reaches_only_what_the_tailnet_allows_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     let laptop = prepare(&world)?;
     // Pods reach this server, and resolve the name, without the tailnet.

@@ -1,5 +1,7 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts. The
 //! modules `https`, `nodes`, `ipv6`, `manual` and `switching` have labs of their own.
+//!
+//! A test that needs the lab API has a name that ends in `_on_the_mock`, and is skipped on a real Headscale.
 #![allow(clippy::unwrap_used)]
 
 mod adopt;
@@ -28,7 +30,7 @@ use std::net::SocketAddr;
 use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
-use lab::{Layout, Server, eventually, image};
+use lab::{Layout, eventually, image};
 use parking_lot::RwLock;
 use serde_json::{Value, json};
 use support::{World, condition, text};
@@ -53,15 +55,6 @@ static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
         .unwrap();
     RwLock::new(world)
 });
-
-/// Whether the control server is the lab's stand-in. Tests that need the lab API are skipped on a real Headscale.
-fn is_stand_in() -> bool {
-    let stand_in = matches!(Server::from_env(), Server::StandIn(_));
-    if !stand_in {
-        eprintln!("skipped: this test needs the lab's own control server");
-    }
-    stand_in
-}
 
 impl World {
     /// Adds a single-stack Service, with the same port for TCP and UDP, whose endpoint is a server in this process.

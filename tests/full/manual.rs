@@ -14,7 +14,7 @@ use crate::support::{World, options};
 
 /// Programs that would leave the lab or build the project again, and what the tests run in their place. The nodes
 /// already have the image under both of its names.
-const STAND_INS: [(&str, &str); 4] = [
+const MOCKS: [(&str, &str); 4] = [
     (
         "cargo",
         r#"case "$1 $2" in "lab image") touch "$4" ;; "lab demo" | "lab test" | "install --locked") ;; *) exit 1 ;; esac"#,
@@ -35,8 +35,8 @@ static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
         let tag = |from: &str, to: &str| world.on_node(&format!("ctr --namespace=k8s.io images tag {from} {to}"));
         tag(image::PRODUCT, &image::PRODUCT.replace("localhost", "registry.example"))?;
         tag(image::BUSYBOX, "docker.io/library/busybox:1")?;
-        for (program, script) in STAND_INS {
-            let path = world.sandbox.write(&format!("stand-ins/{program}"), format!("#!/bin/sh\n{script}\n"))?;
+        for (program, script) in MOCKS {
+            let path = world.sandbox.write(&format!("mocks/{program}"), format!("#!/bin/sh\n{script}\n"))?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
         }
         world.sandbox.write("checkout/client_id", "lab-client\n")?;
@@ -61,7 +61,7 @@ fn empty_cluster() -> Result<MutexGuard<'static, World>> {
 }
 
 fn shell(world: &World, script: &str) -> Result<String> {
-    let script = format!("PATH={}:$PATH\n{script}", world.sandbox.path("stand-ins").display());
+    let script = format!("PATH={}:$PATH\n{script}", world.sandbox.path("mocks").display());
     let mut shell = world.command("sh");
     shell.current_dir(world.sandbox.path("checkout")).env("HELM", tools::find("helm").context("no Helm")?);
     shell.env("PGCONNECT_TIMEOUT", "5").args(["-ec", &script]).run()

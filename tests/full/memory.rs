@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use lab::eventually;
 use serde_json::json;
 
+use crate::WORLD;
 use crate::support::{World, condition, items};
-use crate::{WORLD, is_stand_in};
 
 const HOSTS: usize = 16;
 /// Without a budget each would get megabytes of buffers, and together they would exceed the limit.
@@ -79,10 +79,7 @@ fn parallel_and_stalled_transfers_do_not_get_a_proxy_killed() -> Result<()> {
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn a_memory_limit_that_is_too_small_is_reported_with_a_sufficient_limit() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn a_memory_limit_that_is_too_small_is_reported_with_a_sufficient_limit_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     let limit = |memory: &str| {
         let resources = json!({"requests": {"memory": "32Mi"}, "limits": {"memory": memory}});

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::direct::wait_for_direct_path;
+use crate::families;
 use crate::support::{Backend, Session, World, items, text};
-use crate::{families, is_stand_in};
 
 const HOSTS: [&str; 4] = ["db", "cache", "queue", "search"];
 /// Longer than a Lease and the start of a host together.
@@ -262,10 +262,7 @@ fn behind_nat_a_host_is_relayed_until_it_has_a_static_endpoint_or_its_nodes_netw
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn everything_works_where_only_an_http_proxy_reaches_the_control_server() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn everything_works_where_only_an_http_proxy_reaches_the_control_server_on_the_mock() -> Result<()> {
     let world = WORLD.lock();
     let proxy = format!("{}:3128", world.outside_address());
     let config = world.sandbox.write("tinyproxy.conf", "Port 3128\nListen 0.0.0.0\nLogLevel Connect\nTimeout 600\n")?;

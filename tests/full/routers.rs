@@ -9,9 +9,9 @@ use lab::{Laptop, Processes, Run, eventually, tools};
 use serde_json::{Value, json};
 use socket2::SockRef;
 
+use crate::WORLD;
 use crate::families::echo_datagram;
 use crate::support::{Backend, Session, World, text};
-use crate::{WORLD, is_stand_in};
 
 const VIA_SITE: &str = "fd7a:115c:a1e0:b1a:0:7";
 
@@ -185,10 +185,7 @@ fn an_exit_node_opens_the_internet_with_dns_and_no_private_range() -> Result<()>
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
-fn the_example_makes_the_clusters_services_resolve_and_answer() -> Result<()> {
-    if !is_stand_in() {
-        return Ok(());
-    }
+fn the_example_makes_the_clusters_services_resolve_and_answer_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     Backend::start("by name", (world.outside_address(), 7830))?;
     let service = world.add_service_to_laptop("named", 7830)?;

@@ -22,7 +22,7 @@ fn grant(world: &World, capabilities: &Value) -> Result<()> {
 
 #[test]
 fn only_listed_callers_connect_and_they_lose_open_connections_with_their_grant() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.replicas=1"])?;
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
     grant(&world, &json!({"example.com/cap/db": [{"role": "é"}], "example.com/cap/secret": [{}]}))?;
     world.add_service("data/db")?;
     world.add_web("data/web", 8000)?;

@@ -12,7 +12,7 @@ const REKEY_IF_MISSING: [&str; 4] = ["annotate", "tailnethosts", "--all", "tailp
 
 #[test]
 fn a_faulty_list_or_an_expired_login_keeps_the_device() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let world = World::with_mock(&["deviceRetention=0s"])?;
     let devices = world.add_hosts(&["expired", "keyless", "unlisted"])?;
     let lab_api = &world.tailnet.lab_api;
     lab_api.set(&json!({"unlisted": {"unlisted": true}, "listedWithoutKey": {"keyless": true}}))?;
@@ -73,7 +73,7 @@ fn devices_that_vanish_together_wait_for_the_user() -> Result<()> {
 
 #[test]
 fn another_tailnet_is_refused_until_the_user_moves_there() -> Result<()> {
-    let mut world = World::with_stand_in(&[])?;
+    let mut world = World::with_mock(&[])?;
     let devices = world.add_hosts(&["db"])?;
     let identity = world.identity("db")?;
     let other = Tailnet::start(&Server::TAILSCALE, false)?;
@@ -105,7 +105,7 @@ fn another_tailnet_is_refused_until_the_user_moves_there() -> Result<()> {
 
 #[test]
 fn a_group_that_is_replaced_keeps_its_devices() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_hosts(&["db", "web"])?;
     world.apply_group("out", json!({"type": "egress", "replicas": 1}))?;
     world.wait_until_serving("out-0")?;
@@ -151,7 +151,7 @@ fn a_host_moves_to_a_team_with_its_device() -> Result<()> {
 
 #[test]
 fn a_refused_or_restored_route_does_not_delete_its_host() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=8s"])?;
+    let world = World::with_mock(&["deviceRetention=8s"])?;
     world.add_service("data/db")?;
     world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
     let devices = [world.wait_until_serving("db")?];

@@ -70,7 +70,7 @@ fn check_no_identity_ran_twice(world: &World) -> Result<()> {
 
 #[test]
 fn the_hosts_of_a_frozen_or_killed_replica_move_with_no_operator() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
+    let world = spread_hosts(World::with_mock(&[SHORT_LEASE])?)?;
     let devices = world.tailnet.devices()?;
     world.scale_operator(0)?;
     let pods = world.pods()?;
@@ -96,7 +96,7 @@ fn the_hosts_of_a_frozen_or_killed_replica_move_with_no_operator() -> Result<()>
 
 #[test]
 fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&[])?)?;
+    let world = spread_hosts(World::with_mock(&[])?)?;
     let before = holders(&world)?;
     let mut sessions = HOSTS.iter().map(|host| world.try_connect(host, 80)).collect::<Result<Vec<_>>>()?;
     let mut serving = || {
@@ -124,7 +124,7 @@ fn outages_of_the_api_server_and_the_control_server_drop_nothing() -> Result<()>
 
 #[test]
 fn a_replica_without_the_api_server_serves_only_while_the_other_replica_answers() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
+    let world = spread_hosts(World::with_mock(&[SHORT_LEASE])?)?;
     let before = holders(&world)?;
     let mut session = world.try_connect(hosts_on(&world, 0)?[0], 80)?;
     let no_api = json!({"match": format!("/kube/{}/", pod(0)), "cut": true});
@@ -145,7 +145,7 @@ fn a_replica_without_the_api_server_serves_only_while_the_other_replica_answers(
 
 #[test]
 fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&["defaultGroup.drainSeconds=15", "proxy.rebalanceAfter=3s"])?)?;
+    let world = spread_hosts(World::with_mock(&["defaultGroup.drainSeconds=15", "proxy.rebalanceAfter=3s"])?)?;
     let original = [hosts_on(&world, 0)?, hosts_on(&world, 1)?];
     let leaving = usize::from(original[1].len() > original[0].len());
     let (busy, idle) = (original[leaving][0], original[leaving][1]);
@@ -181,7 +181,7 @@ fn a_drain_hands_over_idle_hosts_first_and_they_come_back() -> Result<()> {
 
 #[test]
 fn a_replica_without_the_api_server_stops_serving_if_the_other_lease_has_no_holder() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE, "proxy.rebalanceAfter=1s"])?)?;
+    let world = spread_hosts(World::with_mock(&[SHORT_LEASE, "proxy.rebalanceAfter=1s"])?)?;
     world.pods()?.set_restarts(false);
     signal(world.pods()?.process(&pod(1))?, "TERM")?;
     wait_until_all_on(&world, 0)?;
@@ -209,7 +209,7 @@ fn a_replica_without_the_api_server_stops_serving_if_the_other_lease_has_no_hold
 
 #[test]
 fn replicas_without_the_api_server_never_share_an_identity_with_a_new_pod() -> Result<()> {
-    let world = spread_hosts(World::with_stand_in(&[SHORT_LEASE])?)?;
+    let world = spread_hosts(World::with_mock(&[SHORT_LEASE])?)?;
     let (lab_api, before) = (&world.tailnet.lab_api, holders(&world)?);
     let scale = |replicas: usize| world.kube.patch("ProxyGroup", "default", &json!({"spec": {"replicas": replicas}}));
 

@@ -31,7 +31,7 @@ impl World {
 
 #[test]
 fn a_service_and_a_config_map_report_a_failing_backend() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service_with("data/db", load_balancer("db", 7001))?;
     world.apply_team_routes("data/routes", json!({"db.80": "db:7001"}))?;
     world.wait_for_reason("Service", "data/db", READY, "Serving")?;
@@ -77,7 +77,7 @@ fn a_service_and_a_config_map_report_a_failing_backend() -> Result<()> {
 
 #[test]
 fn a_service_reports_its_hosts_tags_name_and_relay() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.allowedTags={tag:admin}"])?;
+    let world = World::with_mock(&["defaultGroup.allowedTags={tag:admin}"])?;
     world.tailnet.join("redis", &[])?;
     world.add_service_with("data/redis", load_balancer("redis", 7000))?;
     world.add_service_with("data/db", load_balancer("db", 7000))?;
@@ -98,7 +98,7 @@ fn a_service_reports_its_hosts_tags_name_and_relay() -> Result<()> {
 
 #[test]
 fn a_group_is_ready_only_while_its_proxies_serve_the_current_spec() -> Result<()> {
-    let world = World::with_stand_in(&["proxy.leaseDuration=5s"])?;
+    let world = World::with_mock(&["proxy.leaseDuration=5s"])?;
     let lab_api = &world.tailnet.lab_api;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
@@ -146,7 +146,7 @@ fn a_group_is_ready_only_while_its_proxies_serve_the_current_spec() -> Result<()
 
 #[test]
 fn a_missing_scope_is_named_and_adding_it_is_enough() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     let lab_api = &world.tailnet.lab_api;
     lab_api.set(&json!({"Scopes": ["devices:core"]}))?;
     world.crash_leader()?;

@@ -170,7 +170,7 @@ fn a_restarted_pod_or_engine_keeps_the_device() -> Result<()> {
 
 #[test]
 fn a_resync_writes_nothing_and_tampering_is_repaired() -> Result<()> {
-    let world = World::with_stand_in(&["operator.resyncPeriod=1s", "mirror.tcp=mirror", "mirror.create=true"])?;
+    let world = World::with_mock(&["operator.resyncPeriod=1s", "mirror.tcp=mirror", "mirror.create=true"])?;
     let annotations = json!({"tailport.dev/tcp-service-81": "7000", "tailport.dev/typo": "x"});
     world.add_service_with(
         "data/db",
@@ -229,8 +229,7 @@ fn a_resync_writes_nothing_and_tampering_is_repaired() -> Result<()> {
 #[test]
 fn a_group_enforces_its_limits_and_one_edit_writes_only_one_host() -> Result<()> {
     // Without credentials no devices are created. Creating 500 would take minutes.
-    let world =
-        World::with_stand_in(&["credentials.clientId=", "credentials.clientSecret=", "defaultGroup.replicas=0"])?;
+    let world = World::with_mock(&["credentials.clientId=", "credentials.clientSecret=", "defaultGroup.replicas=0"])?;
     world.add_service("data/db")?;
     let lines = (0..500).flat_map(|host| (1..=10).map(move |port| (format!("h{host}.{port}"), "data/db:7000")));
     world.patch_routes(lines.collect())?;

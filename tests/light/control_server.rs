@@ -32,7 +32,7 @@ fn wait_until_saved(world: &World, host: &str, key: &str) -> Result<()> {
 
 #[test]
 fn a_new_host_is_advertised_to_clients_only_after_it_has_reached_its_relay() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.replicas=1"])?;
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
     world.add_hosts(&["db"])?;
     world.connect("db", 80, "data/db")?;
     let advertised_early = world.tailnet.lab_api.advertised_early()?;
@@ -46,7 +46,7 @@ fn a_new_host_is_advertised_to_clients_only_after_it_has_reached_its_relay() -> 
 
 #[test]
 fn a_pod_that_cannot_start_hosts_blocks_evictions_and_rollouts() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let mut session = world.connect("db", 80, "data/db")?;
@@ -74,7 +74,7 @@ fn a_pod_that_cannot_start_hosts_blocks_evictions_and_rollouts() -> Result<()> {
 
 #[test]
 fn a_host_moves_on_its_cached_network_map_while_the_control_server_is_down() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.drainSeconds=0"])?;
+    let world = World::with_mock(&["defaultGroup.drainSeconds=0"])?;
     world.tailnet.lab_api.set(&json!({"CacheNetworkMaps": true}))?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
@@ -105,7 +105,7 @@ fn a_host_moves_on_its_cached_network_map_while_the_control_server_is_down() -> 
 
 #[test]
 fn under_tailnet_lock_no_host_accepts_an_unsigned_peer_whatever_the_control_server_says() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.drainSeconds=0"])?;
+    let world = World::with_mock(&["defaultGroup.drainSeconds=0"])?;
     let lab_api = &world.tailnet.lab_api;
     let stranger = world.tailnet.join("stranger", &[])?;
     lab_api.set(&json!({"TailnetLock": true, "Signed": {"laptop": true, "db": true, "late": true}}))?;

@@ -12,7 +12,7 @@ const SECRET: &str = "tailport-credentials";
 
 #[test]
 fn credentials_rotate_with_no_restart() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     let processes = || {
         [world.leader()?, "tailport-default-0".into()]
@@ -54,7 +54,7 @@ fn credentials_rotate_with_no_restart() -> Result<()> {
 
 #[test]
 fn with_only_an_auth_key_hosts_serve_and_log_out() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=1s"])?;
+    let world = World::with_mock(&["deviceRetention=1s"])?;
     world.add_service("data/db")?;
     world.set_credentials(SECRET, json!({"auth_key": world.tailnet.reusable_key(&["tag:k8s"])?}))?;
     world.wait_for_reason("ProxyGroup", "default", "ControlPlaneReady", "AuthKeyOnly")?;
@@ -80,10 +80,10 @@ fn with_only_an_auth_key_hosts_serve_and_log_out() -> Result<()> {
 
 #[test]
 fn a_group_on_a_second_tailnet_with_a_private_ca_is_independent() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let world = World::with_mock(&["deviceRetention=0s"])?;
     world.add_service("data/first")?;
     world.add_service("data/second")?;
-    let second = Tailnet::start(&Server::StandIn("headscale-0.27"), true)?;
+    let second = Tailnet::start(&Server::Mock("headscale-0.27"), true)?;
     let laptop = second.join("laptop", &[])?;
     let mut values = json!({"api_key": second.admin().1, "user": "lab"});
     world.set_credentials("second", values.clone())?;
@@ -125,7 +125,7 @@ fn a_group_on_a_second_tailnet_with_a_private_ca_is_independent() -> Result<()> 
 
 #[test]
 fn a_failing_api_stops_no_host_and_loses_no_deletion() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let world = World::with_mock(&["deviceRetention=0s"])?;
     let lab_api = &world.tailnet.lab_api;
     world.add_service("data/db")?;
     world.patch_routes(json!({"stays.80": "data/db:7000", "goes.80": "data/db:7000"}))?;
@@ -164,7 +164,7 @@ fn a_failing_api_stops_no_host_and_loses_no_deletion() -> Result<()> {
 
 #[test]
 fn a_refused_tag_or_a_missing_scope_comes_with_its_fix() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"tags.tailport.dev/db": "tag:new"}))?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;

@@ -10,7 +10,7 @@ use crate::support::{World, signal, text};
 
 #[test]
 fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.replicas=0", "defaultGroup.ephemeral=true"])?;
+    let world = World::with_mock(&["defaultGroup.replicas=0", "defaultGroup.ephemeral=true"])?;
     world.add_service("data/db")?;
     world.tailnet.lab_api.set(&json!({"maxKeySeconds": 1}))?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
@@ -37,7 +37,7 @@ fn a_key_that_expired_unused_is_replaced_once_a_proxy_can_use_it() -> Result<()>
 
 #[test]
 fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.apply_group("other", json!({"replicas": 1}))?;
     world.annotate("ConfigMap", "tailport/tcp-services", json!({"proxy-group.tailport.dev/apart": "other"}))?;
@@ -76,7 +76,7 @@ fn a_host_that_cannot_log_in_is_rate_limited_across_restarts() -> Result<()> {
 
 #[test]
 fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("tailport/db")?;
     world.patch_routes(json!({"db.80": "db:7000"}))?;
     let device = world.wait_until_serving("db")?;
@@ -148,7 +148,7 @@ fn a_name_in_use_is_reported_and_claimed_when_it_is_free() -> Result<()> {
 
 #[test]
 fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
-    let world = World::on(lab::Server::StandIn("headscale-0.29"), &["deviceRetention=0s"])?;
+    let world = World::on(lab::Server::Mock("headscale-0.29"), &["deviceRetention=0s"])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let old = world.wait_until_serving("db")?;
@@ -180,7 +180,7 @@ fn a_device_that_is_not_ours_is_never_touched() -> Result<()> {
 
 #[test]
 fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.tailnet.lab_api.set(&json!({"requireApproval": true, "maxKeySeconds": 8}))?;
     world.patch_routes(json!({"unapproved.80": "data/db:7000"}))?;
@@ -204,7 +204,7 @@ fn a_host_that_waits_for_approval_or_a_signature_says_so_and_gets_one_key() -> R
 
 #[test]
 fn with_flow_logs_a_host_gets_one_key_and_reports_the_helm_value() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"old.80": "data/db:7000"}))?;
     world.wait_until_serving("old")?;

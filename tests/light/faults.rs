@@ -81,7 +81,7 @@ pub fn inject_fault_at(
 
 fn fail_each_write(commits: bool, crash: bool) -> Result<()> {
     // The replicas only raise the key limiter's burst: a reissue with a fault can need two keys.
-    let world = World::with_stand_in(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
+    let world = World::with_mock(&["deviceRetention=0s", "defaultGroup.replicas=3"])?;
     world.add_service("data/db")?;
     let mut hits = [0; 3];
     for nth in 0.. {
@@ -143,7 +143,7 @@ fn a_lost_reply_to_any_write_leaks_nothing() -> Result<()> {
 
 #[test]
 fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=5s"])?;
+    let world = World::with_mock(&["deviceRetention=5s"])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let device = world.wait_until_serving("db")?;
@@ -184,7 +184,7 @@ fn a_stale_watch_deletes_nothing_that_is_new() -> Result<()> {
 
 #[test]
 fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
-    let world = World::with_stand_in(&["deviceRetention=0s"])?;
+    let world = World::with_mock(&["deviceRetention=0s"])?;
     let lab_api = &world.tailnet.lab_api;
     world.add_service("data/db")?;
     world.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
@@ -220,7 +220,7 @@ fn missed_events_and_a_slow_first_list_do_no_harm() -> Result<()> {
 fn a_leader_that_cannot_renew_stops_before_the_next_starts() -> Result<()> {
     let timing = ["leaseDuration=6s", "renewDeadline=4s", "retryPeriod=1s"]
         .map(|value| format!("operator.leaderElection.{value}"));
-    let world = World::with_stand_in(&["operator.replicas=2", &timing[0], &timing[1], &timing[2]])?;
+    let world = World::with_mock(&["operator.replicas=2", &timing[0], &timing[1], &timing[2]])?;
     let lab_api = &world.tailnet.lab_api;
     world.add_service("data/db")?;
     let first = world.leader()?;
@@ -298,7 +298,7 @@ fn check_status_is_true(world: &World, host: &str) -> Result<()> {
 fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
-    let world = World::with_stand_in(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
+    let world = World::with_mock(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
     // Nothing listens on the second port.
     let ports = json!([{"name": "main", "port": 7000}, {"name": "closed", "port": 7001}]);
     let backend = world.add_service_with("data/db", json!({"spec": {"ports": ports}}))?;

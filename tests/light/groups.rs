@@ -147,7 +147,7 @@ fn egress(target: &str) -> Value {
 
 #[test]
 fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
-    let world = World::with_stand_in(&[
+    let world = World::with_mock(&[
         "edgeNodes.enabled=true",
         "dns.trustedNamespaces={apps}",
         "dns.configMap=kube-system/names",

@@ -39,7 +39,7 @@ fn first_refused_stream(world: &World, host: &str, streams: u32) -> Result<u32> 
 
 #[test]
 fn a_request_reaches_only_its_rules_backend_unchanged_and_with_a_true_identity() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.replicas=1"])?;
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
     let authority = Authority::new(&world.sandbox)?;
     for name in ["shop/front", "shop/api", "shop/admin"] {
         world.add_web(name, 8000)?;

@@ -244,7 +244,7 @@ fn a_chart_that_is_applied_with_its_hooks_keeps_its_devices_until_it_is_removed(
 
 #[test]
 fn identities_survive_an_uninstall_that_retains_them_or_cannot_reach_the_api() -> Result<()> {
-    let world = World::with_stand_in(&["uninstall.devices=retain"])?;
+    let world = World::with_mock(&["uninstall.devices=retain"])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let device = world.wait_until_serving("db")?;

@@ -45,7 +45,7 @@ fn with_service_range(server: Server) -> Result<World> {
 
 #[test]
 fn routes_are_approved_and_an_admins_approvals_are_kept() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     world.tailnet.lab_api.set(&json!({"Scopes": ["auth_keys", "devices:core"]}))?;
     world.crash_leader()?; // so that it gets a token with those scopes
     let spec = json!({"subnetRouter": {"advertiseRoutes": ["10.1.0.0/16", "10.2.0.0/16"]}});
@@ -116,15 +116,15 @@ fn split_dns_gets_only_the_clusters_domain_and_loses_it_with_the_last_connector(
 #[test]
 fn on_headscale_routes_are_approved_and_the_status_has_the_dns_config() -> Result<()> {
     let server = Server::from_env();
-    let is_stand_in = matches!(server, Server::StandIn(_));
-    let world = with_service_range(if is_stand_in { Server::StandIn("headscale-0.29") } else { server })?;
+    let is_mock = matches!(server, Server::Mock(_));
+    let world = with_service_range(if is_mock { Server::Mock("headscale-0.29") } else { server })?;
     let nameserver = world.add_cluster_dns()?;
     let spec = json!({"exitNode": true, "subnetRouter": {"clusterServices": true}});
     world.kube.apply("Connector", "office", json!({"spec": spec}))?;
     world.wait_for_connector("office", "DNSReady", "SplitDNSMissing", &format!("svc.lab.test: [{nameserver}]"))?;
     world.wait_for_connector("office", "Ready", "Degraded", "0.0.0.0/0")?;
     world.wait_for_approved(&["0.0.0.0/0", "126.0.0.0/7", "::/0"])?;
-    if is_stand_in {
+    if is_mock {
         world.tailnet.lab_api.set(&json!({"SplitDNS": {"svc.lab.test": [nameserver]}}))?;
         world.wait_for_connector("office", "DNSReady", "SplitDNSSet", "svc.lab.test")?;
     }

@@ -166,7 +166,7 @@ fn wait_for_lines(world: &World, config_map: &str, wanted: &Value) -> Result<()>
 
 #[test]
 fn the_mirror_changes_only_its_own_lines() -> Result<()> {
-    let world = World::with_stand_in(&["mirror.tcp=default/nginx"])?;
+    let world = World::with_mock(&["mirror.tcp=default/nginx"])?;
     let annotations = json!({"tailport.dev/tcp-service-1": "7000", "tailport.dev/tcp-service-2": "main", "tailport.dev/tcp-service-3": "7000"});
     world.add_service_with("data/db", annotated(annotations))?;
     world.add_service_with("data/web", annotated(json!({"tailport.dev/tcp-service-4": "7000"})))?;
@@ -226,7 +226,7 @@ fn a_mirror_that_is_the_main_config_map_does_not_feed_back() -> Result<()> {
 
 #[test]
 fn with_watched_namespaces_nothing_else_can_be_read() -> Result<()> {
-    let world = World::with_stand_in(&["watchNamespaces={default}", "tcpServicesConfigMap=kube-public/routes"])?;
+    let world = World::with_mock(&["watchNamespaces={default}", "tcpServicesConfigMap=kube-public/routes"])?;
     world.add_service_with("default/db", annotated(json!({"tailport.dev/expose": "true"})))?;
     world.add_service_with("unseen/db", annotated(json!({"tailport.dev/expose": "true"})))?;
     world.apply(

@@ -23,7 +23,7 @@ impl World {
 
 #[test]
 fn hosts_are_services_on_the_replicas_devices() -> Result<()> {
-    let world = World::with_stand_in(&AS_SERVICES)?;
+    let world = World::with_mock(&AS_SERVICES)?;
     let by_hand = json!({"name": "svc:theirs", "comment": "made by hand", "ports": ["tcp:80"]});
     world.tailnet.put_service(&by_hand)?;
     let theirs = world.tailnet.services()?.remove("theirs");
@@ -84,7 +84,7 @@ fn hosts_are_services_on_the_replicas_devices() -> Result<()> {
 
 #[test]
 fn a_name_changes_its_mode_only_when_asked_and_a_removed_service_is_retained() -> Result<()> {
-    let world = World::with_stand_in(&["defaultGroup.replicas=1"])?;
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
     world.apply_group("many", json!({"publishAs": "Service", "replicas": 1}))?;
     assert!(world.kube.patch("ProxyGroup", "many", &json!({"spec": {"publishAs": null}})).is_err());
     world.add_service("data/db")?;
@@ -117,7 +117,7 @@ fn a_name_changes_its_mode_only_when_asked_and_a_removed_service_is_retained() -
 
 #[test]
 fn two_clusters_share_a_name_and_one_is_lost() -> Result<()> {
-    let first = World::with_stand_in(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    let first = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
     let second = World(Lab::light(&options(Server::TAILSCALE))?);
     let server = format!("loginServer={}", first.tailnet.login_server);
     let own = [&server, "cluster.id=second", "defaultGroup.hostnamePrefix=second", "defaultGroup.replicas=1"];
@@ -154,7 +154,7 @@ fn two_clusters_share_a_name_and_one_is_lost() -> Result<()> {
 
 #[test]
 fn without_services_or_their_scope_the_group_says_so() -> Result<()> {
-    let headscale = World::on(Server::StandIn("headscale-0.29"), &AS_SERVICES)?;
+    let headscale = World::on(Server::Mock("headscale-0.29"), &AS_SERVICES)?;
     headscale.add_service("data/db")?;
     headscale.patch_routes(json!({"db.80": "data/db:7000"}))?;
     assert!(headscale.wait_for_reason("ProxyGroup", "default", "Ready", "ServicesUnavailable")?.contains("publishAs"));
@@ -187,7 +187,7 @@ fn without_services_or_their_scope_the_group_says_so() -> Result<()> {
 
 #[test]
 fn a_crash_at_any_write_leaks_no_service() -> Result<()> {
-    let world = World::with_stand_in(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    let world = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
     world.add_service("data/db")?;
     world.wait_until_serving("default-0")?;
     for commits in [false, true] {

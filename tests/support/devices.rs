@@ -16,7 +16,7 @@ impl World {
         names.iter().map(|host| self.wait_until_serving(host)).collect()
     }
 
-    /// The auth keys that the stand-in has made for a host.
+    /// The auth keys that the mock has made for a host.
     pub fn keys_for(&self, host: &str) -> Result<Vec<Value>> {
         let mut keys = self.tailnet.lab_api.keys()?;
         keys.retain(|key| key["description"] == format!("tailport {host}"));

@@ -90,8 +90,8 @@ impl World {
         Self::on(Server::from_env(), set)
     }
 
-    /// Like `light`, but always on the stand-in for Tailscale, for tests that use the lab API.
-    pub fn with_stand_in(set: &[&str]) -> Result<Self> {
+    /// Like `light`, but always on the mock for Tailscale, for tests that use the lab API.
+    pub fn with_mock(set: &[&str]) -> Result<Self> {
         Self::on(Server::TAILSCALE, set)
     }
 

@@ -2,7 +2,7 @@
 // join it, and it answers the part of the Tailscale or Headscale API that
 // tailport uses. Tests control it through the lab API under /lab (labapi.go).
 //
-// It is a stand-in. Its tests check it against Tailscale's own Go client, and
+// It is a mock. Its tests check it against Tailscale's own Go client, and
 // against replies recorded from a real Headscale.
 package main
 

@@ -1,4 +1,4 @@
-//! Clients for a control server's admin API, and for the stand-in's lab API.
+//! Clients for a control server's admin API, and for the mock's lab API.
 
 use std::net::IpAddr;
 
@@ -88,7 +88,7 @@ impl AdminApi {
     }
 }
 
-/// One entry in the stand-in's journal of calls.
+/// One entry in the mock's journal of calls.
 #[derive(Clone, Debug)]
 pub struct Call {
     /// `METHOD /path?query`. A light lab's pod reaches Kubernetes under `/kube/<pod>/`.
@@ -98,7 +98,7 @@ pub struct Call {
     pub faulted: bool,
 }
 
-/// Changes the stand-in's settings, injects faults, and reads what happened. `control/labapi.go` and
+/// Changes the mock's settings, injects faults, and reads what happened. `control/labapi.go` and
 /// `control/faults.go` list the fields.
 #[derive(Clone)]
 pub struct LabApi(pub(crate) AdminApi);

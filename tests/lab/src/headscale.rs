@@ -1,4 +1,4 @@
-//! A real Headscale in place of the stand-in.
+//! A real Headscale in place of the mock.
 
 use std::path::Path;
 

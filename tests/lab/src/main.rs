@@ -35,7 +35,7 @@ enum Command {
     },
     /// Run all tests, Rust and Go
     Test {
-        /// Run only the Rust tests whose names contain one of these
+        /// Run only the Rust tests whose names contain one of these. Each must match a test
         filters: Vec<String>,
     },
     /// Compare tailport's performance with the official operator and bare tsnet

@@ -15,7 +15,7 @@ pub struct Layout {
     /// The addresses of nodes, pods and Services
     #[arg(long, default_value = "ipv4")]
     pub ip_family: IpFamily,
-    /// Whether the stand-in for the control server uses TLS.
+    /// Whether the mock for the control server uses TLS.
     #[arg(skip)]
     pub https: bool,
 }

@@ -30,7 +30,7 @@ fn manifests() -> PathBuf {
 }
 
 impl Lab {
-    /// Installs the official operator in a full lab that uses the stand-in for Tailscale.
+    /// Installs the official operator in a full lab that uses the mock for Tailscale.
     pub fn install_official(&self, acme: Option<&Acme>) -> Result<()> {
         let roots = acme.map_or("", |acme| &acme.authorities);
         let operator = self.import_image("k8s-operator", &[], roots)?;

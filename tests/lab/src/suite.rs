@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use lab::{Run, tools};
+use anyhow::{Context, Result, ensure};
+use lab::{Run, Server, tools};
 
 /// Tests mostly wait, so several can run at once. Each starts an API server, so not many can.
 const THREADS: &str = "4";
@@ -18,13 +18,21 @@ const OWN_LABS: [&str; 5] = ["https", "nodes", "ipv6", "manual", "switching"];
 /// The shared lab's tests of TCP and UDP. They run again in a lab whose default group publishes Tailscale Services.
 const ALSO_WITH_SERVICES: [&str; 4] = ["connections::", "datagrams::", "differential::", "tcp_edge_cases::"];
 
+/// The modules of `tests/full` that run the official operator.
+const WITH_OFFICIAL_OPERATOR: [&str; 2] = ["adopt::", "switching::"];
+
+/// The library's ignored tests in this module need a control server. Its other ignored tests are measurements.
+const WITH_CONTROL_SERVER: &str = "control::";
+
 /// Installs and builds the programs of the labs that this user can run.
 pub fn prepare() -> Result<()> {
     if tools::is_root() { tools::prepare_full().and_then(|()| lab::official::prepare()) } else { tools::prepare() }
 }
 
+/// Prepares only what the chosen tests need.
 pub fn run(filters: &[String]) -> Result<()> {
-    prepare()?;
+    let [unit, light, full] = Tests::build(["tailport", "light", "full"], filters)?;
+    require_matches(filters, &[&unit, &light, &full])?;
     let mut failed = Vec::new();
     let mut part = |name: &'static str, outcome: Result<()>| {
         if let Err(error) = outcome {
@@ -32,7 +40,14 @@ pub fn run(filters: &[String]) -> Result<()> {
             failed.push(name);
         }
     };
-    part("installing promtool", tools::install_promtool());
+    let contracts = unit.ignored_in(WITH_CONTROL_SERVER)?;
+    let fast: Vec<_> = unit.names.iter().filter(|name| !contracts.contains(name)).collect();
+    if !fast.is_empty() {
+        part("unit", on_loopback(&unit.command(&[], &fast)));
+    }
+    if !contracts.is_empty() || !light.names.is_empty() {
+        tools::prepare()?;
+    }
     if filters.is_empty() {
         let go_test = |module, tags: &str| {
             tools::go(module)?
@@ -43,14 +58,16 @@ pub fn run(filters: &[String]) -> Result<()> {
         part("engine", go_test("engine", &tools::engine_tags()?));
         part("control server", go_test("tests/lab/control", ""));
     }
-
-    part("unit", on_loopback(&command(build(&["--lib"], "tailport")?, filters)));
-    part("light lab", on_loopback(&command(build(&["--test", "light"], "light")?, filters)));
-    if tools::is_root() {
-        part("full lab", in_full_labs(filters, None));
-    } else {
-        eprintln!("lab: skipped tests/full, which runs real pods and so needs root");
+    if !contracts.is_empty() {
+        part("API clients", on_loopback(&unit.command(&["--ignored"], &contracts)));
     }
+    if light.has_any_in(&["monitoring::"]) {
+        part("installing promtool", tools::install_promtool());
+    }
+    if !light.names.is_empty() {
+        part("light lab", on_loopback(&light.command(&[], &light.names)));
+    }
+    part("full lab", run_full(full, None));
     ensure!(
         failed.is_empty(),
         "tests failed: {}. Logs are in {}",
@@ -60,39 +77,111 @@ pub fn run(filters: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn build(selection: &[&str], target: &str) -> Result<PathBuf> {
-    tools::built_executable(tools::cargo().args(["test", "--no-run"]).args(selection), target)
+/// A test program, and those of its tests that the filters choose.
+struct Tests {
+    executable: PathBuf,
+    names: Vec<String>,
 }
 
-fn command(executable: PathBuf, arguments: &[impl AsRef<str>]) -> Vec<OsString> {
-    let threads = env::var("RUST_TEST_THREADS").unwrap_or_else(|_| THREADS.to_owned());
-    let start = [executable.into(), format!("--test-threads={threads}").into()];
-    start.into_iter().chain(arguments.iter().map(|argument| argument.as_ref().into())).collect()
+impl Tests {
+    /// One Cargo command builds all targets, so that they compile in parallel.
+    fn build<const N: usize>(targets: [&str; N], filters: &[String]) -> Result<[Self; N]> {
+        let flag = |target| if target == "tailport" { "--lib".to_owned() } else { format!("--test={target}") };
+        let built = tools::built_artifacts(tools::cargo().args(["test", "--no-run"]).args(targets.map(flag)))?;
+        let mut all = Vec::new();
+        for target in targets {
+            let artifact = built.iter().find(|it| it["target"]["name"] == target && it["profile"]["test"] == true);
+            let executable = artifact.and_then(|it| it["executable"].as_str()).context("Cargo built no tests")?;
+            let mut names = list(executable.as_ref(), &[])?;
+            names.retain(|name| filters.is_empty() || filters.iter().any(|filter| name.contains(filter)));
+            all.push(Self { executable: executable.into(), names });
+        }
+        all.try_into().ok().context("a target is missing")
+    }
+
+    fn has_any_in(&self, modules: &[&str]) -> bool {
+        self.names.iter().any(|name| modules.iter().any(|module| name.starts_with(module)))
+    }
+
+    fn ignored_in(&self, module: &str) -> Result<Vec<String>> {
+        let mut ignored = list(&self.executable, &["--ignored"])?;
+        ignored.retain(|name| name.starts_with(module) && self.names.contains(name));
+        Ok(ignored)
+    }
+
+    fn command(&self, flags: &[&str], names: &[impl AsRef<str>]) -> Vec<OsString> {
+        let threads = env::var("RUST_TEST_THREADS").unwrap_or_else(|_| THREADS.to_owned());
+        let start = [self.executable.clone().into(), format!("--test-threads={threads}").into(), "--exact".into()];
+        start.into_iter().chain(flags.iter().copied().chain(names.iter().map(AsRef::as_ref)).map(Into::into)).collect()
+    }
 }
 
-/// Runs the tests of `tests/full`, in one process for each lab. `path` replaces the tests' PATH.
+fn list(executable: &Path, flags: &[&str]) -> Result<Vec<String>> {
+    let listing = Command::new(executable).arg("--list").args(flags).run()?;
+    Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
+}
+
+fn require_matches(filters: &[String], programs: &[&Tests]) -> Result<()> {
+    for filter in filters {
+        let matches = programs.iter().flat_map(|tests| &tests.names).any(|name| name.contains(filter));
+        ensure!(matches, "no test has {filter:?} in its name");
+    }
+    Ok(())
+}
+
+/// Runs the tests of `tests/full`. `path` replaces the tests' PATH.
 pub fn in_full_labs(filters: &[String], path: Option<&OsString>) -> Result<()> {
-    let executable = build(&["--test", "full"], "full")?;
-    let listing = Command::new(&executable).args(["--list", "--ignored"]).args(filters).run()?;
+    ensure!(tools::is_root(), "the full lab runs real pods, so it needs root");
+    let [tests] = Tests::build(["full"], filters)?;
+    require_matches(filters, &[&tests])?;
+    run_full(tests, path)
+}
+
+fn why_skipped(test: &str) -> Option<&'static str> {
+    if !tools::is_root() {
+        return Some("it runs real pods, which needs root");
+    }
+    (is_on_headscale() && test.ends_with("_on_the_mock")).then_some("it needs the mock, and HEADSCALE is set")
+}
+
+fn is_on_headscale() -> bool {
+    matches!(Server::from_env(), Server::Headscale(_))
+}
+
+/// Runs one process for each lab, and then names the tests that cannot run here.
+fn run_full(mut tests: Tests, path: Option<&OsString>) -> Result<()> {
+    let mut skipped: Vec<_> = tests
+        .names
+        .iter()
+        .filter_map(|test| Some(format!("test {test} ... skipped: {}", why_skipped(test)?)))
+        .collect();
+    tests.names.retain(|test| why_skipped(test).is_none());
+    if tests.has_any_in(&WITH_OFFICIAL_OPERATOR) {
+        lab::official::prepare()?;
+    }
     let mut labs = BTreeMap::<_, Vec<_>>::new();
-    for test in listing.lines().filter_map(|line| line.strip_suffix(": test")) {
+    for test in &tests.names {
         let own_lab = OWN_LABS.into_iter().find(|module| test.split("::").next() == Some(module));
-        let again = ALSO_WITH_SERVICES.iter().any(|module| test.starts_with(module)).then_some("services");
-        for lab in [own_lab.unwrap_or("shared")].into_iter().chain(again) {
-            labs.entry(lab).or_insert_with(|| vec!["--ignored", "--exact"]).push(test);
+        labs.entry(own_lab.unwrap_or("shared")).or_default().push(test);
+        match ALSO_WITH_SERVICES.iter().any(|module| test.starts_with(module)) {
+            true if is_on_headscale() => {
+                skipped.push(format!("test {test} with Tailscale Services ... skipped: Headscale has none"));
+            }
+            true => labs.entry("services").or_default().push(test),
+            false => {}
         }
     }
     let mut failed = Vec::new();
-    if env::var_os("HEADSCALE").is_some() {
-        labs.remove("services");
-    }
-    for (lab, arguments) in labs {
-        let mut tests = vec!["env".into(), format!("LAB_NAME={lab}").into()];
-        tests.extend(path.map(|path| OsString::from_iter(["PATH=".as_ref(), path.as_os_str()])));
-        tests.extend(command(executable.clone(), &arguments));
-        if !lab::enter_namespaces(&tests)?.success() {
+    for (lab, names) in labs {
+        let mut command = vec!["env".into(), format!("LAB_NAME={lab}").into()];
+        command.extend(path.map(|path| OsString::from_iter(["PATH=".as_ref(), path.as_os_str()])));
+        command.extend(tests.command(&["--ignored"], &names));
+        if !lab::enter_namespaces(&command)?.success() {
             failed.push(lab);
         }
+    }
+    if !skipped.is_empty() {
+        println!("{}\n\nfull lab: {} skipped", skipped.join("\n"), skipped.len());
     }
     ensure!(failed.is_empty(), "tests failed in these full labs: {}", failed.join(", "));
     Ok(())

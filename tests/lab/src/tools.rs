@@ -180,11 +180,16 @@ pub fn build_release(target: Option<&str>) -> Result<PathBuf> {
 
 /// Runs a Cargo build, and returns where it put the executable of one target.
 pub fn built_executable(cargo: &mut Command, target: &str) -> Result<PathBuf> {
-    let messages = cargo.arg("--message-format=json-render-diagnostics").stderr(stderr()).run()?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let artifacts = built_artifacts(cargo)?.into_iter();
     let mut executables =
         artifacts.filter(|a| a["target"]["name"] == target).filter_map(|a| a["executable"].as_str().map(PathBuf::from));
     executables.next().with_context(|| format!("Cargo built no {target}"))
+}
+
+/// Runs a Cargo build, and returns its JSON messages.
+pub fn built_artifacts(cargo: &mut Command) -> Result<Vec<Value>> {
+    let messages = cargo.arg("--message-format=json-render-diagnostics").stderr(stderr()).run()?;
+    Ok(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
 }
 
 pub fn cargo() -> Command {

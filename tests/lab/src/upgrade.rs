@@ -28,7 +28,7 @@ struct Tailnet {
     devices: Vec<Device>,
     /// For each TailnetHost: its key generation, its machine key, and its device id.
     hosts: BTreeMap<String, Value>,
-    /// The number of auth keys issued. Only the stand-in counts them.
+    /// The number of auth keys issued. Only the mock counts them.
     keys: usize,
 }
 
