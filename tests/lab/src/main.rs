@@ -76,7 +76,7 @@ enum Command {
     Upgrade {
         #[arg(value_name = "REV")]
         revision: String,
-        /// Save that commit's stored objects and its interface in this directory
+        /// Do not upgrade, but save that commit's stored objects and its interface in this directory
         #[arg(long, value_name = "DIR")]
         save: Option<PathBuf>,
         #[command(flatten)]
@@ -160,7 +160,8 @@ fn main() -> Result<ExitCode> {
             let release = upgrade::Release::at(&revision)?;
             release.build()?;
             return setup.in_full_lab(|lab| {
-                upgrade::run(lab, &release, &setup.set, save.as_deref()).map(|()| ExitCode::SUCCESS)
+                upgrade::run(lab, &release, &setup.set, setup.headscale.is_some(), save.as_deref())
+                    .map(|()| ExitCode::SUCCESS)
             });
         }
         Command::Test { filters } => suite::run(&filters)?,

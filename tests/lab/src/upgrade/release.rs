@@ -58,6 +58,11 @@ impl Release {
         Ok(())
     }
 
+    /// Connectors, Ingresses and Gateways all came with the second release.
+    pub fn has_connectors(&self) -> bool {
+        self.tree.join("crds/connectors.tailport.dev.yaml").exists()
+    }
+
     pub fn chart(&self) -> PathBuf {
         self.tree.join("deploy/chart")
     }
