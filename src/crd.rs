@@ -6,6 +6,7 @@ pub mod conditions;
 #[allow(clippy::duplicated_attributes)]
 mod connector;
 pub mod gateway_api;
+mod host_role;
 mod identity;
 pub mod names;
 #[allow(clippy::duplicated_attributes)]

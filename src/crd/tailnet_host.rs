@@ -234,12 +234,12 @@ impl TailnetHost {
 
     /// The only replica that may run the host, if there is one.
     pub fn own_replica(&self) -> Option<&String> {
-        self.spec.egress.as_ref().map(|egress| &egress.replica).or(self.spec.replica.as_ref())
+        self.spec.role().own_replica()
     }
 
     /// The addresses of a Tailscale Service that the replicas should advertise. Empty for any other host.
     pub fn service_addresses(&self) -> &[String] {
-        self.spec.service.as_ref().filter(|_| self.is_claimed()).map_or(&[], |service| &service.addresses)
+        self.spec.role().service().filter(|_| self.is_claimed()).map_or(&[], |service| &service.addresses)
     }
 
     pub fn is_ready(&self) -> bool {

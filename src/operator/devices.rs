@@ -151,7 +151,7 @@ impl Devices<'_> {
     fn load_hosts(&mut self) {
         let now = Timestamp::now();
         self.hosts = self.all_hosts.all();
-        self.hosts.retain(|host| self.session.serves(host) && host.spec.service.is_none());
+        self.hosts.retain(|host| self.session.serves(host) && host.spec.role().has_device());
         // The hosts with the oldest keys go first, so that a host that keeps asking for keys cannot starve the others.
         self.hosts.sort_by_key(|host| host.spec.key.as_ref().and_then(|key| key.issued_at.clone()));
         self.machine_keys = self.hosts.iter().filter_map(|host| host.machine_key().map(str::to_owned)).collect();
@@ -173,8 +173,8 @@ impl Devices<'_> {
     /// Returns whether some Services are left for the next pass.
     async fn sync_services(&mut self) -> bool {
         let mut hosts = self.all_hosts.all();
-        hosts.retain(|host| host.spec.service.is_some() && self.session.serves(host));
-        let replicas = self.hosts.iter().filter(|host| host.spec.replica.is_some() && host.is_claimed());
+        hosts.retain(|host| !host.spec.role().has_device() && self.session.serves(host));
+        let replicas = self.hosts.iter().filter(|host| host.spec.role().serves_services() && host.is_claimed());
         let replicas: Vec<_> = replicas.map(AsRef::as_ref).collect();
         let (context, results, groups) = (self.context, self.results, self.groups);
         let is_due = |host: &TailnetHost| {

@@ -314,7 +314,7 @@ fn clean_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
 
 /// Only Tailscale's API returns the domain. Otherwise the proxy's first report is trusted, and later reports are not.
 fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
-    host.spec.egress.as_ref()?;
+    host.spec.role().egress()?;
     let domain = match device.and_then(|device| device.domain.as_deref()) {
         Some(domain) => domain,
         None if host.spec.domain.is_some() || host.login() != Some(Login::Running) => return None,

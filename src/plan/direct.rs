@@ -69,7 +69,7 @@ struct Planner<'a> {
 /// One path for each host, in the same order.
 pub fn plan(hosts: &[Arc<TailnetHost>], snapshot: &Snapshot) -> Vec<Path> {
     let mut planner = Planner { snapshot, classes: BTreeMap::new(), taken: snapshot.taken.clone() };
-    hosts.iter().map(|host| if host.spec.service.is_some() { Path::default() } else { planner.path(host) }).collect()
+    hosts.iter().map(|host| if host.spec.role().has_device() { planner.path(host) } else { Path::default() }).collect()
 }
 
 fn failure(reason: Reason, advice: &str) -> Condition {

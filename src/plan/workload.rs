@@ -84,7 +84,7 @@ impl Grants {
                 .map(|host| names::identity_secret(&host.name_any()))
                 .chain(shared)
                 .collect(),
-            hosts: hosts.iter().filter(|host| host.spec.service.is_none()).map(|host| host.name_any()).collect(),
+            hosts: hosts.iter().filter(|host| host.spec.role().has_device()).map(|host| host.name_any()).collect(),
             leases: replicas.chain(pods.iter().map(|pod| pod.name_any())).collect(),
         }
     }
@@ -96,7 +96,7 @@ pub fn needs_acme_account(hosts: &[Arc<TailnetHost>]) -> bool {
 }
 
 pub fn needs_service_certificate(host: &TailnetHost) -> bool {
-    host.spec.service.is_some() && host.spec.routes.iter().any(Route::terminates_tls)
+    !host.spec.role().has_device() && host.spec.routes.iter().any(Route::terminates_tls)
 }
 
 /// The CA that a group's pods were given.

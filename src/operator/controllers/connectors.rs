@@ -32,7 +32,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             let planned = routes.connectors.get(&uid).filter(|one| one.generation == current.metadata.generation);
             let host = planned.and_then(|planned| hosts.get(&planned.host.as_ref()?.0)).map(AsRef::as_ref);
             // The status names a generation, so it waits until the host has that generation's routes.
-            let is_written = |(_, router): &(_, _)| host.is_none_or(|host| host.spec.router.as_ref() == Some(router));
+            let is_written = |(_, router): &(_, _)| host.is_none_or(|host| host.spec.role().router() == Some(router));
             if planned.is_some_and(|planned| planned.host.as_ref().is_none_or(is_written)) {
                 let problems: Vec<_> = routes.problems.iter().filter(|problem| problem.source.uid == uid).collect();
                 let routing = host.and_then(ResourceExt::uid);

@@ -47,11 +47,15 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             |host: &TailnetHost| host.holder().and_then(|holder| pods.get(Some(context.namespace()), &holder.replica));
         let is_running =
             |host: &&TailnetHost| host.holder().zip(pod_of(host)).is_some_and(|(holder, pod)| runs_in(holder, &pod));
-        let mut replicas: Vec<_> =
-            all.iter().map(AsRef::as_ref).filter(|host| host.spec.replica.is_some()).filter(is_running).collect();
+        let mut replicas: Vec<_> = all
+            .iter()
+            .map(AsRef::as_ref)
+            .filter(|host| host.spec.role().serves_services())
+            .filter(is_running)
+            .collect();
         replicas.sort_by_key(|host| &host.metadata.name);
         let update = |host: &mut TailnetHost| {
-            if host.spec.service.is_some() {
+            if !host.spec.role().has_device() {
                 let report = replicas::report(host, &replicas);
                 if report.is_some() || host.status.is_some() {
                     host.status.get_or_insert_default().proxy = report;

@@ -37,7 +37,7 @@ impl Routers {
 
     pub async fn sync(&mut self, context: &Context<'_>, session: &Session<'_>, hosts: &[Arc<TailnetHost>]) {
         let has_work = |spec: &TailnetHostSpec| {
-            spec.router.is_some() || spec.split_dns.is_some() || !spec.approved_routes.is_empty()
+            spec.role().router().is_some() || spec.split_dns.is_some() || !spec.approved_routes.is_empty()
         };
         let hosts: BTreeMap<_, _> =
             hosts.iter().filter(|host| has_work(&host.spec)).filter_map(|host| Some((host.uid()?, &**host))).collect();
@@ -76,7 +76,7 @@ impl Routers {
 
     /// Warnings for the removed hosts that cannot be deleted. No Connector is left to show them.
     pub fn warnings<'a>(&'a self, hosts: &'a [Arc<TailnetHost>]) -> impl Iterator<Item = Event> {
-        hosts.iter().filter(|host| host.spec.router.is_none()).filter_map(|host| {
+        hosts.iter().filter(|host| host.spec.role().router().is_none()).filter_map(|host| {
             let DnsEntry::Failed(fault) = &self.results.get(&host.uid()?)?.dns else { return None };
             let message = format!("the host stays until its split DNS entry is removed: {}", fault.message);
             Some(Event::warning(&**host, fault.reason, message))
@@ -85,7 +85,7 @@ impl Routers {
 }
 
 fn recorded_and_wanted(spec: &TailnetHostSpec) -> Option<&SplitDns> {
-    spec.router.as_ref()?.dns.as_ref().filter(|wanted| spec.split_dns.as_ref() == Some(wanted))
+    spec.role().router()?.dns.as_ref().filter(|wanted| spec.split_dns.as_ref() == Some(wanted))
 }
 
 /// None for a failure that the next pass does not repeat.
@@ -144,7 +144,7 @@ impl Job<'_> {
 
     async fn set_dns(&mut self, shared: &[&SplitDns]) -> Result<DnsEntry, Failure> {
         let spec = &self.host.spec;
-        if spec.split_dns.is_none() && spec.router.as_ref().is_none_or(|router| router.dns.is_none()) {
+        if spec.split_dns.is_none() && spec.role().router().is_none_or(|router| router.dns.is_none()) {
             return Ok(DnsEntry::Unknown);
         }
         let Some(mut domains) = self.api.split_dns().await? else { return Ok(DnsEntry::NoApi) };

@@ -207,7 +207,7 @@ impl Pass<'_> {
     /// Without the API, a removed host can go only if it never had a Service.
     async fn forget_unpublished(&self) {
         let never_published =
-            |host: &&Arc<TailnetHost>| host.spec.service.as_ref().is_some_and(|it| it.addresses.is_empty());
+            |host: &&Arc<TailnetHost>| host.spec.role().service().is_some_and(|it| it.addresses.is_empty());
         for host in self.hosts.iter().filter(|host| (self.is_due)(host)).filter(never_published) {
             // The next pass tries again.
             let _ = cluster::delete(&self.context.api(), &**host).await;

@@ -20,7 +20,7 @@ pub enum Approval {
 pub fn approval(spec: &TailnetHostSpec, approved: &BTreeSet<String>) -> Approval {
     let wanted: BTreeSet<_> = spec.router.iter().flat_map(Router::advertised).collect();
     let ours: BTreeSet<_> = spec.approved_routes.iter().cloned().collect();
-    let is_automatic = spec.router.as_ref().is_some_and(|router| router.approve);
+    let is_automatic = spec.role().router().is_some_and(|router| router.approve);
     let (missing, stale) = (if is_automatic { &wanted - approved } else { BTreeSet::new() }, &ours - &wanted);
     let next = &(approved | &missing) - &stale;
     if !missing.is_subset(&ours) {
@@ -47,7 +47,7 @@ pub enum Dns {
 
 /// `domains` is the tailnet's split DNS now. `shared` has the entries that other hosts want and have recorded.
 pub fn dns(spec: &TailnetHostSpec, domains: &BTreeMap<String, Vec<String>>, shared: &[&SplitDns]) -> Dns {
-    let wanted = spec.router.as_ref().and_then(|router| router.dns.as_ref());
+    let wanted = spec.role().router().and_then(|router| router.dns.as_ref());
     let nameservers = |entry: &SplitDns| domains.get(&entry.domain).cloned().unwrap_or_default();
     if let Some(old) = spec.split_dns.as_ref().filter(|old| Some(*old) != wanted) {
         let is_only_ours = nameservers(old) == [old.nameserver.clone()] && !shared.contains(&old);

@@ -36,7 +36,7 @@ pub struct Facts<'a> {
 }
 
 pub fn update(connector: &mut Connector, facts: &Facts) {
-    let (router, routing) = (facts.host.and_then(|host| host.spec.router.as_ref()), facts.routing.cloned());
+    let (router, routing) = (facts.host.and_then(|host| host.spec.role().router()), facts.routing.cloned());
     let (report, routing) = (facts.host.and_then(route::report_if_running), routing.unwrap_or_default());
     let seen = report.and_then(|report| report.router.clone()).unwrap_or_default();
     // The API also knows the routes of a standby router, and the device knows its own without any API.

@@ -75,7 +75,7 @@ pub fn plan(facts: &Facts) -> ProxyGroupStatus {
     };
     let devices: Vec<_> = group_hosts
         .iter()
-        .filter(|host| host.spec.service.is_none())
+        .filter(|host| host.spec.role().has_device())
         .filter_map(|host| device(host.report()?))
         .collect();
     ProxyGroupStatus {
@@ -169,7 +169,7 @@ fn unready_own_host(group: &ProxyGroup, group_hosts: &[&TailnetHost]) -> Option<
     };
     let all = group_hosts
         .iter()
-        .filter(|host| host.spec.service.is_none())
+        .filter(|host| host.spec.role().has_device())
         .filter_map(|host| conditions::get(host.conditions(), READY));
     let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
     if ready.len() >= usize::try_from(expected).unwrap_or(0) {

@@ -87,7 +87,7 @@ pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
 fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -> Option<Condition> {
     if let Some(deadline) = facts.deadline {
         let when = conditions::format_time(deadline);
-        let what = if host.spec.service.is_some() { "its Tailscale Service" } else { "its device and its Secret" };
+        let what = if host.spec.role().has_device() { "its device and its Secret" } else { "its Tailscale Service" };
         let message = format!("no route uses the host; {what} will be deleted at {when}");
         return Some(Condition::no(Reason::Unclaimed, message));
     }
@@ -101,10 +101,10 @@ fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -
     if device_failure.as_ref().is_some_and(|failure| failure.reason == Reason::DevicesVanished) {
         return device_failure;
     }
-    if host.spec.service.is_some() && host.service_addresses().is_empty() {
+    if !host.spec.role().has_device() && host.service_addresses().is_empty() {
         return device_failure.or(Some(Condition::no(Reason::Connecting, "the Tailscale Service is being created")));
     }
-    if host.spec.key.is_none() && host.spec.service.is_none() {
+    if host.spec.key.is_none() && host.spec.role().has_device() {
         return device_failure
             .or(Some(Condition::no(Reason::WaitingForKey, "the host is waiting for its first auth key")));
     }

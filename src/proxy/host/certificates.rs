@@ -134,7 +134,7 @@ impl Loader<'_> {
     }
 
     async fn fetch(&self) -> Result<Certificate, Refused> {
-        if self.object.borrow().spec.service.is_some() {
+        if !self.object.borrow().spec.role().has_device() {
             return Box::pin(self.fetch_shared()).await;
         }
         let order = match &self.replica.settings.certificate_dir {

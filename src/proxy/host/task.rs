@@ -187,7 +187,7 @@ impl Host {
             if applied != host.metadata.generation {
                 applied = host.metadata.generation;
                 self.traffic.routes.set(&self.replica.traffic.metrics, &host.name_any(), &host.spec);
-                let subnets = host.spec.router.as_ref().map(Router::subnets).unwrap_or_default();
+                let subnets = host.spec.role().router().map(Router::subnets).unwrap_or_default();
                 self.traffic.set_subnets(SubnetTable::new(&self.replica.traffic.metrics, &host.name_any(), subnets));
                 device.advertise(&host.spec.static_endpoints);
                 if host.spec.log_out {

@@ -1,0 +1,76 @@
+//! What kind of host a TailnetHost is. The spec stores that in four optional fields, of which at most one is set.
+
+use super::{Egress, HostService, Router, TailnetHostSpec};
+
+/// Every question about a role is an exhaustive match, so that a new role must answer each of them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HostRole<'a> {
+    /// A device that serves only its own routes.
+    Device,
+    /// The device of a Connector. Once no Connector asks for it, it is a plain device.
+    Router(&'a Router),
+    /// The device through which one egress replica reaches the tailnet.
+    Egress(&'a Egress),
+    /// The device on which this replica serves its group's Tailscale Services.
+    Replica(&'a String),
+    /// A Tailscale Service.
+    Service(&'a HostService),
+}
+
+impl TailnetHostSpec {
+    pub fn role(&self) -> HostRole<'_> {
+        match (&self.service, &self.egress, &self.replica, &self.router) {
+            (Some(service), ..) => HostRole::Service(service),
+            (None, Some(egress), ..) => HostRole::Egress(egress),
+            (None, None, Some(replica), _) => HostRole::Replica(replica),
+            (None, None, None, Some(router)) => HostRole::Router(router),
+            (None, None, None, None) => HostRole::Device,
+        }
+    }
+}
+
+impl<'a> HostRole<'a> {
+    /// Whether the host has a key, an identity and a device, and so a replica that holds it.
+    pub fn has_device(self) -> bool {
+        match self {
+            Self::Device | Self::Router(_) | Self::Egress(_) | Self::Replica(_) => true,
+            Self::Service(_) => false,
+        }
+    }
+
+    /// The only replica that may run the host, if there is one.
+    pub fn own_replica(self) -> Option<&'a String> {
+        match self {
+            Self::Egress(Egress { replica, .. }) | Self::Replica(replica) => Some(replica),
+            Self::Device | Self::Router(_) | Self::Service(_) => None,
+        }
+    }
+
+    pub fn serves_services(self) -> bool {
+        match self {
+            Self::Replica(_) => true,
+            Self::Device | Self::Router(_) | Self::Egress(_) | Self::Service(_) => false,
+        }
+    }
+
+    pub fn router(self) -> Option<&'a Router> {
+        match self {
+            Self::Router(router) => Some(router),
+            Self::Device | Self::Egress(_) | Self::Replica(_) | Self::Service(_) => None,
+        }
+    }
+
+    pub fn egress(self) -> Option<&'a Egress> {
+        match self {
+            Self::Egress(egress) => Some(egress),
+            Self::Device | Self::Router(_) | Self::Replica(_) | Self::Service(_) => None,
+        }
+    }
+
+    pub fn service(self) -> Option<&'a HostService> {
+        match self {
+            Self::Service(service) => Some(service),
+            Self::Device | Self::Router(_) | Self::Egress(_) | Self::Replica(_) => None,
+        }
+    }
+}
