@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use secrecy::SecretString;
 
 pub use credentials::{Credentials, ca_of};
-pub use services::Services;
+pub use services::ServicesApi;
 
 use self::credentials::Login;
 use self::headscale::Headscale;
@@ -98,7 +98,7 @@ pub trait ControlPlane: Send + Sync {
     async fn set_split_dns(&self, domain: &str, nameserver: Option<&str>) -> Result<(), Error>;
 
     /// None if the control server can have no Tailscale Services.
-    fn services(&self) -> Option<Services<'_>> {
+    fn services(&self) -> Option<ServicesApi<'_>> {
         None
     }
 

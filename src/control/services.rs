@@ -11,7 +11,7 @@ const PREFIX: &str = "svc:";
 const SERVICES: [&str; 4] = ["v2", "tailnet", "-", "services"];
 
 #[derive(Clone, Copy)]
-pub struct Services<'a>(pub(super) &'a Http);
+pub struct ServicesApi<'a>(pub(super) &'a Http);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +25,11 @@ struct WireService {
     addrs: Option<Vec<String>>,
     tags: Option<Vec<String>>,
     comment: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct WireApproval {
+    approved: bool,
 }
 
 impl From<WireService> for TailscaleService {
@@ -42,7 +47,7 @@ fn path<'a>(rest: &[&'a str]) -> Vec<&'a str> {
     [&SERVICES, rest].concat()
 }
 
-impl Services<'_> {
+impl ServicesApi<'_> {
     pub async fn list(self) -> Result<Vec<TailscaleService>, Error> {
         let WireServices { vip_services } = self.0.get(&SERVICES).await?;
         Ok(vip_services.into_iter().flatten().map(Into::into).collect())
@@ -72,6 +77,11 @@ impl Services<'_> {
 
     pub async fn delete(self, name: &str) -> Result<(), Error> {
         self.0.delete(&path(&[&format!("{PREFIX}{name}")])).await
+    }
+
+    pub async fn is_approved(self, name: &str, device: &str) -> Result<bool, Error> {
+        let name = format!("{PREFIX}{name}");
+        Ok(self.0.get::<WireApproval>(&path(&[&name, "device", device, "approved"])).await?.approved)
     }
 
     pub async fn approve(self, name: &str, device: &str) -> Result<(), Error> {

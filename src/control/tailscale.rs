@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::http::Http;
-use super::{AuthKey, ControlPlane, DeviceRoutes, Error, KeyRequest, Services, parse_time, presence};
+use super::{AuthKey, ControlPlane, DeviceRoutes, Error, KeyRequest, ServicesApi, parse_time, presence};
 use crate::model::{Device, Tags};
 
 const DESCRIPTION_LIMIT: usize = 50;
@@ -81,8 +81,8 @@ impl ControlPlane for Tailscale {
         Ok(list.devices.into_iter().map(Device::from).collect())
     }
 
-    fn services(&self) -> Option<Services<'_>> {
-        Some(Services(&self.0))
+    fn services(&self) -> Option<ServicesApi<'_>> {
+        Some(ServicesApi(&self.0))
     }
 
     fn missing_scopes(&self) -> Vec<&'static str> {

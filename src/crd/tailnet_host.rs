@@ -113,6 +113,7 @@ pub struct TailnetHostSpec {
 }
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct HostService {
     /// Whether other installations may serve it too.
     #[serde(default)]
@@ -120,6 +121,9 @@ pub struct HostService {
     /// Set while this installation owns the Service. Only then do the replicas advertise it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+    /// The replicas' devices that have been approved for it. The operator approves none of them again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approved_devices: Vec<String>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]

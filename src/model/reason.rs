@@ -103,6 +103,8 @@ reasons! {
     RoutesNotAdvertised: Waiting, Routes;
     RoutesNotApproved: Error, Routes;
     RoutesApproved: Ok, Routes;
+    ApprovalRevoked: Error, Routes;
+    RoutesOverlap: Error, Routes;
     SplitDNSSet: Ok, Routes;
     SplitDNSMissing: Warning, Routes;
 

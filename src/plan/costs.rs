@@ -162,7 +162,7 @@ fn device_steps(count: u16) -> Duration {
         let listing = Listing::new(devices.clone(), at(0));
         let view = View::Listed(&listing, &answers);
         let tailnet = Assessment::of(hosts.iter().map(|host| (&**host, false)), view, "ours");
-        let facts = |host| devices::Facts {
+        let facts = |host| devices::DeviceFacts {
             host,
             identity,
             ephemeral: false,

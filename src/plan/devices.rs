@@ -21,7 +21,7 @@ use std::time::{Duration, SystemTime};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-pub use self::listing::{Answer, Listing, Lookup, View};
+pub use self::listing::{DeviceAnswer, DeviceLookup, Listing, View};
 pub use self::secret::may_inherit;
 pub use self::tailnet::{Assessment, rekey_missing_command};
 use crate::crd::conditions::Condition;
@@ -31,7 +31,7 @@ use crate::model::{Device, Presence, Reason, Tags, parse_dns_name, quote};
 /// How long a device that has just registered may be missing from the list.
 const LISTING_LAG: Duration = Duration::from_secs(10);
 
-pub struct Facts<'a> {
+pub struct DeviceFacts<'a> {
     pub host: &'a TailnetHost,
     pub identity: &'a StoredIdentity,
     /// Whether the host's group lets the control server drop its devices.
@@ -166,7 +166,7 @@ impl Cause {
     }
 }
 
-pub fn decide(facts: &Facts) -> Step {
+pub fn decide(facts: &DeviceFacts) -> Step {
     let host = facts.host;
     if !host.is_claimed() {
         return removal::decide(facts);
@@ -205,7 +205,7 @@ pub fn decide(facts: &Facts) -> Step {
     }
 }
 
-fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
+fn first_identity(facts: &DeviceFacts, stored: Option<&Identity>) -> Step {
     // A damaged identity is still useful if its machine key is intact, because its device can log in again.
     match stored.and_then(|identity| Some((identity, identity.public_machine_key()?))) {
         Some((identity, machine_key)) if !facts.machine_keys.contains(&machine_key) => {
@@ -217,7 +217,7 @@ fn first_identity(facts: &Facts, stored: Option<&Identity>) -> Step {
 }
 
 /// Decides the step for a host whose Secret holds its identity.
-fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
+fn with_identity(facts: &DeviceFacts, key: &KeyRecord, identity: &Identity) -> Step {
     let spec = &facts.host.spec;
     if spec.identity_missing_since.is_some() {
         return Step::MarkFound;
@@ -239,32 +239,32 @@ fn with_identity(facts: &Facts, key: &KeyRecord, identity: &Identity) -> Step {
                 "with only an auth key, the device has that key's tags, and cannot be renamed, retagged or deleted";
             Step::Idle(Some(Condition::yes(Reason::Limited, limits)))
         }),
-        (_, Lookup::Unknown) if spec.device_id.is_some() => Step::Idle(None),
-        (_, Lookup::Unknown) => Step::List,
-        (_, Lookup::Found(device))
+        (_, DeviceLookup::Unknown) if spec.device_id.is_some() => Step::Idle(None),
+        (_, DeviceLookup::Unknown) => Step::List,
+        (_, DeviceLookup::Found(device))
             if spec.device_id.as_ref() != Some(&device.id) || key.credentials.as_deref() != Some(facts.credentials) =>
         {
             Step::Confirm(device.id.clone())
         }
-        (_, Lookup::Found(_)) if is_refused => Step::Issue(Cause::LoginLost),
-        (_, Lookup::Found(device)) => {
+        (_, DeviceLookup::Found(_)) if is_refused => Step::Issue(Cause::LoginLost),
+        (_, DeviceLookup::Found(device)) => {
             clean_up(facts, Some(device)).unwrap_or_else(|| sync_name_and_tags(facts, device))
         }
         _ if spec.device_id.is_none() && !identity.is_registered() => unused_key(facts, key),
         _ if may_still_appear => Step::List,
-        (_, Lookup::NotRead(id)) => Step::Get(id.to_owned()),
-        (_, Lookup::Gone(id)) => device_gone(facts, key, id),
-        (_, Lookup::Unconfirmed(cause)) => unconfirmed(&cause),
+        (_, DeviceLookup::NotRead(id)) => Step::Get(id.to_owned()),
+        (_, DeviceLookup::Gone(id)) => device_gone(facts, key, id),
+        (_, DeviceLookup::Unconfirmed(cause)) => unconfirmed(&cause),
     }
 }
 
 /// Whether a device that has registered should be in the list by now.
-fn is_overdue(facts: &Facts) -> bool {
+fn is_overdue(facts: &DeviceFacts) -> bool {
     let View::Listed(listing, _) = facts.view else { return false };
     facts.registered_at.is_some_and(|time| has_passed(LISTING_LAG, time, listing.taken_at))
 }
 
-fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
+fn unused_key(facts: &DeviceFacts, key: &KeyRecord) -> Step {
     let has_expired = key.expires_at.as_ref().is_some_and(|time| time.0 <= facts.now);
     if facts.host.login() == Some(Login::Refused) {
         Step::Issue(Cause::KeyRefused)
@@ -278,7 +278,7 @@ fn unused_key(facts: &Facts, key: &KeyRecord) -> Step {
 
 /// The control server reports that the host's device does not exist. The server of another tailnet would report the
 /// same, and so would a server that lost its data.
-fn device_gone(facts: &Facts, key: &KeyRecord, id: &str) -> Step {
+fn device_gone(facts: &DeviceFacts, key: &KeyRecord, id: &str) -> Step {
     if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
         return Step::Issue(Cause::DeviceGone);
     }
@@ -300,7 +300,7 @@ fn unconfirmed(cause: &str) -> Step {
 }
 
 /// The remaining step, if any, for a host whose device works.
-fn clean_up(facts: &Facts, device: Option<&Device>) -> Option<Step> {
+fn clean_up(facts: &DeviceFacts, device: Option<&Device>) -> Option<Step> {
     let spec = &facts.host.spec;
     if facts.host.rekey_request() == Ok(Some(Rekey::IfMissing)) {
         return Some(Step::DropRekeyRequest);
@@ -323,7 +323,7 @@ fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
     parse_dns_name("domain", domain).ok().filter(|domain| host.spec.domain.as_ref() != Some(domain))
 }
 
-fn sync_name_and_tags(facts: &Facts, device: &Device) -> Step {
+fn sync_name_and_tags(facts: &DeviceFacts, device: &Device) -> Step {
     let spec = &facts.host.spec;
     let tags = Tags::from_checked(&spec.tags);
     if device.tags != tags {

@@ -116,6 +116,27 @@ fn a_name_changes_its_mode_only_when_asked_and_a_removed_service_is_retained() -
 }
 
 #[test]
+fn a_replica_that_an_admin_revoked_stays_revoked() -> Result<()> {
+    let world = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    world.wait_for_host("db", "Serving")?;
+    let replica = world.tailnet.device("default-0")?.id;
+    let approval = format!("/tailnet/-/services/svc:db/device/{replica}/approved");
+
+    world.tailnet.post(&approval, &json!({"approved": false}))?;
+    assert!(world.wait_for_host("db", "ApprovalRevoked")?.contains(&replica));
+    world.crash_leader()?;
+    world.patch_routes(json!({"next.80": "data/db:7000"}))?;
+    world.wait_for_host("next", "Serving")?;
+    assert_eq!(world.tailnet.get(&approval)?["approved"], false);
+
+    world.tailnet.post(&approval, &json!({"approved": true}))?;
+    world.wait_for_device("db", "Published")?;
+    world.connect("db", 80, "data/db")?.echo()
+}
+
+#[test]
 fn two_clusters_share_a_name_and_one_is_lost() -> Result<()> {
     let first = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
     let second = World(Lab::light(&options(Server::TAILSCALE))?);

@@ -5,40 +5,35 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use governor::clock::{Clock, DefaultClock};
-use governor::middleware::{NoOpMiddleware, StateInformationMiddleware};
+use governor::middleware::NoOpMiddleware;
 use governor::state::{InMemoryState, NotKeyed};
 use governor::{Quota, RateLimiter};
 use jiff::Timestamp;
 
 const REISSUE_PERIOD: Duration = Duration::from_secs(30);
 /// First keys have a higher limit, so that a hundred new hosts do not wait fifty minutes.
-const FIRST_KEY_PERIOD: Duration = Duration::from_millis(200);
-const FIRST_KEY_BURST: usize = 100;
+const FIRST_KEYS: Quota = Quota::per_second(NonZeroU32::new(5).unwrap()).allow_burst(NonZeroU32::new(100).unwrap());
 
-type Governor<C, M> = RateLimiter<NotKeyed, InMemoryState, C, M>;
-
-struct Reissues<C: Clock> {
-    burst: usize,
-    governor: Governor<C, StateInformationMiddleware>,
-    full_at: Option<Timestamp>,
-}
+type Governor<C> = RateLimiter<NotKeyed, InMemoryState, C, NoOpMiddleware<<C as Clock>::Instant>>;
 
 pub struct Limiter<C: Clock = DefaultClock> {
     clock: C,
-    first_keys: HashMap<String, Governor<C, NoOpMiddleware<C::Instant>>>,
-    reissues: HashMap<String, Reissues<C>>,
+    first_keys: HashMap<String, Governor<C>>,
+    /// When each group has its whole burst again. This is all the state for new keys, since it must survive a restart
+    /// and a change of the burst, and governor's cannot.
+    full_at: HashMap<String, Timestamp>,
 }
 
 impl<C: Clock + Default> Default for Limiter<C> {
     fn default() -> Self {
-        Self { clock: C::default(), first_keys: HashMap::new(), reissues: HashMap::new() }
+        Self { clock: C::default(), first_keys: HashMap::new(), full_at: HashMap::new() }
     }
 }
 
 impl<C: Clock + Clone> Limiter<C> {
     /// Takes a permit. The error is the time to wait for one.
     pub fn first_key(&mut self, group: &str) -> Result<(), Duration> {
-        let fresh = || RateLimiter::direct_with_clock(quota(FIRST_KEY_PERIOD, FIRST_KEY_BURST), self.clock.clone());
+        let fresh = || RateLimiter::direct_with_clock(FIRST_KEYS, self.clock.clone());
         let permit = self.first_keys.entry(group.to_owned()).or_insert_with(fresh).check();
         permit.map_err(|refusal| refusal.wait_time_from(self.clock.now()))
     }
@@ -53,40 +48,19 @@ impl<C: Clock + Clone> Limiter<C> {
         recorded: Option<Timestamp>,
         now: Timestamp,
     ) -> Result<Timestamp, Duration> {
-        let mut reissues = match self.reissues.remove(group) {
-            Some(reissues) if reissues.burst == burst => reissues,
-            resized => self.resume(burst, resized.and_then(|old| old.full_at).max(recorded), now),
-        };
-        let permit = reissues.governor.check().map_err(|refusal| refusal.wait_time_from(self.clock.now()));
-        let full_at = permit.map(|state| {
-            let spent = state.quota().burst_size().get().saturating_sub(state.remaining_burst_capacity());
-            now.checked_add(REISSUE_PERIOD * spent).unwrap_or(now)
-        });
-        reissues.full_at = full_at.ok().or(reissues.full_at);
-        self.reissues.insert(group.to_owned(), reissues);
-        full_at
-    }
-
-    fn resume(&self, burst: usize, full_at: Option<Timestamp>, now: Timestamp) -> Reissues<C> {
-        let governor =
-            RateLimiter::direct_with_clock(quota(REISSUE_PERIOD, burst), self.clock.clone()).with_middleware();
-        let debt = full_at.and_then(|time| Duration::try_from(time.duration_since(now)).ok()).unwrap_or_default();
-        let spent = usize::try_from(debt.as_millis().div_ceil(REISSUE_PERIOD.as_millis())).unwrap_or(burst);
-        for _ in 0..spent.min(burst.max(1)) {
-            let _ = governor.check();
-        }
-        Reissues { burst, governor, full_at }
+        let capacity = REISSUE_PERIOD * u32::try_from(burst.max(1)).unwrap_or(1);
+        let full_at = self.full_at.entry(group.to_owned()).or_insert(recorded.unwrap_or(now));
+        // A time far ahead, as after a jump of the clock, counts only as an empty limiter.
+        let spent = Duration::try_from(full_at.duration_since(now)).unwrap_or_default().min(capacity);
+        let wait = (spent + REISSUE_PERIOD).saturating_sub(capacity);
+        *full_at = now.checked_add(if wait.is_zero() { spent + REISSUE_PERIOD } else { spent }).unwrap_or(now);
+        if wait.is_zero() { Ok(*full_at) } else { Err(wait) }
     }
 
     pub fn retain(&mut self, exists: impl Fn(&str) -> bool) {
         self.first_keys.retain(|group, _| exists(group));
-        self.reissues.retain(|group, _| exists(group));
+        self.full_at.retain(|group, _| exists(group));
     }
-}
-
-fn quota(period: Duration, burst: usize) -> Quota {
-    let burst = u32::try_from(burst).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MIN);
-    Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MIN)).allow_burst(burst)
 }
 
 #[cfg(test)]

@@ -8,10 +8,10 @@ use futures::future::join_all;
 use kube::ResourceExt;
 use tokio::time::Instant;
 
-use super::session::Session;
-use super::steps::Failure;
+use super::session::ApiSession;
+use super::steps::StepError;
 use crate::cluster::{self, Event};
-use crate::control::{self, ApiAccess, ControlPlane};
+use crate::control::{ApiAccess, ControlPlane};
 use crate::crd::{SplitDns, TailnetHost, TailnetHostSpec};
 use crate::model::{Fault, Reason};
 use crate::operator::context::Context;
@@ -23,19 +23,19 @@ const READ_PERIOD: Duration = Duration::from_secs(30);
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Routers {
+pub struct RouterSync {
     /// By the host's UID.
     pub results: BTreeMap<String, Routing>,
     /// The generation that each host was last synced at, and when to sync it again.
     synced: HashMap<String, (Option<i64>, Instant)>,
 }
 
-impl Routers {
+impl RouterSync {
     pub fn sync_all_soon(&mut self) {
         self.synced.clear();
     }
 
-    pub async fn sync(&mut self, context: &Context<'_>, session: &Session<'_>, hosts: &[Arc<TailnetHost>]) {
+    pub async fn sync(&mut self, context: &Context<'_>, session: &ApiSession<'_>, hosts: &[Arc<TailnetHost>]) {
         let has_work = |spec: &TailnetHostSpec| {
             spec.role().router().is_some() || spec.split_dns.is_some() || !spec.approved_routes.is_empty()
         };
@@ -59,7 +59,7 @@ impl Routers {
         let jobs = hosts.iter().filter(is_due).map(async |(uid, host)| {
             let others = hosts.iter().filter(|(other, _)| *other != uid).map(|(_, other)| &other.spec);
             let shared: Vec<_> = others.filter_map(recorded_and_wanted).collect();
-            let mut job = Job { context, api, host: (*host).clone(), approved: None };
+            let mut job = RouterJob { context, api, host: (*host).clone(), approved: None };
             let outcomes = (job.approve().await, job.set_dns(&shared).await);
             (uid, job, outcomes)
         });
@@ -68,8 +68,9 @@ impl Routers {
             self.synced.insert(uid.clone(), (job.host.metadata.generation, Instant::now() + period));
             let result = self.results.entry(uid.clone()).or_default();
             result.approved = job.approved.unwrap_or(std::mem::take(&mut result.approved));
-            result.approval_failure = approval.err().and_then(|failure| explain(session, failure, "devices:routes"));
-            let dns = dns.map_err(|failure| explain(session, failure, "dns"));
+            result.approval_failure =
+                approval.err().and_then(|failure| failure.explain(session, Some("devices:routes"), &[]));
+            let dns = dns.map_err(|failure| failure.explain(session, Some("dns"), &[]));
             result.dns = dns.unwrap_or_else(|fault| fault.map_or(result.dns.clone(), DnsEntry::Failed));
         }
     }
@@ -88,18 +89,7 @@ fn recorded_and_wanted(spec: &TailnetHostSpec) -> Option<&SplitDns> {
     spec.role().router()?.dns.as_ref().filter(|wanted| spec.split_dns.as_ref() == Some(wanted))
 }
 
-/// None for a failure that the next pass does not repeat.
-fn explain(session: &Session, failure: Failure, scope: &str) -> Option<Fault> {
-    Some(match failure {
-        Failure::Cluster(cluster::Error::Stale(_)) => return None,
-        Failure::Cluster(error) => Fault::new(Reason::KubernetesError, error.to_string()),
-        Failure::Unconfirmed(cause) => Fault::new(Reason::DeviceUnconfirmed, cause),
-        Failure::Control(control::Error::Forbidden(_)) => session.missing_scope(scope),
-        Failure::Control(error) => session.explain(&error, &[]),
-    })
-}
-
-struct Job<'a> {
+struct RouterJob<'a> {
     context: &'a Context<'a>,
     api: &'a dyn ControlPlane,
     host: TailnetHost,
@@ -107,16 +97,16 @@ struct Job<'a> {
     approved: Option<BTreeSet<String>>,
 }
 
-impl Job<'_> {
+impl RouterJob<'_> {
     /// A compare-and-swap, so it fails if the step was decided from an old spec.
-    async fn record(&mut self, change: impl FnOnce(&mut TailnetHostSpec)) -> Result<(), Failure> {
+    async fn record(&mut self, change: impl FnOnce(&mut TailnetHostSpec)) -> Result<(), StepError> {
         let mut next = self.host.clone();
         change(&mut next.spec);
         self.host = cluster::replace(&self.context.api(), &next).await?;
         Ok(())
     }
 
-    async fn approve(&mut self) -> Result<(), Failure> {
+    async fn approve(&mut self) -> Result<(), StepError> {
         // A device that is handed over keeps its routes.
         let Some(id) = self.host.spec.device_id.clone().filter(|_| !self.host.hands_device_over()) else {
             self.approved = Some(BTreeSet::new());
@@ -124,7 +114,7 @@ impl Job<'_> {
         };
         let device = self.api.routes(&id).await?;
         if self.host.machine_key() != Some(&device.machine_key) {
-            return Err(Failure::Unconfirmed(format!("device {id} does not have the host's machine key")));
+            return Err(StepError::Unconfirmed(format!("device {id} does not have the host's machine key")));
         }
         let mut approved = device.approved;
         loop {
@@ -142,7 +132,7 @@ impl Job<'_> {
         }
     }
 
-    async fn set_dns(&mut self, shared: &[&SplitDns]) -> Result<DnsEntry, Failure> {
+    async fn set_dns(&mut self, shared: &[&SplitDns]) -> Result<DnsEntry, StepError> {
         let spec = &self.host.spec;
         if spec.split_dns.is_none() && spec.role().router().is_none_or(|router| router.dns.is_none()) {
             return Ok(DnsEntry::Unknown);

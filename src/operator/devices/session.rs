@@ -15,34 +15,34 @@ use crate::crd::{ControlServer, TailnetHost};
 use crate::model::{Fault, Reason, digest};
 use crate::operator::context::Context;
 use crate::operator::results::TailnetStatus;
-use crate::plan::devices::{Answer, Listing, View, rekey_missing_command};
+use crate::plan::devices::{DeviceAnswer, Listing, View, rekey_missing_command};
 use crate::runtime::{Backoff, Wake};
 
 /// The control server may never tell a device that it was deleted, so only the list shows the deletion.
-const LIST_PERIOD: Duration = Duration::from_secs(30);
+pub const LIST_PERIOD: Duration = Duration::from_secs(30);
 const MIN_LIST_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause before a device is read again, after a read that failed.
 const READ_RETRY: Duration = Duration::from_secs(10);
 
 type Values = BTreeMap<String, Vec<u8>>;
 
-pub struct Session<'a> {
+pub struct ApiSession<'a> {
     context: &'a Context<'a>,
     server: ControlServer,
     secret: Cache<Secret>,
     values: Option<Values>,
     /// A digest of the server's address and of `values`.
     credentials: String,
-    state: State,
+    state: SessionState,
 }
 
 /// The state that depends on the credentials. It is dropped when they change.
-struct State {
+struct SessionState {
     access: Option<ApiAccess>,
     listing: Option<Listing>,
     listed_at: Option<Instant>,
     /// The results of reading devices that are not in the list, by id.
-    answers: HashMap<String, Answer>,
+    answers: HashMap<String, DeviceAnswer>,
     answers_expire_at: HashMap<String, Instant>,
     last_error: Option<Fault>,
     /// Set while the credentials work, but seem to be for another tailnet.
@@ -51,7 +51,7 @@ struct State {
     backoff: Backoff,
 }
 
-impl State {
+impl SessionState {
     fn new() -> Self {
         let backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(1));
         Self {
@@ -68,12 +68,12 @@ impl State {
     }
 }
 
-impl<'a> Session<'a> {
+impl<'a> ApiSession<'a> {
     /// `wake` fires when the credentials Secret changes.
     pub async fn start(context: &'a Context<'a>, server: ControlServer, wake: &mut Wake) -> Self {
         let scope = Scope::namespace(&context.client, context.namespace()).named(&server.credentials_secret);
         let secret = Cache::of([scope]).subscribed(wake).await;
-        Self { context, server, secret, values: None, credentials: String::new(), state: State::new() }
+        Self { context, server, secret, values: None, credentials: String::new(), state: SessionState::new() }
     }
 
     pub fn tailnet(&self) -> String {
@@ -157,7 +157,7 @@ impl<'a> Session<'a> {
         if changed {
             let secrets: Vec<_> = values.iter().flat_map(Values::values).map(hex::encode).collect();
             let all = digest(&[&self.server.login_server, &self.server.api_url, &secrets.join(" ")]);
-            (self.values, self.credentials, self.state) = (values, format!("{all:016x}"), State::new());
+            (self.values, self.credentials, self.state) = (values, format!("{all:016x}"), SessionState::new());
         }
         changed
     }

@@ -11,12 +11,12 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::session::Session;
+use super::session::ApiSession;
 use crate::cluster::{self, Event};
 use crate::control::{self, ApiAccess, ControlPlane, KeyRequest};
 use crate::crd::conditions::Condition;
 use crate::crd::{Identity, KeyRecord, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec};
-use crate::model::{Device, MachineKey, Reason, Tags};
+use crate::model::{Device, Fault, MachineKey, Reason, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
 use crate::plan::devices::{Cause, Step, changes};
@@ -26,7 +26,7 @@ const KEY_LIFETIME: Duration = Duration::from_mins(10);
 const CONFLICT_RETRIES: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum StepError {
     #[error(transparent)]
     Cluster(#[from] cluster::Error),
     #[error(transparent)]
@@ -34,6 +34,23 @@ pub enum Failure {
     /// A live read did not give the proof that the step needs.
     #[error("{0}")]
     Unconfirmed(String),
+    #[error("{}", .0.message)]
+    Refused(Fault),
+}
+
+impl StepError {
+    /// Adds the fix. None for an error that the next pass does not repeat. `scope` is the OAuth scope that the step
+    /// needs beside those for devices, and `tags` are the host's.
+    pub fn explain(self, session: &ApiSession, scope: Option<&str>, tags: &[String]) -> Option<Fault> {
+        Some(match (self, scope) {
+            (Self::Cluster(cluster::Error::Stale(_)), _) => return None,
+            (Self::Cluster(error), _) => Fault::new(Reason::KubernetesError, error.to_string()),
+            (Self::Unconfirmed(cause), _) => Fault::new(Reason::DeviceUnconfirmed, cause),
+            (Self::Refused(fault), _) => fault,
+            (Self::Control(control::Error::Forbidden(_)), Some(scope)) => session.missing_scope(scope),
+            (Self::Control(error), _) => session.explain(&error, tags),
+        })
+    }
 }
 
 /// A step, and the live objects that it was decided on.
@@ -52,11 +69,11 @@ impl Job {
     pub async fn run(
         &self,
         context: &Context<'_>,
-        session: &Session<'_>,
+        session: &ApiSession<'_>,
         machine_keys: &BTreeSet<String>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), StepError> {
         let identity = StoredIdentity::read(self.secret.as_ref()).present().cloned().unwrap_or_default();
-        let run = Run { job: self, context, session, identity };
+        let run = RunningJob { job: self, context, session, identity };
         let spec = &self.host.spec;
         let now = Time(Timestamp::now());
         match (&self.step, session.access()) {
@@ -114,21 +131,21 @@ impl Job {
 }
 
 /// Whether a live read still shows the device that was listed.
-async fn is_unchanged(api: &dyn ControlPlane, listed: &Device) -> Result<bool, Failure> {
+async fn is_unchanged(api: &dyn ControlPlane, listed: &Device) -> Result<bool, StepError> {
     Ok(api.device(&listed.id).await?.as_ref() == Some(listed))
 }
 
-struct Run<'a> {
+struct RunningJob<'a> {
     job: &'a Job,
     context: &'a Context<'a>,
-    session: &'a Session<'a>,
+    session: &'a ApiSession<'a>,
     /// The identity in the Secret. It is empty if the Secret holds none.
     identity: Identity,
 }
 
-impl Run<'_> {
+impl RunningJob<'_> {
     /// Writes the spec last, because a proxy uses only the identity whose machine key is in the spec.
-    async fn issue(&self, access: &ApiAccess, cause: Cause) -> Result<(), Failure> {
+    async fn issue(&self, access: &ApiAccess, cause: Cause) -> Result<(), StepError> {
         let spec = &self.job.host.spec;
         let limiter_full_at = self.job.limiter_full_at.map(Time);
         if let Some(old) = &spec.key {
@@ -173,7 +190,7 @@ impl Run<'_> {
 
     /// Switches to the identity in the Secret. `retain` is the current device's id, if that device stays for the
     /// retention.
-    async fn restore(&self, machine_key: &str, retain: Option<&str>) -> Result<(), Failure> {
+    async fn restore(&self, machine_key: &str, retain: Option<&str>) -> Result<(), StepError> {
         let Some(old) = &self.job.host.spec.key else { return Ok(()) };
         if retain.is_none() {
             self.purge(&old.machine_key, "the user restored the host's own identity in its place").await?;
@@ -195,25 +212,25 @@ impl Run<'_> {
 
     /// Puts back the state that `tailport restore` replaced. If there is none, empties the Secret for the proxy to
     /// fill.
-    async fn reject(&self, why: &str) -> Result<(), Failure> {
+    async fn reject(&self, why: &str) -> Result<(), StepError> {
         let message = format!("removing the restored identity from the Secret, as {why}; the host keeps its own");
         self.context.events.post(Event::warning(&self.job.host, Reason::IdentityRejected, message));
         let state = self.identity.previous.clone().unwrap_or_default();
         self.store(changes::for_host(&self.job.host.spec, Identity { state, ..Identity::default() })).await
     }
 
-    async fn store(&self, identity: Identity) -> Result<(), Failure> {
+    async fn store(&self, identity: Identity) -> Result<(), StepError> {
         let secret = identity.to_secret(&self.job.host.name_any(), self.job.secret.as_ref());
         Ok(cluster::store(&self.context.api(), &secret).await.map(drop)?)
     }
 
-    async fn change_spec(&self, change: impl Fn(&mut TailnetHostSpec)) -> Result<(), Failure> {
+    async fn change_spec(&self, change: impl Fn(&mut TailnetHostSpec)) -> Result<(), StepError> {
         self.change_host(|host| change(&mut host.spec)).await
     }
 
     /// Changes this controller's fields of the host. Retries after a conflict, unless the host's UID or key has
     /// changed.
-    async fn change_host(&self, change: impl Fn(&mut TailnetHost)) -> Result<(), Failure> {
+    async fn change_host(&self, change: impl Fn(&mut TailnetHost)) -> Result<(), StepError> {
         let (api, decided_on) = (self.context.api::<TailnetHost>(), &self.job.host);
         let version = |host: &TailnetHost| (host.uid(), host.spec.key.as_ref().map(|key| key.generation));
         let mut host = decided_on.clone();

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use crate::model::Device;
 
 /// The answer to a read of one device: the device, that it does not exist, or why there is no answer.
-pub type Answer = Result<Option<Device>, String>;
+pub type DeviceAnswer = Result<Option<Device>, String>;
 
 /// The list of devices at one time. A list may be incomplete, so a device that is not in it may still exist.
 pub struct Listing {
@@ -44,11 +44,11 @@ pub enum View<'a> {
     /// The API has not answered yet.
     Pending,
     /// The list, and the recent answers about single devices, by id.
-    Listed(&'a Listing, &'a HashMap<String, Answer>),
+    Listed(&'a Listing, &'a HashMap<String, DeviceAnswer>),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Lookup<'a> {
+pub enum DeviceLookup<'a> {
     Found(&'a Device),
     /// The control server reported that no device has this id, or returned a device with another machine key.
     Gone(&'a str),
@@ -62,24 +62,26 @@ pub enum Lookup<'a> {
 
 impl<'a> View<'a> {
     /// Finds the device that has a machine key. `id` is the device's expected id.
-    pub fn find(self, machine_key: &str, id: Option<&'a str>) -> Lookup<'a> {
-        let Self::Listed(listing, answers) = self else { return Lookup::Unknown };
+    pub fn find(self, machine_key: &str, id: Option<&'a str>) -> DeviceLookup<'a> {
+        let Self::Listed(listing, answers) = self else { return DeviceLookup::Unknown };
         let mut listed = listing.with_machine_key(machine_key);
         if let Some(device) = listed.clone().find(|device| Some(&*device.id) == id).or_else(|| listed.next_back()) {
-            return Lookup::Found(device);
+            return DeviceLookup::Found(device);
         }
         let Some(id) = id else {
-            return Lookup::Unconfirmed("the control server does not list its device, whose id is unknown".to_owned());
+            return DeviceLookup::Unconfirmed(
+                "the control server does not list its device, whose id is unknown".to_owned(),
+            );
         };
         match answers.get(id) {
-            None => Lookup::NotRead(id),
-            Some(Ok(Some(device))) if device.machine_key == machine_key => Lookup::Found(device),
+            None => DeviceLookup::NotRead(id),
+            Some(Ok(Some(device))) if device.machine_key == machine_key => DeviceLookup::Found(device),
             Some(Ok(Some(device))) if device.machine_key.is_empty() => {
-                Lookup::Unconfirmed(format!("the control server shows device {id} without its machine key"))
+                DeviceLookup::Unconfirmed(format!("the control server shows device {id} without its machine key"))
             }
-            Some(Ok(_)) => Lookup::Gone(id),
+            Some(Ok(_)) => DeviceLookup::Gone(id),
             Some(Err(error)) => {
-                Lookup::Unconfirmed(format!("device {id} is not listed, and reading it failed: {error}"))
+                DeviceLookup::Unconfirmed(format!("device {id} is not listed, and reading it failed: {error}"))
             }
         }
     }

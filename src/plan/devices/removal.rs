@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{Facts, Step, View, has_passed};
+use super::{DeviceFacts, Step, View, has_passed};
 use crate::crd::{Identity, Login, ProxyGroup, TailnetHost, names};
 
 /// How long a host's deletion waits for its proxy to release it, or to log it out.
@@ -40,7 +40,7 @@ pub fn delays_group_deletion(host: &TailnetHost, deadline: Option<Timestamp>, no
     (host.holder().is_some() || is_due) && !has_passed(PROXY_TIMEOUT, since.0, now)
 }
 
-pub(super) fn decide(facts: &Facts) -> Step {
+pub(super) fn decide(facts: &DeviceFacts) -> Step {
     let host = facts.host;
     let Some(deadline) = facts.deadline.filter(|deadline| *deadline <= facts.now) else { return Step::Idle(None) };
     if matches!(facts.view, View::Pending) && (host.spec.key.is_some() || facts.identity.present().is_some()) {

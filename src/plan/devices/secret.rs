@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{Cause, Facts, Lookup, Step, View, device_gone, has_passed, unconfirmed};
+use super::{Cause, DeviceFacts, DeviceLookup, Step, View, device_gone, has_passed, unconfirmed};
 use crate::crd::conditions::{self, Condition};
 use crate::crd::{Identity, KeyRecord, Login, TailnetHostSpec, names};
 use crate::model::{Presence, Reason};
@@ -14,15 +14,17 @@ use crate::model::{Presence, Reason};
 const SYNC_GRACE: Duration = Duration::from_secs(20);
 
 /// The Secret is missing or damaged, or holds an identity that never logged in.
-pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
+pub(super) fn missing(facts: &DeviceFacts, key: &KeyRecord) -> Step {
     let (host, stored) = (facts.host, facts.identity.present());
     let proxy_has_it =
         matches!(host.login(), Some(Login::Running | Login::NeedsApproval | Login::NeedsSignature | Login::Failed));
     let device = facts.view.find(&key.machine_key, host.spec.device_id.as_deref());
     match device {
-        Lookup::Gone(id) => return device_gone(facts, key, id),
-        Lookup::NotRead(id) => return Step::Get(id.to_owned()),
-        Lookup::Unconfirmed(_) if host.spec.device_id.is_none() && !proxy_has_it => return Step::Issue(Cause::KeyLost),
+        DeviceLookup::Gone(id) => return device_gone(facts, key, id),
+        DeviceLookup::NotRead(id) => return Step::Get(id.to_owned()),
+        DeviceLookup::Unconfirmed(_) if host.spec.device_id.is_none() && !proxy_has_it => {
+            return Step::Issue(Cause::KeyLost);
+        }
         _ => {}
     }
     let Some(since) = host.spec.identity_missing_since.as_ref().map(|time| time.0) else { return Step::MarkMissing };
@@ -33,7 +35,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
     let is_stopped = host.holder().is_some()
         && !proxy_has_it
         && match device {
-            Lookup::Found(device) => device.presence != Presence::Online,
+            DeviceLookup::Found(device) => device.presence != Presence::Online,
             _ => matches!(facts.view, View::NoApi),
         };
 
@@ -63,7 +65,7 @@ pub(super) fn missing(facts: &Facts, key: &KeyRecord) -> Step {
 }
 
 /// The Secret holds another identity, which has logged in. `machine_key` is that identity's public machine key.
-pub(super) fn restored(facts: &Facts, key: &KeyRecord, identity: &Identity, machine_key: String) -> Step {
+pub(super) fn restored(facts: &DeviceFacts, key: &KeyRecord, identity: &Identity, machine_key: String) -> Step {
     let spec = &facts.host.spec;
     if facts.machine_keys.contains(&machine_key) {
         return Step::Reject("it is a copy of another host's".to_owned());
@@ -74,15 +76,19 @@ pub(super) fn restored(facts: &Facts, key: &KeyRecord, identity: &Identity, mach
     let id = identity.device_id();
     let current = facts.view.find(&key.machine_key, spec.device_id.as_deref());
     let retain = match (facts.view.find(&machine_key, id.as_deref()), current) {
-        (Lookup::Unknown, _) if matches!(facts.view, View::Pending) => return Step::List,
-        (Lookup::NotRead(id), _) | (_, Lookup::NotRead(id)) => return Step::Get(id.to_owned()),
-        (Lookup::Unconfirmed(cause), _) => return unconfirmed(&format!("another identity was restored, but {cause}")),
-        (_, Lookup::Unconfirmed(cause)) if spec.device_id.is_some() => return unconfirmed(&cause),
-        (Lookup::Gone(id), Lookup::Found(_)) => {
+        (DeviceLookup::Unknown, _) if matches!(facts.view, View::Pending) => return Step::List,
+        (DeviceLookup::NotRead(id), _) | (_, DeviceLookup::NotRead(id)) => return Step::Get(id.to_owned()),
+        (DeviceLookup::Unconfirmed(cause), _) => {
+            return unconfirmed(&format!("another identity was restored, but {cause}"));
+        }
+        (_, DeviceLookup::Unconfirmed(cause)) if spec.device_id.is_some() => return unconfirmed(&cause),
+        (DeviceLookup::Gone(id), DeviceLookup::Found(_)) => {
             return Step::Reject(format!("the control server says that its device {id} does not exist"));
         }
         // If the restored device has the host's name, the current device was only a substitute and is deleted at once.
-        (Lookup::Found(restored), Lookup::Found(current)) if restored.name != spec.hostname => Some(current.id.clone()),
+        (DeviceLookup::Found(restored), DeviceLookup::Found(current)) if restored.name != spec.hostname => {
+            Some(current.id.clone())
+        }
         _ => None,
     };
     Step::Restore { machine_key, retain }
@@ -93,7 +99,7 @@ pub fn may_inherit(host: &TailnetHostSpec, identity_owner: &str, operator_namesp
     host.owner == identity_owner || host.owner == operator_namespace || host.handed_over
 }
 
-pub(super) fn wrong_owner(facts: &Facts, identity: &Identity) -> Option<Condition> {
+pub(super) fn wrong_owner(facts: &DeviceFacts, identity: &Identity) -> Option<Condition> {
     let spec = &facts.host.spec;
     let owner = identity.owner.as_deref().unwrap_or(facts.namespace);
     if may_inherit(spec, owner, facts.namespace) {

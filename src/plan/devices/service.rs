@@ -3,56 +3,89 @@
 //! The API can only replace a whole Service, so every step is decided again from a live read of it. The Service's own
 //! mark says whose it is, so a crash between two steps loses nothing.
 
-use crate::crd::TailnetHost;
-use crate::crd::conditions::Condition;
-use crate::model::{Owner, Reason, Tags, TailscaleService, quote};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-pub struct Facts<'a> {
+use crate::crd::conditions::Condition;
+use crate::crd::{HostService, TailnetHost};
+use crate::model::{Fault, Owner, Reason, Tags, TailscaleService, quote};
+
+/// What the API says about the Service of a host's name.
+#[derive(Clone, Copy)]
+pub enum Listed<'a> {
+    Pending,
+    Failed(&'a Fault),
+    Found(Option<&'a TailscaleService>),
+}
+
+pub struct ServiceFacts<'a> {
     pub host: &'a TailnetHost,
-    /// None if the control server has no Service of the host's name.
-    pub found: Option<&'a TailscaleService>,
+    pub listed: Listed<'a>,
+    /// The hosts of the replicas that serve Services, in any group.
+    pub replicas: &'a [Arc<TailnetHost>],
     pub installation: &'a str,
     /// Whether the user has removed the host, and its retention has passed.
     pub is_due: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum ServiceStep {
     /// There is nothing to do. The condition, if any, is the host's DeviceSynced.
     Idle(Option<Condition>),
     /// Create or replace the Service.
     Put(TailscaleService),
-    /// Write these addresses to the host.
-    Record(Vec<String>),
+    /// Write this to the host.
+    Record(HostService),
+    /// These devices advertise the Service, and see no approval. Approve those that never had one, and then write
+    /// `record` to the host. `meanwhile` is the host's DeviceSynced unless that fails.
+    Approve {
+        devices: Vec<String>,
+        record: HostService,
+        meanwhile: Condition,
+    },
     Delete,
     DeleteHost,
 }
 
-pub fn decide(facts: &Facts) -> Step {
-    let Facts { host, found, installation, .. } = *facts;
+pub fn decide(facts: &ServiceFacts) -> ServiceStep {
+    let ServiceFacts { host, installation, .. } = *facts;
     let (spec, recorded) = (&host.spec, host.spec.service.clone().unwrap_or_default());
+    let found = match facts.listed {
+        Listed::Pending => return ServiceStep::Idle(None),
+        Listed::Failed(fault) => return without_api(facts, &recorded, fault),
+        Listed::Found(found) => found,
+    };
     let owners = found.and_then(TailscaleService::owners);
     let position = owners.iter().flatten().position(|owner| owner.id == installation);
     if !host.is_claimed() {
         return match (found.zip(owners), position) {
-            _ if !facts.is_due => Step::Idle(None),
-            (Some((_, owners)), Some(_)) if owners.len() == 1 => Step::Delete,
+            _ if !facts.is_due => ServiceStep::Idle(None),
+            (Some((_, owners)), Some(_)) if owners.len() == 1 => ServiceStep::Delete,
             (Some((service, mut owners)), Some(position)) => {
                 owners.remove(position);
-                Step::Put(service.with_owners(&owners))
+                ServiceStep::Put(service.with_owners(&owners))
             }
-            _ => Step::DeleteHost,
+            _ => ServiceStep::DeleteHost,
         };
     }
     let (us, tags) = (Owner { id: installation.to_owned(), shares: recorded.shared }, Tags::from_checked(&spec.tags));
+    // Approvals end with their Service.
+    let is_same = |service: &TailscaleService| recorded.addresses.is_empty() || recorded.addresses == service.addresses;
+    if !recorded.approved_devices.is_empty() && !found.is_some_and(is_same) {
+        return ServiceStep::Record(HostService { approved_devices: Vec::new(), ..recorded });
+    }
     let Some(service) = found else {
-        return Step::Put(TailscaleService { name: spec.hostname.clone(), tags, ..<_>::default() }.with_owners(&[us]));
+        return ServiceStep::Put(
+            TailscaleService { name: spec.hostname.clone(), tags, ..<_>::default() }.with_owners(&[us]),
+        );
     };
     let refusal = if position.is_none() { why_not_joined(service, owners.as_deref(), &us, &tags) } else { None };
     let mut owners = owners.unwrap_or_default();
     match (refusal, position.and_then(|position| owners.get_mut(position))) {
-        (Some(_), _) if !recorded.addresses.is_empty() => return Step::Record(Vec::new()),
-        (Some(advice), _) => return Step::Idle(Some(Condition::no(Reason::NameTaken, advice))),
+        (Some(_), _) if !recorded.addresses.is_empty() => {
+            return ServiceStep::Record(HostService { addresses: Vec::new(), ..recorded });
+        }
+        (Some(advice), _) => return ServiceStep::Idle(Some(Condition::no(Reason::NameTaken, advice))),
         (None, Some(ours)) => *ours = us,
         (None, None) => owners.push(us),
     }
@@ -60,14 +93,62 @@ pub fn decide(facts: &Facts) -> Step {
     let is_first = owners.first().is_some_and(|first| first.id == installation);
     if service.owners().as_ref() != Some(&owners) || is_first && service.tags != tags {
         let tags = if is_first { tags } else { service.tags.clone() };
-        Step::Put(TailscaleService { tags, ..service.with_owners(&owners) })
+        ServiceStep::Put(TailscaleService { tags, ..service.with_owners(&owners) })
     } else if recorded.addresses != service.addresses {
-        Step::Record(service.addresses.clone())
+        ServiceStep::Record(HostService { addresses: service.addresses.clone(), ..recorded })
     } else if service.tags == tags {
-        Step::Idle(Some(Condition::yes(Reason::Published, format!("it is the Tailscale Service svc:{}", service.name))))
+        let published = Condition::yes(Reason::Published, format!("it is the Tailscale Service svc:{}", service.name));
+        approvals(facts, &recorded, published)
     } else {
-        Step::Idle(Some(Condition::no(Reason::TagsRefused, other_tags(service))))
+        approvals(facts, &recorded, Condition::no(Reason::TagsRefused, other_tags(service)))
     }
+}
+
+/// A failure shows only on a host that needs the API.
+fn without_api(facts: &ServiceFacts, recorded: &HostService, fault: &Fault) -> ServiceStep {
+    // After a passing failure, a host may have a Service that it has not recorded.
+    let is_lasting = [Reason::ServicesUnavailable, Reason::PermissionMissing].contains(&fault.reason);
+    if facts.is_due && recorded.addresses.is_empty() && is_lasting {
+        return ServiceStep::DeleteHost;
+    }
+    let needs_api = facts.is_due || facts.host.is_claimed() && recorded.addresses.is_empty();
+    ServiceStep::Idle(needs_api.then(|| fault.into()))
+}
+
+/// Every approval is recorded, whoever made it, so that the operator never repeats one that an admin has revoked.
+fn approvals(facts: &ServiceFacts, recorded: &HostService, meanwhile: Condition) -> ServiceStep {
+    let host = facts.host;
+    let (mut devices, mut approved) = (Vec::new(), BTreeSet::new());
+    for replica in facts.replicas.iter().filter(|replica| replica.spec.group == host.spec.group) {
+        let Some(id) = &replica.spec.device_id else { continue };
+        let report = replica.report().filter(|report| replica.is_claimed() && report.device_id.as_ref() == Some(id));
+        let report = report.zip(host.metadata.name.as_ref()).and_then(|(report, name)| report.services.get(name));
+        let waits = report.is_some_and(|report| !report.approved);
+        // An older report may be about an earlier Service of this name.
+        let is_current = report.is_some_and(|report| Some(report.generation) >= host.metadata.generation);
+        devices.extend(waits.then(|| id.clone()));
+        approved.extend((waits || is_current || was_approved(host, id)).then(|| id.clone()));
+    }
+    let is_recorded = approved.iter().all(|id| was_approved(host, id));
+    let record = HostService { approved_devices: approved.into_iter().collect(), ..recorded.clone() };
+    match (devices.is_empty(), is_recorded) {
+        (true, true) => ServiceStep::Idle(Some(meanwhile)),
+        (true, false) => ServiceStep::Record(record),
+        (false, _) => ServiceStep::Approve { devices, record, meanwhile },
+    }
+}
+
+pub fn was_approved(host: &TailnetHost, device: &str) -> bool {
+    host.spec.role().service().is_some_and(|service| service.approved_devices.iter().any(|id| id == device))
+}
+
+pub fn revoked(name: &str, devices: &[&str]) -> Fault {
+    let advice = format!(
+        "an admin has revoked the approval of device {} for svc:{name}, so that replica does not serve it; to undo \
+         that, approve it in the admin console",
+        devices.join(", ")
+    );
+    Fault::new(Reason::ApprovalRevoked, advice)
 }
 
 fn other_tags(TailscaleService { name, tags, .. }: &TailscaleService) -> String {
@@ -93,17 +174,6 @@ fn why_not_joined(service: &TailscaleService, owners: Option<&[Owner]>, us: &Own
     }
 }
 
-/// The replicas' devices that advertise a host's Service, and still need to be approved for it.
-pub fn unapproved<'a>(host: &'a TailnetHost, replicas: &'a [&TailnetHost]) -> impl Iterator<Item = &'a str> {
-    let waits = |replica: &&&TailnetHost| {
-        let report =
-            replica.report().zip(host.metadata.name.as_ref()).and_then(|(report, name)| report.services.get(name));
-        replica.spec.group == host.spec.group && report.is_some_and(|report| !report.approved)
-    };
-    let waiting = replicas.iter().filter(|_| !host.service_addresses().is_empty()).filter(waits);
-    waiting.filter_map(|replica| replica.spec.device_id.as_deref())
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -124,11 +194,12 @@ mod tests {
             comment: comment.into(),
         });
         loop {
-            match decide(&Facts { host: &host, found: found.as_ref(), installation: "us", is_due: is_removed }) {
-                Step::Idle(_) | Step::DeleteHost => break,
-                Step::Put(next) => found = Some(TailscaleService { addresses: addresses.clone(), ..next }),
-                Step::Record(next) => host.spec.service.as_mut().unwrap().addresses = next,
-                Step::Delete => found = None,
+            let listed = Listed::Found(found.as_ref());
+            match decide(&ServiceFacts { host: &host, listed, replicas: &[], installation: "us", is_due: is_removed }) {
+                ServiceStep::Idle(_) | ServiceStep::DeleteHost | ServiceStep::Approve { .. } => break,
+                ServiceStep::Put(next) => found = Some(TailscaleService { addresses: addresses.clone(), ..next }),
+                ServiceStep::Record(next) => host.spec.service = Some(next),
+                ServiceStep::Delete => found = None,
             }
         }
         (
@@ -155,6 +226,48 @@ mod tests {
         ] {
             let outcome = settle(before.as_deref(), shared, is_removed);
             assert_eq!((outcome.0.as_deref(), outcome.1), (after, serves), "{before:?}");
+        }
+    }
+
+    #[test]
+    fn an_approval_is_recorded_whoever_made_it_and_ends_with_its_service() {
+        let service = TailscaleService {
+            name: "web".into(),
+            addresses: vec!["100.80.0.1".into()],
+            tags: "tag:k8s".parse().unwrap(),
+            comment: "Managed by tailport: us".into(),
+        };
+        let replaced = TailscaleService { addresses: vec!["100.80.0.2".into()], ..service.clone() };
+        // The Service, the recorded devices, the replica's report, and then the devices that wait and the next record.
+        for (found, recorded, (approved, generation), expected) in [
+            (Some(&service), &["gone"][..], (false, 1), Some(("n1", "n1"))),
+            (Some(&service), &[], (true, 2), Some(("", "n1"))),
+            (Some(&service), &[], (true, 1), None),
+            (Some(&service), &["n1"], (true, 2), None),
+            (Some(&service), &["n1"], (false, 2), Some(("n1", "n1"))),
+            (Some(&replaced), &["n1"], (false, 2), Some(("", ""))),
+            (None, &["n1"], (false, 2), Some(("", ""))),
+        ] {
+            let spec = json!({"service": {"addresses": service.addresses, "approvedDevices": recorded}});
+            let host = f::host("web", &json!({"metadata": {"generation": 2}, "spec": spec}));
+            let services = json!({"web": {"approved": approved, "generation": generation}});
+            let status = json!({"proxy": {"login": "Running", "deviceID": "n1", "services": services}});
+            let replicas =
+                &[f::host("default-0", &json!({"spec": {"replica": "0", "deviceID": "n1"}, "status": status}))];
+            let facts =
+                ServiceFacts { host: &host, listed: Listed::Found(found), replicas, installation: "us", is_due: false };
+            let next = match decide(&facts) {
+                ServiceStep::Approve { devices, record, .. } => {
+                    Some((devices.concat(), record.approved_devices.concat()))
+                }
+                ServiceStep::Record(record) => Some((String::new(), record.approved_devices.concat())),
+                _ => None,
+            };
+            assert_eq!(
+                next.as_ref().map(|(waiting, record)| (&**waiting, &**record)),
+                expected,
+                "{recorded:?} {approved}"
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Assesses the tailnet from all of its hosts. One missing device was probably deleted on purpose, but many are an
 //! accident.
 
-use super::listing::{Lookup, View};
+use super::listing::{DeviceLookup, View};
 use crate::crd::conditions::Condition;
 use crate::crd::{TailnetHost, names};
 use crate::model::Reason;
@@ -24,8 +24,8 @@ impl Assessment {
         for (host, ephemeral) in hosts.filter(|(host, _)| !matches!(host.rekey_request(), Ok(Some(_)))) {
             let (Some(key), Some(id)) = (&host.spec.key, &host.spec.device_id) else { continue };
             let is_found = match view.find(&key.machine_key, Some(id)) {
-                Lookup::Unknown => return Self::default(),
-                lookup => matches!(lookup, Lookup::Found(_)),
+                DeviceLookup::Unknown => return Self::default(),
+                lookup => matches!(lookup, DeviceLookup::Found(_)),
             };
             expects_any = true;
             knows_any |= is_found || key.credentials.as_deref() == Some(credentials);

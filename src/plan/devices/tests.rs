@@ -46,7 +46,7 @@ struct Case {
     identity: Option<Identity>,
     /// None if there is no API.
     devices: Option<Vec<Device>>,
-    answers: HashMap<String, Answer>,
+    answers: HashMap<String, DeviceAnswer>,
     credentials: &'static str,
     ephemeral: bool,
     /// How many other hosts have lost their device.
@@ -108,7 +108,7 @@ impl Case {
         self.host.annotations_mut().insert(names::REKEY.into(), value.into());
     }
 
-    fn answer(&mut self, id: &str, answer: Answer) {
+    fn answer(&mut self, id: &str, answer: DeviceAnswer) {
         self.answers.insert(id.into(), answer);
     }
 
@@ -116,11 +116,11 @@ impl Case {
         self.host.spec.identity_missing_since = Some(Time(at(NOW - seconds)));
     }
 
-    fn with_facts<T>(&self, read: impl FnOnce(&Facts) -> T) -> T {
+    fn with_facts<T>(&self, read: impl FnOnce(&DeviceFacts) -> T) -> T {
         let listing = self.devices.clone().map(|devices| Listing::new(devices, at(NOW)));
         let view = listing.as_ref().map_or(View::NoApi, |listing| View::Listed(listing, &self.answers));
         let hosts = std::iter::repeat_n((&self.host, self.ephemeral), self.vanished + 1);
-        read(&Facts {
+        read(&DeviceFacts {
             host: &self.host,
             identity: &self.identity.clone().map_or(StoredIdentity::Missing, StoredIdentity::Present),
             ephemeral: self.ephemeral,

@@ -59,6 +59,12 @@ func (t *tailnet) routeServices(route func(method, path, scope string, handle fu
 			t.markChanged(t.allNodes()...)
 		}))
 		route("GET", path+"/{name}/devices", "services", withService(t.listServiceHosts))
+		route("GET", path+"/{name}/device/{id}/approved", "services", withService(func(c v2Call, s *service) {
+			t.withDevice(func(c v2Call, n *node) {
+				isAutomatic := t.settings.AutoApproveServices
+				writeJSON(c, http.StatusOK, object{"approved": s.approved[n] || isAutomatic, "autoApproved": isAutomatic})
+			})(c)
+		}))
 		route("POST", path+"/{name}/device/{id}/approved", "services", withService(func(c v2Call, s *service) {
 			t.withDevice(func(c v2Call, n *node) {
 				var body struct{ Approved bool }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kube::ResourceExt;
 
-use super::{Failure, Run};
+use super::{RunningJob, StepError};
 use crate::cluster;
 use crate::control::{ApiAccess, ControlPlane};
 use crate::crd::{KeyRecord, ReplacedDevice, StoredIdentity};
@@ -14,8 +14,8 @@ use crate::plan::devices::{Cause, View, changes};
 
 pub const REMOVED: &str = "the user removed the host and its retention ended";
 
-impl Run<'_> {
-    pub(super) async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), Failure> {
+impl RunningJob<'_> {
+    pub(super) async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), StepError> {
         let host = &self.job.host;
         let proof =
             if host.hands_device_over() { "the host hands its device over to another program" } else { REMOVED };
@@ -39,14 +39,14 @@ impl Run<'_> {
     }
 
     /// Revokes the old key and deletes the old device, as far as `cause` requires.
-    pub(super) async fn end_old_key(&self, old: &KeyRecord, cause: Cause) -> Result<(), Failure> {
+    pub(super) async fn end_old_key(&self, old: &KeyRecord, cause: Cause) -> Result<(), StepError> {
         let why = cause.explain();
         match (cause, self.api()) {
             (Cause::LoginLost, Some(api)) => self.revoke_unused_key(api, why).await,
             (Cause::LoginLost, None) => {}
             (Cause::DeviceGone, Some(api)) => {
                 if let Some(device) = self.live_devices(api, &old.machine_key).await?.first() {
-                    return Err(Failure::Unconfirmed(format!("device {} seemed to be gone, but is back", device.id)));
+                    return Err(StepError::Unconfirmed(format!("device {} seemed to be gone, but is back", device.id)));
                 }
                 self.revoke_unused_key(api, why).await;
             }
@@ -57,7 +57,7 @@ impl Run<'_> {
     }
 
     /// Deletes every device that has this machine key, and revokes an unused auth key that could register another.
-    pub(super) async fn purge(&self, machine_key: &str, why: &str) -> Result<(), Failure> {
+    pub(super) async fn purge(&self, machine_key: &str, why: &str) -> Result<(), StepError> {
         let Some(api) = self.api() else { return Ok(()) };
         self.revoke_unused_key(api, why).await;
         for device in self.live_devices(api, machine_key).await? {
@@ -66,7 +66,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub(super) async fn delete_replaced(&self, old: &ReplacedDevice, why: &str) -> Result<(), Failure> {
+    pub(super) async fn delete_replaced(&self, old: &ReplacedDevice, why: &str) -> Result<(), StepError> {
         let Some(api) = self.api() else { return Ok(()) };
         match live_device(api, &old.id, &old.machine_key).await? {
             Some(device) => self.delete_device(api, &device, why).await,
@@ -79,7 +79,7 @@ impl Run<'_> {
         api: &dyn ControlPlane,
         device: &Device,
         why: &str,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), StepError> {
         let group = &self.job.host.spec.group;
         self.log(&format!("deleting device {} ({}), as {why}", device.id, device.name));
         api.delete(&device.id).await?;
@@ -114,7 +114,7 @@ impl Run<'_> {
     }
 
     /// Reads each device that has the host's machine key by its id. The list may lack the device that the spec records.
-    async fn live_devices(&self, api: &dyn ControlPlane, machine_key: &str) -> Result<Vec<Device>, Failure> {
+    async fn live_devices(&self, api: &dyn ControlPlane, machine_key: &str) -> Result<Vec<Device>, StepError> {
         let mut ids: BTreeSet<_> = match self.session.view() {
             View::Listed(listing, _) if !self.key_may_be_unused() => {
                 listing.with_machine_key(machine_key).map(|device| device.id.clone()).collect()
@@ -141,9 +141,9 @@ impl Run<'_> {
 }
 
 /// None if the device is gone, or its id now belongs to another machine.
-async fn live_device(api: &dyn ControlPlane, id: &str, machine_key: &str) -> Result<Option<Device>, Failure> {
+async fn live_device(api: &dyn ControlPlane, id: &str, machine_key: &str) -> Result<Option<Device>, StepError> {
     match api.device(id).await? {
-        Some(device) if device.machine_key.is_empty() => Err(Failure::Unconfirmed(format!(
+        Some(device) if device.machine_key.is_empty() => Err(StepError::Unconfirmed(format!(
             "the control server shows device {id} without its machine key, so it may not be the host's; \
              if it is, delete it in the admin console"
         ))),
