@@ -74,6 +74,7 @@ pub struct AuthKey {
 }
 
 pub struct DeviceRoutes {
+    pub name: String,
     pub machine_key: String,
     pub approved: BTreeSet<String>,
 }
@@ -89,6 +90,7 @@ pub trait ControlPlane: Send + Sync {
     async fn rename(&self, id: &str, name: &str) -> Result<(), Error>;
     async fn retag(&self, id: &str, tags: &Tags) -> Result<(), Error>;
     async fn routes(&self, id: &str) -> Result<DeviceRoutes, Error>;
+    async fn all_routes(&self) -> Result<Vec<DeviceRoutes>, Error>;
     /// Replaces all of a device's approved routes.
     async fn approve_routes(&self, id: &str, routes: &BTreeSet<String>) -> Result<(), Error>;
 

@@ -26,7 +26,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use backup::Backup;
-pub use connector::{Connector, ConnectorStatus, Router, RouterReport, SplitDns};
+pub use connector::{Connector, ConnectorStatus, Router, RouterReport, SeenApprovals, SplitDns};
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
 pub use proxy_group::{

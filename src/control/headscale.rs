@@ -33,11 +33,11 @@ struct WireUser {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct WireCreated {
-    pre_auth_key: WireKey,
+    pre_auth_key: WirePreAuthKey,
 }
 
 #[derive(Deserialize)]
-struct WireKey {
+struct WirePreAuthKey {
     id: String,
     key: SecretString,
     expiration: Option<String>,
@@ -67,6 +67,12 @@ struct WireNode {
     online: bool,
     last_seen: Option<String>,
     approved_routes: Option<BTreeSet<String>>,
+}
+
+impl From<WireNode> for DeviceRoutes {
+    fn from(WireNode { given_name, machine_key, approved_routes, .. }: WireNode) -> Self {
+        Self { name: given_name, machine_key, approved: approved_routes.unwrap_or_default() }
+    }
 }
 
 impl From<WireNode> for Device {
@@ -147,8 +153,12 @@ impl ControlPlane for Headscale {
     }
 
     async fn routes(&self, id: &str) -> Result<DeviceRoutes, Error> {
-        let WireOneNode { node } = self.http.get(&["v1", "node", id]).await?;
-        Ok(DeviceRoutes { machine_key: node.machine_key, approved: node.approved_routes.unwrap_or_default() })
+        self.http.get::<WireOneNode>(&["v1", "node", id]).await.map(|reply| reply.node.into())
+    }
+
+    async fn all_routes(&self) -> Result<Vec<DeviceRoutes>, Error> {
+        let list: WireNodes = self.http.get(&["v1", "node"]).await?;
+        Ok(list.nodes.into_iter().map(DeviceRoutes::from).collect())
     }
 
     async fn approve_routes(&self, id: &str, routes: &BTreeSet<String>) -> Result<(), Error> {

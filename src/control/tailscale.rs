@@ -18,7 +18,7 @@ const SPLIT_DNS: [&str; 5] = ["v2", "tailnet", "-", "dns", "split-dns"];
 pub struct Tailscale(pub Arc<Http>);
 
 #[derive(Deserialize)]
-struct WireKey {
+struct WireAuthKey {
     id: String,
     key: SecretString,
     expires: Option<String>,
@@ -59,6 +59,12 @@ impl From<WireDevice> for Device {
     }
 }
 
+impl From<WireDevice> for DeviceRoutes {
+    fn from(WireDevice { name, machine_key, enabled_routes, .. }: WireDevice) -> Self {
+        Self { name, machine_key: machine_key.unwrap_or_default(), approved: enabled_routes.unwrap_or_default() }
+    }
+}
+
 #[async_trait]
 impl ControlPlane for Tailscale {
     async fn create_key(&self, request: &KeyRequest<'_>) -> Result<AuthKey, Error> {
@@ -68,7 +74,7 @@ impl ControlPlane for Tailscale {
             "expirySeconds": request.lifetime.as_secs(),
             "capabilities": {"devices": {"create": create}},
         });
-        let key: WireKey = self.0.post(&["v2", "tailnet", "-", "keys"], &body).await?.parse()?;
+        let key: WireAuthKey = self.0.post(&["v2", "tailnet", "-", "keys"], &body).await?.parse()?;
         Ok(AuthKey { id: key.id, secret: key.key, expires: parse_time(key.expires.as_deref()) })
     }
 
@@ -107,8 +113,12 @@ impl ControlPlane for Tailscale {
 
     /// Reads the device and not its routes, which would need another scope.
     async fn routes(&self, id: &str) -> Result<DeviceRoutes, Error> {
-        let WireDevice { machine_key, enabled_routes, .. } = self.0.get_all_fields(&["v2", "device", id]).await?;
-        Ok(DeviceRoutes { machine_key: machine_key.unwrap_or_default(), approved: enabled_routes.unwrap_or_default() })
+        self.0.get_all_fields::<WireDevice>(&["v2", "device", id]).await.map(DeviceRoutes::from)
+    }
+
+    async fn all_routes(&self) -> Result<Vec<DeviceRoutes>, Error> {
+        let list: WireDevices = self.0.get_all_fields(&["v2", "tailnet", "-", "devices"]).await?;
+        Ok(list.devices.into_iter().map(DeviceRoutes::from).collect())
     }
 
     async fn approve_routes(&self, id: &str, routes: &BTreeSet<String>) -> Result<(), Error> {

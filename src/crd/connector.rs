@@ -112,6 +112,19 @@ pub struct SplitDns {
     pub nameserver: String,
 }
 
+/// What the operator last saw of a device's approved routes. A route that then lost its approval was revoked.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SeenApprovals {
+    /// The device that had the approvals.
+    pub machine_key: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub approved: Vec<String>,
+    /// The operator never approves these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub revoked: Vec<String>,
+}
+
 impl SplitDns {
     pub fn is_served_by(&self, nameservers: &[String]) -> bool {
         nameservers.contains(&self.nameserver)

@@ -6,7 +6,9 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SplitDns, conditions, names, route};
+use super::{
+    ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SeenApprovals, SplitDns, conditions, names, route,
+};
 use crate::model::guard::Guard;
 use crate::model::{Route, RouteKey, SecretRef};
 
@@ -79,6 +81,8 @@ pub struct TailnetHostSpec {
     /// The routes that the operator has approved. It withdraws no other approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approved_routes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen_approvals: Option<SeenApprovals>,
     /// The entry that the operator has added to the tailnet's split DNS. It removes no other entry.
     #[serde(rename = "splitDNS", skip_serializing_if = "Option::is_none")]
     pub split_dns: Option<SplitDns>,

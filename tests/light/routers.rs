@@ -89,6 +89,27 @@ fn routes_are_approved_and_an_admins_approvals_are_kept() -> Result<()> {
 }
 
 #[test]
+fn a_revoked_route_and_another_clusters_service_range_are_not_approved() -> Result<()> {
+    let world = with_service_range(Server::TAILSCALE)?;
+    world.add_cluster_dns()?;
+    let _staging = world.tailnet.join("staging", &["tag:k8s"])?;
+    world.tailnet.approve_routes("staging", &["126.1.0.0/16"])?;
+    let router = json!({"clusterServices": true, "advertiseRoutes": ["10.1.0.0/16"]});
+    world.kube.apply("Connector", "office", json!({"spec": {"subnetRouter": router}}))?;
+    world.wait_for_connector("office", "Ready", "RoutesOverlap", "126.1.0.0/16 of device staging")?;
+    assert_eq!(world.tailnet.approved_routes("office-connector")?, ["10.1.0.0/16"]);
+
+    // The edit makes the operator read the device at once.
+    world.tailnet.approve_routes("staging", &[])?;
+    world.tailnet.approve_routes("office-connector", &[])?;
+    world.set_subnets(&["10.1.0.0/16", "10.2.0.0/16"])?;
+    world.wait_for_connector("office", "Ready", "ApprovalRevoked", "10.1.0.0/16")?;
+    assert_eq!(world.tailnet.approved_routes("office-connector")?, ["10.2.0.0/16", "126.0.0.0/7"]);
+    world.tailnet.approve_routes("office-connector", &["10.1.0.0/16", "10.2.0.0/16", "126.0.0.0/7"])?;
+    world.wait_for_connector("office", "Ready", "Serving", "10.1.0.0/16")
+}
+
+#[test]
 fn split_dns_gets_only_the_clusters_domain_and_loses_it_with_the_last_connector() -> Result<()> {
     let world = with_service_range(Server::TAILSCALE)?;
     let nameserver = world.add_cluster_dns()?;

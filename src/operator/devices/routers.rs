@@ -39,6 +39,8 @@ impl RouterSync {
         let has_work = |spec: &TailnetHostSpec| {
             spec.role().router().is_some() || spec.split_dns.is_some() || !spec.approved_routes.is_empty()
         };
+        let replaced = hosts.iter().flat_map(|host| &host.spec.replaced_devices).map(|old| old.machine_key.as_str());
+        let own_keys: BTreeSet<_> = hosts.iter().filter_map(|host| host.machine_key()).chain(replaced).collect();
         let hosts: BTreeMap<_, _> =
             hosts.iter().filter(|host| has_work(&host.spec)).filter_map(|host| Some((host.uid()?, &**host))).collect();
         self.results.retain(|uid, _| hosts.contains_key(uid));
@@ -60,11 +62,12 @@ impl RouterSync {
             let others = hosts.iter().filter(|(other, _)| *other != uid).map(|(_, other)| &other.spec);
             let shared: Vec<_> = others.filter_map(recorded_and_wanted).collect();
             let mut job = RouterJob { context, api, host: (*host).clone(), approved: None };
-            let outcomes = (job.approve().await, job.set_dns(&shared).await);
+            let outcomes = (job.approve(&own_keys).await, job.set_dns(&shared).await);
             (uid, job, outcomes)
         });
         for (uid, job, (approval, dns)) in join_all(jobs).await {
-            let period = if approval.is_ok() && dns.is_ok() { READ_PERIOD } else { RETRY_PERIOD };
+            let is_settled = matches!(approval, Ok(()) | Err(StepError::Refused(_))) && dns.is_ok();
+            let period = if is_settled { READ_PERIOD } else { RETRY_PERIOD };
             self.synced.insert(uid.clone(), (job.host.metadata.generation, Instant::now() + period));
             let result = self.results.entry(uid.clone()).or_default();
             result.approved = job.approved.unwrap_or(std::mem::take(&mut result.approved));
@@ -106,7 +109,8 @@ impl RouterJob<'_> {
         Ok(())
     }
 
-    async fn approve(&mut self) -> Result<(), StepError> {
+    /// `own_keys` are the machine keys of this installation's devices. A route that must not be approved is an error.
+    async fn approve(&mut self, own_keys: &BTreeSet<&str>) -> Result<(), StepError> {
         // A device that is handed over keeps its routes.
         let Some(id) = self.host.spec.device_id.clone().filter(|_| !self.host.hands_device_over()) else {
             self.approved = Some(BTreeSet::new());
@@ -117,11 +121,16 @@ impl RouterJob<'_> {
             return Err(StepError::Unconfirmed(format!("device {id} does not have the host's machine key")));
         }
         let mut approved = device.approved;
+        self.approved = Some(approved.clone());
+        let overlaps = self.overlaps(&approved, own_keys).await?;
+        let withheld = overlaps.keys().cloned().collect();
         loop {
             self.approved = Some(approved.clone());
-            match routing::approval(&self.host.spec, &approved) {
-                Approval::Done => return Ok(()),
-                Approval::Record(ours) => self.record(|spec| spec.approved_routes = ours).await?,
+            match routing::approval(&self.host.spec, &approved, &withheld) {
+                Approval::Done => break,
+                Approval::Record(ours, seen) => {
+                    self.record(|spec| (spec.approved_routes, spec.seen_approvals) = (ours, seen)).await?;
+                }
                 Approval::Set(next) => {
                     self.api.approve_routes(&id, &next).await?;
                     let message = format!("device {id} has {} approved routes", next.len());
@@ -130,6 +139,25 @@ impl RouterJob<'_> {
                 }
             }
         }
+        routing::why_withheld(&self.host.spec, &approved, &overlaps).map(StepError::Refused).map_or(Ok(()), Err)
+    }
+
+    /// For each Service range that must not be approved, the route of someone else's device that it overlaps.
+    async fn overlaps(
+        &self,
+        approved: &BTreeSet<String>,
+        own_keys: &BTreeSet<&str>,
+    ) -> Result<BTreeMap<String, String>, StepError> {
+        let ranges = routing::missing_service_ranges(&self.host.spec, approved);
+        let mut others = if ranges.is_empty() { Vec::new() } else { self.api.all_routes().await? };
+        others.retain(|device| !own_keys.contains(device.machine_key.as_str()));
+        let other_route = |range: &str| {
+            others.iter().find_map(|device| {
+                let route = device.approved.iter().find(|route| routing::routes_overlap(range, route))?;
+                Some(format!("{route} of device {}", device.name))
+            })
+        };
+        Ok(ranges.iter().filter_map(|range| Some((range.clone(), other_route(range)?))).collect())
     }
 
     async fn set_dns(&mut self, shared: &[&SplitDns]) -> Result<DnsEntry, StepError> {

@@ -5,33 +5,96 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::crd::{Router, SplitDns, TailnetHostSpec};
+use ipnet::IpNet;
+
+use crate::crd::{Router, SeenApprovals, SplitDns, TailnetHostSpec};
+use crate::model::subnet::{EXIT_ROUTES, overlap};
+use crate::model::{Fault, Reason};
 
 #[derive(Debug, PartialEq)]
 pub enum Approval {
     Done,
-    /// Write this to `approvedRoutes`.
-    Record(Vec<String>),
+    /// Write these to `approvedRoutes` and `seenApprovals`.
+    Record(Vec<String>, Option<SeenApprovals>),
     /// Replace the device's approved routes.
     Set(BTreeSet<String>),
 }
 
-/// `approved` are the device's approved routes now.
-pub fn approval(spec: &TailnetHostSpec, approved: &BTreeSet<String>) -> Approval {
+/// `approved` are the device's approved routes now. The routes in `withheld` are not approved.
+pub fn approval(spec: &TailnetHostSpec, approved: &BTreeSet<String>, withheld: &BTreeSet<String>) -> Approval {
     let wanted: BTreeSet<_> = spec.router.iter().flat_map(Router::advertised).collect();
-    let ours: BTreeSet<_> = spec.approved_routes.iter().cloned().collect();
-    let is_automatic = spec.role().router().is_some_and(|router| router.approve);
-    let (missing, stale) = (if is_automatic { &wanted - approved } else { BTreeSet::new() }, &ours - &wanted);
+    let revoked = revoked(spec, approved);
+    let ours = &spec.approved_routes.iter().cloned().collect::<BTreeSet<_>>() - &revoked;
+    let (missing, stale) = (&missing(spec, approved) - withheld, &ours - &wanted);
+    // A stale route leaves the record before it is withdrawn, so that the withdrawal is not taken for an admin's.
+    let seen = SeenApprovals {
+        machine_key: machine_key(spec).to_owned(),
+        approved: approved.difference(&stale).cloned().collect(),
+        revoked: revoked.into_iter().collect(),
+    };
+    let seen = Some(seen).filter(|seen| !seen.approved.is_empty() || !seen.revoked.is_empty());
     let next = &(approved | &missing) - &stale;
-    if !missing.is_subset(&ours) {
-        Approval::Record(ours.union(&missing).cloned().collect())
+    let ours = Vec::from_iter(&(&ours | &missing) - &(&stale - approved));
+    if ours != spec.approved_routes || seen != spec.seen_approvals {
+        Approval::Record(ours, seen)
     } else if next != *approved {
         Approval::Set(next)
-    } else if stale.is_empty() {
-        Approval::Done
     } else {
-        Approval::Record(ours.difference(&stale).cloned().collect())
+        Approval::Done
     }
+}
+
+fn machine_key(spec: &TailnetHostSpec) -> &str {
+    spec.key.as_ref().map_or("", |key| &key.machine_key)
+}
+
+/// The routes whose approval an admin has withdrawn. That holds for the host's later devices too, until an admin
+/// approves the route.
+fn revoked(spec: &TailnetHostSpec, approved: &BTreeSet<String>) -> BTreeSet<String> {
+    let Some(seen) = &spec.seen_approvals else { return BTreeSet::new() };
+    let of_this_device = seen.approved.iter().filter(|_| seen.machine_key == machine_key(spec));
+    of_this_device.chain(&seen.revoked).filter(|route| !approved.contains(*route)).cloned().collect()
+}
+
+/// The routes that the operator is asked to approve, and that never had an approval.
+fn missing(spec: &TailnetHostSpec, approved: &BTreeSet<String>) -> BTreeSet<String> {
+    let wanted = spec.role().router().filter(|router| router.approve).map(Router::advertised).unwrap_or_default();
+    &(&BTreeSet::from_iter(wanted) - approved) - &revoked(spec, approved)
+}
+
+/// The cluster's Service ranges that are about to be approved. Many clusters have the same ranges, and would then
+/// answer for each other, so these must be compared with the tailnet's other routes first.
+pub fn missing_service_ranges(spec: &TailnetHostSpec, approved: &BTreeSet<String>) -> BTreeSet<String> {
+    let ranges = spec.role().router().map_or(&[][..], |router| &router.service_ranges);
+    missing(spec, approved)
+        .into_iter()
+        .filter(|route| ranges.iter().any(|range| routes_overlap(route, range)))
+        .collect()
+}
+
+/// Why some wanted routes stay unapproved. `overlaps` has another device's route for each withheld Service range.
+pub fn why_withheld(
+    spec: &TailnetHostSpec,
+    approved: &BTreeSet<String>,
+    overlaps: &BTreeMap<String, String>,
+) -> Option<Fault> {
+    if let Some((range, other)) = overlaps.first_key_value() {
+        let advice = format!(
+            "the Service range {range} overlaps the approved route {other}, so clients could reach the wrong cluster; \
+             remove that route, or advertise this range as a 4via6 prefix in place of clusterServices"
+        );
+        return Some(Fault::new(Reason::RoutesOverlap, advice));
+    }
+    let revoked = revoked(spec, approved);
+    let route = spec.role().router()?.advertised().into_iter().find(|route| revoked.contains(route))?;
+    let advice = format!("an admin has revoked the approval of {route}; remove it here, or have an admin approve it");
+    Some(Fault::new(Reason::ApprovalRevoked, advice))
+}
+
+/// An exit node's routes take only what no other route does, so they overlap nothing.
+pub fn routes_overlap(a: &str, b: &str) -> bool {
+    let subnet = |route: &str| route.parse::<IpNet>().ok().filter(|prefix| !EXIT_ROUTES.contains(prefix));
+    subnet(a).zip(subnet(b)).is_some_and(|(a, b)| overlap(&a, &b))
 }
 
 #[derive(Debug, PartialEq)]
@@ -72,6 +135,25 @@ mod tests {
         numbers.iter().map(|number| format!("10.{number}.0.0/16")).collect()
     }
 
+    fn connector(wanted: &[u8], approve: bool) -> Option<Router> {
+        (!wanted.is_empty()).then(|| Router { routes: strings(wanted), approve, ..Router::default() })
+    }
+
+    /// Runs the steps to their end, and returns the device's approved routes.
+    fn settle(spec: &mut TailnetHostSpec, approved: &[u8]) -> BTreeSet<String> {
+        let mut approved: BTreeSet<_> = strings(approved);
+        loop {
+            match approval(spec, &approved, &BTreeSet::new()) {
+                Approval::Done => return approved,
+                Approval::Record(ours, seen) => (spec.approved_routes, spec.seen_approvals) = (ours, seen),
+                Approval::Set(next) => {
+                    assert!((&next ^ &approved).iter().all(|route| spec.approved_routes.contains(route)));
+                    approved = next;
+                }
+            }
+        }
+    }
+
     #[test]
     fn only_the_operators_own_approvals_are_withdrawn() {
         // Wanted, whether to approve, ours and approved before, ours and approved after.
@@ -79,23 +161,45 @@ mod tests {
             (&[1, 2][..], true, (&[][..], &[2, 9][..]), (&[1][..], &[1, 2, 9][..])),
             (&[], true, (&[1], &[1, 2, 9]), (&[], &[2, 9])),
             (&[1, 2], false, (&[1, 3], &[1, 3]), (&[1], &[1])),
+            // The operator crashed after it recorded the route.
             (&[1], true, (&[1], &[]), (&[1], &[1])),
         ] {
-            let router = Router { routes: strings(wanted), approve, ..Router::default() };
-            let mut spec =
-                TailnetHostSpec { router: Some(router), approved_routes: strings(before.0), ..<_>::default() };
-            let mut approved: BTreeSet<_> = strings(before.1);
-            loop {
-                match approval(&spec, &approved) {
-                    Approval::Done => break,
-                    Approval::Record(ours) => spec.approved_routes = ours,
-                    Approval::Set(next) => {
-                        assert!((&next ^ &approved).iter().all(|route| spec.approved_routes.contains(route)));
-                        approved = next;
-                    }
-                }
-            }
+            let router = connector(wanted, approve);
+            let mut spec = TailnetHostSpec { router, approved_routes: strings(before.0), ..<_>::default() };
+            let approved = settle(&mut spec, before.1);
             assert_eq!((spec.approved_routes, approved), (strings(after.0), strings(after.1)), "{wanted:?}");
+        }
+    }
+
+    #[test]
+    fn only_an_admin_approves_what_an_admin_revoked() {
+        let mut spec = TailnetHostSpec::default();
+        // The machine key, the wanted routes, and the approved routes before and after.
+        for (story, key, wanted, before, after) in [
+            ("2 is an admin's", "a", &[1, 2, 3][..], &[2][..], &[1, 2, 3][..]),
+            ("an admin revokes", "a", &[1, 2, 3], &[3], &[3]),
+            ("the Connector is deleted", "a", &[], &[3], &[]),
+            ("and comes back", "a", &[1, 2, 3], &[], &[3]),
+            ("the device is replaced", "b", &[1, 2, 3], &[], &[3]),
+            ("an admin approves", "b", &[1, 2, 3], &[1, 3], &[1, 3]),
+            ("that approval is the admin's", "b", &[3], &[1, 3], &[1, 3]),
+        ] {
+            spec.key.get_or_insert_default().machine_key = key.into();
+            spec.router = connector(wanted, true);
+            assert_eq!(settle(&mut spec, before), strings(after), "{story}");
+        }
+    }
+
+    #[test]
+    fn only_service_ranges_are_compared_with_other_routes() {
+        let router = Router { service_ranges: strings(&[2]), exit_node: true, ..connector(&[1, 2], true).unwrap() };
+        let spec = TailnetHostSpec { router: Some(router), ..<_>::default() };
+        assert_eq!(missing_service_ranges(&spec, &BTreeSet::new()), strings(&[2]));
+        assert_eq!(missing_service_ranges(&spec, &strings(&[2])), strings(&[]));
+        for (other, overlaps) in
+            [("10.0.0.0/8", true), ("10.2.3.0/24", true), ("10.3.0.0/16", false), ("0.0.0.0/0", false)]
+        {
+            assert_eq!(routes_overlap("10.2.0.0/16", other), overlaps, "{other}");
         }
     }
 

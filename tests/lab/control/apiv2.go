@@ -184,7 +184,7 @@ func (t *tailnet) keyV2(k *authKey) object {
 func (t *tailnet) listDevices(c v2Call) {
 	devices := []object{}
 	for _, n := range t.allNodes() {
-		device := t.deviceV2(n)
+		device := t.deviceWithFields(c, n)
 		if t.settings.ListedWithoutKey[n.name] {
 			device["machineKey"] = ""
 		}

@@ -60,12 +60,16 @@ func routesV2(n *node) object {
 	return object{"advertisedRoutes": prefixes(n.hostinfo.RoutableIPs), "enabledRoutes": prefixes(n.approvedRoutes)}
 }
 
-func (t *tailnet) getDevice(c v2Call, n *node) {
+func (t *tailnet) deviceWithFields(c v2Call, n *node) object {
 	device := t.deviceV2(n)
 	if c.request.FormValue("fields") == "all" {
 		maps.Copy(device, routesV2(n))
 	}
-	writeJSON(c, http.StatusOK, device)
+	return device
+}
+
+func (t *tailnet) getDevice(c v2Call, n *node) {
+	writeJSON(c, http.StatusOK, t.deviceWithFields(c, n))
 }
 
 func (t *tailnet) setDeviceRoutes(c v2Call, n *node) {
