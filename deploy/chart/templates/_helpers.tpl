@@ -34,7 +34,7 @@ at all, not even v1/Namespace. A real install may list the kinds before it creat
   "TAILPORT_LOG_LEVEL" .Values.logLevel
   "TAILPORT_LOG_FORMAT" .Values.logFormat
   "TAILPORT_LOG_CONNECTIONS" $proxy.logConnections
-  "TAILPORT_LOG_REQUESTS" (default false $proxy.logRequests)
+  "TAILPORT_LOG_REQUESTS" $proxy.logRequests
   "TAILPORT_LEASE_DURATION" $proxy.leaseDuration
   "TAILPORT_REBALANCE_AFTER" $proxy.rebalanceAfter
   "TAILPORT_KEEPALIVE" $proxy.keepalive
@@ -108,14 +108,14 @@ containers:
         "TAILPORT_RECLAIM_NAMES" $values.reclaimNames
         "TAILPORT_RECLAIM_AFTER" $values.reclaimAfter
         "TAILPORT_WATCH_NAMESPACES" (join "," $values.watchNamespaces)
-        "TAILPORT_INGRESS_CLASS" (get (default dict $values.ingressClass) "name")
-        "TAILPORT_GATEWAY_CLASS" (get (default dict $values.gatewayClass) "name")
-        "TAILPORT_SERVICE_RANGES" (join "," (get (default dict $values.cluster) "serviceRanges"))
-        "TAILPORT_CLUSTER_DOMAIN" (get (default dict $values.cluster) "domain")
-        "TAILPORT_CLUSTER_ID" (get (default dict $values.cluster) "id")
+        "TAILPORT_INGRESS_CLASS" $values.ingressClass.name
+        "TAILPORT_GATEWAY_CLASS" $values.gatewayClass.name
+        "TAILPORT_SERVICE_RANGES" (join "," $values.cluster.serviceRanges)
+        "TAILPORT_CLUSTER_DOMAIN" $values.cluster.domain
+        "TAILPORT_CLUSTER_ID" $values.cluster.id
         "TAILPORT_OWN_TLS_SECRETS_ONLY" (not $values.readTLSSecrets)
         "TAILPORT_COMPAT_TUNACK" $values.compat.tunack
-        "TAILPORT_COMPAT_INGRESS_NGINX" (default false $values.compat.ingressNginx)
+        "TAILPORT_COMPAT_INGRESS_NGINX" $values.compat.ingressNginx
         "TAILPORT_MIRROR_TCP" $values.mirror.tcp
         "TAILPORT_MIRROR_UDP" $values.mirror.udp
         "TAILPORT_MIRROR_CREATE" $values.mirror.create

@@ -1,4 +1,4 @@
-{{- $name := get (default dict .Values.gatewayClass) "name" }}
+{{- $name := .Values.gatewayClass.name }}
 {{- if and $name (.Capabilities.APIVersions.Has "gateway.networking.k8s.io/v1/GatewayClass") }}
 apiVersion: gateway.networking.k8s.io/v1
 kind: GatewayClass
