@@ -25,6 +25,19 @@ func TestTheStoreReportsOnlyChanges(t *testing.T) {
 	}
 }
 
+func TestTheServeConfigIsKeptButNotSaved(t *testing.T) {
+	var saves []map[string][]byte
+	s := newStore(nil, func(state map[string][]byte) { saves = append(saves, state) })
+	s.WriteState(ipn.ServeConfigKey("2f65"), []byte("{}"))
+	s.WriteState("a", []byte("1"))
+	if len(saves) != 1 || len(saves[0]) != 1 {
+		t.Errorf("saved %q", saves)
+	}
+	if _, err := s.ReadState(ipn.ServeConfigKey("2f65")); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestOnlyARejectedLoginIsReportedAsRefused(t *testing.T) {
 	for name, c := range map[string]struct {
 		state   ipn.State

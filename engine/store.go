@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"maps"
+	"strings"
 	"sync"
 
 	"tailscale.com/ipn"
@@ -46,6 +47,16 @@ func (s *store) WriteState(key ipn.StateKey, value []byte) error {
 	} else {
 		s.values[string(key)] = bytes.Clone(value)
 	}
-	s.changed(maps.Clone(s.values))
+	if !isServeConfig(string(key), nil) {
+		saved := maps.Clone(s.values)
+		maps.DeleteFunc(saved, isServeConfig)
+		s.changed(saved)
+	}
 	return nil
+}
+
+// isServeConfig reports whether a key holds the ports of Funnel and of Services. The proxy sets those at each start,
+// and saving them would write the identity at each change of a route.
+func isServeConfig(key string, _ []byte) bool {
+	return strings.HasPrefix(key, string(ipn.ServeConfigKey("")))
 }

@@ -18,6 +18,8 @@ const OWNER_ANNOTATION: &str = "tailport.dev/owner";
 const CREDENTIALS_ANNOTATION: &str = "tailport.dev/credentials";
 const AUTH_KEY: &str = "tailport-auth-key";
 const PREVIOUS: &str = "tailport-previous";
+/// The entries of the state whose keys a Secret cannot have, as a JSON object.
+const OTHER_KEYS: &str = "tailport-other-keys";
 
 // Tailscale's own store keys.
 const MACHINE_KEY: &str = "_machinekey";
@@ -48,11 +50,14 @@ impl StoredIdentity {
         }
         let mut state = secret.data.clone().unwrap_or_default();
         let auth_key = state.remove(AUTH_KEY).and_then(|key| String::from_utf8(key.0).ok()).map(SecretString::from);
+        let previous = state.remove(PREVIOUS).and_then(|json| serde_json::from_slice(&json.0).ok());
+        let others = state.remove(OTHER_KEYS).and_then(|json| serde_json::from_slice::<EngineState>(&json.0).ok());
+        state.extend(others.unwrap_or_default());
         Self::Present(Identity {
             owner: Identity::owner_of(secret).map(str::to_owned),
             credentials: secret.annotations().get(CREDENTIALS_ANNOTATION).cloned(),
             auth_key,
-            previous: state.remove(PREVIOUS).and_then(|json| serde_json::from_slice(&json.0).ok()),
+            previous,
             state,
         })
     }
@@ -141,13 +146,22 @@ impl Identity {
             Some(digest) => annotations.insert(CREDENTIALS_ANNOTATION.to_owned(), digest.clone()),
             None => annotations.remove(CREDENTIALS_ANNOTATION),
         };
-        let mut data = self.state.clone();
-        data.extend(
-            self.previous.iter().map(|state| (PREVIOUS.to_owned(), ByteString(json!(state).to_string().into()))),
-        );
+        let (mut data, others): (EngineState, _) = self.state.clone().into_iter().partition(|(key, _)| is_plain(key));
+        let as_json = |key: &str, state: &EngineState| (key.to_owned(), ByteString(json!(state).to_string().into()));
+        data.extend((!others.is_empty()).then(|| as_json(OTHER_KEYS, &others)));
+        data.extend(self.previous.iter().map(|state| as_json(PREVIOUS, state)));
         data.extend(self.auth_key.iter().map(|key| (AUTH_KEY.to_owned(), ByteString(key.expose_secret().into()))));
         Secret { metadata, type_: Some(Self::SECRET_TYPE.to_owned()), data: Some(data), ..Secret::default() }
     }
+}
+
+/// Whether Kubernetes accepts the key in a Secret, and tailport has no use of its own for it.
+fn is_plain(key: &str) -> bool {
+    let is_valid = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    is_valid
+        && (1..=253).contains(&key.len())
+        && !key.starts_with('.')
+        && ![AUTH_KEY, PREVIOUS, OTHER_KEYS].contains(&key)
 }
 
 #[cfg(test)]
@@ -178,6 +192,18 @@ mod tests {
         );
         assert_eq!(identity.owner.as_deref(), Some("data"));
         assert_eq!(identity.to_secret("db", Some(&secret)), secret);
+    }
+
+    #[test]
+    fn any_key_of_the_state_is_stored_under_a_key_that_a_secret_can_have() {
+        let mut identity = StoredIdentity::read(Some(&stored("1", "{}"))).present().unwrap().clone();
+        let odd = ["_serve/2f65", "", ".", "..a", "é", &"k".repeat(254), AUTH_KEY, PREVIOUS, OTHER_KEYS];
+        identity.state.extend(odd.map(|key| (key.to_owned(), ByteString(vec![0xff, 1]))));
+        let secret = identity.to_secret("db", None);
+        let keys: Vec<_> = secret.data.iter().flat_map(EngineState::keys).collect();
+        assert_eq!(keys, ["_current-profile", "_machinekey", "_profiles", "profile-1a2b", "tailport-other-keys"]);
+        let read = StoredIdentity::read(Some(&secret)).present().unwrap().clone();
+        assert!(read.state == identity.state && read.auth_key.is_none() && read.previous.is_none());
     }
 
     #[test]

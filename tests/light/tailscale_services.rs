@@ -47,6 +47,15 @@ fn hosts_are_services_on_the_replicas_devices() -> Result<()> {
     assert_eq!(world.tailport(&["doctor", "db"])?.0, 0);
     assert!(world.http_get(&world.leader()?, "/metrics")?.contains("tailport_services 2\n"));
 
+    // Tailscale stores a replica's Services under a key that a Secret cannot have.
+    let identity = "tailport/tailport-id-default-0";
+    let machine_key = world.kube.get("Secret", identity)?["data"]["_machinekey"].take();
+    world.kube.patch("Secret", identity, &json!({"data": {"_machinekey": null}}))?;
+    eventually("the replica saves its identity again", || {
+        ensure!(world.kube.get("Secret", identity)?["data"]["_machinekey"] == machine_key);
+        Ok(())
+    })?;
+
     // A pod reaches the Service too, whichever replica has it.
     world.tailnet.lab_api.set(&json!({"TaggedPeers": true}))?;
     world.apply_group("out", json!({"type": "egress", "replicas": 1}))?;
