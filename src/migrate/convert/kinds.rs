@@ -149,6 +149,8 @@ impl Converter<'_> {
             remove(connector, &format!("/spec/{field}"));
         }
         if let Some(ours) = fields_at(connector, "/spec") {
+            // The official operator approves nothing.
+            ours.insert("approveRoutes".to_owned(), false.into());
             ours.extend(group.map(|group| ("proxyGroup".to_owned(), group.into())));
             ours.extend(
                 spec["hostnamePrefix"].as_str().map(|prefix| ("hostname".to_owned(), format!("{prefix}-0").into())),
@@ -162,7 +164,7 @@ impl Converter<'_> {
         }
         self.note(
             "",
-            "tailport carries TCP and UDP but not ping, and approves the routes unless approveRoutes is false",
+            "tailport carries TCP and UDP but not ping; remove approveRoutes: false to let it approve the routes",
         );
         Ok(())
     }

@@ -31,6 +31,7 @@ metadata: {name: office}
 spec:
   proxyGroup: work
   subnetRouter: {advertiseRoutes: [10.0.0.0/8]}
+  approveRoutes: false
   hostname: router-0
 ---
 apiVersion: tailport.dev/v1alpha1
