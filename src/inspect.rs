@@ -124,7 +124,7 @@ impl Report {
         problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         let granted: BTreeSet<_> = report.routes.iter().filter(|row| row.subnets.is_empty()).map(Row::key).collect();
         let connector_hosts: BTreeMap<_, _> =
-            plan.hosts.values().filter_map(|spec| Some((&spec.router.as_ref()?.connector, &spec.hostname))).collect();
+            plan.hosts.values().filter_map(|spec| Some((&spec.role().router()?.connector, &spec.hostname))).collect();
         for problem in problems {
             let claim = claims.get(&(Arc::clone(&problem.source), problem.key.clone()));
             let requested =

@@ -46,6 +46,14 @@ impl<'a> HostRole<'a> {
         }
     }
 
+    /// Whether the host is of no use without a route.
+    pub fn exists_for_routes(self) -> bool {
+        match self {
+            Self::Device | Self::Service(_) => true,
+            Self::Router(_) | Self::Egress(_) | Self::Replica(_) => false,
+        }
+    }
+
     pub fn serves_services(self) -> bool {
         match self {
             Self::Replica(_) => true,

@@ -231,7 +231,8 @@ impl Diagnosis {
         match get(READY) {
             Some(condition) if route::is_on_the_tailnet(&condition) && condition.reason != Reason::NoRelay => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
-                let by = if host.spec.service.is_some() { "its group".to_owned() } else { replica.unwrap_or_default() };
+                let by =
+                    if host.spec.role().has_device() { replica.unwrap_or_default() } else { "its group".to_owned() };
                 self.add(Link::Device, name, Health::Ok, format!("{by} runs it, at {addresses}"));
             }
             Some(condition) if Some(&condition) != synced.as_ref() => {
@@ -254,7 +255,7 @@ impl Diagnosis {
                 );
             }
             Some(peers) => self.add(Link::Path, name, Health::Ok, format!("direct, for {} of {0} peers", peers.direct)),
-            None if host.is_ready() && host.spec.service.is_none() => {
+            None if host.is_ready() && host.spec.role().has_device() => {
                 let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, check the \
                      tailnet's access rules";
                 self.add(Link::Path, name, Health::Ok, hint);

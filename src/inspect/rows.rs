@@ -63,7 +63,7 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         rule: route.key.rule(),
         allow: allow_list.map(|list| list.iter().map(ToString::to_string).collect()),
         funnel: route.uses_funnel(),
-        service: spec.service.as_ref().map(|_| format!("svc:{}", spec.hostname)),
+        service: spec.role().service().map(|_| format!("svc:{}", spec.hostname)),
         subnets: Vec::new(),
         address: format!("{name}:{}", route.key),
         tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),

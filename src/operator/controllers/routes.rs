@@ -81,7 +81,7 @@ fn ignore_renewals(lease: &mut Lease) -> bool {
 }
 
 fn planned(connector: &Connector, hosts: &BTreeMap<String, TailnetHostSpec>) -> PlannedConnector {
-    let mut routers = hosts.iter().filter_map(|(name, spec)| Some((name, spec.router.as_ref()?)));
+    let mut routers = hosts.iter().filter_map(|(name, spec)| Some((name, spec.role().router()?)));
     let host = routers.find(|(_, router)| connector.metadata.name.as_ref() == Some(&router.connector));
     let host = host.map(|(name, router)| (name.clone(), router.clone()));
     PlannedConnector { generation: connector.metadata.generation, host }

@@ -30,7 +30,7 @@ pub fn ready<'a>(
     pods: &BTreeMap<String, Arc<Pod>>,
 ) -> BTreeMap<&'a str, Vec<Replica<'a>>> {
     let read = |host: &'a TailnetHost| {
-        let egress = host.spec.egress.as_ref()?;
+        let egress = host.spec.role().egress()?;
         let pod = pods.get(&egress.replica)?;
         let is_serving = runs_in(host.holder()?, pod) && is_ready(pod) && pod.metadata.deletion_timestamp.is_none();
         if !is_serving || !host.is_claimed() || host.login() != Some(Login::Running) {

@@ -35,7 +35,7 @@ impl Planner<'_> {
     ) -> Routers {
         let snapshot = self.snapshot;
         let current: BTreeMap<_, _> = (snapshot.hosts.iter())
-            .filter_map(|(name, host)| Some((&host.spec.router.as_ref()?.connector, (name, &host.spec))))
+            .filter_map(|(name, host)| Some((&host.spec.role().router()?.connector, (name, &host.spec))))
             .collect();
         // A Connector that has its name keeps it. After that, the oldest goes first.
         requests.sort_by_cached_key(|request| {
@@ -57,7 +57,7 @@ impl Planner<'_> {
                 last_good
             });
             if let Ok((name, spec)) | Err(Some((name, spec))) = placed {
-                let router = self.router(&request, current.and_then(|(_, spec)| spec.router.as_ref()));
+                let router = self.router(&request, current.and_then(|(_, spec)| spec.role().router()));
                 routers.insert(
                     name,
                     TailnetHostSpec { router: Some(router), routes: Vec::new(), guards: Vec::new(), ..spec },
@@ -101,9 +101,9 @@ impl Planner<'_> {
         let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
         let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_ref());
         let owner = handed_to.or(current.map(|spec| &spec.owner)).or(self.snapshot.identity_owners.get(&name));
-        let holder = match (taken.get(&name).and_then(|spec| spec.router.as_ref()), owner) {
+        let holder = match (taken.get(&name).and_then(|spec| spec.role().router()), owner) {
             (Some(router), _) => Some(format!("Connector {}", router.connector)),
-            _ if current.is_some_and(|spec| spec.service.is_some()) => Some("a Tailscale Service".to_owned()),
+            _ if current.is_some_and(|spec| !spec.role().has_device()) => Some("a Tailscale Service".to_owned()),
             _ if host == self.policy.shared_host => Some("all namespaces".to_owned()),
             (_, owner) => owner.and_then(|owner| self.as_tenant(owner)).map(|tenant| format!("namespace {tenant}")),
         };

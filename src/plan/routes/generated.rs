@@ -27,7 +27,7 @@ impl Planner<'_> {
                 let name = object_name(&hostname, tailnet);
                 let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
                 // A Service of that name must go first.
-                if current.is_some_and(|spec| spec.service.is_some()) {
+                if current.is_some_and(|spec| !spec.role().has_device()) {
                     continue;
                 }
                 hosts.entry(name).or_insert_with(|| TailnetHostSpec {

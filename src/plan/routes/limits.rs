@@ -144,7 +144,7 @@ impl Planner<'_> {
         let current = self.snapshot.hosts.get(name);
         // A host that moves from another group has an identity too, but it is new to this group.
         let has_identity = (self.snapshot.identity_owners.contains_key(name)
-            || current.is_some_and(|host| host.spec.service.is_some()))
+            || current.is_some_and(|host| !host.spec.role().has_device()))
             && current.is_none_or(|current| current.spec.group == spec.group);
         self.check_quotas(request, group, has_identity)?;
         if host.is_none() {

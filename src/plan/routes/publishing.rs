@@ -20,7 +20,7 @@ impl Planner<'_> {
         let snapshot = self.snapshot;
         let is_service = snapshot.groups.get(&host.spec.group).is_some_and(|group| group.publishes_services());
         let Some(current) =
-            snapshot.hosts.get(&host.name).filter(|current| current.spec.service.is_some() != is_service)
+            snapshot.hosts.get(&host.name).filter(|current| current.spec.role().has_device() == is_service)
         else {
             return Some(host);
         };
@@ -58,7 +58,7 @@ impl Planner<'_> {
         for (name, spec) in hosts {
             spec.republish = republished.contains(name);
             let group = self.snapshot.groups.get(&spec.group).filter(|group| group.publishes_services());
-            if let Some(group) = group.filter(|_| spec.replica.is_none() && spec.unclaimed_since.is_none()) {
+            if let Some(group) = group.filter(|_| !spec.role().serves_services() && spec.unclaimed_since.is_none()) {
                 let shared = is_shared(group, &spec.hostname);
                 spec.service = Some(HostService { shared, ..spec.service.take().unwrap_or_default() });
             }

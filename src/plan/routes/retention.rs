@@ -20,7 +20,7 @@ impl Planner<'_> {
         let spec = &host.spec;
         // Deleting a group removes its hosts, even if entries still ask for them.
         let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_being_deleted());
-        if spec.key.is_none() && spec.service.is_none()
+        if spec.key.is_none() && spec.role().has_device()
             || !has_group
             || host.is_marked_removed()
             || host.hands_device_over()

@@ -187,7 +187,7 @@ fn of_routes(host: &TailnetHost, report: &ProxyReport) -> Condition {
     }
     match problems.first() {
         // Only a group with a replica of an earlier release has such a host.
-        None if host.spec.routes.is_empty() && has_only_routes(host) => {
+        None if host.spec.routes.is_empty() && host.spec.role().exists_for_routes() => {
             Condition::no(Reason::ProxyTooOld, "its routes wait until all replicas of its group run this release")
         }
         None => Condition::yes(Reason::Serving, format!("serving at {name}")),
@@ -198,10 +198,6 @@ fn of_routes(host: &TailnetHost, report: &ProxyReport) -> Condition {
         Some((reason, first)) if reason.link() == Link::Certificate => Condition::no(*reason, first),
         Some((_, first)) => Condition::no(Reason::NoBackend, first),
     }
-}
-
-fn has_only_routes(TailnetHost { spec, .. }: &TailnetHost) -> bool {
-    spec.egress.is_none() && spec.replica.is_none() && spec.router.is_none()
 }
 
 /// `5432,9187,53/UDP`.
