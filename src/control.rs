@@ -20,7 +20,7 @@ use secrecy::SecretString;
 pub use credentials::{Credentials, ca_of};
 pub use services::ServicesApi;
 
-use self::credentials::Login;
+use self::credentials::ApiLogin;
 use self::headscale::Headscale;
 use self::http::Http;
 use self::tailscale::Tailscale;
@@ -142,9 +142,9 @@ pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials
     let Credentials { login, ca, headscale_user } = credentials;
     let http = |bearer| Http::new(&api_base(login_server, api_url), ca.as_deref(), bearer).map(Arc::new);
     match login {
-        Login::AuthKey(key) => Ok(ApiAccess::KeyOnly(key)),
-        Login::Client(grant) => Ok(ApiAccess::Api(Arc::new(Tailscale(http(Bearer::granted(grant))?)))),
-        Login::ApiKey(key) => {
+        ApiLogin::AuthKey(key) => Ok(ApiAccess::KeyOnly(key)),
+        ApiLogin::Client(grant) => Ok(ApiAccess::Api(Arc::new(Tailscale(http(Bearer::granted(grant))?)))),
+        ApiLogin::ApiKey(key) => {
             let http = http(Bearer::Fixed(key))?;
             let v2 = Tailscale(Arc::clone(&http));
             match v2.devices().await {

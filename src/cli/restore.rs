@@ -16,7 +16,7 @@ use super::identities::{self, Location};
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster::{self, Error};
 use crate::crd::{Backup, Identity, StoredIdentity, TailnetHost, names};
-use crate::plan::devices::restore::{self, Action, Decision, Facts};
+use crate::plan::devices::restore::{self, Action, Decision, RestoreFacts};
 
 /// The operator and the proxies write the same Secrets, so a write can conflict.
 const CONFLICT_RETRIES: usize = 10;
@@ -114,7 +114,7 @@ impl Restoration {
                 Err(Error::Stale(_)) => None, // also if the CRDs are not installed yet
                 host => Some(host?),
             };
-        let facts = Facts {
+        let facts = RestoreFacts {
             name,
             host: host.as_ref(),
             stored: &StoredIdentity::read(secret.as_ref()),

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use secrecy::SecretString;
 
 use super::Error;
-use super::token::Grant;
+use super::token::ClientGrant;
 use crate::runtime::IdentityTokens;
 
 pub struct Credentials {
-    pub(super) login: Login,
+    pub(super) login: ApiLogin,
     pub(super) ca: Option<String>,
     pub(super) headscale_user: Option<String>,
 }
 
-pub(super) enum Login {
-    Client(Grant),
+pub(super) enum ApiLogin {
+    Client(ClientGrant),
     ApiKey(SecretString),
     AuthKey(SecretString),
 }
@@ -42,20 +42,23 @@ impl Credentials {
         let text = |key| text(values, key);
         let secret = |key| text(key).map(SecretString::from);
         let login = match (text("client_id"), secret("client_secret"), text("audience")) {
-            (Some(client_id), Some(client_secret), _) => Login::Client(Grant::OAuth { client_id, client_secret }),
-            (Some(client_id), None, Some(audience)) => {
-                Login::Client(Grant::Federated { client_id, audience, identity_tokens })
+            (Some(client_id), Some(client_secret), _) => {
+                ApiLogin::Client(ClientGrant::OAuth { client_id, client_secret })
             }
-            _ => secret("api_key").map(Login::ApiKey).or_else(|| secret("auth_key").map(Login::AuthKey)).ok_or_else(
-                || {
+            (Some(client_id), None, Some(audience)) => {
+                ApiLogin::Client(ClientGrant::Federated { client_id, audience, identity_tokens })
+            }
+            _ => secret("api_key")
+                .map(ApiLogin::ApiKey)
+                .or_else(|| secret("auth_key").map(ApiLogin::AuthKey))
+                .ok_or_else(|| {
                     let found: Vec<_> =
                         values.keys().map(String::as_str).filter(|key| text(key).is_some()).take(10).collect();
                     Error::Unusable(format!(
                         "it needs client_id with client_secret or audience, or api_key, or auth_key, and has [{}]",
                         found.join(", ")
                     ))
-                },
-            )?,
+                })?,
         };
         Ok(Self { login, ca: ca_of(values), headscale_user: text("user") })
     }

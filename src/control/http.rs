@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::token::{Bearer, Grant};
+use super::token::{Bearer, ClientGrant};
 use super::{Error, tls};
 use crate::model::{quote, shorten, with_causes};
 use crate::runtime::metrics;
@@ -137,10 +137,12 @@ impl Http {
         }
     }
 
-    async fn fetch_token(&self, grant: &Grant) -> Result<(SecretString, Duration), Error> {
+    async fn fetch_token(&self, grant: &ClientGrant) -> Result<(SecretString, Duration), Error> {
         let (endpoint, client_id, field, credential) = match grant {
-            Grant::OAuth { client_id, client_secret } => ("token", client_id, "client_secret", client_secret.clone()),
-            Grant::Federated { client_id, audience, identity_tokens } => {
+            ClientGrant::OAuth { client_id, client_secret } => {
+                ("token", client_id, "client_secret", client_secret.clone())
+            }
+            ClientGrant::Federated { client_id, audience, identity_tokens } => {
                 let token = identity_tokens(audience.clone()).await.map_err(Error::Unusable)?;
                 ("token-exchange", client_id, "jwt", token)
             }

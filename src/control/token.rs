@@ -5,18 +5,18 @@ use secrecy::SecretString;
 use crate::runtime::{IdentityTokens, TokenCache};
 
 /// A way to get access tokens.
-pub enum Grant {
+pub enum ClientGrant {
     OAuth { client_id: String, client_secret: SecretString },
     Federated { client_id: String, audience: String, identity_tokens: IdentityTokens },
 }
 
 pub enum Bearer {
     Fixed(SecretString),
-    Granted(Grant, TokenCache),
+    Granted(ClientGrant, TokenCache),
 }
 
 impl Bearer {
-    pub fn granted(grant: Grant) -> Self {
+    pub fn granted(grant: ClientGrant) -> Self {
         Self::Granted(grant, TokenCache::default())
     }
 }

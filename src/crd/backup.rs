@@ -20,16 +20,16 @@ pub struct Backup {
 }
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct BackupFile {
     format: u32,
     namespace: String,
-    identities: Vec<Entry>,
+    identities: Vec<BackupEntry>,
     /// A checksum of the content and not of the bytes, so that a change of line endings or indentation does no harm.
     sha256: String,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct BackupEntry {
     host: String,
     owner: Option<String>,
     credentials: Option<String>,
@@ -37,11 +37,11 @@ struct Entry {
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct BackupHeader {
     format: u32,
 }
 
-fn checksum(namespace: &str, identities: &[Entry]) -> String {
+fn checksum(namespace: &str, identities: &[BackupEntry]) -> String {
     hex::encode(Sha256::digest(json!([namespace, identities]).to_string()))
 }
 
@@ -49,7 +49,7 @@ impl Backup {
     pub const MAX_FILE_SIZE: usize = 64 << 20;
 
     pub fn to_json(&self) -> serde_json::Result<String> {
-        let entry = |(host, identity): (&String, &Identity)| Entry {
+        let entry = |(host, identity): (&String, &Identity)| BackupEntry {
             host: host.clone(),
             owner: identity.owner.clone(),
             credentials: identity.credentials.clone(),
@@ -57,7 +57,7 @@ impl Backup {
         };
         let identities: Vec<_> = self.identities.iter().map(entry).collect();
         let sha256 = checksum(&self.namespace, &identities);
-        let file = File { format: FORMAT, namespace: self.namespace.clone(), identities, sha256 };
+        let file = BackupFile { format: FORMAT, namespace: self.namespace.clone(), identities, sha256 };
         Ok(serde_json::to_string_pretty(&file)? + "\n")
     }
 
@@ -73,17 +73,17 @@ impl Backup {
             }
             format!("it is not a backup in UTF-8, or is damaged at line {}, column {}", error.line(), error.column())
         };
-        let Header { format } = serde_json::from_slice(json).map_err(unreadable)?;
+        let BackupHeader { format } = serde_json::from_slice(json).map_err(unreadable)?;
         if format != FORMAT {
             return Err(format!("it has format {format}, which needs a later release of tailport"));
         }
-        let File { namespace, identities, sha256, .. } = serde_json::from_slice(json).map_err(unreadable)?;
+        let BackupFile { namespace, identities, sha256, .. } = serde_json::from_slice(json).map_err(unreadable)?;
         if checksum(&namespace, &identities) != sha256 {
             return Err("its content does not match its checksum, so it is damaged or was edited".to_owned());
         }
 
         let (mut backup, mut machine_keys) = (Self { namespace, identities: BTreeMap::new() }, BTreeSet::new());
-        for Entry { host, owner, credentials, state } in identities {
+        for BackupEntry { host, owner, credentials, state } in identities {
             let identity = Identity { owner, credentials, state, ..Identity::default() };
             if !identity.usable_machine_key().is_some_and(|key| machine_keys.insert(key)) {
                 return Err(format!("the identity of host {} is damaged, or is a copy of another", quote(&host)));

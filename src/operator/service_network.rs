@@ -28,7 +28,8 @@ impl Discovery {
         mut connectors: impl Iterator<Item = &'c Connector>,
     ) -> Option<ServiceNetwork> {
         let is_needed = |Connector { spec, .. }: &Connector| {
-            spec.exit_node.max(spec.subnet_router.as_ref().and_then(|router| router.cluster_services)) == Some(true)
+            spec.exit_node == Some(true)
+                || spec.subnet_router.as_ref().is_some_and(|router| router.cluster_services == Some(true))
         };
         let is_recent =
             |(asked_at, found): &(Instant, Option<_>)| found.is_some() && asked_at.elapsed() < context.settings.resync;

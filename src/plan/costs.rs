@@ -105,7 +105,7 @@ fn egress_and_dns(count: u16) -> Duration {
     snapshot.groups = f::by_name(&groups);
     let trusted = &services.iter().map(|service| service.source.namespace.clone()).collect();
     let edge_nodes: Vec<_> = (0..count).map(|n| f::node(&format!("edge{n}"), "192.0.2.1")).collect();
-    let records = dns::Snapshot {
+    let records = dns::DnsInputs {
         namespace: "op",
         trusted,
         services: &services,
@@ -122,7 +122,7 @@ fn direct_paths(count: u16) -> Duration {
         f::class("direct", &json!({"staticEndpoints": {"nodePort": {"ports": [{"port": 30_000, "endPort": 32_000}]}}}));
     let hosts: Vec<_> =
         (1..=count).map(|n| f::host(&format!("h{n}"), &json!({"spec": {"wireguardPort": n}}))).collect();
-    let snapshot = direct::Snapshot {
+    let snapshot = direct::PathInputs {
         class_of: [("default".to_owned(), Ok(Some(class)))].into(),
         nodes: (0..count).map(|n| f::node(&format!("n{n}"), "192.0.2.1")).collect(),
         ..<_>::default()

@@ -24,7 +24,7 @@ const NODES_ADVERTISED: usize = 4;
 const SERVICE_PORT: i32 = 41641;
 
 #[derive(Default)]
-pub struct Snapshot {
+pub struct PathInputs {
     pub groups: BTreeMap<String, Arc<ProxyGroup>>,
     /// By group.
     pub class_of: BTreeMap<String, Choice>,
@@ -59,16 +59,16 @@ struct ClassState<'a> {
     untried: Box<dyn Iterator<Item = u16> + 'a>,
 }
 
-struct Planner<'a> {
-    snapshot: &'a Snapshot,
+struct PathPlanner<'a> {
+    snapshot: &'a PathInputs,
     /// By name.
     classes: BTreeMap<String, ClassState<'a>>,
     taken: BTreeSet<u16>,
 }
 
 /// One path for each host, in the same order.
-pub fn plan(hosts: &[Arc<TailnetHost>], snapshot: &Snapshot) -> Vec<Path> {
-    let mut planner = Planner { snapshot, classes: BTreeMap::new(), taken: snapshot.taken.clone() };
+pub fn plan(hosts: &[Arc<TailnetHost>], snapshot: &PathInputs) -> Vec<Path> {
+    let mut planner = PathPlanner { snapshot, classes: BTreeMap::new(), taken: snapshot.taken.clone() };
     hosts.iter().map(|host| if host.spec.role().has_device() { planner.path(host) } else { Path::default() }).collect()
 }
 
@@ -80,7 +80,7 @@ fn no_path(reason: Reason, advice: &str) -> Path {
     Path { condition: Some(failure(reason, advice)), ..Path::default() }
 }
 
-impl Planner<'_> {
+impl PathPlanner<'_> {
     fn path(&mut self, host: &TailnetHost) -> Path {
         let (snapshot, group) = (self.snapshot, &host.spec.group);
         let Some(port) = host.spec.wireguard_port else {
@@ -169,7 +169,13 @@ fn advertised(settings: &NodePorts, nodes: &[Arc<Node>]) -> Vec<IpAddr> {
     addresses.into_iter().take(NODES_ADVERTISED).collect()
 }
 
-fn objects(host: &TailnetHost, name: &str, node_port: u16, port: u16, snapshot: &Snapshot) -> (Service, EndpointSlice) {
+fn objects(
+    host: &TailnetHost,
+    name: &str,
+    node_port: u16,
+    port: u16,
+    snapshot: &PathInputs,
+) -> (Service, EndpointSlice) {
     let owner = host.owner_ref(&()).map(|owner| vec![OwnerReference { block_owner_deletion: None, ..owner }]);
     let labels = [
         (names::DIRECT_LABEL, "true"),
@@ -227,18 +233,18 @@ mod tests {
             &json!({"staticEndpoints": {"nodePort": {"ports": [{"port": 30_000, "endPort": 30_002}]}}}),
         );
         let held = f::service("direct-held", &json!({"spec": {"ports": [{"port": 1, "nodePort": 30_001}]}}));
-        let mut snapshot = Snapshot {
+        let mut snapshot = PathInputs {
             class_of: [("default".to_owned(), Ok(Some(class)))].into(),
             nodes: vec![f::node("n", "192.0.2.1")],
             pods: f::by_name(&[f::pod("tailport-default-0", &json!({}))]),
             services: f::by_name(&[held]),
             taken: [30_000, 30_001].into(),
-            ..Snapshot::default()
+            ..PathInputs::default()
         };
         let hosts = [("held", 1), ("new", 2), ("late", 1)].map(|(name, bound)| {
             f::host(name, &json!({"spec": {"wireguardPort": 1}, "status": {"proxy": {"wireguardPort": bound}}}))
         });
-        let outcomes = |snapshot: &Snapshot| {
+        let outcomes = |snapshot: &PathInputs| {
             let outcome = |path: Path| {
                 let objects =
                     path.objects.map(|(service, slice)| json!([node_port_of(&service), slice.endpoints[0].addresses]));

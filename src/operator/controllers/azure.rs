@@ -13,7 +13,7 @@ use crate::model::{Fault, Reason};
 use crate::operator::caches::Caches;
 use crate::operator::context::Context;
 use crate::operator::settings::{Account, AzureSettings};
-use crate::plan::direct::security_rules::{self, Plan};
+use crate::plan::direct::security_rules::{self, RuleChanges};
 use crate::runtime::{Backoff, Wake, reconcile};
 
 const MIN_INTERVAL: Duration = Duration::from_secs(10);
@@ -120,7 +120,7 @@ impl<'a> Rules<'a> {
             .ok_or_else(|| Error::Failed("the cluster has no namespace kube-system to identify it".to_owned()))?;
         let sources = &self.settings.sources;
         let client = self.client()?;
-        let Plan { group, problems } = security_rules::plan(&client.read().await?, pods, &cluster, sources);
+        let RuleChanges { group, problems } = security_rules::plan(&client.read().await?, pods, &cluster, sources);
         if let Some(group) = group {
             client.write(&group).await?;
             tracing::info!("updated the Azure security group");

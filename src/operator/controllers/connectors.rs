@@ -11,7 +11,7 @@ use crate::operator::caches::{Caches, by_name};
 use crate::operator::context::Context;
 use crate::operator::metrics::set_gauge;
 use crate::operator::results::Results;
-use crate::plan::status::connector::{self, Facts};
+use crate::plan::status::connector::{self, ConnectorFacts};
 use crate::plan::status::route;
 use crate::runtime::{Wake, reconcile};
 
@@ -37,7 +37,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 let problems: Vec<_> = routes.problems.iter().filter(|problem| problem.source.uid == uid).collect();
                 let routing = host.and_then(ResourceExt::uid);
                 let routing = routing.and_then(|uid| tailnets.values().find_map(|tailnet| tailnet.routing.get(&uid)));
-                connector::update(&mut next, &Facts { host, problems: &problems, routing, now });
+                connector::update(&mut next, &ConnectorFacts { host, problems: &problems, routing, now });
             }
             let delay = host.and_then(|host| route::warning_delay(host, now));
             again = again.into_iter().chain(delay).min();

@@ -15,13 +15,13 @@ use crate::crd::{ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::model::Reason;
 use crate::operator::caches::{Caches, by_name, class_of};
 use crate::operator::context::Context;
-use crate::plan::direct::{self, Path, Snapshot, node_port_of};
+use crate::plan::direct::{self, Path, PathInputs, node_port_of};
 use crate::runtime::{Wake, reconcile};
 
 /// How long to avoid a NodePort that the API server refused.
 const REFUSAL_TTL: Duration = Duration::from_mins(5);
 
-struct Paths<'a> {
+struct PathController<'a> {
     context: &'a Context<'a>,
     hosts: &'a Cache<TailnetHost>,
     groups: &'a Cache<ProxyGroup>,
@@ -40,7 +40,7 @@ struct Paths<'a> {
 pub async fn run(context: &Context<'_>, caches: &Caches) {
     let (client, namespace) = (&context.client, context.namespace());
     let mut wake = Wake::default();
-    let paths = Paths {
+    let paths = PathController {
         context,
         hosts: caches.hosts.subscribe(&mut wake).await,
         groups: caches.groups.subscribe(&mut wake).await,
@@ -76,13 +76,13 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     .await;
 }
 
-impl Paths<'_> {
-    fn snapshot(&self) -> Snapshot {
+impl PathController<'_> {
+    fn snapshot(&self) -> PathInputs {
         let (context, mut refused) = (self.context, self.refused.lock());
         refused.retain(|_, (time, _)| time.elapsed() < REFUSAL_TTL);
         let (groups, all_services) = (by_name(self.groups), [self.all_services.all(), self.services.all()].concat());
         let ports = all_services.iter().filter_map(|service| service.spec.as_ref()?.ports.as_ref()).flatten();
-        Snapshot {
+        PathInputs {
             class_of: groups
                 .iter()
                 .map(|(name, group)| (name.clone(), class_of(self.classes, group, context.settings)))

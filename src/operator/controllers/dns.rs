@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::cluster::{ActiveEvents, Cache, Event};
 use crate::operator::caches::{Caches, edge_and_other_nodes};
 use crate::operator::context::Context;
-use crate::plan::egress::dns::{self, Snapshot};
+use crate::plan::egress::dns::{self, DnsInputs};
 use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
@@ -26,7 +26,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     let mut events = ActiveEvents::default();
     reconcile("DNS", wake, settings.resync.max(MIN_RESYNC), async || {
         let (edge_nodes, other_nodes) = edge_and_other_nodes(nodes, settings);
-        let (records, problems) = dns::plan(&Snapshot {
+        let (records, problems) = dns::plan(&DnsInputs {
             namespace: context.namespace(),
             trusted: &settings.dns_namespaces,
             services: &EgressService::read_all(&services.all()),

@@ -27,7 +27,7 @@ use crate::operator::metrics::set_gauge;
 use crate::operator::results::{Results, TailnetStatus};
 use crate::plan::devices::removal;
 use crate::plan::failover::lease_table::Member;
-use crate::plan::status::group::{self as group_status, Facts};
+use crate::plan::status::group::{self as group_status, GroupFacts};
 use crate::plan::workload::ports::{self, GroupPorts};
 use crate::plan::workload::{self, Grants, Workload, class, eviction};
 use crate::runtime::{Wake, reconcile};
@@ -174,7 +174,7 @@ impl Groups<'_> {
             Err(_) => return applied.map(drop),
         };
         let services = tailnet.services.as_ref().filter(|_| group.publishes_services()).map(Condition::from);
-        let status = group_status::plan(&Facts {
+        let status = group_status::plan(&GroupFacts {
             group,
             namespace: context.namespace(),
             operator: self.operator.get(Some(context.namespace()), names::OPERATOR).as_deref(),
@@ -286,7 +286,8 @@ impl Groups<'_> {
 pub async fn set_finalizer(api: &Api<ProxyGroup>, group: &ProxyGroup, wanted: bool) -> Result<(), Error> {
     let (ours, mut finalizers): (Vec<_>, Vec<_>) =
         group.finalizers().iter().map(String::as_str).partition(|name| *name == names::GROUP_FINALIZER);
-    if ours.is_empty() != wanted {
+    let has_ours = !ours.is_empty();
+    if has_ours == wanted {
         return Ok(());
     }
     finalizers.extend(wanted.then_some(names::GROUP_FINALIZER));

@@ -12,7 +12,7 @@ use crate::operator::caches::{Caches, deadline_of};
 use crate::operator::context::Context;
 use crate::operator::metrics::set_gauge;
 use crate::operator::results::Results;
-use crate::plan::status::host::{self, Facts};
+use crate::plan::status::host::{self, HostFacts};
 use crate::plan::status::{replicas, runs_in};
 use crate::plan::workload::sizing;
 use crate::runtime::{Wake, reconcile};
@@ -64,7 +64,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             let pod = pod_of(host);
             let (group, uid) = (host.spec.group.as_str(), host.metadata.uid.as_deref().unwrap_or_default());
             let in_group = claimed.get(group).copied().unwrap_or(0);
-            let facts = Facts {
+            let facts = HostFacts {
                 holder_pod: pod.as_deref(),
                 device_synced: tailnets.values().find_map(|tailnet| tailnet.devices.get(uid)),
                 deadline: deadline_of(groups, host, context.settings.device_retention),

@@ -17,7 +17,7 @@ pub enum Action {
 }
 
 /// What the installation has under a host's name.
-pub struct Facts<'a> {
+pub struct RestoreFacts<'a> {
     pub name: &'a str,
     pub host: Option<&'a TailnetHost>,
     pub stored: &'a StoredIdentity,
@@ -35,7 +35,7 @@ pub struct Decision {
     pub identity: Option<Identity>,
 }
 
-pub fn decide(saved: &Identity, facts: &Facts) -> Decision {
+pub fn decide(saved: &Identity, facts: &RestoreFacts) -> Decision {
     let no_write = |action, message| Decision { action, message, identity: None };
     let secret = names::identity_secret(facts.name);
     let current = match facts.stored {
@@ -91,7 +91,8 @@ mod tests {
 
     fn restore(owner: &str, stored: &StoredIdentity, elsewhere: &[(String, String)]) -> Decision {
         let machine_keys = &elsewhere.iter().cloned().collect();
-        let facts = Facts { name: "db", host: None, stored, machine_keys, namespace: "new", backup_namespace: "old" };
+        let facts =
+            RestoreFacts { name: "db", host: None, stored, machine_keys, namespace: "new", backup_namespace: "old" };
         decide(&Identity { owner: Some(owner.into()), ..identity(1) }, &facts)
     }
 

@@ -42,14 +42,14 @@ impl FromStr for Sources {
     }
 }
 
-pub struct Plan {
+pub struct RuleChanges {
     /// The whole group, if it must be written.
     pub group: Option<Value>,
     pub problems: Vec<(Arc<Pod>, Fault)>,
 }
 
 /// A rule's description identifies the cluster and the pod. So an existing rule keeps its name and priority.
-pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) -> Plan {
+pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) -> RuleChanges {
     let description_prefix = format!("tailport {cluster} ");
     let mut pods: Vec<_> = pods.iter().filter(|pod| is_live(pod)).collect();
     pods.sort_by_key(|pod| (pod.creation_timestamp(), pod.namespace(), pod.name_any()));
@@ -95,7 +95,7 @@ pub fn plan(group: &Value, pods: &[Arc<Pod>], cluster: &str, sources: &Sources) 
         }
         group
     });
-    Plan { group, problems }
+    RuleChanges { group, problems }
 }
 
 fn is_live(pod: &Pod) -> bool {

@@ -13,7 +13,7 @@ use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem, Reason, parse_dns_name};
 use crate::source::egress::EgressService;
 
-pub struct Snapshot<'a> {
+pub struct DnsInputs<'a> {
     pub namespace: &'a str,
     /// A record redirects the whole cluster, so only these namespaces get one.
     pub trusted: &'a BTreeSet<String>,
@@ -57,7 +57,7 @@ impl Records {
 
 /// Returns the records, and why some Services have none. A node's name wins over a Service's target. Among
 /// Services, the operator's namespace wins, and then the oldest Service.
-pub fn plan(snapshot: &Snapshot) -> (Records, Vec<Problem>) {
+pub fn plan(snapshot: &DnsInputs) -> (Records, Vec<Problem>) {
     let mut records = BTreeMap::<String, (IpAddr, String)>::new();
     let cluster_ips: BTreeMap<_, _> =
         snapshot.services.iter().map(|service| (service.key(), service.cluster_ip)).collect();

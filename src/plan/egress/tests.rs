@@ -76,7 +76,7 @@ fn only_trusted_namespaces_get_dns_records_and_the_operators_wins() {
     let services =
         [("a/db", "10.0.0.1"), ("op/db", "10.0.0.2"), ("stranger/db", "10.0.0.3"), ("op/node-edge", "10.0.0.4")];
     let routes: Vec<_> = services[..3].iter().zip(11_000..).map(|((name, _), port)| route(name, port)).collect();
-    let (records, problems) = dns::plan(&dns::Snapshot {
+    let (records, problems) = dns::plan(&dns::DnsInputs {
         namespace: "op",
         trusted: &["a".to_owned(), "op".to_owned()].into(),
         services: &EgressService::read_all(&services.map(|(name, address)| egress_service(name, "db", address))),

@@ -70,7 +70,7 @@ fn running(host: &TailnetHost, number: usize) -> TailnetHost {
         "router": advertised.map(|routes| json!({"advertised": routes, "approved": routes, "hasDns": true})),
     }));
     host.status.get_or_insert_default().proxy = Some(report);
-    let facts = status::host::Facts {
+    let facts = status::host::HostFacts {
         holder_pod: Some(&pod(&replica)),
         device_synced: None,
         deadline: None,
@@ -133,7 +133,7 @@ fn statuses(inputs: &Inputs, plan: &Plan, hosts: &BTreeMap<String, Arc<TailnetHo
         let problems = serving(&uid).unwrap_or_default().problems;
         status::connector::update(
             &mut connector,
-            &status::connector::Facts { host, problems, routing: None, now: NOW },
+            &status::connector::ConnectorFacts { host, problems, routing: None, now: NOW },
         );
         all.insert(uid, json!(connector.status));
     }

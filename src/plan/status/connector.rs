@@ -28,14 +28,14 @@ pub enum DnsEntry {
     Failed(Fault),
 }
 
-pub struct Facts<'a> {
+pub struct ConnectorFacts<'a> {
     pub host: Option<&'a TailnetHost>,
     pub problems: &'a [&'a Problem],
     pub routing: Option<&'a Routing>,
     pub now: Timestamp,
 }
 
-pub fn update(connector: &mut Connector, facts: &Facts) {
+pub fn update(connector: &mut Connector, facts: &ConnectorFacts) {
     let (router, routing) = (facts.host.and_then(|host| host.spec.role().router()), facts.routing.cloned());
     let (report, routing) = (facts.host.and_then(route::report_if_running), routing.unwrap_or_default());
     let seen = report.and_then(|report| report.router.clone()).unwrap_or_default();
@@ -77,7 +77,12 @@ fn list(routes: &[String]) -> String {
     shorten(&routes.join(", "), 300)
 }
 
-fn not_ready(facts: &Facts, status: &ConnectorStatus, wanted: &[String], routing: &Routing) -> Option<Condition> {
+fn not_ready(
+    facts: &ConnectorFacts,
+    status: &ConnectorStatus,
+    wanted: &[String],
+    routing: &Routing,
+) -> Option<Condition> {
     if let (Some(first), []) = (facts.problems.first(), wanted) {
         let all: Vec<_> = facts.problems.iter().map(ToString::to_string).collect();
         return Some(Condition::no(first.fault.reason, all.join(". ")));

@@ -12,7 +12,7 @@ use crate::model::{Fault, Reason, Severity};
 use crate::plan::workload::ports::GroupPorts;
 use crate::plan::workload::sizing;
 
-pub struct Facts<'a> {
+pub struct GroupFacts<'a> {
     pub group: &'a ProxyGroup,
     /// The operator's namespace.
     pub namespace: &'a str,
@@ -30,7 +30,7 @@ pub struct Facts<'a> {
     pub now: Timestamp,
 }
 
-pub fn plan(facts: &Facts) -> ProxyGroupStatus {
+pub fn plan(facts: &GroupFacts) -> ProxyGroupStatus {
     let group = facts.group;
     let mut group_hosts = facts.group_hosts.to_vec();
     group_hosts.retain(|host| host.is_claimed() || group.is_being_deleted());
@@ -110,7 +110,7 @@ pub fn warnings(group: &ProxyGroup) -> impl Iterator<Item = Condition> + use<> {
     about_pods.into_iter().chain(get(CONTROL_PLANE_READY).filter(|control| !control.is_true))
 }
 
-fn ready(facts: &Facts, control: Option<&Condition>, group_hosts: &[&TailnetHost]) -> Condition {
+fn ready(facts: &GroupFacts, control: Option<&Condition>, group_hosts: &[&TailnetHost]) -> Condition {
     let (group, hosts) = (facts.group, group_hosts.len());
     if group.is_being_deleted() {
         return Condition::no(Reason::Deleting, format!("waiting for the proxies to stop the group's {hosts} hosts"));

@@ -18,7 +18,7 @@ const START_TIME: Duration = Duration::from_secs(8);
 pub const LOAD_TIME: Duration = Duration::from_secs(8);
 const DEVICE_ID_WAIT: Duration = Duration::from_secs(3);
 
-pub struct Facts<'a> {
+pub struct HostFacts<'a> {
     /// The pod with the name of the host's holder.
     pub holder_pod: Option<&'a Pod>,
     /// None keeps the condition that the host has.
@@ -31,7 +31,7 @@ pub struct Facts<'a> {
     pub now: Timestamp,
 }
 
-pub fn update(host: &mut TailnetHost, facts: &Facts) {
+pub fn update(host: &mut TailnetHost, facts: &HostFacts) {
     let synced = facts.device_synced.cloned().or_else(|| conditions::get(host.conditions(), DEVICE_SYNCED));
     let ready = ready(host, synced.clone().filter(|synced| !synced.is_true), facts);
     let is_starting = |ready: &Condition| {
@@ -84,7 +84,7 @@ pub fn report_delay(host: &TailnetHost, next: &ProxyReport) -> Duration {
 }
 
 /// None while a proxy that serves the host is loading the latest edit. `device_failure` is a false DeviceSynced.
-fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &Facts) -> Option<Condition> {
+fn ready(host: &TailnetHost, device_failure: Option<Condition>, facts: &HostFacts) -> Option<Condition> {
     if let Some(deadline) = facts.deadline {
         let when = conditions::format_time(deadline);
         let what = if host.spec.role().has_device() { "its device and its Secret" } else { "its Tailscale Service" };

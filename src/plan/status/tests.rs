@@ -12,7 +12,7 @@ use crate::plan::fixtures::{self as f, at, condition};
 
 fn updated(patch: &Value, synced: Option<&Condition>, second: i64) -> TailnetHost {
     let (mut updated, pod) = (Arc::unwrap_or_clone(f::host("db", patch)), f::pod("tailport-default-0", &json!({})));
-    let facts = host::Facts {
+    let facts = host::HostFacts {
         holder_pod: Some(&pod),
         device_synced: synced,
         deadline: None,
@@ -137,7 +137,7 @@ fn a_groups_ready_names_the_first_thing_that_is_missing() {
         let mut group = Arc::unwrap_or_clone(f::group("default", &json!({"spec": {"type": kind}})));
         let (ready, retained) =
             (updated(&json!({}), None, 100), f::host("old", &json!({"spec": {"unclaimedSince": at(0)}})));
-        let status = group::plan(&group::Facts {
+        let status = group::plan(&group::GroupFacts {
             group: &group,
             namespace: "op",
             stateful_set: Some(&set),

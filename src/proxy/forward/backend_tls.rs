@@ -22,7 +22,7 @@ use crate::model::{AppProtocol, Backend, Endpoints};
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_mins(2);
 
-type Failure = Box<dyn Error + Send + Sync>;
+type SetupError = Box<dyn Error + Send + Sync>;
 
 /// A connection, with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -37,7 +37,7 @@ pub struct TlsClient {
 
 impl TlsClient {
     /// Without `tls`, a backend's certificate is not verified, because nothing says which name or CA it should have.
-    pub fn for_backend(Backend { endpoints, app_protocol, tls, .. }: &Backend) -> Result<Option<Self>, Failure> {
+    pub fn for_backend(Backend { endpoints, app_protocol, tls, .. }: &Backend) -> Result<Option<Self>, SetupError> {
         if let Some(policy) = tls {
             return Ok(Some(Self { config: verified::config(policy)?, name: policy.hostname.clone().try_into()? }));
         }

@@ -25,7 +25,7 @@ const APPROVAL_POLLS: [Duration; 2] = [Duration::from_millis(100), Duration::fro
 const APPROVAL_TIME: Duration = Duration::from_secs(10);
 
 /// A Service that this replica serves. Dropping it ends its connections.
-struct Served {
+struct ServedService {
     object: watch::Sender<Arc<TailnetHost>>,
     traffic: Arc<HostTraffic>,
     report: watch::Sender<ProxyReport>,
@@ -33,19 +33,19 @@ struct Served {
 }
 
 /// Takes the Services' addresses from the replica's traffic when it is dropped.
-struct Services<'a> {
+struct ServedServices<'a> {
     replica: &'a Arc<Replica>,
     own: &'a HostTraffic,
     device: DeviceId,
     /// By TailnetHost name.
-    served: BTreeMap<String, Served>,
+    served: BTreeMap<String, ServedService>,
     changed: Arc<Notify>,
 }
 
 /// Never returns.
 pub async fn run(replica: &Arc<Replica>, own: &HostTraffic, device: DeviceId, report: &watch::Sender<ProxyReport>) {
     let (is_up, mut wake) = (DeviceIsUp(replica), Wake::on(&[&replica.cache]));
-    let mut services = Services { replica, own, device, served: BTreeMap::new(), changed: Arc::default() };
+    let mut services = ServedServices { replica, own, device, served: BTreeMap::new(), changed: Arc::default() };
     let _ = report.subscribe().wait_for(|report| report.login == Login::Running).await;
     let (mut applied, started_at, mut changed_at) = (None, Instant::now(), Instant::now());
     loop {
@@ -83,7 +83,7 @@ fn addresses_of(host: &TailnetHost) -> impl Iterator<Item = IpAddr> {
     host.service_addresses().iter().filter_map(|address| address.parse().ok())
 }
 
-impl Services<'_> {
+impl ServedServices<'_> {
     fn load(&mut self) {
         let Replica { cache, settings, traffic, .. } = &**self.replica;
         let mut before = std::mem::take(&mut self.served);
@@ -102,14 +102,14 @@ impl Services<'_> {
             }
             self.served.insert(name, served);
         }
-        let with_addresses = |served: &Served| {
+        let with_addresses = |served: &ServedService| {
             let addresses: Vec<_> = addresses_of(&served.object.borrow()).collect();
             addresses.into_iter().map(|address| (address, Arc::clone(&served.traffic))).collect::<Vec<_>>()
         };
         traffic.set_services(self.served.values().flat_map(with_addresses).collect());
     }
 
-    fn start(&self, host: &Arc<TailnetHost>) -> Served {
+    fn start(&self, host: &Arc<TailnetHost>) -> ServedService {
         let (object, traffic) = (watch::Sender::new(Arc::clone(host)), Arc::new(self.own.for_service()));
         let report = watch::Sender::new(ProxyReport { tls: Some(TlsReport::default()), ..ProxyReport::default() });
         let (replica, changed, device) = (Arc::clone(self.replica), Arc::clone(&self.changed), self.device);
@@ -128,12 +128,12 @@ impl Services<'_> {
             };
             tokio::join!(loader.run(), backends::watch(&own.routes, &shared), pass_on);
         });
-        Served { object, traffic, report, _task: task }
+        ServedService { object, traffic, report, _task: task }
     }
 
     /// By the Service's name.
     fn open_ports(&self) -> BTreeMap<String, Service> {
-        let of = |served: &Served| {
+        let of = |served: &ServedService| {
             let host = served.object.borrow();
             let [tcp, udp] = open_ports(&host, &served.traffic.certificates.borrow());
             (host.spec.hostname.clone(), Service { addresses: addresses_of(&host).collect(), tcp, udp })
@@ -143,7 +143,7 @@ impl Services<'_> {
 
     /// `approved` has the DNS names of the approved Services. Each Service's own task is told its part.
     fn reports(&self, approved: &BTreeMap<String, String>) -> BTreeMap<String, ServiceReport> {
-        let of = |(name, served): (&String, &Served)| {
+        let of = |(name, served): (&String, &ServedService)| {
             let host = served.object.borrow();
             let dns_name = approved.get(&host.spec.hostname);
             if let Some(name) = dns_name {
@@ -164,13 +164,13 @@ impl Services<'_> {
     }
 }
 
-impl Drop for Served {
+impl Drop for ServedService {
     fn drop(&mut self) {
         self.traffic.routes.clear();
     }
 }
 
-impl Drop for Services<'_> {
+impl Drop for ServedServices<'_> {
     fn drop(&mut self) {
         self.replica.traffic.set_services(<_>::default());
     }

@@ -9,11 +9,11 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use x509_parser::extensions::GeneralName;
 
-use super::Failure;
+use super::SetupError;
 use crate::crd::certificate;
 use crate::model::{BackendTls, covers};
 
-pub fn config(policy: &BackendTls) -> Result<Arc<ClientConfig>, Failure> {
+pub fn config(policy: &BackendTls) -> Result<Arc<ClientConfig>, SetupError> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let chain: Arc<dyn ServerCertVerifier> = match &policy.authorities {
         Some(pem) => {
