@@ -45,6 +45,9 @@ pub struct ProxyReport {
     /// The state of each egress route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub egress: Vec<EgressReport>,
+    /// Why the proxy cannot write the device's latest state to the identity Secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity_problem: Option<String>,
     /// Why an API server host has no certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_problem: Option<String>,

@@ -194,6 +194,7 @@ reasons! {
     ForeignSecret: Error, Key;
     IdentityTooNew: Error, Key;
     IdentityMissing: Error, Key;
+    IdentityNotSaved: Error, Key;
     IdentityNotOwned: Error, Key;
     IdentityRejected: Error, Key;
     DeviceUnconfirmed: Error, Key;

@@ -167,6 +167,21 @@ impl Cause {
 }
 
 pub fn decide(facts: &DeviceFacts) -> Step {
+    let problem = facts.host.report().and_then(|report| report.identity_problem.as_ref());
+    match (next_step(facts), problem) {
+        (Step::Idle(_), Some(problem)) if facts.host.is_claimed() => {
+            let secret = names::identity_secret(&facts.host.name_any());
+            let advice = format!(
+                "the proxy cannot write Secret {secret}, so the host could lose its device when it moves; remove \
+                 what refuses the write: {problem}"
+            );
+            Step::Idle(Some(Condition::no(Reason::IdentityNotSaved, advice)))
+        }
+        (step, _) => step,
+    }
+}
+
+fn next_step(facts: &DeviceFacts) -> Step {
     let host = facts.host;
     if !host.is_claimed() {
         return removal::decide(facts);

@@ -100,3 +100,17 @@ fn an_identity_that_is_restored_after_its_route_gets_its_device_back() -> Result
     assert_eq!(world.device_names()?, ["db"]);
     Ok(())
 }
+
+#[test]
+fn an_identity_that_cannot_be_saved_is_reported_until_it_is() -> Result<()> {
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
+    let writes = "^PUT /kube/tailport-default-0/.*/secrets/tailport-id-db";
+    world.tailnet.lab_api.inject(&json!([{"match": writes, "status": 403}]))?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    assert!(world.wait_for_device("db", "IdentityNotSaved")?.contains("tailport-id-db"));
+    world.wait_for_host("db", "IdentityNotSaved")?;
+    world.tailnet.lab_api.clear_faults()?;
+    world.wait_for_device("db", "Synced")?;
+    world.connect("db", 80, "data/db")?.echo()
+}

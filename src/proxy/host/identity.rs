@@ -1,20 +1,26 @@
 //! Reading and saving a host's identity Secret.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use tokio::sync::watch;
 
 use crate::cluster::{self, Error};
-use crate::crd::{EngineState, Identity, StoredIdentity, TailnetHost, names};
+use crate::crd::{EngineState, Identity, ProxyReport, StoredIdentity, TailnetHost, names};
+use crate::model::shorten;
 use crate::runtime::Backoff;
+
+/// How long saves must fail before that is reported. Most failures are conflicts, and pass at once.
+const REPORT_AFTER: Duration = Duration::from_secs(5);
 
 /// Stores the identity that has this machine key. The operator may put another identity in the Secret at any time.
 pub struct IdentityStore<'a> {
     pub api: &'a Api<Secret>,
     pub host: &'a str,
     pub machine_key: &'a str,
+    pub report: &'a watch::Sender<ProxyReport>,
 }
 
 impl IdentityStore<'_> {
@@ -63,12 +69,24 @@ impl IdentityStore<'_> {
 
     /// Tries until the API server has answered. Returns false if the Secret is missing or holds another identity.
     async fn save_latest(&self, identities: &mut watch::Receiver<Identity>) -> bool {
-        let mut backoff = Backoff::quick();
+        let (mut backoff, since) = (Backoff::quick(), Instant::now());
         loop {
             let state = identities.borrow_and_update().state.clone();
             match self.save(state).await {
-                Ok(saved) => return saved,
-                Err(error) => tracing::warn!(%error, "saving the identity"),
+                Ok(saved) => {
+                    self.report.send_if_modified(|report| report.identity_problem.take().is_some());
+                    return saved;
+                }
+                Err(error) if since.elapsed() < REPORT_AFTER => tracing::debug!(%error, "saving the identity"),
+                Err(error) => {
+                    let problem = Some(shorten(&error.to_string(), 300));
+                    let is_new = self.report.send_if_modified(|report| {
+                        std::mem::replace(&mut report.identity_problem, problem) != report.identity_problem
+                    });
+                    if is_new {
+                        tracing::warn!(%error, "saving the identity");
+                    }
+                }
             }
             backoff.wait().await;
         }

@@ -77,7 +77,7 @@ impl Host {
             let login = if generation.is_some() { Login::Starting } else { Login::NeedsKey };
             report.send_modify(|report| {
                 (report.login, report.key_generation, report.message) = (login, generation, None);
-                report.memory_shortage = None;
+                (report.memory_shortage, report.identity_problem) = (None, None);
             });
             match &host.spec.key {
                 Some(key) => self.use_key(&host.name_any(), key, report).await,
@@ -95,7 +95,7 @@ impl Host {
 
     async fn use_key(&self, name: &str, key: &KeyRecord, report: &watch::Sender<ProxyReport>) {
         let generation = Some(key.generation);
-        let store = IdentityStore { api: &self.replica.secrets, host: name, machine_key: &key.machine_key };
+        let store = IdentityStore { api: &self.replica.secrets, host: name, machine_key: &key.machine_key, report };
         let identity = tokio::select! {
             identity = store.load() => identity,
             () = self.superseded(generation) => return,
