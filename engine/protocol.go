@@ -169,6 +169,7 @@ type request struct {
 	Kind     string              `json:"ask"`
 	Device   deviceID            `json:"device"`
 	Address  netip.AddrPort      `json:"address"`
+	Dialed   netip.AddrPort      `json:"dialed"`
 	Names    []string            `json:"names"`
 	URL      string              `json:"url"`
 	Ports    []uint16            `json:"ports"`

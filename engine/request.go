@@ -61,7 +61,7 @@ func (d *device) handleRequest(r request) (any, error) {
 	case requestResolve:
 		return d.resolve(r.Names), nil
 	case requestWhoIs:
-		return d.whoIs(r.Address)
+		return d.whoIs(r.Address, r.Dialed)
 	case requestConnected:
 		return d.server.Sys().HealthTracker.Get().GetInPollNetMap(), nil
 	case requestPeers:
@@ -96,7 +96,8 @@ func isReachable(controlURL string) bool {
 	return response.StatusCode == http.StatusOK
 }
 
-func (d *device) whoIs(address netip.AddrPort) (caller, error) {
+// whoIs has the capabilities for the dialed address. For a Tailscale Service, that is not the device's own.
+func (d *device) whoIs(address, dialed netip.AddrPort) (caller, error) {
 	node, user, found := d.backend.WhoIs("", address)
 	if !found {
 		return caller{}, errors.New("no peer has that address")
@@ -107,6 +108,6 @@ func (d *device) whoIs(address netip.AddrPort) (caller, error) {
 		Picture:      user.ProfilePicURL,
 		Device:       strings.TrimSuffix(node.Name(), "."),
 		Tags:         node.Tags().AsSlice(),
-		Capabilities: d.backend.PeerCaps(address.Addr()),
+		Capabilities: d.backend.PeerCapsForIP(address.Addr(), dialed.Addr()),
 	}, nil
 }

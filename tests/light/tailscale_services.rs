@@ -146,6 +146,29 @@ fn a_replica_that_an_admin_revoked_stays_revoked() -> Result<()> {
 }
 
 #[test]
+fn a_capability_counts_only_where_the_tailnet_grants_it() -> Result<()> {
+    let world = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    world.add_web("data/web", 8000)?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"tailport.dev/allow": "cap:example.com/cap/web"}))?;
+    world.patch_routes(json!({"granted.80": "data/web:web::HTTP", "other.80": "data/web:web::HTTP"}))?;
+    for host in ["granted", "other"] {
+        world.wait_for_host(host, "Serving")?;
+    }
+    let service = text(&world.tailnet.services()?["granted"]["addrs"][0]).to_owned();
+    let replica = world.tailnet.device("default-0")?.addresses[0];
+    let grant =
+        json!({"Dsts": [format!("{service}/32"), format!("{replica}/32")], "CapMap": {"example.com/cap/web": [{}]}});
+    world.tailnet.lab_api.set(&json!({"packetFilter": [
+        {"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 65535}}]},
+        {"SrcIPs": ["*"], "CapGrant": [grant]},
+    ]}))?;
+    world.wait_for_status("granted", &["http://granted/"], 200)?;
+    let reply = eventually("the other Service answers", || world.get("other", &["http://other/"]))?;
+    assert_eq!(reply.status, 403);
+    Ok(())
+}
+
+#[test]
 fn two_clusters_share_a_name_and_one_is_lost() -> Result<()> {
     let first = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
     let second = World(Lab::light(&options(Server::TAILSCALE))?);

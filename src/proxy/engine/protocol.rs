@@ -144,7 +144,7 @@ impl NewConnection {
 #[serde(tag = "ask", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Request<'a> {
     Resolve { device: DeviceId, names: &'a [&'a str] },
-    WhoIs { device: DeviceId, address: SocketAddr },
+    WhoIs { device: DeviceId, address: SocketAddr, dialed: SocketAddr },
     Certificate { device: DeviceId, service: Option<&'a str>, account_key: &'a str },
     HasHttps { device: DeviceId, service: &'a str },
     Services { device: DeviceId, services: &'a BTreeMap<String, Service>, active: bool },

@@ -27,8 +27,9 @@ impl Requests {
         self.ask(&Request::Resolve { device, names }).await
     }
 
-    pub async fn who_is(&self, device: DeviceId, address: SocketAddr) -> io::Result<Caller> {
-        self.ask(&Request::WhoIs { device, address }).await
+    /// The caller has the capabilities that the tailnet grants on the address that it dialled.
+    pub async fn who_is(&self, device: DeviceId, address: SocketAddr, dialed: SocketAddr) -> io::Result<Caller> {
+        self.ask(&Request::WhoIs { device, address, dialed }).await
     }
 
     /// None if the control server issues no certificates. `account_key` is used only if the device has no ACME account yet.

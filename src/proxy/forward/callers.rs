@@ -29,12 +29,13 @@ pub trait WhoIs: Send + Sync {
 #[async_trait]
 impl WhoIs for Requests {
     async fn who_is(&self, new: &NewConnection) -> io::Result<Caller> {
-        Self::who_is(self, new.device, new.client).await
+        Self::who_is(self, new.device, new.client, new.dialed).await
     }
 }
 
+/// By the client's address and the dialled one, since capabilities depend on both.
 #[derive(Default)]
-pub struct Callers(Mutex<HashMap<IpAddr, (Instant, Answer)>>);
+pub struct Callers(Mutex<HashMap<[IpAddr; 2], (Instant, Answer)>>);
 
 impl Callers {
     /// None if the tailnet does not know the client. A Funnel client is never looked up, since its address could be
@@ -49,15 +50,15 @@ impl Callers {
                 Some(Arc::new(CallerHeaders::new(caller)))
             })
         };
-        self.answer_for(new.client.ip()).get_or_init(look_up).await.clone()
+        self.answer_for([new.client.ip(), new.dialed.ip()]).get_or_init(look_up).await.clone()
     }
 
-    fn answer_for(&self, address: IpAddr) -> Answer {
+    fn answer_for(&self, addresses: [IpAddr; 2]) -> Answer {
         let (mut known, now) = (self.0.lock(), Instant::now());
-        if let Some((_, answer)) = known.get(&address).filter(|(asked, _)| now - *asked < MAX_AGE) {
+        if let Some((_, answer)) = known.get(&addresses).filter(|(asked, _)| now - *asked < MAX_AGE) {
             return Arc::clone(answer);
         }
         known.retain(|_, (asked, _)| now - *asked < MAX_AGE);
-        Arc::clone(&known.entry(address).or_insert((now, Answer::default())).1)
+        Arc::clone(&known.entry(addresses).or_insert((now, Answer::default())).1)
     }
 }
