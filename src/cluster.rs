@@ -2,9 +2,12 @@
 
 mod apply;
 mod cache;
+mod contents;
+mod decode;
 mod election;
 mod events;
 mod gateway_api;
+mod namespaces;
 mod write;
 
 use std::fmt::Debug;
@@ -18,6 +21,7 @@ pub use cache::{Cache, Scope, Watched};
 pub use election::{Election, ElectionTiming};
 pub use events::{ActiveEvents, Event, Events};
 pub use gateway_api::{GatewayApi, GatewayKinds};
+pub use namespaces::WatchedNamespaces;
 pub use write::{Error, call, create, delete, each, replace, store, update_status};
 
 /// A built-in or custom resource with a Rust type.

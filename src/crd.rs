@@ -19,6 +19,7 @@ mod service_monitor;
 mod tailnet_host;
 #[cfg(test)]
 mod tests;
+mod unread;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
@@ -40,6 +41,7 @@ pub use service_monitor::ServiceMonitor;
 pub use tailnet_host::{
     Egress, HostCertificate, HostService, KeyRecord, Rekey, ReplacedDevice, TailnetHost, TailnetHostSpec,
 };
+pub use unread::{Undecodable, Unread};
 
 pub fn definitions() -> [CustomResourceDefinition; 4] {
     [Connector::crd(), ProxyClass::crd(), ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {

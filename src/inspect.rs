@@ -135,6 +135,12 @@ impl Report {
                 of_connector.map(|host| Requested { host: host.parse().ok(), ..Requested::default() }).or(requested);
             report.add_problem(problem, requested.unwrap_or_default(), &granted);
         }
+        let unread = inputs.unread_faults().into_iter().map(|(about, Fault { reason, message })| {
+            let (kind, name) = (about.kind.unwrap_or_default(), about.name.unwrap_or_default());
+            let namespace = about.namespace.filter(|_| kind != "Namespace").map(|namespace| namespace + "/");
+            Finding::new(format!("{kind} {}{name}", namespace.unwrap_or_default()), reason, message)
+        });
+        report.problems.splice(..0, unread);
         Self { hosts: plan.hosts, backends, ..report }
     }
 

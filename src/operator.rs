@@ -96,7 +96,7 @@ async fn run_as_leader(client: &Client, settings: &Settings, metrics: &Metrics) 
 
 /// Fails if another installation runs this cluster's ProxyGroups.
 async fn start_caches(context: &Context<'_>) -> Result<Caches, Error> {
-    let caches = Caches::start(&context.client, context.settings).await;
+    let caches = Caches::start(&context.client, context.settings);
     for group in caches.groups.listed().await.all() {
         let installed_in = group.status.as_ref().map(|status| &status.namespace);
         if let Some(other) =

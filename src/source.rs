@@ -9,6 +9,7 @@ pub mod ingress;
 mod line;
 pub mod mirrored;
 pub mod near_miss;
+pub mod node_ports;
 mod pods;
 mod service;
 

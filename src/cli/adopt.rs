@@ -12,7 +12,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 
-use self::plan::Plan;
+use self::plan::AdoptionPlan;
 use self::steps::Adoption;
 use super::confirmation::Confirmation;
 use super::live::{Connection, Live};
@@ -51,8 +51,8 @@ pub struct Adopt {
 }
 
 #[derive(Default, Serialize)]
-struct Report {
-    plans: Vec<Plan>,
+struct AdoptionReport {
+    plans: Vec<AdoptionPlan>,
     /// With --all, the objects that have no device to keep, each with the reason.
     skipped: Vec<String>,
     /// With --all, why other objects have no plan.
@@ -64,7 +64,7 @@ impl Adopt {
     pub async fn run(self) -> Outcome {
         let client = self.connection.client().await?;
         let live = Live::find(&client).await?;
-        let (mut adoptions, mut all) = (Vec::new(), Report::default());
+        let (mut adoptions, mut all) = (Vec::new(), AdoptionReport::default());
         for parent in self.parents(&client).await? {
             match Adoption::read(&client, &live, parent.clone(), self.timeout).await {
                 Ok(adoption) if self.all && self.undo && !adoption.has_begun() => {}
@@ -79,8 +79,9 @@ impl Adopt {
         all.plans = adoptions.iter().map(|one| if self.undo { one.plan_undo() } else { one.plan() }).collect();
         let skipped = all.skipped.iter().map(|reason| format!("Left as it is: {}\n", plain(reason)));
         let obstacles = all.obstacles.iter().map(|obstacle| format!("problem: {}\n", plain(obstacle)));
-        self.output
-            .print_text(&all.plans.iter().map(Plan::describe).chain(skipped).chain(obstacles).collect::<String>())?;
+        self.output.print_text(
+            &all.plans.iter().map(AdoptionPlan::describe).chain(skipped).chain(obstacles).collect::<String>(),
+        )?;
 
         let is_blocked = !all.obstacles.is_empty() || all.plans.iter().any(|plan| !plan.obstacles.is_empty());
         if is_blocked || adoptions.is_empty() {

@@ -12,7 +12,7 @@ use super::namespace::NamespaceReport;
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
-use crate::inspect::diagnosis::{Check, Diagnosis, Health, Observed};
+use crate::inspect::diagnosis::{CheckResult, Diagnosis, Observed, Verdict};
 use crate::model::Link;
 
 #[derive(Args)]
@@ -31,12 +31,12 @@ impl Doctor {
         let diagnosis = self.diagnose(&self.connection.client().await?).await?;
         // There may be hundreds of hosts, so show only the hosts that have a problem.
         let is_shown =
-            |check: &&Check| self.host.is_some() || check.health != Health::Ok || !check.link.is_about_a_host();
-        let cells = |Check { link, subject, health, message }: &Check| {
+            |check: &&CheckResult| self.host.is_some() || check.health != Verdict::Ok || !check.link.is_about_a_host();
+        let cells = |CheckResult { link, subject, health, message }: &CheckResult| {
             let style = match health {
-                Health::Ok => GOOD,
-                Health::Warning => WARNING,
-                Health::Broken => BAD,
+                Verdict::Ok => GOOD,
+                Verdict::Warning => WARNING,
+                Verdict::Broken => BAD,
             };
             [
                 paint(style, &format!("{health:?}").to_lowercase()),
@@ -72,17 +72,17 @@ impl Doctor {
                 diagnosis.add(
                     Link::Crds,
                     &definition.name_any(),
-                    Health::Broken,
+                    Verdict::Broken,
                     "it is missing; run tailport crds --apply",
                 );
             }
         }
         let has_crds = !diagnosis.is_broken();
         if has_crds {
-            diagnosis.add(Link::Crds, names::API_GROUP, Health::Ok, "all are served");
+            diagnosis.add(Link::Crds, names::API_GROUP, Verdict::Ok, "all are served");
         }
         match find_operator(client).await? {
-            None => diagnosis.add(Link::Operator, names::OPERATOR, Health::Broken, NOT_INSTALLED),
+            None => diagnosis.add(Link::Operator, names::OPERATOR, Verdict::Broken, NOT_INSTALLED),
             Some(operator) if has_crds => {
                 let (live, namespace) =
                     (Live::watch(client, &operator).await?, operator.namespace().unwrap_or_default());

@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ListParams, ObjectMeta};
@@ -16,7 +17,7 @@ use kube::{Api, Client, Config, ResourceExt};
 
 use super::{client, installation};
 use crate::cluster;
-use crate::crd::{Identity, names};
+use crate::crd::{Identity, Unread, names};
 use crate::inspect::Report;
 use crate::operator::InputCaches;
 use crate::plan::inputs::{Inputs, RouteSettings};
@@ -64,6 +65,7 @@ pub struct Live {
     pub identities: Option<Vec<ObjectMeta>>,
     /// Empty if the caller may not list them.
     leases: Vec<Arc<Lease>>,
+    refused_to_operator: Unread,
 }
 
 impl Live {
@@ -73,20 +75,24 @@ impl Live {
 
     pub async fn watch(client: &Client, operator: &Deployment) -> Result<Self, Box<dyn Error>> {
         let settings = installation::settings_of(operator, &operator.namespace().unwrap_or_default())?;
-        let watched: Vec<_> = settings.watch_namespaces.iter().cloned().collect();
-        let watched = Some(&watched[..]).filter(|names| !names.is_empty());
-        let caches = InputCaches::start(client, &settings, InputCaches::namespaces(client), watched);
+        let caches = InputCaches::start(client, &settings);
         let advice =
             "could not list what the operator reads; you need permission to list and watch the kinds named above";
         tokio::time::timeout(LIST_TIMEOUT, caches.listed()).await.map_err(|_| advice)?;
-        let mut live = Self { settings, caches, identities: None, leases: Vec::new() };
-        live.list_identities(client).await?;
+        let refusal = caches.read(Vec::new()).unread.namespaces.into_values().flatten().next();
+        if let Some(refusal) = refusal {
+            return Err(format!("{advice}: {refusal}").into());
+        }
+        let mut live =
+            Self { settings, caches, identities: None, leases: Vec::new(), refused_to_operator: Unread::default() };
+        live.refresh(client).await?;
         Ok(live)
     }
 
-    /// The identities are not watched, because a watch would bring their keys. The Leases come with them, since a
-    /// caller may lack the right to either.
-    pub async fn list_identities(&mut self, client: &Client) -> Result<(), cluster::Error> {
+    /// Asks for what is not watched. A watch of the identities would bring their keys, and a caller may lack the right
+    /// to any of these.
+    pub async fn refresh(&mut self, client: &Client) -> Result<(), cluster::Error> {
+        self.refused_to_operator = refused_to_operator(client, &self.settings).await?;
         let api = Api::<Secret>::namespaced(client.clone(), &self.settings.policy.namespace);
         let of_our_type = ListParams::default().fields(&format!("type={}", Identity::SECRET_TYPE));
         self.identities = match cluster::call(api.list_metadata(&of_our_type)).await {
@@ -102,10 +108,39 @@ impl Live {
     }
 
     pub fn inputs(&self) -> Inputs {
-        Inputs { leases: self.leases.clone(), ..self.caches.read(self.identities.clone().unwrap_or_default()) }
+        let inputs =
+            Inputs { leases: self.leases.clone(), ..self.caches.read(self.identities.clone().unwrap_or_default()) };
+        inputs.with_unread(&self.refused_to_operator)
     }
 
     pub fn report(&self, inputs: &Inputs) -> Report {
         Report::of(inputs, &self.settings, Timestamp::now())
     }
+}
+
+/// The watched namespaces in which the operator has lost its Role. Finds none if the caller may not ask.
+async fn refused_to_operator(client: &Client, settings: &RouteSettings) -> Result<Unread, cluster::Error> {
+    let (own, mut unread) = (&settings.policy.namespace, Unread::default());
+    for namespace in &settings.watch_namespaces {
+        let spec = SubjectAccessReviewSpec {
+            user: Some(format!("system:serviceaccount:{own}:{}", names::OPERATOR)),
+            groups: Some(vec!["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{own}")]),
+            resource_attributes: Some(ResourceAttributes {
+                namespace: Some(namespace.clone()),
+                resource: Some("services".to_owned()),
+                verb: Some("list".to_owned()),
+                ..ResourceAttributes::default()
+            }),
+            ..SubjectAccessReviewSpec::default()
+        };
+        match cluster::create(&Api::all(client.clone()), &SubjectAccessReview { spec, ..<_>::default() }).await {
+            Err(cluster::Error::Refused(_)) => break,
+            Err(error) => return Err(error),
+            Ok(review) if review.status.as_ref().is_some_and(|status| !status.allowed) => {
+                unread.add_namespace(namespace, Some(&"it may not list Services".to_owned()));
+            }
+            Ok(_) => {}
+        }
+    }
+    Ok(unread)
 }

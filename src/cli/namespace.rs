@@ -15,14 +15,14 @@ use super::output::{self, WARNING, paint, plain};
 use crate::cluster::{self, GatewayKinds, Object};
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names;
-use crate::inspect::diagnosis::{Diagnosis, Health};
-use crate::inspect::namespace::{Entry, NamespaceObjects};
+use crate::inspect::diagnosis::{Diagnosis, Verdict};
+use crate::inspect::namespace::{EntryState, NamespaceObjects};
 use crate::model::{Link, parse_label, quote};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NamespaceReport {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<EntryState>,
     /// What was not checked, and why.
     not_seen: Vec<String>,
     #[serde(skip)]
@@ -97,7 +97,7 @@ impl NamespaceReport {
 
     pub fn describe(&self) -> io::Result<String> {
         let head = ["SOURCE", "KEY", "STATE", "MESSAGE"].map(str::to_owned);
-        let cells = |Entry { source, key, state, message, .. }: &Entry| {
+        let cells = |EntryState { source, key, state, message, .. }: &EntryState| {
             let key = if key.is_empty() { "-" } else { key };
             [plain(source), plain(key), paint(output::style_of(*state), state.name()), plain(message)]
         };
@@ -114,21 +114,21 @@ impl NamespaceReport {
     pub fn diagnose(&self, service: &str) -> Result<Diagnosis, String> {
         let service = parse_label("Service name", service)?;
         let mut diagnosis = Diagnosis::default();
-        for Entry { source, key, state, message, .. } in
+        for EntryState { source, key, state, message, .. } in
             self.entries.iter().filter(|entry| entry.service.as_ref() == Some(&service))
         {
             let message = if key.is_empty() { message.clone() } else { format!("{}: {message}", quote(key)) };
-            diagnosis.add(state.link(), source, Health::of(*state), message);
+            diagnosis.add(state.link(), source, Verdict::of(*state), message);
         }
         let subject = format!("Service {}/{service}", self.namespace);
         if self.services.as_ref().is_some_and(|all| !all.contains(&service)) {
-            diagnosis.add(Link::Backend, &subject, Health::Broken, "it does not exist; check its name and namespace");
+            diagnosis.add(Link::Backend, &subject, Verdict::Broken, "it does not exist; check its name and namespace");
         } else if diagnosis.findings.is_empty() {
             let advice = format!("nothing in its namespace exposes it; annotate it with {}=true", names::EXPOSE);
-            diagnosis.add(Link::Entry, &subject, Health::Broken, advice);
+            diagnosis.add(Link::Entry, &subject, Verdict::Broken, advice);
         }
         for text in &self.not_seen {
-            diagnosis.add(Link::Operator, "not seen", Health::Warning, text);
+            diagnosis.add(Link::Operator, "not seen", Verdict::Warning, text);
         }
         diagnosis.findings.sort_by_key(|check| check.link);
         Ok(diagnosis)

@@ -34,13 +34,13 @@ pub struct Restore {
 }
 
 #[derive(Serialize)]
-struct Plan {
-    identities: Vec<Entry>,
+struct RestorePlan {
+    identities: Vec<RestoredHost>,
     done: bool,
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct RestoredHost {
     host: String,
     #[serde(rename = "deviceID")]
     device_id: Option<String>,
@@ -71,13 +71,13 @@ impl Restore {
             .collect();
         let restoration = Restoration { client, namespace, backup, machine_keys };
 
-        let mut plan = Plan { identities: Vec::new(), done: false };
+        let mut plan = RestorePlan { identities: Vec::new(), done: false };
         for (host, saved) in &restoration.backup.identities {
             let (Decision { action, message, .. }, _) = restoration.decide(host, saved).await?;
-            plan.identities.push(Entry { host: host.clone(), device_id: saved.device_id(), action, message });
+            plan.identities.push(RestoredHost { host: host.clone(), device_id: saved.device_id(), action, message });
         }
         self.output.print_text(&plan.describe()?)?;
-        if !plan.identities.iter().any(Entry::writes) {
+        if !plan.identities.iter().any(RestoredHost::writes) {
             plan.done = true;
             self.output.print_text("There is nothing to write.\n")?;
         } else if self.confirmation.is_given(self.output)? {
@@ -126,7 +126,7 @@ impl Restoration {
     }
 
     /// Decides again from the live objects, writes the Secret, and records the decision in `entry`.
-    async fn write(&self, entry: &mut Entry) -> Result<(), Error> {
+    async fn write(&self, entry: &mut RestoredHost) -> Result<(), Error> {
         let Some(saved) = self.backup.identities.get(&entry.host) else { return Ok(()) };
         let mut outcome = Ok(());
         for _ in 0..CONFLICT_RETRIES {
@@ -146,15 +146,15 @@ impl Restoration {
     }
 }
 
-impl Entry {
+impl RestoredHost {
     fn writes(&self) -> bool {
         matches!(self.action, Action::Create | Action::Replace)
     }
 }
 
-impl Plan {
+impl RestorePlan {
     fn describe(&self) -> io::Result<String> {
-        let cells = |Entry { host, device_id, action, message }: &Entry| {
+        let cells = |RestoredHost { host, device_id, action, message }: &RestoredHost| {
             let style = match action {
                 Action::Create | Action::Unchanged => GOOD,
                 Action::Replace => WARNING,

@@ -78,7 +78,7 @@ impl Status {
             if !live.caches.follow(report.backends) {
                 wake.burst().await;
             }
-            live.list_identities(&client).await?;
+            live.refresh(&client).await?;
         }
     }
 }

@@ -2,35 +2,42 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
-use kube::core::error_boundary::InvalidObject;
-use kube::core::{DeserializeGuard, NamespaceResourceScope};
-use kube::runtime::reflector::store::Writer;
-use kube::runtime::reflector::{ObjectRef, Store};
-use kube::runtime::watcher::{Config, Event, watcher};
-use kube::{Api, Client, Resource, ResourceExt};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::core::NamespaceResourceScope;
+use kube::runtime::watcher::{self, Config, Event, watcher};
+use kube::{Api, Client, Resource};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::Object;
+use super::contents::{Contents, ListState};
+use super::decode::Decoded;
+use crate::crd::Unread;
 use crate::runtime::{Backoff, Changes, Wake};
 
 /// Short, so that a watch whose connection died silently is soon replaced.
 const WATCH_SECONDS: u32 = 60;
+/// How long a refusal must last to count. An API server that is starting may refuse requests for a moment.
+const REFUSAL_TIME: Duration = Duration::from_secs(10);
 
 /// The objects that one watch covers.
 pub struct Scope<K: Object> {
-    // Without the guard, one object that cannot be decoded would fail every list.
-    api: Api<DeserializeGuard<K>>,
+    api: Api<Decoded<K>>,
     config: Config,
+    /// The namespace, if the cache does without it while it is missing or refused, and all that exist.
+    optional: Option<(String, Cache<Namespace>)>,
+    has_managed_fields: bool,
 }
 
 impl<K: Object> Scope<K> {
     pub fn cluster(client: &Client) -> Self {
-        Self { api: Api::all(client.clone()), config: Config::default().timeout(WATCH_SECONDS) }
+        let config = Config::default().timeout(WATCH_SECONDS);
+        Self { api: Api::all(client.clone()), config, optional: None, has_managed_fields: false }
     }
 
     pub fn namespace(client: &Client, namespace: &str) -> Self
@@ -40,13 +47,13 @@ impl<K: Object> Scope<K> {
         Self { api: Api::namespaced(client.clone(), namespace), ..Self::cluster(client) }
     }
 
-    /// One scope for each of `namespaces`, or one for the whole cluster if that is None.
-    pub fn each(client: &Client, namespaces: Option<&[String]>) -> Vec<Self>
-    where
-        K: Resource<Scope = NamespaceResourceScope>,
-    {
-        let each = |names: &[String]| names.iter().map(|name| Self::namespace(client, name)).collect();
-        namespaces.map_or_else(|| vec![Self::cluster(client)], each)
+    pub(super) fn optional(self, namespace: &str, existing: &Cache<Namespace>) -> Self {
+        Self { optional: Some((namespace.to_owned(), existing.clone())), ..self }
+    }
+
+    /// They are large, so they are otherwise dropped.
+    pub fn with_managed_fields(self) -> Self {
+        Self { has_managed_fields: true, ..self }
     }
 
     pub fn labels(self, selector: &str) -> Self {
@@ -70,7 +77,8 @@ pub trait Watched: Changes + Sync {
 /// The objects of one or more watches. Dropping the cache and all its clones ends the watches.
 #[derive(Clone)]
 pub struct Cache<K: Object> {
-    stores: Vec<Store<K>>,
+    /// One for each watch, with its namespace if that is optional.
+    stores: Vec<(Option<String>, watch::Sender<Contents<K>>)>,
     changed: watch::Sender<()>,
     _watches: Arc<JoinSet<()>>,
 }
@@ -84,7 +92,7 @@ impl<K: Object> Cache<K> {
     /// controller.
     pub fn filtered(
         scopes: impl IntoIterator<Item = Scope<K>>,
-        prepare: impl Fn(&mut K) -> bool + Clone + Send + 'static,
+        prepare: impl Fn(&mut K) -> bool + Clone + Send + Sync + 'static,
     ) -> Self {
         Self::start(scopes, prepare, watch::Sender::new(()))
     }
@@ -96,30 +104,32 @@ impl<K: Object> Cache<K> {
 
     fn start(
         scopes: impl IntoIterator<Item = Scope<K>>,
-        prepare: impl Fn(&mut K) -> bool + Clone + Send + 'static,
+        prepare: impl Fn(&mut K) -> bool + Clone + Send + Sync + 'static,
         changed: watch::Sender<()>,
     ) -> Self {
         let mut watches = JoinSet::new();
-        let start = |scope| {
-            let writer = Writer::default();
-            let store = writer.as_reader();
-            watches.spawn(run_watch(scope, writer, prepare.clone(), changed.clone()));
-            store
+        let start = |scope: Scope<K>| {
+            let namespace = scope.optional.as_ref().map(|(namespace, _)| namespace.clone());
+            let contents = watch::Sender::new(Contents::empty(ListState::Pending));
+            let watch = Watch { scope, contents: contents.clone(), prepare: prepare.clone(), changed: changed.clone() };
+            watches.spawn(watch.run());
+            (namespace, contents)
         };
         let stores = scopes.into_iter().map(start).collect();
         Self { stores, changed, _watches: Arc::new(watches) }
     }
 
-    /// Waits for the first list. Until then, an object that is missing from the cache may still exist.
+    /// Waits for the first list. Until then, an object that is missing from the cache may still exist. That also goes
+    /// for what `read` finds unread.
     pub async fn listed(&self) {
-        for store in &self.stores {
-            // The writer lives as long as the cache does.
-            let _ = store.wait_until_ready().await;
+        for (_, store) in &self.stores {
+            // The cache holds a sender, so the channel stays open.
+            let _ = store.subscribe().wait_for(|contents| contents.listing != ListState::Pending).await;
         }
     }
 
     pub fn is_listed(&self) -> bool {
-        tokio::task::unconstrained(self.listed()).now_or_never().is_some()
+        self.stores.iter().all(|(_, store)| store.borrow().listing != ListState::Pending)
     }
 
     /// Makes `wake` fire on this cache's changes, and waits for the first list.
@@ -130,13 +140,41 @@ impl<K: Object> Cache<K> {
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {
-        self.stores.iter().flat_map(Store::state).collect()
+        self.read(&mut Unread::default())
+    }
+
+    /// Like `all`, and adds what is left out to `unread`.
+    pub fn read(&self, unread: &mut Unread) -> Vec<Arc<K>> {
+        let mut objects = Vec::new();
+        for (namespace, store) in &self.stores {
+            let contents = store.borrow();
+            match (namespace, &contents.listing) {
+                (None, _) | (_, ListState::Done) => {}
+                (Some(namespace), ListState::Refused(refusal)) => unread.add_namespace(namespace, Some(refusal)),
+                (Some(namespace), ListState::Pending | ListState::NoNamespace) => unread.add_namespace(namespace, None),
+            }
+            for entry in contents.entries.values() {
+                match entry {
+                    Ok(object) => objects.push(Arc::clone(object)),
+                    Err(undecodable) => unread.objects.push(Arc::clone(undecodable)),
+                }
+            }
+        }
+        objects
     }
 
     pub fn get(&self, namespace: Option<&str>, name: &str) -> Option<Arc<K>> {
-        let mut reference = ObjectRef::new(name);
-        reference.namespace = namespace.map(str::to_owned);
-        self.stores.iter().find_map(|store| store.get(&reference))
+        let key = (namespace.map(str::to_owned), name.to_owned());
+        self.stores.iter().find_map(|(_, store)| store.borrow().entries.get(&key)?.clone().ok())
+    }
+
+    /// For a kind without namespaces.
+    async fn wait_until_exists(&self, name: &str, wanted: bool) {
+        let mut changes = self.changed.subscribe();
+        self.listed().await;
+        while self.get(None, name).is_some() != wanted {
+            let _ = changes.changed().await;
+        }
     }
 }
 
@@ -152,55 +190,93 @@ impl<K: Object> Changes for Cache<K> {
     }
 }
 
-async fn run_watch<K: Object>(
+struct Watch<K: Object, P> {
     scope: Scope<K>,
-    mut writer: Writer<K>,
-    prepare: impl Fn(&mut K) -> bool,
+    contents: watch::Sender<Contents<K>>,
+    prepare: P,
     changed: watch::Sender<()>,
-) {
-    let kind = K::kind(&());
-    let store = writer.as_reader();
-    let mut backoff = Backoff::quick();
-    let mut events = pin!(watcher(scope.api, scope.config));
-    while let Some(event) = events.next().await {
-        let mut should_signal = true;
-        let mut decode = |DeserializeGuard::<K>(decoded)| {
-            let log_invalid =
-                |bad: InvalidObject| tracing::warn!(name = bad.metadata.name, "ignoring a {kind} that cannot be read");
-            let mut object = decoded.map_err(log_invalid).ok()?;
-            object.meta_mut().managed_fields = None;
-            should_signal = prepare(&mut object);
-            Some(object)
-        };
-        let event = match event {
-            Ok(Event::Init) => Some(Event::Init),
-            Ok(Event::InitDone) => Some(Event::InitDone),
-            Ok(Event::InitApply(object)) => decode(object).map(Event::InitApply),
-            Ok(Event::Apply(object)) => decode(object).map(Event::Apply),
-            Ok(Event::Delete(object)) => decode(object).map(Event::Delete),
-            Err(error) => {
-                tracing::warn!(%error, "watching {kind} objects");
-                backoff.wait().await;
-                None
+}
+
+impl<K: Object, P: Fn(&mut K) -> bool> Watch<K, P> {
+    async fn run(self) {
+        let Some((namespace, existing)) = &self.scope.optional else { return self.follow().await };
+        loop {
+            tokio::select! {
+                biased;
+                () = existing.wait_until_exists(namespace, false) => self.forget(ListState::NoNamespace),
+                () = self.follow() => tokio::time::sleep(REFUSAL_TIME / 2).await,
             }
-        };
-        let Some(event) = event else { continue };
-        let signal = match &event {
-            Event::Init | Event::InitApply(_) => None,
-            Event::Apply(object) => Some(should_signal && differs(store.get(&ObjectRef::from_obj(object)), object)),
-            Event::InitDone | Event::Delete(_) => Some(should_signal),
-        };
-        writer.apply_watcher_event(&event);
-        if let Some(signal) = signal {
-            backoff.reset();
-            changed.send_if_modified(|()| signal);
+            existing.wait_until_exists(namespace, true).await;
+        }
+    }
+
+    /// Returns if an optional namespace's watch is refused after its list. It then has to be listed again.
+    async fn follow(&self) {
+        let (kind, namespace) = (K::kind(&()), self.scope.optional.as_ref().map(|(namespace, _)| namespace));
+        let (mut backoff, mut refused_since) = (Backoff::quick(), None);
+        let mut events = pin!(watcher(self.scope.api.clone(), self.scope.config.clone()));
+        while let Some(event) = events.next().await {
+            let error = match event {
+                Ok(event) => {
+                    if !matches!(event, Event::Init | Event::InitApply(_)) {
+                        backoff.reset();
+                        refused_since = None;
+                    }
+                    self.apply(event);
+                    continue;
+                }
+                Err(error) => error,
+            };
+            if !matches!(self.contents.borrow().listing, ListState::Refused(_)) {
+                tracing::warn!(%error, namespace, "watching {kind} objects");
+            }
+            if let Some(refusal) = refusal_in(&error).filter(|_| namespace.is_some()) {
+                if !matches!(error, watcher::Error::InitialListFailed(_)) {
+                    return;
+                }
+                if refused_since.get_or_insert_with(Instant::now).elapsed() >= REFUSAL_TIME {
+                    self.forget(ListState::Refused(refusal.to_owned()));
+                }
+            }
+            backoff.wait().await;
+        }
+    }
+
+    fn apply(&self, mut event: Event<Decoded<K>>) {
+        let (mut is_wanted, is_deletion) = (true, matches!(event, Event::Delete(_)));
+        if let Event::InitApply(decoded) | Event::Apply(decoded) | Event::Delete(decoded) = &mut event {
+            match &mut decoded.0 {
+                Ok(object) => {
+                    object.meta_mut().managed_fields.take_if(|_| !self.scope.has_managed_fields);
+                    is_wanted = (self.prepare)(object);
+                }
+                Err(_) if is_deletion => {}
+                Err(bad) => {
+                    let (namespace, name) = (&bad.metadata.namespace, &bad.metadata.name);
+                    tracing::warn!(kind = bad.kind, namespace, name, cause = bad.cause, "an object cannot be decoded");
+                }
+            }
+        }
+        if self.contents.send_if_modified(|contents| contents.apply(event)) && is_wanted {
+            self.changed.send_replace(());
+        }
+    }
+
+    fn forget(&self, listing: ListState) {
+        if self.contents.borrow().listing != listing {
+            self.contents.send_replace(Contents::empty(listing));
+            self.changed.send_replace(());
         }
     }
 }
 
-fn differs<K: Object>(old: Option<Arc<K>>, new: &K) -> bool {
-    old.map(Arc::unwrap_or_clone).is_none_or(|mut old| {
-        old.meta_mut().resource_version = new.resource_version();
-        old != *new
-    })
+fn refusal_in(error: &watcher::Error) -> Option<&str> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchFailed(kube::Error::Api(status))
+        | WatchError(status) => (status.code == 403).then_some(&*status.message),
+        _ => None,
+    }
 }

@@ -44,7 +44,7 @@ pub struct Election {
 impl Election {
     pub fn start(api: Api<Lease>, identity: String, timing: ElectionTiming) -> Self {
         let (sender, term) = watch::channel(Term { number: 0, valid_until: Instant::now() });
-        let (mut candidate, stop) = (Candidate { api, identity, timing, seen: None }, CancellationToken::new());
+        let (mut candidate, stop) = (Elector { api, identity, timing, seen: None }, CancellationToken::new());
         let stopped = stop.clone();
         let task = tokio::spawn(async move {
             stopped.run_until_cancelled(candidate.run(&sender)).await;
@@ -87,7 +87,7 @@ impl Election {
     }
 }
 
-struct Candidate {
+struct Elector {
     api: Api<Lease>,
     identity: String,
     timing: ElectionTiming,
@@ -95,7 +95,7 @@ struct Candidate {
     seen: Option<(Option<String>, Instant)>,
 }
 
-impl Candidate {
+impl Elector {
     async fn run(&mut self, term: &watch::Sender<Term>) {
         loop {
             let sent = Instant::now();

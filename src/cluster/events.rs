@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 use super::{Error, Object, create};
 use crate::crd::names;
-use crate::model::{Problem, Reason, Source, shorten};
+use crate::model::{Fault, Problem, Reason, Source, shorten};
 use crate::runtime::Backoff;
 
 const QUEUE: usize = 2000;
@@ -36,6 +36,10 @@ impl Event {
 
     pub fn warning(about: &impl Object, reason: Reason, message: impl Into<String>) -> Self {
         Self { warning: true, ..Self::normal(about, reason, message) }
+    }
+
+    pub fn of_fault(about: ObjectReference, Fault { reason, message }: Fault) -> Self {
+        Self { about, warning: true, reason, message }
     }
 
     /// One Warning for each problem. A source with more than `PER_SOURCE` problems gets one Warning for all the rest.

@@ -8,13 +8,13 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::core::NamespaceResourceScope;
-use kube::{Client, Resource};
+use kube::Client;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Cache, Error, Object, Scope, Watched, call};
+use super::{Cache, Error, Object, Scope, Watched, WatchedNamespaces, call};
+use crate::crd::Unread;
 use crate::crd::gateway_api::{
     BackendTlsPolicy, GROUP, Gateway, GatewayClass, GatewayObjects, GrpcRoute, HttpRoute, ListenerSet, ReferenceGrant,
     TcpRoute, TlsRoute, UdpRoute,
@@ -43,20 +43,21 @@ impl GatewayKinds {
     }
 }
 
+type Latest = (Arc<GatewayObjects>, Unread);
+
 /// Dropping it ends its watches.
 pub struct GatewayApi {
     /// None until all the kinds that the cluster has are listed.
-    latest: watch::Sender<Option<Arc<GatewayObjects>>>,
+    latest: watch::Sender<Option<Latest>>,
     _task: JoinSet<()>,
 }
 
 impl GatewayApi {
-    /// `namespaces` is None for the whole cluster.
-    pub fn start(client: &Client, namespaces: Option<&[String]>, chart_class: Option<&str>) -> Self {
+    pub fn start(client: &Client, namespaces: &WatchedNamespaces, chart_class: Option<&str>) -> Self {
         let (latest, mut task) = (watch::Sender::new(None), JoinSet::new());
         let watcher = Watcher {
             client: client.clone(),
-            namespaces: namespaces.map(<[_]>::to_vec),
+            namespaces: namespaces.clone(),
             changed: watch::Sender::new(()),
             kinds: GatewayKinds::default(),
         };
@@ -70,7 +71,14 @@ impl GatewayApi {
     }
 
     pub fn objects(&self) -> Arc<GatewayObjects> {
-        self.latest.borrow().clone().unwrap_or_default()
+        self.read(&mut Unread::default())
+    }
+
+    /// Like `objects`, and adds what is left out to `unread`.
+    pub fn read(&self, unread: &mut Unread) -> Arc<GatewayObjects> {
+        let (objects, own) = self.latest.borrow().clone().unwrap_or_default();
+        unread.add(&own);
+        objects
     }
 }
 
@@ -88,13 +96,13 @@ impl Changes for GatewayApi {
 
 struct Watcher {
     client: Client,
-    namespaces: Option<Vec<String>>,
+    namespaces: WatchedNamespaces,
     changed: watch::Sender<()>,
     kinds: GatewayKinds,
 }
 
 #[derive(Default)]
-struct Caches {
+struct GatewayCaches {
     classes: Option<Cache<GatewayClass>>,
     gateways: Option<Cache<Gateway>>,
     listener_sets: Option<Cache<ListenerSet>>,
@@ -110,8 +118,9 @@ struct Caches {
 }
 
 impl Watcher {
-    async fn run(mut self, chart_class: Option<String>, latest: watch::Sender<Option<Arc<GatewayObjects>>>) {
-        let (mut caches, mut changes, mut backoff) = (Caches::default(), self.changed.subscribe(), Backoff::quick());
+    async fn run(mut self, chart_class: Option<String>, latest: watch::Sender<Option<Latest>>) {
+        let (mut caches, mut changes, mut backoff) =
+            (GatewayCaches::default(), self.changed.subscribe(), Backoff::quick());
         // To plan without knowing the kinds would remove every Gateway's routes.
         while let Err(error) = self.discover().await {
             tracing::warn!(%error, "asking which of Gateway API's kinds the cluster has");
@@ -119,8 +128,8 @@ impl Watcher {
         }
         let mut next_discovery = Instant::now() + DISCOVERY_PERIOD;
         loop {
-            let objects = Arc::new(self.read(&mut caches, chart_class.as_deref()).await);
-            latest.send_if_modified(|latest| latest.replace(Arc::clone(&objects)) != Some(objects));
+            let current = self.read(&mut caches, chart_class.as_deref()).await;
+            latest.send_if_modified(|latest| latest.replace(current) != *latest);
             tokio::select! {
                 _ = changes.changed() => {}
                 () = sleep_until(next_discovery) => {
@@ -136,51 +145,62 @@ impl Watcher {
         GatewayKinds::discover(&self.client).await.map(|kinds| self.kinds = kinds)
     }
 
-    async fn read(&self, caches: &mut Caches, chart_class: Option<&str>) -> GatewayObjects {
+    async fn read(&self, caches: &mut GatewayCaches, chart_class: Option<&str>) -> Latest {
+        tokio::join!(
+            self.follow(&mut caches.classes, || vec![Scope::cluster(&self.client)]),
+            self.follow(&mut caches.gateways, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.listener_sets, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.http_routes, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.grpc_routes, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.tls_routes, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.tcp_routes, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.udp_routes, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.grants, || self.namespaces.scopes(&self.client)),
+            self.follow(&mut caches.policies, || self.namespaces.scopes(&self.client)),
+        );
+        let mut unread = Unread::default();
         let mut objects = GatewayObjects {
-            classes: self.all(&mut caches.classes, || vec![Scope::cluster(&self.client)]).await,
-            gateways: self.namespaced(&mut caches.gateways).await,
-            listener_sets: self.namespaced(&mut caches.listener_sets).await,
-            http_routes: self.namespaced(&mut caches.http_routes).await,
-            grpc_routes: self.namespaced(&mut caches.grpc_routes).await,
-            tls_routes: self.namespaced(&mut caches.tls_routes).await,
-            tcp_routes: self.namespaced(&mut caches.tcp_routes).await,
-            udp_routes: self.namespaced(&mut caches.udp_routes).await,
-            grants: self.namespaced(&mut caches.grants).await,
-            policies: self.namespaced(&mut caches.policies).await,
+            classes: read(caches.classes.as_ref(), &mut unread),
+            gateways: read(caches.gateways.as_ref(), &mut unread),
+            listener_sets: read(caches.listener_sets.as_ref(), &mut unread),
+            http_routes: read(caches.http_routes.as_ref(), &mut unread),
+            grpc_routes: read(caches.grpc_routes.as_ref(), &mut unread),
+            tls_routes: read(caches.tls_routes.as_ref(), &mut unread),
+            tcp_routes: read(caches.tcp_routes.as_ref(), &mut unread),
+            udp_routes: read(caches.udp_routes.as_ref(), &mut unread),
+            grants: read(caches.grants.as_ref(), &mut unread),
+            policies: read(caches.policies.as_ref(), &mut unread),
             config_maps: BTreeMap::new(),
         };
         let wanted = objects.ca_config_maps(chart_class);
         caches.config_maps.retain(|key, _| wanted.contains(key));
         for key in wanted {
             let (namespace, name) = &key;
-            let start = || Cache::signalling([Scope::namespace(&self.client, namespace).named(name)], &self.changed);
+            let start =
+                || Cache::signalling([self.namespaces.scope(&self.client, namespace).named(name)], &self.changed);
             // The API server would refuse a watch with any other name for ever.
             if !is_object_name(name) {
                 continue;
             }
             let cache = caches.config_maps.entry(key.clone()).or_insert_with(start);
             cache.listed().await;
-            objects.config_maps.extend(cache.get(Some(namespace), name).map(|found| (key.clone(), found)));
+            objects.config_maps.extend(cache.read(&mut unread).pop().map(|found| (key.clone(), found)));
         }
-        objects
-    }
-
-    async fn namespaced<K>(&self, cache: &mut Option<Cache<K>>) -> Vec<Arc<K>>
-    where
-        K: Object + Resource<Scope = NamespaceResourceScope>,
-    {
-        self.all(cache, || Scope::each(&self.client, self.namespaces.as_deref())).await
+        (Arc::new(objects), unread)
     }
 
     /// Starts or ends a kind's watch if its CRD has come or gone.
-    async fn all<K: Object>(&self, cache: &mut Option<Cache<K>>, scopes: impl Fn() -> Vec<Scope<K>>) -> Vec<Arc<K>> {
+    async fn follow<K: Object>(&self, cache: &mut Option<Cache<K>>, scopes: impl Fn() -> Vec<Scope<K>>) {
         if self.kinds.has::<K>() {
             cache.get_or_insert_with(|| Cache::signalling(scopes(), &self.changed)).listed().await;
         } else {
             // Deleting a CRD deletes its objects first. While objects are left, it is only discovery that lacks it.
-            cache.take_if(|cache| cache.all().is_empty());
+            let mut unread = Unread::default();
+            cache.take_if(|cache| cache.read(&mut unread).is_empty() && unread.objects.is_empty());
         }
-        cache.as_ref().map(Cache::all).unwrap_or_default()
     }
+}
+
+fn read<K: Object>(cache: Option<&Cache<K>>, unread: &mut Unread) -> Vec<Arc<K>> {
+    cache.map(|cache| cache.read(unread)).unwrap_or_default()
 }

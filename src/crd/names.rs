@@ -38,9 +38,10 @@ pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 pub const METRICS_LABEL: &str = "tailport.dev/metrics";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
+pub const NODE_PORTS_RELEASED: &str = "tailport.dev/node-ports-released";
 pub const SERVICE_CONDITION: &str = "tailport.dev/Ready";
 pub const KEEP_DEVICE: &str = "tailport.dev/keep-device";
-/// What `tailport adopt` has changed. Its prefix differs, because older operators warn about unknown keys.
+/// What `tailport adopt` has changed. Adopted objects have it under this name, so the name must stay.
 pub const ADOPT_RECORD: &str = "adopt.tailport.dev/original";
 pub const GROUP_FINALIZER: &str = "tailport.dev/devices";
 

@@ -19,13 +19,13 @@ use crate::plan::status::{is_ready, route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Health {
+pub enum Verdict {
     Ok,
     Warning,
     Broken,
 }
 
-impl Health {
+impl Verdict {
     pub fn of(reason: Reason) -> Self {
         match reason.severity() {
             Severity::Ok => Self::Ok,
@@ -37,18 +37,18 @@ impl Health {
 
 /// The result of checking one link for one object.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
-pub struct Check {
+pub struct CheckResult {
     pub link: Link,
     pub subject: String,
-    pub health: Health,
+    pub health: Verdict,
     pub message: String,
 }
 
 #[derive(Default, Serialize)]
 pub struct Diagnosis {
-    pub findings: Vec<Check>,
+    pub findings: Vec<CheckResult>,
     #[serde(skip)]
-    seen: HashSet<Check>,
+    seen: HashSet<CheckResult>,
     /// The messages about credentials, which many hosts would repeat.
     #[serde(skip)]
     about_credentials: HashSet<String>,
@@ -66,8 +66,8 @@ pub struct Observed<'a> {
 }
 
 impl Diagnosis {
-    pub fn add(&mut self, link: Link, subject: &str, health: Health, message: impl Into<String>) {
-        let check = Check { link, subject: subject.to_owned(), health, message: message.into() };
+    pub fn add(&mut self, link: Link, subject: &str, health: Verdict, message: impl Into<String>) {
+        let check = CheckResult { link, subject: subject.to_owned(), health, message: message.into() };
         if link == Link::Credentials {
             self.about_credentials.insert(check.message.clone());
         }
@@ -77,7 +77,7 @@ impl Diagnosis {
     }
 
     pub fn is_broken(&self) -> bool {
-        self.findings.iter().any(|check| check.health == Health::Broken)
+        self.findings.iter().any(|check| check.health == Verdict::Broken)
     }
 
     /// Examines everything, or only one host and what it depends on. `only` may be a full DNS name, and may have a
@@ -100,9 +100,12 @@ impl Diagnosis {
         }
         for problem in observed.report.problems.iter().chain(&observed.report.notes) {
             let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
-            if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key {
-                let message = format!("{}: {}", quote(&problem.key), problem.message);
-                self.add(problem.reason.link(), &problem.object, Health::of(problem.reason), message);
+            // What cannot be read has no key, and may be about any host.
+            let is_unread = problem.key.is_empty() && problem.host.is_none();
+            if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key || is_unread {
+                let key = if is_unread { String::new() } else { format!("{}: ", quote(&problem.key)) };
+                let message = key + &problem.message;
+                self.add(problem.reason.link(), &problem.object, Verdict::of(problem.reason), message);
             }
         }
         for host in &hosts {
@@ -118,33 +121,33 @@ impl Diagnosis {
         for row in &rows {
             match (row.state, &row.host) {
                 (Reason::Serving, _) if !row.subnets.is_empty() => {
-                    self.add(Link::Routes, &row.address, Health::Ok, format!("approved, through {}", row.backend));
+                    self.add(Link::Routes, &row.address, Verdict::Ok, format!("approved, through {}", row.backend));
                 }
                 (state, _) if !row.subnets.is_empty() && matches!(state.link(), Link::Routes | Link::Credentials) => {
-                    self.add(Link::Routes, &row.source, Health::Broken, &row.message);
+                    self.add(Link::Routes, &row.source, Verdict::Broken, &row.message);
                 }
                 (Reason::Serving, _) => {
                     self.add(
                         Link::Backend,
                         &row.address,
-                        Health::Ok,
+                        Verdict::Ok,
                         format!("forwards to {}", row.backend_with_options()),
                     );
                 }
                 (Reason::Pending, Some(_)) if !observed.has_identities => {
                     let advice = "the operator has not acted on it yet, or keeps the name for another namespace's \
                                   identity, which you may not list; see the Events of its source";
-                    self.add(Link::Entry, &row.address, Health::Broken, advice);
+                    self.add(Link::Entry, &row.address, Verdict::Broken, advice);
                 }
                 (Reason::Pending, _) => {
-                    self.add(Link::Entry, &row.address, Health::Broken, "the operator has not acted on it yet");
+                    self.add(Link::Entry, &row.address, Verdict::Broken, "the operator has not acted on it yet");
                 }
                 (Reason::Refused, _) => {}
                 (state, Some(_)) if state.link() == Link::Certificate => {
-                    self.add(Link::Certificate, &row.address, Health::Broken, &row.message);
+                    self.add(Link::Certificate, &row.address, Verdict::Broken, &row.message);
                 }
                 (Reason::DialFailed | Reason::FunnelUnavailable, _) | (_, None) => {
-                    self.add(Link::Backend, &row.address, Health::Broken, &row.message);
+                    self.add(Link::Backend, &row.address, Verdict::Broken, &row.message);
                 }
                 _ => {}
             }
@@ -157,7 +160,7 @@ impl Diagnosis {
             let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
             let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
             let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
-            self.add(Link::Entry, name, Health::Broken, advice);
+            self.add(Link::Entry, name, Verdict::Broken, advice);
         }
         self.findings.sort_by_key(|check| check.link);
     }
@@ -169,17 +172,17 @@ impl Diagnosis {
         let holder = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.clone());
         let leader = pods.iter().find(|pod| pod.metadata.name == holder && is_ready(pod));
         let (health, message) = if let Some(leader) = leader {
-            (Health::Ok, format!("pod {} is the leader", leader.name_any()))
+            (Verdict::Ok, format!("pod {} is the leader", leader.name_any()))
         } else if operator.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0)) {
             let fix = format!("kubectl -n {namespace} scale deployment {} --replicas=1", names::OPERATOR);
             (
-                Health::Broken,
+                Verdict::Broken,
                 format!("it is scaled to 0, so nothing changes and the results below may be stale; run {fix}"),
             )
         } else {
             let cause = pods.iter().filter(is_operator).find_map(pod_problem);
             let cause = cause.unwrap_or(format!("see kubectl -n {namespace} describe deployment {}", names::OPERATOR));
-            (Health::Broken, format!("no operator is the leader, so the results below may be stale; {cause}"))
+            (Verdict::Broken, format!("no operator is the leader, so the results below may be stale; {cause}"))
         };
         self.add(Link::Operator, &namespace, health, message);
     }
@@ -192,7 +195,7 @@ impl Diagnosis {
             self.add_condition(Link::Credentials, &name, condition);
         }
         if let Some(condition) = get(KEYS_AVAILABLE).filter(|condition| !condition.is_true) {
-            self.add(Link::Key, &name, Health::Warning, condition.message);
+            self.add(Link::Key, &name, Verdict::Warning, condition.message);
         }
         match get(READY) {
             _ if group.spec.replicas == 0 && group.spec.kind != GroupType::KubeApiserver => {
@@ -200,15 +203,15 @@ impl Diagnosis {
                     "it has no replicas; run kubectl scale proxygroups.{} {name} --replicas=2",
                     names::API_GROUP
                 );
-                self.add(Link::Group, &name, Health::Broken, advice);
+                self.add(Link::Group, &name, Verdict::Broken, advice);
             }
             Some(condition) if Some(&condition) == control.as_ref() => {}
             Some(condition) => self.add_condition(Link::Group, &name, &condition),
-            None => self.add(Link::Group, &name, Health::Broken, "the operator has not acted on it yet"),
+            None => self.add(Link::Group, &name, Verdict::Broken, "the operator has not acted on it yet"),
         }
         for pod in pods.iter().filter(|pod| pod.labels().get(names::GROUP_LABEL) == Some(&name)) {
             if let Some(problem) = pod_problem(pod) {
-                self.add(Link::Group, &name, if is_ready(pod) { Health::Warning } else { Health::Broken }, problem);
+                self.add(Link::Group, &name, if is_ready(pod) { Verdict::Warning } else { Verdict::Broken }, problem);
             }
         }
     }
@@ -219,9 +222,9 @@ impl Diagnosis {
         let (synced, report) = (get(DEVICE_SYNCED), host.report().cloned().unwrap_or_default());
         match &synced {
             Some(condition) if condition.reason == Reason::Synced => {
-                self.add(Link::Tags, name, Health::Ok, format!("the device has {}", host.spec.tags.join(", ")));
-                self.add(Link::Key, name, Health::Ok, "it has logged in, and needs no key");
-                self.add(Link::Name, name, Health::Ok, report.dns_name.unwrap_or_default());
+                self.add(Link::Tags, name, Verdict::Ok, format!("the device has {}", host.spec.tags.join(", ")));
+                self.add(Link::Key, name, Verdict::Ok, "it has logged in, and needs no key");
+                self.add(Link::Name, name, Verdict::Ok, report.dns_name.unwrap_or_default());
             }
             Some(condition) if !self.about_credentials.contains(&condition.message) => {
                 self.add_condition(condition.reason.link(), name, condition);
@@ -231,9 +234,8 @@ impl Diagnosis {
         match get(READY) {
             Some(condition) if route::is_on_the_tailnet(&condition) && condition.reason != Reason::NoRelay => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
-                let by =
-                    if host.spec.role().has_device() { replica.unwrap_or_default() } else { "its group".to_owned() };
-                self.add(Link::Device, name, Health::Ok, format!("{by} runs it, at {addresses}"));
+                let by = if host.spec.role().has_device() { replica.unwrap_or_default() } else { "its group".to_owned() };
+                self.add(Link::Device, name, Verdict::Ok, format!("{by} runs it, at {addresses}"));
             }
             Some(condition) if Some(&condition) != synced.as_ref() => {
                 self.add_condition(condition.reason.link(), name, &condition);
@@ -241,7 +243,7 @@ impl Diagnosis {
             _ => {}
         }
         if let Some(condition) = get(DIRECT_PATH).filter(|condition| !condition.is_true) {
-            self.add(Link::Path, name, Health::Warning, condition.message);
+            self.add(Link::Path, name, Verdict::Warning, condition.message);
         }
         match report.peers {
             Some(peers) if peers.relayed > 0 => {
@@ -250,22 +252,24 @@ impl Diagnosis {
                 self.add(
                     Link::Path,
                     name,
-                    Health::Warning,
+                    Verdict::Warning,
                     format!("{relayed} of {all} peers use a relay, which is slow; {fix}"),
                 );
             }
-            Some(peers) => self.add(Link::Path, name, Health::Ok, format!("direct, for {} of {0} peers", peers.direct)),
+            Some(peers) => {
+                self.add(Link::Path, name, Verdict::Ok, format!("direct, for {} of {0} peers", peers.direct));
+            }
             None if host.is_ready() && host.spec.role().has_device() => {
                 let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, check the \
                      tailnet's access rules";
-                self.add(Link::Path, name, Health::Ok, hint);
+                self.add(Link::Path, name, Verdict::Ok, hint);
             }
             None => {}
         }
     }
 
     fn add_condition(&mut self, link: Link, subject: &str, condition: &Condition) {
-        let health = if condition.is_true { Health::of(condition.reason) } else { Health::Broken };
+        let health = if condition.is_true { Verdict::of(condition.reason) } else { Verdict::Broken };
         self.add(link, subject, health, &condition.message);
     }
 }

@@ -31,7 +31,7 @@ pub struct NamespaceObjects {
 
 /// A Service, or one key of a ConfigMap, one rule of an Ingress, a Gateway, or a route on one Gateway.
 #[derive(Serialize)]
-pub struct Entry {
+pub struct EntryState {
     pub source: String,
     pub key: String,
     /// The name of the Service that the entry points at.
@@ -40,7 +40,7 @@ pub struct Entry {
     pub message: String,
 }
 
-impl Entry {
+impl EntryState {
     pub fn is_healthy(&self) -> bool {
         self.state.severity() == Severity::Ok
     }
@@ -48,7 +48,7 @@ impl Entry {
 
 impl NamespaceObjects {
     /// `shared_host` only has to be a valid name, because no entry shows it.
-    pub fn entries(&self, shared_host: &Hostname) -> Vec<Entry> {
+    pub fn entries(&self, shared_host: &Hostname) -> Vec<EntryState> {
         let mut entries: Vec<_> = self.services.iter().filter_map(|service| of_service(service, shared_host)).collect();
         // The operator decides which namespaces a line may point at, so this treats the namespace as trusted.
         let namespace = self.config_maps.first().and_then(ResourceExt::namespace).unwrap_or_default();
@@ -77,9 +77,9 @@ impl NamespaceObjects {
                         "the operator has reported no problem with this line in the last hour".to_owned(),
                     ),
                 };
-            entries.push(Entry { source: claim.source.to_string(), key: claim.key, service, state, message });
+            entries.push(EntryState { source: claim.source.to_string(), key: claim.key, service, state, message });
         }
-        entries.extend(reader.problems.into_iter().map(|problem| Entry {
+        entries.extend(reader.problems.into_iter().map(|problem| EntryState {
             source: problem.source.to_string(),
             key: problem.key,
             service: None,
@@ -104,7 +104,7 @@ impl NamespaceObjects {
     }
 }
 
-fn of_service(service: &Service, shared_host: &Hostname) -> Option<Entry> {
+fn of_service(service: &Service, shared_host: &Hostname) -> Option<EntryState> {
     let stored = service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
     let Condition { reason, message, .. } = conditions::get(stored, names::SERVICE_CONDITION).or_else(|| {
         let mut reader = Reader::new("", shared_host, false);
@@ -115,16 +115,16 @@ fn of_service(service: &Service, shared_host: &Hostname) -> Option<Entry> {
         })
     })?;
     let source = format!("Service {}", full_name(service));
-    Some(Entry { source, key: String::new(), service: Some(service.name_any()), state: reason, message })
+    Some(EntryState { source, key: String::new(), service: Some(service.name_any()), state: reason, message })
 }
 
 /// These have conditions, so their Events are not needed.
-fn of_gateway_api(objects: &GatewayObjects) -> Vec<Entry> {
+fn of_gateway_api(objects: &GatewayObjects) -> Vec<EntryState> {
     let read = |holder: &Value| serde_json::from_value::<Vec<_>>(holder["conditions"].clone()).unwrap_or_default();
     let mut entries = Vec::new();
     for gateway in &objects.gateways {
         let ready = conditions::get(&read(&gateway.status), names::SERVICE_CONDITION);
-        entries.extend(ready.map(|Condition { reason, message, .. }| Entry {
+        entries.extend(ready.map(|Condition { reason, message, .. }| EntryState {
             source: format!("Gateway {}", full_name(&**gateway)),
             key: String::new(),
             service: None,
@@ -137,7 +137,7 @@ fn of_gateway_api(objects: &GatewayObjects) -> Vec<Entry> {
         for parent in parents.filter(|parent| parent["controllerName"] == names::GATEWAY_CONTROLLER) {
             let all = read(parent);
             let states = ["Accepted", "ResolvedRefs", names::SERVICE_CONDITION].map(|kind| conditions::get(&all, kind));
-            entries.extend(states.into_iter().flatten().min_by_key(|state| state.is_true).map(|worst| Entry {
+            entries.extend(states.into_iter().flatten().min_by_key(|state| state.is_true).map(|worst| EntryState {
                 source: source_of(route.kind, route.metadata, false).to_string(),
                 key: parent["parentRef"]["name"].as_str().unwrap_or_default().to_owned(),
                 service: route.spec.backend_references().next().map(|backend| backend.name.clone()),

@@ -4,6 +4,7 @@ mod assumptions;
 mod certificates;
 mod gateway;
 mod kinds;
+mod schema;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,8 +21,8 @@ use super::manifests::Manifest;
 use super::{Finding, Report, Row, official};
 use crate::crd::conditions::Condition;
 use crate::crd::gateway_api::GROUP as GATEWAY_API;
-use crate::crd::{Identity, ProxyClass, ProxyGroup, names};
-use crate::model::{Protocol, Reason, Tags, Target};
+use crate::crd::{Identity, ProxyClass, names};
+use crate::model::{Protocol, Reason, Target};
 use crate::plan::inputs::{Inputs, RouteSettings, by_name, full_name};
 use crate::plan::routes::certificates::CertificatePlanner;
 use crate::plan::workload::class;
@@ -135,6 +136,11 @@ impl Checker {
         self.report.notes.push(finding_for(manifest, "", reason, message));
     }
 
+    /// Objects are read one after another, so only the last problem can be about this one.
+    fn has_problem(&self, manifest: &Manifest) -> bool {
+        self.report.problems.last().is_some_and(|problem| problem.object == manifest.title())
+    }
+
     /// For an object whose annotations the operator does not read. A workload's pod template counts too.
     fn note_misplaced_annotations(&mut self, manifest: &Manifest) {
         // tailport writes annotations on its own objects, and reads some on a TailnetHost.
@@ -190,6 +196,10 @@ impl Checker {
     }
 
     fn take(&mut self, manifest: &Manifest) {
+        for (path, fault) in schema::check(manifest) {
+            let list = if fault.reason == Reason::NotRead { &mut self.report.notes } else { &mut self.report.problems };
+            list.push(finding_for(manifest, &path, fault.reason, fault.message));
+        }
         let mut object = manifest.object.clone();
         let is_main = self.settings.main_config_maps.contains_key(manifest.title().trim_start_matches("ConfigMap "));
         let is_team = object.pointer("/metadata/labels").and_then(|labels| labels.get(names::SERVICES_LABEL)).is_some();
@@ -244,14 +254,7 @@ impl Checker {
                 });
             }
             "ProxyGroup" => {
-                let mut schema_error = None;
-                self.deserialize_as(manifest, object, |inputs, group: ProxyGroup| {
-                    schema_error = schema_error_of(&group);
-                    inputs.groups.push(Arc::new(group));
-                });
-                self.report.problems.extend(
-                    schema_error.map(|schema_error| finding_for(manifest, "", Reason::InvalidObject, schema_error)),
-                );
+                self.deserialize_as(manifest, object, |inputs, group| inputs.groups.push(Arc::new(group)));
             }
             _ => {
                 let mut problems = Vec::new();
@@ -280,7 +283,7 @@ impl Checker {
         false
     }
 
-    fn deserialize_as<K: DeserializeOwned + Serialize>(
+    fn deserialize_as<K: DeserializeOwned>(
         &mut self,
         manifest: &Manifest,
         object: Value,
@@ -289,20 +292,9 @@ impl Checker {
         let named =
             if manifest.text("/metadata/name").is_empty() { Err("it has no name".to_owned()) } else { Ok(object) };
         match named.and_then(|object| serde_json::from_value(object).map_err(|error| error.to_string())) {
-            Ok(object) => {
-                let known = serde_json::to_value(&object).unwrap_or_default();
-                // Only tailport's kinds are checked, because built-in kinds may have newer fields than the Rust types.
-                let unknown = if manifest.kind().0 == names::API_GROUP {
-                    unknown_field(&manifest.object["spec"], &known["spec"])
-                } else {
-                    None
-                };
-                let advice = || "there is no such field; see the reference for the valid fields".to_owned();
-                self.report.problems.extend(
-                    unknown.map(|path| finding_for(manifest, &format!("spec{path}"), Reason::InvalidObject, advice())),
-                );
-                keep(&mut self.inputs, object);
-            }
+            Ok(object) => keep(&mut self.inputs, object),
+            // Its schema has already said why, and where.
+            Err(_) if manifest.kind().0 == names::API_GROUP && self.has_problem(manifest) => {}
             Err(cause) => {
                 let message = format!(
                     "Kubernetes would refuse it: {cause}; compare it with kubectl explain {}",
@@ -312,28 +304,6 @@ impl Checker {
             }
         }
     }
-}
-
-/// The path of a field that deserialisation dropped. Empty values do not count, because serialisation may skip them.
-fn unknown_field(written: &Value, known: &Value) -> Option<String> {
-    let below = |step: String, written, known| Some(step + &unknown_field(written, known)?);
-    match written {
-        Value::Object(fields) if !known.is_null() => {
-            fields.iter().find_map(|(name, value)| below(format!(".{name}"), value, &known[name]))
-        }
-        Value::Array(items) => {
-            items.iter().enumerate().find_map(|(index, item)| below(format!("[{index}]"), item, &known[index]))
-        }
-        _ => (known.is_null() && !written.is_null() && written != "").then(String::new),
-    }
-}
-
-/// Checks for the most likely mistakes that the CRD's schema would refuse.
-fn schema_error_of(group: &ProxyGroup) -> Option<String> {
-    let tenant_tags = group.spec.tenants.iter().flat_map(|tenant| tenant.tags.iter().flatten());
-    let mut tags = group.spec.tags.iter().chain(&group.spec.allowed_tags).chain(tenant_tags);
-    let bad_tag = tags.find_map(|tag| tag.parse::<Tags>().err());
-    bad_tag.or_else(|| (!(0..=100).contains(&group.spec.replicas)).then(|| "replicas must be from 0 to 100".to_owned()))
 }
 
 fn looks_like_routes(config_map: &Value) -> bool {

@@ -196,3 +196,38 @@ fn a_damaged_file_is_read_or_refused_with_a_reason() {
     }
     assert!(read > 0);
 }
+
+#[test]
+fn a_field_that_has_no_effect_is_named_and_a_harmless_annotation_is_not() {
+    let base = "
+{apiVersion: v1, kind: Service, metadata: {name: app}, spec: {selector: {app: app}, ports: [{port: 80}]}}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: Gateway
+metadata: {name: web}
+spec: {gatewayClassName: tailport, listeners: [{name: http, protocol: HTTP, port: 80}]}
+---
+";
+    let route = |field: &str| {
+        let spec =
+            format!("{{parentRefs: [{{name: web}}], rules: [{{backendRefs: [{{name: app, port: 80}}], {field}}}]}}");
+        format!("{{apiVersion: gateway.networking.k8s.io/v1, kind: HTTPRoute, metadata: {{name: app}}, spec: {spec}}}")
+    };
+    let ingress = "
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata: {name: app, annotations: {ingress.kubernetes.io/referrer-policy: same-origin}}
+spec: {ingressClassName: tailport, defaultBackend: {service: {name: app, port: {number: 80}}}}";
+    for (object, expected) in [
+        (route("match: [{path: {value: /public}}]"), Some("write matches")),
+        (route("retry: {attempts: 3}"), Some("rules[0].retry")),
+        (route("sessionPersistence: {type: Cookie}"), Some("rules[0].sessionPersistence")),
+        (route("filters: [{type: CORS, cors: {allowOrigins: ['*'], later: true}}]"), Some("filters.later")),
+        (ingress.to_owned(), None),
+    ] {
+        let report = check(manifests::parse("", format!("{base}{object}").as_bytes()).unwrap());
+        let problems = json!(report.problems).to_string();
+        assert!(expected.map_or(report.problems.is_empty(), |words| problems.contains(words)), "{object}: {problems}");
+        assert!(report.routes.iter().any(|row| row.backend == "default/app:80"), "{object}");
+    }
+}

@@ -85,6 +85,8 @@ reasons! {
     NotMirrored: Error, Entry;
     RecordTaken: Error, Entry;
     TooManyProblems: Error, Entry;
+    HostNotWritten: Error, Entry;
+    NamespaceUnreadable: Error, Operator;
     Refused: Error, Entry;
     UnknownAnnotation: Ignored, Entry;
     IgnoredOption: Warning, Entry;
@@ -93,6 +95,7 @@ reasons! {
     PathRestricted: Ok, Entry;
     Funnel: Ok, Entry;
     NodePortsOpen: Warning, Entry;
+    NodePortsReleased: Ok, Entry;
     Pending: Waiting, Entry;
     Planned: Ok, Entry;
     NoRecentEvent: Ok, Entry;

@@ -23,9 +23,9 @@ use crate::source::near_miss;
 
 /// A cache that a controller can read only by subscribing to it. So a controller wakes on exactly the caches that it
 /// reads, and never reads a cache before its first list.
-pub struct Shared<K: Object>(Cache<K>);
+pub struct SharedCache<K: Object>(Cache<K>);
 
-impl<K: Object> Shared<K> {
+impl<K: Object> SharedCache<K> {
     pub async fn subscribe(&self, wake: &mut Wake) -> &Cache<K> {
         wake.add(&self.0);
         self.0.listed().await;
@@ -39,58 +39,53 @@ impl<K: Object> Shared<K> {
 }
 
 pub struct Caches {
-    pub groups: Shared<ProxyGroup>,
-    pub classes: Shared<ProxyClass>,
-    pub connectors: Shared<Connector>,
-    pub hosts: Shared<TailnetHost>,
-    pub identities: Shared<Secret>,
+    pub groups: SharedCache<ProxyGroup>,
+    pub classes: SharedCache<ProxyClass>,
+    pub connectors: SharedCache<Connector>,
+    pub hosts: SharedCache<TailnetHost>,
+    pub identities: SharedCache<Secret>,
     /// The proxies' pods.
-    pub pods: Shared<Pod>,
-    pub services: Shared<Service>,
-    pub ingresses: Shared<Ingress>,
-    pub ingress_classes: Shared<IngressClass>,
-    pub namespaces: Shared<Namespace>,
-    pub nodes: Shared<Node>,
+    pub pods: SharedCache<Pod>,
+    pub services: SharedCache<Service>,
+    pub ingresses: SharedCache<Ingress>,
+    pub ingress_classes: SharedCache<IngressClass>,
+    pub namespaces: SharedCache<Namespace>,
+    pub nodes: SharedCache<Node>,
     inputs: InputCaches,
-    /// None if all namespaces are watched.
-    watched_namespaces: Option<Vec<String>>,
 }
 
 impl Caches {
-    pub async fn start(client: &Client, settings: &Settings) -> Self {
+    pub fn start(client: &Client, settings: &Settings) -> Self {
         let namespace = &settings.policy.namespace;
-        let namespaces = InputCaches::namespaces(client);
-        namespaces.listed().await;
-        // A deleted namespace has no Role for the operator, so a cache of it would never finish its first list.
-        let existing = settings.watch_namespaces.iter().filter(|name| namespaces.get(None, name).is_some());
-        let watched: Option<Vec<_>> = (!settings.watch_namespaces.is_empty()).then(|| existing.cloned().collect());
         let identities = Scope::namespace(client, namespace).fields(&format!("type={}", Identity::SECRET_TYPE));
-        let inputs = InputCaches::start(client, &settings.for_routes(), namespaces, watched.as_deref());
+        let inputs = InputCaches::start(client, &settings.for_routes());
         Self {
-            groups: Shared(inputs.groups.clone()),
-            classes: Shared(Cache::of([Scope::cluster(client)])),
-            connectors: Shared(inputs.connectors.clone()),
-            hosts: Shared(inputs.hosts.clone()),
-            identities: Shared(Cache::of([identities])),
-            pods: Shared(Cache::filtered([Scope::namespace(client, namespace).labels(names::GROUP_LABEL)], trim_pod)),
-            services: Shared(inputs.services.clone()),
-            ingresses: Shared(inputs.ingresses.clone()),
-            ingress_classes: Shared(inputs.ingress_classes.clone()),
-            namespaces: Shared(inputs.namespaces.clone()),
-            nodes: Shared(Cache::filtered([Scope::cluster(client)], trim_node)),
+            groups: SharedCache(inputs.groups.clone()),
+            classes: SharedCache(Cache::of([Scope::cluster(client)])),
+            connectors: SharedCache(inputs.connectors.clone()),
+            hosts: SharedCache(inputs.hosts.clone()),
+            identities: SharedCache(Cache::of([identities])),
+            pods: SharedCache(Cache::filtered(
+                [Scope::namespace(client, namespace).labels(names::GROUP_LABEL)],
+                trim_pod,
+            )),
+            services: SharedCache(inputs.services.clone()),
+            ingresses: SharedCache(inputs.ingresses.clone()),
+            ingress_classes: SharedCache(inputs.ingress_classes.clone()),
+            namespaces: SharedCache(inputs.watched.existing.clone()),
+            nodes: SharedCache(Cache::filtered([Scope::cluster(client)], trim_node)),
             inputs,
-            watched_namespaces: watched,
         }
     }
 
-    /// As `Shared::subscribe`.
+    /// As `SharedCache::subscribe`.
     pub async fn subscribe_to_gateway_api(&self, wake: &mut Wake) -> &GatewayApi {
         wake.add(&self.inputs.gateway_api);
         self.inputs.gateway_api.listed().await;
         &self.inputs.gateway_api
     }
 
-    /// As `Shared::subscribe`.
+    /// As `SharedCache::subscribe`.
     pub async fn subscribe_to_inputs(&self, wake: &mut Wake) -> &InputCaches {
         wake.add(&self.inputs);
         self.inputs.listed().await;
@@ -99,7 +94,7 @@ impl Caches {
 
     /// One scope for the whole cluster, or one for each watched namespace.
     pub fn watched<K: Object + Resource<Scope = NamespaceResourceScope>>(&self, client: &Client) -> Vec<Scope<K>> {
-        Scope::each(client, self.watched_namespaces.as_deref())
+        self.inputs.watched.scopes(client)
     }
 }
 

@@ -16,6 +16,7 @@ pub mod ingresses;
 pub mod main_config_maps;
 pub mod mirror;
 pub mod monitors;
+pub mod node_ports;
 pub mod routes;
 pub mod services;
 pub mod source_events;
@@ -47,6 +48,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         azure::run(context, caches),
         main_config_maps::run(context, caches),
         mirror::run(context, caches),
+        node_ports::run(context, caches),
         identities::run(context, caches),
         annotations::run(context, caches),
     );

@@ -13,8 +13,8 @@ use kube::api::ObjectMeta;
 use kube::{Client, ResourceExt};
 use parking_lot::RwLock;
 
-use crate::cluster::{Cache, GatewayApi, Scope, Watched};
-use crate::crd::{Connector, ProxyGroup, TailnetHost, names};
+use crate::cluster::{Cache, GatewayApi, Scope, Watched, WatchedNamespaces};
+use crate::crd::{Connector, ProxyGroup, TailnetHost, Unread, names};
 use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::plan::routes::backend::{ServiceKey, service_of};
 use crate::runtime::Changes;
@@ -26,7 +26,7 @@ pub struct InputCaches {
     pub(super) ingress_classes: Cache<IngressClass>,
     pub(super) gateway_api: GatewayApi,
     pub(super) connectors: Cache<Connector>,
-    pub(super) namespaces: Cache<Namespace>,
+    pub(super) watched: WatchedNamespaces,
     pub(super) groups: Cache<ProxyGroup>,
     pub hosts: Cache<TailnetHost>,
     main: Cache<ConfigMap>,
@@ -38,17 +38,12 @@ pub struct InputCaches {
 }
 
 impl InputCaches {
-    pub fn namespaces(client: &Client) -> Cache<Namespace> {
-        Cache::filtered([Scope::cluster(client)], trim_namespace)
-    }
-
-    /// `watched` is None for the whole cluster.
-    pub fn start(
-        client: &Client,
-        settings: &RouteSettings,
-        namespaces: Cache<Namespace>,
-        watched: Option<&[String]>,
-    ) -> Self {
+    pub fn start(client: &Client, settings: &RouteSettings) -> Self {
+        let watched = WatchedNamespaces {
+            own: settings.policy.namespace.clone(),
+            names: settings.watch_namespaces.clone(),
+            existing: Cache::filtered([Scope::cluster(client)], trim_namespace),
+        };
         let backends = Arc::<RwLock<BTreeSet<ServiceKey>>>::default();
         let wanted = Arc::clone(&backends);
         let trim_slice = move |slice: &mut EndpointSlice| {
@@ -61,19 +56,19 @@ impl InputCaches {
         };
         let main = settings.main_config_maps.keys().filter_map(|full| full.split_once('/'));
         Self {
-            services: Cache::filtered(Scope::each(client, watched), trim_service),
-            ingresses: Cache::filtered(Scope::each(client, watched), trim_ingress),
+            services: Cache::filtered(watched.scopes(client).into_iter().map(Scope::with_managed_fields), trim_service),
+            ingresses: Cache::filtered(watched.scopes(client), trim_ingress),
             ingress_classes: Cache::of([Scope::cluster(client)]),
-            gateway_api: GatewayApi::start(client, watched, settings.gateway_class.as_deref()),
+            gateway_api: GatewayApi::start(client, &watched, settings.gateway_class.as_deref()),
             connectors: Cache::of([Scope::cluster(client)]),
-            namespaces,
             groups: Cache::of([Scope::cluster(client)]),
             hosts: Cache::of([Scope::namespace(client, &settings.policy.namespace)]),
-            main: Cache::of(main.map(|(namespace, name)| Scope::namespace(client, namespace).named(name))),
-            teams: Cache::of(Scope::each(client, watched).into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
-            stateful_sets: Cache::filtered(Scope::each(client, watched), trim_stateful_set),
-            slices: Cache::filtered(Scope::each(client, watched), trim_slice),
+            main: Cache::of(main.map(|(namespace, name)| watched.scope(client, namespace).named(name))),
+            teams: Cache::of(watched.scopes(client).into_iter().map(|scope| scope.labels(names::SERVICES_LABEL))),
+            stateful_sets: Cache::filtered(watched.scopes(client), trim_stateful_set),
+            slices: Cache::filtered(watched.scopes(client), trim_slice),
             backends,
+            watched,
         }
     }
 
@@ -84,7 +79,7 @@ impl InputCaches {
             ingress_classes,
             gateway_api,
             connectors,
-            namespaces,
+            watched,
             groups,
             hosts,
             main,
@@ -99,7 +94,7 @@ impl InputCaches {
             ingress_classes,
             gateway_api,
             connectors,
-            namespaces,
+            &watched.existing,
             groups,
             hosts,
             main,
@@ -117,28 +112,27 @@ impl InputCaches {
 
     /// `identities` has the metadata of the identity Secrets, which not every user may list.
     pub fn read(&self, identities: Vec<ObjectMeta>) -> Inputs {
+        let mut unread = Unread::default();
         // A main ConfigMap may have the team label too.
-        let mut config_maps = [self.main.all(), self.teams.all()].concat();
+        let mut config_maps = [self.main.read(&mut unread), self.teams.read(&mut unread)].concat();
         config_maps.sort_by(|a, b| a.metadata.uid.cmp(&b.metadata.uid));
         config_maps.dedup_by(|a, b| a.metadata.uid == b.metadata.uid);
-        let mut groups = self.groups.all();
-        groups.sort_by_key(|group| group.name_any());
-        Inputs {
+        let inputs = Inputs {
             config_maps,
-            services: self.services.all(),
-            ingresses: self.ingresses.all(),
-            ingress_classes: self.ingress_classes.all(),
-            gateway_api: self.gateway_api.objects(),
-            connectors: self.connectors.all(),
-            stateful_sets: self.stateful_sets.all(),
-            slices: self.slices.all(),
-            namespaces: self.namespaces.all(),
-            groups,
-            hosts: self.hosts.all(),
+            services: self.services.read(&mut unread),
+            ingresses: self.ingresses.read(&mut unread),
+            ingress_classes: self.ingress_classes.read(&mut unread),
+            gateway_api: self.gateway_api.read(&mut unread),
+            connectors: self.connectors.read(&mut unread),
+            stateful_sets: self.stateful_sets.read(&mut unread),
+            slices: self.slices.read(&mut unread),
+            namespaces: self.watched.existing.read(&mut unread),
+            groups: self.groups.read(&mut unread),
+            hosts: self.hosts.read(&mut unread),
             identities,
-            leases: Vec::new(),
-            network: None,
-        }
+            ..Inputs::default()
+        };
+        inputs.with_unread(&unread)
     }
 
     /// Sets the Services whose EndpointSlices count as a change. Returns whether any is new, in which case a change
@@ -165,6 +159,10 @@ fn trim_namespace(namespace: &mut Namespace) -> bool {
 fn trim_service(service: &mut Service) -> bool {
     service.labels_mut().retain(|key, _| key == names::EDGE_NODE_LABEL);
     service.metadata.owner_references = None;
+    // They show who asked for a load balancer's NodePorts.
+    if !source::is_our_load_balancer(service) {
+        service.metadata.managed_fields = None;
+    }
     service.annotations_mut().retain(|key, _| source::is_read(key));
     true
 }

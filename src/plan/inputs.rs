@@ -1,8 +1,11 @@
 //! Everything that routes are planned from. The operator fills it from caches and `tailport check` from files, and all
 //! plan with the same function, so that the commands cannot disagree with the operator.
 
+mod salvage;
 #[cfg(test)]
 mod tests;
+mod unread;
+mod unwritten;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,7 +24,7 @@ use super::routes::backend::{Catalog, ServiceKey, key_of};
 use super::routes::connectors::ServiceNetwork;
 use super::routes::{self, Plan, Policy, Snapshot};
 use crate::crd::gateway_api::GatewayObjects;
-use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, names};
+use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, Unread, names};
 use crate::model::Protocol;
 use crate::source::Reader;
 use crate::source::ingress::Classes;
@@ -59,6 +62,8 @@ pub struct Inputs {
     pub leases: Vec<Arc<Lease>>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<ServiceNetwork>,
+    /// Set it through `with_unread`.
+    pub unread: Unread,
 }
 
 pub struct Planned {
@@ -98,10 +103,14 @@ impl Inputs {
     }
 
     pub fn plan(&self, settings: &RouteSettings, now: Timestamp) -> Planned {
-        let (reader, snapshot) = (self.read(settings), self.snapshot(settings));
+        let (mut reader, snapshot) = (self.read(settings), self.snapshot(settings));
         let backends = self.backends(&reader, settings);
+        reader.requests.claims.extend(self.held_claims(settings));
         let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, now);
+        self.keep_guards(&mut plan.hosts);
+        self.keep_devices(&mut plan.hosts, settings, now);
         plan.problems.extend(reader.problems);
+        self.refuse_unread(&mut plan);
         // The caches have no order. Sorting keeps messages that list problems stable.
         plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         Planned { plan, snapshot, backends }

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use super::annotations::{self, Annotations, PlainHttp};
 use super::pods::Pod;
-use super::{Reader, near_miss, source_of};
+use super::{Reader, near_miss, node_ports, source_of};
 use crate::crd::names;
 use crate::model::filter::Filter;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
@@ -17,7 +17,7 @@ use crate::model::{
     Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
-const KNOWN: [&str; 15] = [
+const KNOWN: [&str; 16] = [
     names::TAILNET_TARGET,
     names::EXPOSE,
     names::HOSTNAME,
@@ -31,6 +31,7 @@ const KNOWN: [&str; 15] = [
     names::HTTPS,
     names::TLS_SECRET,
     names::APP_CAPABILITIES,
+    names::NODE_PORTS_RELEASED,
     "tailport.dev/tcp-service-<port>",
     "tailport.dev/udp-service-<port>",
 ];
@@ -110,7 +111,7 @@ impl Reader<'_> {
         let single_ports = self.single_ports(&source, annotations);
         self.warn_of_ip_mode(&source, service);
         let expose = if is_our_load_balancer(service) {
-            self.warn_of_node_ports(&source, spec);
+            self.warn_of_node_ports(&source, service, spec);
             Ok(Expose::Service)
         } else {
             annotations::read(annotations, names::EXPOSE, parse_expose).map(|word| word.unwrap_or(Expose::Nothing))
@@ -228,8 +229,10 @@ impl Reader<'_> {
         self.report(source, names::IP_MODE, Fault::new(Reason::IgnoredOption, advice));
     }
 
-    fn warn_of_node_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec) {
-        if spec.ports.iter().flatten().any(|port| port.node_port.is_some_and(|number| number != 0)) {
+    fn warn_of_node_ports(&mut self, source: &Arc<Source>, service: &Service, spec: &ServiceSpec) {
+        // The operator releases the others.
+        let mut ports = spec.ports.iter().flatten();
+        if ports.any(|port| node_ports::has_node_port(port) && !node_ports::is_unasked(service, port)) {
             let advice = "the Service also has NodePorts, which bypass the tailnet's access rules; \
                           set allocateLoadBalancerNodePorts: false and remove each nodePort";
             self.report(source, "spec.ports", Fault::new(Reason::NodePortsOpen, advice));

@@ -278,6 +278,7 @@ fn an_identity_restored_into_a_new_cluster_keeps_its_device_and_its_owner() -> R
     new.apply_team_routes("thief/routes", json!({"db.80": "db:7000"}))?;
     new.install(&[""; 0])?;
     new.wait_for_event("thief/routes", &["HostTaken", "kept for namespace data"])?;
+    assert_eq!(new.tailport(&["status"])?.1["problems"][0]["reason"], "HostTaken");
 
     new.add_service("data/restored")?;
     new.apply_team_routes("data/routes", json!({"db.80": "restored:7000"}))?;

@@ -31,3 +31,4 @@ mod services;
 #[path = "../support/mod.rs"]
 mod support;
 mod tailscale_services;
+mod unreadable;

@@ -31,7 +31,14 @@ fn a_service_keeps_its_device_from_annotation_to_load_balancer_and_group() -> Re
 
     let spec = json!({"type": "LoadBalancer", "loadBalancerClass": "tailport.dev/tailnet"});
     world.kube.patch("Service", "data/db", &json!({"metadata": {"annotations": null}, "spec": spec}))?;
+    world.wait_for_event("data/db", &["Normal NodePortsReleased"])?;
+    let node_port = || anyhow::Ok(world.kube.get("Service", "data/db")?["spec"]["ports"][0]["nodePort"].as_u64());
+    assert_eq!(node_port()?, None);
+    assert!(!world.events("data/db")?.concat().contains("NodePortsOpen"));
+    // A tool that wants them sets the field back, and the operator gives way.
+    world.kube.patch("Service", "data/db", &json!({"spec": {"allocateLoadBalancerNodePorts": true}}))?;
     world.wait_for_event("data/db", &["Warning NodePortsOpen", "allocateLoadBalancerNodePorts"])?;
+    assert!(node_port()?.is_some());
     let addresses = device.addresses.iter().map(|ip| json!({"ip": ip, "ipMode": "Proxy"}));
     let expected: Value = [json!({"hostname": "data-db.tailnet.test"})].into_iter().chain(addresses).collect();
     let has_ingress = |wanted: &Value| {

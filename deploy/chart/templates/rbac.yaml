@@ -20,7 +20,8 @@
 
 {{- define "tailport.sourceRules" }}
 - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
-- {apiGroups: [""], resources: [services/status], verbs: [patch]}
+# A Service itself is patched only to release a load balancer's NodePorts.
+- {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
 # For a Service that gives each of its pods a host.
 - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
 - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}

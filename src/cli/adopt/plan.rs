@@ -19,7 +19,7 @@ use crate::plan::inputs::full_name;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Plan {
+pub struct AdoptionPlan {
     kind: Kind,
     /// The object's name, whatever its kind.
     service: String,
@@ -33,7 +33,7 @@ pub struct Plan {
     pub done: bool,
 }
 
-impl Plan {
+impl AdoptionPlan {
     pub fn describe(&self) -> String {
         let Self { kind, service, device_id, dns_name, addresses, .. } = self;
         let head = format!("{kind:?} {service} is device {device_id}, {dns_name} ({}).", addresses.join(", "));
@@ -52,15 +52,15 @@ fn replace<K: ResourceExt + DeserializeOwned>(all: &mut Vec<Arc<K>>, object: Val
 }
 
 impl Adoption<'_> {
-    fn plan_with(&self, steps: Vec<String>, obstacles: Vec<String>) -> Plan {
+    fn plan_with(&self, steps: Vec<String>, obstacles: Vec<String>) -> AdoptionPlan {
         let Device { id, dns_name, addresses, .. } = &self.device;
         let (device_id, dns_name, addresses) = (id.clone(), dns_name.clone(), addresses.clone());
         let (kind, service) = (self.parent.kind, self.parent.full_name());
-        Plan { kind, service, device_id, dns_name, addresses, steps, obstacles, done: false }
+        AdoptionPlan { kind, service, device_id, dns_name, addresses, steps, obstacles, done: false }
     }
 
     /// Uses the operator's own planner to check that tailport would serve the object.
-    pub fn plan(&self) -> Plan {
+    pub fn plan(&self) -> AdoptionPlan {
         let (hostname, kind, mut objects) = (self.device.hostname(), self.parent.kind, self.live.inputs());
         let (ours, mut obstacles) = self.for_tailport(&self.object);
         match kind {
@@ -162,7 +162,7 @@ impl Adoption<'_> {
         )
     }
 
-    pub fn plan_undo(&self) -> Plan {
+    pub fn plan_undo(&self) -> AdoptionPlan {
         let (kind, hostname, source) = (self.parent.kind, self.device.hostname(), self.parent.title());
         let steps = vec![
             format!(
@@ -189,7 +189,7 @@ mod tests {
     /// operator.
     #[test]
     fn the_released_json_fields_are_there() {
-        let plan = serde_json::to_value(Plan::default()).unwrap();
+        let plan = serde_json::to_value(AdoptionPlan::default()).unwrap();
         for field in ["service", "deviceID", "dnsName", "addresses", "steps", "obstacles", "done"] {
             assert!(plan.get(field).is_some(), "{field}");
         }

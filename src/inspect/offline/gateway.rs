@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Checker, finding_for};
@@ -38,11 +37,7 @@ impl Checker {
         }
     }
 
-    fn add<K: DeserializeOwned + Serialize>(
-        &mut self,
-        manifest: &Manifest,
-        list: fn(&mut GatewayObjects) -> &mut Vec<Arc<K>>,
-    ) {
+    fn add<K: DeserializeOwned>(&mut self, manifest: &Manifest, list: fn(&mut GatewayObjects) -> &mut Vec<Arc<K>>) {
         self.deserialize_as(manifest, manifest.object.clone(), |objects, object| {
             list(Arc::make_mut(&mut objects.gateway_api)).push(Arc::new(object));
         });

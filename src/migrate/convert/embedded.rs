@@ -5,12 +5,14 @@ use serde_json::{Value, json};
 use super::Converter;
 use crate::crd::names;
 use crate::inspect::manifests;
-use crate::inspect::official::{self, CLASS, POD_LABELS, PREFIX, SPELLINGS};
+use crate::inspect::official::{self, POD_LABELS, PREFIX, SPELLINGS};
 use crate::migrate::yaml::{self, Outline};
 use crate::migrate::{Comment, leftovers};
 
 /// YAML in a string in YAML, and so on, is followed only while the path is shorter than this.
 const MAX_DEPTH: usize = 64;
+/// tailport's prefix, in the order of `SPELLINGS`.
+const OUR_SPELLINGS: [&str; 3] = [names::PREFIX, "tailport.dev~1", "tailport\\.dev/"];
 
 impl Converter<'_> {
     pub(super) fn string(&mut self, text: &mut String) {
@@ -71,8 +73,9 @@ impl Converter<'_> {
         else {
             return false;
         };
-        let key = SPELLINGS.into_iter().find_map(|prefix| Some((prefix, path.split_once(prefix)?)));
-        let Some((prefix, (parent, name))) = key else {
+        let mut spellings = SPELLINGS.into_iter().zip(OUR_SPELLINGS);
+        let key = spellings.find_map(|(theirs, ours)| Some((ours, path.split_once(theirs)?)));
+        let Some((our_prefix, (parent, name))) = key else {
             let class =
                 path.rsplit(separator).next().and_then(|key| official::class_field(key, path.contains("ingress")));
             let class =
@@ -92,8 +95,7 @@ impl Converter<'_> {
         match annotations.as_object().and_then(|converted| converted.iter().next()) {
             Some((key, _)) if *key == theirs => {}
             Some((key, converted)) => {
-                let spelt = prefix.replace(CLASS, "tailport").replace("com", "dev");
-                value[field] = format!("{parent}{}", key.replace(names::PREFIX, &spelt)).into();
+                value[field] = format!("{parent}{}", key.replace(names::PREFIX, our_prefix)).into();
                 if let Some(old) = value.get_mut("value") {
                     old.clone_from(converted);
                 }

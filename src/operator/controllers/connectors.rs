@@ -6,7 +6,7 @@ use kube::{Api, ResourceExt};
 use crate::cluster::{self, ActiveEvents, Event};
 use crate::crd::Connector;
 use crate::crd::conditions::{self, DNS_READY, READY};
-use crate::model::{Link, Severity};
+use crate::model::{Link, Reason, Severity};
 use crate::operator::caches::{Caches, by_name};
 use crate::operator::context::Context;
 use crate::operator::metrics::set_gauge;
@@ -33,8 +33,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             let host = planned.and_then(|planned| hosts.get(&planned.host.as_ref()?.0)).map(AsRef::as_ref);
             // The status names a generation, so it waits until the host has that generation's routes.
             let is_written = |(_, router): &(_, _)| host.is_none_or(|host| host.spec.role().router() == Some(router));
-            if planned.is_some_and(|planned| planned.host.as_ref().is_none_or(is_written)) {
-                let problems: Vec<_> = routes.problems.iter().filter(|problem| problem.source.uid == uid).collect();
+            let problems: Vec<_> = routes.problems.iter().filter(|problem| problem.source.uid == uid).collect();
+            let is_stuck = problems.iter().any(|problem| problem.fault.reason == Reason::HostNotWritten);
+            if planned.is_some_and(|planned| is_stuck || planned.host.as_ref().is_none_or(is_written)) {
                 let routing = host.and_then(ResourceExt::uid);
                 let routing = routing.and_then(|uid| tailnets.values().find_map(|tailnet| tailnet.routing.get(&uid)));
                 connector::update(&mut next, &ConnectorFacts { host, problems: &problems, routing, now });

@@ -1,6 +1,8 @@
 //! Turns ConfigMaps, Services, Ingresses, Gateways and Connectors into TailnetHosts. Each pass plans from all
 //! objects, so a deletion needs no event and no finalizer, and a restart loses nothing.
 
+mod writes;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +10,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
+use self::writes::HostWrites;
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Scope};
 use crate::crd::{Connector, Identity, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::operator::caches::Caches;
@@ -22,13 +25,14 @@ use crate::plan::inputs::{Inputs, Planned};
 use crate::plan::routes::{Plan, Snapshot, certificates};
 use crate::runtime::{Wake, reconcile};
 
-/// When to plan again for a new backend, whose endpoints may have changed during the pass.
+/// When to plan again for a new backend, whose endpoints may have changed during the pass, or after a failed write.
 const RECHECK: Duration = Duration::from_secs(1);
 
 pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let mut wake = Wake::default();
     let sources = caches.subscribe_to_inputs(&mut wake).await;
     let identities = caches.identities.subscribe(&mut wake).await;
+    let classes = caches.classes.subscribe(&mut wake).await;
 
     let leases = Scope::namespace(&context.client, context.namespace()).labels(names::GROUP_LABEL);
     let leases = Cache::filtered([leases], ignore_renewals).subscribed(&mut wake).await;
@@ -36,13 +40,18 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let settings = context.settings.for_routes();
     let mut secrets = TlsSecrets::subscribe(context, &mut wake).await;
     let mut events = ActiveEvents::default();
+    let mut writes = HostWrites::default();
     let mut known = Vec::new();
     let mut discovery = Discovery::default();
     reconcile("routes", wake, context.settings.resync, async || {
         let network = discovery.network(context, sources.connectors.all().iter().map(AsRef::as_ref)).await;
         let identities = identities.all().iter().map(|secret| secret.metadata.clone()).collect();
-        let inputs = Inputs { network, leases: leases.all(), ..sources.read(identities) };
-        let Planned { plan, snapshot, backends } = inputs.plan(&settings, Timestamp::now());
+        let mut inputs = Inputs { network, leases: leases.all(), ..sources.read(identities) };
+        // No route depends on a ProxyClass, but one that cannot be read is reported with the rest.
+        classes.read(&mut inputs.unread);
+        let Planned { mut plan, snapshot, backends } = inputs.plan(&settings, Timestamp::now());
+        let failures = writes.failures();
+        inputs.report_unwritten(&mut plan, &failures, &settings);
         let (Plan { mut hosts, problems, notes, granted, gateway_api }, again) =
             (plan, sources.follow(backends).then_some(RECHECK));
         let facts = certificates::CertificatePlanner {
@@ -54,21 +63,23 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         // The copies come first, since a proxy reads one as soon as its host names it.
         let written = secrets.write(&facts.assign(&mut hosts, &originals, &copies)).await;
 
-        events.update(&context.events, Event::of_problems(&problems).into_iter().chain(Event::of_good_news(&notes)));
-        set_gauge(&context.metrics.problems, problems.len());
+        let unread = inputs.unread_faults();
+        set_gauge(&context.metrics.problems, problems.len() + unread.len());
+        let unread = unread.into_iter().map(|(about, fault)| Event::of_fault(about, fault));
+        events.update(&context.events, unread.chain(Event::of_problems(&problems)).chain(Event::of_good_news(&notes)));
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
         let connectors = inputs.connectors.iter().filter_map(|one| Some((one.uid()?, planned(one, &hosts)))).collect();
         let outcome = Some(Arc::new(RoutesResult { granted, problems, gateway_api, connectors, removed }));
         results.routes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
-        let api = context.api();
         let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
         if restored.is_ok() {
             known = snapshot.hosts.values().cloned().collect();
         }
-        cluster::each(hosts.into_iter().map(|(name, spec)| write_host(&api, snapshot.hosts.get(&name), name, spec)))
-            .await?;
-        restored.and(written).map(|()| again)
+        let hosts_written = writes.write(&context.api(), hosts, &snapshot.hosts, &inputs.unread).await;
+        // The sources learn of a new failure, or of its end, in the next pass.
+        let again = again.or((writes.failures() != failures).then_some(RECHECK));
+        hosts_written.and(restored).and(written).map(|()| again)
     })
     .await;
 }
@@ -85,26 +96,6 @@ fn planned(connector: &Connector, hosts: &BTreeMap<String, TailnetHostSpec>) -> 
     let host = routers.find(|(_, router)| connector.metadata.name.as_ref() == Some(&router.connector));
     let host = host.map(|(name, router)| (name.clone(), router.clone()));
     PlannedConnector { generation: connector.metadata.generation, host }
-}
-
-async fn write_host(
-    api: &Api<TailnetHost>,
-    current: Option<&Arc<TailnetHost>>,
-    name: String,
-    spec: TailnetHostSpec,
-) -> Result<(), Error> {
-    match current {
-        Some(host) if host.spec == spec => Ok(()),
-        Some(host) => {
-            let mut next = TailnetHost { metadata: host.metadata.clone(), spec, status: None };
-            // The user has changed their mind. The mark must not confirm some later removal.
-            if host.spec.unclaimed_since.is_some() && next.spec.unclaimed_since.is_none() {
-                next.annotations_mut().remove(names::REMOVE);
-            }
-            cluster::replace(api, &next).await.map(drop)
-        }
-        None => cluster::create(api, &TailnetHost::new(&name, spec)).await.map(drop),
-    }
 }
 
 /// Recreates an unclaimed host that someone deleted, because nothing else would clean up its device and identity.

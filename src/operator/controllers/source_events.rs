@@ -17,7 +17,7 @@ use crate::plan::status::route;
 use crate::runtime::{Wake, reconcile};
 
 /// A source's UID, and a key in it.
-type Entry = (String, String);
+type SourceKey = (String, String);
 
 pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let mut wake = Wake::on(&[&results.routes]);
@@ -25,7 +25,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
     let mut warnings = ActiveEvents::default();
     // The last message about each line that serves. None until the first pass, which repeats no earlier leader's Events.
-    let mut announced: Option<BTreeMap<Entry, String>> = None;
+    let mut announced: Option<BTreeMap<SourceKey, String>> = None;
     reconcile("source Events", wake, context.settings.resync, async || {
         let Some(routes) = results.routes.borrow().clone() else { return Ok(None) };
         let (hosts, now) = (by_name(hosts), Timestamp::now());

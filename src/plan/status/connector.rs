@@ -77,12 +77,10 @@ fn list(routes: &[String]) -> String {
     shorten(&routes.join(", "), 300)
 }
 
-fn not_ready(
-    facts: &ConnectorFacts,
-    status: &ConnectorStatus,
-    wanted: &[String],
-    routing: &Routing,
-) -> Option<Condition> {
+fn not_ready(facts: &ConnectorFacts, status: &ConnectorStatus, wanted: &[String], routing: &Routing) -> Option<Condition> {
+    if let Some(unwritten) = facts.problems.iter().find(|problem| problem.fault.reason == Reason::HostNotWritten) {
+        return Some(Condition::from(&unwritten.fault));
+    }
     if let (Some(first), []) = (facts.problems.first(), wanted) {
         let all: Vec<_> = facts.problems.iter().map(ToString::to_string).collect();
         return Some(Condition::no(first.fault.reason, all.join(". ")));

@@ -51,8 +51,9 @@ pub fn status(routes: &[(&TailnetHost, &RouteKey)], problems: &[&Problem]) -> (C
 
 fn condition(routes: &[(&TailnetHost, &RouteKey)], problems: &[&Problem], places: &str) -> Condition {
     let listed = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join(". ");
-    if problems.iter().any(|problem| problem.fault.reason == Reason::NoEndpoints) {
-        return Condition::no(Reason::NoEndpoints, listed);
+    let mut reasons = problems.iter().map(|problem| problem.fault.reason);
+    if let Some(reason) = reasons.find(|reason| matches!(reason, Reason::HostNotWritten | Reason::NoEndpoints)) {
+        return Condition::no(reason, listed);
     }
     let creating = || Condition::no(Reason::Connecting, "the host is being created");
     let states = routes.iter().map(|(host, key)| route::condition(host, key).unwrap_or_else(creating));
