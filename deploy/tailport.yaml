@@ -12,6 +12,20 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
     app.kubernetes.io/managed-by: Helm
 ---
+# Source: tailport/templates/pod-reader.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tailport.pod-reader
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/managed-by: Helm
+automountServiceAccountToken: false
+
+---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -65,6 +79,19 @@ rules:
 ---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.pod-reader
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   labels:
@@ -90,6 +117,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.sources}
 subjects:
   - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.1.0
+  name: tailport.pod-reader
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.pod-reader}
+subjects:
+  - {kind: ServiceAccount, name: tailport.pod-reader, namespace: "tailport"}
 ---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -122,6 +163,8 @@ rules:
   - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
   # The operator's own token, for workload identity federation.
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
+  # The operator passes this on to egress proxies.
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.pod-reader], verbs: [impersonate]}
   # Groups are not Ready during the operator's own rollout.
   - {apiGroups: [apps], resources: [deployments], resourceNames: [tailport], verbs: [list, watch]}
   # The uninstall Job stops the operator.
@@ -240,7 +283,7 @@ spec:
             - {name: TAILPORT_MIRROR_TCP, value: ""}
             - {name: TAILPORT_MIRROR_UDP, value: ""}
             - {name: TAILPORT_OWN_TLS_SECRETS_ONLY, value: "false"}
-            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_LOG_REQUESTS\",\"value\":\"false\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"1Gi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}}}"}
+            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_LOG_REQUESTS\",\"value\":\"false\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"1Gi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}},\"watchNamespaces\":[]}"}
             - {name: TAILPORT_RECLAIM_AFTER, value: "1h"}
             - {name: TAILPORT_RECLAIM_NAMES, value: "false"}
             - {name: TAILPORT_RESYNC_PERIOD, value: "1m"}

@@ -24,6 +24,7 @@ use self::failover::lease::Membership;
 use self::failover::{control_server, peers, placement};
 use self::forward::accept::Traffic;
 use self::forward::api_server::ApiServer;
+use self::forward::egress::pods::Pods;
 use self::host::Replica;
 use self::lease_timer::LeaseTimer;
 use crate::cluster::{Cache, Scope};
@@ -51,6 +52,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         hosts: Api::namespaced(client.clone(), &settings.namespace),
         cache: Cache::of([Scope::namespace(&client, &settings.namespace)]),
         secrets: Api::namespaced(client, &settings.namespace),
+        pods: Arc::new(Pods::new(&settings)),
         lease,
         engine: Engine::default(),
         traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server)),
@@ -71,6 +73,8 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let mut background = JoinSet::new();
     background.spawn(Arc::clone(&replica.traffic).accept(listener));
     background.spawn(Arc::clone(&membership).run());
+    let (pods, contact) = (Arc::clone(&replica.pods), Arc::clone(&membership));
+    background.spawn(async move { pods.run(|| contact.is_in_contact()).await });
     let supervisor = Arc::clone(&replica);
     background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.lease).await });
 

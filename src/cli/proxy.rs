@@ -9,7 +9,7 @@ use clap::Args;
 use kube::Config;
 
 use super::{Outcome, Pod, client, duration, period};
-use crate::crd::GroupType;
+use crate::crd::{GroupType, names};
 use crate::proxy::{self, Limits, Settings};
 use crate::runtime;
 
@@ -44,6 +44,9 @@ pub struct Run {
     /// Let egress use the tailnet's subnet routes
     #[arg(long, env = "TAILPORT_ACCEPT_ROUTES")]
     accept_routes: bool,
+    /// The namespaces in which egress looks for its callers' pods. The default is all
+    #[arg(long, env = "TAILPORT_WATCH_NAMESPACES", value_delimiter = ',')]
+    watch_namespaces: Vec<String>,
     /// The control server's URL, if it is not Tailscale's
     #[arg(long, env = "TAILPORT_LOGIN_SERVER", default_value = "")]
     login_server: String,
@@ -82,6 +85,10 @@ fn group_type(name: &str) -> Result<GroupType, &'static str> {
 
 impl Run {
     pub async fn run(self) -> Outcome {
+        let mut as_pod_reader = Config::infer().await?;
+        as_pod_reader.auth_info.impersonate =
+            Some(format!("system:serviceaccount:{}:{}", self.namespace, names::POD_READER));
+        let pod_reader = (self.group_type == GroupType::Egress).then(|| client::from_config(as_pod_reader));
         let settings = Settings {
             namespace: self.namespace,
             group: self.group,
@@ -90,6 +97,8 @@ impl Run {
             certificate_dir: self.certificate_dir,
             accept_routes: self.accept_routes,
             kubernetes: Config::infer().await?,
+            pod_reader: pod_reader.transpose()?,
+            watch_namespaces: self.watch_namespaces.iter().map(|name| name.trim().to_ascii_lowercase()).collect(),
             pod_name: self.pod.name,
             pod_uid: self.pod_uid,
             pod_ip: self.pod_ip,

@@ -26,6 +26,7 @@ pub const HOSTNAME: &str = "tailport.dev/hostname";
 pub const IP_MODE: &str = "tailport.dev/ip-mode";
 pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
 pub const TAILNET_TARGET: &str = "tailport.dev/tailnet-target";
+pub const ALLOW_FROM: &str = "tailport.dev/allow-from";
 pub const EDGE_PORTS: &str = "tailport-edge-ports";
 pub const LOAD_BALANCER_CLASS: &str = "tailport.dev/tailnet";
 pub const REKEY: &str = "tailport.dev/rekey";
@@ -57,6 +58,9 @@ pub const OPERATOR: &str = "tailport";
 
 /// The chart's ServiceAccount for API server groups in auth mode.
 pub const IMPERSONATOR: &str = "tailport.impersonator";
+
+/// The chart's ServiceAccount that may read pods. Egress proxies impersonate it.
+pub const POD_READER: &str = "tailport.pod-reader";
 
 /// The name of a group's StatefulSet, and of the objects that go with it.
 pub fn workload(group: &str) -> String {

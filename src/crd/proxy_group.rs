@@ -246,6 +246,10 @@ pub struct EgressRoute {
     pub listen_port: u16,
     pub target: String,
     pub target_port: u16,
+    /// The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
+    /// empty, a Service in the operator's namespace takes any caller.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow_from: Vec<String>,
     /// When the route was removed. Its listenPort is not reused for a while, because endpoints may still point to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released_at: Option<Time>,

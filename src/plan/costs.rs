@@ -113,6 +113,7 @@ fn egress_and_dns(count: u16) -> Duration {
         hosts: &snapshot.hosts,
         edge_nodes: &edge_nodes,
         other_nodes: &[],
+        hosts_file: "",
     };
     fastest(|| (egress::plan(&services, &snapshot, at(0)), dns::plan(&records)))
 }

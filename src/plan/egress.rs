@@ -2,6 +2,7 @@
 //!
 //! A port is first written to its group's status. Hosts and slices are made only from that status, so they always agree.
 
+pub mod callers;
 pub mod dns;
 pub mod edge;
 mod ports;
@@ -57,7 +58,9 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
         let admitted = snapshot.admit(service, active.first().copied(), &egress_groups, &mut faults);
         let state = admitted.map(|(group, target)| {
             let name = group.name_any();
-            faults.extend(service.ports.iter().filter_map(|port| assignments.assign(&name, &key, port, &target).err()));
+            faults.extend(
+                service.ports.iter().filter_map(|port| assignments.assign(&name, service, port, &target).err()),
+            );
             let in_group = active.iter().filter(|(other, _)| other.metadata.name == group.metadata.name);
             let routes: Vec<_> = in_group.map(|(_, route)| *route).collect();
             let replicas = ready_replicas.get(name.as_str()).map_or(&[][..], Vec::as_slice);
@@ -65,7 +68,7 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
             if replicas.is_empty() {
                 return Condition::no(Reason::NoReplica, format!("ProxyGroup {name} has no ready replica"));
             }
-            replicas::condition(service, &routes, replicas, &target, &mut faults)
+            replicas::condition(service, &routes, replicas, &target, snapshot.namespace, &mut faults)
         });
         let listed = faults.iter().map(|fault| fault.message.as_str()).collect::<Vec<_>>().join(". ");
         let condition = match (state, faults.first()) {

@@ -29,7 +29,7 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use self::ports::GroupPorts;
-use crate::crd::{PortRange, ProxyGroup, TailnetHost, certificate, names};
+use crate::crd::{GroupType, PortRange, ProxyGroup, TailnetHost, certificate, names};
 use crate::model::Route;
 
 const CA_VARIABLE: &str = "TAILPORT_CA";
@@ -48,6 +48,8 @@ pub struct ProxyTemplate {
     env: Vec<EnvVar>,
     /// Labels that select a pod for a rule in the cloud's firewall.
     host_network_labels: BTreeMap<String, String>,
+    /// Where the chart lets egress proxies read pods. Empty for everywhere.
+    watch_namespaces: Vec<String>,
 }
 
 /// The names of the objects that a group's proxies may access.
@@ -130,6 +132,10 @@ impl Workload<'_> {
         if self.group.impersonates() { names::IMPERSONATOR.to_owned() } else { self.name() }
     }
 
+    fn is_egress(&self) -> bool {
+        self.group.spec.kind == GroupType::Egress
+    }
+
     fn certificate_secret(&self) -> Option<String> {
         self.group.api_server()?.certificate_secret
     }
@@ -172,6 +178,7 @@ impl Workload<'_> {
             resource_names: names.map(Vec::from_iter),
             non_resource_urls: None,
         };
+        let pod_reader = self.is_egress().then(|| names::POD_READER.to_owned());
         let mut rules = vec![
             rule("tailport.dev", "tailnethosts", &["get", "list", "watch"], None),
             rule("coordination.k8s.io", "leases", &["list"], None),
@@ -179,6 +186,7 @@ impl Workload<'_> {
             rule("coordination.k8s.io", "leases", &["update"], Some(grants.leases)),
             rule("", "secrets", &["get", "update"], Some(grants.writable_secrets)),
             rule("", "secrets", &["get"], Some(grants.certificates)),
+            rule("", "serviceaccounts", &["impersonate"], Some(pod_reader.into_iter().collect())),
         ];
         // To RBAC, an empty list of names means every name.
         rules.retain(|rule| rule.resource_names.as_ref().is_none_or(|names| !names.is_empty()));
@@ -322,6 +330,10 @@ impl Workload<'_> {
                 self.certificate_secret().map_or(String::new(), |_| "/certificate".to_owned()),
             ),
             ("TAILPORT_SERVICES", if self.group.publishes_services() { "true" } else { "" }.to_owned()),
+            (
+                "TAILPORT_WATCH_NAMESPACES",
+                if self.is_egress() { template.watch_namespaces.join(",") } else { String::new() },
+            ),
             ("TAILPORT_LISTEN", self.ports.http.map_or(String::new(), |port| format!("[::]:{port}"))),
             ("TAILPORT_DRAIN", format!("{}s", self.group.spec.drain_seconds)),
             ("TAILPORT_LOGIN_SERVER", login_server.to_owned()),

@@ -23,6 +23,7 @@ pub use task::Host;
 use super::engine::{Engine, Requests};
 use super::forward::accept::Traffic;
 use super::forward::certificates::Certificates;
+use super::forward::egress::pods::Pods;
 use super::lease_timer::LeaseTimer;
 use super::settings::Settings;
 use crate::cluster::Cache;
@@ -35,6 +36,7 @@ pub struct Replica {
     pub hosts: Api<TailnetHost>,
     pub cache: Cache<TailnetHost>,
     pub secrets: Api<Secret>,
+    pub pods: Arc<Pods>,
     pub lease: LeaseTimer,
     pub engine: Engine,
     pub requests: Requests,

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kube::Config;
+use kube::{Client, Config};
 
 use crate::crd::GroupType;
 
@@ -18,6 +18,10 @@ pub struct Settings {
     pub accept_routes: bool,
     /// The Kubernetes API server that an API server group forwards requests to.
     pub kubernetes: Config,
+    /// Only an egress replica may read pods, to identify its callers.
+    pub pod_reader: Option<Client>,
+    /// Empty for all.
+    pub watch_namespaces: BTreeSet<String>,
     pub pod_name: String,
     pub pod_uid: String,
     pub pod_ip: IpAddr,

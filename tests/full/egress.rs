@@ -1,11 +1,11 @@
-//! Egress from the cluster to the tailnet. The laptop is the target, and also acts as a pod by connecting to
-//! ClusterIPs.
+//! Egress from the cluster to the tailnet. The laptop is the target. It also connects to ClusterIPs, which it may only
+//! because the Services admit anything.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{Run, eventually, image, tools};
 use serde_json::json;
 
@@ -24,7 +24,7 @@ fn prepare(world: &World) -> Result<IpAddr> {
 fn service(world: &World, name: &str, target: &str, port: u16) -> Result<SocketAddr> {
     let ports = ["TCP", "UDP"]
         .map(|protocol| json!({"name": protocol.to_lowercase(), "port": 80, "targetPort": port, "protocol": protocol}));
-    let annotations = json!({"tailport.dev/tailnet-target": target, "tailport.dev/proxy-group": "out"});
+    let annotations = json!({"tailport.dev/tailnet-target": target, "tailport.dev/proxy-group": "out", "tailport.dev/allow-from": "*"});
     let service =
         world.apply("Service", name, json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}))?;
     Ok(SocketAddr::new(text(&service["spec"]["clusterIP"]).parse()?, 80))
@@ -73,6 +73,30 @@ fn a_service_reaches_a_device_by_any_of_its_names() -> Result<()> {
             to.read_to_string(&mut received)?;
             assert_eq!(received, "all of it");
         }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_pod_is_admitted_from_its_first_connection_and_other_namespaces_are_not() -> Result<()> {
+    let world = WORLD.read();
+    Backend::start("private", (prepare(&world)?, 7205))?;
+    let address = service(&world, "data/private", "laptop", 7205)?;
+    eventually("the Service works", || Session::open(dial(address)?))?;
+    world.annotate("Service", "data/private", json!({"tailport.dev/allow-from": null}))?;
+    eventually("the Service is private", || {
+        ensure!(world.wait_for_reason("Service", "data/private", READY, "Serving")?.ends_with("for pods in data"));
+        Ok(())
+    })?;
+    let script = format!("echo \"got $(sleep 6 | nc -w 6 {} 80)\"; exec sleep 1000", address.ip());
+    for (namespace, expected) in [("data", "got private"), ("apps", "got")] {
+        world.run_pod(&format!("{namespace}/first-try"), "first-try", &script)?;
+        let said = eventually("the pod has tried", || {
+            let logs = world.kubectl(&["--namespace", namespace, "logs", "first-try"])?;
+            Ok(logs.lines().find(|line| line.starts_with("got")).context("no result")?.trim().to_owned())
+        })?;
+        assert_eq!(said, expected);
     }
     Ok(())
 }

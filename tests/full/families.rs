@@ -56,13 +56,17 @@ pub fn check_egress(world: &World) -> Result<()> {
 
     let addresses: Vec<_> = items(&service["spec"]["clusterIPs"]).map(text).collect();
     assert_eq!(addresses.len(), world.outside_addresses().len());
-    for address in addresses {
+    for address in &addresses {
         eventually(&format!("a pod reaches {address}"), || {
             let reply =
                 world.kubectl(&["--namespace=data", "exec", "client", "--", "nc", "-w", "3", address, "7401"])?;
             ensure!(reply.trim() == "on the tailnet", "{reply:?}");
             Ok(())
         })?;
+    }
+    // The laptop is no pod.
+    world.annotate("Service", "data/laptop", json!({"tailport.dev/allow-from": "*"}))?;
+    for address in addresses {
         eventually("UDP passes", || echo_datagram(SocketAddr::new(address.parse()?, 7401)))?;
     }
     world.kubectl(&["delete", "proxygroup", "out"]).map(drop)

@@ -152,17 +152,19 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
         "dns.trustedNamespaces={apps}",
         "dns.configMap=kube-system/names",
     ])?;
-    world.apply_group("out", json!({"type": "egress", "replicas": 0, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
+    world.apply_group("out", json!({"type": "egress", "replicas": 1, "allowedNamespaces": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["banned"]}]}}))?;
     let (inside, outside) =
         (json!({"type": "InternalIP", "address": "192.0.2.1"}), json!({"type": "ExternalIP", "address": "192.0.2.2"}));
     add_node(&world, "both", json!({}), json!([outside, inside]))?;
     add_node(&world, "public", json!({}), json!([outside]))?;
     add_node(&world, "edge-1", json!({"tailport.dev/edge": "true"}), json!([inside]))?;
     let address = |service: Value| text(&service["spec"]["clusterIP"]).to_owned();
-    world.apply("Service", "apps/older", egress("db"))?;
-    let db = address(world.apply("Service", "tailport/db", egress(" DB\n"))?);
-    let web = address(world.apply("Service", "apps/web", egress("web.other.ts.net."))?);
-    world.apply("Service", "untrusted/bank", egress("bank.example"))?;
+    world.apply("Service", "apps/older", egress("laptop"))?;
+    let db = address(world.apply("Service", "tailport/db", egress(" LAPTOP\n"))?);
+    let _devices = [world.tailnet.join("web", &[])?, world.tailnet.join("bank", &[])?];
+    let web = address(world.apply("Service", "apps/web", egress("web.tailnet.test."))?);
+    world.apply("Service", "apps/git", egress("git.corp.example"))?;
+    world.apply("Service", "untrusted/bank", egress("bank"))?;
     world.apply("Service", "banned/db", egress("db"))?;
     world.apply("Service", "apps/bad", egress("a b"))?;
     let edge =
@@ -175,12 +177,14 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
             Ok(data.clone())
         })
     };
-    let wanted = format!("192.0.2.1 both\n{db} db\n{edge} edge-1\n192.0.2.2 public\n{web} web.other.ts.net\n");
+    let laptop = format!("{db} laptop\n{db} laptop.tailnet.test");
+    let wanted = format!("192.0.2.1 both\n{edge} edge-1\n{laptop}\n192.0.2.2 public\n{web} web.tailnet.test\n");
+    world.wait_for_reason("Service", "apps/git", "tailport.dev/Ready", "TargetUnreachable")?;
     wait_for_records(&wanted)?;
     world.wait_for_event("apps/older", &["RecordTaken", "Service tailport/db"])?;
     world.wait_for_reason("Service", "banned/db", "tailport.dev/Ready", "NotAllowed")?;
     world.wait_for_reason("Service", "apps/bad", "tailport.dev/Ready", "InvalidAnnotation")?;
-    world.wait_for_reason("Service", "untrusted/bank", "tailport.dev/Ready", "NoReplica")?;
+    world.wait_for_reason("Service", "untrusted/bank", "tailport.dev/Ready", "Serving")?;
     world.kube.patch("ConfigMap", "kube-system/names", &json!({"data": {"hosts": "tampered", "theirs": "kept"}}))?;
     assert_eq!(wait_for_records(&wanted)?["theirs"], "kept");
     world.kube.delete("ConfigMap", "kube-system/names")?;
@@ -237,7 +241,7 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     assert!(rewritten.is_empty(), "{rewritten:#?}");
 
     world.kube.patch("Node", "edge-1", &json!({"metadata": {"labels": null}}))?;
-    wait_for_records(&format!("192.0.2.1 both\n{db} db\n192.0.2.1 edge-1\n{web} web.other.ts.net\n"))?;
+    wait_for_records(&format!("192.0.2.1 both\n192.0.2.1 edge-1\n{laptop}\n{web} web.tailnet.test\n"))?;
     eventually("its Service is gone", || {
         ensure!(!world.kube.exists("Service", "tailport/node-edge-1")?);
         Ok(())

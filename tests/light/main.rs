@@ -15,6 +15,7 @@ mod credentials;
 mod devices;
 mod direct;
 mod doctor;
+mod egress;
 mod faults;
 mod gateway;
 mod gitops;

@@ -34,7 +34,16 @@ fn migrate_prints_objects_that_pass_check() -> Result<()> {
 
     let migration: Value = serde_json::from_str(&tailport(&["migrate", "-", "-o=json"], OFFICIAL)?.1)?;
     let notes: Vec<_> = items(&migration["notes"]).map(|remark| text(&remark["message"])).collect();
-    let words = ["image", "TS_USERSPACE", "tuned-hosts", "scope services", "not ping", "replace the Service", "True"];
+    let words = [
+        "image",
+        "TS_USERSPACE",
+        "tuned-hosts",
+        "scope services",
+        "not ping",
+        "replace the Service",
+        "allow-from",
+        "True",
+    ];
     assert_eq!((&migration["unsupported"], notes.len()), (&json!([]), words.len()), "{migration:#}");
     for (message, word) in notes.iter().zip(words) {
         assert!(message.contains(word), "{message}");

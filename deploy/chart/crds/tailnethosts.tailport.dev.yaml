@@ -124,6 +124,13 @@ spec:
                     items:
                       description: One port of an egress Service.
                       properties:
+                        allowFrom:
+                          description: |-
+                            The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
+                            empty, a Service in the operator's namespace takes any caller.
+                          items:
+                            type: string
+                          type: array
                         listenPort:
                           description: The port on which the replicas listen for this route.
                           format: int32

@@ -49,6 +49,7 @@ at all, not even v1/Namespace. A real install may list the kinds before it creat
 {{- end -}}
 {{- dict
   "hostNetworkLabels" $labels
+  "watchNamespaces" (ternary list (append (default list .Values.watchNamespaces) .Release.Namespace) (empty .Values.watchNamespaces))
   "image" (include "tailport.image" .)
   "imagePullPolicy" .Values.image.pullPolicy
   "imagePullSecrets" .Values.imagePullSecrets

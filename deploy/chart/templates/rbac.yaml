@@ -58,6 +58,8 @@
 - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
 # The operator's own token, for workload identity federation.
 - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
+# The operator passes this on to egress proxies.
+- {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.pod-reader], verbs: [impersonate]}
 # Groups are not Ready during the operator's own rollout.
 - {apiGroups: [apps], resources: [deployments], resourceNames: [tailport], verbs: [list, watch]}
 # The uninstall Job stops the operator.
@@ -76,12 +78,15 @@
 {{- include "tailport.grant" (merge (dict "name" "tailport" "namespace" .Release.Namespace "rules" (include "tailport.ownRules" .)) $operator) }}
 
 {{- $sources := merge (dict "name" "tailport.sources" "rules" (include "tailport.sourceRules" .)) $operator }}
+{{- $pods := dict "root" . "name" "tailport.pod-reader" "serviceAccount" "tailport.pod-reader" "rules" `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}` }}
 {{- if .Values.watchNamespaces }}
 {{- range append .Values.watchNamespaces .Release.Namespace | join "," | lower | splitList "," | uniq }}
 {{- include "tailport.grant" (merge (dict "namespace" .) $sources) }}
+{{- include "tailport.grant" (merge (dict "namespace" .) $pods) }}
 {{- end }}
 {{- else }}
 {{- include "tailport.grant" $sources }}
+{{- include "tailport.grant" $pods }}
 {{- end }}
 
 {{- /* A ConfigMap that a Helm value names can be in any namespace, so each gets its own Role. */}}

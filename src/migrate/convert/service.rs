@@ -77,6 +77,11 @@ impl Converter<'_> {
         if group == names::DEFAULT_GROUP {
             self.note("", "it needs a ProxyGroup of type egress that allows its namespace");
         }
+        if service["metadata"]["annotations"][names::ALLOW_FROM].is_null() {
+            let advice = "only pods of its own namespace can use it now; to keep it open to others, list their namespaces, \
+                          or *, in the annotation";
+            self.note("", format!("{advice} {}", names::ALLOW_FROM));
+        }
     }
 
     fn load_balancer(&mut self, value: &mut Value, site: Site, class_field: &str) {

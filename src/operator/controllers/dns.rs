@@ -26,6 +26,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     let mut events = ActiveEvents::default();
     reconcile("DNS", wake, settings.resync.max(MIN_RESYNC), async || {
         let (edge_nodes, other_nodes) = edge_and_other_nodes(nodes, settings);
+        let mut config_map =
+            cache.get(Some(&name.namespace), &name.name).map_or_else(|| name.empty(), |current| (*current).clone());
+        let before = config_map.data.clone();
         let (records, problems) = dns::plan(&DnsInputs {
             namespace: context.namespace(),
             trusted: &settings.dns_namespaces,
@@ -34,11 +37,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
             hosts: &hosts.all(),
             edge_nodes: &edge_nodes,
             other_nodes: &other_nodes,
+            hosts_file: before.as_ref().and_then(|data| data.get(HOSTS_KEY)).map_or("", String::as_str),
         });
         events.update(&context.events, Event::of_problems(&problems));
-        let mut config_map =
-            cache.get(Some(&name.namespace), &name.name).map_or_else(|| name.empty(), |current| (*current).clone());
-        let before = config_map.data.clone();
         let files = [(HOSTS_KEY.to_owned(), records.hosts_file()), (DIRECTIVES_KEY.to_owned(), records.directives())];
         config_map.data.get_or_insert_default().extend(files);
         if config_map.data == before {

@@ -34,8 +34,12 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             pods: by_name(pods),
             namespace_labels: namespace_labels(namespaces),
         };
+        let mut services = EgressService::read_all(&services.all());
+        for service in &mut services {
+            service.check_callers_are_watched(&context.settings.watch_namespaces);
+        }
         let Plan { routes, slices: wanted, conditions, problems } =
-            egress::plan(&EgressService::read_all(&services.all()), &snapshot, Timestamp::now());
+            egress::plan(&services, &snapshot, Timestamp::now());
         events.update(&context.events, Event::of_problems(&problems));
         let conditions = Some(Arc::new(conditions));
         results.egress.send_if_modified(|current| std::mem::replace(current, conditions) != *current);

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use super::edge;
 use super::ports::ActiveRoutes;
 use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, names};
-use crate::model::{Fault, Problem, Reason, parse_dns_name};
+use crate::model::{Fault, Problem, Reason, first_label, parse_dns_name};
 use crate::source::egress::EgressService;
 
 pub struct DnsInputs<'a> {
@@ -23,6 +23,8 @@ pub struct DnsInputs<'a> {
     pub hosts: &'a [Arc<TailnetHost>],
     pub edge_nodes: &'a [Arc<Node>],
     pub other_nodes: &'a [Arc<Node>],
+    /// What `Records::hosts_file` gave last time.
+    pub hosts_file: &'a str,
 }
 
 /// The address of each name.
@@ -70,8 +72,8 @@ pub fn plan(snapshot: &DnsInputs) -> (Records, Vec<Problem>) {
         records.extend(address.map(|address| (name.clone(), (address, format!("Node {name}")))));
     }
 
-    let (active, full_names) =
-        (ActiveRoutes::of(snapshot.groups.iter().map(AsRef::as_ref)), FullNames::of(snapshot.hosts));
+    let (active, targets) =
+        (ActiveRoutes::of(snapshot.groups.iter().map(AsRef::as_ref)), Targets::of(snapshot.hosts, snapshot.hosts_file));
     let mut trusted: Vec<_> =
         snapshot.services.iter().filter(|service| snapshot.trusted.contains(&service.source.namespace)).collect();
     trusted.sort_by_key(|service| service.source.namespace != snapshot.namespace);
@@ -81,7 +83,7 @@ pub fn plan(snapshot: &DnsInputs) -> (Records, Vec<Problem>) {
         else {
             continue;
         };
-        for name in full_names.names_of(route, &group.name_any()) {
+        for name in targets.names_of(route, &group.name_any()) {
             let (winner, holder) = records.entry(name.clone()).or_insert_with(|| (address, service.source.to_string()));
             if *winner != address {
                 let fault = Fault::new(
@@ -101,41 +103,52 @@ pub fn plan(snapshot: &DnsInputs) -> (Records, Vec<Problem>) {
     (Records(records.into_iter().map(|(name, (address, _))| (name, address)).collect()), problems)
 }
 
-/// What the egress hosts know about their targets' MagicDNS names.
-struct FullNames<'a> {
+/// What the egress hosts know about their targets.
+struct Targets<'a> {
     /// By group.
     domains: BTreeMap<&'a str, &'a str>,
-    /// A group, a listen port, and the name that a replica has found for that route.
-    reported: BTreeSet<(&'a str, u16, String)>,
+    /// The names that replicas have found, by group and listen port. A route that none has reported on has no entry.
+    found: BTreeMap<(&'a str, u16), BTreeSet<String>>,
+    /// The names that have a record.
+    recorded: BTreeSet<&'a str>,
 }
 
-impl<'a> FullNames<'a> {
-    fn of(hosts: &'a [Arc<TailnetHost>]) -> Self {
+impl<'a> Targets<'a> {
+    fn of(hosts: &'a [Arc<TailnetHost>], hosts_file: &'a str) -> Self {
         let mut hosts: Vec<_> = hosts.iter().collect();
         // The oldest host decides the domain, so that a replica that is added later cannot change it.
         hosts.sort_by_cached_key(|host| (host.creation_timestamp(), host.name_any()));
-        let mut names = Self { domains: BTreeMap::new(), reported: BTreeSet::new() };
+        let recorded = hosts_file.lines().filter_map(|line| Some(line.split_once(' ')?.1)).collect();
+        let mut targets = Self { domains: BTreeMap::new(), found: BTreeMap::new(), recorded };
         for host in hosts {
             if let Some(domain) = &host.spec.domain {
-                names.domains.entry(&host.spec.group).or_insert(domain);
+                targets.domains.entry(&host.spec.group).or_insert(domain);
             }
             for report in host.report().iter().flat_map(|report| &report.egress) {
                 let name = report.dns_name.as_ref().and_then(|name| parse_dns_name("name", name).ok());
-                names.reported.extend(name.map(|name| (host.spec.group.as_str(), report.listen_port, name)));
+                targets.found.entry((&host.spec.group, report.listen_port)).or_default().extend(name);
             }
         }
-        names
+        targets
     }
 
-    /// The target's DNS names: the name as written and, for a short name, the full name. An IP address has none.
+    /// The name as written and, for a short name, the full name. An IP address has none. Nor has a target that is not
+    /// on the tailnet, since its record would hide a real name from every pod.
     fn names_of(&self, route: &EgressRoute, group: &str) -> Vec<String> {
-        if route.target.parse::<IpAddr>().is_ok() {
+        let target = &route.target;
+        if target.parse::<IpAddr>().is_ok() {
             return Vec::new();
         }
-        let full_name = self.domains.get(group).map(|domain| format!("{}.{domain}", route.target));
+        let full_name = self.domains.get(group).map(|domain| format!("{target}.{domain}"));
+        let Some(found) = self.found.get(&(group, route.listen_port)) else {
+            // No replica runs, which says nothing about the target.
+            let names = [target.clone()].into_iter().chain(full_name);
+            return names.filter(|name| self.recorded.contains(name.as_str())).collect();
+        };
+        // A report may still be about the route's previous target.
+        let is_found = found.iter().any(|name| name == target || first_label(name) == target);
         // A proxy only confirms that the device exists. It cannot choose the name.
-        let confirmed = full_name.filter(|name| self.reported.contains(&(group, route.listen_port, name.clone())));
-        [route.target.clone()].into_iter().chain(confirmed).collect()
+        is_found.then(|| target.clone()).into_iter().chain(full_name.filter(|name| found.contains(name))).collect()
     }
 }
 
@@ -159,7 +172,7 @@ mod tests {
             Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"proxy": proxy}})).unwrap())
         };
         let names =
-            |hosts: &[Arc<TailnetHost>]| FullNames::of(hosts).names_of(&from_value(route.clone()).unwrap(), "out");
+            |hosts: &[Arc<TailnetHost>]| Targets::of(hosts, "").names_of(&from_value(route.clone()).unwrap(), "out");
         let honest = host("2020", "tail.ts.net", "Bank.tail.ts.net.");
         assert_eq!(names(&[host("2020", "tail.ts.net", "bank.example.com")]), ["bank"]);
         assert_eq!(names(&[host("2021", "example.com", "bank.example.com"), honest]), ["bank", "bank.tail.ts.net"]);

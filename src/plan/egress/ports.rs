@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use crate::crd::{EgressRoute, ProxyGroup};
 use crate::model::{Fault, Protocol, Reason};
 use crate::plan::shares::Shares;
-use crate::source::egress::EgressPort;
+use crate::source::egress::{EgressPort, EgressService};
 
 /// These ports are above the kubelet's and kube-proxy's, because a group may use `hostNetwork`.
 const LISTEN_PORTS: Range<u16> = 11_000..19_000;
@@ -58,10 +58,17 @@ impl<'a> Assignments<'a> {
     }
 
     /// A port that the Service has, or has recently released, keeps its number.
-    pub fn assign(&mut self, group: &str, service: &str, port: &EgressPort, target: &str) -> Result<(), Fault> {
+    pub fn assign(
+        &mut self,
+        group: &str,
+        service: &EgressService,
+        port: &EgressPort,
+        target: &str,
+    ) -> Result<(), Fault> {
+        let (allow_from, service) = (service.allow_from.clone(), service.key());
         let &EgressPort { protocol, port: service_port, target_port, .. } = port;
         let (routes, key) =
-            (self.routes.entry(group.to_owned()).or_default(), (service.to_owned(), service_port, protocol));
+            (self.routes.entry(group.to_owned()).or_default(), (service.clone(), service_port, protocol));
         let listen_port = if let Some(route) = routes.get(&key) {
             route.listen_port
         } else {
@@ -71,7 +78,7 @@ impl<'a> Assignments<'a> {
                 );
                 Fault::new(Reason::LimitReached, advice)
             };
-            let tenant = tenant_of(service, self.namespace);
+            let tenant = tenant_of(&service, self.namespace);
             let shares = self.shares.entry(group.to_owned()).or_insert_with(|| Shares::new(ROUTES_PER_GROUP));
             shares
                 .check(tenant, 1, "ports")
@@ -81,10 +88,19 @@ impl<'a> Assignments<'a> {
             shares.add(tenant, 1);
             free
         };
-        let (service, target) = (service.to_owned(), target.to_owned());
+        let target = target.to_owned();
         routes.insert(
             key,
-            EgressRoute { service, service_port, protocol, listen_port, target, target_port, released_at: None },
+            EgressRoute {
+                service,
+                service_port,
+                protocol,
+                listen_port,
+                target,
+                target_port,
+                allow_from,
+                released_at: None,
+            },
         );
         Ok(())
     }

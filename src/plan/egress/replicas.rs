@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 
 use super::MANAGED_BY;
+use super::callers::Callers;
 use crate::crd::conditions::Condition;
 use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost};
 use crate::model::{Fault, Reason};
@@ -112,6 +113,7 @@ pub fn condition(
     routes: &[&EgressRoute],
     replicas: &[Replica],
     target: &str,
+    operator_namespace: &str,
     faults: &mut Vec<Fault>,
 ) -> Condition {
     let mut cluster_ips = service.cluster_ip.into_iter().chain(service.second_cluster_ip);
@@ -119,19 +121,23 @@ pub fn condition(
         let advice = "the proxies have no address in one of its IP families; remove that family from spec.ipFamilies";
         return Condition::no(Reason::UnsuitableService, advice);
     }
-    let mut is_working = false;
-    for route in routes.iter().filter(|route| route.target == target) {
+    let mut working = None;
+    for route in routes.iter().filter(|route| route.target == target && route.allow_from == service.allow_from) {
         let up_to_date = replicas.iter().filter(|replica| replica.routes.get(&route.listen_port) == Some(route));
         let reports: Vec<_> = up_to_date.filter_map(|replica| replica.reports.get(&route.listen_port)).collect();
         match reports.iter().find_map(|report| report.problem.as_ref()) {
             Some(problem) if faults.last().is_some_and(|last| last.message == *problem) => {}
             Some(problem) => faults.push(Fault::new(Reason::TargetUnreachable, problem)),
-            None => is_working |= !reports.is_empty(),
+            None if reports.is_empty() => {}
+            None => working = Some(route),
         }
     }
-    if is_working {
-        Condition::yes(Reason::Serving, format!("forwards to {target}"))
-    } else {
-        Condition::no(Reason::Connecting, "waiting for the proxies to load this route")
+    match working.map(|route| Callers::of(route, operator_namespace)) {
+        Some(Callers::Any) => Condition::yes(Reason::Serving, format!("forwards to {target}")),
+        Some(Callers::PodsOf(namespaces)) => {
+            let listed = Vec::from_iter(namespaces).join(", ");
+            Condition::yes(Reason::Serving, format!("forwards to {target}, for pods in {listed}"))
+        }
+        None => Condition::no(Reason::Connecting, "waiting for the proxies to load this route"),
     }
 }

@@ -71,6 +71,65 @@ fn a_service_serves_once_a_ready_replica_reports_its_route() {
     }
 }
 
+fn reporting(egress: &Value) -> Arc<TailnetHost> {
+    f::host("default-0", &json!({"status": {"proxy": {"egress": egress}}}))
+}
+
+#[test]
+fn a_target_has_a_record_from_when_it_is_found_until_it_is_missed() {
+    let report = |name: Value| json!([{"listenPort": 11_000, "dnsName": name}]);
+    let record = "10.0.0.1 db\n";
+    for (before, reports, expected) in [
+        ("", vec![json!([])], ""),
+        ("", vec![report(Value::Null)], ""),
+        ("", vec![report(json!("earlier-target.test"))], ""),
+        ("", vec![report(Value::Null), report(json!("db.test"))], record),
+        (record, vec![json!([])], record),
+        (record, vec![report(Value::Null)], ""),
+    ] {
+        let (records, _) = dns::plan(&dns::Snapshot {
+            namespace: "op",
+            trusted: &["op".to_owned()].into(),
+            services: &EgressService::read_all(&[egress_service("db", "db", "10.0.0.1")]),
+            groups: &[egress_group(&json!([route("op/db", 11_000)]))],
+            hosts: &reports.iter().map(reporting).collect::<Vec<_>>(),
+            hosts_file: before,
+            edge_nodes: &[],
+            other_nodes: &[],
+        });
+        assert_eq!(records.hosts_file(), expected, "{before:?} {reports:?}");
+    }
+}
+
+#[test]
+fn a_service_is_for_its_own_namespace_and_those_that_it_lists() {
+    let long = (0..150).map(|number| format!("n{number}")).collect::<Vec<_>>().join(",");
+    for (name, allow_from, expected, problems) in [
+        ("a/db", None, "a", 0),
+        ("a/db", Some("C, b\nb"), "a b c", 0),
+        ("a/db", Some("b, *"), "any", 0),
+        ("a/db", Some("b, team-*"), "a", 1),
+        ("a/db", Some(long.as_str()), "a", 1),
+        ("a/db", Some("unwatched"), "a unwatched", 1),
+        ("op/db", None, "any", 0),
+        ("op/db", Some("b"), "b op", 0),
+        ("op/db", Some(" "), "op", 0),
+        ("op/db", Some("b/c"), "op", 1),
+    ] {
+        let mut service = egress_service(name, "db", "10.0.0.1");
+        let annotation = allow_from.map(|list| (names::ALLOW_FROM.to_owned(), list.to_owned()));
+        Arc::make_mut(&mut service).annotations_mut().extend(annotation);
+        let mut services = EgressService::read_all(&[service]);
+        services[0].check_callers_are_watched(&["op", "a", "b", "c"].map(String::from).into());
+        let plan = plan(&services, &snapshot(&egress_group(&json!([])), Vec::new()), at(0));
+        let allowed = match callers::Callers::of(&plan.routes["default"][0], "op") {
+            callers::Callers::Any => "any".to_owned(),
+            callers::Callers::PodsOf(namespaces) => Vec::from_iter(namespaces).join(" "),
+        };
+        assert_eq!((allowed.as_str(), plan.problems.len()), (expected, problems), "{name} {allow_from:?}");
+    }
+}
+
 #[test]
 fn only_trusted_namespaces_get_dns_records_and_the_operators_wins() {
     let services =
@@ -81,7 +140,8 @@ fn only_trusted_namespaces_get_dns_records_and_the_operators_wins() {
         trusted: &["a".to_owned(), "op".to_owned()].into(),
         services: &EgressService::read_all(&services.map(|(name, address)| egress_service(name, "db", address))),
         groups: &[egress_group(&json!(routes))],
-        hosts: &[],
+        hosts: &[reporting(&(11_000..11_003).map(|port| json!({"listenPort": port, "dnsName": "db.test"})).collect())],
+        hosts_file: "",
         edge_nodes: &[f::node("edge", "192.0.2.1")],
         other_nodes: &[f::node("core", "192.0.2.2")],
     });

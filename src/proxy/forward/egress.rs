@@ -1,5 +1,7 @@
 //! One egress route: it listens on the pod's address, and dials only through the tailnet.
 
+pub mod pods;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
@@ -11,25 +13,37 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use self::pods::Pods;
 use super::accept::Traffic;
 use super::host_traffic::HostTraffic;
 use super::metrics::RouteMetrics;
 use super::stats::ConnectionStats;
 use super::{tcp, udp};
-use crate::crd::{EgressReport, EgressRoute};
+use crate::crd::{EgressReport, EgressRoute, names};
 use crate::model::{Listener, Protocol};
+use crate::plan::egress::callers::{Callers, Verdict};
 use crate::proxy::engine::{Connection, DeviceId, Peer};
 use crate::runtime::Backoff;
 
 /// How long a failed dial is reported, unless a later one succeeds.
 const FAILURE_TTL: Duration = Duration::from_mins(5);
 const MAX_DATAGRAM_SIZE: usize = 64 << 10;
+/// How long a caller waits for its address to appear in a pod's status.
+const PATIENCE: Duration = Duration::from_secs(5);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// The callers that may wait at one time. They take no slot, so that strangers cannot use those up.
+static WAITING: Semaphore = Semaphore::const_new(1024);
 
 pub struct EgressListener {
-    pub route: EgressRoute,
+    /// Its `allow_from` is not kept up to date. `callers` is.
+    route: EgressRoute,
+    callers: watch::Sender<Arc<Callers>>,
+    pods: Arc<Pods>,
+    last_logged: Mutex<Option<Instant>>,
     traffic: Arc<Traffic>,
     host: Arc<HostTraffic>,
     device: DeviceId,
@@ -46,10 +60,14 @@ impl EgressListener {
         host_name: &str,
         device: DeviceId,
         route: &EgressRoute,
+        pods: &Arc<Pods>,
     ) -> Arc<Self> {
         let listener = Listener { port: route.service_port, protocol: route.protocol };
         Arc::new(Self {
             route: route.clone(),
+            callers: watch::Sender::new(Arc::new(Callers::PodsOf(<_>::default()))),
+            pods: Arc::clone(pods),
+            last_logged: Mutex::default(),
             traffic: Arc::clone(traffic),
             host: Arc::clone(host),
             device,
@@ -57,6 +75,15 @@ impl EgressListener {
             peer: Mutex::default(),
             failure: Mutex::default(),
         })
+    }
+
+    /// Whether the route differs at most in its callers, so that the connections of the others can stay open.
+    pub fn serves(&self, route: &EgressRoute) -> bool {
+        self.route == EgressRoute { allow_from: self.route.allow_from.clone(), ..route.clone() }
+    }
+
+    pub fn set_callers(&self, callers: Callers) {
+        self.callers.send_if_modified(|current| std::mem::replace(current, Arc::new(callers)) != *current);
     }
 
     pub fn set_peer(&self, peer: Option<Peer>) {
@@ -72,6 +99,7 @@ impl EgressListener {
                 "{target} is not on the tailnet, or its access rules hide it from the group's tags; check both"
             )),
         };
+        let problem = problem.or_else(|| self.pods.problem(&self.callers.borrow()));
         EgressReport { listen_port: *listen_port, dns_name: peer.and_then(|peer| peer.dns_name), problem }
     }
 
@@ -89,6 +117,46 @@ impl EgressListener {
             *self.failure.lock() = failure.map(|failure| (failure, Instant::now()));
             backoff.wait().await;
         }
+    }
+
+    /// Runs `forward` if the client is allowed, and for as long as it is.
+    async fn if_allowed(&self, client: SocketAddr, forward: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+        let mut changes = self.callers.subscribe();
+        let mut callers = Arc::clone(&changes.borrow_and_update());
+        Box::pin(self.admit(&callers, client)).await?;
+        let lost_access = async {
+            while self.pods.still_allows(&callers, client.ip()) {
+                // A pod that reuses the address could carry on with a UDP session, but not with a TCP connection.
+                let may_be_taken_over = self.route.protocol == Protocol::Udp && *callers != Callers::Any;
+                tokio::select! {
+                    _ = changes.changed() => {}
+                    () = self.pods.lost(&callers, client.ip()), if may_be_taken_over => {}
+                }
+                callers = Arc::clone(&changes.borrow_and_update());
+            }
+        };
+        tokio::select! {
+            biased;
+            () = lost_access => Ok(()),
+            outcome = forward => outcome,
+        }
+    }
+
+    async fn admit(&self, callers: &Callers, client: SocketAddr) -> io::Result<()> {
+        let place = WAITING.try_acquire();
+        let patience = if place.is_ok() { PATIENCE } else { Duration::ZERO };
+        let cause = match self.pods.judge(callers, client.ip(), patience).await {
+            Verdict::Allowed => return Ok(()),
+            Verdict::OtherNamespace(name) => format!("its namespace is {name}; add that to {}", names::ALLOW_FROM),
+            Verdict::Unknown => format!("no known pod has its address; only * in {} admits it", names::ALLOW_FROM),
+        };
+        self.metrics.series().refused.inc();
+        let mut last_logged = self.last_logged.lock();
+        if last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
+            *last_logged = Some(Instant::now());
+            tracing::warn!(cause, %client, service = self.route.service, "refused a caller");
+        }
+        Err(io::ErrorKind::PermissionDenied.into())
     }
 
     /// Makes the engine forward between `socket` and the target.
@@ -121,10 +189,13 @@ impl EgressListener {
 
     async fn forward_tcp(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
         tcp::prepare(&client, self.traffic.limits.keepalive)?;
-        let _slot = self.traffic.take_slot(&self.host, Protocol::Tcp, &self.metrics)?;
         let address = client.peer_addr()?;
-        self.dial(client.into_std()?, address).await?.closed().await;
-        Ok(())
+        let forward = async {
+            let _slot = self.traffic.take_slot(&self.host, Protocol::Tcp, &self.metrics)?;
+            self.dial(client.into_std()?, address).await?.closed().await;
+            Ok(())
+        };
+        self.if_allowed(address, forward).await
     }
 
     async fn accept_udp(self: &Arc<Self>, address: SocketAddr) -> io::Result<()> {
@@ -143,7 +214,9 @@ impl EgressListener {
                     {
                         let ours = Arc::clone(vacant.insert(Arc::new(ours)));
                         let (egress, socket) = (Arc::clone(self), Arc::clone(&socket));
-                        sessions.spawn(async move { (client, egress.forward_udp(&socket, client, &ours, theirs).await) });
+                        sessions.spawn(async move {
+                            (client, egress.if_allowed(client, egress.forward_udp(&socket, client, &ours, theirs)).await)
+                        });
                     }
                     // If the socket pair is full, the datagram is dropped, as on any network.
                     if let Some(relay) = relays.get(&client) {

@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::{DeviceIsUp, Replica};
 use crate::crd::{Login, ProxyReport, TailnetHost};
+use crate::plan::egress::callers::Callers;
 use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::egress::EgressListener;
 use crate::proxy::forward::host_traffic::HostTraffic;
@@ -29,17 +30,24 @@ pub async fn run(
     let is_up = DeviceIsUp(replica);
     let name = object.borrow().name_any();
     let mut listeners = BTreeMap::<u16, (Arc<EgressListener>, JoinSet<()>)>::new();
+    // The replica is not ready before it knows its callers.
+    replica.pods.tried().await;
     loop {
         let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
         let by_port: BTreeMap<_, _> = routes.iter().map(|route| (route.listen_port, route)).collect();
-        listeners.retain(|port, (listener, _)| by_port.get(port) == Some(&&listener.route));
+        let callers_of = |route| Callers::of(route, &replica.settings.namespace);
+        listeners.retain(|port, (listener, _)| {
+            let route = by_port.get(port).filter(|route| listener.serves(route));
+            route.map(|route| listener.set_callers(callers_of(route))).is_some()
+        });
         let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
         let is_running = report.borrow().login == Login::Running;
         let peers = if is_running { replica.requests.resolve(device, &targets).await.ok() } else { None };
         if let Some(peers) = &peers {
             for route in &routes {
                 let (listener, _) = listeners.entry(route.listen_port).or_insert_with(|| {
-                    let listener = EgressListener::new(&replica.traffic, traffic, &name, device, route);
+                    let listener = EgressListener::new(&replica.traffic, traffic, &name, device, route, &replica.pods);
+                    listener.set_callers(callers_of(route));
                     let tasks =
                         replica.settings.pod_ips.iter().map(|address| Arc::clone(&listener).listen(*address)).collect();
                     (listener, tasks)

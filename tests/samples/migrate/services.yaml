@@ -86,3 +86,4 @@ spec: {selector: {app: private}, ports: [{port: 80}]}
 #> note 25 of type egress
 #> note 40 takes "True" as false
 #> note 0 allowedTags: ["tag:db"]
+#> note 25 tailport.dev/allow-from
