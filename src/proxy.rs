@@ -63,7 +63,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     });
     let probed = (Arc::clone(&replica), Arc::clone(&membership));
     let asked = Arc::clone(&membership);
-    let routes = peers::routes(move |holder| asked.promise(holder)).merge(replica.traffic.metrics.routes());
+    let routes = peers::routes(move |request| asked.promise(request)).merge(replica.traffic.metrics.routes());
     runtime::serve(replica.settings.listen, health, move || readiness(&probed.0, &probed.1), routes).await?;
 
     // The replica must know the hosts before it joins the group and counts as available.

@@ -1,6 +1,7 @@
 //! Failover, drains and outages. Short Lease durations keep these tests fast.
 
 use std::io::Write;
+use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -127,6 +128,13 @@ fn a_replica_without_the_api_server_serves_only_while_the_other_replica_answers(
     let world = spread_hosts(World::with_mock(&[SHORT_LEASE])?)?;
     let before = holders(&world)?;
     let mut session = world.try_connect(hosts_on(&world, 0)?[0], 80)?;
+    // Every group's proxies can read the holder's id, so that alone must get no promise.
+    let lease = world.kube.get("Lease", &format!("tailport/{}", pod(0)))?;
+    let (id, mut stranger) =
+        (text(&lease["spec"]["holderIdentity"]), TcpStream::connect(world.pods()?.http_address(&pod(1))?)?);
+    write!(stranger, "POST /promise HTTP/1.0\r\nContent-Length: {}\r\n\r\n{id}", id.len())?;
+    assert!(std::io::read_to_string(stranger)?.contains(" 409 "));
+
     let no_api = json!({"match": format!("/kube/{}/", pod(0)), "cut": true});
     world.tailnet.lab_api.inject(&json!([no_api]))?;
     throughout(Duration::from_secs(12), "its hosts stay while the other replica answers", || {

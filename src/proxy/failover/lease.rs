@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::peers::ReplicaClient;
+use super::peers::{Failure, ReplicaClient, Request, Verifier};
 use crate::cluster::{self, Error};
 use crate::crd::{Holder, names};
 use crate::plan::failover::lease_table::{LeaseTable, Member};
 use crate::proxy::lease_timer::LeaseTimer;
 use crate::proxy::settings::Settings;
-use crate::runtime::{self, Health};
+use crate::runtime::Health;
 
 /// This replica's view of its group.
 #[derive(Clone, Default, PartialEq)]
@@ -38,6 +38,7 @@ pub struct Membership {
     timer: LeaseTimer,
     health: Health,
     replicas: ReplicaClient,
+    verifier: Mutex<Verifier>,
     /// What this replica writes on its Lease.
     member: Mutex<Member>,
     lease_table: Mutex<LeaseTable>,
@@ -48,11 +49,12 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> reqwest::Result<Self> {
+    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> Result<Self, Failure> {
+        let replicas = ReplicaClient::new(timer.tick())?;
         let member = Member {
             group: settings.group.clone(),
             replica: settings.pod_name.clone(),
-            holder: Some(new_id(&settings.pod_uid)),
+            holder: Some(replicas.new_id(&settings.pod_uid)),
             address: SocketAddr::new(settings.pod_ip, settings.listen.port()).to_string(),
             draining: false,
             cannot_reach_control: false,
@@ -62,7 +64,8 @@ impl Membership {
             leases: Api::namespaced(client, &settings.namespace),
             pod_uid: settings.pod_uid.clone(),
             health,
-            replicas: ReplicaClient::new(timer.tick())?,
+            replicas,
+            verifier: Mutex::default(),
             timer,
             member: Mutex::new(member),
             lease_table: Mutex::default(),
@@ -136,9 +139,13 @@ impl Membership {
 
     /// Answers another replica that cannot renew its Lease. A promise includes the addresses of all replicas that it
     /// must ask.
-    pub fn promise(&self, holder: &str) -> Option<Vec<String>> {
+    pub fn promise(&self, request: &Request) -> Option<Vec<String>> {
+        let own_address = self.member.lock().address.clone();
+        let members = self.lease_table.lock().members();
+        let is_genuine = self.verifier.lock().accepts(request, &own_address, &members);
         let mut lease_table = self.lease_table.lock();
-        lease_table.promise(holder, Instant::now().into_std()).then(|| addresses(&lease_table.members()))
+        (is_genuine && lease_table.promise(&request.holder, Instant::now().into_std()))
+            .then(|| addresses(&lease_table.members()))
     }
 
     async fn list(&self) -> Result<Vec<Lease>, Error> {
@@ -234,7 +241,7 @@ impl Membership {
     fn rejoin(&self) {
         tracing::warn!("another replica has cleared this replica's Lease; giving up all hosts");
         self.timer.expire();
-        self.member.lock().holder = Some(new_id(&self.pod_uid));
+        self.member.lock().holder = Some(self.replicas.new_id(&self.pod_uid));
         self.member_state.send_replace(MemberState::default());
     }
 
@@ -258,10 +265,6 @@ impl Membership {
             }
         }
     }
-}
-
-fn new_id(pod_uid: &str) -> String {
-    format!("{pod_uid}/{}", runtime::nonce())
 }
 
 fn addresses(members: &[Member]) -> Vec<String> {
