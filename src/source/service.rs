@@ -19,6 +19,7 @@ use crate::model::{
 
 const KNOWN: [&str; 16] = [
     names::TAILNET_TARGET,
+    names::ALLOW_FROM,
     names::EXPOSE,
     names::HOSTNAME,
     names::PROXY_GROUP,
