@@ -39,7 +39,7 @@ fn follow(kubectl: &mut Command) -> Result<(Child, impl FnMut(&str) -> bool + us
 fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     let grant = json!({"tailscale.com/cap/kubernetes": [{"impersonate": {"groups": ["developers"]}}]});
-    let filter = json!([
+    let mut filter = json!([
         {"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 65535}}]},
         {"SrcIPs": ["*"], "CapGrant": [{"Dsts": ["0.0.0.0/0", "::/0"], "CapMap": grant}]},
     ]);
@@ -61,10 +61,13 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock()
     };
 
     let me = json!({"username": "lab@tailnet.test", "groups": ["developers", "system:authenticated"]});
-    let mut impersonating = remote();
-    impersonating.args(["--as=admin", "--as-group=system:masters", "--as-uid=1"]);
     assert_eq!(eventually("the host answers", || who_am_i(remote()))?, me);
-    assert_eq!(who_am_i(impersonating)?, me);
+    let refusal =
+        |arguments: &[&str]| remote().args(arguments).run().err().map(|error| error.to_string()).unwrap_or_default();
+    for command in [&["--as=admin", "auth", "can-i", "delete", "pods"][..], &["--as=admin", "get", "pods"]] {
+        let refusal = refusal(command);
+        assert!(refusal.contains("Remove --as"), "{command:?}: {refusal}");
+    }
     world.run_pod(
         "remote/app",
         "app",
@@ -109,10 +112,16 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock()
         kubectl.env("HTTPS_PROXY", format!("socks5://{}", robot.socks.unwrap()));
         who_am_i(kubectl)
     })?;
-    assert_eq!(
-        as_robot,
-        json!({"username": "robot.tailnet.test", "groups": ["developers", "tag:web", "system:authenticated"]})
-    );
+    assert_eq!(as_robot, json!({"username": "robot.tailnet.test", "groups": ["developers", "system:authenticated"]}));
+
+    let recorded = json!([{"impersonate": {"groups": ["developers"]}, "enforceRecorder": true, "recorderAddrs": ["100.64.0.99:80"]}]);
+    filter[1]["CapGrant"][0]["CapMap"]["tailscale.com/cap/kubernetes"] = recorded;
+    world.tailnet.lab_api.set(&json!({"certificates": true, "packetFilter": filter, "taggedPeers": true}))?;
+    eventually("a session that must be recorded is refused", || {
+        let refusal = refusal(&["exec", "app", "--", "true"]);
+        ensure!(refusal.contains("cannot record sessions"), "{refusal}");
+        Ok(())
+    })?;
 
     // The certificate moves with the identity, so no new certificate is ordered.
     world.replace_pod(&world.holder("kube")?)?;

@@ -1,5 +1,7 @@
 //! The Kubernetes API server, as the backend of an HTTPS route.
 
+pub mod grants;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -19,12 +21,10 @@ use tokio::net::TcpStream;
 use tokio::time::{Duration, timeout};
 
 use super::backend_tls::{self, TlsClient};
-use super::headers;
 use super::pool::{Dial, Failure, Pool, RequestBody};
 use crate::model::{AppProtocol, Caller};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
-const CAPABILITY: &str = "tailscale.com/cap/kubernetes";
 
 pub struct ApiServer {
     /// It adds no credentials by itself.
@@ -56,9 +56,14 @@ impl ApiServer {
         Ok(Self { pool: Pool::new(dial, is_https, AppProtocol::Http), authority, base, account })
     }
 
-    /// Replaces the caller's own credentials and impersonation headers with the proxy's token and its tailnet identity.
-    pub async fn impersonate(&self, headers: &mut HeaderMap, caller: &Caller) -> Result<(), Failure> {
-        set_user(headers, caller)?;
+    /// Replaces the caller's own credentials with the proxy's token and its tailnet identity.
+    pub async fn impersonate(
+        &self,
+        headers: &mut HeaderMap,
+        caller: &Caller,
+        groups: &BTreeSet<String>,
+    ) -> Result<(), Failure> {
+        set_user(headers, caller, groups)?;
         let token = match (&self.account.token_file, &self.account.token) {
             // Read the token for each request, because the kubelet rotates it.
             (Some(file), _) => tokio::fs::read_to_string(file).await?,
@@ -75,20 +80,14 @@ impl ApiServer {
     }
 }
 
-fn set_user(headers: &mut HeaderMap, caller: &Caller) -> Result<(), Failure> {
-    headers::remove_if(headers, |name| name.starts_with("impersonate-"));
+fn set_user(headers: &mut HeaderMap, caller: &Caller, groups: &BTreeSet<String>) -> Result<(), Failure> {
     let user = if caller.tags.is_empty() { &caller.login } else { &caller.device };
     // With no user, the request would run with the proxy's own rights.
     if user.trim().is_empty() {
         return Err("it has no name".into());
     }
     headers.insert("impersonate-user", HeaderValue::from_bytes(user.as_bytes())?);
-    let grants = caller.capabilities.get(CAPABILITY).into_iter().flatten().flatten();
-    let granted = grants
-        .filter_map(|grant| grant["impersonate"]["groups"].as_array())
-        .flatten()
-        .filter_map(|group| group.as_str());
-    for group in caller.tags.iter().map(String::as_str).chain(granted).collect::<BTreeSet<_>>() {
+    for group in groups {
         headers.append("impersonate-group", HeaderValue::from_bytes(group.as_bytes())?);
     }
     Ok(())
@@ -107,7 +106,10 @@ mod tests {
     #[test]
     fn a_caller_with_no_name_or_a_broken_one_is_refused() {
         for login in ["", " ", "a\r\nImpersonate-Group: system:masters"] {
-            assert!(set_user(&mut HeaderMap::new(), &Caller { login: login.into(), ..Caller::default() }).is_err());
+            assert!(
+                set_user(&mut HeaderMap::new(), &Caller { login: login.into(), ..Caller::default() }, &BTreeSet::new())
+                    .is_err()
+            );
         }
     }
 }

@@ -10,7 +10,7 @@ use hyper::{Response, StatusCode};
 
 use super::exchange::Exchange;
 use crate::proxy::forward::access::Denial;
-use crate::proxy::forward::api_server;
+use crate::proxy::forward::api_server::{self, grants};
 use crate::proxy::forward::pool::Failure;
 
 pub type Reply = Response<Either<Incoming, Full<Bytes>>>;
@@ -27,6 +27,7 @@ pub enum Refusal {
     NoRoute,
     NotAllowed,
     NotIdentified,
+    ApiServer(grants::Denial),
     NoEndpoints,
     BackendFailed,
     InvalidRule,
@@ -59,6 +60,7 @@ impl Refusal {
             Self::NoRoute => (StatusCode::NOT_FOUND, "No route matches this host and path."),
             Self::NotAllowed => (StatusCode::FORBIDDEN, "You are not allowed to use this route."),
             Self::NotIdentified => (StatusCode::FORBIDDEN, "The tailnet does not identify your device."),
+            Self::ApiServer(denial) => (StatusCode::FORBIDDEN, denial.message()),
             Self::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, "The route has no backend."),
             Self::BackendFailed => (StatusCode::BAD_GATEWAY, "The backend did not answer."),
             Self::InvalidRule => (StatusCode::INTERNAL_SERVER_ERROR, "The route has an invalid backend."),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Outgoing;
 use crate::model::ApiServerMode;
+use crate::proxy::forward::api_server::grants;
 use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::http::Session;
 use crate::proxy::forward::http::exchange::Exchange;
@@ -18,11 +19,12 @@ pub async fn send(
     exchange: &mut Exchange,
 ) -> Result<Reply, Refusal> {
     let (server, mut head) = (session.api_server.as_ref().ok_or(Refusal::NoRoute)?, request.head.clone());
+    let refuse = |error: Failure| session.log(&error, Refusal::NotIdentified);
+    let caller = session.client.who_is.who_is(&session.client.new).await.map_err(|error| refuse(error.into()))?;
+    let identity = exchange.identity.insert(Arc::new(CallerHeaders::new(caller)));
+    let groups = grants::authorize(mode, &head, &identity.caller).map_err(Refusal::ApiServer)?;
     if mode == ApiServerMode::Auth {
-        let refuse = |error: Failure| session.log(&error, Refusal::NotIdentified);
-        let caller = session.client.who_is.who_is(&session.client.new).await.map_err(|error| refuse(error.into()))?;
-        server.impersonate(&mut head.headers, &caller).await.map_err(refuse)?;
-        exchange.identity = Some(Arc::new(CallerHeaders::new(caller)));
+        server.impersonate(&mut head.headers, &identity.caller, &groups).await.map_err(refuse)?;
     }
     session.pass_back(server.send(head, std::mem::replace(&mut request.body, RequestBody::Empty)).await)
 }
