@@ -45,9 +45,9 @@ spec:
             properties:
               allowExternalBackends:
                 default: false
-                description: >-
-                  Whether the allowed namespaces may expose ExternalName and selectorless
-                  Services, which can point anywhere.
+                description: |-
+                  Whether the allowed namespaces may expose Services that can point anywhere: ExternalNames, and those with no
+                  selector or with a hand-written EndpointSlice.
                 type: boolean
               allowFunnel:
                 description: >-
@@ -212,7 +212,7 @@ spec:
               strictBackends:
                 description: |-
                   Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
-                  The default is false.
+                  The default is true.
                 nullable: true
                 type: boolean
               tags:

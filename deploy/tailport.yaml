@@ -9,7 +9,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tailport
     app.kubernetes.io/instance: tailport
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
 ---
 # Source: tailport/templates/pod-reader.yaml
@@ -21,7 +21,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tailport
     app.kubernetes.io/instance: tailport
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
 automountServiceAccountToken: false
 
@@ -34,7 +34,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport
 rules:
   - {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
@@ -60,11 +60,12 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.sources
 rules:
   - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [services/status], verbs: [patch]}
+  # A Service itself is patched only to release a load balancer's NodePorts.
+  - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
   # For a Service that gives each of its pods a host.
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
@@ -85,7 +86,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.pod-reader
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
@@ -98,7 +99,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport}
 subjects:
@@ -112,7 +113,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.sources
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.sources}
 subjects:
@@ -126,7 +127,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.pod-reader
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.pod-reader}
 subjects:
@@ -140,7 +141,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport
   namespace: tailport
 rules:
@@ -178,7 +179,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.dns
   namespace: tailport
 rules:
@@ -193,7 +194,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport
   namespace: tailport
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport}
@@ -208,7 +209,7 @@ metadata:
     app.kubernetes.io/instance: tailport
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: tailport.dns
   namespace: tailport
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport.dns}
@@ -225,7 +226,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tailport
     app.kubernetes.io/instance: tailport
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
 spec:
   replicas: 1
@@ -240,7 +241,7 @@ spec:
         app.kubernetes.io/instance: tailport
         app.kubernetes.io/managed-by: Helm
         app.kubernetes.io/name: tailport
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: tailport
       enableServiceLinks: false
@@ -248,7 +249,7 @@ spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       containers:
         - name: operator
-          image: "localhost/tailport:0.1.0"
+          image: "localhost/tailport:0.2.0"
           imagePullPolicy: IfNotPresent
           args: ["operator"]
           resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"10m","memory":"32Mi"}}
@@ -283,7 +284,8 @@ spec:
             - {name: TAILPORT_MIRROR_TCP, value: ""}
             - {name: TAILPORT_MIRROR_UDP, value: ""}
             - {name: TAILPORT_OWN_TLS_SECRETS_ONLY, value: "false"}
-            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_LOG_REQUESTS\",\"value\":\"false\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.1.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"1Gi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}},\"watchNamespaces\":[]}"}
+            - {name: TAILPORT_POD_RANGES, value: ""}
+            - {name: TAILPORT_PROXY_TEMPLATE, value: "{\"env\":[{\"name\":\"TAILPORT_KEEPALIVE\",\"value\":\"2m\"},{\"name\":\"TAILPORT_LEASE_DURATION\",\"value\":\"8s\"},{\"name\":\"TAILPORT_LOG_CONNECTIONS\",\"value\":\"false\"},{\"name\":\"TAILPORT_LOG_FORMAT\",\"value\":\"text\"},{\"name\":\"TAILPORT_LOG_LEVEL\",\"value\":\"info\"},{\"name\":\"TAILPORT_LOG_REQUESTS\",\"value\":\"false\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS\",\"value\":\"32768\"},{\"name\":\"TAILPORT_MAX_CONNECTIONS_PER_HOST\",\"value\":\"8192\"},{\"name\":\"TAILPORT_REBALANCE_AFTER\",\"value\":\"5m\"},{\"name\":\"TAILPORT_UDP_IDLE_TIMEOUT\",\"value\":\"1m\"},{\"name\":\"TAILPORT_UPLOAD_LOGS\",\"value\":\"false\"}],\"hostNetworkLabels\":{\"updateNSG\":\"true\"},\"image\":\"localhost/tailport:0.2.0\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"resources\":{\"limits\":{\"memory\":\"1Gi\"},\"requests\":{\"cpu\":\"50m\",\"memory\":\"128Mi\"}},\"watchNamespaces\":[]}"}
             - {name: TAILPORT_RECLAIM_AFTER, value: "1h"}
             - {name: TAILPORT_RECLAIM_NAMES, value: "false"}
             - {name: TAILPORT_RESYNC_PERIOD, value: "1m"}
@@ -311,7 +313,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tailport
     app.kubernetes.io/instance: tailport
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
 spec:
   controller: tailport.dev/ingress
@@ -325,7 +327,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tailport
     app.kubernetes.io/instance: tailport
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
   annotations:
     # Argo CD then deletes the group before the operator, which must remove the group's finalizer.

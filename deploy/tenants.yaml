@@ -7,7 +7,6 @@ spec:
   replicas: 1
   allowedNamespaces:
     matchExpressions: [{key: team, operator: Exists}]
-  strictBackends: true
   tenants:
     - namespaceSelector: {matchLabels: {team: billing}}
       hostnames: [$(namespace)-*, invoices]

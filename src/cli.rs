@@ -49,7 +49,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the routes and problems in manifest files, without a cluster
+    /// Show the routes and problems in manifest files, or what an upgrade would close in a cluster
     Check(check::Check),
     /// List every route of the cluster, with the entries that were refused
     Status(status::Status),
@@ -104,7 +104,7 @@ pub fn run() -> ExitCode {
 
     let work = async {
         match command {
-            Command::Check(flags) => flags.run(),
+            Command::Check(flags) => Box::pin(flags.run()).await,
             Command::Status(flags) => Box::pin(flags.run()).await,
             Command::Doctor(flags) => Box::pin(flags.run()).await,
             Command::Migrate(flags) => Box::pin(flags.run()).await,

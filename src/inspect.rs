@@ -12,6 +12,7 @@ pub mod offline;
 mod rows;
 #[cfg(test)]
 mod tests;
+pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -7,7 +7,7 @@ pub mod direct;
 pub mod egress;
 pub mod failover;
 #[cfg(test)]
-mod fixtures;
+pub mod fixtures;
 pub mod inputs;
 pub mod routes;
 mod shares;

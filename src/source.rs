@@ -13,17 +13,19 @@ pub mod node_ports;
 mod pods;
 mod service;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use kube::api::ObjectMeta;
 
+pub use annotations::is_switched_on;
 #[cfg(test)]
 pub use config_map::Rank;
 pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation, wants_virtual_ip};
 
-use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source, SourceKind};
+use crate::crd::names;
+use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source, SourceKind, SourceRef};
 
 /// What the objects ask for.
 #[derive(Default)]
@@ -37,6 +39,8 @@ pub struct SourceRequests {
     pub gateways: Vec<gateway::GatewayRequest>,
     pub ingresses: Vec<ingress::IngressRequest>,
     pub connectors: Vec<connector::ConnectorRequest>,
+    /// The sources whose TCP and TLS routes may lead to the backend of an HTTP route.
+    pub bypassing: BTreeSet<SourceRef>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
 }
@@ -58,6 +62,18 @@ impl<'a> Reader<'a> {
     pub fn new(namespace: &'a str, shared_host: &'a Hostname, tunack: bool) -> Self {
         let (stateful_sets, requests, problems) = Default::default();
         Self { namespace, shared_host, tunack, stateful_sets, requests, problems }
+    }
+
+    /// Whether an annotation is true. An invalid one is reported.
+    fn read_switch(&mut self, source: &Arc<Source>, annotations: &annotations::Annotations, key: &str) -> bool {
+        let read = annotations::read(annotations, key, annotations::parse_bool);
+        read.map_err(|fault| self.report(source, key, fault)) == Ok(Some(true))
+    }
+
+    fn read_bypass(&mut self, source: &Arc<Source>, annotations: &annotations::Annotations) {
+        if self.read_switch(source, annotations, names::BYPASS_IDENTITY) {
+            self.requests.bypassing.insert(source.reference());
+        }
     }
 
     fn report(&mut self, source: &Arc<Source>, key: &str, fault: Fault) {

@@ -50,6 +50,8 @@ gatewayClass:
 cluster:
   # The cluster's Service ranges, for Connectors. If empty, the operator asks the API server.
   serviceRanges: []
+  # The cluster's pod ranges, if they are public and the nodes do not declare them. Exit nodes keep them closed.
+  podRanges: []
   # The cluster's DNS domain, for Connectors. If empty, the operator reads its pod's resolv.conf.
   domain: ""
   # The name in the comments of this installation's Tailscale Services. If empty, one is made from the cluster's UID.

@@ -7,19 +7,29 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use serde_json::json;
 
+use super::live::{Connection, Live};
 use super::output::{self, BAD, Output, WARNING, plain};
 use super::{Outcome, installation};
 use crate::crd::names;
 use crate::inspect::manifests::{self, MAX_FILE_SIZE, Manifest};
-use crate::inspect::{Finding, offline};
+use crate::inspect::{Finding, offline, upgrade};
 use crate::model::{Reason, parse_label};
 
 #[derive(Args)]
 pub struct Check {
     /// YAML or JSON files, or - for standard input
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required_unless_present = "cluster", value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
+    /// In place of files: list the live routes that an upgrade to this release would close, and how to keep them
+    #[arg(long, conflicts_with_all = [
+        "files", "namespace", "operator_namespace", "compat_tunack", "compat_ingress_nginx", "tcp_services_configmap",
+        "udp_services_configmap",
+    ])]
+    cluster: bool,
+    #[command(flatten)]
+    connection: Connection,
     /// The namespace for objects that do not set one
     #[arg(short, long, default_value = "default", value_parser = namespace)]
     namespace: String,
@@ -72,7 +82,20 @@ pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 }
 
 impl Check {
-    pub fn run(self) -> Outcome {
+    pub async fn run(self) -> Outcome {
+        if self.cluster { self.check_cluster().await } else { self.check_files() }
+    }
+
+    async fn check_cluster(self) -> Outcome {
+        let live = Live::find(&self.connection.client().await?).await?;
+        let problems = upgrade::closings(&live.inputs(), &live.settings, Timestamp::now());
+        let fine = if problems.is_empty() { "This release would close no live route.\n" } else { "" };
+        let text = || Ok(output::findings(BAD, "problem", &problems) + fine);
+        self.output.show(&json!({"problems": problems}), text)?;
+        Ok(output::exit_code(!problems.is_empty()))
+    }
+
+    fn check_files(self) -> Outcome {
         let (manifests, unreadable) = read_files(&self.files)?;
         let operator = manifests
             .iter()

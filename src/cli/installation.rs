@@ -65,6 +65,9 @@ pub struct Installation {
     /// The cluster's Service ranges, if Connectors cannot find them
     #[arg(long, env = "TAILPORT_SERVICE_RANGES", value_name = "CIDR,...", value_delimiter = ',')]
     service_ranges: Vec<String>,
+    /// The cluster's pod ranges, if they are public and the nodes do not declare them. Exit nodes keep them closed
+    #[arg(long, env = "TAILPORT_POD_RANGES", value_name = "CIDR,...", value_delimiter = ',')]
+    pod_ranges: Vec<String>,
     /// The cluster's DNS domain, if the pod's resolv.conf does not have it
     #[arg(long, env = "TAILPORT_CLUSTER_DOMAIN", default_value = "")]
     cluster_domain: String,
@@ -138,17 +141,15 @@ impl Installation {
             return Err("mirror.tcp and mirror.udp name one ConfigMap; give each its own".to_owned());
         }
         let range = |text: String| {
-            let advice = || format!("Service range {} is not in CIDR form; write it like 10.96.0.0/16", quote(&text));
+            let advice = || format!("the range {} is not in CIDR form; write it like 10.96.0.0/16", quote(&text));
             text.parse().map(|range: IpNet| range.trunc()).map_err(|_| advice())
         };
+        let ranges =
+            |all: &[String]| all.iter().filter_map(|text| non_blank(text)).map(range).collect::<Result<_, _>>();
         let domain = non_blank(&self.cluster_domain).map(|domain| parse_dns_name("cluster domain", &domain));
         Ok(Settings {
-            service_ranges: self
-                .service_ranges
-                .iter()
-                .filter_map(|text| non_blank(text))
-                .map(range)
-                .collect::<Result<_, _>>()?,
+            service_ranges: ranges(&self.service_ranges)?,
+            pod_ranges: ranges(&self.pod_ranges)?,
             cluster_id: non_blank(&self.cluster_id).map(|id| parse_label("cluster id", &id)).transpose()?,
             cluster_domain: domain.transpose()?,
             main_config_maps: self.config_maps([&self.tcp_services_configmap, &self.udp_services_configmap])?,

@@ -1,11 +1,14 @@
 //! Connector, and what a TailnetHost stores for one.
 
+use std::collections::BTreeMap;
+
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::model::Audience;
 use crate::model::subnet::Subnets;
 
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +61,10 @@ pub struct SubnetRouter {
     /// The default is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_services: Option<bool>,
+    /// Whether to route to the backends of HTTP routes, and of routes with an allow list. Clients can then get round
+    /// those lists, and forge identity headers. The default is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub include_exposed: Option<bool>,
 }
 
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -101,6 +108,15 @@ pub struct Router {
     /// The cluster's Service ranges, which the exit node does not open.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub service_ranges: Vec<String>,
+    /// The public addresses of the cluster's nodes and pods, which the exit node does not open.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cluster_ranges: Vec<String>,
+    /// The ranges that are not routed to, by port. A * stands for all ports.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub closed: BTreeMap<String, Vec<String>>,
+    /// Who may use the routes. If it is not set, the tailnet's policy alone decides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<String>>,
     /// The entry that the tailnet's split DNS should have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns: Option<SplitDns>,
@@ -134,7 +150,15 @@ impl SplitDns {
 impl Router {
     pub fn subnets(&self) -> Subnets {
         let parse = |all: &[String]| all.iter().filter_map(|one| one.parse::<IpNet>().ok()).collect();
-        Subnets { routes: parse(&self.routes), exit_node: self.exit_node, service_ranges: parse(&self.service_ranges) }
+        let list = |all: &Vec<String>| Audience::Only(all.iter().filter_map(|one| one.parse().ok()).collect());
+        Subnets {
+            routes: parse(&self.routes),
+            exit_node: self.exit_node,
+            service_ranges: parse(&self.service_ranges),
+            cluster_ranges: parse(&self.cluster_ranges),
+            closed: self.closed.iter().map(|(port, ranges)| (port.clone(), parse(ranges))).collect(),
+            allow: self.allow.as_ref().map(list),
+        }
     }
 
     pub fn advertised(&self) -> Vec<String> {

@@ -245,6 +245,18 @@ pub struct AnyRoute<'a> {
     pub status: &'a Value,
 }
 
+impl AnyRoute<'_> {
+    /// `parents` comes from `GatewayObjects::parents`.
+    pub fn is_on(&self, parents: &BTreeSet<(String, String)>) -> bool {
+        self.spec.parent_refs.iter().any(|parent| parents.contains(&key_of(parent, self.metadata)))
+    }
+}
+
+/// The namespace and name that an object's reference leads to.
+fn key_of(reference: &Reference, from: &ObjectMeta) -> (String, String) {
+    (reference.namespace_or(from.namespace.as_deref().unwrap_or_default()).to_owned(), reference.name.clone())
+}
+
 impl GatewayClass {
     pub fn is_ours(&self) -> bool {
         self.spec.controller_name == names::GATEWAY_CONTROLLER
@@ -279,24 +291,24 @@ impl GatewayObjects {
         })
     }
 
-    /// The namespaces and names of the Services that the routes of tailport's Gateways name.
-    pub fn backend_services(&self, chart_class: Option<&str>) -> BTreeSet<(String, String)> {
-        let key_of = |reference: &Reference, metadata: &ObjectMeta| {
-            let own = metadata.namespace.as_deref().unwrap_or_default();
-            (reference.namespace_or(own).to_owned(), reference.name.clone())
-        };
+    /// The namespaces and names of these Gateways, and of their ListenerSets.
+    pub fn parents<'g>(&self, gateways: impl Iterator<Item = &'g Arc<Gateway>>) -> BTreeSet<(String, String)> {
         let own_key = |metadata: &ObjectMeta| {
             (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone().unwrap_or_default())
         };
-        let mut parents: BTreeSet<_> = self.ours(chart_class).map(|gateway| own_key(&gateway.metadata)).collect();
+        let mut parents: BTreeSet<_> = gateways.map(|gateway| own_key(&gateway.metadata)).collect();
         let sets =
             self.listener_sets.iter().filter(|set| parents.contains(&key_of(&set.spec.parent_ref, &set.metadata)));
         parents.extend(sets.map(|set| own_key(&set.metadata)).collect::<Vec<_>>());
-        let is_ours =
-            |route: &AnyRoute| route.spec.parent_refs.iter().any(|one| parents.contains(&key_of(one, route.metadata)));
+        parents
+    }
+
+    /// The namespaces and names of the Services that the routes of tailport's Gateways name.
+    pub fn backend_services(&self, chart_class: Option<&str>) -> BTreeSet<(String, String)> {
+        let parents = self.parents(self.ours(chart_class));
         let services = self
             .routes()
-            .filter(is_ours)
+            .filter(|route| route.is_on(&parents))
             .flat_map(|route| route.spec.backend_references().map(move |backend| key_of(backend, route.metadata)));
         services.collect()
     }

@@ -85,12 +85,13 @@ pub struct ProxyGroupSpec {
     #[schemars(inner(pattern(r"^tag:[a-zA-Z][a-zA-Z0-9-]*$")))]
     pub allowed_tags: Vec<String>,
 
-    /// Whether the allowed namespaces may expose ExternalName and selectorless Services, which can point anywhere.
+    /// Whether the allowed namespaces may expose Services that can point anywhere: ExternalNames, and those with no
+    /// selector or with a hand-written EndpointSlice.
     #[serde(default)]
     pub allow_external_backends: bool,
 
     /// Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
-    /// The default is false.
+    /// The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub strict_backends: Option<bool>,
 

@@ -30,7 +30,9 @@ fn read_whole<K: DeserializeOwned + Serialize>(objects: &[Value], kind: &str) ->
     let stored: Vec<_> = objects.iter().filter(|object| object["kind"] == kind).collect();
     let read: Vec<K> = from_value(json!(stored)).unwrap();
     assert!(!stored.is_empty(), "no {kind}");
-    assert_eq!(without_nulls(json!(read)), json!(stored));
+    for (read, stored) in read.iter().zip(stored) {
+        assert_eq!(without_nulls(json!(read)), without_nulls(stored.clone()));
+    }
     read
 }
 

@@ -27,6 +27,7 @@ pub fn rows(spec: &TailnetHostSpec, inputs: &Inputs) -> Vec<Row> {
         Row {
             host: Some(spec.hostname.clone()),
             subnets: routes.to_vec(),
+            allow: router.allow.clone(),
             tailnet_ips: status.addresses.clone(),
             backend: format!("{backend} {}", spec.hostname),
             group: spec.group.clone(),

@@ -234,7 +234,8 @@ impl Diagnosis {
         match get(READY) {
             Some(condition) if route::is_on_the_tailnet(&condition) && condition.reason != Reason::NoRelay => {
                 let (replica, addresses) = (report.holder.map(|holder| holder.replica), report.addresses.join(", "));
-                let by = if host.spec.role().has_device() { replica.unwrap_or_default() } else { "its group".to_owned() };
+                let by =
+                    if host.spec.role().has_device() { replica.unwrap_or_default() } else { "its group".to_owned() };
                 self.add(Link::Device, name, Verdict::Ok, format!("{by} runs it, at {addresses}"));
             }
             Some(condition) if Some(&condition) != synced.as_ref() => {

@@ -2,7 +2,7 @@
 //!
 //! The text is read as `tailport check` reads it, with the operator in the namespace `tailport`. So a missing group or
 //! namespace allows everything, and a Service without a ClusterIP gets 192.0.2.1. EndpointSlices and TailnetHosts are
-//! read too, and a Service that has a selector but no slice gets one ready endpoint, 198.51.100.1.
+//! read too, and a Service that has a selector but no slice gets one ready endpoint of its own in 198.51.100.0/24.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use super::manifests::{self, Manifest};
 use super::offline::{self, Checker};
 use crate::crd::{SplitDns, TailnetHost, TailnetHostSpec};
 use crate::model::Protocol;
+use crate::plan::fixtures::slice_labels;
 use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::plan::routes::backend::service_of;
 use crate::plan::routes::connectors::ServiceNetwork;
@@ -55,8 +56,13 @@ pub fn inputs(yaml: &str) -> Inputs {
         let key = service.namespace().zip(service.metadata.name.clone());
         slices.iter().any(|slice: &Arc<EndpointSlice>| service_of(slice) == key)
     };
-    let assumed: Vec<_> =
-        inputs.services.iter().filter(|one| !has_slice(one)).filter_map(|one| slice_of(one)).collect();
+    let assumed: Vec<_> = inputs
+        .services
+        .iter()
+        .filter(|one| !has_slice(one))
+        .zip(1..)
+        .filter_map(|(one, number)| slice_of(one, number))
+        .collect();
     slices.extend(assumed);
     let dns = SplitDns { domain: "cluster.local".to_owned(), nameserver: "10.96.0.10".to_owned() };
     let network = Some(ServiceNetwork { ranges: vec!["10.96.0.0/16".parse().unwrap()], dns: Some(dns) });
@@ -90,7 +96,7 @@ fn of_kind<K: DeserializeOwned>(manifests: &[Manifest], kind: &str) -> Vec<Arc<K
     own.map(|manifest| Arc::new(serde_json::from_value(manifest.object.clone()).unwrap())).collect()
 }
 
-fn slice_of(service: &Service) -> Option<Arc<EndpointSlice>> {
+fn slice_of(service: &Service, number: u32) -> Option<Arc<EndpointSlice>> {
     let spec = service.spec.as_ref().filter(|spec| spec.selector.is_some())?;
     let port = |port: &ServicePort| {
         let number = if let Some(IntOrString::Int(number)) = port.target_port { number } else { port.port };
@@ -98,12 +104,9 @@ fn slice_of(service: &Service) -> Option<Arc<EndpointSlice>> {
     };
     let (namespace, name) = (service.namespace(), service.name_any());
     let slice = json!({
-        "metadata": {"namespace": namespace, "name": name, "labels": {
-            "kubernetes.io/service-name": name,
-            "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
-        }},
+        "metadata": {"namespace": namespace, "name": name, "labels": slice_labels(&name)},
         "addressType": "IPv4",
-        "endpoints": [{"addresses": ["198.51.100.1"]}],
+        "endpoints": [{"addresses": [format!("198.51.100.{}", number % 256)]}],
         "ports": spec.ports.iter().flatten().map(port).collect::<Vec<_>>(),
     });
     Some(Arc::new(serde_json::from_value(slice).unwrap()))

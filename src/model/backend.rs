@@ -35,6 +35,9 @@ pub struct Backend {
     pub app_protocol: AppProtocol,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<BackendTls>,
+    /// Set if an ExternalName's certificate is not verified.
+    #[serde(skip_serializing_if = "is_default")]
+    pub insecure: bool,
 }
 
 /// Where a proxy sends a backend's connections.
@@ -81,7 +84,7 @@ impl BackendRef {
     /// What the backend's entry takes in a TailnetHost. Addresses have a limit of their own, and a change of the
     /// endpoints must not count as growth, so they are left out.
     pub fn stored_size(&self, backend: Option<&Backend>) -> usize {
-        const FIELDS: usize = 70;
+        const FIELDS: usize = 86;
         FIELDS + stored_size(self) + backend.and_then(|backend| backend.tls.as_ref()).map_or(0, stored_size)
     }
 }

@@ -76,6 +76,7 @@ reasons! {
     UnsupportedProtection: Error, Entry;
     UnsuitableService: Error, Entry;
     NotAllowed: Error, Entry;
+    BypassesIdentity: Error, Entry;
     GroupNotFound: Error, Entry;
     HostTaken: Error, Entry;
     HostDisagrees: Error, Entry;

@@ -1,10 +1,11 @@
 //! Subnet routes: which prefixes may be advertised, and where a routed connection may go.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::quote;
+use super::{Audience, Listener, quote};
 
 const fn v4(octets: [u8; 4], length: u8) -> IpNet {
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::from_octets(octets), length))
@@ -26,7 +27,7 @@ const IPV4_MAPPED: IpNet = v6([0, 0, 0, 0, 0, 0xffff, 0, 0], 96);
 const TAILNET: [IpNet; 2] = [v4([100, 64, 0, 0], 10), v6([0xfd7a, 0x115c, 0xa1e0, 0, 0, 0, 0, 0], 48)];
 
 /// These lead to the pod itself, to its link or to a metadata service.
-const FORBIDDEN: [IpNet; 13] = [
+const FORBIDDEN: [IpNet; 14] = [
     v4([0; 4], 8),
     v4([127, 0, 0, 0], 8),
     v4([169, 254, 0, 0], 16),
@@ -35,12 +36,13 @@ const FORBIDDEN: [IpNet; 13] = [
     v6([0; 8], 96),
     v6([0xfe80, 0, 0, 0, 0, 0, 0, 0], 10),
     v6([0xff00, 0, 0, 0, 0, 0, 0, 0], 8),
-    // The IPv6 metadata services of EC2, EKS Pod Identity, Google Cloud, Oracle Cloud and Linode are not link-local.
+    // The IPv6 metadata services of EC2, EKS Pod Identity, Google Cloud, Oracle Cloud, Linode and Scaleway.
     v6([0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254], 128),
     v6([0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23], 128),
     v6([0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254], 128),
     v6([0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe], 128),
     v6([0xfd00, 0xa9fe, 0xa9fe, 0, 0, 0, 0, 1], 128),
+    v6([0xfd00, 0x42, 0, 0, 0, 0, 0, 0x42], 128),
 ];
 
 /// What is not the internet. Clusters also use the ranges for benchmarks and for future use.
@@ -74,6 +76,16 @@ pub fn is_forbidden(address: IpAddr) -> bool {
     is_in(&FORBIDDEN, address)
 }
 
+pub fn is_public(address: IpAddr) -> bool {
+    !is_in(&PRIVATE, address)
+}
+
+/// The IPv4 range that a 4via6 prefix stands for.
+fn behind_via(prefix: &IpNet) -> Option<IpNet> {
+    let length = prefix.prefix_len().checked_sub(VIA_SITE_LENGTH).filter(|_| VIA.contains(prefix))?;
+    IpNet::new(last_four_bytes(prefix.addr()), length).ok()
+}
+
 pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
     a.contains(b) || b.contains(a)
 }
@@ -95,9 +107,8 @@ pub fn parse_prefix(text: &str) -> Result<IpNet, String> {
         return Err("it is an IPv4 range in IPv6 form; write it as IPv4".to_owned());
     }
     let destinations = if VIA.contains(&prefix) {
-        let length = prefix.prefix_len().checked_sub(VIA_SITE_LENGTH);
-        let range = length.and_then(|length| IpNet::new(last_four_bytes(prefix.addr()), length).ok());
-        range.ok_or("a 4via6 prefix is /96 or longer; make one with: tailscale debug via <site> <IPv4 prefix>")?
+        behind_via(&prefix)
+            .ok_or("a 4via6 prefix is /96 or longer; make one with: tailscale debug via <site> <IPv4 prefix>")?
     } else if let Some(range) = TAILNET.iter().find(|range| overlap(range, &prefix)) {
         return Err(format!("it overlaps the tailnet's own range {range}; advertise only what is outside that"));
     } else {
@@ -109,13 +120,21 @@ pub fn parse_prefix(text: &str) -> Result<IpNet, String> {
     Ok(prefix)
 }
 
-/// What a router forwards to.
+/// Ranges by port, which is written as a `Listener` shows itself.
+pub type ClosedPorts = BTreeMap<String, Vec<IpNet>>;
+pub const ALL_PORTS: &str = "*";
+
+/// What a router forwards to, and for whom.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Subnets {
     pub routes: Vec<IpNet>,
     pub exit_node: bool,
     /// The cluster's Service ranges. They need not be private, and the exit node does not open them.
     pub service_ranges: Vec<IpNet>,
+    /// The public addresses of nodes and pods. The exit node does not open them either.
+    pub cluster_ranges: Vec<IpNet>,
+    pub closed: ClosedPorts,
+    pub allow: Option<Audience>,
 }
 
 impl Subnets {
@@ -123,15 +142,34 @@ impl Subnets {
         self.routes.iter().copied().chain(EXIT_ROUTES.into_iter().filter(|_| self.exit_node))
     }
 
+    /// Whether some destination leads to this address, unless its port is closed.
+    pub fn reaches(&self, address: IpAddr) -> bool {
+        self.exit_node && self.is_on_the_internet(address)
+            || self.routes.iter().any(|route| {
+                behind_via(route).unwrap_or(*route).contains(&address) || address.is_ipv4() && overlap(route, &NAT64)
+            })
+    }
+
+    fn is_on_the_internet(&self, address: IpAddr) -> bool {
+        is_public(address) && !is_in(&self.service_ranges, address) && !is_in(&self.cluster_ranges, address)
+    }
+
     /// The route that a client's destination is in, and the address to dial for it. The error is why there is none.
-    pub fn destination(&self, dialed: IpAddr) -> Result<(IpNet, IpAddr), &'static str> {
+    pub fn destination(&self, dialed: IpAddr, port: Listener) -> Result<(IpNet, IpAddr), &'static str> {
         let is_via = VIA.contains(&dialed);
         let address = if is_via { last_four_bytes(dialed) } else { dialed };
         // The tailnet's access rules have seen the mapped form, and would not have applied those for IPv4.
         if is_forbidden(address) || IPV4_MAPPED.contains(&address) || is_in(&TAILNET, address) {
             return Err("the address is never routed");
         }
-        let is_on_the_internet = !is_via && !is_in(&PRIVATE, address) && !is_in(&self.service_ranges, address);
+        if [&port.to_string(), ALL_PORTS]
+            .into_iter()
+            .filter_map(|key| self.closed.get(key))
+            .any(|all| is_in(all, address))
+        {
+            return Err("it is the backend of an HTTP route, or of one with an allow list; use that route");
+        }
+        let is_on_the_internet = !is_via && self.is_on_the_internet(address);
         let route =
             self.advertised().find(|route| route.contains(&dialed) && (route.prefix_len() > 0 || is_on_the_internet));
         route.map(|route| (route, address)).ok_or("the address is in no advertised route")
@@ -169,7 +207,8 @@ mod tests {
         let prefixes =
             ["10.1.0.0/16", "126.0.0.0/7", "fd7a:115c:a1e0:b1a:0:7::/96"].map(|one| parse_prefix(one).unwrap());
         let service_ranges = vec!["203.0.113.0/24".parse().unwrap()];
-        let router = Subnets { routes: prefixes.into(), exit_node: false, service_ranges };
+        let router = Subnets { routes: prefixes.into(), service_ranges, ..Subnets::default() };
+        let port = Listener { port: 80, protocol: crate::model::Protocol::Tcp };
         let exit = Subnets { routes: Vec::new(), exit_node: true, ..router.clone() };
         for (dialed, by_router, by_exit) in [
             ("10.1.2.3", Some("10.1.2.3"), None),
@@ -194,7 +233,7 @@ mod tests {
             ("64:ff9b::10.1.2.3", None, None),
         ] {
             let through =
-                |subnets: &Subnets| subnets.destination(dialed.parse().unwrap()).ok().map(|to| to.1.to_string());
+                |subnets: &Subnets| subnets.destination(dialed.parse().unwrap(), port).ok().map(|to| to.1.to_string());
             assert_eq!((through(&router).as_deref(), through(&exit).as_deref()), (by_router, by_exit), "{dialed}");
         }
     }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Namespace, Node, NodeCondition, NodeStatus, Pod, PodStatus, Secret, Service};
+use k8s_openapi::api::core::v1::{
+    Namespace, Node, NodeCondition, NodeSpec, NodeStatus, Pod, PodStatus, Secret, Service,
+};
 use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use kube::core::NamespaceResourceScope;
 use kube::{Client, Resource, ResourceExt};
@@ -148,7 +150,7 @@ fn trim_pod(pod: &mut Pod) -> bool {
 }
 
 fn trim_node(node: &mut Node) -> bool {
-    node.spec = None;
+    node.spec = node.spec.take().map(|spec| NodeSpec { pod_cidrs: spec.pod_cidrs, ..NodeSpec::default() });
     node.annotations_mut().retain(|key, _| near_miss::looks_like_ours(key));
     // Drops the heartbeat time, which would signal a change every few seconds.
     let bare = |condition: NodeCondition| NodeCondition {

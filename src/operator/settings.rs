@@ -62,6 +62,8 @@ pub struct Settings {
     pub gateway_class: Option<String>,
     /// Empty if they are to be found in the cluster.
     pub service_ranges: Vec<IpNet>,
+    /// Besides those that the nodes declare.
+    pub pod_ranges: Vec<IpNet>,
     pub cluster_domain: Option<String>,
     pub cluster_id: Option<String>,
     pub own_tls_secrets_only: bool,

@@ -62,6 +62,11 @@ pub fn service(name: &str, patch: &Value) -> Arc<Service> {
     object(name, &json!({"spec": {"selector": {"app": "db"}, "clusterIP": "10.0.0.1", "ports": ports}}), patch)
 }
 
+/// As Kubernetes labels the EndpointSlices that it makes.
+pub fn slice_labels(service: &str) -> Value {
+    json!({"kubernetes.io/service-name": service, "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io"})
+}
+
 /// A host that runs on `pod("tailport-default-0")`, and has one open route.
 pub fn host(name: &str, patch: &Value) -> Arc<TailnetHost> {
     let route = json!({"protocol": "TCP", "port": 80, "source": "Service op/db", "backend": "op/db:80", "addresses": ["10.0.0.1:80"]});

@@ -21,7 +21,7 @@ use kube::api::ObjectMeta;
 
 use super::failover::lease_table::outdated_groups;
 use super::routes::backend::{Catalog, ServiceKey, key_of};
-use super::routes::connectors::ServiceNetwork;
+use super::routes::connectors::{NodeNetwork, ServiceNetwork};
 use super::routes::{self, Plan, Policy, Snapshot};
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, Unread, names};
@@ -62,6 +62,8 @@ pub struct Inputs {
     pub leases: Vec<Arc<Lease>>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<ServiceNetwork>,
+    /// Only the operator reads the nodes.
+    pub nodes: NodeNetwork,
     /// Set it through `with_unread`.
     pub unread: Unread,
 }
@@ -131,6 +133,8 @@ impl Inputs {
             catalog: Catalog::new(&self.services, &self.slices, &settings.watch_namespaces),
             gateway_api: Arc::clone(&self.gateway_api),
             network: self.network.clone(),
+            nodes: self.nodes.clone(),
+            is_partial: self.unread != Unread::default(),
             outdated_groups: outdated_groups(&self.leases),
         }
     }
@@ -139,6 +143,16 @@ impl Inputs {
         let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.spec.service());
         let kept = self.hosts.iter().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
         let targets = claimed.chain(kept.filter_map(|route| route.spec.service()));
-        targets.map(key_of).chain(self.gateway_api.backend_services(settings.gateway_class.as_deref())).collect()
+        let of_paths = reader.requests.ingresses.iter().flat_map(|ingress| &ingress.paths);
+        let targets = targets.chain(of_paths.filter_map(|path| path.target.as_ref().ok()));
+        let mut backends = self.gateway_api.backend_services(settings.gateway_class.as_deref());
+        backends.extend(targets.map(key_of));
+        if !self.connectors.is_empty() {
+            // A Connector also closes the other Services that lead to a backend's pods.
+            let namespaces: BTreeSet<_> = backends.iter().map(|(namespace, _)| namespace.clone()).collect();
+            let all = self.services.iter().map(|one| (one.namespace().unwrap_or_default(), one.name_any()));
+            backends.extend(all.filter(|(namespace, _)| namespaces.contains(namespace)));
+        }
+        backends
     }
 }

@@ -6,6 +6,7 @@ pub mod certificates;
 mod conflicts;
 pub mod connectors;
 mod endpoints;
+mod exposed;
 mod format;
 pub mod gateway;
 mod generated;
@@ -24,13 +25,15 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use self::backend::Catalog;
+use self::exposed::Exposed;
 use self::generated::ReservedNames;
 use super::workload::ports;
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names::DEFAULT_GROUP;
 use crate::crd::{ControlServer, ProxyGroup, TailnetHost, TailnetHostSpec};
 use crate::model::{
-    Access, Audience, Claim, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, RouteKey, Source, Tags,
+    Access, Audience, Claim, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, RouteKey, Source,
+    SourceRef, Tags,
 };
 use crate::source::SourceRequests;
 
@@ -56,6 +59,9 @@ pub struct Snapshot {
     pub gateway_api: Arc<GatewayObjects>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<connectors::ServiceNetwork>,
+    pub nodes: connectors::NodeNetwork,
+    /// Set while some sources or Services cannot be read.
+    pub is_partial: bool,
     /// The groups with a replica that does not read this release's routes.
     pub outdated_groups: BTreeSet<String>,
 }
@@ -113,14 +119,18 @@ struct Planner<'a> {
     snapshot: &'a Snapshot,
     /// By host name.
     handovers: BTreeMap<String, Handover>,
+    exposed: Exposed,
+    bypassing: BTreeSet<SourceRef>,
     problems: Vec<Problem>,
 }
 
 pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let (handovers, bypassing) = (std::mem::take(&mut requests.handovers), std::mem::take(&mut requests.bypassing));
     let mut planner =
-        Planner { policy, snapshot, handovers: std::mem::take(&mut requests.handovers), problems: Vec::new() };
+        Planner { policy, snapshot, handovers, bypassing, exposed: Exposed::default(), problems: Vec::new() };
+    planner.exposed = planner.find_exposed(&requests);
     planner.join_ingresses(&mut requests);
-    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, handovers: _ } = requests;
+    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, .. } = requests;
     let gateway_api = planner.plan_gateways(&gateways, &mut claims, &mut broken);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);

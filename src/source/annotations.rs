@@ -80,6 +80,11 @@ pub fn audience(annotations: &Annotations, allow_key: &str, has_tls: bool) -> Re
     Ok(Audience::Only(list.into()))
 }
 
+/// For where an invalid value cannot be reported.
+pub fn is_switched_on(annotations: &Annotations, key: &str) -> bool {
+    read(annotations, key, parse_bool) == Ok(Some(true))
+}
+
 pub fn parse_bool(word: &str) -> Result<bool, String> {
     word.to_ascii_lowercase()
         .parse()

@@ -16,8 +16,15 @@ use crate::model::{
     SourceKind, Target, Tls, first_label, parse_label, quote,
 };
 
-const KNOWN: [&str; 6] =
-    [names::PROXY_GROUP, names::TAGS, names::ALLOW, names::FUNNEL, names::TLS_SECRET, names::APP_CAPABILITIES];
+const KNOWN: [&str; 7] = [
+    names::PROXY_GROUP,
+    names::TAGS,
+    names::ALLOW,
+    names::FUNNEL,
+    names::TLS_SECRET,
+    names::APP_CAPABILITIES,
+    names::BYPASS_IDENTITY,
+];
 
 /// What applies to all lines of one ConfigMap.
 struct Shared {
@@ -86,6 +93,7 @@ impl Reader<'_> {
                 Fault::invalid("it is under binaryData; save it as UTF-8 text, under data".to_owned()),
             );
         }
+        self.read_bypass(&source, &annotations);
         // Skip mirrored lines, because their Services make their own claims with their own priority.
         let mirrored = mirrored::ours(config_map);
         let near_misses = annotations.keys().filter_map(|key| self.misspelt_allow(key)).collect();

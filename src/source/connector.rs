@@ -5,14 +5,16 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use kube::ResourceExt;
 
-use super::{Reader, source_of};
+use super::{Reader, annotations, near_miss, source_of};
 use crate::crd::{Connector, names};
 use crate::model::subnet::parse_prefix;
-use crate::model::{Fault, Hostname, Reason, Source, SourceKind, Tags, parse_label};
+use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags, parse_label};
 
+const KNOWN: [&str; 1] = [names::ALLOW];
 /// As in the CRD's schema.
 const MAX_ROUTES: usize = 500;
 
+#[expect(clippy::struct_excessive_bools)] // they are independent fields of the spec
 pub struct ConnectorRequest {
     pub source: Arc<Source>,
     pub host: Result<Hostname, Fault>,
@@ -21,7 +23,9 @@ pub struct ConnectorRequest {
     /// The valid ones, in the order in which they are written.
     pub routes: Vec<IpNet>,
     pub cluster_services: bool,
+    pub include_exposed: bool,
     pub exit_node: bool,
+    pub audience: Audience,
     pub approve: bool,
 }
 
@@ -58,6 +62,8 @@ impl Reader<'_> {
         let group = written(&spec.proxy_group).unwrap_or_else(|| names::DEFAULT_GROUP.to_owned());
         let tags = (!spec.tags.is_empty()).then(|| spec.tags.join(",").parse());
         ConnectorRequest {
+            audience: self.audience_of_connector(&source, connector.annotations()),
+            include_exposed: router.include_exposed == Some(true),
             source,
             host: host.parse().map_err(|cause| Fault::invalid(format!("{cause}, in spec.hostname"))),
             group: parse_label("group name", &group).map_err(Fault::invalid),
@@ -67,5 +73,17 @@ impl Reader<'_> {
             exit_node,
             approve: spec.approve_routes != Some(false),
         }
+    }
+
+    fn audience_of_connector(&mut self, source: &Arc<Source>, all: &annotations::Annotations) -> Audience {
+        for (key, fault) in all.keys().filter_map(|key| Some((key, near_miss::unknown(key, &KNOWN, &[])?))) {
+            self.report(source, key, fault);
+        }
+        let checked = near_miss::check(all.keys(), &KNOWN, &["allow"]);
+        checked.and_then(|()| annotations::audience(all, names::ALLOW, false)).unwrap_or_else(|fault| {
+            let message = format!("{}. Until then it admits nobody", fault.message.trim_end_matches('?'));
+            self.report(source, "annotations", Fault { message, ..fault });
+            Audience::nobody()
+        })
     }
 }

@@ -16,7 +16,7 @@ use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags};
 const KNOWN: [&str; 6] =
     [names::HOSTNAME, names::PROXY_GROUP, names::TAGS, names::ALLOW, names::FUNNEL, names::APP_CAPABILITIES];
 
-const ON_ROUTES: [&str; 2] = [names::ALLOW, names::FUNNEL];
+const ON_ROUTES: [&str; 3] = [names::ALLOW, names::FUNNEL, names::BYPASS_IDENTITY];
 
 pub struct GatewayRequest {
     pub source: Arc<Source>,
@@ -33,6 +33,12 @@ pub struct GatewayRequest {
 
 impl Reader<'_> {
     pub fn read_gateways(&mut self, objects: &GatewayObjects, chart_class: Option<&str>) {
+        for route in objects.routes() {
+            let Some(annotations) = &route.metadata.annotations else { continue };
+            if annotations.contains_key(names::BYPASS_IDENTITY) {
+                self.read_bypass(&source_of(route.kind, route.metadata, false), annotations);
+            }
+        }
         for gateway in objects.ours(chart_class) {
             let (source, annotations) =
                 (source_of(SourceKind::Gateway, &gateway.metadata, false), gateway.annotations());

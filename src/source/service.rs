@@ -17,7 +17,7 @@ use crate::model::{
     Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
-const KNOWN: [&str; 16] = [
+const KNOWN: [&str; 19] = [
     names::TAILNET_TARGET,
     names::ALLOW_FROM,
     names::EXPOSE,
@@ -32,6 +32,8 @@ const KNOWN: [&str; 16] = [
     names::HTTPS,
     names::TLS_SECRET,
     names::APP_CAPABILITIES,
+    names::BYPASS_IDENTITY,
+    names::INSECURE_BACKEND,
     names::NODE_PORTS_RELEASED,
     "tailport.dev/tcp-service-<port>",
     "tailport.dev/udp-service-<port>",
@@ -111,6 +113,12 @@ impl Reader<'_> {
         let source = source_of(SourceKind::Service, &service.metadata, false);
         let single_ports = self.single_ports(&source, annotations);
         self.warn_of_ip_mode(&source, service);
+        self.read_bypass(&source, annotations);
+        if self.read_switch(&source, annotations, names::INSECURE_BACKEND) && spec.external_name.is_none() {
+            let fault =
+                Fault::new(Reason::IgnoredOption, "it has an effect only on an ExternalName Service; remove it");
+            self.report(&source, names::INSECURE_BACKEND, fault);
+        }
         let expose = if is_our_load_balancer(service) {
             self.warn_of_node_ports(&source, service, spec);
             Ok(Expose::Service)

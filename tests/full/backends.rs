@@ -22,7 +22,8 @@ fn a_headless_service_is_balanced_over_endpoints_that_answer() -> Result<()> {
     world.patch_routes(json!({"pool.80": "data/pool:main"}))?;
     let answers_from = |endpoints: usize, wanted: &[&str]| {
         eventually("the route has the ready endpoints", || {
-            ensure!(items(&world.host("pool")?["spec"]["routes"][0]["addresses"]).count() == endpoints);
+            let backend = &world.host("pool")?["spec"]["routes"][0]["spec"]["backends"]["data/pool:main"];
+            ensure!(items(&backend["endpoints"]["addresses"]).count() == endpoints, "{backend}");
             Ok(())
         })?;
         world.wait_for_host("pool", "Serving")?;
@@ -88,4 +89,20 @@ fn an_external_name_is_resolved_and_checked_at_every_dial() -> Result<()> {
     eventually("a name that now resolves to the proxy itself is refused", || is_refused(1))?;
     assert!(world.kubectl(&["logs", &holder])?.contains("resolves only to addresses that are loopback"));
     Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn an_external_names_certificate_is_verified_unless_its_service_says_otherwise() -> Result<()> {
+    let world = WORLD.read();
+    let pem = format!("-tls={}", world.sandbox.path("server.pem").display());
+    world.start_web("data/private-ca", &json!({"port": 8443}), &[&pem, "serve"])?;
+    let ports = json!([{"name": "https", "port": 8443}]);
+    let spec = json!({"type": "ExternalName", "externalName": "private-ca.data.svc.lab.internal", "ports": ports});
+    world.apply("Service", "data/far", json!({"spec": spec}))?;
+    world.patch_routes(json!({"far.80": "data/far:https::HTTP"}))?;
+    world.wait_for_status("far", &["http://far/"], 502)?;
+    world.wait_for_event("tailport/tcp-services", &["invalid peer certificate", "insecure-backend"])?;
+    world.annotate("Service", "data/far", json!({"tailport.dev/insecure-backend": "true"}))?;
+    world.wait_for_status("far", &["http://far/"], 200).map(drop)
 }

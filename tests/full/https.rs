@@ -20,7 +20,9 @@ static LAB: LazyLock<(World, Acme)> = LazyLock::new(|| {
     let world = World(Lab::full(&options(Server::TAILSCALE), Layout::default()).unwrap());
     let acme = world.start_acme().unwrap();
     set_policy(&world, false).unwrap();
-    world.install(&acme.helm_values()).unwrap();
+    world
+        .install(&[&acme.helm_values()[..], &["defaultGroup.allowExternalBackends=true".to_owned()]].concat())
+        .unwrap();
     (world, acme)
 });
 
@@ -42,6 +44,7 @@ fn add_group(world: &World, name: &str, directory: &str, mut spec: Value) -> Res
         json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"env": env}}}}}),
     )?;
     (spec["type"], spec["proxyClass"], spec["allowedNamespaces"]) = (json!("ingress"), json!(name), json!({}));
+    spec["allowExternalBackends"] = true.into();
     world.kube.apply("ProxyGroup", name, json!({"spec": spec})).map(drop)
 }
 
@@ -176,7 +179,7 @@ fn git_grpc_and_websocket_clients_work() -> Result<()> {
 #[ignore = "needs the full lab: cargo lab test"]
 fn bodies_stream_and_an_allow_list_holds_for_udp() -> Result<()> {
     let (world, acme) = &*LAB;
-    add_group(world, "bulk", &acme.directory, json!({"replicas": 1, "allowExternalBackends": true}))?;
+    add_group(world, "bulk", &acme.directory, json!({"replicas": 1}))?;
     world.add_web("apps/files", 8007)?;
     add_ingress(world, "files", "files", &json!({"proxy-group": "bulk"}))?;
     wait_for_page(world, acme, "files")?;

@@ -10,7 +10,7 @@ use crate::{families, routers};
 #[ignore = "needs the full lab: cargo lab test"]
 fn ingress_egress_and_subnets_work_without_ipv4() -> Result<()> {
     let world = World::full(Layout { nodes: 2, ip_family: IpFamily::Ipv6, https: true })?;
-    world.install_and_wait(&[])?;
+    world.install_and_wait(&["defaultGroup.strictBackends=false"])?;
     families::check_ingress(&world)?;
     families::check_egress(&world)?;
     routers::check_ipv6_subnet(&world)

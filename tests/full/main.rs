@@ -43,6 +43,8 @@ static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
     world
         .install_and_wait(&[
             if has_services { "defaultGroup.publishAs=Service" } else { "defaultGroup.publishAs=Device" },
+            // Most backends are servers of this process.
+            "defaultGroup.strictBackends=false",
             "proxy.keepalive=4s",
             "proxy.udpIdleTimeout=3s",
             "proxy.maxConnectionsPerHost=50",

@@ -20,7 +20,8 @@ const HOSTS: [&str; 4] = ["db", "cache", "queue", "search"];
 const PARTITION: Duration = Duration::from_secs(14);
 
 /// The operator stays on the first node, which never fails. The user id is of the kind that OpenShift assigns.
-const VALUES: [&str; 5] = [
+const VALUES: [&str; 6] = [
+    "defaultGroup.strictBackends=false",
     "operator.nodeSelector.kubernetes\\.io/hostname=node1",
     "operator.podSecurityContext.runAsUser=1000660000",
     "defaultGroup.drainSeconds=2",

@@ -126,6 +126,53 @@ fn a_subnet_router_carries_tcp_and_udp_by_the_address_that_was_dialled() -> Resu
 
 #[test]
 #[ignore = "needs the full lab: cargo lab test"]
+fn a_connector_keeps_out_of_a_guarded_backend_and_admits_only_its_allow_list() -> Result<()> {
+    let (world, servers) = (WORLD.write(), "nc -ll -p 3000 -e cat & exec nc -ll -p 3001 -e cat");
+    world.run_pod("data/panel", "panel", servers)?;
+    let ports = json!([{"name": "web", "port": 80, "targetPort": 3000}, {"name": "other", "port": 3001}]);
+    let service =
+        world.apply("Service", "data/panel", json!({"spec": {"selector": {"app": "panel"}, "ports": ports}}))?;
+    let pod = world.kube.get("Pod", "data/panel")?;
+    let (cluster_ip, pod_ip) = (text(&service["spec"]["clusterIP"]), text(&pod["status"]["podIP"]));
+    let routes = json!([format!("{VIA_SITE}::/96")]);
+    let _router = Router::apply(&world, "inside", json!({"subnetRouter": {"advertiseRoutes": routes}}))?;
+    let open = |address| {
+        eventually(&format!("{address} answers"), || {
+            let stream = io::BufReader::new(world.laptop.connect_to(address)?);
+            let mut session = Session { stream, greeting: String::new() };
+            session.echo().map(|()| session)
+        })
+    };
+    let (guarded, other) = ([via(cluster_ip, 80), via(pod_ip, 3000)], via(pod_ip, 3001));
+    let sessions = [open(guarded[0])?, open(guarded[1])?];
+
+    let backend = json!({"service": {"name": "panel", "port": {"name": "web"}}});
+    let ingress = json!({
+        "metadata": {"annotations": {"tailport.dev/allow": "tag:admin"}},
+        "spec": {"ingressClassName": "tailport", "defaultBackend": backend},
+    });
+    world.apply("Ingress", "data/panel", ingress)?;
+    for (mut session, address) in sessions.into_iter().zip(guarded) {
+        session.expect_end()?;
+        assert_refused(&world.laptop, address);
+    }
+    let mut session = open(other)?;
+    let switch = |on: bool| json!({"spec": {"subnetRouter": {"includeExposed": on}}});
+    world.kube.patch("Connector", "inside", &switch(true))?;
+    open(guarded[0])?;
+
+    world.annotate("Connector", "inside", json!({"tailport.dev/allow": "tag:admin"}))?;
+    session.expect_end()?;
+    assert_refused(&world.laptop, other);
+    world.annotate("Connector", "inside", json!({"tailport.dev/allow": "*@tailnet.test"}))?;
+    open(other)?;
+    world.annotate("Connector", "inside", json!({"tailport.dev/allow": "everybody"}))?;
+    assert!(world.wait_for_reason("Connector", "inside", "Ready", "InvalidAnnotation")?.contains("admits nobody"));
+    world.kube.delete("Ingress", "data/panel")
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
 fn a_routers_memory_returns_after_20000_destinations() -> Result<()> {
     const CLIENTS: u32 = 4;
     let world = WORLD.write();

@@ -84,7 +84,7 @@ fn after_the_manuals_steps_everything_answers_without_the_official_operator() ->
     let world = World(Lab::full(&options(Server::TAILSCALE), Layout::default())?);
     let acme = world.start_acme()?;
     world.tailnet.lab_api.set(&json!({"certificates": true}))?;
-    world.install(&acme.helm_values())?;
+    world.install(&[&acme.helm_values()[..], &["defaultGroup.allowExternalBackends=true".to_owned()]].concat())?;
     world.install_official(Some(&acme))?;
 
     let laptop = world.tailnet.device("laptop")?.addresses[0];

@@ -57,7 +57,7 @@ fn prepare(world: &World) -> Result<[SocketAddr; 2]> {
 
 #[test]
 fn an_egress_service_admits_only_its_namespaces_pods_even_without_the_operator() -> Result<()> {
-    let world = World::with_stand_in(&[])?;
+    let world = World::with_mock(&[])?;
     let [tcp, udp] = prepare(&world)?;
     let open = |number| Session::open(dial(caller(number), tcp)?.into());
     let is_refused = |number| open(number).is_err_and(|error| error.to_string().contains("reset"));

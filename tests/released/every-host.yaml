@@ -111,6 +111,6 @@ kind: Service
 metadata:
   name: laptop
   namespace: data
-  annotations: {tailport.dev/tailnet-target: laptop, tailport.dev/allow-from: "*"}
+  annotations: {tailport.dev/tailnet-target: laptop}
 spec:
   ports: [{port: 80, targetPort: 7000}]

@@ -136,7 +136,10 @@ impl World {
 
     /// Gives a Service an endpoint, which nothing dials. The light lab has no EndpointSlice controller.
     pub fn add_endpoint(&self, service: &str) -> Result<()> {
-        let labels = json!({"kubernetes.io/service-name": service.rsplit('/').next()});
+        let labels = json!({
+            "kubernetes.io/service-name": service.rsplit('/').next(),
+            "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
+        });
         let slice =
             json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": [{"addresses": ["192.0.2.1"]}]});
         self.apply("EndpointSlice", service, slice).map(drop)
@@ -161,6 +164,8 @@ impl World {
     pub fn apply_group(&self, name: &str, mut spec: Value) -> Result<()> {
         if spec["type"].is_null() {
             spec["type"] = "ingress".into();
+            // A full lab's backends are servers of this process.
+            spec["strictBackends"] = (!self.is_full()).into();
         }
         self.kube.apply("ProxyGroup", name, json!({"spec": spec}))?;
         self.wait_for_rollout()

@@ -76,6 +76,12 @@ spec:
                       The default is false.
                     nullable: true
                     type: boolean
+                  includeExposed:
+                    description: |-
+                      Whether to route to the backends of HTTP routes, and of routes with an allow list. Clients can then get round
+                      those lists, and forge identity headers. The default is false.
+                    nullable: true
+                    type: boolean
                 type: object
               tags:
                 description: The device's tags. The default is the group's tags.

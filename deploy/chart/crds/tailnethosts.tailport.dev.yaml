@@ -302,10 +302,30 @@ spec:
                 description: Set for the host of a Connector.
                 nullable: true
                 properties:
+                  allow:
+                    description: Who may use the routes. If it is not set, the tailnet's policy alone decides.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
                   approve:
                     default: false
                     description: Whether the operator approves the routes.
                     type: boolean
+                  closed:
+                    additionalProperties:
+                      items:
+                        type: string
+                      type: array
+                    description: The ranges that are not routed to, by port. A * stands for all ports.
+                    type: object
+                  clusterRanges:
+                    description: >-
+                      The public addresses of the cluster's nodes and pods, which the exit node does
+                      not open.
+                    items:
+                      type: string
+                    type: array
                   connector:
                     type: string
                   dns:
@@ -473,6 +493,26 @@ spec:
                   - source
                   type: object
                 type: array
+              seenApprovals:
+                description: >-
+                  What the operator last saw of a device's approved routes. A route that then
+                  lost its approval was revoked.
+                nullable: true
+                properties:
+                  approved:
+                    items:
+                      type: string
+                    type: array
+                  machineKey:
+                    default: ""
+                    description: The device that had the approvals.
+                    type: string
+                  revoked:
+                    description: The operator never approves these.
+                    items:
+                      type: string
+                    type: array
+                type: object
               service:
                 description: Set for a host that is a Tailscale Service, and has no device.
                 nullable: true
@@ -481,6 +521,13 @@ spec:
                     description: >-
                       Set while this installation owns the Service. Only then do the replicas
                       advertise it.
+                    items:
+                      type: string
+                    type: array
+                  approvedDevices:
+                    description: >-
+                      The replicas' devices that have been approved for it. The operator approves
+                      none of them again.
                     items:
                       type: string
                     type: array
@@ -674,6 +721,10 @@ spec:
                     - id
                     - replica
                     type: object
+                  identityProblem:
+                    description: Why the proxy cannot write the device's latest state to the identity Secret.
+                    nullable: true
+                    type: string
                   keyGeneration:
                     description: The generation of the key that the login field refers to.
                     format: int32

@@ -112,6 +112,7 @@ containers:
         "TAILPORT_INGRESS_CLASS" $values.ingressClass.name
         "TAILPORT_GATEWAY_CLASS" $values.gatewayClass.name
         "TAILPORT_SERVICE_RANGES" (join "," $values.cluster.serviceRanges)
+        "TAILPORT_POD_RANGES" (join "," $values.cluster.podRanges)
         "TAILPORT_CLUSTER_DOMAIN" $values.cluster.domain
         "TAILPORT_CLUSTER_ID" $values.cluster.id
         "TAILPORT_OWN_TLS_SECRETS_ONLY" (not $values.readTLSSecrets)

@@ -106,7 +106,7 @@ impl FirstFormat {
         } else {
             let name = BackendRef::try_from(backend).ok();
             let app_protocol = http.as_ref().map(|http| http.app_protocol).unwrap_or_default();
-            let backend = Arc::new(Backend { endpoints: endpoints.read()?, app_protocol, ..Backend::default() });
+            let backend = unverified(Backend { endpoints: endpoints.read()?, app_protocol, ..Backend::default() });
             let (rule, backends) = match name? {
                 _ if http.as_ref().is_some_and(|http| http.redirect) => {
                     (Rule::answering(Filter::HttpsRedirect), [].into())
@@ -141,7 +141,12 @@ fn read_gateway(mut port: Value, gateway: &SourceRef, funnel: bool) -> Option<(P
             route.insert("audience".to_owned(), audience.or(is_private.then(|| json!(Audience::Tailnet))).into());
         }
     }
-    Some((from_value(port).ok()?, backends.into_iter().map(|(name, backend)| (name, Arc::new(backend))).collect()))
+    Some((from_value(port).ok()?, backends.into_iter().map(|(name, backend)| (name, unverified(backend))).collect()))
+}
+
+/// No ExternalName's certificate was verified without a policy.
+fn unverified(backend: Backend) -> Arc<Backend> {
+    Arc::new(Backend { insecure: matches!(backend.endpoints, Endpoints::Dns { .. }), ..backend })
 }
 
 impl StoredEndpoints {

@@ -22,6 +22,7 @@ use crate::operator::results::{PlannedConnector, Results, RoutesResult};
 use crate::operator::service_network::Discovery;
 use crate::operator::tls_secrets::TlsSecrets;
 use crate::plan::inputs::{Inputs, Planned};
+use crate::plan::routes::connectors::NodeNetwork;
 use crate::plan::routes::{Plan, Snapshot, certificates};
 use crate::runtime::{Wake, reconcile};
 
@@ -32,6 +33,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let mut wake = Wake::default();
     let sources = caches.subscribe_to_inputs(&mut wake).await;
     let identities = caches.identities.subscribe(&mut wake).await;
+    let nodes = caches.nodes.subscribe(&mut wake).await;
     let classes = caches.classes.subscribe(&mut wake).await;
 
     let leases = Scope::namespace(&context.client, context.namespace()).labels(names::GROUP_LABEL);
@@ -46,7 +48,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     reconcile("routes", wake, context.settings.resync, async || {
         let network = discovery.network(context, sources.connectors.all().iter().map(AsRef::as_ref)).await;
         let identities = identities.all().iter().map(|secret| secret.metadata.clone()).collect();
-        let mut inputs = Inputs { network, leases: leases.all(), ..sources.read(identities) };
+        let nodes = NodeNetwork::new(&nodes.all(), &context.settings.pod_ranges);
+        let mut inputs = Inputs { network, nodes, leases: leases.all(), ..sources.read(identities) };
         // No route depends on a ProxyClass, but one that cannot be read is reported with the rest.
         classes.read(&mut inputs.unread);
         let Planned { mut plan, snapshot, backends } = inputs.plan(&settings, Timestamp::now());
@@ -86,8 +89,9 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
 /// Only the fact that a Lease was ever renewed matters.
 fn ignore_renewals(lease: &mut Lease) -> bool {
-    let renewed = lease.spec.as_mut().and_then(|spec| spec.renew_time.as_mut());
-    renewed.into_iter().for_each(|time| time.0 = Timestamp::UNIX_EPOCH);
+    if let Some(time) = lease.spec.as_mut().and_then(|spec| spec.renew_time.as_mut()) {
+        time.0 = Timestamp::UNIX_EPOCH;
+    }
     true
 }
 

@@ -87,7 +87,7 @@ fn a_target_has_a_record_from_when_it_is_found_until_it_is_missed() {
         (record, vec![json!([])], record),
         (record, vec![report(Value::Null)], ""),
     ] {
-        let (records, _) = dns::plan(&dns::Snapshot {
+        let (records, _) = dns::plan(&dns::DnsInputs {
             namespace: "op",
             trusted: &["op".to_owned()].into(),
             services: &EgressService::read_all(&[egress_service("db", "db", "10.0.0.1")]),

@@ -14,10 +14,10 @@ pub fn add(objects: &mut Arc<GatewayObjects>, object: &Undecodable) {
     let (metadata, status, spec) = (object.metadata.clone(), object.status.clone(), &object.spec);
     match &*object.kind {
         "HTTPRoute" => {
-            Arc::make_mut(objects).http_routes.push(HttpRoute { metadata, spec: route(spec), status }.into())
+            Arc::make_mut(objects).http_routes.push(HttpRoute { metadata, spec: route(spec), status }.into());
         }
         "GRPCRoute" => {
-            Arc::make_mut(objects).grpc_routes.push(GrpcRoute { metadata, spec: route(spec), status }.into())
+            Arc::make_mut(objects).grpc_routes.push(GrpcRoute { metadata, spec: route(spec), status }.into());
         }
         "TLSRoute" => Arc::make_mut(objects).tls_routes.push(TlsRoute { metadata, spec: route(spec), status }.into()),
         "BackendTLSPolicy" => {

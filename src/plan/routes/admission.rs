@@ -110,8 +110,8 @@ impl Planner<'_> {
             return Ok(());
         }
         let advice = format!(
-            "Service {}/{} is an ExternalName or has no selector, so it can point outside its namespace; use a Service \
-             with a selector, or set spec.allowExternalBackends",
+            "Service {}/{} is an ExternalName, has no selector or has a hand-written EndpointSlice, so it can point \
+             outside its namespace; use a Service with only a selector, or set spec.allowExternalBackends",
             target.namespace, target.service
         );
         Err(refusal(group, &advice))
@@ -127,8 +127,9 @@ impl Planner<'_> {
     ) -> Result<(), Fault> {
         let is_tenants = self.as_tenant(&target.namespace).is_some_and(|name| name != candidate.claim.source.namespace);
         let group =
-            self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends == Some(true) && is_tenants);
-        group.map_or(Ok(()), |group| self.check_external_backend(target, group))
+            self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends != Some(false) && is_tenants);
+        let checked = group.map_or(Ok(()), |group| self.check_external_backend(target, group));
+        checked.map_err(|fault| Fault { message: fault.message + ", or its strictBackends to false", ..fault })
     }
 }
 

@@ -9,7 +9,9 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
+use crate::crd::names;
 use crate::model::{AppProtocol, Endpoints, Fault, Protocol, Reason, ServicePort, Target};
+use crate::source::is_switched_on;
 
 /// Namespace and name.
 pub type ServiceKey = (String, String);
@@ -22,6 +24,12 @@ pub fn service_of(slice: &EndpointSlice) -> Option<ServiceKey> {
 pub fn is_external(service: &Service) -> bool {
     let has_selector = |spec: &ServiceSpec| spec.selector.as_ref().is_some_and(|selector| !selector.is_empty());
     service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName") || !has_selector(spec))
+}
+
+/// Kubernetes takes over or deletes a slice that has its controller's name, so nobody else can keep one.
+fn is_hand_written(slice: &EndpointSlice) -> bool {
+    let manager = slice.labels().get("endpointslice.kubernetes.io/managed-by");
+    manager.is_none_or(|manager| manager != "endpointslice-controller.k8s.io")
 }
 
 #[derive(Default)]
@@ -53,7 +61,45 @@ impl Catalog {
     }
 
     pub fn is_external(&self, target: &Target) -> bool {
-        self.services.get(&key_of(target)).is_some_and(|service| is_external(service))
+        let key = key_of(target);
+        self.services.get(&key).is_some_and(|service| is_external(service) || self.has_hand_written_slice(&key))
+    }
+
+    pub fn has_hand_written_slice(&self, service: &ServiceKey) -> bool {
+        self.slices.get(service).into_iter().flatten().any(|one| is_hand_written(one) && !one.endpoints.is_empty())
+    }
+
+    /// Whether an ExternalName Service does without a check of its certificate.
+    pub fn is_insecure(&self, target: &Target) -> bool {
+        let service = self.services.get(&key_of(target));
+        service.is_some_and(|service| is_switched_on(service.annotations(), names::INSECURE_BACKEND))
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = (&ServiceKey, &Arc<Service>)> {
+        self.services.iter()
+    }
+
+    pub fn spec(&self, service: &ServiceKey) -> Option<&ServiceSpec> {
+        self.services.get(service)?.spec.as_ref()
+    }
+
+    /// Those of every pod that a Service selects.
+    pub fn pod_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let endpoints =
+            self.slices.values().flatten().filter(|one| !is_hand_written(one)).flat_map(|one| &one.endpoints);
+        endpoints.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
+    }
+
+    /// Of both IP families, ready or not.
+    pub fn all_endpoints(
+        &self,
+        service: &ServiceKey,
+        port: &core::ServicePort,
+        with_hand_written: bool,
+    ) -> BTreeSet<SocketAddr> {
+        let slices = self.slices.get(service).into_iter().flatten();
+        let slices = slices.filter(|slice| with_hand_written || !is_hand_written(slice));
+        slices.flat_map(|slice| addresses_in(slice, port).map(|(_, address)| address)).collect()
     }
 
     /// Fails if a Service exists but has no ready endpoint. An ExternalName needs none.
@@ -161,16 +207,19 @@ impl Catalog {
         // Skip FQDN slices, because the API server does not reject loopback and link-local addresses in them.
         let slices =
             self.slices.get(&key_of(target)).into_iter().flatten().filter(|slice| slice.address_type != "FQDN");
-        let mut addresses = BTreeSet::new();
-        for slice in slices.filter(|slice| family.is_none_or(|family| *family == slice.address_type)) {
-            let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
-            let number =
-                slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref())).and_then(|port| port.port);
-            let ready = slice.endpoints.iter().filter(|endpoint| serves(endpoint, target));
-            addresses.extend(ready.filter_map(|endpoint| socket_address(endpoint.addresses.first()?, number?)));
-        }
-        addresses.into_iter().collect()
+        let slices = slices.filter(|slice| family.is_none_or(|family| *family == slice.address_type));
+        let ready = slices.flat_map(|slice| addresses_in(slice, port)).filter(|(endpoint, _)| serves(endpoint, target));
+        ready.map(|(_, address)| address).collect::<BTreeSet<_>>().into_iter().collect()
     }
+}
+
+fn addresses_in<'a>(
+    slice: &'a EndpointSlice,
+    port: &core::ServicePort,
+) -> impl Iterator<Item = (&'a Endpoint, SocketAddr)> + use<'a> {
+    let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
+    let number = slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref())).and_then(|port| port.port);
+    slice.endpoints.iter().filter_map(move |one| Some((one, socket_address(one.addresses.first()?, number?)?)))
 }
 
 /// Kubernetes marks every endpoint of a Service with `publishNotReadyAddresses` as ready.

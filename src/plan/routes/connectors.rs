@@ -1,14 +1,17 @@
 //! Gives each Connector its host and its routes. Administrators' own routes may share that host.
 
+mod closed;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
+pub use self::closed::NodeNetwork;
 use super::generated::ReservedNames;
 use super::{Candidate, Planner, admission, object_name};
 use crate::crd::{GroupType, ProxyGroup, Router, SplitDns, TailnetHostSpec};
-use crate::model::subnet::{overlap, parse_prefix};
+use crate::model::subnet::{Subnets, overlap, parse_prefix};
 use crate::model::{Fault, HostEntry, Problem, Reason, Source, Tags};
 use crate::source::connector::ConnectorRequest;
 
@@ -57,7 +60,10 @@ impl Planner<'_> {
                 last_good
             });
             if let Ok((name, spec)) | Err(Some((name, spec))) = placed {
-                let router = self.router(&request, current.and_then(|(_, spec)| spec.role().router()));
+                let mut router = self.router(&request, current.and_then(|(_, spec)| spec.role().router()));
+                if self.snapshot.outdated_groups.contains(&spec.group) {
+                    self.hold_back_router(&request.source, &spec.group, &mut router);
+                }
                 routers.insert(
                     name,
                     TailnetHostSpec { router: Some(router), routes: Vec::new(), guards: Vec::new(), ..spec },
@@ -132,7 +138,7 @@ impl Planner<'_> {
         let (source, in_force) = (&request.source, current.map(Router::subnets).unwrap_or_default());
         // A failed look-up must not withdraw a route.
         let stored =
-            || ServiceNetwork { ranges: in_force.service_ranges, dns: current.and_then(|old| old.dns.clone()) };
+            || ServiceNetwork { ranges: in_force.service_ranges.clone(), dns: current.and_then(|old| old.dns.clone()) };
         let needs_network = request.cluster_services || request.exit_node;
         let network = if needs_network { self.snapshot.network.clone().unwrap_or_else(stored) } else { <_>::default() };
         if needs_network && network.ranges.is_empty() {
@@ -170,14 +176,40 @@ impl Planner<'_> {
             self.report(source, CLUSTER_SERVICES, Fault::new(Reason::SplitDNSMissing, advice));
         }
         routes.sort();
+        let exit_node = request.exit_node && !network.ranges.is_empty();
+        let cluster_ranges = if exit_node { self.public_cluster_ranges() } else { Vec::new() };
+        let subnets = Subnets { routes, exit_node, service_ranges: network.ranges, cluster_ranges, ..<_>::default() };
+        // What cannot be read may still be a backend.
+        let kept = if self.snapshot.is_partial { in_force.closed } else { <_>::default() };
+        let closed = if request.include_exposed { <_>::default() } else { self.closed_ports(&subnets, kept) };
         Router {
             connector: source.name.clone(),
-            routes: routes.iter().map(ToString::to_string).collect(),
-            exit_node: request.exit_node && !network.ranges.is_empty(),
+            routes: texts(&subnets.routes),
+            exit_node,
             approve: request.approve,
-            service_ranges: network.ranges.iter().map(ToString::to_string).collect(),
+            service_ranges: texts(&subnets.service_ranges),
+            cluster_ranges: texts(&subnets.cluster_ranges),
+            closed: closed.into_iter().map(|(port, ranges)| (port, texts(&ranges))).collect(),
+            allow: request.audience.allow_list().map(texts),
             dns: network.dns.filter(|_| request.cluster_services),
         }
+    }
+
+    /// A proxy of an earlier release routes everything, for everyone. So with an allow list, it gets no routes.
+    fn hold_back_router(&mut self, source: &Arc<Source>, group: &str, router: &mut Router) {
+        let consequence = if router.allow.is_some() {
+            (router.routes, router.exit_node) = (Vec::new(), false);
+            "has no allow lists, so nothing is routed"
+        } else if !router.closed.is_empty() || !router.cluster_ranges.is_empty() {
+            "also routes to what should be closed"
+        } else {
+            return;
+        };
+        let advice = format!(
+            "ProxyGroup {group} has a replica of an earlier release, which {consequence}; wait for the rollout, or \
+             remove the image from its ProxyClass"
+        );
+        self.report(source, "spec", Fault::new(Reason::ProxyTooOld, advice));
     }
 
     /// Keeps tenants off a Connector's host, and gives the other candidates its group and tags.
@@ -202,4 +234,8 @@ impl Planner<'_> {
             (config.group, config.tags) = (Some(host.group.clone()), Some(tags.clone()));
         }
     }
+}
+
+fn texts<T: ToString>(all: &[T]) -> Vec<String> {
+    all.iter().map(ToString::to_string).collect()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::conflicts::holders;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
-use crate::model::{Backend, Claim, Endpoints, Fault, Reason, Route, SourceKind, Target};
+use crate::model::{Backend, Claim, Endpoints, Fault, Protocol, Reason, Route, SourceKind, Target};
 
 /// The room for the problems of all routes of one host. Their sources get the whole messages in any case.
 const PROBLEM_BYTES: usize = 40_000;
@@ -67,7 +67,7 @@ impl Planner<'_> {
         }
         let app_protocol = claim.route.matches.as_ref().map(|_| catalog.app_protocol(target)).unwrap_or_default();
         let port = catalog.port_number(target, claim.route.listener.protocol);
-        (Backend { endpoints, port, app_protocol, tls: None }, fault)
+        (Backend { endpoints, port, app_protocol, tls: None, insecure: catalog.is_insecure(target) }, fault)
     }
 
     fn endpoints_of(
@@ -83,6 +83,9 @@ impl Planner<'_> {
         self.check_strict_backend(candidate, target, group)?;
         let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
         let protocol = claim.route.listener.protocol;
+        if protocol == Protocol::Tcp && claim.route.matches.is_none() {
+            self.check_plain_route(&claim.source.reference(), target)?;
+        }
         Ok(match catalog.resolve(target, protocol)? {
             Endpoints::Dns { name, port } if claim.source.kind == SourceKind::ConfigMap => Endpoints::Dns {
                 name,

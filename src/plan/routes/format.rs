@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Plan, Planner};
 use crate::crd::TailnetHostSpec;
-use crate::model::port::{PortListener, PortSpec};
+use crate::model::port::{PortListener, PortSpec, Rule};
 use crate::model::{Backend, Endpoints, Fault, Listener, Problem, Reason, Route};
 
 impl Planner<'_> {
@@ -84,8 +84,7 @@ fn still_holds(old: &Route, new: &Route) -> bool {
     let keeps_rules = |(old, new): (&PortListener, &PortListener)| {
         let mut rest = old.routes.iter().peekable();
         let mut added = new.routes.iter().filter(|set| rest.next_if_eq(set).is_none());
-        added.all(|set| set.audience.is_none() && !set.rules.iter().any(|rule| rule.admits_nobody()))
-            && rest.next().is_none()
+        added.all(|set| set.audience.is_none() && !set.rules.iter().any(Rule::admits_nobody)) && rest.next().is_none()
     };
     let is_current = |old: &Backend, new: &Backend| match (&old.endpoints, &new.endpoints) {
         (Endpoints::Unavailable, _) => true,

@@ -13,6 +13,7 @@ use self::index::Index;
 use self::placed::Placed;
 use super::{Plan, Planner};
 use crate::model::guard::Guard;
+use crate::model::port::ListenerProtocol;
 use crate::model::{Fault, Problem, Reason, Source, SourceRef};
 use crate::source::ingress::IngressRequest;
 
@@ -73,7 +74,7 @@ impl Planner<'_> {
             if closed.is_empty() {
                 continue;
             }
-            let http = host.routes.iter().filter(|route| route.spec.has(|protocol| protocol.is_http()));
+            let http = host.routes.iter().filter(|route| route.spec.has(ListenerProtocol::is_http));
             affected.extend(http.flat_map(|route| route.spec.rule_sets().map(|set| route.source_of(set).clone())));
             let advice = format!(
                 "this namespace's restricted paths do not fit on host {name}, so all its HTTP rules there get 403; \

@@ -1,4 +1,5 @@
 mod connectors;
+mod exposed;
 mod format;
 mod http;
 mod pods;
@@ -102,7 +103,7 @@ impl Cluster {
             identity_owners: self.identities.clone(),
             gateway_api: Arc::default(),
             network: self.network.clone(),
-            outdated_groups: BTreeSet::new(),
+            ..Snapshot::default()
         };
         let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
         for (name, config_map) in &self.config_maps {

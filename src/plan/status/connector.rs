@@ -59,7 +59,7 @@ pub fn update(connector: &mut Connector, facts: &ConnectorFacts) {
     let ready = not_ready(facts, &status, &wanted, &routing).unwrap_or_else(|| {
         let warnings = dns.iter().filter(|dns| !dns.is_true).map(|dns| dns.message.clone());
         let warnings: Vec<_> = facts.problems.iter().map(ToString::to_string).chain(warnings).collect();
-        let serving = format!("routing {}", list(&wanted));
+        let serving = format!("routing {}{}", list(&wanted), router.map(exceptions).unwrap_or_default());
         match warnings.as_slice() {
             [] => Condition::yes(Reason::Serving, serving),
             _ => Condition::yes(Reason::Degraded, format!("{serving}; {}", warnings.join(". "))),
@@ -73,15 +73,30 @@ pub fn update(connector: &mut Connector, facts: &ConnectorFacts) {
     connector.status = Some(status);
 }
 
+fn exceptions(router: &Router) -> String {
+    let closed: Vec<_> = router.closed.keys().cloned().collect();
+    let callers = if router.allow.is_some() { ", for its allow list" } else { "" };
+    if closed.is_empty() {
+        return callers.to_owned();
+    }
+    format!("{callers}, but not to the backends of HTTP routes and allow lists (ports {})", list(&closed))
+}
+
 fn list(routes: &[String]) -> String {
     shorten(&routes.join(", "), 300)
 }
 
-fn not_ready(facts: &ConnectorFacts, status: &ConnectorStatus, wanted: &[String], routing: &Routing) -> Option<Condition> {
+fn not_ready(
+    facts: &ConnectorFacts,
+    status: &ConnectorStatus,
+    wanted: &[String],
+    routing: &Routing,
+) -> Option<Condition> {
     if let Some(unwritten) = facts.problems.iter().find(|problem| problem.fault.reason == Reason::HostNotWritten) {
         return Some(Condition::from(&unwritten.fault));
     }
-    if let (Some(first), []) = (facts.problems.first(), wanted) {
+    let allow = facts.host.and_then(|host| host.spec.role().router()?.allow.as_ref());
+    if let Some(first) = facts.problems.first().filter(|_| wanted.is_empty() || allow.is_some_and(Vec::is_empty)) {
         let all: Vec<_> = facts.problems.iter().map(ToString::to_string).collect();
         return Some(Condition::no(first.fault.reason, all.join(". ")));
     }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::certificate;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
+use crate::crd::names;
 use crate::crd::{ProxyReport, TailnetHost};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
@@ -54,8 +55,12 @@ pub fn funnel_note(is_public: bool) -> &'static str {
 }
 
 pub fn dial_fault(error: &str) -> Fault {
-    let advice = format!("connections fail: {error}; check the Service's targetPort, its pods and NetworkPolicies");
-    Fault::new(Reason::DialFailed, advice)
+    let fix = if error.contains("invalid peer certificate") {
+        format!("correct the certificate or the BackendTLSPolicy, or give an ExternalName {}", names::INSECURE_BACKEND)
+    } else {
+        "check the Service's targetPort, its pods and NetworkPolicies".to_owned()
+    };
+    Fault::new(Reason::DialFailed, format!("connections fail: {error}; {fix}"))
 }
 
 /// Whether a route is the HTTPS port of an Ingress without `tls`, and has no certificate.

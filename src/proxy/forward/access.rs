@@ -18,12 +18,12 @@ use super::routes::PortWatch;
 use super::rules::{Lookup, Name};
 use crate::model::filter::Filter;
 use crate::model::guard::Forwarding;
-use crate::model::port::{FirstMessage, HostMatching, RuleSet, WeightedBackend, fit};
+use crate::model::port::{FirstMessage, HostMatching, ListenerProtocol, RuleSet, WeightedBackend, fit};
 use crate::model::{BackendRef, Caller, Route};
 use crate::proxy::engine::NewConnection;
 
 /// How often an open connection is checked. With the times in `callers`, this cuts off a caller within 10 s.
-const RECHECK: Duration = Duration::from_secs(3);
+pub const RECHECK: Duration = Duration::from_secs(3);
 
 /// One connection from the tailnet or from Funnel.
 pub struct ClientConnection {
@@ -84,7 +84,7 @@ impl ClientConnection {
     pub fn may_connect(&self, port: &Port, caller: Option<&Caller>) -> bool {
         port.routes.iter().any(|active| {
             let Route { access, spec, .. } = &active.route;
-            if spec.has(|protocol| protocol.is_http()) && !self.new.funnel {
+            if spec.has(ListenerProtocol::is_http) && !self.new.funnel {
                 access.is_in_range(self.new.client.ip())
             } else {
                 access.allows(self.new.origin(), caller)
@@ -177,7 +177,7 @@ impl ClientConnection {
         let denies = |backend: Option<&BackendRef>, rewrite| {
             let backend = backend.map(|name| (&name.target, route.backends.get(name).and_then(|one| one.port)));
             let sent = change_path(rewrite, &by.path, head.uri.path()).ok_or(Denial::AmbiguousPath)?;
-            Ok(port.guards.deny(asked, &Forwarding { backend, rewrite, ..rule }, &sent))
+            Ok(port.guards.deny(asked, &Forwarding { rewrite, backend, ..rule }, &sent))
         };
         let mut is_denied = denies(chosen.and_then(|backend| backend.name.as_ref()), rewrite)?;
         for mirror in matched.rule.filters_for(chosen).filter_map(Filter::mirror) {

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::tcp;
-use crate::model::{AppProtocol, Backend, Endpoints};
+use crate::model::{AppProtocol, Backend, BackendTls, Endpoints};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_mins(2);
@@ -36,17 +36,23 @@ pub struct TlsClient {
 }
 
 impl TlsClient {
-    /// Without `tls`, a backend's certificate is not verified, because nothing says which name or CA it should have.
-    pub fn for_backend(Backend { endpoints, app_protocol, tls, .. }: &Backend) -> Result<Option<Self>, SetupError> {
-        if let Some(policy) = tls {
-            return Ok(Some(Self { config: verified::config(policy)?, name: policy.hostname.clone().try_into()? }));
-        }
-        if *app_protocol != AppProtocol::Https {
-            return Ok(None);
-        }
-        let external = if let Endpoints::Dns { name, .. } = endpoints { name.clone().try_into().ok() } else { None };
+    /// An ExternalName is verified by that name. For a pod, only a policy says which name or CA it should have.
+    pub fn for_backend(backend: &Backend) -> Result<Option<Self>, SetupError> {
+        let verified = |policy: &BackendTls| {
+            Ok(Some(Self { config: verified::config(policy)?, name: policy.hostname.clone().try_into()? }))
+        };
+        let Backend { endpoints, app_protocol, tls, insecure, port: _ } = backend;
+        let name = match (tls, endpoints) {
+            (Some(policy), _) => return verified(policy),
+            _ if *app_protocol != AppProtocol::Https => return Ok(None),
+            (_, Endpoints::Dns { name, .. }) if !insecure => {
+                return verified(&BackendTls { hostname: name.trim_end_matches('.').to_owned(), ..<_>::default() });
+            }
+            (_, Endpoints::Dns { name, .. }) => name.clone().try_into().ok(),
+            _ => None,
+        };
         // For an address, no name is sent.
-        Ok(Some(Self { config: unverified::config()?, name: external.unwrap_or(Ipv4Addr::UNSPECIFIED.into()) }))
+        Ok(Some(Self { config: unverified::config()?, name: name.unwrap_or(Ipv4Addr::UNSPECIFIED.into()) }))
     }
 }
 

@@ -182,6 +182,7 @@ mod tests {
             "fd20:ce::254",
             "fd00:c1::a9fe:a9fe",
             "fd00:a9fe:a9fe::1",
+            "fd00:42::42",
         ];
         for address in forbidden {
             assert!(is_forbidden(address.parse().unwrap()), "{address}");

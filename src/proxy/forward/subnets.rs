@@ -29,7 +29,8 @@ impl SubnetTable {
 
     /// The address to dial for a client's destination, and the metrics of its route.
     pub fn find(&self, protocol: Protocol, dialed: SocketAddr) -> io::Result<(SocketAddr, Arc<RouteMetrics>)> {
-        let (route, address) = self.subnets.destination(dialed.ip()).map_err(io::Error::other)?;
+        let port = Listener { port: dialed.port(), protocol };
+        let (route, address) = self.subnets.destination(dialed.ip(), port).map_err(io::Error::other)?;
         let metrics = self.metrics.get(&(route, protocol)).ok_or_else(|| io::Error::other("no route"))?;
         Ok((SocketAddr::new(address, dialed.port()), Arc::clone(metrics)))
     }

@@ -71,7 +71,7 @@ impl Who {
 /// The hosts of a cluster, whose MagicDNS names are `<host>.tail.test`.
 struct Hosts {
     traffic: Arc<Traffic>,
-    hosts: BTreeMap<String, Arc<HostTraffic>>,
+    by_name: BTreeMap<String, Arc<HostTraffic>>,
     plan: Plan,
     /// By the Service's `namespace/name`.
     backends: BTreeMap<String, SocketAddr>,
@@ -90,8 +90,8 @@ impl Hosts {
     /// Without backends or certificates, so it can decide but not serve.
     fn deciding() -> Self {
         let limits = Limits { per_host: 100, per_pod: 100, keepalive: Duration::from_mins(2), udp_idle: Duration::MAX };
-        let (hosts, plan, backends, received) = Default::default();
-        Self { traffic: Arc::new(Traffic::new(limits, Arc::new(Directory), None)), hosts, plan, backends, received }
+        let (by_name, plan, backends, received) = Default::default();
+        Self { traffic: Arc::new(Traffic::new(limits, Arc::new(Directory), None)), by_name, plan, backends, received }
     }
 
     async fn serving(objects: &[Value]) -> Self {
@@ -117,7 +117,7 @@ impl Hosts {
                     Arc::make_mut(backend).endpoints = Endpoints::from_addresses(Vec::from_iter(address.copied()));
                 }
             }
-            let host = self.hosts.entry(spec.hostname.clone()).or_insert_with(|| {
+            let host = self.by_name.entry(spec.hostname.clone()).or_insert_with(|| {
                 let (host, dns_name) = (HostTraffic::default(), format!("{}.tail.test", spec.hostname));
                 if !self.backends.is_empty() {
                     let (chain, key) = pem(&[&dns_name], 2100);
@@ -133,7 +133,7 @@ impl Hosts {
     }
 
     fn client(&self, who: Who, host: &str, port: u16) -> Option<Arc<ClientConnection>> {
-        let (host, protocol) = (self.hosts.get(host)?, Protocol::Tcp);
+        let (host, protocol) = (self.by_name.get(host)?, Protocol::Tcp);
         let (client, dialed, funnel) = (who.address(), ([100, 64, 1, 1], port).into(), who == Who::Internet);
         let new = NewConnection { id: 1, device: 1, protocol, client, dialed, funnel, routed: false };
         let changes = host.routes.get(Listener { port, protocol })?;

@@ -58,6 +58,7 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], on_headscale: bool, sav
         return stored::save_objects(lab, release, features, directory);
     }
 
+    check_first(lab)?;
     under_traffic(&clients, || {
         upgrade(lab, &values, || {
             let now = wait_until_serving(lab, &clients)?;
@@ -68,6 +69,19 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], on_headscale: bool, sav
     let ran_twice = lab.tailnet.lab_api.ran_twice()?;
     ensure!(ran_twice.is_empty(), "these identities ran twice: {ran_twice:?}");
     println!("No device changed, no key was issued, and no allow list was open.");
+    Ok(())
+}
+
+/// Follows the changelog: asks the new program what would close, and keeps that open.
+fn check_first(lab: &Lab) -> Result<()> {
+    let check = || lab.command("tailport").args(["check", "--cluster"]).output();
+    let found = check()?;
+    let text = String::from_utf8_lossy(&found.stdout);
+    println!("== Check what the upgrade would close\n{text}");
+    ensure!(found.status.code() == Some(1) && text.contains("Service data/laptop: only pods in data"), "{found:?}");
+    let annotations = json!({"tailport.dev/allow-from": "*"});
+    lab.kube.patch("Service", "data/laptop", &json!({"metadata": {"annotations": annotations}}))?;
+    ensure!(!String::from_utf8_lossy(&check()?.stdout).contains("data/laptop"), "the setting does not keep it open");
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use crate::{Lab, Laptop, eventually, tools};
 
 impl Lab {
     /// Adds a Service with one port, which has a number that is unique in a full lab. Returns the address on which its
-    /// server must listen.
+    /// server must listen. In a full lab that is outside the cluster, which the group must allow.
     pub fn add_web_service(&self, name: &str, port: &Value) -> Result<SocketAddr> {
         let (namespace, short) = name.split_once('/').context("expected namespace/name")?;
         if !self.kube.exists("Namespace", namespace)? {
@@ -25,8 +25,11 @@ impl Lab {
         } else {
             ("192.0.2.1".to_owned(), text(&service["spec"]["clusterIP"]).parse()?)
         };
+        // The light lab has no EndpointSlice controller, so it takes that one's part.
+        let manager = if self.is_full() { "lab" } else { "endpointslice-controller.k8s.io" };
+        let labels = json!({"kubernetes.io/service-name": short, "endpointslice.kubernetes.io/managed-by": manager});
         let slice = json!({
-            "metadata": {"labels": {"kubernetes.io/service-name": short}}, "addressType": "IPv4",
+            "metadata": {"labels": labels}, "addressType": "IPv4",
             "ports": [port], "endpoints": [{"addresses": [endpoint]}],
         });
         self.kube.apply("EndpointSlice", name, slice)?;

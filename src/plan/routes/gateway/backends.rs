@@ -44,6 +44,10 @@ impl BackendResolver<'_> {
                 return None;
             }
         };
+        if matches!(route.kind, SourceKind::TcpRoute | SourceKind::TlsRoute) {
+            let checked = self.planner.check_plain_route(&route.reference(), &target);
+            checked.map_err(|fault| found.failures.push((name.clone(), fault))).ok()?;
+        }
         found.failures.extend(catalog.check_endpoints(&target).err().map(|fault| (name.clone(), fault)));
 
         let mut tls = None;
@@ -53,8 +57,9 @@ impl BackendResolver<'_> {
             tls = policy.map_err(|fault| found.failures.push((name.clone(), fault))).ok()?;
         }
         let (port, app_protocol) = (catalog.port_number(&target, protocol), catalog.app_protocol(&target));
+        let backend = Backend { endpoints, port, app_protocol, tls, insecure: catalog.is_insecure(&target) };
         let name = BackendRef { target, for_tls_route: route.kind == SourceKind::TlsRoute };
-        found.backends.insert(name.clone(), Arc::new(Backend { endpoints, port, app_protocol, tls }));
+        found.backends.insert(name.clone(), Arc::new(backend));
         Some(name)
     }
 

@@ -59,7 +59,9 @@ impl Placed {
     pub fn add(&mut self, host: &str, guard: &Guard) {
         let key = Guard { rules: Vec::new(), ..guard.clone() };
         for GuardRule { matches, backends } in &guard.rules {
-            matches.iter().for_each(|by| self.add_match(host, &key, backends, by));
+            for by in matches {
+                self.add_match(host, &key, backends, by);
+            }
         }
     }
 

@@ -33,7 +33,7 @@ spec:
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: lines, namespace: a, labels: {tailport.dev/services: tcp}}
+metadata: {name: lines, namespace: a, labels: {tailport.dev/services: tcp}, annotations: {tailport.dev/bypass-identity: 'true'}}
 data: {web.22: 'web:80'}
 ";
 

@@ -22,7 +22,7 @@ fn each_ordinal_has_a_host_that_dials_only_its_pod() {
     let endpoint =
         |pod, address, ready| json!({"hostname": pod, "addresses": [address], "conditions": {"ready": ready}});
     let slice = json!({
-        "metadata": {"labels": {"kubernetes.io/service-name": "db"}}, "addressType": "IPv4", "ports": [{"port": 9}],
+        "metadata": {"labels": f::slice_labels("db")}, "addressType": "IPv4", "ports": [{"port": 9}],
         "endpoints": [endpoint("pg-3", "10.1.0.3", true), endpoint("pg-4", "10.1.0.4", false)],
     });
     cluster.slices = vec![f::object("a/db", &slice, &json!({}))];

@@ -108,11 +108,9 @@ fn quotas_apply_to_each_namespace_and_keep_what_is_served() {
 
 #[test]
 fn strict_backends_close_a_main_route_to_a_tenants_external_name() {
-    for (spec, is_open) in [
-        (json!({}), true),
-        (json!({"strictBackends": true}), false),
-        (json!({"strictBackends": true, "allowExternalBackends": true}), true),
-    ] {
+    for (spec, is_open) in
+        [(json!({}), false), (json!({"strictBackends": false}), true), (json!({"allowExternalBackends": true}), true)]
+    {
         let mut cluster = Cluster::with_default_group(spec);
         for service in ["a/x", "op/x"] {
             cluster.edit_service(service, &json!({"type": "ExternalName", "externalName": "example.com"}));
@@ -127,7 +125,7 @@ fn strict_backends_close_a_main_route_to_a_tenants_external_name() {
 fn a_tenants_claims_do_not_reduce_the_endpoints_of_others() {
     let mut cluster = Cluster::default();
     let endpoints: Value = (0..200).map(|n| json!({"addresses": [format!("10.1.0.{n}")]})).collect();
-    let slice = json!({"metadata": {"labels": {"kubernetes.io/service-name": "x"}}, "addressType": "IPv4", "endpoints": endpoints, "ports": [{"port": 1}]});
+    let slice = json!({"metadata": {"labels": f::slice_labels("x")}, "addressType": "IPv4", "endpoints": endpoints, "ports": [{"port": 1}]});
     cluster.slices.push(f::object("b/x", &slice, &json!({})));
     cluster.edit_service("b/x", &json!({"selector": {"a": "b"}, "clusterIP": "None", "ports": [{"port": 1}]}));
     cluster.lines("b/team", 1, &json!({"1": "x:1"}));

@@ -3,11 +3,12 @@
 use std::io;
 
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Traffic;
-use crate::model::Protocol;
+use crate::model::{Audience, Protocol};
 use crate::proxy::engine::{Connection, NewConnection};
+use crate::proxy::forward::access::{Denial, RECHECK};
 use crate::proxy::forward::dial::{self, TIMEOUT};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::{tcp, udp};
@@ -20,8 +21,12 @@ impl Traffic {
         new: &NewConnection,
         connection: &Connection,
     ) -> io::Result<()> {
-        let mut changes = host.subnets.subscribe();
-        let (address, metrics) = changes.borrow_and_update().find(new.protocol, new.dialed)?;
+        let (address, metrics) = host.subnets.borrow().find(new.protocol, new.dialed)?;
+        let allow = host.subnets.borrow().subnets.allow.clone();
+        if !Box::pin(self.is_admitted(host, new, allow.as_ref())).await {
+            metrics.series().refused.inc();
+            return Err(Denial::NotAllowed.into());
+        }
         let mut slot = self.take_slot(host, new.protocol, &metrics)?;
         let Ok(datagrams) = dial::connected_udp(address).await else {
             metrics.count_failed_dial();
@@ -47,11 +52,34 @@ impl Traffic {
             }
             Ok(())
         };
-        let withdrawn =
-            async { drop(changes.wait_for(|table| table.subnets.destination(new.dialed.ip()).is_err()).await) };
         tokio::select! {
+            biased;
+            () = self.lost_route(host, new) => Ok(()),
             outcome = serve => outcome,
-            () = withdrawn => Ok(()),
+        }
+    }
+
+    async fn is_admitted(&self, host: &HostTraffic, new: &NewConnection, allow: Option<&Audience>) -> bool {
+        let Some(audience) = allow else { return true };
+        let identity = host.callers.identify(&*self.who_is, new).await;
+        audience.admits(new.origin(), identity.as_ref().map(|identity| &identity.caller))
+    }
+
+    /// Resolves when the destination is withdrawn or closed, or the client is no longer admitted.
+    async fn lost_route(&self, host: &HostTraffic, new: &NewConnection) {
+        let mut changes = host.subnets.subscribe();
+        loop {
+            let (is_routed, allow) = {
+                let table = changes.borrow_and_update();
+                (table.find(new.protocol, new.dialed).is_ok(), table.subnets.allow.clone())
+            };
+            if !is_routed || !Box::pin(self.is_admitted(host, new, allow.as_ref())).await {
+                return;
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep(RECHECK), if allow.is_some() => {}
+            }
         }
     }
 }

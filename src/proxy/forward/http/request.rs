@@ -98,7 +98,9 @@ impl Session {
         // The caller's headers come first, so that a rule can match on them.
         let identity = self.client.identify().await;
         let capabilities = port.first_route().map_or(&[][..], |route| &route.spec.app_capabilities);
-        identity.iter().for_each(|identity| identity.add_to(&mut head.headers, capabilities));
+        if let Some(identity) = &identity {
+            identity.add_to(&mut head.headers, capabilities);
+        }
         exchange.identity.clone_from(&identity);
         let caller = identity.as_ref().map(|identity| &identity.caller);
         let admission =

@@ -183,16 +183,16 @@ async fn ingresses_for_one_name_share_a_host_or_at_least_their_guards() {
     );
     let admin = ingress("admin", &json!({"allow": "tag:admin"}), &["erp.test/admin other"]);
     let mut hosts = Hosts::serving(&[admin.clone(), erp.clone()]).await;
-    assert_eq!(Vec::from_iter(hosts.plan.hosts.keys()), ["erp"]);
+    assert_eq!(hosts.plan.hosts.keys().collect::<Vec<_>>(), ["erp"]);
     hosts.expect(Member, &["erp http://erp.test/admin/users 403", "erp http://erp.test/ 200"]).await;
     assert_eq!(hosts.get(Admin, "erp", "http://erp.test/admin").await.seen["name"], "a/other");
     hosts.apply(std::slice::from_ref(&admin));
-    assert_eq!(Vec::from_iter(hosts.plan.hosts.keys()), ["erp"], "the Ingress that stays keeps the address");
+    assert_eq!(hosts.plan.hosts.keys().collect::<Vec<_>>(), ["erp"], "the Ingress that stays keeps the address");
 
     // Each has a device already, as after an earlier release.
     let mut hosts = Hosts::serving(std::slice::from_ref(&admin)).await;
     hosts.apply(&[admin, annotated(erp, "hostname", "erp")]);
-    assert_eq!(Vec::from_iter(hosts.plan.hosts.keys()), ["a-admin-ingress", "erp"]);
+    assert_eq!(hosts.plan.hosts.keys().collect::<Vec<_>>(), ["a-admin-ingress", "erp"]);
     hosts.expect(Member, &["erp http://erp.test/admin/users 403", "erp http://erp.test/ 200"]).await;
     assert!(hosts.reports("erp", Reason::NameOnTwoHosts) && hosts.reports("admin", Reason::NameOnTwoHosts));
 }

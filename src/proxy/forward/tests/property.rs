@@ -87,7 +87,7 @@ fn ways_in(hosts: &Hosts, who: Who, paths: &[&str]) -> Vec<(String, String)> {
     let tags = Vec::from_iter((who == Who::Admin).then(|| "tag:admin".to_owned()));
     let caller = (who != Who::Internet).then(|| Caller { login: "ada@example.com".into(), tags, ..Caller::default() });
     let mut ways = Vec::new();
-    for (host, port) in hosts.hosts.keys().flat_map(|host| [(host, 80), (host, 443)]) {
+    for (host, port) in hosts.by_name.keys().flat_map(|host| [(host, 80), (host, 443)]) {
         let Some(client) = hosts.client(who, host, port) else { continue };
         for (name, path) in NAMES.iter().flat_map(|name| paths.iter().map(move |path| (*name, *path))) {
             let name = if name.is_empty() { format!("{host}.tail.test") } else { name.to_owned() };

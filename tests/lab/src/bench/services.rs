@@ -23,7 +23,11 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let Bench { lab, systems, backend, table, .. } = bench;
     let settings = json!({"ExtraPeers": bench.count(1000), "AutoApproveServices": false});
     lab.tailnet.lab_api.set(&settings)?;
-    lab.kube.apply("ProxyGroup", GROUP, json!({"spec": {"type": "ingress", "publishAs": "Service"}}))?;
+    lab.kube.apply(
+        "ProxyGroup",
+        GROUP,
+        json!({"spec": {"type": "ingress", "publishAs": "Service", "strictBackends": false}}),
+    )?;
     lab.add_official_group("theirs")?;
     lab.wait_for_rollout()?;
 

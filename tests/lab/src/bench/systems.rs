@@ -63,7 +63,8 @@ impl<'a> Systems<'a> {
     /// Installs all three systems, each with one host that is never removed.
     pub fn install(lab: &'a Lab, set: &[String], acme: &Acme, backend: SocketAddr) -> Result<Self> {
         let systems = Self { lab, backend, hosts: RefCell::default(), last_number: RefCell::default() };
-        lab.install(&[&["deviceRetention=0s".to_owned()], &acme.helm_values()[..], set].concat())?;
+        let values = ["deviceRetention=0s", "defaultGroup.allowExternalBackends=true"].map(str::to_owned);
+        lab.install(&[&values[..], &acme.helm_values()[..], set].concat())?;
         lab.install_official(Some(acme))?;
         systems.service("backend", &json!({}))?;
         // A dial before kube-proxy has its rule leaves a conntrack entry without NAT, for two minutes. A later dial that

@@ -1,0 +1,219 @@
+//! The backend ports that trust the proxies: those of HTTP routes, which believe identity headers, and those of routes
+//! with an allow list. A route counts even while it is refused, so that a mistake in it opens no other way in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use k8s_openapi::api::core::v1::ServicePort;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::admission::{Labels, may_use};
+use super::backend::{ServiceKey, find_port, key_of};
+use super::gateway::target_of;
+use super::{Planner, Snapshot};
+use crate::crd::{GroupType, names};
+use crate::model::port::{ListenerProtocol, PortSpec};
+use crate::model::{self, Audience, Fault, Protocol, Reason, SourceKind, SourceRef, Target};
+use crate::source::gateway::route_audience;
+use crate::source::{SourceRequests, source_of};
+
+/// Where one port of a Service leads.
+pub struct PodPort {
+    pub service: ServiceKey,
+    pub protocol: Protocol,
+    /// The `targetPort`.
+    target: String,
+    selector: Labels,
+    /// Ready or not.
+    pub endpoints: BTreeSet<SocketAddr>,
+}
+
+/// What two ports of a namespace have in common if they lead to the same place.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Mark {
+    Service { name: String, target: String },
+    Label { key: String, value: String, target: String },
+    Endpoint(SocketAddr),
+}
+
+pub struct ExposedPort {
+    pub port: PodPort,
+    source: SourceRef,
+    is_http: bool,
+}
+
+#[derive(Default)]
+pub struct Exposed {
+    /// Those of HTTP routes come first.
+    pub ports: Vec<ExposedPort>,
+    /// Positions in `ports`, by namespace.
+    by_mark: BTreeMap<(String, Protocol, Mark), Vec<usize>>,
+}
+
+/// A route's use of a backend.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Use {
+    is_plain: bool,
+    target: Target,
+    protocol: Protocol,
+    source: SourceRef,
+}
+
+impl PodPort {
+    fn marks(&self) -> impl Iterator<Item = (String, Protocol, Mark)> {
+        let ((namespace, name), target) = (&self.service, || self.target.clone());
+        let label = move |(key, value): (&String, &String)| Mark::Label {
+            key: key.clone(),
+            value: value.clone(),
+            target: target(),
+        };
+        let own = Mark::Service { name: name.clone(), target: target() };
+        let marks = self.selector.iter().map(label).chain(self.endpoints.iter().copied().map(Mark::Endpoint));
+        marks.chain([own]).map(|mark| (namespace.clone(), self.protocol, mark))
+    }
+
+    /// Whether every pod of this Service is one of the other's, even before any runs.
+    fn is_within(&self, other: &Self) -> bool {
+        other.selector.iter().all(|(key, value)| self.selector.get(key) == Some(value))
+    }
+}
+
+impl Exposed {
+    /// The exposed port that leads to the same pods as `port`. One of an HTTP route is preferred.
+    pub fn find(&self, port: &PodPort) -> Option<&ExposedPort> {
+        let first_with = |mark: (String, Protocol, Mark)| {
+            let is_same = |other: &PodPort| {
+                !matches!(mark.2, Mark::Label { .. }) || port.is_within(other) || other.is_within(port)
+            };
+            let mut positions = self.by_mark.get(&mark)?.iter().copied();
+            positions.find(|&position| self.ports.get(position).is_some_and(|other| is_same(&other.port)))
+        };
+        self.ports.get(port.marks().filter_map(first_with).min()?)
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn find_exposed(&self, requests: &SourceRequests) -> Exposed {
+        let mut uses = self.uses_by_routes(requests);
+        uses.extend(uses_of(requests, self.snapshot));
+        uses.sort();
+        uses.dedup_by(|later, first| (&later.target, later.protocol) == (&first.target, first.protocol));
+        let mut exposed = Exposed::default();
+        for Use { is_plain, target, protocol, source } in uses {
+            let Some(port) = self.pod_port_of(&target, protocol) else { continue };
+            port.marks().for_each(|mark| exposed.by_mark.entry(mark).or_default().push(exposed.ports.len()));
+            exposed.ports.push(ExposedPort { port, source, is_http: !is_plain });
+        }
+        exposed
+    }
+
+    fn uses_by_routes(&self, requests: &SourceRequests) -> Vec<Use> {
+        let objects = &self.snapshot.gateway_api;
+        let has_list = |audience: &Result<_, _>| Audience::or_nobody(audience).allow_list().is_some();
+        let all = requests.gateways.iter().map(|gateway| &gateway.object);
+        let with_list = requests.gateways.iter().filter(|gateway| gateway.audiences.iter().any(has_list));
+        let (ours, with_list) = (objects.parents(all), objects.parents(with_list.map(|gateway| &gateway.object)));
+        let mut uses = Vec::new();
+        for route in objects.routes() {
+            let is_plain = !matches!(route.kind, SourceKind::HttpRoute | SourceKind::GrpcRoute);
+            let own_list = route.metadata.annotations.as_ref().is_some_and(|all| has_list(&route_audience(all, false)));
+            if !own_list && !route.is_on(if is_plain { &with_list } else { &ours }) {
+                continue;
+            }
+            let source = source_of(route.kind, route.metadata, false);
+            let protocol = if route.kind == SourceKind::UdpRoute { Protocol::Udp } else { Protocol::Tcp };
+            let services = route.spec.backend_references().filter(|reference| reference.is_core("Service"));
+            let targets = services.map(|reference| target_of(&source, reference));
+            let granted = targets.filter(|to| self.may_refer(&source, "Service", &to.namespace, &to.service));
+            uses.extend(granted.map(|target| Use { is_plain, target, protocol, source: source.reference() }));
+        }
+        uses
+    }
+
+    /// Follows an ExternalName that names another Service.
+    fn pod_port_of(&self, target: &Target, protocol: Protocol) -> Option<PodPort> {
+        let (catalog, service) = (&self.snapshot.catalog, key_of(target));
+        let spec = catalog.spec(&service)?;
+        let Some(alias) = spec.external_name.as_ref().filter(|_| self.may_point_outside(&target.namespace)) else {
+            return Some(self.pod_port(service, find_port(spec, target, protocol).ok()?, protocol));
+        };
+        let number = match target.port {
+            model::ServicePort::Number(number) => number,
+            model::ServicePort::Name(_) => catalog.port_number(target, protocol)?,
+        };
+        if let [name, namespace, "svc", ..] = alias.split('.').collect::<Vec<_>>()[..] {
+            let (namespace, service, port) =
+                (namespace.to_owned(), name.to_owned(), model::ServicePort::Number(number));
+            let real = Target { namespace, service, port, pod: None };
+            let port = find_port(catalog.spec(&key_of(&real))?, &real, protocol).ok()?;
+            return Some(self.pod_port(key_of(&real), port, protocol));
+        }
+        let endpoints = alias.parse().map(|address| SocketAddr::new(address, number)).into_iter().collect();
+        Some(PodPort { service, protocol, target: number.to_string(), selector: Labels::new(), endpoints })
+    }
+
+    pub(super) fn pod_port(&self, service: ServiceKey, port: &ServicePort, protocol: Protocol) -> PodPort {
+        let catalog = &self.snapshot.catalog;
+        let selector = catalog.spec(&service).and_then(|spec| spec.selector.clone()).unwrap_or_default();
+        let target = match port.target_port.as_ref().filter(|_| !selector.is_empty()) {
+            Some(IntOrString::String(name)) => name.clone(),
+            Some(IntOrString::Int(number @ 1..)) => number.to_string(),
+            _ => port.port.to_string(),
+        };
+        // Otherwise a tenant could have anybody's address closed.
+        let with_hand_written = catalog.has_hand_written_slice(&service) && self.may_point_outside(&service.0);
+        let endpoints = catalog.all_endpoints(&service, port, with_hand_written);
+        PodPort { service, protocol, target, selector, endpoints }
+    }
+
+    fn may_point_outside(&self, namespace: &str) -> bool {
+        let tenant = self.as_tenant(namespace).map(|name| (name, self.snapshot.namespace_labels.get(name)));
+        let mut groups = self.snapshot.groups.values().filter(|group| group.spec.allow_external_backends);
+        tenant.is_none() || groups.any(|group| may_use(group, GroupType::Ingress, tenant).is_ok())
+    }
+
+    /// A TCP or TLS route passes on what a client sends, so it must not lead to a port that believes identity headers.
+    pub(super) fn check_plain_route(&self, source: &SourceRef, target: &Target) -> Result<(), Fault> {
+        if self.exposed.ports.is_empty() || self.bypassing.contains(source) {
+            return Ok(());
+        }
+        let exposed = self.pod_port_of(target, Protocol::Tcp).and_then(|port| self.exposed.find(&port));
+        let Some(ExposedPort { source: other, .. }) = exposed.filter(|exposed| exposed.is_http) else { return Ok(()) };
+        let advice = format!(
+            "{other} serves the port behind {target} as HTTP, and this route would pass on forged identity headers; \
+             serve it as HTTP too, or set {}: \"true\"",
+            names::BYPASS_IDENTITY
+        );
+        Err(Fault::new(Reason::BypassesIdentity, advice))
+    }
+}
+
+/// Those of all sources but Gateways.
+fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<Use> {
+    let use_by = |source: SourceRef, spec: &PortSpec, protocol, has_list: bool| {
+        let is_plain = !spec.has(ListenerProtocol::is_http);
+        let target = spec.service().filter(|_| has_list || !is_plain)?.clone();
+        Some(Use { is_plain, target, protocol, source })
+    };
+    let claimed = requests.claims.iter().filter_map(|claim| {
+        let config = claim.config.as_ref().ok()?;
+        let has_list = Audience::or_nobody(&claim.audience).allow_list().is_some() || !config.source_ranges.is_empty();
+        use_by(claim.source.reference(), &config.spec, claim.route.listener.protocol, has_list)
+    });
+    // A last good route is in no claim.
+    let stored = snapshot.hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
+    let stored = stored.filter_map(|route| {
+        let has_list = route.access.audience.allow_list().is_some() || !route.access.source_ranges.is_empty();
+        use_by(route.source.clone(), &route.spec, route.key.listener.protocol, has_list)
+    });
+    let of_ingresses = requests.ingresses.iter().flat_map(|ingress| {
+        let targets = ingress.paths.iter().filter_map(|path| path.target.clone().ok());
+        targets.map(|target| Use {
+            is_plain: false,
+            target,
+            protocol: Protocol::Tcp,
+            source: ingress.source.reference(),
+        })
+    });
+    claimed.chain(stored).chain(of_ingresses).collect()
+}
