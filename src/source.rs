@@ -25,7 +25,9 @@ pub use config_map::Rank;
 pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation, wants_virtual_ip};
 
 use crate::crd::names;
-use crate::model::{Claim, Fault, Handover, HostEntry, Hostname, Problem, Source, SourceKind, SourceRef};
+use crate::model::{
+    Claim, Fault, Handover, HostEntry, Hostname, Problem, Protocol, Source, SourceKind, SourceRef, Target,
+};
 
 /// What the objects ask for.
 #[derive(Default)]
@@ -41,8 +43,20 @@ pub struct SourceRequests {
     pub connectors: Vec<connector::ConnectorRequest>,
     /// The sources whose TCP and TLS routes may lead to the backend of an HTTP route.
     pub bypassing: BTreeSet<SourceRef>,
+    /// The backends of invalid lines and annotations that ask for HTTP or have an allow list.
+    pub invalid_uses: Vec<BackendUse>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
+}
+
+/// A route's use of a backend that trusts the proxies.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BackendUse {
+    /// Otherwise it is an HTTP route.
+    pub is_plain: bool,
+    pub target: Target,
+    pub protocol: Protocol,
+    pub source: SourceRef,
 }
 
 /// Collects the claims and problems of the objects that it reads.

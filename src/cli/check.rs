@@ -3,19 +3,24 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use kube::Api;
 use serde_json::json;
 
 use super::live::{Connection, Live};
 use super::output::{self, BAD, Output, WARNING, plain};
 use super::{Outcome, installation};
+use crate::cluster;
 use crate::crd::names;
 use crate::inspect::manifests::{self, MAX_FILE_SIZE, Manifest};
 use crate::inspect::{Finding, offline, upgrade};
 use crate::model::{Reason, parse_label};
+use crate::plan::inputs::Inputs;
+use crate::plan::routes::connectors::NodeNetwork;
 
 #[derive(Args)]
 pub struct Check {
@@ -87,8 +92,11 @@ impl Check {
     }
 
     async fn check_cluster(self) -> Outcome {
-        let live = Live::find(&self.connection.client().await?).await?;
-        let problems = upgrade::closings(&live.inputs(), &live.settings, Timestamp::now());
+        let client = self.connection.client().await?;
+        let live = Live::find(&client).await?;
+        let nodes = cluster::call(Api::all(client).list(&<_>::default())).await?;
+        let nodes = NodeNetwork::new(&nodes.into_iter().map(Arc::new).collect::<Vec<_>>(), &[]);
+        let problems = upgrade::closings(&Inputs { nodes, ..live.inputs() }, &live.settings, Timestamp::now());
         let fine = if problems.is_empty() { "This release would close no live route.\n" } else { "" };
         let text = || Ok(output::findings(BAD, "problem", &problems) + fine);
         self.output.show(&json!({"problems": problems}), text)?;

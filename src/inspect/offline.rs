@@ -164,7 +164,7 @@ impl Checker {
         let mut main = self.settings.main_config_maps.keys().filter_map(|full| full.split_once('/'));
         let main_namespace = main.find(|main| kind == "ConfigMap" && main.1 == name).map(|main| main.0.to_owned());
         let is_team = manifest.object["metadata"]["labels"].get(names::SERVICES_LABEL).is_some();
-        if (["ConfigMap", "Secret", "Service", "Ingress", "StatefulSet"].contains(&kind.as_str())
+        if (["ConfigMap", "Secret", "Service", "Ingress", "StatefulSet", "EndpointSlice"].contains(&kind.as_str())
             || manifest.kind().0 == GATEWAY_API && kind != "GatewayClass")
             && manifest.text("/metadata/namespace").is_empty()
         {
@@ -238,6 +238,9 @@ impl Checker {
             }
             "IngressClass" => {
                 self.deserialize_as(manifest, object, |inputs, class| inputs.ingress_classes.push(Arc::new(class)));
+            }
+            "EndpointSlice" => {
+                self.deserialize_as(manifest, object, |inputs, slice| inputs.slices.push(Arc::new(slice)));
             }
             "Connector" => {
                 self.deserialize_as(manifest, object, |inputs, one| inputs.connectors.push(Arc::new(one)));

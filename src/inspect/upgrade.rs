@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 
 use super::Finding;
@@ -11,8 +12,9 @@ use crate::model::port::Rule;
 use crate::model::{AppProtocol, Backend, Endpoints, Problem, Reason, Route, Severity, SourceRef, shorten};
 use crate::plan::egress::callers::Callers;
 use crate::plan::failover::lease_table::outdated_groups;
-use crate::plan::inputs::{Inputs, RouteSettings};
+use crate::plan::inputs::{Inputs, RouteSettings, full_name};
 use crate::source::egress::EgressService;
+use crate::source::{is_our_load_balancer, node_ports};
 
 /// Each live route that would lose callers, with the setting that keeps them.
 pub fn closings(inputs: &Inputs, settings: &RouteSettings, now: Timestamp) -> Vec<Finding> {
@@ -46,6 +48,9 @@ pub fn closings(inputs: &Inputs, settings: &RouteSettings, now: Timestamp) -> Ve
         ..note
     }));
     found.extend(of_egress(inputs, &settings.policy.namespace));
+    found.extend(
+        inputs.services.iter().filter(|service| is_our_load_balancer(service)).flat_map(|one| of_node_ports(one)),
+    );
     found.sort_by(|a, b| (&a.object, &a.key, &a.message).cmp(&(&b.object, &b.key, &b.message)));
     found.dedup_by(|a, b| (&a.object, &a.key, &a.message) == (&b.object, &b.key, &b.message));
     found
@@ -100,11 +105,26 @@ fn of_router(old: &Router, new: &Router) -> Vec<Finding> {
         );
         found.push(closing(&source, &format!("port {port}"), advice));
     }
+    if old.exit_node && old.cluster_ranges.is_empty() && !new.cluster_ranges.is_empty() {
+        let advice = format!(
+            "its exit node will not reach the nodes and pods in {}; advertise those that clients need as routes",
+            shorten(&new.cluster_ranges.join(", "), 200)
+        );
+        found.push(closing(&source, &"exitNode", advice));
+    }
     if old.allow.is_none() && new.allow.is_some() {
         let advice = "it will admit only the callers in this annotation; to keep the others, remove it".to_owned();
         found.push(closing(&source, &names::ALLOW, advice));
     }
     found
+}
+
+fn of_node_ports(service: &Service) -> impl Iterator<Item = Finding> {
+    let ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
+    ports.filter(|port| node_ports::is_unasked(service, port)).map(|port| {
+        let advice = "this NodePort will be released; to keep it, write it as the port's nodePort".to_owned();
+        closing(&format!("Service {}", full_name(service)), &port.node_port.unwrap_or_default(), advice)
+    })
 }
 
 /// Nothing records who has called an egress Service, so all are listed that will admit fewer than before.
@@ -130,8 +150,12 @@ fn of_egress(inputs: &Inputs, operator_namespace: &str) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::inspect::fixtures::{self, NOW};
+    use crate::plan::fixtures as f;
+    use crate::plan::routes::connectors::NodeNetwork;
 
     /// The hosts are as release 0.1 stored them.
     const CLUSTER: &str = "
@@ -198,5 +222,20 @@ spec:
             assert_eq!(closings(&fixtures::inputs(&cluster), &fixtures::settings(), NOW).len(), before.len() - 1);
         }
         assert!(closings(&fixtures::inputs(&cluster), &fixtures::settings(), NOW).is_empty());
+    }
+
+    #[test]
+    fn an_exit_nodes_way_to_the_nodes_and_a_node_port_are_listed() {
+        let cluster = CLUSTER
+            .replace("subnetRouter: {clusterServices: true}", "exitNode: true")
+            .replace("routes: [10.96.0.0/16]", "exitNode: true");
+        let mut inputs =
+            Inputs { nodes: NodeNetwork::new(&[f::node("n", "203.0.113.1")], &[]), ..fixtures::inputs(&cluster) };
+        let spec = json!({"type": "LoadBalancer", "loadBalancerClass": names::LOAD_BALANCER_CLASS, "ports": [{"port": 1, "nodePort": 30001}]});
+        inputs
+            .services
+            .push(f::service("a/lb", &json!({"metadata": {"managedFields": [{"manager": "helm"}]}, "spec": spec})));
+        let keys: Vec<_> = closings(&inputs, &fixtures::settings(), NOW).into_iter().map(|found| found.key).collect();
+        assert!(keys.contains(&"exitNode".into()) && keys.contains(&"30001".into()), "{keys:?}");
     }
 }

@@ -79,6 +79,23 @@ fn line_ends_a_byte_order_mark_and_a_missing_last_line_end_stay() {
 }
 
 #[test]
+fn what_tailports_defaults_close_is_named_with_its_setting() {
+    for (service, words) in [
+        ("annotations: {tailscale.com/expose: 'true'}}, spec: {selector: {a: b}", &["bypass-identity"][..]),
+        ("}, spec: {type: ExternalName", &["insecure-backend", "allowExternalBackends"]),
+    ] {
+        let migration = migrate(&format!(
+            "{{apiVersion: v1, kind: Service, metadata: {{name: app, {service}}}}}\n---\n\
+             {{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {{name: web}}, \
+               spec: {{ingressClassName: tailscale, defaultBackend: {{service: {{name: app}}}}}}}}"
+        ));
+        for word in words {
+            assert!(migration.notes.iter().any(|note| note.message.contains(word)), "{word}");
+        }
+    }
+}
+
+#[test]
 fn json_stays_json() {
     let service = json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "db", "labels": {"tailscale.com/proxy-class": "x"}},

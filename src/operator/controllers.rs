@@ -47,7 +47,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         direct::run(context, caches),
         azure::run(context, caches),
         main_config_maps::run(context, caches),
-        mirror::run(context, caches),
+        mirror::run(context, caches, results),
         node_ports::run(context, caches),
         identities::run(context, caches),
         annotations::run(context, caches),

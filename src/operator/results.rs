@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use crate::crd::conditions::Condition;
 use crate::crd::{Router, TailnetHost};
 use crate::model::{Fault, Problem, RouteKey};
+use crate::plan::routes::backend::ServiceKey;
 use crate::plan::routes::{Grant, gateway};
 use crate::plan::status::connector::Routing;
 
@@ -31,6 +32,7 @@ pub struct RoutesResult {
     pub connectors: BTreeMap<String, PlannedConnector>,
     /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
     pub removed: BTreeSet<String>,
+    pub with_hand_written_slices: BTreeSet<ServiceKey>,
 }
 
 #[derive(PartialEq)]

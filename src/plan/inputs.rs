@@ -62,7 +62,7 @@ pub struct Inputs {
     pub leases: Vec<Arc<Lease>>,
     /// None if it is not known. A Connector then keeps what its host has.
     pub network: Option<ServiceNetwork>,
-    /// Only the operator reads the nodes.
+    /// Only the operator and `check --cluster` read the nodes.
     pub nodes: NodeNetwork,
     /// Set it through `with_unread`.
     pub unread: Unread,
@@ -106,7 +106,7 @@ impl Inputs {
 
     pub fn plan(&self, settings: &RouteSettings, now: Timestamp) -> Planned {
         let (mut reader, snapshot) = (self.read(settings), self.snapshot(settings));
-        let backends = self.backends(&reader, settings);
+        let backends = self.backends(&reader, &snapshot.catalog, settings);
         reader.requests.claims.extend(self.held_claims(settings));
         let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, now);
         self.keep_guards(&mut plan.hosts);
@@ -139,14 +139,15 @@ impl Inputs {
         }
     }
 
-    fn backends(&self, reader: &Reader, settings: &RouteSettings) -> BTreeSet<ServiceKey> {
+    fn backends(&self, reader: &Reader, catalog: &Catalog, settings: &RouteSettings) -> BTreeSet<ServiceKey> {
         let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.spec.service());
         let kept = self.hosts.iter().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
         let targets = claimed.chain(kept.filter_map(|route| route.spec.service()));
         let of_paths = reader.requests.ingresses.iter().flat_map(|ingress| &ingress.paths);
         let targets = targets.chain(of_paths.filter_map(|path| path.target.as_ref().ok()));
         let mut backends = self.gateway_api.backend_services(settings.gateway_class.as_deref());
-        backends.extend(targets.map(key_of));
+        backends.extend(targets.chain(reader.requests.invalid_uses.iter().map(|one| &one.target)).map(key_of));
+        backends.extend(backends.iter().filter_map(|alias| catalog.behind_alias(alias)).cloned().collect::<Vec<_>>());
         if !self.connectors.is_empty() {
             // A Connector also closes the other Services that lead to a backend's pods.
             let namespaces: BTreeSet<_> = backends.iter().map(|(namespace, _)| namespace.clone()).collect();

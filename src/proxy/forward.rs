@@ -16,6 +16,7 @@ pub mod host_traffic;
 pub mod http;
 pub mod limits;
 pub mod metrics;
+mod new_path;
 pub mod pool;
 pub mod port;
 mod readings;

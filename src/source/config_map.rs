@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use super::annotations::{self, Annotations};
 use super::line::{Options, Value, parse_key};
-use super::{Reader, mirrored, near_miss, source_of};
+use super::{BackendUse, Reader, mirrored, near_miss, source_of};
 use crate::crd::names;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
@@ -195,8 +195,13 @@ impl Reader<'_> {
                 return self.report(source, key, Fault::invalid(cause));
             }
         };
+        let looks_like_http = value
+            .rsplit(':')
+            .take(2)
+            .any(|word| ["http", "https"].iter().any(|meant| near_miss::resembles(word, meant)));
         let value = Value::split(value, *protocol);
         let options = value.options();
+        let has_bad_option = options.is_err();
         let audience =
             options.as_ref().map_err(Fault::clone).and_then(|options| shared.audience(key, &host, port, options.tls));
         let Options { proxy_protocol, tls, http, ignored } = options.unwrap_or_default();
@@ -229,6 +234,15 @@ impl Reader<'_> {
                 annotations::tags(annotations, &for_host(names::HOST_TAGS_PREFIX, names::TAGS))?,
             ))
         });
+        let is_plain = !(http || has_bad_option && looks_like_http);
+        if (config.is_err() || has_bad_option)
+            && (!is_plain || !has_bad_option && Audience::or_nobody(&audience).allow_list().is_some())
+            && let Ok(target) = value.target(&source.namespace)
+            && self.check_namespace(source, &target).is_ok()
+        {
+            let (protocol, source) = (*protocol, source.reference());
+            self.requests.invalid_uses.push(BackendUse { is_plain, target, protocol, source });
+        }
         self.requests.claims.push(Claim {
             source: Arc::clone(source),
             key: key.to_owned(),

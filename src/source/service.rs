@@ -8,13 +8,13 @@ use kube::ResourceExt;
 
 use super::annotations::{self, Annotations, PlainHttp};
 use super::pods::Pod;
-use super::{Reader, near_miss, node_ports, source_of};
+use super::{BackendUse, Reader, near_miss, node_ports, source_of};
 use crate::crd::names;
 use crate::model::filter::Filter;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
-    Claim, Fault, Hostname, HttpMatch, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteKey, ServicePort,
-    Source, SourceKind, Target, Tls, parse_port, quote,
+    Audience, Claim, Fault, Hostname, HttpMatch, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteKey,
+    ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
 const KNOWN: [&str; 19] = [
@@ -153,9 +153,19 @@ impl Reader<'_> {
         let pods = expose.and_then(|expose| {
             (expose == Expose::Pods).then(|| self.pods_of(&source, spec, host.clone()?.as_ref())).transpose()
         });
-        let mut add = |request, host: &Result<_, _>, pod| {
+        let has_ranges = !source_ranges.as_ref().is_ok_and(Vec::is_empty);
+        let mut add = |request: Request, host: &Result<_, _>, pod| {
+            let (is_plain, protocol, port) =
+                (request.mode == Mode::Forward, request.protocol, request.service_port.clone());
+            let claim = claim_for(request, host, pod);
+            let has_list = has_ranges || Audience::or_nobody(&claim.audience).allow_list().is_some();
+            if let Some(port) = port.ok().filter(|_| claim.config.is_err() && (has_list || !is_plain)) {
+                let target =
+                    Target { namespace: source.namespace.clone(), service: source.name.clone(), port, pod: None };
+                self.requests.invalid_uses.push(BackendUse { is_plain, target, protocol, source: source.reference() });
+            }
             let claims = if host.is_ok() { &mut self.requests.claims } else { &mut self.requests.unreadable };
-            claims.push(claim_for(request, host, pod));
+            claims.push(claim);
         };
         for request in single_ports {
             add(request, &host, None);

@@ -17,7 +17,7 @@ use crate::support::{World, options};
 const MOCKS: [(&str, &str); 4] = [
     (
         "cargo",
-        r#"case "$1 $2" in "lab image") touch "$4" ;; "lab demo" | "lab test" | "install --locked") ;; *) exit 1 ;; esac"#,
+        r#"case "$1 $2" in "lab image") touch "$4" ;; "lab demo" | "lab test" | "test --lib" | "install --locked") ;; *) exit 1 ;; esac"#,
     ),
     ("docker", r#"case $1 in load) [ -e "$3" ] ;; tag | push) ;; *) exit 1 ;; esac"#),
     ("headscale", r#"[ "$*" = "apikeys create" ] && echo "$LAB_TOKEN""#),

@@ -41,7 +41,7 @@ fn check_accepts_the_manuals_https_examples_and_finds_their_typos() -> Result<()
     let (code, report) = check(&examples)?;
     let served = items(&report["routes"]).map(|row| format!("{} {}", text(&row["address"]), text(&row["serves"])));
     let served: Vec<_> = served.collect();
-    assert_eq!((code, served.len()), (0, 10), "{report:#}");
+    assert_eq!((code, served.len()), (0, 12), "{report:#}");
     for route in ["wiki:443 HTTPS", "git:22 ", "mq:8883 TLS", "shop:443 shop.example.com/* HTTPS", "grafana:80 HTTP"] {
         assert!(served.contains(&route.to_owned()), "{served:?}");
     }

@@ -44,7 +44,11 @@ fn a_host_with_two_ports_survives_edits_and_an_operator_restart() -> Result<()> 
 fn invalid_entries_are_reported_and_do_not_affect_valid_entries() -> Result<()> {
     let world = World::light(&[])?;
     world.add_service("data/db")?;
-    world.apply("Service", "data/dns", json!({"spec": {"ports": [{"port": 53, "protocol": "UDP"}]}}))?;
+    world.apply(
+        "Service",
+        "data/dns",
+        json!({"spec": {"selector": {"a": "b"}, "ports": [{"port": 53, "protocol": "UDP"}]}}),
+    )?;
     world.apply(
         "Service",
         "team/alias",

@@ -67,6 +67,7 @@ fn the_crds_may_come_later_and_each_kind_of_route_serves() -> Result<()> {
     let to = |service: &str, port: u16| json!([{"backendRefs": [{"name": service, "port": port}]}]);
     apply_route(&world, "TCPRoute", "a/db", json!({"rules": to("db", 7000)}))?;
     apply_route(&world, "TLSRoute", "a/pass", json!({"hostnames": ["pass.example.com"], "rules": to("secure", 8000)}))?;
+    world.annotate("TLSRoute", "a/pass", json!({"tailport.dev/bypass-identity": "true"}))?;
     apply_route(&world, "TLSRoute", "a/mq", json!({"hostnames": ["mq.example.com"], "rules": to("db", 7000)}))?;
     apply_route(&world, "HTTPRoute", "a/web", json!({"rules": [rule("/", "secure", &json!([]))]}))?;
     let mut grpc = to("plain", 8000);

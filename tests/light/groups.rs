@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use lab::eventually;
 use serde_json::{Value, json};
 
-use crate::support::{World, items, text};
+use crate::support::{World, items, signal, text};
 
 #[test]
 fn a_proxy_class_configures_the_pods_and_an_invalid_one_leaves_them_running() -> Result<()> {
@@ -190,6 +190,9 @@ fn records_and_edge_services_follow_nodes_and_trusted_services() -> Result<()> {
     world.kube.delete("ConfigMap", "kube-system/names")?;
     wait_for_records(&wanted)?;
 
+    // An EndpointSlice cannot have the loopback address of a light lab's pod.
+    world.pods()?.set_restarts(false);
+    signal(world.pods()?.process("tailport-out-0")?, "KILL")?;
     let wait_for_ports = |wanted: &[&str]| {
         eventually("the ports are right", || {
             let service = world.kube.get("Service", "tailport/node-edge-1")?;

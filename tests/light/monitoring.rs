@@ -28,7 +28,7 @@ fn metrics_and_the_connection_log_record_the_traffic() -> Result<()> {
         "defaultGroup.replicas=1",
     ])?;
     world.add_service("data/db")?;
-    world.apply("Service", "data/dead", json!({"spec": {"ports": [{"port": 1}]}}))?;
+    world.apply("Service", "data/dead", json!({"spec": {"selector": {"a": "b"}, "ports": [{"port": 1}]}}))?;
     world.patch_routes(json!({"db.80": "data/db:7000", "db.81": "data/dead:1", "going.80": "data/db:7000"}))?;
     world.apply("Secret", "tailport/wildcard", Authority::new(&world.sandbox)?.secret(&["*.example.com"], 2100)?)?;
     world.add_web("data/web", 8000)?;

@@ -16,6 +16,7 @@ fn files(path: &Path) -> Vec<PathBuf> {
 
 fn is_test(file: &Path) -> bool {
     ["tests.rs", "fixtures.rs", "costs.rs"].iter().any(|name| file.ends_with(name))
+        || file.parent().is_some_and(|directory| directory.ends_with("tests"))
 }
 
 #[test]

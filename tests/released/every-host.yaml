@@ -31,6 +31,7 @@ spec:
   type: ingress
   replicas: 1
   ephemeral: true
+  allowExternalBackends: true
   controlServer: {loginServer: "http://login-server.test", credentialsSecret: second}
 ---
 apiVersion: tailport.dev/v1alpha1

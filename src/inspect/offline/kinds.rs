@@ -9,10 +9,11 @@ use crate::model::quote;
 
 pub const NETWORKING: &str = "networking.k8s.io";
 
-const READ: [(&str, &[&str]); 5] = [
+const READ: [(&str, &[&str]); 6] = [
     ("", &["ConfigMap", "Secret", "Service", "Namespace"]),
     (NETWORKING, &["Ingress", "IngressClass"]),
     ("apps", &["StatefulSet"]),
+    ("discovery.k8s.io", &["EndpointSlice"]),
     (names::API_GROUP, &["ProxyGroup", "ProxyClass", "Connector"]),
     (
         GATEWAY_API,

@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::Converter;
+use super::annotations::is_true;
 use crate::inspect::manifests::{kind_of, text_at};
-use crate::inspect::official::{API_GROUP, Classes};
+use crate::inspect::official::{API_GROUP, CLASS, Classes};
+use crate::migrate::EXPOSE;
 
 pub const CONTROLLER: &str = "tailscale.com/ts-ingress";
 
@@ -17,6 +19,9 @@ pub struct Facts {
     pub(super) tailnets: BTreeMap<String, Value>,
     /// The ProxyClasses that still set something after their conversion.
     pub(super) classes: BTreeSet<String>,
+    /// The Services that the official operator exposes, and the ExternalName Services, by namespace and name.
+    pub(super) exposed: BTreeSet<(String, String)>,
+    pub(super) aliases: BTreeSet<(String, String)>,
     pub(super) needs: Needs,
 }
 
@@ -68,6 +73,13 @@ impl Facts {
         match (kind_of(value), value) {
             ((_, "IngressClass"), _) if text_at(value, "/spec/controller") == CONTROLLER => {
                 self.official.0.insert(name);
+            }
+            (("", "Service"), _) => {
+                let key = (text_at(value, "/metadata/namespace").to_owned(), name);
+                if is_true(&value["metadata"]["annotations"][EXPOSE]) || value["spec"]["loadBalancerClass"] == CLASS {
+                    self.exposed.insert(key.clone());
+                }
+                self.aliases.extend((value["spec"]["type"] == "ExternalName").then_some(key));
             }
             ((API_GROUP, "Tailnet"), _) => {
                 let mut server = json!({"credentialsSecret": text_at(value, "/spec/credentials/secretName")});

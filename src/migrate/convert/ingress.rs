@@ -3,7 +3,7 @@
 //! The official operator serves an Ingress at its MagicDNS name, and ignores the host's domain and the Secrets. tailport
 //! uses both, so the conversion removes them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -36,7 +36,8 @@ impl Converter<'_> {
             return self.unsupported(&pointer, advice);
         }
 
-        self.site_annotations(value, site, Role::Ingress);
+        let group = self.site_annotations(value, site, Role::Ingress);
+        self.backends(value, group);
         theirs.extend(is_in_annotation.then(|| (in_annotation, String::new())));
         for (pointer, _) in theirs {
             if let Some(class) = value.pointer_mut(&pointer) {
@@ -57,6 +58,29 @@ impl Converter<'_> {
                 );
             }
         }
+    }
+
+    /// What the official operator allows for an Ingress's Services, and tailport does only when asked.
+    fn backends(&mut self, ingress: &Value, group: String) {
+        let items = |value: &'_ Value| value.as_array().cloned().unwrap_or_default();
+        let paths = items(&ingress["spec"]["rules"]).into_iter().flat_map(|rule| items(&rule["http"]["paths"]));
+        let backends = paths.map(|mut path| path["backend"].take()).chain([ingress["spec"]["defaultBackend"].clone()]);
+        let services: BTreeSet<_> = backends.map(|backend| text_at(&backend, "/service/name").to_owned()).collect();
+        let mut has_alias = false;
+        for name in services {
+            let key = (text_at(ingress, "/metadata/namespace").to_owned(), name.clone());
+            if self.facts.exposed.contains(&key) {
+                let cause =
+                    format!("Service {name} is exposed too, and tailport closes its TCP route to this Ingress's port");
+                self.note("", format!("{cause}; to keep that, give the Service {}: \"true\"", names::BYPASS_IDENTITY));
+            }
+            if self.facts.aliases.contains(&key) {
+                has_alias = true;
+                let cause = format!("if Service {name} speaks HTTPS, tailport verifies its certificate");
+                self.note("", format!("{cause}; to skip that, give it {}: \"true\"", names::INSECURE_BACKEND));
+            }
+        }
+        self.needs.groups.entry(group).or_default().external_backends |= has_alias;
     }
 
     /// For an Ingress that is not known to be the official operator's. `class` has a pointer and the class's name.

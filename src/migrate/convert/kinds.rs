@@ -164,7 +164,8 @@ impl Converter<'_> {
         }
         self.note(
             "",
-            "tailport carries TCP and UDP but not ping; remove approveRoutes: false to let it approve the routes",
+            "tailport carries TCP and UDP but not ping, and not to the backends of its own HTTP routes unless you set \
+             subnetRouter.includeExposed; remove approveRoutes: false to let it approve the routes",
         );
         Ok(())
     }

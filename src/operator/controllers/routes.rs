@@ -53,6 +53,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         // No route depends on a ProxyClass, but one that cannot be read is reported with the rest.
         classes.read(&mut inputs.unread);
         let Planned { mut plan, snapshot, backends } = inputs.plan(&settings, Timestamp::now());
+        let with_hand_written_slices =
+            backends.iter().filter(|service| snapshot.catalog.has_hand_written_slice(service)).cloned().collect();
         let failures = writes.failures();
         inputs.report_unwritten(&mut plan, &failures, &settings);
         let (Plan { mut hosts, problems, notes, granted, gateway_api }, again) =
@@ -73,7 +75,14 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
         let removed = hosts.iter().filter(|(_, spec)| is_removed(spec)).map(|(name, _)| name.clone()).collect();
         let connectors = inputs.connectors.iter().filter_map(|one| Some((one.uid()?, planned(one, &hosts)))).collect();
-        let outcome = Some(Arc::new(RoutesResult { granted, problems, gateway_api, connectors, removed }));
+        let outcome = Some(Arc::new(RoutesResult {
+            granted,
+            problems,
+            gateway_api,
+            connectors,
+            removed,
+            with_hand_written_slices,
+        }));
         results.routes.send_if_modified(|current| std::mem::replace(current, outcome) != *current);
         let restored = restore_deleted(context, &known, &hosts, &snapshot).await;
         if restored.is_ok() {

@@ -26,10 +26,11 @@ pub fn is_external(service: &Service) -> bool {
     service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName") || !has_selector(spec))
 }
 
-/// Kubernetes takes over or deletes a slice that has its controller's name, so nobody else can keep one.
+/// Kubernetes takes over or deletes a slice that has its controller's name. Only a finalizer can keep such a slice.
 fn is_hand_written(slice: &EndpointSlice) -> bool {
     let manager = slice.labels().get("endpointslice.kubernetes.io/managed-by");
     manager.is_none_or(|manager| manager != "endpointslice-controller.k8s.io")
+        || slice.metadata.deletion_timestamp.is_some()
 }
 
 #[derive(Default)]
@@ -81,6 +82,19 @@ impl Catalog {
 
     pub fn spec(&self, service: &ServiceKey) -> Option<&ServiceSpec> {
         self.services.get(service)?.spec.as_ref()
+    }
+
+    /// The Service that an ExternalName Service stands for, by its name, the name of one of its pods, or its ClusterIP.
+    pub fn behind_alias(&self, alias: &ServiceKey) -> Option<&ServiceKey> {
+        let name = self.spec(alias)?.external_name.as_ref()?;
+        if name.parse::<IpAddr>().is_ok() {
+            let has_address =
+                |service: &Service| service.spec.iter().any(|spec| spec.cluster_ip.as_ref() == Some(name));
+            return self.services.iter().find(|(_, service)| has_address(service)).map(|(key, _)| key);
+        }
+        let mut labels = name.split_once(".svc.").map_or(name.trim_end_matches(".svc"), |(short, _)| short).rsplit('.');
+        let key = (labels.next()?.to_owned(), labels.next()?.to_owned());
+        self.services.get_key_value(&key).map(|(key, _)| key)
     }
 
     /// Those of every pod that a Service selects.

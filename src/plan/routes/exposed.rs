@@ -4,18 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use k8s_openapi::api::core::v1::ServicePort;
+use k8s_openapi::api::core::v1::{ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::admission::{Labels, may_use};
-use super::backend::{ServiceKey, find_port, key_of};
+use super::backend::{ServiceKey, key_of};
 use super::gateway::target_of;
 use super::{Planner, Snapshot};
+use crate::crd::gateway_api::Reference;
 use crate::crd::{GroupType, names};
 use crate::model::port::{ListenerProtocol, PortSpec};
 use crate::model::{self, Audience, Fault, Protocol, Reason, SourceKind, SourceRef, Target};
 use crate::source::gateway::route_audience;
-use crate::source::{SourceRequests, source_of};
+use crate::source::{BackendUse, SourceRequests, source_of};
 
 /// Where one port of a Service leads.
 pub struct PodPort {
@@ -48,15 +49,6 @@ pub struct Exposed {
     pub ports: Vec<ExposedPort>,
     /// Positions in `ports`, by namespace.
     by_mark: BTreeMap<(String, Protocol, Mark), Vec<usize>>,
-}
-
-/// A route's use of a backend.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Use {
-    is_plain: bool,
-    target: Target,
-    protocol: Protocol,
-    source: SourceRef,
 }
 
 impl PodPort {
@@ -96,28 +88,40 @@ impl Planner<'_> {
     pub(super) fn find_exposed(&self, requests: &SourceRequests) -> Exposed {
         let mut uses = self.uses_by_routes(requests);
         uses.extend(uses_of(requests, self.snapshot));
+        uses.extend(requests.invalid_uses.iter().cloned());
         uses.sort();
         uses.dedup_by(|later, first| (&later.target, later.protocol) == (&first.target, first.protocol));
         let mut exposed = Exposed::default();
-        for Use { is_plain, target, protocol, source } in uses {
-            let Some(port) = self.pod_port_of(&target, protocol) else { continue };
-            port.marks().for_each(|mark| exposed.by_mark.entry(mark).or_default().push(exposed.ports.len()));
-            exposed.ports.push(ExposedPort { port, source, is_http: !is_plain });
+        for BackendUse { is_plain, target, protocol, source } in uses {
+            for port in self.ports_used_by(&target, protocol) {
+                port.marks().for_each(|mark| exposed.by_mark.entry(mark).or_default().push(exposed.ports.len()));
+                exposed.ports.push(ExposedPort { port, source: source.clone(), is_http: !is_plain });
+            }
         }
         exposed
     }
 
-    fn uses_by_routes(&self, requests: &SourceRequests) -> Vec<Use> {
+    fn uses_by_routes(&self, requests: &SourceRequests) -> Vec<BackendUse> {
         let objects = &self.snapshot.gateway_api;
         let has_list = |audience: &Result<_, _>| Audience::or_nobody(audience).allow_list().is_some();
         let all = requests.gateways.iter().map(|gateway| &gateway.object);
         let with_list = requests.gateways.iter().filter(|gateway| gateway.audiences.iter().any(has_list));
         let (ours, with_list) = (objects.parents(all), objects.parents(with_list.map(|gateway| &gateway.object)));
+        let existing = objects.parents(objects.gateways.iter());
         let mut uses = Vec::new();
         for route in objects.routes() {
             let is_plain = !matches!(route.kind, SourceKind::HttpRoute | SourceKind::GrpcRoute);
             let own_list = route.metadata.annotations.as_ref().is_some_and(|all| has_list(&route_audience(all, false)));
-            if !own_list && !route.is_on(if is_plain { &with_list } else { &ours }) {
+            // A misspelt parent may be meant for one of ours.
+            let is_misspelt = |parent: &Reference| {
+                let namespace = parent.namespace_or(route.metadata.namespace.as_deref().unwrap_or_default());
+                parent.gateway_kind().is_some() && self.snapshot.catalog.watches(namespace)
+            };
+            let is_lost = !is_plain
+                && !ours.is_empty()
+                && !route.is_on(&existing)
+                && route.spec.parent_refs.iter().any(is_misspelt);
+            if !own_list && !is_lost && !route.is_on(if is_plain { &with_list } else { &ours }) {
                 continue;
             }
             let source = source_of(route.kind, route.metadata, false);
@@ -125,31 +129,53 @@ impl Planner<'_> {
             let services = route.spec.backend_references().filter(|reference| reference.is_core("Service"));
             let targets = services.map(|reference| target_of(&source, reference));
             let granted = targets.filter(|to| self.may_refer(&source, "Service", &to.namespace, &to.service));
-            uses.extend(granted.map(|target| Use { is_plain, target, protocol, source: source.reference() }));
+            uses.extend(granted.map(|target| BackendUse { is_plain, target, protocol, source: source.reference() }));
         }
         uses
     }
 
-    /// Follows an ExternalName that names another Service.
-    fn pod_port_of(&self, target: &Target, protocol: Protocol) -> Option<PodPort> {
+    /// If the route names no port of its Service, it may mean any. A tenant's ExternalName must not close what belongs to
+    /// another namespace.
+    fn ports_used_by(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
         let (catalog, service) = (&self.snapshot.catalog, key_of(target));
-        let spec = catalog.spec(&service)?;
-        let Some(alias) = spec.external_name.as_ref().filter(|_| self.may_point_outside(&target.namespace)) else {
-            return Some(self.pod_port(service, find_port(spec, target, protocol).ok()?, protocol));
+        let Some(spec) = catalog.spec(&service) else { return Vec::new() };
+        let mut found = self.ports_behind(target, protocol);
+        if spec.external_name.is_some() {
+            let is_own = |port: &PodPort| port.service.0 == service.0 || self.as_tenant(&service.0).is_none();
+            found.retain(|port| is_own(port) && self.may_point_outside(&service.0));
+        } else if found.is_empty() {
+            found.extend(ports_of(spec, protocol).map(|port| self.pod_port(service.clone(), port, protocol)));
+        }
+        found
+    }
+
+    /// Follows an ExternalName. A number that is no port of the Service may be one of its pods.
+    fn ports_behind(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
+        let (catalog, service) = (&self.snapshot.catalog, key_of(target));
+        let of_service = |service: &ServiceKey, wanted: &model::ServicePort| {
+            let all = || catalog.spec(service).into_iter().flat_map(|spec| ports_of(spec, protocol));
+            let leads_there = |port: &&ServicePort| match &port.target_port {
+                Some(IntOrString::Int(number)) => wanted.is(*number, None),
+                Some(IntOrString::String(name)) => wanted.is(0, Some(name)),
+                None => false,
+            };
+            let named = all().find(|port| wanted.is(port.port, port.name.as_deref()));
+            let ports = named.into_iter().chain(all().filter(|_| named.is_none()).filter(leads_there));
+            ports.map(|port| self.pod_port(service.clone(), port, protocol)).collect()
+        };
+        let Some(alias) = catalog.spec(&service).and_then(|spec| spec.external_name.as_ref()) else {
+            return of_service(&service, &target.port);
         };
         let number = match target.port {
-            model::ServicePort::Number(number) => number,
-            model::ServicePort::Name(_) => catalog.port_number(target, protocol)?,
+            model::ServicePort::Number(number) => Some(number),
+            model::ServicePort::Name(_) => catalog.port_number(target, protocol),
         };
-        if let [name, namespace, "svc", ..] = alias.split('.').collect::<Vec<_>>()[..] {
-            let (namespace, service, port) =
-                (namespace.to_owned(), name.to_owned(), model::ServicePort::Number(number));
-            let real = Target { namespace, service, port, pod: None };
-            let port = find_port(catalog.spec(&key_of(&real))?, &real, protocol).ok()?;
-            return Some(self.pod_port(key_of(&real), port, protocol));
+        let Some(number) = number else { return Vec::new() };
+        if let Some(real) = catalog.behind_alias(&service) {
+            return of_service(real, &model::ServicePort::Number(number));
         }
         let endpoints = alias.parse().map(|address| SocketAddr::new(address, number)).into_iter().collect();
-        Some(PodPort { service, protocol, target: number.to_string(), selector: Labels::new(), endpoints })
+        vec![PodPort { service, protocol, target: number.to_string(), selector: Labels::new(), endpoints }]
     }
 
     pub(super) fn pod_port(&self, service: ServiceKey, port: &ServicePort, protocol: Protocol) -> PodPort {
@@ -177,8 +203,9 @@ impl Planner<'_> {
         if self.exposed.ports.is_empty() || self.bypassing.contains(source) {
             return Ok(());
         }
-        let exposed = self.pod_port_of(target, Protocol::Tcp).and_then(|port| self.exposed.find(&port));
-        let Some(ExposedPort { source: other, .. }) = exposed.filter(|exposed| exposed.is_http) else { return Ok(()) };
+        let ports = self.ports_behind(target, Protocol::Tcp);
+        let exposed = ports.iter().filter_map(|port| self.exposed.find(port)).find(|exposed| exposed.is_http);
+        let Some(ExposedPort { source: other, .. }) = exposed else { return Ok(()) };
         let advice = format!(
             "{other} serves the port behind {target} as HTTP, and this route would pass on forged identity headers; \
              serve it as HTTP too, or set {}: \"true\"",
@@ -188,12 +215,16 @@ impl Planner<'_> {
     }
 }
 
+fn ports_of(spec: &ServiceSpec, protocol: Protocol) -> impl Iterator<Item = &ServicePort> {
+    spec.ports.iter().flatten().filter(move |port| port.protocol.as_deref().unwrap_or("TCP") == protocol.name())
+}
+
 /// Those of all sources but Gateways.
-fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<Use> {
+fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<BackendUse> {
     let use_by = |source: SourceRef, spec: &PortSpec, protocol, has_list: bool| {
         let is_plain = !spec.has(ListenerProtocol::is_http);
         let target = spec.service().filter(|_| has_list || !is_plain)?.clone();
-        Some(Use { is_plain, target, protocol, source })
+        Some(BackendUse { is_plain, target, protocol, source })
     };
     let claimed = requests.claims.iter().filter_map(|claim| {
         let config = claim.config.as_ref().ok()?;
@@ -208,7 +239,7 @@ fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<Use> {
     });
     let of_ingresses = requests.ingresses.iter().flat_map(|ingress| {
         let targets = ingress.paths.iter().filter_map(|path| path.target.clone().ok());
-        targets.map(|target| Use {
+        targets.map(|target| BackendUse {
             is_plain: false,
             target,
             protocol: Protocol::Tcp,

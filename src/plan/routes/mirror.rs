@@ -1,11 +1,13 @@
 //! Mirrors Services' port annotations as lines of another ingress controller's ConfigMap.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::ResourceExt;
 
-use super::backend::{find_port, is_external};
+use super::backend::{ServiceKey, find_port, is_external};
+use crate::crd::names;
 use crate::model::{Audience, Claim, Fault, Problem, Protocol, Reason};
 use crate::source::mirrored::{self, Lines};
 use crate::source::port_annotation;
@@ -17,12 +19,26 @@ pub fn candidates(claims: &[Claim], protocol: Protocol) -> impl Iterator<Item = 
         .filter(move |claim| claim.route.listener.protocol == protocol && port_annotation(&claim.key, true).is_some())
 }
 
+/// What the planner of routes knows about a claim, and the mirror does not.
+pub struct Refusals<'a> {
+    pub problems: &'a [Problem],
+    pub with_hand_written_slices: &'a BTreeSet<ServiceKey>,
+}
+
+impl Refusals<'_> {
+    fn bypasses_identity(&self, claim: &Claim) -> bool {
+        let mut own = self.problems.iter().filter(|problem| problem.source == claim.source && problem.key == claim.key);
+        own.any(|problem| problem.fault.reason == Reason::BypassesIdentity)
+    }
+}
+
 /// The ConfigMap as it should be, and why some annotations are not in it.
 pub fn plan(
     current: &ConfigMap,
     protocol: Protocol,
     claims: &[Claim],
     service_of: impl Fn(&Claim) -> Option<Arc<Service>>,
+    refusals: &Refusals,
     operator_namespace: &str,
 ) -> (ConfigMap, Vec<Problem>) {
     let before = mirrored::ours(current);
@@ -49,9 +65,14 @@ pub fn plan(
         // The routes controller reports what is wrong with the annotation itself.
         let Some(line) = line else { continue };
         let key = claim.route.listener.port.to_string();
+        let has_own_slice =
+            refusals.with_hand_written_slices.contains(&(claim.source.namespace.clone(), service.name_any()));
         let obstacle = match ours.get(&key).or(theirs.get(&key)).map(|other| other.trim()) {
-            _ if is_external(&service) && claim.source.namespace != operator_namespace => {
-                "an ExternalName or selectorless Service can point anywhere; give it a selector".to_owned()
+            _ if (is_external(&service) || has_own_slice) && claim.source.namespace != operator_namespace => {
+                "the Service can point anywhere; give it a selector, and no EndpointSlice of your own".to_owned()
+            }
+            _ if refusals.bypasses_identity(claim) => {
+                format!("an HTTP route serves that port too; set {} to allow that", names::BYPASS_IDENTITY)
             }
             _ if claim.audience != Ok(Audience::Tailnet) => {
                 "the other controller would not enforce the Service's allow list; use another Service".to_owned()
@@ -97,8 +118,18 @@ mod tests {
             let (service, policy) = (f::service("a/db", &service), f::policy());
             let mut reader = Reader::new(&policy.namespace, &policy.shared_host, false);
             reader.read_service(&service);
-            let (next, found) =
-                plan(&config_map, Protocol::Tcp, &reader.requests.claims, |_| Some(service.clone()), "op");
+            let claims = &reader.requests.claims;
+            let with = |problems, with_hand_written_slices| {
+                let refusals = Refusals { problems, with_hand_written_slices };
+                plan(&config_map, Protocol::Tcp, claims, |_| Some(service.clone()), &refusals, "op")
+            };
+            let fault = Fault::new(Reason::BypassesIdentity, "");
+            let bypassing = [Problem { source: claims[0].source.clone(), key: claims[0].key.clone(), fault }];
+            let (none, own) = (BTreeSet::new(), [("a".into(), "db".into())].into());
+            for (refused, _) in [with(&bypassing, &none), with(&[], &own)] {
+                assert_eq!(json!(refused.data), json!({"1": "x/y:1"}));
+            }
+            let (next, found) = with(&[], &none);
             assert_eq!((json!(next.data), found.len()), (lines, problems));
             config_map = next;
         }

@@ -16,7 +16,6 @@ use hyper_util::server::conn::auto::Builder;
 use tokio::io::copy_bidirectional;
 use tokio::time::sleep;
 
-pub use self::filters::change_path;
 use self::request::MAX_HEADER_BYTES;
 pub use self::request::{Session, TlsSession};
 use super::backend_tls::Socket;

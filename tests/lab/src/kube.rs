@@ -29,6 +29,7 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("ProxyClass", "tailport.dev/v1alpha1", "proxyclasses", false),
     ("ProxyGroup", "tailport.dev/v1alpha1", "proxygroups", false),
     ("Role", "rbac.authorization.k8s.io/v1", "roles", true),
+    ("RoleBinding", "rbac.authorization.k8s.io/v1", "rolebindings", true),
     ("Secret", "v1", "secrets", true),
     ("Service", "v1", "services", true),
     ("ServiceAccount", "v1", "serviceaccounts", true),

@@ -54,6 +54,23 @@ fn lines(annotations: &str, data: &str) -> String {
     )
 }
 
+/// It replaces `app`.
+fn with_https(annotation: &str) -> String {
+    let annotated = format!("name: app, annotations: {{tailport.dev/https: a, {annotation}}}}}");
+    service("app", 1, "app: a", "3000", "10.1.0.1").replacen("name: app}", &annotated, 1)
+}
+
+fn alias(namespace: &str, name: &str) -> String {
+    format!(
+        "{{apiVersion: v1, kind: Service, metadata: {{namespace: {namespace}, name: alias}}, \
+         spec: {{type: ExternalName, externalName: {name}}}}}"
+    )
+}
+
+fn bypass_refusals(objects: &[&str]) -> usize {
+    plan_of(&inputs(objects)).problems.iter().filter(|problem| problem.fault.reason == Reason::BypassesIdentity).count()
+}
+
 /// With `app`, the Services that share its pods, and one that does not.
 fn inputs(objects: &[&str]) -> Inputs {
     let services = [
@@ -92,7 +109,16 @@ fn a_connector_closes_every_way_to_an_exposed_port_and_nothing_else() {
         (INGRESS.replace("tag:a", "typo"), true),
         (INGRESS.replace("/x", "/x/.*"), true),
         (INGRESS.replace("Name: tailport", "Name: typo"), true),
+        (INGRESS.replace("number: 80", "number: 3000"), true),
         (gateway_route("HTTPRoute", ""), true),
+        (gateway_route("HTTPRoute", "").replace("[{name: gw}]", "[{name: gww}]"), true),
+        (gateway_route("HTTPRoute", "").replace("[{name: gw}]", "[{group: '', kind: Service, name: app}]"), false),
+        (lines("", "a.80: 'default/app:a::HTPS'"), true),
+        (lines("tailport.dev/tags: 'bad tag'", "a.80: 'default/app:a::HTTP'"), true),
+        (lines("tailport.dev/tags: 'bad tag', tailport.dev/allow: 'tag:a'", "a.80: 'default/app:80'"), true),
+        (lines("tailport.dev/tags: 'bad tag'", "a.80: 'default/app:80'"), false),
+        (with_https("tailport.dev/tags: 'bad tag'"), true),
+        (with_https("tailport.dev/hostname: 'bad name'"), true),
         (gateway_route("TCPRoute", "tailport.dev/allow: 'tag:a'"), true),
         (gateway_route("TCPRoute", ""), false),
         (lines("", "a.80: 'default/app:a::HTTP'"), true),
@@ -109,6 +135,47 @@ fn a_connector_closes_every_way_to_an_exposed_port_and_nothing_else() {
     }
     let open = plan_of(&inputs(&[&CONNECTOR.replace("{advertise", "{includeExposed: true, advertise"), INGRESS]));
     assert!(WAYS_IN.iter().all(|destination| is_routed(&open, destination)));
+}
+
+#[test]
+fn a_route_that_names_no_port_of_its_service_closes_them_all() {
+    let plan = plan_of(&inputs(&[CONNECTOR, &INGRESS.replace("number: 80", "name: typo")]));
+    assert!(!is_routed(&plan, "10.96.0.1:80") && !is_routed(&plan, "10.96.0.1:90") && is_routed(&plan, "10.96.0.4:80"));
+}
+
+#[test]
+fn an_external_name_is_no_way_around_and_closes_nothing_of_another_tenant() {
+    let names = [
+        "app.default",
+        "app.default.svc",
+        "app.default.svc.cluster.local.",
+        "app-0.app.default.svc.c.test",
+        "10.96.0.1",
+    ];
+    for (name, refusals) in names.map(|name| (name, 1)).into_iter().chain([("app.example.com", 0)]) {
+        assert_eq!(bypass_refusals(&[INGRESS, &alias("b", name), &lines("", "a.1: 'b/alias:80'")]), refusals, "{name}");
+    }
+    for (namespace, refusals) in [("b", 0), ("default", 1), ("tailport", 1)] {
+        let ingress =
+            INGRESS.replace("{name: app, annotations", &format!("{{name: i, namespace: {namespace}, annotations"));
+        let objects = [ingress.replace("{name: app", "{name: alias"), alias(namespace, "app.default.svc")];
+        assert_eq!(
+            bypass_refusals(&[&objects[0], &objects[1], &lines("", "a.1: 'default/app:80'")]),
+            refusals,
+            "{namespace}"
+        );
+    }
+}
+
+#[test]
+fn a_slice_that_a_finalizer_keeps_is_hand_written() {
+    let kept = slice("app", "endpointslice-controller.k8s.io", "10.7.0.1")
+        .replace("name: app-", "deletionTimestamp: '2020-01-01T00:00:00Z', name: kept-");
+    let catalog = |inputs: Inputs| Catalog::new(&inputs.services, &inputs.slices, &BTreeSet::new());
+    let app = ("default".to_owned(), "app".to_owned());
+    assert!(
+        catalog(inputs(&[&kept])).has_hand_written_slice(&app) && !catalog(inputs(&[])).has_hand_written_slice(&app)
+    );
 }
 
 #[test]

@@ -10,7 +10,6 @@ mod rewrite;
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 
-pub use self::rewrite::change_path;
 use super::Session;
 use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use percent_encoding::percent_decode_str;
 
 use super::*;
-use crate::proxy::forward::http::change_path;
+use crate::proxy::forward::new_path::change_path;
 
 const PATHS: [&str; 7] =
     ["/admin/x", "/ADMIN/x", "/%2561dmin/x", "/x/../admin/x", "/v1/admin/x", "/v1/Admin/x", "/admin/x/"];
