@@ -15,7 +15,7 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-pub use settings::{Method, Settings};
+pub use settings::{LoginMethod, Settings};
 
 use self::token::Tokens;
 use crate::model::{shorten, with_causes};
@@ -56,7 +56,7 @@ impl SecurityGroup {
         url.query_pairs_mut().append_pair("api-version", API_VERSION);
         let client = || reqwest::Client::builder().timeout(TIMEOUT).redirect(Policy::none());
         // The metadata service is link-local, and refuses requests that come through an HTTP proxy.
-        let for_tokens = if settings.method() == Method::ManagedIdentity { client().no_proxy() } else { client() };
+        let for_tokens = if settings.method() == LoginMethod::ManagedIdentity { client().no_proxy() } else { client() };
         Ok(Self {
             http: client().build()?,
             url,

@@ -34,7 +34,7 @@ use crate::runtime;
 
 const MAX_THREADS: usize = 4;
 
-type Outcome = Result<ExitCode, Box<dyn Error>>;
+type CommandResult = Result<ExitCode, Box<dyn Error>>;
 
 /// Puts Kubernetes Services on a Tailscale or Headscale tailnet
 #[derive(Parser)]
@@ -78,7 +78,7 @@ enum Command {
 
 /// The settings that the operator and the proxy both get from their pod.
 #[derive(Args)]
-struct Pod {
+struct PodFlags {
     /// The pod's name
     #[arg(long = "pod-name", env = "POD_NAME")]
     name: String,
@@ -137,7 +137,7 @@ pub fn run() -> ExitCode {
     }
 }
 
-fn completions(shell: Shell) -> Outcome {
+fn completions(shell: Shell) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tailport", &mut script);
     output::print(&String::from_utf8(script)?)?;

@@ -155,7 +155,7 @@ impl Report {
         let Snapshot { groups, namespace_labels, .. } = ingress;
         // The replicas' state comes from each Service's condition, so the hosts and pods are not needed.
         let (namespace, hosts, pods) = (settings.policy.namespace.as_str(), Vec::new(), BTreeMap::new());
-        let snapshot = egress::Snapshot { namespace, groups, hosts, pods, namespace_labels };
+        let snapshot = egress::EgressSnapshot { namespace, groups, hosts, pods, namespace_labels };
         let plan = egress::plan(&EgressService::read_all(&inputs.services), &snapshot, now);
         let services: BTreeMap<_, _> = inputs.services.iter().map(|service| (full_name(&**service), service)).collect();
         for (group, routes) in &plan.routes {

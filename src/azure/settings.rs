@@ -7,7 +7,7 @@ use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Method {
+pub enum LoginMethod {
     #[default]
     Auto,
     WorkloadIdentity,
@@ -22,7 +22,7 @@ pub struct Settings {
     subscription_id: String,
     resource_group: String,
     security_group_name: String,
-    auth: Method,
+    auth: LoginMethod,
     pub(super) tenant_id: String,
     pub(super) client_id: String,
     #[serde(skip)]
@@ -42,11 +42,11 @@ impl Settings {
             .unwrap_or_default();
         // AKS writes "msi" where there is no service principal.
         let text = |key: &str| file[key].as_str().map(str::trim).filter(|value| !value.is_empty() && *value != "msi");
-        if self.auth == Method::Auto && client_secret.is_none() {
+        if self.auth == LoginMethod::Auto && client_secret.is_none() {
             if file["useFederatedWorkloadIdentityExtension"] == true {
-                self.auth = Method::WorkloadIdentity;
+                self.auth = LoginMethod::WorkloadIdentity;
             } else if file["useManagedIdentityExtension"] == true {
-                self.auth = Method::ManagedIdentity;
+                self.auth = LoginMethod::ManagedIdentity;
             }
         }
         let (manager, authority) = match text("cloud").unwrap_or_default().to_ascii_lowercase().as_str() {
@@ -57,7 +57,7 @@ impl Settings {
             _ => ("https://management.azure.com", "https://login.microsoftonline.com"),
         };
         let client_id =
-            text(if self.auth == Method::ManagedIdentity { "userAssignedIdentityID" } else { "aadClientId" });
+            text(if self.auth == LoginMethod::ManagedIdentity { "userAssignedIdentityID" } else { "aadClientId" });
         for (setting, fallback) in [
             (&mut self.subscription_id, text("subscriptionId")),
             (&mut self.resource_group, text("securityGroupResourceGroup").or(text("resourceGroup"))),
@@ -75,11 +75,13 @@ impl Settings {
         Ok(self)
     }
 
-    pub(super) fn method(&self) -> Method {
+    pub(super) fn method(&self) -> LoginMethod {
         match self.auth {
-            Method::Auto if !self.client_secret.expose_secret().is_empty() => Method::ClientSecret,
-            Method::Auto if !self.tenant_id.is_empty() && !self.client_id.is_empty() => Method::WorkloadIdentity,
-            Method::Auto => Method::ManagedIdentity,
+            LoginMethod::Auto if !self.client_secret.expose_secret().is_empty() => LoginMethod::ClientSecret,
+            LoginMethod::Auto if !self.tenant_id.is_empty() && !self.client_id.is_empty() => {
+                LoginMethod::WorkloadIdentity
+            }
+            LoginMethod::Auto => LoginMethod::ManagedIdentity,
             chosen => chosen,
         }
     }
@@ -120,7 +122,7 @@ mod tests {
             "aadClientId": "msi", "aadClientSecret": "msi", "useManagedIdentityExtension": true, "userAssignedIdentityID": "id"}"#;
         let settings =
             Settings { resource_group: "mine".into(), ..Settings::default() }.completed(Some(file), None).unwrap();
-        assert_eq!((settings.method(), settings.client_id.as_str()), (Method::ManagedIdentity, "id"));
+        assert_eq!((settings.method(), settings.client_id.as_str()), (LoginMethod::ManagedIdentity, "id"));
         let url = "https://management.chinacloudapi.cn/subscriptions/s/resourceGroups/mine/providers/Microsoft.Network/networkSecurityGroups/n%2Fx";
         assert_eq!(settings.group_url().unwrap().as_str(), url);
         assert!(

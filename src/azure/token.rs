@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::settings::url_of;
-use super::{Error, Method, Settings, checked};
+use super::{Error, LoginMethod, Settings, checked};
 use crate::runtime::{IdentityTokens, TokenCache};
 
 const ASSERTION_AUDIENCE: &str = "api://AzureADTokenExchange";
@@ -49,12 +49,12 @@ impl Tokens {
     async fn request(&self) -> Result<RequestBuilder, String> {
         let Settings { tenant_id, client_id, resource_manager_endpoint: manager, .. } = &self.settings;
         let (kind, field, credential) = match self.settings.method() {
-            Method::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
-            Method::WorkloadIdentity => {
+            LoginMethod::ClientSecret => (None, "client_secret", self.settings.client_secret.clone()),
+            LoginMethod::WorkloadIdentity => {
                 let kind = ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer");
                 (Some(kind), "client_assertion", (self.identity)(ASSERTION_AUDIENCE.to_owned()).await?)
             }
-            Method::ManagedIdentity | Method::Auto => {
+            LoginMethod::ManagedIdentity | LoginMethod::Auto => {
                 let url = url_of(&self.settings.metadata_endpoint, &["metadata", "identity", "oauth2", "token"])?;
                 // azure.json may name the identity by its resource id.
                 let identity = if client_id.starts_with('/') { "msi_res_id" } else { "client_id" };

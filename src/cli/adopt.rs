@@ -15,11 +15,11 @@ use serde::Serialize;
 use self::plan::AdoptionPlan;
 use self::steps::Adoption;
 use super::confirmation::Confirmation;
-use super::live::{Connection, Live};
+use super::live::{ClusterFlags, Live};
 use super::output::{self, Output, plain};
-use super::{Outcome, period};
+use super::{CommandResult, period};
 use crate::cluster;
-use crate::migrate::adoption::{Kind, MANAGED, Parent, Refusal};
+use crate::migrate::adoption::{Kind, MANAGED, NotAdoptable, OfficialParent};
 use crate::model::{parse_dns_name, parse_label};
 
 #[derive(Args)]
@@ -45,7 +45,7 @@ pub struct Adopt {
     #[command(flatten)]
     confirmation: Confirmation,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
     #[command(flatten)]
     output: Output,
 }
@@ -61,7 +61,7 @@ struct AdoptionReport {
 }
 
 impl Adopt {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let client = self.connection.client().await?;
         let live = Live::find(&client).await?;
         let (mut adoptions, mut all) = (Vec::new(), AdoptionReport::default());
@@ -106,11 +106,11 @@ impl Adopt {
         Ok(output::exit_code(is_blocked))
     }
 
-    async fn parents(&self, client: &Client) -> Result<Vec<Parent>, Box<dyn Error>> {
+    async fn parents(&self, client: &Client) -> Result<Vec<OfficialParent>, Box<dyn Error>> {
         let Some(written) = &self.service else {
             let proxies = Api::<StatefulSet>::all(client.clone());
             let proxies = cluster::call(proxies.list(&ListParams::default().labels(MANAGED))).await?;
-            let mut parents: Vec<_> = proxies.iter().filter_map(|set| Parent::of_proxy(set.labels())).collect();
+            let mut parents: Vec<_> = proxies.iter().filter_map(|set| OfficialParent::of_proxy(set.labels())).collect();
             // Connectors go last, as the user may reach the cluster through one.
             parents.sort();
             return Ok(parents);
@@ -118,7 +118,7 @@ impl Adopt {
         let default = self.namespace.as_deref().unwrap_or(client.default_namespace());
         let (namespace, name) = written.split_once('/').unwrap_or((default, written));
         let namespace = (self.kind != Kind::Connector).then(|| parse_label("namespace", namespace)).transpose()?;
-        Ok(vec![Parent { kind: self.kind, namespace, name: parse_dns_name("name", name)? }])
+        Ok(vec![OfficialParent { kind: self.kind, namespace, name: parse_dns_name("name", name)? }])
     }
 
     async fn carry_out(&self, adoption: &Adoption<'_>) -> Result<(), Box<dyn Error>> {
@@ -138,5 +138,5 @@ impl Adopt {
 /// An egress Service, or a proxy whose object is gone.
 fn has_nothing_to_keep(error: &(dyn Error + 'static)) -> bool {
     matches!(error.downcast_ref(), Some(cluster::Error::Stale(_)))
-        || matches!(error.downcast_ref(), Some(Refusal::NotExposed))
+        || matches!(error.downcast_ref(), Some(NotAdoptable::NotExposed))
 }

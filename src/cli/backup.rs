@@ -8,7 +8,7 @@ use clap::Args;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use super::Outcome;
+use super::CommandResult;
 use super::identities::{self, Location};
 use super::output::{self, BAD, Output};
 use crate::crd::{self, StoredIdentity, names};
@@ -37,7 +37,7 @@ struct BackupReport {
 }
 
 impl Backup {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let (client, namespace) = self.location.find().await?;
         let (mut saved, mut machine_keys, mut problems) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         for (host, stored) in identities::list(&client, &namespace).await? {

@@ -11,9 +11,9 @@ use k8s_openapi::api::apps::v1::Deployment;
 use kube::Api;
 use serde_json::json;
 
-use super::live::{Connection, Live};
+use super::live::{ClusterFlags, Live};
 use super::output::{self, BAD, Output, WARNING, plain};
-use super::{Outcome, installation};
+use super::{CommandResult, installation};
 use crate::cluster;
 use crate::crd::names;
 use crate::inspect::manifests::{self, MAX_FILE_SIZE, Manifest};
@@ -34,7 +34,7 @@ pub struct Check {
     ])]
     cluster: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
     /// The namespace for objects that do not set one
     #[arg(short, long, default_value = "default", value_parser = namespace)]
     namespace: String,
@@ -87,11 +87,11 @@ pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 }
 
 impl Check {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         if self.cluster { self.check_cluster().await } else { self.check_files() }
     }
 
-    async fn check_cluster(self) -> Outcome {
+    async fn check_cluster(self) -> CommandResult {
         let client = self.connection.client().await?;
         let live = Live::find(&client).await?;
         let nodes = cluster::call(Api::all(client).list(&<_>::default())).await?;
@@ -103,7 +103,7 @@ impl Check {
         Ok(output::exit_code(!problems.is_empty()))
     }
 
-    fn check_files(self) -> Outcome {
+    fn check_files(self) -> CommandResult {
         let (manifests, unreadable) = read_files(&self.files)?;
         let operator = manifests
             .iter()

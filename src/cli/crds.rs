@@ -9,8 +9,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 
-use super::Outcome;
-use super::live::Connection;
+use super::CommandResult;
+use super::live::ClusterFlags;
 use crate::cluster;
 use crate::crd::{self, names};
 
@@ -23,11 +23,11 @@ pub struct Crds {
     #[arg(long, value_name = "DIR")]
     out: Vec<PathBuf>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
 }
 
 impl Crds {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         for definition in crd::definitions() {
             let name = definition.name_any();
             if self.apply {

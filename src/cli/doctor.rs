@@ -6,8 +6,8 @@ use clap::Args;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::Outcome;
-use super::live::{Connection, Live, NOT_INSTALLED, find_operator};
+use super::CommandResult;
+use super::live::{ClusterFlags, Live, NOT_INSTALLED, find_operator};
 use super::namespace::NamespaceReport;
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
@@ -21,13 +21,13 @@ pub struct Doctor {
     /// namespace only
     host: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
     #[command(flatten)]
     output: Output,
 }
 
 impl Doctor {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let diagnosis = self.diagnose(&self.connection.client().await?).await?;
         // There may be hundreds of hosts, so show only the hosts that have a problem.
         let is_shown =

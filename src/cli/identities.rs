@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::live::{Connection, find_operator};
+use super::live::{ClusterFlags, find_operator};
 use crate::cluster;
 use crate::crd::{Identity, StoredIdentity, names};
 use crate::model::parse_label;
@@ -20,7 +20,7 @@ pub struct Location {
     #[arg(short, long, value_parser = |text: &str| parse_label("namespace", text))]
     namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
 }
 
 impl Location {

@@ -27,7 +27,7 @@ pub const NOT_INSTALLED: &str =
     "tailport is not installed in this cluster; install the chart, or choose another --context";
 
 #[derive(Args)]
-pub struct Connection {
+pub struct ClusterFlags {
     /// The kubeconfig file, in place of $KUBECONFIG
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Connection {
     context: Option<String>,
 }
 
-impl Connection {
+impl ClusterFlags {
     pub async fn client(&self) -> Result<Client, Box<dyn Error>> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let config = match (&self.kubeconfig, &self.context) {

@@ -16,8 +16,8 @@ use kube::{Api, Client};
 use serde_json::Value;
 use similar::TextDiff;
 
-use super::Outcome;
-use super::live::Connection;
+use super::CommandResult;
+use super::live::ClusterFlags;
 use super::output::{self, Output, plain};
 use crate::cluster;
 use crate::inspect::official::API_GROUP;
@@ -43,13 +43,13 @@ pub struct Migrate {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     ingress_class: Vec<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
     #[command(flatten)]
     output: Output,
 }
 
 impl Migrate {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         if self.write && self.files.iter().any(|file| file == "-") {
             return Err("--write cannot change standard input; name a file".into());
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::installation::Installation;
-use super::{Logging, Outcome, Pod, client, period};
+use super::{CommandResult, Logging, PodFlags, client, period};
 use crate::cluster::ElectionTiming;
 use crate::operator::{self, Process};
 use crate::runtime;
@@ -14,7 +14,7 @@ use crate::runtime;
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pub(super) pod: Pod,
+    pub(super) pod: PodFlags,
     #[command(flatten)]
     installation: Installation,
     /// How long a standby waits before it takes a Lease that is not renewed
@@ -29,7 +29,7 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let election = ElectionTiming {
             lease_duration: self.leader_lease_duration,
             renew_deadline: self.leader_renew_deadline,
@@ -72,7 +72,7 @@ enum Devices {
 }
 
 impl Uninstall {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let (client, settings) = (client::in_pod().await?, self.installation.settings()?);
         if let Some(release) = &self.helm_release
             && !operator::helm_is_uninstalling(&client, &settings.policy.namespace, release).await?

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use kube::Config;
 
-use super::{Outcome, Pod, client, duration, period};
+use super::{CommandResult, PodFlags, client, duration, period};
 use crate::crd::{GroupType, names};
 use crate::proxy::{self, Limits, Settings};
 use crate::runtime;
@@ -16,7 +16,7 @@ use crate::runtime;
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pub(super) pod: Pod,
+    pub(super) pod: PodFlags,
     /// The operator's namespace
     #[arg(long, env = "POD_NAMESPACE")]
     namespace: String,
@@ -84,7 +84,7 @@ fn group_type(name: &str) -> Result<GroupType, &'static str> {
 }
 
 impl Run {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let mut as_pod_reader = Config::infer().await?;
         as_pod_reader.auth_info.impersonate =
             Some(format!("system:serviceaccount:{}:{}", self.namespace, names::POD_READER));

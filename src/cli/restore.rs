@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 use serde::Serialize;
 
-use super::Outcome;
+use super::CommandResult;
 use super::check::read_at_most;
 use super::confirmation::Confirmation;
 use super::identities::{self, Location};
@@ -57,7 +57,7 @@ struct Restoration {
 }
 
 impl Restore {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let file = self.file.display();
         let bytes =
             read_at_most(&self.file, Backup::MAX_FILE_SIZE).map_err(|error| format!("reading {file}: {error}"))?;

@@ -7,10 +7,10 @@ use clap::Args;
 use kube::Client;
 use serde::Serialize;
 
-use super::live::{Connection, Live};
+use super::live::{ClusterFlags, Live};
 use super::namespace::NamespaceReport;
 use super::output::{self, BAD, Output, WARNING, paint, plain};
-use super::{Outcome, identities};
+use super::{CommandResult, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
 use crate::inspect::{Report, Row};
@@ -26,7 +26,7 @@ pub struct Status {
     #[arg(short, long, conflicts_with = "watch")]
     namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ClusterFlags,
     #[command(flatten)]
     output: Output,
 }
@@ -51,7 +51,7 @@ struct UnusedIdentity {
 }
 
 impl Status {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let client = self.connection.client().await?;
         if let Some(namespace) = &self.namespace {
             let report = NamespaceReport::read(&client, namespace).await?;

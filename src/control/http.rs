@@ -38,12 +38,12 @@ struct TokenReply {
     scope: String,
 }
 
-pub struct Reply {
+pub struct ApiReply {
     url: String,
     body: String,
 }
 
-impl Reply {
+impl ApiReply {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         // The error leaves out the body and serde's message, because they may contain a key.
         serde_json::from_str(&self.body)
@@ -105,7 +105,7 @@ impl Http {
         self.authorized(|| self.request(Method::PATCH, path).json(body)).await.map(drop)
     }
 
-    pub async fn post(&self, path: &[&str], body: &(impl Serialize + Sync)) -> Result<Reply, Error> {
+    pub async fn post(&self, path: &[&str], body: &(impl Serialize + Sync)) -> Result<ApiReply, Error> {
         self.authorized(|| self.request(Method::POST, path).json(body)).await
     }
 
@@ -113,7 +113,7 @@ impl Http {
         self.authorized(|| self.request(Method::DELETE, path)).await.map(drop)
     }
 
-    async fn authorized(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, Error> {
+    async fn authorized(&self, request: impl Fn() -> RequestBuilder) -> Result<ApiReply, Error> {
         let send = |token: SecretString| {
             let request = request().bearer_auth(token.expose_secret());
             async move { self.send(request, &token).await }
@@ -165,7 +165,7 @@ impl Http {
     }
 
     /// `secret` is the request's credential. It is removed from errors, in case the server quotes it.
-    async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
+    async fn send(&self, request: RequestBuilder, secret: &SecretString) -> Result<ApiReply, Error> {
         let reply = Self::exchange(request, secret).await;
         let outcome = match &reply {
             Ok(_) => "ok",
@@ -177,7 +177,7 @@ impl Http {
         reply
     }
 
-    async fn exchange(request: RequestBuilder, secret: &SecretString) -> Result<Reply, Error> {
+    async fn exchange(request: RequestBuilder, secret: &SecretString) -> Result<ApiReply, Error> {
         let unreachable = |error: reqwest::Error| {
             if error.is_builder() {
                 return Error::Unusable(
@@ -191,7 +191,7 @@ impl Http {
         let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| parse_retry_after(value.to_str().ok()?));
         let body = response.text().await.map_err(unreachable)?;
         if status.is_success() {
-            return Ok(Reply { url, body });
+            return Ok(ApiReply { url, body });
         }
         let reason = format!("{} {}", status.as_u16(), redact(&message_in(&body), secret));
         let about_tags = reason.contains("requested tags") || reason.contains("assign tag");

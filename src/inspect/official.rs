@@ -57,9 +57,9 @@ impl Class {
 
 /// The other names that its IngressClass has.
 #[derive(Default)]
-pub struct Classes(pub BTreeSet<String>);
+pub struct OfficialClasses(pub BTreeSet<String>);
 
-impl Classes {
+impl OfficialClasses {
     pub fn has(&self, class: Class, name: &str) -> bool {
         name == CLASS || class == Class::Ingress && self.0.contains(name)
     }

@@ -10,7 +10,7 @@ use super::Finding;
 use crate::crd::{Router, TailnetHostSpec, names};
 use crate::model::port::Rule;
 use crate::model::{AppProtocol, Backend, Endpoints, Problem, Reason, Route, Severity, SourceRef, shorten};
-use crate::plan::egress::callers::Callers;
+use crate::plan::egress::callers::AllowedCallers;
 use crate::plan::failover::lease_table::outdated_groups;
 use crate::plan::inputs::{Inputs, RouteSettings, full_name};
 use crate::source::egress::EgressService;
@@ -132,8 +132,9 @@ fn of_egress(inputs: &Inputs, operator_namespace: &str) -> Vec<Finding> {
     let outdated = outdated_groups(&inputs.leases);
     let groups = inputs.groups.iter().filter(|group| inputs.leases.is_empty() || outdated.contains(&group.name_any()));
     let routes = groups.flat_map(|group| group.status.iter().flat_map(|status| &status.egress_routes));
-    let closed =
-        routes.filter(|route| route.released_at.is_none() && Callers::of(route, operator_namespace) != Callers::Any);
+    let closed = routes.filter(|route| {
+        route.released_at.is_none() && AllowedCallers::of(route, operator_namespace) != AllowedCallers::Any
+    });
     let closed: BTreeSet<_> = closed.map(|route| &route.service).collect();
     let services = EgressService::read_all(&inputs.services);
     let undecided = services.iter().filter(|service| service.allow_from.is_empty() && closed.contains(&service.key()));

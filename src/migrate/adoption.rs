@@ -28,7 +28,7 @@ type Strings = BTreeMap<String, String>;
 
 /// Why an object cannot be adopted.
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum NotAdoptable {
     /// No client depends on its device.
     #[error("the official operator does not expose it; for egress, use tailport migrate")]
     NotExposed,
@@ -64,14 +64,14 @@ impl Kind {
 
 /// An object for which the official operator runs a proxy.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Parent {
+pub struct OfficialParent {
     pub kind: Kind,
     /// None for a Connector.
     pub namespace: Option<String>,
     pub name: String,
 }
 
-impl Parent {
+impl OfficialParent {
     /// From the labels of a proxy's StatefulSet.
     pub fn of_proxy(labels: &Strings) -> Option<Self> {
         let label = |suffix: &str| labels.get(&format!("{PREFIX}parent-resource{suffix}")).cloned();
@@ -99,7 +99,7 @@ impl Parent {
 /// undone.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Original {
+pub struct OriginalSettings {
     #[serde(skip)]
     kind: Kind,
     annotations: Strings,
@@ -141,29 +141,31 @@ pub fn is_ours(object: &Value) -> bool {
         || annotations_of(object).keys().any(|key| key.starts_with(names::PREFIX))
 }
 
-impl Original {
+impl OriginalSettings {
     pub fn recorded(kind: Kind, object: &Value) -> Option<Self> {
         Some(Self { kind, ..serde_json::from_str(annotations_of(object).get(names::ADOPT_RECORD)?).ok()? })
     }
 
-    pub fn of(kind: Kind, object: &Value) -> Result<Self, Refusal> {
+    pub fn of(kind: Kind, object: &Value) -> Result<Self, NotAdoptable> {
         if let Some(recorded) = Self::recorded(kind, object) {
             return Ok(recorded);
         }
         let (spec, mut annotations) = (&object["spec"], annotations_of(object));
         let is_load_balancer = spec["loadBalancerClass"] == CLASS;
         if kind == Kind::Service && !is_load_balancer && annotations.get(EXPOSE).is_none_or(|value| value != "true") {
-            return Err(Refusal::NotExposed);
+            return Err(NotAdoptable::NotExposed);
         } else if annotations.contains_key(PROXY_GROUP) {
-            return Err(Refusal::Unsupported(
+            return Err(NotAdoptable::Unsupported(
                 "it is on a ProxyGroup, so it has no device of its own; use tailport migrate",
             ));
         } else if is_ours(object) {
-            return Err(Refusal::Unsupported("it already has tailport.dev/ annotations; remove them first"));
+            return Err(NotAdoptable::Unsupported("it already has tailport.dev/ annotations; remove them first"));
         } else if spec["replicas"].as_i64() > Some(1) {
-            return Err(Refusal::Unsupported("it has several devices, and only one can move; set its replicas to 1"));
+            return Err(NotAdoptable::Unsupported(
+                "it has several devices, and only one can move; set its replicas to 1",
+            ));
         } else if !text_at(spec, "/tailnet").is_empty() {
-            return Err(Refusal::Unsupported("it is on another tailnet; use tailport migrate"));
+            return Err(NotAdoptable::Unsupported("it is on another tailnet; use tailport migrate"));
         }
         annotations.retain(|key, _| key.starts_with(PREFIX));
         let load_balancer = is_load_balancer.then(|| LoadBalancer {

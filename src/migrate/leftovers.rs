@@ -1,7 +1,7 @@
 //! Advice for the official operator's settings in text that cannot be converted, such as a template.
 
 use crate::crd::names;
-use crate::inspect::official::{self, Classes, FORWARD, POD_LABELS, PREFIX};
+use crate::inspect::official::{self, FORWARD, OfficialClasses, POD_LABELS, PREFIX};
 
 pub const SELECTOR_ADVICE: &str = "it selects the official operator's pods; tailport's pods are in tailport's namespace, with the \
                                    labels app.kubernetes.io/name: tailport and tailport.dev/group: <group>";
@@ -11,7 +11,7 @@ pub const FORWARD_ADVICE: &str = "pods cannot reach an Ingress at its tailnet na
                                   whose tailport.dev/tailnet-target is that name, and remove this annotation";
 
 /// What to write in place of each setting in one line.
-pub fn in_line(line: &str, classes: &Classes) -> Vec<String> {
+pub fn in_line(line: &str, classes: &OfficialClasses) -> Vec<String> {
     if line.trim_start().starts_with('#') {
         return Vec::new();
     }

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use super::adoption::{Kind, Original};
+use super::adoption::{Kind, OriginalSettings};
 use super::migration::{Input, Migration, Options};
 use crate::inspect::manifests;
 
@@ -155,14 +155,14 @@ fn an_adopted_ingress_gets_its_devices_name_and_can_be_given_back() {
         "metadata": {"name": "web", "annotations": {"tailscale.com/funnel": "true"}, "finalizers": ["tailscale.com/finalizer"]},
         "spec": {"ingressClassName": "private", "tls": [{"hosts": ["web"]}], "rules": [{"host": "web"}]},
     });
-    let original = Original::of(Kind::Ingress, &ingress).unwrap();
+    let original = OriginalSettings::of(Kind::Ingress, &ingress).unwrap();
     assert_eq!(original.asked_name(&ingress).as_deref(), Some("web"));
     let (mut ours, obstacles) = original.for_tailport(&ingress, "web-1", None);
     let spec = json!({"ingressClassName": "tailport", "tls": [{"hosts": ["web-1"]}], "rules": [{"host": "web-1"}]});
     assert_eq!((&ours["spec"], &ours["metadata"]["finalizers"], obstacles.len()), (&spec, &json!([]), 0));
     assert_eq!(ours["metadata"]["annotations"]["tailport.dev/funnel"], "true");
 
-    let original = Original::recorded(Kind::Ingress, &ours).unwrap();
+    let original = OriginalSettings::recorded(Kind::Ingress, &ours).unwrap();
     original.detach(&mut ours);
     original.give_back(&mut ours);
     for field in ["/metadata/annotations", "/spec/ingressClassName"] {
@@ -174,7 +174,7 @@ fn an_adopted_ingress_gets_its_devices_name_and_can_be_given_back() {
 fn the_released_record_of_an_adoption_opens() {
     let record = r#"{"annotations":{"tailscale.com/hostname":"db"},"loadBalancer":{"sourceRanges":null,"allocateNodePorts":true,"externalTrafficPolicy":"Local"}}"#;
     let mut service = json!({"metadata": {"annotations": {"adopt.tailport.dev/original": record}}, "spec": {}});
-    Original::recorded(Kind::Service, &service).unwrap().give_back(&mut service);
+    OriginalSettings::recorded(Kind::Service, &service).unwrap().give_back(&mut service);
     let spec = json!({
         "type": "LoadBalancer", "loadBalancerClass": "tailscale", "allocateLoadBalancerNodePorts": true,
         "externalTrafficPolicy": "Local",

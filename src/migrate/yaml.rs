@@ -58,7 +58,7 @@ impl<'a> Outline<'a> {
     /// them is found.
     pub fn of(text: &'a str, values: &[Value]) -> Option<Self> {
         let mut reader =
-            Reader { text, events: Parser::new_from_str(text), comments: Vec::new(), scalars: HashMap::new() };
+            EventReader { text, events: Parser::new_from_str(text), comments: Vec::new(), scalars: HashMap::new() };
         let mut documents = Vec::<Document>::new();
         loop {
             match reader.next()? {
@@ -129,7 +129,7 @@ impl Node {
 
 type Located<'a> = (Event<'a>, Range<usize>);
 
-struct Reader<'a, P> {
+struct EventReader<'a, P> {
     text: &'a str,
     events: P,
     comments: Vec<Range<usize>>,
@@ -137,7 +137,7 @@ struct Reader<'a, P> {
     scalars: HashMap<usize, String>,
 }
 
-impl<'a, E, P: Iterator<Item = Result<(Event<'a>, Span), E>>> Reader<'a, P> {
+impl<'a, E, P: Iterator<Item = Result<(Event<'a>, Span), E>>> EventReader<'a, P> {
     fn next(&mut self) -> Option<Located<'a>> {
         loop {
             let (event, span) = self.events.next()?.ok()?;

@@ -14,7 +14,7 @@ use super::context::Context;
 use crate::cluster::{self, Cache, Error, Scope};
 use crate::crd::certificate::{self, Certificate};
 use crate::model::SecretRef;
-use crate::plan::routes::certificates::{Copies, Original};
+use crate::plan::routes::certificates::{Copies, SecretState};
 use crate::runtime::Wake;
 
 /// How long a pass waits for new watches, so that a host is usually written only once.
@@ -57,7 +57,7 @@ impl<'a> TlsSecrets<'a> {
     }
 
     /// Watches exactly these Secrets from now on. Returns their state, and the copies that exist.
-    pub async fn read(&mut self, secrets: BTreeSet<SecretRef>) -> (BTreeMap<SecretRef, Original>, Copies) {
+    pub async fn read(&mut self, secrets: BTreeSet<SecretRef>) -> (BTreeMap<SecretRef, SecretState>, Copies) {
         self.originals.retain(|secret, _| secrets.contains(secret));
         let new =
             secrets.iter().filter(|secret| !self.originals.contains_key(secret) && self.refusal(secret).is_none());
@@ -97,12 +97,12 @@ impl<'a> TlsSecrets<'a> {
         cluster::each(writes).await.and(cluster::each(unused.iter().map(|copy| cluster::delete(&api, copy))).await)
     }
 
-    fn state_of(&mut self, secret: &SecretRef) -> Original {
+    fn state_of(&mut self, secret: &SecretRef) -> SecretState {
         let Some(cache) = self.originals.get(secret).filter(|cache| cache.is_listed()) else {
-            return self.refusal(secret).map_or(Original::Unknown, Original::Forbidden);
+            return self.refusal(secret).map_or(SecretState::Unknown, SecretState::Forbidden);
         };
         let found = cache.get(Some(&secret.namespace), &secret.name);
-        found.map_or(Original::Missing, |found| Original::Present(self.parser.parse(&found)))
+        found.map_or(SecretState::Missing, |found| SecretState::Present(self.parser.parse(&found)))
     }
 
     /// If the chart has not given the operator the right to read a Secret, returns the fix.

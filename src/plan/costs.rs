@@ -95,7 +95,7 @@ fn egress_and_dns(count: u16) -> Duration {
     let pods = f::by_name(&[f::pod("tailport-default-0", &json!({}))]);
     let groups = f::by_name(&[group(&json!([]))]);
     let mut snapshot =
-        egress::Snapshot { namespace: "op", groups, hosts: Vec::new(), pods, namespace_labels: <_>::default() };
+        egress::EgressSnapshot { namespace: "op", groups, hosts: Vec::new(), pods, namespace_labels: <_>::default() };
     let routes = json!(egress::plan(&services, &snapshot, at(0)).routes["default"]);
     let reports: Value =
         (0..count).map(|n| json!({"listenPort": 11_000 + n, "dnsName": format!("t{n}.tail.test")})).collect();

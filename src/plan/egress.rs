@@ -27,7 +27,7 @@ use crate::source::egress::EgressService;
 
 pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "tailport.dev");
 
-pub struct Snapshot<'a> {
+pub struct EgressSnapshot<'a> {
     pub namespace: &'a str,
     pub groups: BTreeMap<String, Arc<ProxyGroup>>,
     pub hosts: Vec<Arc<TailnetHost>>,
@@ -36,7 +36,7 @@ pub struct Snapshot<'a> {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct EgressPlan {
     /// Each egress group's assignments.
     pub routes: BTreeMap<String, Vec<EgressRoute>>,
     pub slices: Vec<EndpointSlice>,
@@ -45,13 +45,13 @@ pub struct Plan {
     pub problems: Vec<Problem>,
 }
 
-pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> Plan {
+pub fn plan(services: &[EgressService], snapshot: &EgressSnapshot, now: Timestamp) -> EgressPlan {
     let groups = snapshot.groups.values().map(AsRef::as_ref);
     let egress_groups: Vec<_> = groups.filter(|group| group.spec.kind == GroupType::Egress).collect();
     let active = ActiveRoutes::of(egress_groups.iter().copied());
     let ready_replicas = replicas::ready(&snapshot.hosts, &snapshot.pods);
     let mut assignments = Assignments::new(snapshot.namespace, egress_groups.iter().copied(), now);
-    let mut plan = Plan::default();
+    let mut plan = EgressPlan::default();
     for service in services {
         let (key, mut faults) = (service.key(), service.left_out.clone());
         let active = active.of_service(&key);
@@ -83,10 +83,10 @@ pub fn plan(services: &[EgressService], snapshot: &Snapshot, now: Timestamp) -> 
             |fault| Problem { source: Arc::clone(&service.source), key: names::TAILNET_TARGET.to_owned(), fault };
         plan.problems.extend(faults.into_iter().map(problem));
     }
-    Plan { routes: assignments.finish(now), ..plan }
+    EgressPlan { routes: assignments.finish(now), ..plan }
 }
 
-impl Snapshot<'_> {
+impl EgressSnapshot<'_> {
     /// The Service's group and target. If an annotation has become invalid, both keep their values from `current`.
     fn admit<'a>(
         &'a self,

@@ -6,6 +6,6 @@ mod protocol;
 mod requests;
 
 pub use connections::{ByteCounter, Connection, Connections, REPORT_PERIOD, listen};
-pub use process::{Device, Engine, command};
-pub use protocol::{ActivePeers, DeviceId, Event, NewConnection, Order, Peer, Service, Status};
+pub use process::{Engine, EngineDevice, command};
+pub use protocol::{ActivePeers, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, Service};
 pub use requests::Requests;

@@ -15,11 +15,11 @@ use prometheus_client::registry::Registry;
 
 use super::{COMMIT, VERSION};
 
-type Labels<const N: usize> = [(&'static str, &'static str); N];
+type MetricLabels<const N: usize> = [(&'static str, &'static str); N];
 
-static API_CALLS: LazyLock<Family<Labels<2>, Counter>> = LazyLock::new(Family::default);
-static RECONCILES: LazyLock<Family<Labels<2>, Counter>> = LazyLock::new(Family::default);
-static RECONCILE_TIMES: LazyLock<Family<Labels<1>, Histogram>> =
+static API_CALLS: LazyLock<Family<MetricLabels<2>, Counter>> = LazyLock::new(Family::default);
+static RECONCILES: LazyLock<Family<MetricLabels<2>, Counter>> = LazyLock::new(Family::default);
+static RECONCILE_TIMES: LazyLock<Family<MetricLabels<1>, Histogram>> =
     LazyLock::new(|| Family::new_with_constructor(seconds));
 
 /// A histogram for times between a millisecond and several seconds.
@@ -61,7 +61,7 @@ pub fn routes(register: impl FnOnce(&mut Registry)) -> Router {
     registry.register("api_calls", "Calls to Kubernetes and to control servers, without watches", API_CALLS.clone());
     registry.register("reconciles", "Passes of each of the operator's controllers", RECONCILES.clone());
     registry.register("reconcile_duration_seconds", "How long the controllers' passes took", RECONCILE_TIMES.clone());
-    let build = Family::<Labels<2>, Gauge>::default();
+    let build = Family::<MetricLabels<2>, Gauge>::default();
     build.get_or_create(&[("version", VERSION), ("commit", COMMIT)]).set(1);
     registry.register("build_info", "Always 1, with the program's version and commit", build);
     register(&mut registry);

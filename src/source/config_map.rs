@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 
 use super::annotations::{self, Annotations};
-use super::line::{Options, Value, parse_key};
+use super::line::{LineOptions, LineValue, parse_key};
 use super::{BackendUse, Reader, mirrored, near_miss, source_of};
 use crate::crd::names;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
@@ -199,12 +199,12 @@ impl Reader<'_> {
             .rsplit(':')
             .take(2)
             .any(|word| ["http", "https"].iter().any(|meant| near_miss::resembles(word, meant)));
-        let value = Value::split(value, *protocol);
+        let value = LineValue::split(value, *protocol);
         let options = value.options();
         let has_bad_option = options.is_err();
         let audience =
             options.as_ref().map_err(Fault::clone).and_then(|options| shared.audience(key, &host, port, options.tls));
-        let Options { proxy_protocol, tls, http, ignored } = options.unwrap_or_default();
+        let LineOptions { proxy_protocol, tls, http, ignored } = options.unwrap_or_default();
         let route = RouteKey { listener: Listener { port, protocol: *protocol }, matches: http.then(Arc::default) };
         let config = value.target(&source.namespace).and_then(|target| {
             self.check_namespace(source, &target)?;

@@ -131,7 +131,7 @@ impl Reader<'_> {
         let over_tls = Audience::or_nobody(&audience_for(true));
         let paths = self.paths(&source, spec, &host, over_tls.allow_list().is_some());
         let shared = named_host.clone().and_then(|_| {
-            let certificates = tls::Certificates::read(&source, spec);
+            let certificates = tls::TlsEntries::read(&source, spec);
             let group = annotations::group(annotations, names::PROXY_GROUP)?;
             Ok((
                 certificates,

@@ -13,7 +13,7 @@ pub fn parse_key(key: &str, shared_host: &Hostname) -> Result<(Hostname, u16), S
 
 /// What follows the target.
 #[derive(Default)]
-pub struct Options<'a> {
+pub struct LineOptions<'a> {
     pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: bool,
     pub http: bool,
@@ -22,7 +22,7 @@ pub struct Options<'a> {
 }
 
 /// `<target>[:<option for clients>[:<option>]]`, as in ingress-nginx.
-pub struct Value<'a> {
+pub struct LineValue<'a> {
     whole: &'a str,
     target: &'a str,
     accept: &'a str,
@@ -30,7 +30,7 @@ pub struct Value<'a> {
     protocol: Protocol,
 }
 
-impl<'a> Value<'a> {
+impl<'a> LineValue<'a> {
     pub fn split(value: &'a str, protocol: Protocol) -> Self {
         let (target, options) =
             value.match_indices(':').nth(1).map_or((value, ""), |(at, _)| (&value[..at], &value[at + 1..]));
@@ -52,7 +52,7 @@ impl<'a> Value<'a> {
     }
 
     /// A near miss of a TLS or HTTP option is an error. As plain TCP, the route would let forged headers through.
-    pub fn options(&self) -> Result<Options<'a>, Fault> {
+    pub fn options(&self) -> Result<LineOptions<'a>, Fault> {
         let options = self.read(self.option);
         let unknown = [Some(self.accept), options.is_none().then_some(self.option)];
         let mut unknown = unknown.into_iter().flatten().filter(|word| !word.is_empty());
@@ -64,18 +64,18 @@ impl<'a> Value<'a> {
                 quote(self.whole)
             )));
         }
-        Ok(Options { ignored: unknown.next().map(|_| self.whole), ..options.unwrap_or_default() })
+        Ok(LineOptions { ignored: unknown.next().map(|_| self.whole), ..options.unwrap_or_default() })
     }
 
-    fn read(&self, word: &str) -> Option<Options<'a>> {
-        let none = Options::default();
+    fn read(&self, word: &str) -> Option<LineOptions<'a>> {
+        let none = LineOptions::default();
         Some(match word.to_ascii_lowercase().as_str() {
             _ if self.protocol != Protocol::Tcp => return None,
-            "proxy" | "proxyv1" => Options { proxy_protocol: Some(ProxyProtocol::V1), ..none },
-            "proxyv2" => Options { proxy_protocol: Some(ProxyProtocol::V2), ..none },
-            "https" => Options { tls: true, http: true, ..none },
-            "http" => Options { http: true, ..none },
-            "tls" => Options { tls: true, ..none },
+            "proxy" | "proxyv1" => LineOptions { proxy_protocol: Some(ProxyProtocol::V1), ..none },
+            "proxyv2" => LineOptions { proxy_protocol: Some(ProxyProtocol::V2), ..none },
+            "https" => LineOptions { tls: true, http: true, ..none },
+            "http" => LineOptions { http: true, ..none },
+            "tls" => LineOptions { tls: true, ..none },
             _ => return None,
         })
     }

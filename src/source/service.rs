@@ -75,7 +75,7 @@ pub fn port_annotation(key: &str, tunack: bool) -> Option<(Protocol, &str)> {
 
 /// One route that a Service asks for.
 #[derive(Clone)]
-struct Request {
+struct PortRequest {
     key: String,
     default_host: Hostname,
     protocol: Protocol,
@@ -132,8 +132,8 @@ impl Reader<'_> {
 
         let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
         let source_ranges = source_ranges(service, spec);
-        let claim_for = |request: Request, host: &Result<Option<Hostname>, Fault>, pod: Option<String>| {
-            let Request { key, default_host, protocol, port, service_port, mode } = request;
+        let claim_for = |request: PortRequest, host: &Result<Option<Hostname>, Fault>, pod: Option<String>| {
+            let PortRequest { key, default_host, protocol, port, service_port, mode } = request;
             let audience =
                 checked.clone().and_then(|()| annotations::audience(annotations, names::ALLOW, mode == Mode::Https));
             let config = host.clone().and(service_port).and_then(|port| {
@@ -154,7 +154,7 @@ impl Reader<'_> {
             (expose == Expose::Pods).then(|| self.pods_of(&source, spec, host.clone()?.as_ref())).transpose()
         });
         let has_ranges = !source_ranges.as_ref().is_ok_and(Vec::is_empty);
-        let mut add = |request: Request, host: &Result<_, _>, pod| {
+        let mut add = |request: PortRequest, host: &Result<_, _>, pod| {
             let (is_plain, protocol, port) =
                 (request.mode == Mode::Forward, request.protocol, request.service_port.clone());
             let claim = claim_for(request, host, pod);
@@ -174,25 +174,25 @@ impl Reader<'_> {
             match &pods {
                 Ok(None) => add(request, &host, None),
                 Ok(Some(pods)) => pods.iter().for_each(|Pod { name, host }| {
-                    let request = Request { key: format!("pod {name}, {}", request.key), ..request.clone() };
+                    let request = PortRequest { key: format!("pod {name}, {}", request.key), ..request.clone() };
                     add(request, &Ok(Some(host.clone())), Some(name.clone()));
                 }),
                 Err(fault) => {
                     let default_host = host.clone().ok().flatten().unwrap_or(request.default_host);
-                    add(Request { default_host, ..request }, &Err(fault.clone()), None);
+                    add(PortRequest { default_host, ..request }, &Err(fault.clone()), None);
                 }
             }
         }
     }
 
-    fn single_ports(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<Request> {
+    fn single_ports(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<PortRequest> {
         let mut requests = Vec::new();
         for (key, value) in annotations {
             let invalid = |cause| Fault::new(Reason::InvalidAnnotation, cause);
             match port_annotation(key, self.tunack).map(|(protocol, port)| (protocol, parse_port(port))) {
                 Some((protocol, Ok(port))) => {
                     let (key, default_host) = (key.clone(), self.shared_host.clone());
-                    requests.push(Request {
+                    requests.push(PortRequest {
                         key,
                         default_host,
                         protocol,
@@ -212,7 +212,7 @@ impl Reader<'_> {
         requests
     }
 
-    fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec) -> Vec<Request> {
+    fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec) -> Vec<PortRequest> {
         let ports = spec.ports.as_deref().unwrap_or_default();
         if ports.is_empty() {
             self.report(
@@ -228,7 +228,7 @@ impl Reader<'_> {
             if let (Some(protocol), Ok(port)) = (Protocol::from_name(protocol), u16::try_from(entry.port)) {
                 let default_host = Hostname::for_service(&source.namespace, &source.name);
                 let service_port = Ok(ServicePort::Number(port));
-                requests.push(Request { key, default_host, protocol, port, service_port, mode: Mode::Forward });
+                requests.push(PortRequest { key, default_host, protocol, port, service_port, mode: Mode::Forward });
             } else {
                 let advice = "only TCP and UDP can be forwarded, so this port is left out; move it to another Service";
                 self.report(source, &key, Fault::new(Reason::UnsupportedProtocol, advice));
@@ -264,12 +264,13 @@ fn add_https(
     source: &Source,
     annotations: &Annotations,
     spec: &ServiceSpec,
-    all_ports: &mut Vec<Request>,
+    all_ports: &mut Vec<PortRequest>,
 ) -> Result<(), Fault> {
     let Some(service_port) = annotations::read(annotations, names::HTTPS, str::parse::<ServicePort>).transpose() else {
         return Ok(());
     };
-    let is_tcp = |request: &Request, port: i32| request.protocol == Protocol::Tcp && i32::from(request.port) == port;
+    let is_tcp =
+        |request: &PortRequest, port: i32| request.protocol == Protocol::Tcp && i32::from(request.port) == port;
     let replaced = if all_ports.is_empty() {
         Ok(())
     } else {
@@ -289,7 +290,7 @@ fn add_https(
         _ => Some(Mode::Redirect),
     };
     for (key, port, mode) in [(names::HTTPS, 443, Some(Mode::Https)), (names::HTTP, 80, on_port_80)] {
-        all_ports.extend(mode.map(|mode| Request {
+        all_ports.extend(mode.map(|mode| PortRequest {
             key: key.to_owned(),
             default_host: Hostname::for_service(&source.namespace, &source.name),
             protocol: Protocol::Tcp,

@@ -13,7 +13,7 @@ use crate::crd::conditions::{self, READY};
 use crate::crd::{ProxyGroup, names};
 use crate::migrate::RANGES_WARNING;
 use crate::migrate::adoption::Kind;
-use crate::migrate::adoption::device::Device;
+use crate::migrate::adoption::device::OfficialDevice;
 use crate::model::Reason;
 use crate::plan::inputs::full_name;
 
@@ -53,7 +53,7 @@ fn replace<K: ResourceExt + DeserializeOwned>(all: &mut Vec<Arc<K>>, object: Val
 
 impl Adoption<'_> {
     fn plan_with(&self, steps: Vec<String>, obstacles: Vec<String>) -> AdoptionPlan {
-        let Device { id, dns_name, addresses, .. } = &self.device;
+        let OfficialDevice { id, dns_name, addresses, .. } = &self.device;
         let (device_id, dns_name, addresses) = (id.clone(), dns_name.clone(), addresses.clone());
         let (kind, service) = (self.parent.kind, self.parent.full_name());
         AdoptionPlan { kind, service, device_id, dns_name, addresses, steps, obstacles, done: false }

@@ -22,8 +22,8 @@ use crate::cluster::{self, Object};
 use crate::crd::conditions::{self, DEVICE_SYNCED};
 use crate::crd::{Connector, Identity, ProxyGroup, StoredIdentity, TailnetHost, names};
 use crate::inspect::{Row, official};
-use crate::migrate::adoption::device::{self, Device};
-use crate::migrate::adoption::{self, Kind, Original, Parent};
+use crate::migrate::adoption::device::{self, OfficialDevice};
+use crate::migrate::adoption::{self, Kind, OfficialParent, OriginalSettings};
 use crate::model::{Reason, Severity, Tags};
 use crate::plan::status::is_ready;
 
@@ -34,14 +34,14 @@ const POLL: Duration = Duration::from_millis(250);
 pub struct Adoption<'a> {
     client: &'a Client,
     pub live: &'a Live,
-    pub parent: Parent,
+    pub parent: OfficialParent,
     /// The Service, the Ingress or the official Connector.
     pub object: Value,
-    pub original: Original,
+    pub original: OriginalSettings,
     /// The official proxy's StatefulSet.
     pub workload: StatefulSet,
     pub secret: Secret,
-    pub device: Device,
+    pub device: OfficialDevice,
     /// The official operator's default tags, if they differ from the default group's tags.
     tags: Option<String>,
     /// The identity Secret that tailport already has for this host name.
@@ -49,7 +49,7 @@ pub struct Adoption<'a> {
     timeout: Duration,
 }
 
-fn api_of(client: &Client, Parent { kind, namespace, .. }: &Parent) -> Api<DynamicObject> {
+fn api_of(client: &Client, OfficialParent { kind, namespace, .. }: &OfficialParent) -> Api<DynamicObject> {
     let resource = match kind {
         Kind::Service => ApiResource::erase::<Service>(&()),
         Kind::Ingress => ApiResource::erase::<Ingress>(&()),
@@ -62,16 +62,16 @@ fn api_of(client: &Client, Parent { kind, namespace, .. }: &Parent) -> Api<Dynam
 }
 
 impl<'a> Adoption<'a> {
-    pub async fn read(client: &'a Client, live: &'a Live, parent: Parent, timeout: Duration) -> Fallible<Self> {
+    pub async fn read(client: &'a Client, live: &'a Live, parent: OfficialParent, timeout: Duration) -> Fallible<Self> {
         let object = json!(cluster::call(api_of(client, &parent).get(&parent.name)).await?);
-        let original = Original::of(parent.kind, &object)?;
+        let original = OriginalSettings::of(parent.kind, &object)?;
         let selected = ListParams::default().labels(&parent.proxy_selector());
         let workloads = cluster::call(Api::<StatefulSet>::all(client.clone()).list(&selected)).await?.items;
         let [workload] = <[_; 1]>::try_from(workloads).map_err(|_| "it does not have exactly one official proxy")?;
         let proxy_namespace = workload.namespace().unwrap_or_default();
         let secret: Secret =
             cluster::call(Api::namespaced(client.clone(), &proxy_namespace).get(&replica_of(&workload))).await?;
-        let device = Device::of(&secret, parent.namespace.as_ref().unwrap_or(&live.settings.policy.namespace))?;
+        let device = OfficialDevice::of(&secret, parent.namespace.as_ref().unwrap_or(&live.settings.policy.namespace))?;
 
         let deployments =
             cluster::call(Api::<Deployment>::namespaced(client.clone(), &proxy_namespace).list(&ListParams::default()))
@@ -92,7 +92,7 @@ impl<'a> Adoption<'a> {
     }
 
     pub fn has_begun(&self) -> bool {
-        Original::recorded(self.parent.kind, &self.object).is_some()
+        OriginalSettings::recorded(self.parent.kind, &self.object).is_some()
     }
 
     pub fn for_tailport(&self, object: &Value) -> (Value, Vec<String>) {
@@ -147,7 +147,8 @@ impl<'a> Adoption<'a> {
             self.edit_parent(|object| self.original.detach(object)).await?;
             self.stop_old_proxy().await?;
             let secret = self.edit(&self.secret, device::hide_device).await?;
-            let identity = Device::of(&secret, self.parent.namespace.as_deref().unwrap_or(self.namespace()))?.identity;
+            let identity =
+                OfficialDevice::of(&secret, self.parent.namespace.as_deref().unwrap_or(self.namespace()))?.identity;
             let ours = identity.to_secret(self.device.hostname(), self.stored_identity().await?.as_ref());
             cluster::store(&self.identities(), &ours).await?;
             if self.parent.kind == Kind::Connector {

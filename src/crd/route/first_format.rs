@@ -31,7 +31,7 @@ pub struct FirstFormat {
     allowed_clients: Vec<String>,
     /// Only in format 1.
     #[serde(skip_serializing_if = "Option::is_none")]
-    guarded: Option<Options>,
+    guarded: Option<FirstOptions>,
 }
 
 #[derive(Default, JsonSchema, Serialize, Deserialize)]
@@ -46,7 +46,7 @@ struct StoredEndpoints {
 }
 
 #[derive(Default, JsonSchema, Serialize, Deserialize)]
-struct Options {
+struct FirstOptions {
     #[serde(flatten)]
     endpoints: StoredEndpoints,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -91,8 +91,8 @@ struct StoredHttp {
 
 impl FirstFormat {
     pub fn read(self, listener: Listener, source: SourceRef, backend: String) -> Option<Route> {
-        let Options { endpoints, allow, funnel, tls, http, gateway } =
-            self.guarded.unwrap_or(Options { endpoints: self.endpoints, ..Options::default() });
+        let FirstOptions { endpoints, allow, funnel, tls, http, gateway } =
+            self.guarded.unwrap_or(FirstOptions { endpoints: self.endpoints, ..FirstOptions::default() });
         let audience = match allow {
             Some(list) => Audience::Only(parse_all(&list)?.into()),
             None if funnel => Audience::Internet,

@@ -13,7 +13,7 @@ use crate::crd::certificate::{Certificate, KEYS};
 use crate::inspect::Finding;
 use crate::inspect::manifests::Manifest;
 use crate::model::{Reason, Route, first_label};
-use crate::plan::routes::certificates::{CertificatePlanner, Copies, Original};
+use crate::plan::routes::certificates::{CertificatePlanner, Copies, SecretState};
 use crate::plan::status::certificate::{mismatch, uncovered_names};
 
 /// `files` has the manifests by title.
@@ -25,7 +25,7 @@ pub fn check(
 ) {
     let originals = facts.referenced(&hosts).into_iter().filter_map(|secret| {
         let certificate = Certificate::from_secret(&readable(files.get(&format!("Secret {secret}"))?)?);
-        Some((secret, Original::Present(certificate.map(Arc::new))))
+        Some((secret, SecretState::Present(certificate.map(Arc::new))))
     });
     facts.assign(&mut hosts, &originals.collect(), &Copies::new());
 

@@ -13,7 +13,7 @@ const HIDDEN_PREFIX: &str = "tailport.";
 const TAILSCALE_SERVERS: [&str; 3] = ["", "https://controlplane.tailscale.com", "https://login.tailscale.com"];
 
 /// The device in an official proxy's Secret, before or after `hide_device`.
-pub struct Device {
+pub struct OfficialDevice {
     pub id: String,
     pub dns_name: String,
     pub addresses: Vec<String>,
@@ -31,7 +31,7 @@ fn is_copied(key: &str) -> bool {
     is_store_key(key) && !key.starts_with("_serve") || is_for_certificate
 }
 
-impl Device {
+impl OfficialDevice {
     pub fn of(secret: &Secret, owner: &str) -> Result<Self, &'static str> {
         let mut secret = secret.clone();
         unhide_device(&mut secret, None);

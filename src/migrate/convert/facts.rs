@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 use super::Converter;
 use super::annotations::is_true;
 use crate::inspect::manifests::{kind_of, text_at};
-use crate::inspect::official::{API_GROUP, CLASS, Classes};
+use crate::inspect::official::{API_GROUP, CLASS, OfficialClasses};
 use crate::migrate::EXPOSE;
 
 pub const CONTROLLER: &str = "tailscale.com/ts-ingress";
 
 #[derive(Default)]
 pub struct Facts {
-    pub official: Classes,
+    pub official: OfficialClasses,
     /// The `controlServer` for each Tailnet.
     pub(super) tailnets: BTreeMap<String, Value>,
     /// The ProxyClasses that still set something after their conversion.

@@ -12,7 +12,7 @@ use crate::crd::{EgressRoute, ProxyGroup};
 use crate::operator::caches::{Caches, by_name, namespace_labels};
 use crate::operator::context::Context;
 use crate::operator::results::Results;
-use crate::plan::egress::{self, MANAGED_BY, Plan, Snapshot};
+use crate::plan::egress::{self, EgressPlan, EgressSnapshot, MANAGED_BY};
 use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
@@ -27,7 +27,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
     let mut events = ActiveEvents::default();
     reconcile("egress", wake, context.settings.resync, async || {
-        let snapshot = Snapshot {
+        let snapshot = EgressSnapshot {
             namespace: context.namespace(),
             groups: by_name(groups),
             hosts: hosts.all(),
@@ -38,7 +38,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         for service in &mut services {
             service.check_callers_are_watched(&context.settings.watch_namespaces);
         }
-        let Plan { routes, slices: wanted, conditions, problems } =
+        let EgressPlan { routes, slices: wanted, conditions, problems } =
             egress::plan(&services, &snapshot, Timestamp::now());
         events.update(&context.events, Event::of_problems(&problems));
         let conditions = Some(Arc::new(conditions));

@@ -10,14 +10,14 @@ use kube::ResourceExt;
 use crate::crd::EgressRoute;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Callers {
+pub enum AllowedCallers {
     /// Whoever can reach the replica, even if that is no pod.
     Any,
     PodsOf(BTreeSet<String>),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum CallerVerdict {
     Allowed,
     /// A pod of this namespace has the address.
     OtherNamespace(String),
@@ -25,7 +25,7 @@ pub enum Verdict {
     Unknown,
 }
 
-impl Callers {
+impl AllowedCallers {
     pub fn of(route: &EgressRoute, operator_namespace: &str) -> Self {
         let own = route.service.split('/').next().unwrap_or_default();
         let is_shared = own == operator_namespace && route.allow_from.is_empty();
@@ -37,14 +37,14 @@ impl Callers {
 
     /// `namespaces` are those of all pods that have the caller's address. There are several while a reused address is
     /// still in its earlier pod's status. Either pod could then be the caller, so both must be allowed.
-    pub fn judge<'a>(&self, namespaces: impl IntoIterator<Item = &'a str>) -> Verdict {
-        let Self::PodsOf(allowed) = self else { return Verdict::Allowed };
-        let mut verdict = Verdict::Unknown;
+    pub fn judge<'a>(&self, namespaces: impl IntoIterator<Item = &'a str>) -> CallerVerdict {
+        let Self::PodsOf(allowed) = self else { return CallerVerdict::Allowed };
+        let mut verdict = CallerVerdict::Unknown;
         for namespace in namespaces {
             if !allowed.contains(namespace) {
-                return Verdict::OtherNamespace(namespace.to_owned());
+                return CallerVerdict::OtherNamespace(namespace.to_owned());
             }
-            verdict = Verdict::Allowed;
+            verdict = CallerVerdict::Allowed;
         }
         verdict
     }
@@ -54,7 +54,7 @@ impl Callers {
 type PodName = (String, String);
 
 #[derive(PartialEq)]
-struct Held {
+struct HeldAddresses {
     addresses: BTreeSet<IpAddr>,
     /// The end of a deleted pod's grace period. Its object can stay for much longer.
     until: Option<Timestamp>,
@@ -63,7 +63,7 @@ struct Held {
 /// The addresses that pods have.
 #[derive(Default)]
 pub struct PodAddresses {
-    pods: HashMap<PodName, Held>,
+    pods: HashMap<PodName, HeldAddresses>,
     holders: BTreeSet<(IpAddr, PodName)>,
 }
 
@@ -104,14 +104,14 @@ fn name_of(pod: &Pod) -> PodName {
 }
 
 /// A finished pod keeps its address in its status, and a pod on the host's network shares the node's.
-fn held_by(pod: &Pod) -> Option<Held> {
+fn held_by(pod: &Pod) -> Option<HeldAddresses> {
     let status = pod.status.as_ref()?;
     let is_finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
     if is_finished || pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)) {
         return None;
     }
     let addresses = status.pod_ips.iter().flatten().map(|pod_ip| &pod_ip.ip).chain([status.pod_ip.as_ref()?]);
-    Some(Held {
+    Some(HeldAddresses {
         addresses: addresses.filter_map(|address| address.parse().ok()).collect(),
         until: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
     })
@@ -140,20 +140,21 @@ mod tests {
 
     #[test]
     fn an_address_is_allowed_only_while_every_pod_that_may_have_it_is() {
-        let (callers, other) = (Callers::PodsOf(["a".to_owned()].into()), || Verdict::OtherNamespace("b".into()));
+        let (callers, other) =
+            (AllowedCallers::PodsOf(["a".to_owned()].into()), || CallerVerdict::OtherNamespace("b".into()));
         let deleted = |namespace, end| pod(namespace, "/metadata/deletionTimestamp", json!(at(end)));
         for (case, updates, expected) in [
-            ("its own", vec![running("a")], Verdict::Allowed),
-            ("init containers", vec![pod("a", "/status/phase", json!("Pending"))], Verdict::Allowed),
-            ("shutting down", vec![deleted("a", 11)], Verdict::Allowed),
+            ("its own", vec![running("a")], CallerVerdict::Allowed),
+            ("init containers", vec![pod("a", "/status/phase", json!("Pending"))], CallerVerdict::Allowed),
+            ("shutting down", vec![deleted("a", 11)], CallerVerdict::Allowed),
             ("another's", vec![running("b")], other()),
             ("reused, with a stale status", vec![running("a"), running("b")], other()),
-            ("reused by its own", vec![deleted("b", 9), running("a")], Verdict::Allowed),
-            ("finished", vec![running("a"), pod("a", "/status/phase", json!("Succeeded"))], Verdict::Unknown),
-            ("evicted", vec![running("a"), pod("a", "/status/phase", json!("Failed"))], Verdict::Unknown),
-            ("stuck terminating", vec![running("a"), deleted("a", 9)], Verdict::Unknown),
-            ("moved", vec![running("a"), pod("a", "/status", json!({"podIP": "10.0.0.2"}))], Verdict::Unknown),
-            ("the node's", vec![pod("a", "/spec/hostNetwork", json!(true))], Verdict::Unknown),
+            ("reused by its own", vec![deleted("b", 9), running("a")], CallerVerdict::Allowed),
+            ("finished", vec![running("a"), pod("a", "/status/phase", json!("Succeeded"))], CallerVerdict::Unknown),
+            ("evicted", vec![running("a"), pod("a", "/status/phase", json!("Failed"))], CallerVerdict::Unknown),
+            ("stuck terminating", vec![running("a"), deleted("a", 9)], CallerVerdict::Unknown),
+            ("moved", vec![running("a"), pod("a", "/status", json!({"podIP": "10.0.0.2"}))], CallerVerdict::Unknown),
+            ("the node's", vec![pod("a", "/spec/hostNetwork", json!(true))], CallerVerdict::Unknown),
         ] {
             let mut pods = PodAddresses::default();
             assert!(updates.iter().all(|pod| pods.update(pod) || case == "the node's"), "{case}");

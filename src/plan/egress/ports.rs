@@ -21,13 +21,13 @@ const ROUTES_PER_GROUP: usize = 1000;
 const QUARANTINE: SignedDuration = SignedDuration::from_mins(10);
 
 /// A Service's `namespace/name`, its port and its protocol.
-type RouteKey = (String, u16, Protocol);
+type ServicePortKey = (String, u16, Protocol);
 
 pub struct Assignments<'a> {
     /// The operator's namespace.
     namespace: &'a str,
     /// By group.
-    routes: BTreeMap<String, BTreeMap<RouteKey, EgressRoute>>,
+    routes: BTreeMap<String, BTreeMap<ServicePortKey, EgressRoute>>,
     /// By group.
     shares: BTreeMap<String, Shares>,
     /// The ports of all groups, because two groups may share a node's network.
@@ -46,7 +46,7 @@ impl<'a> Assignments<'a> {
         let routes: BTreeMap<_, BTreeMap<_, _>> =
             groups.map(|group| (group.name_any(), group.egress_routes().iter().map(released).collect())).collect();
         let taken = routes.values().flat_map(BTreeMap::values).map(|route| route.listen_port).collect();
-        let shares_of = |routes: &BTreeMap<RouteKey, EgressRoute>| {
+        let shares_of = |routes: &BTreeMap<ServicePortKey, EgressRoute>| {
             let mut shares = Shares::new(ROUTES_PER_GROUP);
             for route in routes.values() {
                 shares.add(tenant_of(&route.service, namespace), 1);
@@ -107,7 +107,7 @@ impl<'a> Assignments<'a> {
 
     /// Each group's routes, except released routes whose quarantine is over.
     pub fn finish(self, now: Timestamp) -> BTreeMap<String, Vec<EgressRoute>> {
-        let finish = |(group, routes): (String, BTreeMap<RouteKey, EgressRoute>)| {
+        let finish = |(group, routes): (String, BTreeMap<ServicePortKey, EgressRoute>)| {
             let mut routes: Vec<_> = routes.into_values().collect();
             routes
                 .retain(|route| route.released_at.as_ref().is_none_or(|time| now.duration_since(time.0) < QUARANTINE));

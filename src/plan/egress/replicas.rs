@@ -10,14 +10,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 
 use super::MANAGED_BY;
-use super::callers::Callers;
+use super::callers::AllowedCallers;
 use crate::crd::conditions::Condition;
 use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost};
 use crate::model::{Fault, Reason};
 use crate::plan::status::{is_ready, runs_in};
 use crate::source::egress::EgressService;
 
-pub struct Replica<'a> {
+pub struct ReadyReplica<'a> {
     /// One for each IP family.
     addresses: BTreeSet<IpAddr>,
     /// By listen port.
@@ -29,7 +29,7 @@ pub struct Replica<'a> {
 pub fn ready<'a>(
     hosts: &'a [Arc<TailnetHost>],
     pods: &BTreeMap<String, Arc<Pod>>,
-) -> BTreeMap<&'a str, Vec<Replica<'a>>> {
+) -> BTreeMap<&'a str, Vec<ReadyReplica<'a>>> {
     let read = |host: &'a TailnetHost| {
         let egress = host.spec.role().egress()?;
         let pod = pods.get(&egress.replica)?;
@@ -39,7 +39,7 @@ pub fn ready<'a>(
         }
         let status = pod.status.as_ref()?;
         let addresses = status.pod_ips.iter().flatten().map(|pod_ip| &pod_ip.ip).chain([status.pod_ip.as_ref()?]);
-        Some(Replica {
+        Some(ReadyReplica {
             addresses: addresses.filter_map(|address| address.parse().ok()).collect(),
             routes: egress.routes.iter().map(|route| (route.listen_port, route)).collect(),
             reports: host.report()?.egress.iter().map(|report| (report.listen_port, report)).collect(),
@@ -56,13 +56,13 @@ pub fn ready<'a>(
 }
 
 /// The replicas' addresses in the IP family of a ClusterIP.
-fn addresses_for(cluster_ip: IpAddr, replicas: &[Replica]) -> impl Iterator<Item = IpAddr> {
+fn addresses_for(cluster_ip: IpAddr, replicas: &[ReadyReplica]) -> impl Iterator<Item = IpAddr> {
     let all = replicas.iter().flat_map(|replica| replica.addresses.iter().copied());
     all.filter(move |address| address.is_ipv4() == cluster_ip.is_ipv4())
 }
 
 /// One slice for each of the Service's IP families. `routes` are its active routes in the replicas' group.
-pub fn slices(service: &EgressService, routes: &[&EgressRoute], replicas: &[Replica]) -> Vec<EndpointSlice> {
+pub fn slices(service: &EgressService, routes: &[&EgressRoute], replicas: &[ReadyReplica]) -> Vec<EndpointSlice> {
     let names: BTreeMap<_, _> = service.ports.iter().map(|port| ((port.port, port.protocol), &port.name)).collect();
     let port = |route: &&EgressRoute| {
         Some(EndpointPort {
@@ -111,7 +111,7 @@ pub fn slices(service: &EgressService, routes: &[&EgressRoute], replicas: &[Repl
 pub fn condition(
     service: &EgressService,
     routes: &[&EgressRoute],
-    replicas: &[Replica],
+    replicas: &[ReadyReplica],
     target: &str,
     operator_namespace: &str,
     faults: &mut Vec<Fault>,
@@ -132,9 +132,9 @@ pub fn condition(
             None => working = Some(route),
         }
     }
-    match working.map(|route| Callers::of(route, operator_namespace)) {
-        Some(Callers::Any) => Condition::yes(Reason::Serving, format!("forwards to {target}")),
-        Some(Callers::PodsOf(namespaces)) => {
+    match working.map(|route| AllowedCallers::of(route, operator_namespace)) {
+        Some(AllowedCallers::Any) => Condition::yes(Reason::Serving, format!("forwards to {target}")),
+        Some(AllowedCallers::PodsOf(namespaces)) => {
             let listed = Vec::from_iter(namespaces).join(", ");
             Condition::yes(Reason::Serving, format!("forwards to {target}, for pods in {listed}"))
         }

@@ -16,10 +16,10 @@ fn egress_group(routes: &Value) -> Arc<ProxyGroup> {
     f::group("default", &json!({"spec": {"type": "egress"}, "status": {"egressRoutes": routes}}))
 }
 
-fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> Snapshot<'static> {
+fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> EgressSnapshot<'static> {
     let (groups, pods) =
         (f::by_name(std::slice::from_ref(group)), f::by_name(&[f::pod("tailport-default-0", &json!({}))]));
-    Snapshot { namespace: "op", groups, hosts, pods, namespace_labels: BTreeMap::new() }
+    EgressSnapshot { namespace: "op", groups, hosts, pods, namespace_labels: BTreeMap::new() }
 }
 
 #[test]
@@ -122,9 +122,9 @@ fn a_service_is_for_its_own_namespace_and_those_that_it_lists() {
         let mut services = EgressService::read_all(&[service]);
         services[0].check_callers_are_watched(&["op", "a", "b", "c"].map(String::from).into());
         let plan = plan(&services, &snapshot(&egress_group(&json!([])), Vec::new()), at(0));
-        let allowed = match callers::Callers::of(&plan.routes["default"][0], "op") {
-            callers::Callers::Any => "any".to_owned(),
-            callers::Callers::PodsOf(namespaces) => Vec::from_iter(namespaces).join(" "),
+        let allowed = match callers::AllowedCallers::of(&plan.routes["default"][0], "op") {
+            callers::AllowedCallers::Any => "any".to_owned(),
+            callers::AllowedCallers::PodsOf(namespaces) => Vec::from_iter(namespaces).join(" "),
         };
         assert_eq!((allowed.as_str(), plan.problems.len()), (expected, problems), "{name} {allow_from:?}");
     }

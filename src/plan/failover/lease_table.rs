@@ -88,7 +88,7 @@ impl Member {
     }
 }
 
-struct Watched {
+struct SeenLease {
     lease: Lease,
     member: Member,
     /// When this replica last saw a renewal of the Lease, or gave its holder a promise.
@@ -99,7 +99,7 @@ struct Watched {
 
 #[derive(Default)]
 pub struct LeaseTable {
-    leases: BTreeMap<String, Watched>,
+    leases: BTreeMap<String, SeenLease>,
     /// None while out of contact with the API server.
     observed_at: Option<Instant>,
 }
@@ -111,7 +111,7 @@ impl LeaseTable {
         for lease in leases {
             let unchanged =
                 before.remove(&lease.name_any()).filter(|old| old.lease.resource_version() == lease.resource_version());
-            let mut watched = unchanged.unwrap_or_else(|| Watched {
+            let mut watched = unchanged.unwrap_or_else(|| SeenLease {
                 member: Member::read(&lease),
                 lease,
                 extended_at: now,
@@ -160,7 +160,7 @@ impl LeaseTable {
             .leases
             .values_mut()
             .filter(|watched| self.observed_at.is_some() && watched.expires_at(me).is_some_and(|time| time <= now));
-        let begin = |watched: &mut Watched| {
+        let begin = |watched: &mut SeenLease| {
             watched.evicting = true;
             watched.lease.clone()
         };
@@ -201,7 +201,7 @@ impl LeaseTable {
     }
 }
 
-impl Watched {
+impl SeenLease {
     fn expires_at(&self, me: &str) -> Option<Instant> {
         self.member
             .holder

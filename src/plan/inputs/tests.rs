@@ -82,9 +82,9 @@ fn running(host: &TailnetHost, number: usize) -> TailnetHost {
     host
 }
 
-fn plan_egress(inputs: &Inputs, hosts: Vec<Arc<TailnetHost>>) -> egress::Plan {
+fn plan_egress(inputs: &Inputs, hosts: Vec<Arc<TailnetHost>>) -> egress::EgressPlan {
     let pods = hosts.iter().filter_map(|host| host.own_replica()).map(|name| (name.clone(), Arc::new(pod(name))));
-    let snapshot = egress::Snapshot {
+    let snapshot = egress::EgressSnapshot {
         namespace: "tailport",
         groups: by_name(&inputs.groups),
         pods: pods.collect(),

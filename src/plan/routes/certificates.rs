@@ -15,7 +15,7 @@ use crate::model::{SecretRef, first_label};
 
 /// What the operator knows about a Secret.
 #[derive(Clone)]
-pub enum Original {
+pub enum SecretState {
     /// The API server has not answered yet.
     Unknown,
     /// The operator may not read it. Holds the fix.
@@ -57,17 +57,17 @@ impl CertificatePlanner<'_> {
     pub fn assign(
         &self,
         hosts: &mut BTreeMap<String, TailnetHostSpec>,
-        originals: &BTreeMap<SecretRef, Original>,
+        originals: &BTreeMap<SecretRef, SecretState>,
         copies: &Copies,
     ) -> Copies {
         let (mut wanted, referenced) = (Copies::new(), self.referenced(hosts));
-        let too_many = Original::Forbidden(format!(
+        let too_many = SecretState::Forbidden(format!(
             "its namespace has reached the limit of {SECRETS_PER_NAMESPACE} TLS Secrets; name fewer, such as one with a wildcard"
         ));
         for host in hosts.values_mut() {
             let mut covered = BTreeSet::new();
             let entry = |(of_group, secret): (bool, SecretRef)| {
-                let original = originals.get(&secret).unwrap_or(&Original::Unknown);
+                let original = originals.get(&secret).unwrap_or(&SecretState::Unknown);
                 let original = if referenced.contains(&secret) { original } else { &too_many };
                 let (served, problem) = self.choose(&secret, original, copies.get(&secret));
                 wanted.extend(served.map(|served| (secret.clone(), Arc::clone(served))));
@@ -104,21 +104,25 @@ impl CertificatePlanner<'_> {
     fn choose<'c>(
         &self,
         secret: &SecretRef,
-        original: &'c Original,
+        original: &'c SecretState,
         copy: Option<&'c Arc<Certificate>>,
     ) -> (Option<&'c Arc<Certificate>>, Option<String>) {
         let last_good = copy.filter(|copy| copy.not_after > self.now);
         let problem = match original {
-            Original::Unknown => return (last_good, None),
-            Original::Forbidden(fix) => return (None, Some(format!("tailport may not read Secret {secret}; {fix}"))),
-            Original::Present(Ok(certificate)) if certificate.not_after > self.now => return (Some(certificate), None),
-            Original::Present(Ok(expired)) => {
+            SecretState::Unknown => return (last_good, None),
+            SecretState::Forbidden(fix) => {
+                return (None, Some(format!("tailport may not read Secret {secret}; {fix}")));
+            }
+            SecretState::Present(Ok(certificate)) if certificate.not_after > self.now => {
+                return (Some(certificate), None);
+            }
+            SecretState::Present(Ok(expired)) => {
                 format!("the certificate in Secret {secret} expired at {}; renew it", format_time(expired.not_after))
             }
-            Original::Present(Err(cause)) => {
+            SecretState::Present(Err(cause)) => {
                 format!("Secret {secret} cannot be used, because {cause}; make it with kubectl create secret tls")
             }
-            Original::Missing => format!("Secret {secret} does not exist; create it, or correct the name"),
+            SecretState::Missing => format!("Secret {secret} does not exist; create it, or correct the name"),
         };
         let until =
             last_good.map(|copy| format!(". The last good certificate stays until {}", format_time(copy.not_after)));
@@ -153,7 +157,7 @@ mod tests {
     use crate::crd::certificate::tests::certificate;
     use crate::plan::fixtures as f;
 
-    fn assigned(source: &str, original: &Original, copy: Option<&Arc<Certificate>>) -> Vec<HostCertificate> {
+    fn assigned(source: &str, original: &SecretState, copy: Option<&Arc<Certificate>>) -> Vec<HostCertificate> {
         let tls = json!({"secrets": ["own"], "names": ["web.example.com", "other.example.com"]});
         let route =
             json!({"protocol": "TCP", "port": 443, "source": source, "backend": "a/b:1", "guarded": {"tls": tls}});
@@ -176,13 +180,13 @@ mod tests {
     fn a_bad_secret_is_reported_and_the_last_good_certificate_stays_until_it_expires() {
         let [new, old, expired] = [2031, 2030, 2020].map(|year| certificate(&["*.example.com"], year));
         for (original, copy, served, problem) in [
-            (Original::Present(Ok(new.clone())), Some(&old), Some(&new), None),
-            (Original::Unknown, Some(&old), Some(&old), None),
-            (Original::Missing, None, None, Some("a/own does not exist")),
-            (Original::Missing, Some(&old), Some(&old), Some("stays until 2030")),
-            (Original::Present(Err("it has no tls.key".into())), Some(&expired), None, Some("no tls.key")),
-            (Original::Present(Ok(expired.clone())), Some(&expired), None, Some("expired at 2020")),
-            (Original::Forbidden("allow it".into()), Some(&old), None, Some("may not read")),
+            (SecretState::Present(Ok(new.clone())), Some(&old), Some(&new), None),
+            (SecretState::Unknown, Some(&old), Some(&old), None),
+            (SecretState::Missing, None, None, Some("a/own does not exist")),
+            (SecretState::Missing, Some(&old), Some(&old), Some("stays until 2030")),
+            (SecretState::Present(Err("it has no tls.key".into())), Some(&expired), None, Some("no tls.key")),
+            (SecretState::Present(Ok(expired.clone())), Some(&expired), None, Some("expired at 2020")),
+            (SecretState::Forbidden("allow it".into()), Some(&old), None, Some("may not read")),
         ] {
             let entry = assigned("Ingress a/web", &original, copy).remove(0);
             assert_eq!(entry.digest.as_ref(), served.map(|served| &served.digest), "{problem:?}");
@@ -193,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_tenant_gets_the_groups_certificate_only_for_its_own_name() {
-        let wildcard = Original::Present(Ok(certificate(&["*.example.com"], 2030)));
+        let wildcard = SecretState::Present(Ok(certificate(&["*.example.com"], 2030)));
         let covered = |source| assigned(source, &wildcard, None).into_iter().map(|entry| entry.covers.len());
         assert!(covered("Ingress a/web").eq([2, 1]));
         assert!(covered("Ingress op/web").eq([2, 2]));

@@ -18,7 +18,7 @@ const ROUTES_PER_GROUP: usize = 5000;
 const ROUTES_PER_HOST: usize = 1000;
 
 /// A route that has won its port. Equal claims on one port count as one route.
-struct Request<'a> {
+struct CountedRoute<'a> {
     host: &'a ResolvedHost,
     candidate: &'a Candidate,
     /// None for the operator's namespace.
@@ -119,19 +119,19 @@ impl Planner<'_> {
         refused
     }
 
-    fn requests_of<'r>(&'r self, host: &'r ResolvedHost) -> impl Iterator<Item = Request<'r>> {
+    fn requests_of<'r>(&'r self, host: &'r ResolvedHost) -> impl Iterator<Item = CountedRoute<'r>> {
         let current = self.snapshot.hosts.get(&host.name).filter(|current| current.spec.group == host.spec.group);
         holders(&host.candidates).into_values().map(move |candidate| {
             let tenant = self.as_tenant(self.owner_of(&candidate.claim));
             let stored = current.and_then(|current| current.route(&candidate.claim.route)).filter(|route| {
                 route.source.namespace.as_deref().is_some_and(|own| tenant.is_none_or(|tenant| own == tenant))
             });
-            Request { host, candidate, tenant, stored }
+            CountedRoute { host, candidate, tenant, stored }
         })
     }
 
     /// `host` has the host's routes. It is None until the first of them is admitted.
-    fn check_limits(&self, request: &Request, group: &GroupUsage, host: Option<&Shares>) -> Result<(), String> {
+    fn check_limits(&self, request: &CountedRoute, group: &GroupUsage, host: Option<&Shares>) -> Result<(), String> {
         let ResolvedHost { name, spec, .. } = request.host;
         let group_is_full = |limit| format!("ProxyGroup {} has reached {limit}; use another group", spec.group);
         if request.stored.is_some() {
@@ -162,7 +162,7 @@ impl Planner<'_> {
         group.routes.check(request.tenant, 1, "routes").map_err(group_is_full)
     }
 
-    fn check_quotas(&self, request: &Request, usage: &GroupUsage, has_identity: bool) -> Result<(), String> {
+    fn check_quotas(&self, request: &CountedRoute, usage: &GroupUsage, has_identity: bool) -> Result<(), String> {
         let ResolvedHost { name, spec, .. } = request.host;
         let Some((namespace, group)) = request.tenant.zip(self.snapshot.groups.get(&spec.group)) else { return Ok(()) };
         // Admission has already refused the namespace if its rules cannot be found.
@@ -188,7 +188,7 @@ impl Planner<'_> {
     }
 }
 
-impl<'a> Request<'a> {
+impl<'a> CountedRoute<'a> {
     fn footprint(&self) -> Footprint<'a> {
         let Candidate { claim, config, access, .. } = self.candidate;
         Footprint::new(claim.source.reference(), access, &config.spec, &config.backends)

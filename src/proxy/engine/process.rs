@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use super::protocol::{Addressed, Command, DeviceId, Event};
+use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent};
 use super::requests::Requests;
 use crate::crd::{Identity, TailnetHostSpec};
 use crate::proxy::lease_timer::LeaseTimer;
@@ -71,8 +71,8 @@ pub fn command(
 
 /// One run of the engine's process.
 struct Running {
-    commands: UnboundedSender<Command>,
-    devices: HashMap<DeviceId, UnboundedSender<Event>>,
+    commands: UnboundedSender<EngineCommand>,
+    devices: HashMap<DeviceId, UnboundedSender<EngineEvent>>,
 }
 
 #[derive(Default)]
@@ -127,10 +127,10 @@ impl Engine {
             // serde's own message could quote a key.
             let Addressed { device, event } =
                 serde_json::from_str(&line).map_err(|_| io::Error::other("it sent an unreadable event"))?;
-            if let Event::Full = event {
+            if let EngineEvent::Full = event {
                 tracing::warn!("refused a connection, as the pod is at its memory limit; raise it, or add replicas");
             } else if let Some(running) = self.running.lock().as_mut() {
-                if let Event::Stopped = event {
+                if let EngineEvent::Stopped = event {
                     running.devices.remove(&device);
                 } else if let Some(events) = running.devices.get(&device) {
                     let _ = events.send(event);
@@ -147,14 +147,14 @@ impl Engine {
         control_url: &str,
         identity: &Identity,
         recent_peers: &[String],
-    ) -> Device<'_> {
+    ) -> EngineDevice<'_> {
         let id = self.last_device.fetch_add(1, Ordering::Relaxed) + 1;
         let mut started = self.started.subscribe();
         loop {
             if let Some(running) = self.running.lock().as_mut() {
                 let (sender, events) = unbounded_channel();
                 running.devices.insert(id, sender);
-                let device = Device { id, events, commands: running.commands.clone(), engine: self };
+                let device = EngineDevice { id, events, commands: running.commands.clone(), engine: self };
                 // Headscale refuses a registered device that sends an auth key.
                 let auth_key = if identity.is_registered() {
                     None
@@ -163,7 +163,7 @@ impl Engine {
                 };
                 let (hostname, control_url, state) =
                     (host.hostname.clone(), control_url.to_owned(), identity.state.clone());
-                device.send(Command::Start {
+                device.send(EngineCommand::Start {
                     device: id,
                     hostname,
                     control_url,
@@ -181,7 +181,7 @@ impl Engine {
 
 async fn write_commands(
     mut stdin: ChildStdin,
-    mut queue: UnboundedReceiver<Command>,
+    mut queue: UnboundedReceiver<EngineCommand>,
     lease: &LeaseTimer,
 ) -> io::Result<()> {
     let mut renewals = lease.renewals();
@@ -190,7 +190,7 @@ async fn write_commands(
         let command = tokio::select! {
             biased;
             Ok(()) = renewals.changed() => {
-                Command::Heartbeat { valid_millis: lease.engine_timeout().as_millis().try_into().unwrap_or(u64::MAX) }
+                EngineCommand::Heartbeat { valid_millis: lease.engine_timeout().as_millis().try_into().unwrap_or(u64::MAX) }
             }
             Some(command) = queue.recv() => command,
             else => return Ok(()),
@@ -201,36 +201,36 @@ async fn write_commands(
     }
 }
 
-pub struct Device<'a> {
+pub struct EngineDevice<'a> {
     pub id: DeviceId,
     /// Ends when the device has stopped, or the engine has.
-    pub events: UnboundedReceiver<Event>,
-    commands: UnboundedSender<Command>,
+    pub events: UnboundedReceiver<EngineEvent>,
+    commands: UnboundedSender<EngineCommand>,
     engine: &'a Engine,
 }
 
-impl Device<'_> {
+impl EngineDevice<'_> {
     /// If the engine has exited, the command is dropped. The device is gone too.
-    fn send(&self, command: Command) {
+    fn send(&self, command: EngineCommand) {
         let _ = self.commands.send(command);
     }
 
     pub fn listen(&self, tcp: Vec<u16>, udp: Vec<u16>) {
-        self.send(Command::Listen { device: self.id, tcp, udp });
+        self.send(EngineCommand::Listen { device: self.id, tcp, udp });
     }
 
     pub fn advertise(&self, endpoints: &[String]) {
         let endpoints = endpoints.iter().filter_map(|endpoint| endpoint.parse().ok()).collect();
-        self.send(Command::Advertise { device: self.id, endpoints });
+        self.send(EngineCommand::Advertise { device: self.id, endpoints });
     }
 
     pub fn log_out(&self) {
-        self.send(Command::Logout { device: self.id });
+        self.send(EngineCommand::Logout { device: self.id });
     }
 
     /// Passes the device's last events to `handle`, and returns when the device is certainly off the tailnet.
-    pub async fn stop(mut self, mut handle: impl FnMut(Event)) {
-        self.send(Command::Stop { device: self.id });
+    pub async fn stop(mut self, mut handle: impl FnMut(EngineEvent)) {
+        self.send(EngineCommand::Stop { device: self.id });
         loop {
             match timeout(STOP_TIMEOUT, self.events.recv()).await {
                 Ok(Some(event)) => handle(event),

@@ -14,7 +14,7 @@ pub type DeviceId = u64;
 /// It has no `Debug`, since it holds keys.
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Command {
+pub enum EngineCommand {
     Start {
         device: DeviceId,
         hostname: String,
@@ -49,18 +49,18 @@ pub enum Command {
 pub struct Addressed {
     pub device: DeviceId,
     #[serde(flatten)]
-    pub event: Event,
+    pub event: EngineEvent,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "camelCase")]
-pub enum Event {
+pub enum EngineEvent {
     State {
         #[serde(default)]
         state: EngineState,
     },
     Status {
-        status: Status,
+        status: DeviceStatus,
     },
     Stopped,
     /// The answer to a heartbeat.
@@ -71,7 +71,7 @@ pub enum Event {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Status {
+pub struct DeviceStatus {
     pub phase: Login,
     pub message: Option<String>,
     pub id: Option<String>,
@@ -142,7 +142,7 @@ impl NewConnection {
 /// A request, which has its own connection to the requests socket. The reply is a `Result` whose error is a message.
 #[derive(Serialize)]
 #[serde(tag = "ask", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Request<'a> {
+pub enum EngineRequest<'a> {
     Resolve { device: DeviceId, names: &'a [&'a str] },
     WhoIs { device: DeviceId, address: SocketAddr, dialed: SocketAddr },
     Certificate { device: DeviceId, service: Option<&'a str>, account_key: &'a str },
@@ -182,7 +182,7 @@ pub struct Service {
 /// What the control server tells a router.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Routing {
+pub struct DeviceRouting {
     pub approved: Vec<String>,
     /// The name servers of each domain.
     pub split_dns: BTreeMap<String, Vec<String>>,

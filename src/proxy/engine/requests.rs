@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::protocol::{ActivePeers, DeviceId, Order, Peer, Request, Routing, Service};
+use super::protocol::{ActivePeers, DeviceId, DeviceRouting, EngineRequest, Order, Peer, Service};
 use crate::model::Caller;
 
 #[derive(Clone)]
@@ -24,12 +24,12 @@ impl Requests {
 
     /// Resolves names and addresses to peers. Targets that the device cannot reach are left out.
     pub async fn resolve(&self, device: DeviceId, names: &[&str]) -> io::Result<HashMap<String, Peer>> {
-        self.ask(&Request::Resolve { device, names }).await
+        self.ask(&EngineRequest::Resolve { device, names }).await
     }
 
     /// The caller has the capabilities that the tailnet grants on the address that it dialled.
     pub async fn who_is(&self, device: DeviceId, address: SocketAddr, dialed: SocketAddr) -> io::Result<Caller> {
-        self.ask(&Request::WhoIs { device, address, dialed }).await
+        self.ask(&EngineRequest::WhoIs { device, address, dialed }).await
     }
 
     /// None if the control server issues no certificates. `account_key` is used only if the device has no ACME account yet.
@@ -39,22 +39,22 @@ impl Requests {
         service: Option<&str>,
         account_key: &str,
     ) -> io::Result<Option<Order>> {
-        self.ask(&Request::Certificate { device, service, account_key }).await
+        self.ask(&EngineRequest::Certificate { device, service, account_key }).await
     }
 
     /// Opens exactly these ports to the internet. The error is about a port that the tailnet does not allow.
     pub async fn set_funnel(&self, device: DeviceId, ports: &[u16]) -> io::Result<()> {
-        self.ask(&Request::Funnel { device, ports }).await
+        self.ask(&EngineRequest::Funnel { device, ports }).await
     }
 
     /// Advertises exactly these routes.
-    pub async fn set_routes(&self, device: DeviceId, routes: &[String]) -> io::Result<Routing> {
-        self.ask(&Request::Routes { device, routes }).await
+    pub async fn set_routes(&self, device: DeviceId, routes: &[String]) -> io::Result<DeviceRouting> {
+        self.ask(&EngineRequest::Routes { device, routes }).await
     }
 
     /// Whether the control server issues a certificate for this Tailscale Service.
     pub async fn has_https(&self, device: DeviceId, service: &str) -> io::Result<bool> {
-        self.ask(&Request::HasHttps { device, service }).await
+        self.ask(&EngineRequest::HasHttps { device, service }).await
     }
 
     /// Serves exactly these Tailscale Services. Unless they are `active`, the control server sends clients elsewhere.
@@ -64,29 +64,29 @@ impl Requests {
         services: &BTreeMap<String, Service>,
         active: bool,
     ) -> io::Result<()> {
-        self.ask(&Request::Services { device, services, active }).await
+        self.ask(&EngineRequest::Services { device, services, active }).await
     }
 
     /// The DNS name of each Tailscale Service that the device may serve.
     pub async fn approved_services(&self, device: DeviceId) -> io::Result<BTreeMap<String, String>> {
-        self.ask(&Request::Approved { device }).await
+        self.ask(&EngineRequest::Approved { device }).await
     }
 
     pub async fn peers(&self, device: DeviceId) -> io::Result<ActivePeers> {
-        self.ask(&Request::Peers { device }).await
+        self.ask(&EngineRequest::Peers { device }).await
     }
 
     /// Whether the device has a connection to the control server now.
     pub async fn is_connected(&self, device: DeviceId) -> bool {
-        matches!(self.ask(&Request::Connected { device }).await, Ok(true))
+        matches!(self.ask(&EngineRequest::Connected { device }).await, Ok(true))
     }
 
     /// Whether a control server answers now. An empty URL is Tailscale's.
     pub async fn reaches(&self, url: &str) -> io::Result<bool> {
-        self.ask(&Request::Reaches { url }).await
+        self.ask(&EngineRequest::Reaches { url }).await
     }
 
-    async fn ask<T: DeserializeOwned>(&self, request: &Request<'_>) -> io::Result<T> {
+    async fn ask<T: DeserializeOwned>(&self, request: &EngineRequest<'_>) -> io::Result<T> {
         let mut stream = UnixStream::connect(&self.socket).await?;
         stream.write_all(&serde_json::to_vec(request)?).await?;
         let mut reply = Vec::new();

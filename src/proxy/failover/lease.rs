@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::peers::{Failure, ReplicaClient, Request, Verifier};
+use super::peers::{PromiseError, PromiseRequest, ReplicaClient, Verifier};
 use crate::cluster::{self, Error};
 use crate::crd::{Holder, names};
 use crate::plan::failover::lease_table::{LeaseTable, Member};
@@ -49,7 +49,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> Result<Self, Failure> {
+    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> Result<Self, PromiseError> {
         let replicas = ReplicaClient::new(timer.tick())?;
         let member = Member {
             group: settings.group.clone(),
@@ -139,7 +139,7 @@ impl Membership {
 
     /// Answers another replica that cannot renew its Lease. A promise includes the addresses of all replicas that it
     /// must ask.
-    pub fn promise(&self, request: &Request) -> Option<Vec<String>> {
+    pub fn promise(&self, request: &PromiseRequest) -> Option<Vec<String>> {
         let own_address = self.member.lock().address.clone();
         let members = self.lease_table.lock().members();
         let is_genuine = self.verifier.lock().accepts(request, &own_address, &members);

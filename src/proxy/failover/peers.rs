@@ -23,18 +23,18 @@ const PATH: &str = "/promise";
 /// A number that rises with each request, a space, and the signature.
 const PROOF: &str = "tailport-proof";
 
-pub type Failure = Box<dyn Error + Send + Sync>;
+pub type PromiseError = Box<dyn Error + Send + Sync>;
 
-pub struct Request {
+pub struct PromiseRequest {
     pub holder: String,
     proof: String,
 }
 
 /// `promise` answers another replica's request.
-pub fn routes(promise: impl Fn(&Request) -> Option<Vec<String>> + Clone + Send + Sync + 'static) -> Router {
+pub fn routes(promise: impl Fn(&PromiseRequest) -> Option<Vec<String>> + Clone + Send + Sync + 'static) -> Router {
     let answer = async move |headers: HeaderMap, holder: String| {
         let proof = headers.get(PROOF).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned();
-        promise(&Request { holder, proof }).map(Json).ok_or(StatusCode::CONFLICT)
+        promise(&PromiseRequest { holder, proof }).map(Json).ok_or(StatusCode::CONFLICT)
     };
     Router::new().route(PATH, post(answer))
 }
@@ -50,7 +50,7 @@ pub struct Verifier(HashMap<String, u64>);
 
 impl Verifier {
     /// Whether one of `members` has made this request for the replica at `own_address`, and it is new.
-    pub fn accepts(&mut self, request: &Request, own_address: &str, members: &[Member]) -> bool {
+    pub fn accepts(&mut self, request: &PromiseRequest, own_address: &str, members: &[Member]) -> bool {
         let is_member = |id: &String| members.iter().any(|member| member.holder.as_ref() == Some(id));
         self.0.retain(|id, _| is_member(id));
         let signed_number = || {
@@ -74,7 +74,7 @@ pub struct ReplicaClient {
 }
 
 impl ReplicaClient {
-    pub fn new(timeout: Duration) -> Result<Self, Failure> {
+    pub fn new(timeout: Duration) -> Result<Self, PromiseError> {
         // Requests are rare, and a pooled connection to a replica that has restarted would fail one.
         let client = Client::builder().pool_max_idle_per_host(0).no_proxy().tls_certs_only([]).timeout(timeout);
         Ok(Self { client: client.build()?, key: Ed25519KeyPair::generate()?, sent: AtomicU64::new(0) })
@@ -103,15 +103,15 @@ impl ReplicaClient {
         }
     }
 
-    fn request(&self, holder: &str, recipient: &str) -> Request {
+    fn request(&self, holder: &str, recipient: &str) -> PromiseRequest {
         let number = self.sent.fetch_add(1, Ordering::Relaxed);
         let signature = self.key.sign(signed_text(holder, recipient, number).as_bytes());
-        Request { holder: holder.to_owned(), proof: format!("{number} {}", hex::encode(signature)) }
+        PromiseRequest { holder: holder.to_owned(), proof: format!("{number} {}", hex::encode(signature)) }
     }
 
-    async fn ask(&self, address: &str, holder: &str) -> Result<Vec<String>, Failure> {
+    async fn ask(&self, address: &str, holder: &str) -> Result<Vec<String>, PromiseError> {
         let url = format!("http://{}{PATH}", address.parse::<SocketAddr>()?);
-        let Request { holder, proof } = self.request(holder, address);
+        let PromiseRequest { holder, proof } = self.request(holder, address);
         Ok(self.client.post(url).header(PROOF, proof).body(holder).send().await?.error_for_status()?.json().await?)
     }
 }
@@ -127,7 +127,7 @@ mod tests {
         let members = [Member { holder: Some(id.clone()), ..Member::default() }];
         let (older, newer) = (replica.request(&id, "here"), replica.request(&id, "here"));
         for (case, request, expected) in [
-            ("unsigned", &Request { holder: id.clone(), proof: String::new() }, false),
+            ("unsigned", &PromiseRequest { holder: id.clone(), proof: String::new() }, false),
             ("another's id", &stranger.request(&id, "here"), false),
             ("no member", &stranger.request(&stranger.new_id("uid"), "here"), false),
             ("for another replica", &replica.request(&id, "there"), false),

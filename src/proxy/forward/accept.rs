@@ -45,9 +45,9 @@ pub struct Traffic {
 }
 
 /// Until this is dropped, a device's connections go to its host's routes.
-pub struct Attachment<'a>(&'a Traffic, DeviceId);
+pub struct AttachedDevice<'a>(&'a Traffic, DeviceId);
 
-impl Drop for Attachment<'_> {
+impl Drop for AttachedDevice<'_> {
     fn drop(&mut self) {
         if let Some(host) = self.0.hosts.lock().remove(&self.1) {
             host.routes.clear();
@@ -91,9 +91,9 @@ impl Traffic {
         self.hosts.lock().iter().find(|(_, attached)| Arc::ptr_eq(attached, host)).map(|(device, _)| *device)
     }
 
-    pub fn attach(&self, device: DeviceId, host: Arc<HostTraffic>) -> Attachment<'_> {
+    pub fn attach(&self, device: DeviceId, host: Arc<HostTraffic>) -> AttachedDevice<'_> {
         self.hosts.lock().insert(device, host);
-        Attachment(self, device)
+        AttachedDevice(self, device)
     }
 
     pub fn set_services(&self, services: HashMap<IpAddr, Arc<HostTraffic>>) {

@@ -25,7 +25,7 @@ use super::stats::ConnectionStats;
 use super::{tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, names};
 use crate::model::{Listener, Protocol};
-use crate::plan::egress::callers::{Callers, Verdict};
+use crate::plan::egress::callers::{AllowedCallers, CallerVerdict};
 use crate::proxy::engine::{Connection, DeviceId, Peer};
 use crate::runtime::Backoff;
 
@@ -41,7 +41,7 @@ static WAITING: Semaphore = Semaphore::const_new(1024);
 pub struct EgressListener {
     /// Its `allow_from` is not kept up to date. `callers` is.
     route: EgressRoute,
-    callers: watch::Sender<Arc<Callers>>,
+    callers: watch::Sender<Arc<AllowedCallers>>,
     pods: Arc<Pods>,
     last_logged: Mutex<Option<Instant>>,
     traffic: Arc<Traffic>,
@@ -65,7 +65,7 @@ impl EgressListener {
         let listener = Listener { port: route.service_port, protocol: route.protocol };
         Arc::new(Self {
             route: route.clone(),
-            callers: watch::Sender::new(Arc::new(Callers::PodsOf(<_>::default()))),
+            callers: watch::Sender::new(Arc::new(AllowedCallers::PodsOf(<_>::default()))),
             pods: Arc::clone(pods),
             last_logged: Mutex::default(),
             traffic: Arc::clone(traffic),
@@ -82,7 +82,7 @@ impl EgressListener {
         self.route == EgressRoute { allow_from: self.route.allow_from.clone(), ..route.clone() }
     }
 
-    pub fn set_callers(&self, callers: Callers) {
+    pub fn set_callers(&self, callers: AllowedCallers) {
         self.callers.send_if_modified(|current| std::mem::replace(current, Arc::new(callers)) != *current);
     }
 
@@ -127,7 +127,7 @@ impl EgressListener {
         let lost_access = async {
             while self.pods.still_allows(&callers, client.ip()) {
                 // A pod that reuses the address could carry on with a UDP session, but not with a TCP connection.
-                let may_be_taken_over = self.route.protocol == Protocol::Udp && *callers != Callers::Any;
+                let may_be_taken_over = self.route.protocol == Protocol::Udp && *callers != AllowedCallers::Any;
                 tokio::select! {
                     _ = changes.changed() => {}
                     () = self.pods.lost(&callers, client.ip()), if may_be_taken_over => {}
@@ -142,13 +142,17 @@ impl EgressListener {
         }
     }
 
-    async fn admit(&self, callers: &Callers, client: SocketAddr) -> io::Result<()> {
+    async fn admit(&self, callers: &AllowedCallers, client: SocketAddr) -> io::Result<()> {
         let place = WAITING.try_acquire();
         let patience = if place.is_ok() { PATIENCE } else { Duration::ZERO };
         let cause = match self.pods.judge(callers, client.ip(), patience).await {
-            Verdict::Allowed => return Ok(()),
-            Verdict::OtherNamespace(name) => format!("its namespace is {name}; add that to {}", names::ALLOW_FROM),
-            Verdict::Unknown => format!("no known pod has its address; only * in {} admits it", names::ALLOW_FROM),
+            CallerVerdict::Allowed => return Ok(()),
+            CallerVerdict::OtherNamespace(name) => {
+                format!("its namespace is {name}; add that to {}", names::ALLOW_FROM)
+            }
+            CallerVerdict::Unknown => {
+                format!("no known pod has its address; only * in {} admits it", names::ALLOW_FROM)
+            }
         };
         self.metrics.series().refused.inc();
         let mut last_logged = self.last_logged.lock();

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
 
-type Step = fn(&[u8]) -> Vec<u8>;
+type Normalization = fn(&[u8]) -> Vec<u8>;
 
 /// What backends do to a path before they look at it. Each does some of these, in this order.
-const STEPS: [Step; 7] = [
+const STEPS: [Normalization; 7] = [
     without_parameters,
     decoded,
     fully_decoded,

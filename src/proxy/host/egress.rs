@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::{DeviceIsUp, Replica};
 use crate::crd::{Login, ProxyReport, TailnetHost};
-use crate::plan::egress::callers::Callers;
+use crate::plan::egress::callers::AllowedCallers;
 use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::egress::EgressListener;
 use crate::proxy::forward::host_traffic::HostTraffic;
@@ -35,7 +35,7 @@ pub async fn run(
     loop {
         let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
         let by_port: BTreeMap<_, _> = routes.iter().map(|route| (route.listen_port, route)).collect();
-        let callers_of = |route| Callers::of(route, &replica.settings.namespace);
+        let callers_of = |route| AllowedCallers::of(route, &replica.settings.namespace);
         listeners.retain(|port, (listener, _)| {
             let route = by_port.get(port).filter(|route| listener.serves(route));
             route.map(|route| listener.set_callers(callers_of(route))).is_some()

@@ -16,7 +16,7 @@ use super::{Replica, backends, certificates, egress, funnel, open_ports, paths, 
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, Router, TailnetHost};
 use crate::model::shorten;
-use crate::proxy::engine::{Device, DeviceId, Event, Status};
+use crate::proxy::engine::{DeviceId, DeviceStatus, EngineDevice, EngineEvent};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::subnets::SubnetTable;
 
@@ -146,7 +146,7 @@ impl Host {
         }
         device
             .stop(|event| {
-                if let Event::State { state } = event {
+                if let EngineEvent::State { state } = event {
                     current.remember(state);
                 }
             })
@@ -177,9 +177,9 @@ impl Host {
     }
 
     /// Passes routes to the device and its status to the report, until the device stops or has failed for a while.
-    async fn serve(&self, device: &mut Device<'_>, current: &mut KeyGeneration<'_>) {
+    async fn serve(&self, device: &mut EngineDevice<'_>, current: &mut KeyGeneration<'_>) {
         let mut object = self.object.clone();
-        let mut status = Status::default();
+        let mut status = DeviceStatus::default();
         let (mut applied, mut certificates) = (None, self.traffic.certificates.subscribe());
         let mut listening = None;
         loop {
@@ -209,9 +209,9 @@ impl Host {
             }
             tokio::select! {
                 event = device.events.recv() => match event {
-                    Some(Event::State { state }) => current.remember(state),
-                    Some(Event::Status { status: latest }) => status = latest,
-                    Some(Event::Stopped | Event::Alive | Event::Full) | None => return,
+                    Some(EngineEvent::State { state }) => current.remember(state),
+                    Some(EngineEvent::Status { status: latest }) => status = latest,
+                    Some(EngineEvent::Stopped | EngineEvent::Alive | EngineEvent::Full) | None => return,
                 },
                 Ok(()) = object.changed() => {}
                 Ok(()) = current.registered.changed() => {}
@@ -232,7 +232,7 @@ impl KeyGeneration<'_> {
         }
     }
 
-    fn publish(&self, status: &Status, host: &TailnetHost) {
+    fn publish(&self, status: &DeviceStatus, host: &TailnetHost) {
         // A device whose identity is not saved would not survive its pod, so it does not count as running yet.
         let login =
             if status.phase == Login::Running && !*self.registered.borrow() { Login::Starting } else { status.phase };

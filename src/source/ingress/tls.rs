@@ -12,12 +12,12 @@ use crate::source::annotations::parse_secret_name;
 const MAX_ENTRIES: usize = 100;
 const MAX_NAMES: usize = 500;
 
-pub struct Certificates<'a> {
+pub struct TlsEntries<'a> {
     namespace: &'a str,
     entries: &'a [IngressTLS],
 }
 
-impl<'a> Certificates<'a> {
+impl<'a> TlsEntries<'a> {
     pub fn read(source: &'a Source, spec: &'a IngressSpec) -> Result<Self, Fault> {
         let entries = spec.tls.as_deref().unwrap_or_default();
         if entries.len() > MAX_ENTRIES || entries.iter().flat_map(names_of).count() > MAX_NAMES {

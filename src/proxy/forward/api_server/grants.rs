@@ -14,14 +14,14 @@ const CAPABILITY: &str = "tailscale.com/cap/kubernetes";
 const OLD_CAPABILITY: &str = "https://tailscale.com/cap/kubernetes";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Denial {
+pub enum ApiDenial {
     InvalidGrant,
     SessionMustBeRecorded,
     RequestMustBeRecorded,
     Impersonation,
 }
 
-impl Denial {
+impl ApiDenial {
     pub fn message(self) -> &'static str {
         match self {
             Self::InvalidGrant => {
@@ -42,7 +42,7 @@ impl Denial {
 
 /// One value of the capability. Its keys are in lower case.
 #[derive(Deserialize)]
-struct Grant {
+struct ApiGrant {
     impersonate: Option<Impersonate>,
     #[serde(rename = "recorderaddrs")]
     recorders: Option<Vec<String>>,
@@ -58,22 +58,22 @@ struct Impersonate {
 }
 
 /// Returns the caller's Kubernetes groups, if the request may go on.
-pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<BTreeSet<String>, Denial> {
+pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<BTreeSet<String>, ApiDenial> {
     let mut grants = read(caller, CAPABILITY)?;
     if grants.iter().any(|grant| grant.enforces_recorder == Some(true)) {
         let has_recorder = grants.iter().any(|grant| grant.recorders.as_ref().is_some_and(|all| !all.is_empty()));
         if !has_recorder || grants.iter().any(|grant| grant.enables_events == Some(true)) {
-            return Err(Denial::RequestMustBeRecorded);
+            return Err(ApiDenial::RequestMustBeRecorded);
         }
         if may_be_session(head.uri.path()) {
-            return Err(Denial::SessionMustBeRecorded);
+            return Err(ApiDenial::SessionMustBeRecorded);
         }
     }
     if mode != ApiServerMode::Auth {
         return Ok(BTreeSet::new());
     }
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
-        return Err(Denial::Impersonation);
+        return Err(ApiDenial::Impersonation);
     }
     if grants.is_empty() {
         grants = read(caller, OLD_CAPABILITY)?;
@@ -82,9 +82,11 @@ pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<B
     Ok(if granted.is_empty() { caller.tags.iter().cloned().collect() } else { granted })
 }
 
-fn read(caller: &Caller, capability: &str) -> Result<Vec<Grant>, Denial> {
+fn read(caller: &Caller, capability: &str) -> Result<Vec<ApiGrant>, ApiDenial> {
     let values = caller.capabilities.get(capability).into_iter().flatten().flatten().filter(|value| !value.is_null());
-    values.map(|value| Grant::deserialize(with_lower_case_keys(value)).map_err(|_| Denial::InvalidGrant)).collect()
+    values
+        .map(|value| ApiGrant::deserialize(with_lower_case_keys(value)).map_err(|_| ApiDenial::InvalidGrant))
+        .collect()
 }
 
 /// Go ignores the case of keys, so a policy that works with Tailscale's proxy may have any.
@@ -122,8 +124,8 @@ mod tests {
     #[test]
     fn what_must_be_recorded_is_refused_in_both_modes() {
         let (enforce, recorder) = (json!({"enforceRecorder": true}), json!({"recorderAddrs": ["100.64.0.9:80"]}));
-        let (session, request) = (Some(Denial::SessionMustBeRecorded), Some(Denial::RequestMustBeRecorded));
-        let invalid = Some(Denial::InvalidGrant);
+        let (session, request) = (Some(ApiDenial::SessionMustBeRecorded), Some(ApiDenial::RequestMustBeRecorded));
+        let invalid = Some(ApiDenial::InvalidGrant);
         for (grants, for_sessions, for_others) in [
             (json!([recorder, {"enableEvents": true, "enforceRecorder": false}]), None, None),
             (json!([recorder, enforce]), session, None),
@@ -173,7 +175,7 @@ mod tests {
             let denial = |mode| authorize(mode, &head, &Caller::default()).err();
             assert_eq!(
                 [denial(ApiServerMode::Auth), denial(ApiServerMode::NoAuth)],
-                [Some(Denial::Impersonation), None]
+                [Some(ApiDenial::Impersonation), None]
             );
         }
     }

@@ -14,7 +14,7 @@ use kube::runtime::watcher::{self, Event, watcher};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::plan::egress::callers::{Callers, PodAddresses, Verdict};
+use crate::plan::egress::callers::{AllowedCallers, CallerVerdict, PodAddresses};
 use crate::proxy::settings::Settings;
 use crate::runtime::Backoff;
 
@@ -28,14 +28,14 @@ const PAGE_SIZE: u32 = 100;
 
 /// What one watch has seen.
 #[derive(Default)]
-struct View {
+struct PodView {
     pods: PodAddresses,
     is_listed: bool,
     /// Since when the view may be out of date, and why.
     broken: Option<(Instant, String)>,
 }
 
-impl View {
+impl PodView {
     fn problem(&self) -> Option<&str> {
         let (since, cause) = self.broken.as_ref()?;
         (!self.is_listed || since.elapsed() > MAX_STALENESS).then_some(cause)
@@ -46,7 +46,7 @@ pub struct Pods {
     /// The namespace of each watch, or None for the whole cluster. Only an egress replica has any.
     scopes: Vec<(Option<String>, Api<Pod>)>,
     /// One for each scope.
-    views: watch::Sender<Vec<View>>,
+    views: watch::Sender<Vec<PodView>>,
 }
 
 impl Pods {
@@ -59,7 +59,7 @@ impl Pods {
         if scopes.is_empty() {
             scopes.push((None, Api::all(client)));
         }
-        Self { views: watch::Sender::new(scopes.iter().map(|_| View::default()).collect()), scopes }
+        Self { views: watch::Sender::new(scopes.iter().map(|_| PodView::default()).collect()), scopes }
     }
 
     /// `is_in_contact` tells whether the API server answers this replica.
@@ -94,7 +94,7 @@ impl Pods {
                 Ok(Some(Event::InitDone)) => {
                     backoff.reset();
                     self.change(index, |view| {
-                        *view = View { pods: std::mem::take(&mut listed), is_listed: true, broken: None };
+                        *view = PodView { pods: std::mem::take(&mut listed), is_listed: true, broken: None };
                         true
                     });
                 }
@@ -106,7 +106,7 @@ impl Pods {
         }
     }
 
-    fn change(&self, index: usize, change: impl FnOnce(&mut View) -> bool) {
+    fn change(&self, index: usize, change: impl FnOnce(&mut PodView) -> bool) {
         self.views.send_if_modified(|views| views.get_mut(index).is_some_and(change));
     }
 
@@ -117,8 +117,8 @@ impl Pods {
     }
 
     /// Why some of these callers cannot be identified.
-    pub fn problem(&self, callers: &Callers) -> Option<String> {
-        let Callers::PodsOf(allowed) = callers else { return None };
+    pub fn problem(&self, callers: &AllowedCallers) -> Option<String> {
+        let AllowedCallers::PodsOf(allowed) = callers else { return None };
         let views = self.views.borrow();
         let mut all = self.scopes.iter().zip(views.iter());
         let cause = all.find_map(|((namespace, _), view)| {
@@ -128,29 +128,29 @@ impl Pods {
     }
 
     /// For a new connection. It waits up to `patience` for an unknown address to appear.
-    pub async fn judge(&self, callers: &Callers, address: IpAddr, patience: Duration) -> Verdict {
-        let (mut views, mut verdict) = (self.views.subscribe(), Verdict::Unknown);
+    pub async fn judge(&self, callers: &AllowedCallers, address: IpAddr, patience: Duration) -> CallerVerdict {
+        let (mut views, mut verdict) = (self.views.subscribe(), CallerVerdict::Unknown);
         let is_known = views.wait_for(|views| {
             verdict = judge(views.iter().filter(|view| view.problem().is_none()), callers, address);
-            verdict != Verdict::Unknown
+            verdict != CallerVerdict::Unknown
         });
         drop(timeout(patience, is_known).await);
         verdict
     }
 
     /// For an open connection, which an outage of the API server does not end.
-    pub fn still_allows(&self, callers: &Callers, address: IpAddr) -> bool {
-        judge(self.views.borrow().iter(), callers, address) == Verdict::Allowed
+    pub fn still_allows(&self, callers: &AllowedCallers, address: IpAddr) -> bool {
+        judge(self.views.borrow().iter(), callers, address) == CallerVerdict::Allowed
     }
 
     /// Resolves when `still_allows` has become false.
-    pub async fn lost(&self, callers: &Callers, address: IpAddr) {
+    pub async fn lost(&self, callers: &AllowedCallers, address: IpAddr) {
         let mut views = self.views.subscribe();
-        let _ = views.wait_for(|views| judge(views.iter(), callers, address) != Verdict::Allowed).await;
+        let _ = views.wait_for(|views| judge(views.iter(), callers, address) != CallerVerdict::Allowed).await;
     }
 }
 
-fn judge<'a>(views: impl Iterator<Item = &'a View>, callers: &Callers, address: IpAddr) -> Verdict {
+fn judge<'a>(views: impl Iterator<Item = &'a PodView>, callers: &AllowedCallers, address: IpAddr) -> CallerVerdict {
     callers.judge(views.flat_map(|view| view.pods.namespaces_at(address.to_canonical(), Timestamp::now())))
 }
 
@@ -174,11 +174,13 @@ mod tests {
 
     #[tokio::test]
     async fn old_knowledge_keeps_connections_open_and_admits_no_new_ones() {
-        let (callers, address) = (Callers::PodsOf(["a".to_owned()].into()), [10, 0, 0, 1].into());
+        let (callers, address) = (AllowedCallers::PodsOf(["a".to_owned()].into()), [10, 0, 0, 1].into());
         let pod = json!({"metadata": {"namespace": "a", "name": "app"}, "status": {"podIP": "10.0.0.1"}});
-        for (age, expected) in [(MAX_STALENESS / 2, Verdict::Allowed), (MAX_STALENESS * 2, Verdict::Unknown)] {
+        for (age, expected) in
+            [(MAX_STALENESS / 2, CallerVerdict::Allowed), (MAX_STALENESS * 2, CallerVerdict::Unknown)]
+        {
             let mut view =
-                View { is_listed: true, broken: Some((Instant::now() - age, "down".into())), ..<_>::default() };
+                PodView { is_listed: true, broken: Some((Instant::now() - age, "down".into())), ..<_>::default() };
             view.pods.update(&from_value(pod.clone()).unwrap());
             let pods = Pods { scopes: Vec::new(), views: watch::Sender::new(vec![view]) };
             assert_eq!(pods.judge(&callers, address, Duration::ZERO).await, expected);

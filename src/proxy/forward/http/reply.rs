@@ -27,7 +27,7 @@ pub enum Refusal {
     NoRoute,
     NotAllowed,
     NotIdentified,
-    ApiServer(grants::Denial),
+    ApiServer(grants::ApiDenial),
     NoEndpoints,
     BackendFailed,
     InvalidRule,
