@@ -266,7 +266,7 @@ spec:
             - {name: TAILPORT_CREDENTIALS_SECRET, value: "tailport-credentials"}
             - {name: TAILPORT_DEFAULT_PROXY_CLASS, value: ""}
             - {name: TAILPORT_DEFAULT_TAGS, value: "tag:k8s"}
-            - {name: TAILPORT_DEVICE_RETENTION, value: "10m"}
+            - {name: TAILPORT_DEVICE_RETENTION, value: "72h"}
             - {name: TAILPORT_DNS_CONFIGMAP, value: "tailport-hosts"}
             - {name: TAILPORT_DNS_TRUSTED_NAMESPACES, value: ""}
             - {name: TAILPORT_EDGE_NODES, value: "false"}

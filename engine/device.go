@@ -45,6 +45,7 @@ type device struct {
 
 	// recentPeers used the device before it moved. It announces itself to them when it is first running.
 	recentPeers       []netip.Addr
+	firstRoutes       []netip.Prefix
 	rebinds           rate.Sometimes
 	announced         sync.Once
 	discoKeyPublished sync.WaitGroup // done once peers may learn how to reach the device
@@ -67,7 +68,7 @@ type device struct {
 }
 
 func newDevice(s settings, b *budget, table *connections, c command, emit func(event)) *device {
-	d := &device{id: c.Device, settings: s, budget: b, connections: table, emit: emit, recentPeers: c.RecentPeers}
+	d := &device{id: c.Device, settings: s, budget: b, connections: table, emit: emit, recentPeers: c.RecentPeers, firstRoutes: c.Routes}
 	d.rebinds.Interval = announceRetry * 3 / 4
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
@@ -172,6 +173,10 @@ func (d *device) run() {
 // prepare configures a device that tsnet has just started, and lets it accept connections.
 func (d *device) prepare() (err error) {
 	if d.internals, err = internalsOf(d.server); err != nil {
+		return err
+	}
+	// tsnet starts without routes. If its first map request said so, the control server would withdraw them.
+	if err := d.advertiseRoutes(d.firstRoutes); err != nil {
 		return err
 	}
 	if d.server.AuthKey != "" {

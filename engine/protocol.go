@@ -37,6 +37,7 @@ type command struct {
 	Port        uint16            `json:"port"` // for WireGuard; 0 means any port
 	Endpoints   []netip.AddrPort  `json:"endpoints"`
 	RecentPeers []netip.Addr      `json:"recentPeers"`
+	Routes      []netip.Prefix    `json:"routes"`
 	ValidMillis int64             `json:"validMillis"`
 }
 
@@ -159,6 +160,7 @@ const (
 	requestRoutes      = "routes"   // replaces the advertised routes
 	requestServices    = "services" // replaces the Tailscale Services
 	requestApproved    = "approved"
+	requestRenewalTime = "renewalTime"
 	requestHasHTTPS    = "hasHttps"
 	requestReaches     = "reaches" // the only request without a device
 )
@@ -179,6 +181,8 @@ type request struct {
 	Active   bool                `json:"active"`
 	// AccountKey is the ACME account for a device that has none yet, in PEM.
 	AccountKey string `json:"accountKey"`
+	Renew      bool   `json:"renew"`
+	Chain      string `json:"chain"`
 }
 
 // service is a Tailscale Service, and its open ports.
@@ -186,6 +190,7 @@ type service struct {
 	Addresses []netip.Addr `json:"addresses"`
 	TCP       []uint16     `json:"tcp"`
 	UDP       []uint16     `json:"udp"`
+	Active    bool         `json:"active"`
 }
 
 type peer struct {

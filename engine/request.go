@@ -67,7 +67,9 @@ func (d *device) handleRequest(r request) (any, error) {
 	case requestPeers:
 		return d.activePeers()
 	case requestCertificate:
-		return d.certificate(r.Service, r.AccountKey)
+		return d.certificate(r.Service, r.AccountKey, r.Renew)
+	case requestRenewalTime:
+		return renewalTime(d.ctx, r.Chain)
 	case requestHasHTTPS:
 		return d.certificateDomain(r.Service) != "", nil
 	case requestServices:

@@ -13,13 +13,18 @@ import (
 // handshakeTimeout is how long a dialled socket waits for its client. netstack does not report a client that gives up.
 const handshakeTimeout = 30 * time.Second
 
+func (d *device) advertiseRoutes(routes []netip.Prefix) error {
+	if slices.Equal(d.backend.Prefs().AdvertiseRoutes().AsSlice(), routes) {
+		return nil
+	}
+	_, err := d.backend.EditPrefs(&ipn.MaskedPrefs{Prefs: ipn.Prefs{AdvertiseRoutes: routes}, AdvertiseRoutesSet: true})
+	return err
+}
+
 // setRoutes advertises exactly these routes, and returns what the control server makes of them.
 func (d *device) setRoutes(routes []netip.Prefix) (routing, error) {
-	if !slices.Equal(d.backend.Prefs().AdvertiseRoutes().AsSlice(), routes) {
-		prefs := &ipn.MaskedPrefs{Prefs: ipn.Prefs{AdvertiseRoutes: routes}, AdvertiseRoutesSet: true}
-		if _, err := d.backend.EditPrefs(prefs); err != nil {
-			return routing{}, err
-		}
+	if err := d.advertiseRoutes(routes); err != nil {
+		return routing{}, err
 	}
 	found := routing{Approved: []netip.Prefix{}, SplitDNS: map[string][]string{}}
 	if network := d.backend.NetMapNoPeers(); network != nil && network.SelfNode.Valid() {

@@ -36,7 +36,7 @@ func (d *device) setServices(services map[string]*service, isActive bool) error 
 			handlers[port] = new(ipn.TCPPortHandler)
 		}
 		config.Services[tailcfg.ServiceName(name)] = &ipn.ServiceConfig{TCP: handlers}
-		if isActive {
+		if isActive && s.Active {
 			advertised = append(advertised, name)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"tailscale.com/ipn"
 )
@@ -18,6 +19,13 @@ type store struct {
 	changed func(map[string][]byte)
 	// unsaved has the keys whose values are dropped.
 	unsaved sync.Map
+	// ordersAfresh is set while an order must not name the certificate that it replaces.
+	ordersAfresh atomic.Bool
+}
+
+// ShouldUseARIReplacesForRenewal is called by Tailscale's ACME client.
+func (s *store) ShouldUseARIReplacesForRenewal(string) (bool, error) {
+	return !s.ordersAfresh.Load(), nil
 }
 
 func newStore(saved map[string][]byte, changed func(map[string][]byte)) *store {

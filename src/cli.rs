@@ -4,6 +4,7 @@ mod adopt;
 mod backup;
 mod check;
 mod client;
+mod cluster_id;
 mod confirmation;
 mod crds;
 mod doctor;

@@ -7,6 +7,7 @@ mod decode;
 mod election;
 mod events;
 mod gateway_api;
+mod installation_id;
 mod namespaces;
 mod write;
 
@@ -21,6 +22,7 @@ pub use cache::{Cache, Scope, Watched};
 pub use election::{Election, ElectionTiming};
 pub use events::{ActiveEvents, Event, Events};
 pub use gateway_api::{GatewayApi, GatewayKinds};
+pub use installation_id::installation_id;
 pub use namespaces::WatchedNamespaces;
 pub use write::{Error, call, create, delete, each, replace, store, update_status};
 

@@ -109,6 +109,11 @@ pub trait ControlPlane: Send + Sync {
         Vec::new()
     }
 
+    /// Set if the server is too old for some clients.
+    fn upgrade_advice(&self) -> Option<String> {
+        None
+    }
+
     /// Reads one device. After a 404 it lists the devices, to prove that the 404 came from the real API.
     async fn device(&self, id: &str) -> Result<Option<Device>, Error> {
         match self.get_device(id).await {
@@ -148,7 +153,9 @@ pub async fn connect(login_server: &str, api_url: &str, credentials: Credentials
             let http = http(Bearer::Fixed(key))?;
             let v2 = Tailscale(Arc::clone(&http));
             match v2.devices().await {
-                Err(Error::NotFound(_)) => Ok(ApiAccess::Api(Arc::new(Headscale { http, user: headscale_user }))),
+                Err(Error::NotFound(_)) => {
+                    Ok(ApiAccess::Api(Arc::new(Headscale { http, user: headscale_user, version: <_>::default() })))
+                }
                 answer => answer.map(|_| ApiAccess::Api(Arc::new(v2))),
             }
         }

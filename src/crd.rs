@@ -9,6 +9,7 @@ pub mod gateway_api;
 mod host_role;
 mod identity;
 pub mod names;
+mod outages;
 #[allow(clippy::duplicated_attributes)]
 mod proxy_class;
 mod proxy_group;
@@ -27,8 +28,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use backup::Backup;
-pub use connector::{Connector, ConnectorStatus, Router, RouterReport, SeenApprovals, SplitDns};
+pub use connector::{Connector, ConnectorStatus, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns};
 pub use identity::{EngineState, Identity, StoredIdentity};
+pub use outages::Outages;
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
 pub use proxy_group::{
     ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,

@@ -25,6 +25,8 @@ use self::caches::Caches;
 use self::context::Context;
 use self::metrics::Metrics;
 use crate::cluster::{self, Election, ElectionTiming, Events};
+use crate::crd::Outages;
+use crate::plan::devices::removal::Retention;
 use crate::runtime::{self, Health};
 
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +72,7 @@ pub async fn run(
             tokio::select! {
                 biased;
                 () = election.lost(term) => tracing::warn!("could not renew the Lease, so this operator is on standby"),
-                outcome = Box::pin(run_as_leader(&client, &settings, &metrics)) => return outcome,
+                outcome = Box::pin(run_as_leader(&client, &settings, &metrics, election.outages())) => return outcome,
             }
             metrics.stand_by();
         }
@@ -86,9 +88,10 @@ pub async fn run(
     outcome
 }
 
-async fn run_as_leader(client: &Client, settings: &Settings, metrics: &Metrics) -> Result<(), Error> {
+async fn run_as_leader(client: &Client, settings: &Settings, metrics: &Metrics, outages: Outages) -> Result<(), Error> {
     let (events, posting) = Events::new(client.clone());
-    let context = Context { client: client.clone(), settings, metrics, events };
+    let retention = Retention { period: settings.device_retention, outages };
+    let context = Context { client: client.clone(), settings, metrics, events, retention };
     let caches = start_caches(&context).await?;
     tokio::join!(posting, controllers::run(&context, &caches));
     Ok(())

@@ -12,6 +12,7 @@ pub mod near_miss;
 pub mod node_ports;
 mod pods;
 mod service;
+pub mod suspended;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -45,6 +46,8 @@ pub struct SourceRequests {
     pub bypassing: BTreeSet<SourceRef>,
     /// The backends of invalid lines and annotations that ask for HTTP or have an allow list.
     pub invalid_uses: Vec<BackendUse>,
+    /// Each keeps the hosts that it had.
+    pub suspended: BTreeMap<SourceRef, suspended::Suspended>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
 }

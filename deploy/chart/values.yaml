@@ -59,8 +59,8 @@ cluster:
 # Lets the operator read Secrets outside its namespace, for the certificates that routes name. See docs/security.md.
 readTLSSecrets: true
 
-# How long a host keeps its device after you remove the host, or after its identity Secret is lost.
-deviceRetention: 10m
+# How long a host keeps its device after you remove the host, or after its identity Secret is lost. In an ephemeral group it is at most 10m.
+deviceRetention: 72h
 # Lets the operator delete an offline device that has the name and the tags of a host in a main ConfigMap.
 reclaimNames: false
 # How long that device must have been offline.
@@ -131,7 +131,7 @@ defaultGroup:
 
 uninstall:
   # What `helm uninstall` does with the devices and their identity Secrets: `delete` or `retain`.
-  devices: delete
+  devices: retain
   # How long to try to delete them. Those that remain after this time are retained.
   timeoutSeconds: 60
 

@@ -11,9 +11,10 @@ spec:
   chart:
     spec:
       chart: deploy/chart
+      # Otherwise Flux upgrades only when the chart's version changes.
+      reconcileStrategy: Revision
       sourceRef: {kind: GitRepository, name: tailport}
   install: {createNamespace: true}
+  upgrade: {remediation: {remediateLastFailure: true}}
   values:
     image: {repository: registry.example/tailport}
-    # Flux can uninstall a release by itself, after a failed install or a change of its name.
-    uninstall: {devices: retain}

@@ -9,8 +9,10 @@ use serde::Serialize;
 use tempfile::NamedTempFile;
 
 use super::CommandResult;
+use super::cluster_id::ClusterId;
 use super::identities::{self, Location};
 use super::output::{self, BAD, Output};
+use crate::cluster::Error;
 use crate::crd::{self, StoredIdentity, names};
 use crate::inspect::Finding;
 use crate::model::Reason;
@@ -63,9 +65,17 @@ impl Backup {
             return Err(format!("namespace {namespace} has no working identity, so no file was written").into());
         }
 
+        let cluster_id = match ClusterId::read(&client, &namespace).await {
+            Err(Error::Refused(cause)) => {
+                let message = format!("it is left out, so Tailscale Services would need the Helm value; {cause}");
+                problems.push(Finding::new("cluster.id".to_owned(), Reason::LeftOut, message));
+                None
+            }
+            read => Some(read?.current),
+        };
         let report =
             BackupReport { file: self.file.display().to_string(), hosts: saved.keys().cloned().collect(), problems };
-        let json = crd::Backup { namespace, identities: saved }.to_json()?;
+        let json = crd::Backup { namespace, cluster_id, identities: saved }.to_json()?;
         self.write(&json).map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => format!("{} exists; choose another name, or add --overwrite", report.file),
             _ => format!("writing {}: {error}", report.file),

@@ -45,7 +45,7 @@ pub struct Installation {
     #[arg(long, env = "TAILPORT_CREDENTIALS_SECRET", default_value = "tailport-credentials")]
     credentials_secret: String,
     /// How long a removed host keeps its device
-    #[arg(long, env = "TAILPORT_DEVICE_RETENTION", default_value = "10m", value_parser = duration)]
+    #[arg(long, env = "TAILPORT_DEVICE_RETENTION", default_value = "72h", value_parser = duration)]
     device_retention: Duration,
     /// Let a host of the main ConfigMaps delete an offline device that has its name and tags
     #[arg(long, env = "TAILPORT_RECLAIM_NAMES")]
@@ -214,6 +214,13 @@ pub fn environment_of(deployment: &Deployment) -> BTreeMap<String, String> {
     let container = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()?.containers.first());
     let variables = container.and_then(|container| container.env.clone()).unwrap_or_default();
     variables.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect()
+}
+
+/// The Helm value `cluster.id` of a running operator.
+pub fn cluster_id_of(operator: &Deployment) -> Option<String> {
+    let containers = &operator.spec.as_ref()?.template.spec.as_ref()?.containers;
+    let variable = containers.first()?.env.as_ref()?.iter().find(|variable| variable.name == "TAILPORT_CLUSTER_ID")?;
+    parse_label("cluster id", variable.value.as_ref()?).ok()
 }
 
 /// Parses the environment in the operator's Deployment in the same way as the operator does.

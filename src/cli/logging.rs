@@ -38,9 +38,10 @@ impl Logging {
     pub fn start(&self) {
         let [connections, requests] =
             [self.connections, self.requests].map(|on| if on { LevelFilter::INFO } else { LevelFilter::OFF });
-        // Libraries log only errors, because kube logs any body that it cannot parse, even a Secret.
+        // Libraries log only errors, because kube logs any body that it cannot parse, even a Secret. tailport logs
+        // the errors of kube's client and of TLS itself, with their context.
         let filter = EnvFilter::new(format!(
-            "error,tailport={},{CONNECTION_LOG}={connections},{REQUEST_LOG}={requests}",
+            "error,kube_client=off,rustls_platform_verifier=off,tailport={},{CONNECTION_LOG}={connections},{REQUEST_LOG}={requests}",
             self.level
         ));
         let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);

@@ -55,7 +55,7 @@ pub struct Uninstall {
     #[command(flatten)]
     installation: Installation,
     /// What to do with the devices and their identity Secrets
-    #[arg(long, default_value = "delete")]
+    #[arg(long, default_value = "retain")]
     devices: Devices,
     /// How long to try to delete the devices
     #[arg(long, default_value = "1m", value_parser = period)]

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::CommandResult;
 use super::check::read_at_most;
+use super::cluster_id::ClusterId;
 use super::confirmation::Confirmation;
 use super::identities::{self, Location};
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
@@ -36,6 +37,9 @@ pub struct Restore {
 #[derive(Serialize)]
 struct RestorePlan {
     identities: Vec<RestoredHost>,
+    /// What happens to the backup's cluster id, if the installation has another.
+    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
+    cluster_id: Option<String>,
     done: bool,
 }
 
@@ -71,16 +75,21 @@ impl Restore {
             .collect();
         let restoration = Restoration { client, namespace, backup, machine_keys };
 
-        let mut plan = RestorePlan { identities: Vec::new(), done: false };
+        let mut plan = RestorePlan { identities: Vec::new(), cluster_id: None, done: false };
         for (host, saved) in &restoration.backup.identities {
             let (Decision { action, message, .. }, _) = restoration.decide(host, saved).await?;
             plan.identities.push(RestoredHost { host: host.clone(), device_id: saved.device_id(), action, message });
         }
         self.output.print_text(&plan.describe()?)?;
-        if !plan.identities.iter().any(RestoredHost::writes) {
+        let new_id = restoration.plan_cluster_id(&mut plan).await?;
+        self.output.print_text(&plan.cluster_id.as_ref().map(|text| format!("{text}\n")).unwrap_or_default())?;
+        if !plan.identities.iter().any(RestoredHost::writes) && new_id.is_none() {
             plan.done = true;
             self.output.print_text("There is nothing to write.\n")?;
         } else if self.confirmation.is_given(self.output)? {
+            if let Some((installation, id)) = new_id {
+                installation.set(id).await?;
+            }
             for entry in plan.identities.iter_mut().filter(|entry| entry.writes()) {
                 let host = entry.host.clone();
                 restoration.write(entry).await.map_err(|error| {
@@ -104,6 +113,32 @@ impl Restore {
 impl Restoration {
     fn secrets(&self) -> Api<Secret> {
         Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Returns the installation and its next id, if that is to change.
+    async fn plan_cluster_id(&self, plan: &mut RestorePlan) -> Result<Option<(ClusterId, &str)>, Error> {
+        let Some(saved) = &self.backup.cluster_id else { return Ok(None) };
+        let installation = ClusterId::read(&self.client, &self.namespace).await?;
+        if installation.current == *saved {
+            return Ok(None);
+        }
+        let api = Api::<TailnetHost>::namespaced(self.client.clone(), &self.namespace);
+        let has_services = match cluster::call(api.list(&<_>::default())).await {
+            Err(Error::Stale(_)) => false,
+            hosts => hosts?.iter().any(|host| !host.service_addresses().is_empty()),
+        };
+        // The installation's own Tailscale Services would no longer be its own.
+        if installation.is_configured() || has_services {
+            plan.cluster_id = Some(format!(
+                "This installation keeps its id, {}. To take over the backup's Tailscale Services, set the Helm value \
+                 cluster.id to {saved}.",
+                installation.current
+            ));
+            return Ok(None);
+        }
+        plan.cluster_id =
+            Some(format!("This installation gets the id {saved}, and with it the backup's Tailscale Services."));
+        Ok(Some((installation, saved)))
     }
 
     /// Returns the decision, and the Secret that it is based on.

@@ -213,21 +213,24 @@ impl<K: Object, P: Fn(&mut K) -> bool> Watch<K, P> {
     /// Returns if an optional namespace's watch is refused after its list. It then has to be listed again.
     async fn follow(&self) {
         let (kind, namespace) = (K::kind(&()), self.scope.optional.as_ref().map(|(namespace, _)| namespace));
-        let (mut backoff, mut refused_since) = (Backoff::quick(), None);
+        let (mut backoff, mut refused_since, mut logged) = (Backoff::quick(), None, None);
         let mut events = pin!(watcher(self.scope.api.clone(), self.scope.config.clone()));
         while let Some(event) = events.next().await {
             let error = match event {
                 Ok(event) => {
                     if !matches!(event, Event::Init | Event::InitApply(_)) {
                         backoff.reset();
-                        refused_since = None;
+                        (refused_since, logged) = (None, None);
                     }
                     self.apply(event);
                     continue;
                 }
                 Err(error) => error,
             };
-            if !matches!(self.contents.borrow().listing, ListState::Refused(_)) {
+            // An expired watch is routine, and only needs a new list.
+            let is_expired = matches!(&error, watcher::Error::WatchError(status) if status.code == 410);
+            let is_news = logged.replace(error.to_string()) != logged;
+            if is_news && !is_expired && !matches!(self.contents.borrow().listing, ListState::Refused(_)) {
                 tracing::warn!(%error, namespace, "watching {kind} objects");
             }
             if let Some(refusal) = refusal_in(&error).filter(|_| namespace.is_some()) {

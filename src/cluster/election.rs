@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Error, call, replace, store};
-use crate::crd::names;
+use crate::crd::{Outages, names};
 
 #[derive(Clone, Copy)]
 pub struct ElectionTiming {
@@ -37,6 +37,7 @@ pub struct Term {
 /// The Lease is renewed in a task of its own, so that a controller's long pass cannot cost the leadership.
 pub struct Election {
     term: watch::Receiver<Term>,
+    outages: watch::Receiver<Outages>,
     stop: CancellationToken,
     task: JoinHandle<()>,
 }
@@ -44,13 +45,19 @@ pub struct Election {
 impl Election {
     pub fn start(api: Api<Lease>, identity: String, timing: ElectionTiming) -> Self {
         let (sender, term) = watch::channel(Term { number: 0, valid_until: Instant::now() });
-        let (mut candidate, stop) = (Elector { api, identity, timing, seen: None }, CancellationToken::new());
+        let mut candidate = Elector { api, identity, timing, seen: None, outages: watch::Sender::default() };
+        let (outages, stop) = (candidate.outages.subscribe(), CancellationToken::new());
         let stopped = stop.clone();
         let task = tokio::spawn(async move {
             stopped.run_until_cancelled(candidate.run(&sender)).await;
             candidate.resign().await;
         });
-        Self { term, stop, task }
+        Self { term, outages, stop, task }
+    }
+
+    /// They are complete once a term is won, since an outage ends the term before it.
+    pub fn outages(&self) -> Outages {
+        self.outages.borrow().clone()
     }
 
     pub async fn won(&self) -> Term {
@@ -93,6 +100,7 @@ struct Elector {
     timing: ElectionTiming,
     /// The Lease's version, and when it was first seen.
     seen: Option<(Option<String>, Instant)>,
+    outages: watch::Sender<Outages>,
 }
 
 impl Elector {
@@ -142,9 +150,13 @@ impl Elector {
             spec.acquire_time.clone_from(&now);
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
+        let outages = Outages::record(&mut lease, self.timing.lease_duration, Timestamp::now());
+        let spec = lease.spec.get_or_insert_default();
         spec.renew_time = now;
         spec.lease_duration_seconds = i32::try_from(self.timing.lease_duration.as_millis().div_ceil(1000)).ok();
         lease.metadata.name = Some(names::OPERATOR.to_owned());
-        store(&self.api, &lease).await.map(|_| true)
+        store(&self.api, &lease).await?;
+        self.outages.send_replace(outages);
+        Ok(true)
     }
 }

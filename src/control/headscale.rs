@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde_json::json;
@@ -13,10 +14,21 @@ use super::http::Http;
 use super::{AuthKey, ControlPlane, DeviceRoutes, Error, KeyRequest, parse_time, presence};
 use crate::model::{Device, Tags, quote};
 
+/// Earlier versions tell a client that each peer has the client's own capabilities. Tailscale 1.106 then uses a
+/// handshake that the engine does not have.
+const FOR_CURRENT_CLIENTS: [u32; 3] = [0, 29, 8];
+
 pub struct Headscale {
     pub http: Arc<Http>,
     /// A user's name or id. Headscale 0.27 needs a user to create a key.
     pub user: Option<String>,
+    /// As of the last list of devices.
+    pub version: Mutex<Option<String>>,
+}
+
+#[derive(Deserialize)]
+struct WireVersion {
+    version: String,
 }
 
 #[derive(Deserialize)]
@@ -133,7 +145,21 @@ impl ControlPlane for Headscale {
 
     async fn devices(&self) -> Result<Vec<Device>, Error> {
         let list: WireNodes = self.http.get(&["v1", "node"]).await?;
+        *self.version.lock() = self.http.get_public("version").await.ok().map(|WireVersion { version }| version);
         Ok(list.nodes.into_iter().map(Device::from).collect())
+    }
+
+    fn upgrade_advice(&self) -> Option<String> {
+        let version = self.version.lock().clone()?;
+        let numbers = version.trim_start_matches('v').split(['.', '-', '+']).take(3).map(str::parse);
+        let [major, minor, patch] = FOR_CURRENT_CLIENTS;
+        (numbers.collect::<Result<Vec<u32>, _>>().ok()?.as_slice() < &FOR_CURRENT_CLIENTS[..]).then(|| {
+            format!(
+                "clients with Tailscale 1.106 or later cannot reach the hosts through Headscale {}; upgrade Headscale \
+                 to {major}.{minor}.{patch} or later",
+                quote(&version)
+            )
+        })
     }
 
     async fn get_device(&self, id: &str) -> Result<Device, Error> {

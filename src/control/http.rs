@@ -87,6 +87,12 @@ impl Http {
         self.authorized(|| self.request(Method::GET, path)).await?.parse()
     }
 
+    /// Reads a page beside the API, without the credentials.
+    pub async fn get_public<T: DeserializeOwned>(&self, page: &str) -> Result<T, Error> {
+        let url = format!("{}/{page}", self.base.as_str().trim_end_matches('/'));
+        Self::exchange(self.client.get(url), &SecretString::default()).await?.parse()
+    }
+
     /// Tailscale leaves some fields of a device out, unless they are asked for.
     pub async fn get_all_fields<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, Error> {
         let request = || {

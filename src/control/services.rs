@@ -1,7 +1,9 @@
 //! Tailscale Services, in API v2.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::Error;
 use super::http::Http;
@@ -25,6 +27,9 @@ struct WireService {
     addrs: Option<Vec<String>>,
     tags: Option<Vec<String>>,
     comment: Option<String>,
+    annotations: Option<BTreeMap<String, String>>,
+    #[serde(flatten)]
+    other_fields: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -39,6 +44,8 @@ impl From<WireService> for TailscaleService {
             addresses: wire.addrs.unwrap_or_default(),
             tags: Tags::from_checked(wire.tags.iter().flatten()),
             comment: wire.comment.unwrap_or_default(),
+            annotations: wire.annotations.unwrap_or_default(),
+            other_fields: wire.other_fields,
         }
     }
 }
@@ -63,12 +70,11 @@ impl ServicesApi<'_> {
     }
 
     /// No ports are declared, since UDP ports cannot be, and installations that share a Service may differ in them.
-    pub async fn put(
-        self,
-        TailscaleService { name, addresses, tags, comment }: &TailscaleService,
-    ) -> Result<(), Error> {
-        let name = format!("{PREFIX}{name}");
-        let mut body = json!({"name": name, "ports": ["do-not-validate"], "tags": tags.to_vec(), "comment": comment});
+    pub async fn put(self, service: &TailscaleService) -> Result<(), Error> {
+        let TailscaleService { name, addresses, tags, comment, annotations, other_fields } = service;
+        let (name, mut body) = (format!("{PREFIX}{name}"), json!(other_fields));
+        (body["name"], body["ports"], body["tags"]) = (json!(name), json!(["do-not-validate"]), json!(tags.to_vec()));
+        (body["comment"], body["annotations"]) = (json!(comment), json!(annotations));
         if !addresses.is_empty() {
             body["addrs"] = json!(addresses);
         }

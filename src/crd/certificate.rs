@@ -1,5 +1,6 @@
 //! TLS certificates, and the Secrets in which the operator gives them and an ACME account to the proxies.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -81,6 +82,15 @@ impl Certificate {
             data: Some(KEYS.map(str::to_owned).into_iter().zip(self.pem.clone()).collect()),
             ..Secret::default()
         }
+    }
+
+    pub fn chain_pem(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.pem[0].0)
+    }
+
+    /// The time at which only one part in `parts` of its lifetime is left.
+    pub fn last_part(&self, parts: i32) -> Timestamp {
+        self.not_after.checked_sub(self.not_after.duration_since(self.not_before) / parts).unwrap_or(self.not_before)
     }
 
     pub fn covers(&self, name: &str) -> bool {

@@ -8,6 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::TailnetHostSpec;
 use crate::model::Audience;
 use crate::model::subnet::Subnets;
 
@@ -139,6 +140,26 @@ pub struct SeenApprovals {
     /// The operator never approves these.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub revoked: Vec<String>,
+}
+
+/// Which approvals and which split DNS entry are the operator's, and what an admin has revoked. The identity Secret has
+/// this copy of the host's fields, so that it is retained, backed up and restored with the device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RoutingRecord {
+    pub approved_routes: Vec<String>,
+    pub seen_approvals: Option<SeenApprovals>,
+    #[serde(rename = "splitDNS")]
+    pub split_dns: Option<SplitDns>,
+}
+
+impl RoutingRecord {
+    pub fn of(spec: &TailnetHostSpec) -> Option<Box<Self>> {
+        let (approved_routes, seen_approvals) = (spec.approved_routes.clone(), spec.seen_approvals.clone());
+        Some(Self { approved_routes, seen_approvals, split_dns: spec.split_dns.clone() })
+            .filter(|record| *record != Self::default())
+            .map(Box::new)
+    }
 }
 
 impl SplitDns {

@@ -9,13 +9,14 @@ use kube::api::ObjectMeta;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 
-use super::names;
+use super::{RoutingRecord, names};
 use crate::model::MachineKey;
 
 const FORMAT: u32 = 1;
 const FORMAT_ANNOTATION: &str = "tailport.dev/format";
 const OWNER_ANNOTATION: &str = "tailport.dev/owner";
 const CREDENTIALS_ANNOTATION: &str = "tailport.dev/credentials";
+const ROUTING_ANNOTATION: &str = "tailport.dev/routing";
 const AUTH_KEY: &str = "tailport-auth-key";
 const PREVIOUS: &str = "tailport-previous";
 /// The entries of the state whose keys a Secret cannot have, as a JSON object.
@@ -56,6 +57,7 @@ impl StoredIdentity {
         Self::Present(Identity {
             owner: Identity::owner_of(secret).map(str::to_owned),
             credentials: secret.annotations().get(CREDENTIALS_ANNOTATION).cloned(),
+            routing: secret.annotations().get(ROUTING_ANNOTATION).and_then(|json| serde_json::from_str(json).ok()),
             auth_key,
             previous,
             state,
@@ -73,6 +75,7 @@ pub struct Identity {
     pub owner: Option<String>,
     /// A copy of `KeyRecord::credentials`. The copy remains when the TailnetHost is deleted.
     pub credentials: Option<String>,
+    pub routing: Option<Box<RoutingRecord>>,
     pub auth_key: Option<SecretString>,
     pub state: EngineState,
     /// The state that `tailport restore` replaced, until the operator has found the restored identity's device.
@@ -142,10 +145,11 @@ impl Identity {
         let annotations = metadata.annotations.get_or_insert_default();
         annotations.insert(FORMAT_ANNOTATION.to_owned(), FORMAT.to_string());
         annotations.extend(self.owner.clone().map(|owner| (OWNER_ANNOTATION.to_owned(), owner)));
-        match &self.credentials {
-            Some(digest) => annotations.insert(CREDENTIALS_ANNOTATION.to_owned(), digest.clone()),
-            None => annotations.remove(CREDENTIALS_ANNOTATION),
-        };
+        let routing = self.routing.as_ref().map(|record| json!(record).to_string());
+        for (key, value) in [(CREDENTIALS_ANNOTATION, self.credentials.clone()), (ROUTING_ANNOTATION, routing)] {
+            annotations.remove(key);
+            annotations.extend(value.map(|value| (key.to_owned(), value)));
+        }
         let (mut data, others): (EngineState, _) = self.state.clone().into_iter().partition(|(key, _)| is_plain(key));
         let as_json = |key: &str, state: &EngineState| (key.to_owned(), ByteString(json!(state).to_string().into()));
         data.extend((!others.is_empty()).then(|| as_json(OTHER_KEYS, &others)));

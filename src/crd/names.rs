@@ -58,6 +58,10 @@ pub const DEFAULT_GROUP: &str = "default";
 /// The operator's Deployment, its Lease, and its name as a field manager.
 pub const OPERATOR: &str = "tailport";
 
+/// The ConfigMap in which `tailport restore` leaves a backup's cluster id, and its key.
+pub const INSTALLATION: &str = "tailport-installation";
+pub const CLUSTER_ID: &str = "cluster-id";
+
 /// The chart's ServiceAccount for API server groups in auth mode.
 pub const IMPERSONATOR: &str = "tailport.impersonator";
 

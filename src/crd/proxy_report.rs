@@ -80,6 +80,9 @@ pub struct TlsReport {
     /// Why the host has no certificate from the tailnet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// Why the tailnet's certificate, which is still valid, has not been renewed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renewal_problem: Option<String>,
     /// When the certificate authority's rate limit ends. No replica orders a certificate before then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rate_limited_until: Option<Time>,

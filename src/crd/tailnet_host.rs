@@ -1,5 +1,7 @@
 //! TailnetHost, the only interface between the operator and the proxies.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, KubeSchema, ResourceExt};
@@ -97,6 +99,12 @@ pub struct TailnetHostSpec {
     /// Why an unclaimed host does not count as removed. While this is set, deviceRetention does not run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept_because: Option<String>,
+    /// The objects whose routes an unclaimed host had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_sources: Vec<String>,
+    /// Set if an unclaimed host is deleted now, because its group has too many in retention.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evicted: bool,
     /// Asks the proxy to log the device out, because there is no API to delete it with.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub log_out: bool,
@@ -282,8 +290,11 @@ impl TailnetHost {
             Some(since) if kept_because.is_some() || self.spec.kept_because.is_none() => Some(since.clone()),
             _ => Some(Time(now)),
         };
+        let sources = self.spec.routes.iter().map(|route| route.source.to_string());
+        let sources: BTreeSet<_> = sources.chain(self.spec.former_sources.iter().cloned()).collect();
         let (routes, guards, certificates) = Default::default();
         TailnetHostSpec {
+            former_sources: Vec::from_iter(sources),
             routes,
             guards,
             certificates,

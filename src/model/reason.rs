@@ -78,6 +78,8 @@ reasons! {
     NotAllowed: Error, Entry;
     BypassesIdentity: Error, Entry;
     GroupNotFound: Error, Entry;
+    ClassNotFound: Error, Entry;
+    NotConverted: Error, Entry;
     HostTaken: Error, Entry;
     HostDisagrees: Error, Entry;
     PortTaken: Error, Entry;
@@ -141,6 +143,7 @@ reasons! {
     NoCertificate: Error, Certificate;
     InvalidCertificate: Error, Certificate;
     CertificateMismatch: Error, Certificate;
+    RenewalFailed: Warning, Certificate;
     CertificateRateLimited: Error, Certificate;
     CertificatePending: Waiting, Certificate;
 
@@ -158,6 +161,7 @@ reasons! {
 
     // The control server and the credentials.
     Connected: Ok, Credentials;
+    ControlServerOutdated: Warning, Credentials;
     AuthKeyOnly: Warning, Credentials;
     CredentialsMissing: Error, Credentials;
     CredentialsInvalid: Error, Credentials;

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    Namespace, Node, NodeCondition, NodeSpec, NodeStatus, Pod, PodStatus, Secret, Service,
+    ConfigMap, Namespace, Node, NodeCondition, NodeSpec, NodeStatus, Pod, PodStatus, Secret, Service,
 };
 use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use kube::core::NamespaceResourceScope;
@@ -16,8 +15,7 @@ use super::inputs::InputCaches;
 use super::settings::Settings;
 use crate::cluster::{Cache, GatewayApi, Object, Scope};
 use crate::crd::{Connector, Identity, ProxyClass, ProxyGroup, TailnetHost, names};
-use crate::model::digest;
-use crate::plan::devices::removal;
+use crate::plan::devices::removal::{self, Retention};
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::class;
 use crate::runtime::Wake;
@@ -53,6 +51,8 @@ pub struct Caches {
     pub ingress_classes: SharedCache<IngressClass>,
     pub namespaces: SharedCache<Namespace>,
     pub nodes: SharedCache<Node>,
+    /// Only the one that `tailport restore` writes.
+    pub installation: SharedCache<ConfigMap>,
     inputs: InputCaches,
 }
 
@@ -76,6 +76,7 @@ impl Caches {
             ingress_classes: SharedCache(inputs.ingress_classes.clone()),
             namespaces: SharedCache(inputs.watched.existing.clone()),
             nodes: SharedCache(Cache::filtered([Scope::cluster(client)], trim_node)),
+            installation: SharedCache(Cache::of([Scope::namespace(client, namespace).named(names::INSTALLATION)])),
             inputs,
         }
     }
@@ -109,7 +110,7 @@ pub fn identity_of(identities: &Cache<Secret>, host: &TailnetHost) -> Option<Arc
 }
 
 /// When a host that no route uses will be deleted.
-pub fn deadline_of(groups: &Cache<ProxyGroup>, host: &TailnetHost, retention: Duration) -> Option<Timestamp> {
+pub fn deadline_of(groups: &Cache<ProxyGroup>, host: &TailnetHost, retention: &Retention) -> Option<Timestamp> {
     removal::deadline(host, retention, groups.get(None, &host.spec.group).as_deref())
 }
 
@@ -117,12 +118,6 @@ pub fn class_of(classes: &Cache<ProxyClass>, group: &ProxyGroup, settings: &Sett
     let named = group.spec.proxy_class.as_ref().filter(|name| !name.is_empty());
     let name = named.or(settings.default_class.as_ref());
     name.map(|name| class::usable(name, classes.get(None, name))).transpose()
-}
-
-/// The same after a new installation in the same cluster, so that it finds its Tailscale Services again.
-pub async fn installation_id(caches: &Caches, settings: &Settings) -> String {
-    let cluster = caches.namespaces.listed().await.get(None, "kube-system").and_then(|namespace| namespace.uid());
-    settings.cluster_id.clone().unwrap_or_else(|| format!("{:016x}", digest(&[&cluster.unwrap_or_default()])))
 }
 
 pub fn namespace_labels(namespaces: &Cache<Namespace>) -> BTreeMap<String, Labels> {

@@ -12,6 +12,7 @@ use super::metrics::Metrics;
 use super::settings::Settings;
 use crate::cluster::{self, Events, Object};
 use crate::crd::names;
+use crate::plan::devices::removal::Retention;
 use crate::runtime::IdentityTokens;
 
 pub struct Context<'a> {
@@ -19,6 +20,7 @@ pub struct Context<'a> {
     pub settings: &'a Settings,
     pub metrics: &'a Metrics,
     pub events: Events,
+    pub retention: Retention,
 }
 
 impl<'a> Context<'a> {

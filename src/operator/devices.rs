@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::ResourceExt;
 
 use self::limiter::Limiter;
@@ -24,7 +24,7 @@ use self::routers::RouterSync;
 use self::services::ServiceList;
 use self::session::ApiSession;
 use self::steps::{Job, StepError};
-use super::caches::{Caches, deadline_of, identity_of, installation_id};
+use super::caches::{Caches, deadline_of, identity_of};
 use super::context::Context;
 use super::metrics::count;
 use super::results::{Results, TailnetStatus};
@@ -55,6 +55,8 @@ struct Scheduler<'a> {
     all_hosts: &'a Cache<TailnetHost>,
     identities: &'a Cache<Secret>,
     groups: &'a Cache<ProxyGroup>,
+    namespaces: &'a Cache<Namespace>,
+    restored: &'a Cache<ConfigMap>,
     session: ApiSession<'a>,
     limiter: Limiter,
     routers: RouterSync,
@@ -87,12 +89,14 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results, serv
         all_hosts: caches.hosts.subscribe(&mut wake).await,
         identities: caches.identities.subscribe(&mut wake).await,
         groups: caches.groups.subscribe(&mut wake).await,
+        namespaces: caches.namespaces.listed().await,
+        restored: caches.installation.subscribe(&mut wake).await,
         session: ApiSession::start(context, server, &mut wake).await,
         conditions: Arc::default(),
         limiter: Limiter::default(),
         routers: RouterSync::default(),
         services: ServiceList::default(),
-        installation: installation_id(caches, context.settings).await,
+        installation: String::new(),
         replicas: Vec::new(),
         service_hosts: Vec::new(),
         assessment: Assessment::default(),
@@ -118,6 +122,11 @@ impl Scheduler<'_> {
             self.routers.sync_all_soon();
             self.services = ServiceList::default();
         }
+        self.installation = cluster::installation_id(
+            self.context.settings.cluster_id.as_ref(),
+            self.restored.all().first().map(AsRef::as_ref),
+            self.namespaces.get(None, "kube-system").as_deref(),
+        );
         self.publish();
         self.load_hosts();
         let due = self.due();
@@ -194,7 +203,7 @@ impl Scheduler<'_> {
             registered_at: host.machine_key().and_then(|key| self.registered_at.get(key)).copied(),
             deadline: if is_removed(self.results, host) { self.deadline_of(host) } else { None },
             namespace: context.namespace(),
-            retention: context.settings.device_retention,
+            retention: &context.retention,
             reclaim_after: context.settings.reclaim_after,
             now: Timestamp::now(),
         })
@@ -216,7 +225,7 @@ impl Scheduler<'_> {
     }
 
     fn deadline_of(&self, host: &TailnetHost) -> Option<Timestamp> {
-        deadline_of(self.groups, host, self.context.settings.device_retention)
+        deadline_of(self.groups, host, &self.context.retention)
     }
 
     /// Devices come first, since the Services need their replicas' devices.

@@ -18,6 +18,7 @@ use crate::crd::{Connector, ProxyGroup, TailnetHost, Unread, names};
 use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::plan::routes::backend::{ServiceKey, service_of};
 use crate::runtime::Changes;
+use crate::source::suspended::OFFICIAL_EXPOSE;
 use crate::source::{self, near_miss};
 
 pub struct InputCaches {
@@ -163,7 +164,9 @@ fn trim_service(service: &mut Service) -> bool {
     if !source::is_our_load_balancer(service) {
         service.metadata.managed_fields = None;
     }
-    service.annotations_mut().retain(|key, _| source::is_read(key));
+    service
+        .annotations_mut()
+        .retain(|key, _| source::is_read(key) || [names::ADOPT_RECORD, OFFICIAL_EXPOSE].contains(&key.as_str()));
     true
 }
 

@@ -26,6 +26,7 @@ use super::settings::Settings;
 use super::{Error, start_caches};
 use crate::cluster::{self, Events, Object, call};
 use crate::crd::{ProxyGroup, TailnetHost, certificate, names};
+use crate::plan::devices::removal::Retention;
 use crate::runtime::Backoff;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -52,13 +53,18 @@ pub async fn uninstall(
     delete_devices: bool,
     time_limit: Duration,
 ) -> Result<(), Error> {
-    let settings = Settings { device_retention: Duration::ZERO, ..settings };
     let metrics = Metrics::default();
     let (events, _never_posted) = Events::new(client.clone());
-    let context = Context { client, settings: &settings, metrics: &metrics, events };
+    let context = Context { client, settings: &settings, metrics: &metrics, events, retention: Retention::default() };
     let caches = start_caches(&context).await?;
 
     let _ = timeout(OPERATOR_TIMEOUT, retry(async || stop_operator(&context).await)).await;
+    if !delete_devices {
+        tracing::info!(
+            "the devices and their identity Secrets stay, and a new installation uses them again. To delete them, \
+             install tailport again, and uninstall it with the Helm value uninstall.devices=delete"
+        );
+    }
     let devices = async {
         if delete_devices && timeout(time_limit, Box::pin(retire_hosts(&context, &caches))).await.is_err() {
             for host in caches.hosts.listed().await.all() {
@@ -118,7 +124,7 @@ async fn retire_hosts(context: &Context<'_>, caches: &Caches) {
         {
             let removed = hosts.iter().map(|host| host.name_any()).collect();
             results.routes.send_replace(Some(Arc::new(RoutesResult { removed, ..RoutesResult::default() })));
-            let staying = hosts.iter().filter(|host| deadline_of(groups, host, Duration::ZERO).is_none());
+            let staying = hosts.iter().filter(|host| deadline_of(groups, host, &context.retention).is_none());
             let _ = cluster::each(staying.map(|host| unclaim(host))).await;
             sleep(POLL).await;
         }

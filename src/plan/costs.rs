@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::hint::black_box;
 use std::sync::Arc;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
@@ -20,6 +21,8 @@ use crate::source::egress::EgressService;
 use crate::source::{Rank, Reader};
 
 /// Builds an input of the given size, and returns the shortest time of a few runs.
+static NO_RETENTION: LazyLock<devices::removal::Retention> = LazyLock::new(<_>::default);
+
 type Planner = fn(u16) -> Duration;
 
 fn fastest<T>(mut run: impl FnMut() -> T) -> Duration {
@@ -174,7 +177,7 @@ fn device_steps(count: u16) -> Duration {
             registered_at: None,
             deadline: None,
             namespace: "op",
-            retention: Duration::ZERO,
+            retention: &NO_RETENTION,
             reclaim_after: None,
             now: at(0),
         };

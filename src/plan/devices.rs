@@ -22,10 +22,13 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 
 pub use self::listing::{DeviceAnswer, DeviceLookup, Listing, View};
+use self::removal::Retention;
 pub use self::secret::may_inherit;
 pub use self::tailnet::{Assessment, rekey_missing_command};
 use crate::crd::conditions::Condition;
-use crate::crd::{Identity, KeyRecord, Login, Rekey, ReplacedDevice, StoredIdentity, TailnetHost, names};
+use crate::crd::{
+    Identity, KeyRecord, Login, Rekey, ReplacedDevice, RoutingRecord, StoredIdentity, TailnetHost, names,
+};
 use crate::model::{Device, Presence, Reason, Tags, parse_dns_name, quote};
 
 /// How long a device that has just registered may be missing from the list.
@@ -48,7 +51,7 @@ pub struct DeviceFacts<'a> {
     pub deadline: Option<Timestamp>,
     /// The operator's namespace.
     pub namespace: &'a str,
-    pub retention: Duration,
+    pub retention: &'a Retention,
     /// How long another device with the host's name must be offline before it is deleted. None if that is not allowed.
     pub reclaim_after: Option<Duration>,
     pub now: Timestamp,
@@ -77,7 +80,7 @@ pub enum Step {
     MarkFound,
     /// Give the proxy a Secret to write to, as it may not create one.
     EmptySecret,
-    /// Copy the owner and the credentials' digest to the Secret, and drop the state that a restore replaced.
+    /// Copy the owner, the credentials' digest and the routing record to the Secret, and drop the state that a restore replaced.
     UpdateSecret,
     Issue(Cause),
     /// Record that these credentials see the host's device, which has this id.
@@ -239,6 +242,7 @@ fn with_identity(facts: &DeviceFacts, key: &KeyRecord, identity: &Identity) -> S
     }
     if identity.owner.as_ref() != Some(&spec.owner)
         || identity.credentials != key.credentials
+        || identity.routing != RoutingRecord::of(spec)
         || identity.previous.is_some()
     {
         return Step::UpdateSecret;
@@ -323,7 +327,8 @@ fn clean_up(facts: &DeviceFacts, device: Option<&Device>) -> Option<Step> {
     if let Some(domain) = new_domain(facts.host, device) {
         return Some(Step::RecordDomain(domain));
     }
-    let expired = spec.replaced_devices.iter().find(|old| has_passed(facts.retention, old.since.0, facts.now));
+    let expired =
+        spec.replaced_devices.iter().find(|old| facts.retention.end(old.since.0, facts.ephemeral) <= facts.now);
     expired.cloned().map(Step::DeleteReplaced)
 }
 

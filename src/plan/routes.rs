@@ -27,6 +27,7 @@ use jiff::Timestamp;
 use self::backend::Catalog;
 use self::exposed::Exposed;
 use self::generated::ReservedNames;
+use self::retention::Asking;
 use super::workload::ports;
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names::DEFAULT_GROUP;
@@ -130,7 +131,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         Planner { policy, snapshot, handovers, bypassing, exposed: Exposed::default(), problems: Vec::new() };
     planner.exposed = planner.find_exposed(&requests);
     planner.join_ingresses(&mut requests);
-    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, .. } = requests;
+    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, suspended, .. } =
+        requests;
     let gateway_api = planner.plan_gateways(&gateways, &mut claims, &mut broken);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
@@ -176,12 +178,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         plan.hosts.entry(name).and_modify(|shared| shared.router.clone_from(&spec.router)).or_insert(spec);
     }
     planner.hold_back_for_old_proxies(&mut plan);
-    for (name, host) in &snapshot.hosts {
-        plan.hosts.entry(name.clone()).or_insert_with(|| {
-            let reason = planner.reason_to_keep(name, host, &entries_by_host, &broken_by_host);
-            host.unclaimed_spec(reason.filter(|_| !republished.contains(name)), now)
-        });
-    }
+    let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended };
+    planner.add_unclaimed(&mut plan, &asking, &republished, now);
     planner.set_publishing(&mut plan.hosts, &republished);
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
     ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);

@@ -39,6 +39,11 @@ impl Reader<'_> {
                 self.read_bypass(&source_of(route.kind, route.metadata, false), annotations);
             }
         }
+        for gateway in objects.gateways.iter().filter(|gateway| objects.class_of(gateway).is_none()) {
+            if chart_class != Some(&gateway.spec.gateway_class_name) {
+                self.suspend_for_class(SourceKind::Gateway, &gateway.metadata, &gateway.spec.gateway_class_name);
+            }
+        }
         for gateway in objects.ours(chart_class) {
             let (source, annotations) =
                 (source_of(SourceKind::Gateway, &gateway.metadata, false), gateway.annotations());

@@ -36,7 +36,10 @@ const MAX_PATHS: usize = 500;
 const MAX_PATH_LENGTH: usize = 512;
 
 /// The IngressClasses that tailport serves.
-pub struct Classes(BTreeSet<String>);
+pub struct Classes {
+    ours: BTreeSet<String>,
+    existing: BTreeSet<String>,
+}
 
 impl Classes {
     /// The chart's class counts even if its object is missing, so that deleting that object removes no host.
@@ -44,15 +47,18 @@ impl Classes {
         let is_ours = |class: &&Arc<IngressClass>| {
             class.spec.as_ref().and_then(|spec| spec.controller.as_deref()) == Some(names::INGRESS_CONTROLLER)
         };
-        Self(
-            classes.iter().filter(is_ours).map(|class| class.name_any()).chain(from_chart.map(str::to_owned)).collect(),
-        )
+        let ours = classes.iter().filter(is_ours).map(|class| class.name_any()).chain(from_chart.map(str::to_owned));
+        Self { ours: ours.collect(), existing: classes.iter().map(|class| class.name_any()).collect() }
     }
 
     pub fn serves(&self, ingress: &Ingress) -> bool {
-        let class = ingress.spec.as_ref().and_then(|spec| spec.ingress_class_name.as_ref());
-        class.or(ingress.annotations().get(CLASS_ANNOTATION)).is_some_and(|class| self.0.contains(class.trim()))
+        class_of(ingress).is_some_and(|class| self.ours.contains(class))
     }
+}
+
+fn class_of(ingress: &Ingress) -> Option<&str> {
+    let class = ingress.spec.as_ref().and_then(|spec| spec.ingress_class_name.as_ref());
+    class.or(ingress.annotations().get(CLASS_ANNOTATION)).map(|class| class.trim())
 }
 
 /// What the planner needs of an Ingress besides its claims: to choose its host, and to guard its paths.
@@ -94,6 +100,11 @@ pub struct IngressPath {
 impl Reader<'_> {
     pub fn read_ingresses(&mut self, ingresses: &[Arc<Ingress>], classes: &Classes) {
         for (ingress, spec) in ingresses.iter().filter_map(|ingress| Some((ingress, ingress.spec.as_ref()?))) {
+            let class = class_of(ingress);
+            if let Some(class) = class.filter(|class| !classes.serves(ingress) && !classes.existing.contains(*class)) {
+                self.suspend_for_class(SourceKind::Ingress, &ingress.metadata, class);
+            }
+            self.suspend_if_adopted(SourceKind::Ingress, &ingress.metadata, class);
             if classes.serves(ingress) {
                 self.read_ingress(ingress, spec);
             } else if ingress.annotations().contains_key(names::ALLOW) {

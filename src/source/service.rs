@@ -103,6 +103,8 @@ enum Mode {
 impl Reader<'_> {
     pub fn read_service(&mut self, service: &Service) {
         let annotations = service.annotations();
+        let class = service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref());
+        self.suspend_if_adopted(SourceKind::Service, &service.metadata, class);
         let has_our_annotations = annotations.keys().any(|key| is_read(key));
         if !has_our_annotations && !is_our_load_balancer(service) {
             return;
@@ -153,6 +155,9 @@ impl Reader<'_> {
         let pods = expose.and_then(|expose| {
             (expose == Expose::Pods).then(|| self.pods_of(&source, spec, host.clone()?.as_ref())).transpose()
         });
+        if let Err(fault) = &pods {
+            self.suspend(Arc::clone(&source), fault.clone());
+        }
         let has_ranges = !source_ranges.as_ref().is_ok_and(Vec::is_empty);
         let mut add = |request: PortRequest, host: &Result<_, _>, pod| {
             let (is_plain, protocol, port) =

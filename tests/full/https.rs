@@ -14,7 +14,7 @@ use lab::{Acme, Lab, Layout, Processes, Run, Server, eventually, throughout};
 use serde_json::{Value, json};
 
 use crate::support::web::{Reply, path, rule};
-use crate::support::{Backend, World, items, options, text};
+use crate::support::{Backend, World, items, options, signal, text};
 
 static LAB: LazyLock<(World, Acme)> = LazyLock::new(|| {
     let world = World(Lab::full(&options(Server::TAILSCALE), Layout::default()).unwrap());
@@ -104,6 +104,38 @@ fn hosts_share_an_account_and_a_certificate_moves_with_its_host_and_is_renewed()
         thread::sleep(Duration::from_secs(1));
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_failed_renewal_is_reported_and_no_useless_certificate_is_ordered() -> Result<()> {
+    let world = &LAB.0;
+    let acme = world.start_acme_on(14006, Duration::from_secs(90))?;
+    add_group(world, "failing", &acme.directory, json!({"replicas": 1}))?;
+    world.add_web("apps/stale", 8016)?;
+    let (group, name) = (json!({"proxy-group": "failing"}), "waiting.example.com");
+    let rules = [rule(Some(name), &[path("/", "stale")])];
+    world.apply_ingress(
+        "apps/waiting",
+        &group,
+        json!({"tls": [{"hosts": [name], "secretName": "later"}], "rules": rules}),
+    )?;
+    world.apply_ingress(
+        "apps/plain",
+        &group,
+        json!({"rules": [rule(Some("plain.example.com"), &[path("/", "stale")])]}),
+    )?;
+    world.wait_for_host("waiting", "InvalidCertificate")?;
+    add_ingress(world, "stale", "stale", &group)?;
+    wait_for_page(world, &acme, "stale")?;
+    let (issued, pebble) = (|| world.sandbox.logs("pebble-14006"), world.sandbox.process("pebble-14006")?);
+    throughout(Duration::from_secs(10), "only one certificate is ordered", || {
+        ensure!(issued()?.matches("Issued certificate").count() == 1);
+        Ok(())
+    })?;
+    signal(pebble, "KILL")?;
+    world.wait_for_event("apps/stale", &["Warning RenewalFailed", "expires at 20"])?;
+    Reply::of(&mut curl(world, &acme, "stale", "/"))?.seen().map(drop)
 }
 
 #[test]

@@ -57,6 +57,7 @@ fn empty_cluster() -> Result<MutexGuard<'static, World>> {
         kubectl delete namespace tailport data example-postgres example-team example-valkey --ignore-not-found
         kubectl delete -f crds/ --ignore-not-found",
     )?;
+    world.device_names()?.iter().try_for_each(|name| world.tailnet.delete_device(name))?;
     Ok(world)
 }
 

@@ -7,6 +7,7 @@ use lab::{Server, Tailnet, eventually, throughout};
 use serde_json::json;
 
 use crate::support::World;
+use crate::support::web::path;
 
 const REKEY_IF_MISSING: [&str; 4] = ["annotate", "tailnethosts", "--all", "tailport.dev/rekey=if-missing"];
 
@@ -194,4 +195,72 @@ fn a_deleted_main_config_map_comes_back_but_not_before_a_replacement_could() -> 
     world.kubectl(&["create", "configmap", "tcp-services", "--from-literal=db.80=data/db:7000"])?;
     eventually("the other one is back", || world.kube.get("ConfigMap", "tailport/udp-services"))?;
     world.connect("db", 80, "data/db").map(drop)
+}
+
+#[test]
+fn time_without_an_operator_is_no_retention() -> Result<()> {
+    let world = World::light(&["deviceRetention=20s", "defaultGroup.replicas=1"])?;
+    let devices = world.add_hosts(&["db"])?;
+    world.patch_routes(json!({"db.80": null}))?;
+    let deadline = world.wait_for_host("db", "Unclaimed")?;
+    world.scale_operator(0)?;
+    throughout(Duration::from_secs(22), "no operator runs", || world.host("db").map(drop))?;
+    world.scale_operator(1)?;
+    eventually("the deletion is later", || {
+        ensure!(world.wait_for_host("db", "Unclaimed")? != deadline);
+        Ok(())
+    })?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    world.check_devices_kept(&devices)
+}
+
+#[test]
+fn an_ingress_keeps_its_device_and_addresses_without_its_class_or_group_and_under_its_old_manifest() -> Result<()> {
+    let world = World::light(&["deviceRetention=0s", "defaultGroup.replicas=1"])?;
+    world.add_web("a/web", 8000)?;
+    let group = json!({"replicas": 1, "allowedNamespaces": {}});
+    world.apply_group("own", group.clone())?;
+    let add_class = || world.kube.apply("IngressClass", "own", json!({"spec": {"controller": "tailport.dev/ingress"}}));
+    add_class()?;
+    let apply = |class: &str| {
+        let metadata = json!({"annotations": {"tailport.dev/hostname": "web", "tailport.dev/proxy-group": "own"}});
+        let spec = json!({"ingressClassName": class, "defaultBackend": path("/", "web")["backend"]});
+        world.apply("Ingress", "a/web", json!({"metadata": metadata, "spec": spec}))
+    };
+    apply("own")?;
+    let device = world.wait_until_serving("web")?;
+    let wait_for_error = |error: Option<&str>| {
+        eventually(&format!("the status has the address, and the error {error:?}"), || {
+            let entry = world.kube.get("Ingress", "a/web")?["status"]["loadBalancer"]["ingress"][1].take();
+            let expected = error.map(|reason| format!("tailport.dev/{reason}"));
+            ensure!(
+                entry["ip"] == json!(device.addresses[0]) && entry["ports"][0]["error"] == json!(expected),
+                "{entry}"
+            );
+            Ok(())
+        })
+    };
+    let is_kept = |reason| {
+        ensure!(world.wait_for_host("web", "Unclaimed")?.contains("keeps its device"));
+        wait_for_error(Some(reason))
+    };
+    wait_for_error(None)?;
+
+    world.kubectl(&["scale", "proxygroup", "own", "--replicas=0"])?;
+    wait_for_error(Some("NoReplica"))?;
+    world.kubectl(&["delete", "proxygroup", "own", "--timeout=60s"])?;
+    is_kept("GroupNotFound")?;
+    world.apply_group("own", group)?;
+    wait_for_error(None)?;
+    world.kube.delete("IngressClass", "own")?;
+    is_kept("ClassNotFound")?;
+    add_class()?;
+    wait_for_error(None)?;
+    apply("tailscale")?;
+    is_kept("NotConverted")?;
+    apply("own")?;
+    assert_eq!(world.wait_until_serving("web")?, device);
+
+    world.kube.delete("Ingress", "a/web")?;
+    world.wait_until_gone("web")
 }

@@ -47,7 +47,7 @@ fn a_destroyed_cluster_is_recovered_at_the_same_addresses() -> Result<()> {
     for (damaged, cause) in [
         (whole[..whole.len() / 2].to_owned(), "ends too early"),
         (whole.replacen("\"late\"", "\"lane\"", 1), "checksum"),
-        (whole.replacen("\"format\": 1", "\"format\": 2", 1), "later release"),
+        (whole.replacen("\"format\": 2", "\"format\": 3", 1), "later release"),
         ("kind: Secret".to_owned(), "not a backup"),
     ] {
         let damaged = new.sandbox.write("damaged.json", damaged)?;
@@ -86,4 +86,40 @@ fn a_destroyed_cluster_is_recovered_at_the_same_addresses() -> Result<()> {
     new.command("sh").args(["-c", text(&unused[0]["remove"])]).run()?;
     assert_eq!(new.tailport(&["status"])?.1["unusedIdentities"], json!([]));
     new.check_nothing_leaked()
+}
+
+#[test]
+fn a_backup_brings_back_tailscale_services_and_the_operators_approvals() -> Result<()> {
+    let old = World::with_mock(&["defaultGroup.replicas=1"])?;
+    let set_up = |world: &World| {
+        world.apply_group("many", json!({"publishAs": "Service", "replicas": 1}))?;
+        world.add_service("data/db")?;
+        world.annotate("ConfigMap", "tailport/tcp-services", json!({"tailport.dev/proxy-group": "many"}))?;
+        world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+        let router = json!({"advertiseRoutes": ["10.1.0.0/16", "10.2.0.0/16"]});
+        world.kube.apply("Connector", "office", json!({"spec": {"subnetRouter": router}}))?;
+        world.wait_for_reason("Connector", "office", "Ready", "Serving")?;
+        world.wait_for_host("db", "Serving")
+    };
+    set_up(&old)?;
+    let (service, file) = (old.tailnet.services()?.remove("db"), old.sandbox.path("backup.json").display().to_string());
+    eventually("the backup has the approvals", || {
+        old.tailport(&["backup", "--overwrite", &file])?;
+        ensure!(fs::read_to_string(&file)?.contains("10.2.0.0/16"));
+        Ok(())
+    })?;
+    old.destroy_cluster()?;
+
+    let mut new = World(Lab::light(&options(Server::TAILSCALE))?);
+    new.0.tailnet.login_server.clone_from(&old.tailnet.login_server);
+    new.install_and_wait(&["defaultGroup.replicas=1"])?;
+    assert!(text(&new.tailport(&["restore", "--yes", &file])?.1["clusterID"]).contains("gets the id"));
+    set_up(&new)?;
+    assert_eq!(old.tailnet.services()?.remove("db"), service);
+    // The operator withdraws only an approval that it has made.
+    new.kube.patch("Connector", "office", &json!({"spec": {"subnetRouter": {"advertiseRoutes": ["10.1.0.0/16"]}}}))?;
+    eventually("the other approval is withdrawn", || {
+        ensure!(old.tailnet.approved_routes("office-connector")? == ["10.1.0.0/16"]);
+        Ok(())
+    })
 }

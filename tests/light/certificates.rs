@@ -26,7 +26,7 @@ fn wait_for_certificate(world: &World, authority: &Authority, host: &str, name: 
 
 #[test]
 fn a_secret_is_renewed_in_place_and_a_bad_one_fails_alone() -> Result<()> {
-    let world = World::light(&["defaultGroup.replicas=1"])?;
+    let world = World::light(&["defaultGroup.replicas=1", "uninstall.devices=delete"])?;
     let (authority, backend) = (Authority::new(&world.sandbox)?, world.add_web("a/web", 8000)?);
     let mut mixed_up = authority.secret(&["mixed.example.com"], 2090)?;
     mixed_up["stringData"]["tls.key"] = authority.secret(&[], 2090)?["stringData"]["tls.key"].take();

@@ -80,6 +80,7 @@ fn a_host_keeps_its_device_through_removal_moves_and_new_tags() -> Result<()> {
     world.add_service("tailport/db")?;
     world.patch_routes(json!({"db.80": "db:7000"}))?;
     let device = world.wait_until_serving("db")?;
+    world.sandbox.expect_warnings(&["no route uses the host"])?;
     for _ in 0..50 {
         world.patch_routes(json!({"db.80": null}))?;
         world.wait_for_claimed("db", false)?;

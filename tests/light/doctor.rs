@@ -118,3 +118,13 @@ fn status_lists_served_and_refused_entries_and_follows_them() -> Result<()> {
     assert_eq!(status["routes"][0]["tailnetIPs"], json!(device.addresses));
     Ok(())
 }
+
+#[test]
+fn doctor_names_the_headscale_that_current_clients_need() -> Result<()> {
+    let world = World::on(lab::Server::Mock("headscale-0.29"), &["defaultGroup.replicas=1"])?;
+    world.wait_for_reason("ProxyGroup", "default", "ControlPlaneReady", "ControlServerOutdated")?;
+    world.wait_for_reason("ProxyGroup", "default", "Ready", "Available")?;
+    let (code, diagnosis) = world.tailport(&["doctor"])?;
+    assert!(code == 0 && diagnosis.to_string().contains("upgrade Headscale to 0.29.8"), "{diagnosis}");
+    Ok(())
+}

@@ -299,6 +299,7 @@ fn a_soak_of_edits_and_kills_ends_exactly_as_declared() -> Result<()> {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
     let world = World::with_mock(&["deviceRetention=1s", "proxy.leaseDuration=5s"])?;
+    world.sandbox.expect_warnings(&["tailport-engine has stopped", "connections fail", "no route uses the host"])?;
     // Nothing listens on the second port.
     let ports = json!([{"name": "main", "port": 7000}, {"name": "closed", "port": 7001}]);
     let backend = world.add_service_with("data/db", json!({"spec": {"ports": ports}}))?;

@@ -77,7 +77,7 @@ fn a_proxy_class_configures_the_pods_and_an_invalid_one_leaves_them_running() ->
 
 #[test]
 fn groups_own_their_hosts_and_the_schema_rejects_invalid_groups() -> Result<()> {
-    let world = World::light(&[])?;
+    let world = World::light(&["deviceRetention=5s"])?;
     world.add_service("data/db")?;
     world.apply_group("out", json!({"type": "egress", "replicas": 3, "hostnamePrefix": "exit"}))?;
     world.wait_for_reason("ProxyGroup", "out", "Ready", "Available")?;
@@ -93,6 +93,7 @@ fn groups_own_their_hosts_and_the_schema_rejects_invalid_groups() -> Result<()> 
     world.wait_for_event("tailport/tcp-services", &["exit-7", "reserved for ProxyGroup out"])?;
     world.wait_for_event("tailport/tcp-services", &["db.80", "not of type ingress"])?;
     world.kubectl(&["scale", "proxygroup", "out", "--replicas=1"])?;
+    assert!(world.wait_for_host("exit-2", "Unclaimed")?.contains("will be deleted at"));
     world.wait_until_gone("exit-2")?;
     world.wait_until_gone("exit-1")?;
     assert_eq!(world.device_names()?, ["exit-0"]);

@@ -87,7 +87,7 @@ fn a_lost_identity_is_replaced_after_its_retention_and_a_leaked_one_on_request()
 
 #[test]
 fn an_identity_that_is_restored_after_its_route_gets_its_device_back() -> Result<()> {
-    let world = World::light(&["uninstall.devices=retain"])?;
+    let world = World::light(&[])?;
     let devices = world.add_hosts(&["db"])?;
     let identity = world.identity("db")?;
     world.uninstall()?;

@@ -134,6 +134,17 @@ fn an_upgrade_updates_the_crds_and_keeps_the_devices() -> Result<()> {
     ])?;
     world.kubectl(&["scale", "proxygroup", "default", "--replicas=3"])?;
 
+    // Gateway API's CRDs may come and go between upgrades.
+    world.install_gateway_api()?;
+    world.install(&[""; 0])?;
+    world.kube.get("GatewayClass", "tailport")?;
+    world.kubectl(&[
+        "delete",
+        "crd",
+        "gatewayclasses.gateway.networking.k8s.io",
+        "gateways.gateway.networking.k8s.io",
+    ])?;
+    std::fs::remove_dir_all(world.sandbox.path("kube-cache"))?;
     world.install(&["proxy.keepalive=1m"])?;
     assert_eq!(
         world.kubectl(&["get", "crd", "tailnethosts.tailport.dev", "-o=jsonpath={.spec.names.shortNames[0]}"])?,
@@ -181,7 +192,7 @@ fn wait_until_only_left(world: &World, expected: &[&str]) -> Result<()> {
 
 #[test]
 fn uninstalling_leaves_nothing_even_of_a_group_that_was_just_deleted() -> Result<()> {
-    let world = World::light(&[])?;
+    let world = World::light(&["uninstall.devices=delete"])?;
     world.add_service("data/db")?;
     world.apply_group("going", json!({"replicas": 1}))?;
     world.apply_group("users", json!({"replicas": 1}))?;
@@ -244,14 +255,14 @@ fn a_chart_that_is_applied_with_its_hooks_keeps_its_devices_until_it_is_removed(
 
 #[test]
 fn identities_survive_an_uninstall_that_retains_them_or_cannot_reach_the_api() -> Result<()> {
-    let world = World::with_mock(&["uninstall.devices=retain"])?;
+    let world = World::with_mock(&[])?;
     world.add_service("data/db")?;
     world.patch_routes(json!({"db.80": "data/db:7000"}))?;
     let device = world.wait_until_serving("db")?;
     world.uninstall()?;
     wait_until_only_left(&world, &["tailport-id-db"])?;
 
-    world.install(&["uninstall.timeoutSeconds=5"])?;
+    world.install(&["uninstall.devices=delete", "uninstall.timeoutSeconds=5"])?;
     assert_eq!(world.wait_until_serving("db")?, device);
     world.tailnet.lab_api.inject(&json!([{"match": " /api/", "delayMillis": 600_000}]))?;
     world.uninstall()?;
@@ -262,7 +273,7 @@ fn identities_survive_an_uninstall_that_retains_them_or_cannot_reach_the_api() -
 
 #[test]
 fn an_identity_restored_into_a_new_cluster_keeps_its_device_and_its_owner() -> Result<()> {
-    let old = World::light(&["uninstall.devices=retain"])?;
+    let old = World::light(&[])?;
     old.add_service("data/db")?;
     old.apply_team_routes("data/routes", json!({"db.80": "db:7000"}))?;
     let device = old.wait_until_serving("db")?;

@@ -25,6 +25,7 @@ mod identities;
 mod install;
 mod migration;
 mod monitoring;
+mod neighbours;
 mod released;
 mod repository;
 mod routers;

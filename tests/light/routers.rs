@@ -182,3 +182,17 @@ fn each_pod_has_a_host_that_belongs_to_its_ordinal() -> Result<()> {
     assert_eq!(world.tailnet.device("data-db-0")?, first);
     Ok(())
 }
+
+#[test]
+fn a_connector_that_moves_withdraws_no_route() -> Result<()> {
+    let world = World::with_mock(&["defaultGroup.replicas=1"])?;
+    world.tailnet.lab_api.set(&json!({"WithdrawalRevokes": true}))?;
+    let spec = json!({"approveRoutes": false, "subnetRouter": {"advertiseRoutes": ["10.1.0.0/16"]}});
+    world.kube.apply("Connector", "office", json!({"spec": spec}))?;
+    eventually("an admin approves", || world.tailnet.approve_routes("office-connector", &["10.1.0.0/16"]))?;
+    world.wait_for_connector("office", "Ready", "Serving", "10.1.0.0/16")?;
+    world.replace_pod("tailport-default-0")?;
+    world.wait_for_host("office-connector", "Serving")?;
+    assert_eq!(world.tailnet.approved_routes("office-connector")?, ["10.1.0.0/16"]);
+    Ok(())
+}

@@ -23,7 +23,7 @@ impl World {
 
 #[test]
 fn hosts_are_services_on_the_replicas_devices() -> Result<()> {
-    let world = World::with_mock(&AS_SERVICES)?;
+    let world = World::with_mock(&[&AS_SERVICES[..], &["uninstall.devices=delete"]].concat())?;
     let by_hand = json!({"name": "svc:theirs", "comment": "made by hand", "ports": ["tcp:80"]});
     world.tailnet.put_service(&by_hand)?;
     let theirs = world.tailnet.services()?.remove("theirs");
@@ -146,6 +146,30 @@ fn a_replica_that_an_admin_revoked_stays_revoked() -> Result<()> {
 }
 
 #[test]
+fn a_service_outlasts_an_admins_edits_and_its_deletion() -> Result<()> {
+    let world = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    world.add_service("data/db")?;
+    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    world.wait_for_host("db", "Serving")?;
+    let mut edited = world.tailnet.services()?.remove("db").unwrap();
+    (edited["comment"], edited["displayName"]) = (json!("Billing API"), json!("Billing"));
+    world.tailnet.put_service(&edited)?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"tags.tailport.dev/db": "tag:db"}))?;
+    edited["tags"] = json!(["tag:db"]);
+    eventually("only the tags have changed", || {
+        ensure!(world.tailnet.services()?["db"] == edited, "{}", world.tailnet.services()?["db"]);
+        Ok(())
+    })?;
+    world.connect("db", 80, "data/db")?;
+
+    world.tailnet.delete_service("db")?;
+    world.crash_leader()?;
+    world.wait_for_services(&["db"])?;
+    assert_eq!(world.tailnet.services()?["db"]["addrs"][0], edited["addrs"][0]);
+    world.connect("db", 80, "data/db")?.echo()
+}
+
+#[test]
 fn a_capability_counts_only_where_the_tailnet_grants_it() -> Result<()> {
     let world = World::with_mock(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
     world.add_web("data/web", 8000)?;
@@ -188,6 +212,17 @@ fn two_clusters_share_a_name_and_one_is_lost() -> Result<()> {
     share(&first)?;
     first.wait_for_host("db", "Serving")?;
     assert_eq!(comment()?, "Managed by tailport: second (shared), first (shared)");
+
+    // An installation that cannot serve one of a shared name's ports leaves the clients to the other.
+    second.annotate("ConfigMap", "tailport/tcp-services", json!({"tls-secret.tailport.dev/db2": "missing"}))?;
+    second.patch_routes(json!({"db2.80": "second/db:7000", "db2.443": "second/db:7000::TLS"}))?;
+    second.wait_for_device("db2", "Published")?;
+    first.patch_routes(json!({"db2.80": "first/db:7000"}))?;
+    first.connect("db2", 80, "first/db")?;
+    for world in [&second, &first] {
+        world.patch_routes(json!({"db2.80": null, "db2.443": null}))?;
+    }
+    first.wait_for_services(&["db"])?;
 
     drop(second);
     first.connect("db", 80, "first/db")?;

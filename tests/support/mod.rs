@@ -20,6 +20,15 @@ pub use backend::Backend;
 /// A test's environment: a lab, with helpers for the release in it.
 pub struct World(pub Lab);
 
+/// `cargo lab test` checks the logs of the labs that tests share.
+impl Drop for World {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            lab::logs::check(&self.sandbox.path("logs")).unwrap();
+        }
+    }
+}
+
 impl Deref for World {
     type Target = Lab;
 

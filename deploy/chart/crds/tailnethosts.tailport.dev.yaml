@@ -176,6 +176,16 @@ spec:
                 required:
                 - replica
                 type: object
+              evicted:
+                description: >-
+                  Set if an unclaimed host is deleted now, because its group has too many in
+                  retention.
+                type: boolean
+              formerSources:
+                description: The objects whose routes an unclaimed host had.
+                items:
+                  type: string
+                type: array
               group:
                 description: The ProxyGroup that runs the host.
                 type: string
@@ -887,6 +897,10 @@ spec:
                               format: date-time
                               nullable: true
                               type: string
+                            renewalProblem:
+                              description: Why the tailnet's certificate, which is still valid, has not been renewed.
+                              nullable: true
+                              type: string
                           type: object
                       type: object
                     description: >-
@@ -922,6 +936,10 @@ spec:
                           When the certificate authority's rate limit ends. No replica orders a
                           certificate before then.
                         format: date-time
+                        nullable: true
+                        type: string
+                      renewalProblem:
+                        description: Why the tailnet's certificate, which is still valid, has not been renewed.
                         nullable: true
                         type: string
                     type: object

@@ -1,6 +1,7 @@
 //! The statuses of Gateway API's objects. This controller writes no other part of them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::Api;
@@ -9,6 +10,7 @@ use kube::core::GroupVersionKind;
 use serde_json::{Value, json};
 
 use crate::cluster::{self, Error};
+use crate::crd::TailnetHost;
 use crate::crd::gateway_api::{GROUP, GatewayObjects};
 use crate::crd::names::OPERATOR;
 use crate::operator::caches::{Caches, by_name};
@@ -16,6 +18,7 @@ use crate::operator::context::Context;
 use crate::operator::results::{Exposure, Results};
 use crate::plan::routes::gateway::Outcome;
 use crate::plan::status::gateway::{self as status, Serving};
+use crate::plan::status::route;
 use crate::runtime::{Wake, reconcile};
 
 /// One object's status, as it is and as it should be.
@@ -46,7 +49,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 new: status::of_class(class, now),
             })
             .collect();
-        updates.extend(of_parents(&objects, &routes.gateway_api, &exposures, &mut written, now));
+        updates.extend(of_parents(&objects, &routes.gateway_api, &exposures, &hosts, &mut written, now));
         updates.extend(of_routes_and_policies(&objects, &routes.gateway_api, &exposures, now));
         write_all(context, updates).await.map(|()| None)
     })
@@ -78,6 +81,7 @@ fn of_parents<'a>(
     objects: &'a GatewayObjects,
     outcome: &Outcome,
     exposures: &HashMap<&str, Exposure>,
+    hosts: &BTreeMap<String, Arc<TailnetHost>>,
     written: &mut BTreeMap<String, Value>,
     now: Timestamp,
 ) -> Vec<Update<'a>> {
@@ -85,15 +89,30 @@ fn of_parents<'a>(
     let sets = objects.listener_sets.iter().map(|one| ("ListenerSet", &one.metadata, &one.status));
     let before = std::mem::take(written);
     let update = |(kind, metadata, old): (&'static str, &'a ObjectMeta, &'a Value)| {
+        let is_refused = exposures.get(uid(metadata)).is_some_and(|exposure| exposure.routes.is_empty());
+        let is_retained =
+            |entry: &Value| route::is_retained(hosts, metadata.namespace.as_deref(), entry["value"].as_str());
+        let with_retained = |mut new: Value| {
+            if is_refused && old["addresses"].as_array().is_some_and(|listed| listed.iter().any(is_retained)) {
+                new["addresses"].clone_from(&old["addresses"]);
+            }
+            new
+        };
         let Some(own) = outcome.parents.get(uid(metadata)) else {
             // It has left tailport's care, and no other controller has written a status yet.
             let ours = before.get(uid(metadata)).filter(|ours| is_applied(ours, old))?;
             written.insert(uid(metadata).to_owned(), ours.clone());
-            return Some(Update { kind, metadata, old, new: status::of_abandoned(old, metadata.generation, now) });
+            return Some(Update {
+                kind,
+                metadata,
+                old,
+                new: with_retained(status::of_abandoned(old, metadata.generation, now)),
+            });
         };
         let status_of = if kind == "Gateway" { status::of_gateway } else { status::of_listener_set };
         let is_current = own.generation == metadata.generation;
         let new = if is_current { status_of(old, own, serving(exposures, &own.gateway.uid), now) } else { old.clone() };
+        let new = with_retained(new);
         written.insert(uid(metadata).to_owned(), new.clone());
         Some(Update { kind, metadata, old, new })
     };

@@ -153,7 +153,7 @@ impl Groups<'_> {
         let group_hosts: Vec<_> =
             objects.hosts.iter().map(AsRef::as_ref).filter(|host| host.spec.group == name).collect();
         let needs_pods = |host: &&TailnetHost| {
-            let deadline = removal::deadline(host, context.settings.device_retention, Some(group));
+            let deadline = removal::deadline(host, &context.retention, Some(group));
             removal::delays_group_deletion(host, deadline, now)
         };
         if group.is_being_deleted() && !group_hosts.iter().any(needs_pods) {

@@ -67,7 +67,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             let facts = HostFacts {
                 holder_pod: pod.as_deref(),
                 device_synced: tailnets.values().find_map(|tailnet| tailnet.devices.get(uid)),
-                deadline: deadline_of(groups, host, context.settings.device_retention),
+                deadline: deadline_of(groups, host, &context.retention),
                 hosts_per_replica: sizing::hosts_per_replica(groups.get(None, group).as_deref(), in_group),
                 behind_for: behind_since.get(&progress(host)).map_or(Duration::ZERO, Instant::elapsed),
                 now,

@@ -12,7 +12,7 @@ use crate::crd::names::OPERATOR;
 use crate::operator::caches::{Caches, by_name};
 use crate::operator::context::Context;
 use crate::operator::results::Results;
-use crate::plan::status::ingress;
+use crate::plan::status::{ingress, route};
 use crate::runtime::{Wake, reconcile};
 use crate::source::ingress::Classes;
 
@@ -33,7 +33,13 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         let (before, mut writes) = (std::mem::take(&mut written), Vec::new());
         for object in &all {
             let uid = object.uid().unwrap_or_default();
-            if classes.serves(object) {
+            let (namespace, listed) = (object.metadata.namespace.as_deref(), status_of(object));
+            let is_retained = || listed.iter().any(|entry| route::is_retained(&hosts, namespace, entry.ip.as_deref()));
+            if let Some(refused) = exposures.get(&*uid).filter(|exposure| exposure.routes.is_empty() && is_retained()) {
+                let status = ingress::refused(listed, &refused.problems);
+                writes.push(write_status(context, object, status.clone()));
+                written.insert(uid, status);
+            } else if classes.serves(object) {
                 let status = exposures.get(&*uid).map(|exposure| ingress::status(&exposure.routes, &exposure.problems));
                 writes.push(write_status(context, object, status.clone().unwrap_or_default()));
                 written.insert(uid, status.unwrap_or_default());

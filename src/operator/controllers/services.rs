@@ -15,7 +15,7 @@ use crate::crd::names::{OPERATOR, SERVICE_CONDITION};
 use crate::operator::caches::{Caches, by_name};
 use crate::operator::context::Context;
 use crate::operator::results::{Results, RoutesResult};
-use crate::plan::status::service;
+use crate::plan::status::{route, service};
 use crate::runtime::{Wake, reconcile};
 use crate::source::is_our_load_balancer;
 
@@ -47,8 +47,15 @@ pub async fn report(
     let services = services.all();
     let status_of = |service: &Service| {
         let uid = service.metadata.uid.as_deref()?;
-        let exposure =
-            exposures.get(uid).map(|exposure| service::of_service(service, &exposure.routes, &exposure.problems));
+        let exposure = exposures.get(uid).map(|exposure| {
+            let (condition, ingress) = service::of_service(service, &exposure.routes, &exposure.problems);
+            let listed = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
+            let is_retained = |entry: &LoadBalancerIngress| {
+                route::is_retained(&hosts, service.metadata.namespace.as_deref(), entry.ip.as_deref())
+            };
+            let retained = listed.filter(|listed| exposure.routes.is_empty() && listed.iter().any(is_retained));
+            (condition, retained.cloned().unwrap_or(ingress))
+        });
         egress.get(uid).map(|condition| (condition.clone(), Vec::new())).or(exposure)
     };
     cluster::each(services.iter().map(|service| write_status(context, service, status_of(service)))).await

@@ -10,7 +10,7 @@ use super::session::{ApiSession, LIST_PERIOD};
 use super::steps::StepError;
 use crate::cluster::{self, Event};
 use crate::control::{self, ApiAccess, ServicesApi};
-use crate::crd::{HostService, TailnetHost};
+use crate::crd::{HostService, TailnetHost, names};
 use crate::model::{Fault, Reason, Tags, TailscaleService};
 use crate::operator::context::Context;
 use crate::plan::devices::service::{self, Listed, ServiceStep};
@@ -98,11 +98,19 @@ pub async fn run(
         match decide(&host, Listed::Found(found.as_ref())) {
             ServiceStep::Idle(_) => return Ok(()),
             ServiceStep::Put(service) => {
-                api.put(&service).await?;
+                api.put(&service).await.map_err(|error| match (error, service.addresses.as_slice()) {
+                    (control::Error::Rejected(cause), [address]) if found.is_none() => {
+                        StepError::Refused(service::address_lost(&host, address, &cause))
+                    }
+                    (error, _) => error.into(),
+                })?;
                 tracing::info!(host = host.name_any(), comment = service.comment, tags = %service.tags, "wrote svc:{name}");
                 *found = api.get(&name).await?;
             }
             ServiceStep::Record(record) => {
+                if found.as_ref().is_some_and(|service| service.addresses == record.addresses) {
+                    host.annotations_mut().remove(names::REKEY);
+                }
                 host.spec.service = Some(record);
                 host = cluster::replace(&hosts, &host).await?;
             }

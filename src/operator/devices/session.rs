@@ -120,6 +120,12 @@ impl<'a> ApiSession<'a> {
 
     pub fn status(&self) -> TailnetStatus {
         let working = match self.view() {
+            View::Listed(..)
+                if let Some(ApiAccess::Api(api)) = self.access()
+                    && let Some(advice) = api.upgrade_advice() =>
+            {
+                Some(Condition::yes(Reason::ControlServerOutdated, advice))
+            }
             View::Listed(..) => Some(Condition::yes(Reason::Connected, "the control server accepts the credentials")),
             View::NoApi => Some(Condition::yes(
                 Reason::AuthKeyOnly,

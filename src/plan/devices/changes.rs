@@ -9,7 +9,7 @@ use kube::ResourceExt;
 
 use super::Cause;
 use crate::crd::conditions::{self, Condition};
-use crate::crd::{Identity, KeyRecord, ProxyGroup, ReplacedDevice, TailnetHost, TailnetHostSpec, names};
+use crate::crd::{Identity, KeyRecord, ProxyGroup, ReplacedDevice, RoutingRecord, TailnetHost, TailnetHostSpec, names};
 use crate::model::Reason;
 
 /// Makes a host use the identity in its Secret. `machine_key` is that identity's public machine key.
@@ -24,6 +24,11 @@ pub fn use_identity(spec: &mut TailnetHostSpec, identity: &Identity, machine_key
     });
     (spec.device_id, spec.identity_missing_since) = (identity.device_id(), None);
     spec.replaced_devices.retain(|device| device.machine_key != machine_key);
+    let Some(record) = identity.routing.clone() else { return };
+    (spec.approved_routes, spec.seen_approvals) = (record.approved_routes, record.seen_approvals);
+    // A proxy can write its Secrets, so the record counts only for the entry that the Connector asks for.
+    let wanted = spec.role().router().and_then(|router| router.dns.clone());
+    spec.split_dns = spec.split_dns.take().or(record.split_dns.filter(|entry| Some(entry) == wanted.as_ref()));
 }
 
 /// Starts the retention of the host's current device, which has this id.
@@ -52,10 +57,16 @@ pub fn drop_rekey_request(host: &mut TailnetHost, decided_on: &TailnetHost) {
     }
 }
 
-/// The identity as the host's Secret should hold it: with the host's owner and credentials, and no earlier state.
+/// The identity as the host's Secret should hold it: with the host's owner, credentials and routing record, and no earlier state.
 pub fn for_host(spec: &TailnetHostSpec, identity: Identity) -> Identity {
     let credentials = spec.key.as_ref().and_then(|key| key.credentials.clone());
-    Identity { owner: Some(spec.owner.clone()), credentials, previous: None, ..identity }
+    Identity {
+        owner: Some(spec.owner.clone()),
+        credentials,
+        routing: RoutingRecord::of(spec),
+        previous: None,
+        ..identity
+    }
 }
 
 /// Whether a proxy could still log in with the host's auth key.
@@ -135,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_new_key_forgets_only_what_its_cause_allows() {
-        for (decided_on, live, cause, kept) in [
+        for (decided_on, live, cause, kept) in vec![
             (host(1), host(1), Cause::LoginLost, [true, true, false]),
             (host(1), host(1), Cause::DeviceGone, [false, true, false]),
             (with_rekey("true"), with_rekey("true"), Cause::Requested, [false, false, false]),

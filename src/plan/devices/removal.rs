@@ -3,32 +3,39 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::ResourceExt;
 
 use super::{DeviceFacts, Step, View, has_passed};
-use crate::crd::{Identity, Login, ProxyGroup, TailnetHost, names};
+use crate::crd::{Identity, Login, Outages, ProxyGroup, TailnetHost};
 
 /// How long a host's deletion waits for its proxy to release it, or to log it out.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// When an unclaimed host will be deleted. None if there is a reason to keep it. `group` is the host's group, if it
-/// exists.
-pub fn deadline(host: &TailnetHost, retention: Duration, group: Option<&ProxyGroup>) -> Option<Timestamp> {
-    let since = host.spec.unclaimed_since.as_ref()?.0;
-    if host.spec.kept_because.is_some() {
-        None
-    } else if host.hands_device_over() || host.spec.republish || group.is_some_and(|group| is_scaled_away(host, group))
-    {
-        Some(since)
-    } else {
-        Some(since.checked_add(retention).unwrap_or(Timestamp::MAX))
+/// The control server drops an ephemeral device soon anyway.
+const EPHEMERAL_RETENTION: Duration = Duration::from_mins(10);
+
+#[derive(Default)]
+pub struct Retention {
+    pub period: Duration,
+    pub outages: Outages,
+}
+
+impl Retention {
+    pub fn end(&self, since: Timestamp, is_ephemeral: bool) -> Timestamp {
+        self.outages.after(since, if is_ephemeral { self.period.min(EPHEMERAL_RETENTION) } else { self.period })
     }
 }
 
-fn is_scaled_away(host: &TailnetHost, group: &ProxyGroup) -> bool {
-    let Some(own) = host.own_replica() else { return false };
-    let mut replicas = (0..group.spec.replicas).map(|ordinal| names::replica(&group.name_any(), ordinal));
-    group.has_replica_hosts() && !group.is_being_deleted() && replicas.all(|replica| replica != *own)
+/// When an unclaimed host will be deleted. None if there is a reason to keep it. `group` is the host's group, if it
+/// exists.
+pub fn deadline(host: &TailnetHost, retention: &Retention, group: Option<&ProxyGroup>) -> Option<Timestamp> {
+    let since = host.spec.unclaimed_since.as_ref()?.0;
+    if host.spec.kept_because.is_some() {
+        None
+    } else if host.hands_device_over() || host.spec.republish || host.spec.evicted {
+        Some(since)
+    } else {
+        Some(retention.end(since, group.is_some_and(|group| group.spec.ephemeral)))
+    }
 }
 
 /// Whether a group that is being deleted still needs its pods for this host: to stop it, or to log it out.

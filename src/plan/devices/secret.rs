@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::{Cause, DeviceFacts, DeviceLookup, Step, View, device_gone, has_passed, unconfirmed};
@@ -28,7 +27,8 @@ pub(super) fn missing(facts: &DeviceFacts, key: &KeyRecord) -> Step {
         _ => {}
     }
     let Some(since) = host.spec.identity_missing_since.as_ref().map(|time| time.0) else { return Step::MarkMissing };
-    let deadline = since.checked_add(facts.retention.max(SYNC_GRACE * 2)).unwrap_or(Timestamp::MAX);
+    let deadline =
+        facts.retention.end(since, facts.ephemeral).max(facts.retention.outages.after(since, SYNC_GRACE * 2));
     let stored_key = stored.and_then(Identity::public_machine_key);
     let has_machine_key = stored_key.as_ref() == Some(&key.machine_key);
     // A new key helps only if a proxy is waiting for it and nothing runs the device.

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::crd::conditions::Condition;
-use crate::crd::{HostService, TailnetHost};
+use crate::crd::{HostService, TailnetHost, names};
 use crate::model::{Fault, Owner, Reason, Tags, TailscaleService, quote};
 
 /// What the API says about the Service of a host's name.
@@ -34,7 +34,7 @@ pub enum ServiceStep {
     Idle(Option<Condition>),
     /// Create or replace the Service.
     Put(TailscaleService),
-    /// Write this to the host.
+    /// Write this to the host, and remove its rekey annotation once it has addresses.
     Record(HostService),
     /// These devices advertise the Service, and see no approval. Approve those that never had one, and then write
     /// `record` to the host. `meanwhile` is the host's DeviceSynced unless that fails.
@@ -55,7 +55,11 @@ pub fn decide(facts: &ServiceFacts) -> ServiceStep {
         Listed::Failed(fault) => return without_api(facts, &recorded, fault),
         Listed::Found(found) => found,
     };
-    let owners = found.and_then(TailscaleService::owners);
+    let us = Owner { id: installation.to_owned(), shares: recorded.shared };
+    // An admin may have replaced the comment of a Service that has no copy of its owners yet.
+    let is_recorded =
+        |service: &TailscaleService| !recorded.addresses.is_empty() && recorded.addresses == service.addresses;
+    let owners = found.and_then(|service| service.owners().or_else(|| is_recorded(service).then(|| vec![us.clone()])));
     let position = owners.iter().flatten().position(|owner| owner.id == installation);
     if !host.is_claimed() {
         return match (found.zip(owners), position) {
@@ -68,16 +72,18 @@ pub fn decide(facts: &ServiceFacts) -> ServiceStep {
             _ => ServiceStep::DeleteHost,
         };
     }
-    let (us, tags) = (Owner { id: installation.to_owned(), shares: recorded.shared }, Tags::from_checked(&spec.tags));
+    let tags = Tags::from_checked(&spec.tags);
     // Approvals end with their Service.
     let is_same = |service: &TailscaleService| recorded.addresses.is_empty() || recorded.addresses == service.addresses;
     if !recorded.approved_devices.is_empty() && !found.is_some_and(is_same) {
         return ServiceStep::Record(HostService { approved_devices: Vec::new(), ..recorded });
     }
     let Some(service) = found else {
-        return ServiceStep::Put(
-            TailscaleService { name: spec.hostname.clone(), tags, ..<_>::default() }.with_owners(&[us]),
-        );
+        // A Service that was deleted gets its address again, unless the user gives that up.
+        let is_kept = |address: &&String| address.contains('.') && !matches!(host.rekey_request(), Ok(Some(_)));
+        let addresses = recorded.addresses.iter().filter(is_kept).cloned().collect();
+        let service = TailscaleService { name: spec.hostname.clone(), addresses, tags, ..<_>::default() };
+        return ServiceStep::Put(service.with_owners(&[us]));
     };
     let refusal = if position.is_none() { why_not_joined(service, owners.as_deref(), &us, &tags) } else { None };
     let mut owners = owners.unwrap_or_default();
@@ -91,10 +97,11 @@ pub fn decide(facts: &ServiceFacts) -> ServiceStep {
     }
     // Only the first owner sets the tags, so that two installations never undo each other's writes.
     let is_first = owners.first().is_some_and(|first| first.id == installation);
-    if service.owners().as_ref() != Some(&owners) || is_first && service.tags != tags {
+    let marked = service.with_owners(&owners);
+    if marked != *service || is_first && service.tags != tags {
         let tags = if is_first { tags } else { service.tags.clone() };
-        ServiceStep::Put(TailscaleService { tags, ..service.with_owners(&owners) })
-    } else if recorded.addresses != service.addresses {
+        ServiceStep::Put(TailscaleService { tags, ..marked })
+    } else if recorded.addresses != service.addresses || matches!(host.rekey_request(), Ok(Some(_))) {
         ServiceStep::Record(HostService { addresses: service.addresses.clone(), ..recorded })
     } else if service.tags == tags {
         let published = Condition::yes(Reason::Published, format!("it is the Tailscale Service svc:{}", service.name));
@@ -151,6 +158,17 @@ pub fn revoked(name: &str, devices: &[&str]) -> Fault {
     Fault::new(Reason::ApprovalRevoked, advice)
 }
 
+/// The control server has refused to create a deleted Service again with its address.
+pub fn address_lost(host: &TailnetHost, address: &str, cause: &str) -> Fault {
+    let advice = format!(
+        "svc:{} was deleted, and cannot get {address} again: {cause}. To accept other addresses, annotate the host \
+         with {}=true",
+        host.spec.hostname,
+        names::REKEY
+    );
+    Fault::new(Reason::RequestRefused, advice)
+}
+
 fn other_tags(TailscaleService { name, tags, .. }: &TailscaleService) -> String {
     format!("another installation gives svc:{name} the tags {tags}; use the same tags")
 }
@@ -192,6 +210,7 @@ mod tests {
             addresses: addresses.clone(),
             tags,
             comment: comment.into(),
+            ..<_>::default()
         });
         loop {
             let listed = Listed::Found(found.as_ref());
@@ -230,13 +249,44 @@ mod tests {
     }
 
     #[test]
+    fn an_admins_description_neither_takes_the_service_nor_adds_an_owner() {
+        let addresses = vec!["100.80.0.1".to_owned()];
+        let plain =
+            TailscaleService { addresses: addresses.clone(), tags: "tag:k8s".parse().unwrap(), ..<_>::default() };
+        let with_copy = plain.with_owners(&[Owner { id: "us".into(), shares: false }]);
+        for (service, comment) in [
+            (&plain, "Billing API"),
+            (&plain, "Managed by tailport: us, ask Bob"),
+            (&with_copy, "Billing API"),
+            (&with_copy, "Managed by tailport: us; urgent, bob"),
+        ] {
+            let service = TailscaleService { comment: comment.into(), ..service.clone() };
+            let step = |since: Option<_>| {
+                let spec = json!({"service": {"addresses": addresses}, "unclaimedSince": since});
+                let (host, listed) = (&f::host("web", &json!({"spec": spec})), Listed::Found(Some(&service)));
+                decide(&ServiceFacts { host, listed, replicas: &[], installation: "us", is_due: since.is_some() })
+            };
+            match step(None) {
+                ServiceStep::Put(next) => {
+                    assert_eq!((&*next.comment, next.annotations), (comment, with_copy.annotations.clone()));
+                }
+                other => {
+                    assert!(matches!(other, ServiceStep::Idle(Some(Condition { is_true: true, .. }))), "{comment}");
+                }
+            }
+            assert_eq!(step(Some(f::at(0))), ServiceStep::Delete, "{comment}");
+        }
+    }
+
+    #[test]
     fn an_approval_is_recorded_whoever_made_it_and_ends_with_its_service() {
         let service = TailscaleService {
             name: "web".into(),
             addresses: vec!["100.80.0.1".into()],
             tags: "tag:k8s".parse().unwrap(),
-            comment: "Managed by tailport: us".into(),
-        };
+            ..<_>::default()
+        }
+        .with_owners(&[Owner { id: "us".into(), shares: false }]);
         let replaced = TailscaleService { addresses: vec!["100.80.0.2".into()], ..service.clone() };
         // The Service, the recorded devices, the replica's report, and then the devices that wait and the next record.
         for (found, recorded, (approved, generation), expected) in [

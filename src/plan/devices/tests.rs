@@ -131,7 +131,7 @@ impl Case {
             registered_at: None,
             deadline: self.deadline,
             namespace: "op",
-            retention: Duration::from_secs(100),
+            retention: &retention(),
             reclaim_after: Some(Duration::from_secs(100)),
             now: at(NOW),
         })
@@ -328,14 +328,20 @@ fn deletion_waits_for_the_proxy_but_not_for_ever() {
 }
 
 #[test]
-fn only_scaling_down_skips_an_egress_hosts_retention() {
+fn a_scaled_down_replica_has_the_normal_retention_and_an_ephemeral_host_a_short_one() {
     let mut host = Case::new().host;
     host.spec.unclaimed_since = Some(Time(at(0)));
     host.spec.egress = Some(Egress { replica: "tailport-out-1".into(), routes: Vec::new() });
-    let group = |replicas| ProxyGroup::new("out", from_value(json!({"type": "egress", "replicas": replicas})).unwrap());
-    let mut deleted = group(1);
-    deleted.metadata.deletion_timestamp = Some(Time(at(0)));
-    for (group, deadline) in [(Some(group(1)), 0), (Some(group(2)), 100), (Some(deleted), 100), (None, 100)] {
-        assert_eq!(removal::deadline(&host, Duration::from_secs(100), group.as_ref()), Some(at(deadline)), "{group:?}");
+    let retention = Retention { period: Duration::from_secs(1000), ..Retention::default() };
+    for (ephemeral, deadline) in [(false, 1000), (true, 600)] {
+        let group = ProxyGroup::new(
+            "out",
+            from_value(json!({"type": "egress", "replicas": 1, "ephemeral": ephemeral})).unwrap(),
+        );
+        assert_eq!(removal::deadline(&host, &retention, Some(&group)), Some(at(deadline)));
     }
+}
+
+fn retention() -> Retention {
+    Retention { period: Duration::from_secs(100), ..Retention::default() }
 }

@@ -151,13 +151,13 @@ impl Inputs {
             let is_removed =
                 |spec: &&mut TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();
             let Some(spec) = planned.get_mut(&host.name_any()).filter(is_removed) else { continue };
-            let is_deleted = self.groups.iter().any(|group| group.name_any() == spec.group && group.is_being_deleted());
-            if is_deleted || spec.republish || host.is_marked_removed() || host.hands_device_over() {
+            if spec.republish || host.is_marked_removed() || host.hands_device_over() {
                 continue;
             }
             if let Some(reason) = self.reason_to_keep(spec, settings) {
                 let kept = host.unclaimed_spec(Some(reason), now);
-                (spec.unclaimed_since, spec.kept_because) = (kept.unclaimed_since, kept.kept_because);
+                (spec.unclaimed_since, spec.kept_because, spec.evicted) =
+                    (kept.unclaimed_since, kept.kept_because, false);
             }
         }
     }

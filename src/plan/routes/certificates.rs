@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -26,12 +27,19 @@ pub enum SecretState {
 
 /// Each Secret costs the operator a watch, even if it does not exist.
 const SECRETS_PER_NAMESPACE: usize = 250;
+const LONGEST_NOTICE: Duration = Duration::from_hours(15 * 24);
 
 pub struct CertificatePlanner<'a> {
     /// The operator's namespace.
     pub namespace: &'a str,
     pub groups: &'a BTreeMap<String, Arc<ProxyGroup>>,
     pub now: Timestamp,
+}
+
+/// Issuers renew with a third of the lifetime left, so at a sixth something is wrong. A certificate that lasts for years is
+/// renewed by hand, much later.
+fn overdue_at(certificate: &Certificate) -> Timestamp {
+    certificate.last_part(6).max(certificate.not_after.checked_sub(LONGEST_NOTICE).unwrap_or(Timestamp::MIN))
 }
 
 pub type Copies = BTreeMap<SecretRef, Arc<Certificate>>;
@@ -114,7 +122,11 @@ impl CertificatePlanner<'_> {
                 return (None, Some(format!("tailport may not read Secret {secret}; {fix}")));
             }
             SecretState::Present(Ok(certificate)) if certificate.not_after > self.now => {
-                return (Some(certificate), None);
+                let overdue = (self.now >= overdue_at(certificate)).then(|| {
+                    let end = format_time(certificate.not_after);
+                    format!("the certificate in Secret {secret} expires at {end}, and has not been renewed; check its issuer")
+                });
+                return (Some(certificate), overdue);
             }
             SecretState::Present(Ok(expired)) => {
                 format!("the certificate in Secret {secret} expired at {}; renew it", format_time(expired.not_after))
@@ -192,6 +204,20 @@ mod tests {
             assert_eq!(entry.digest.as_ref(), served.map(|served| &served.digest), "{problem:?}");
             assert_eq!(entry.problem.is_some(), problem.is_some());
             assert!(entry.problem.unwrap_or_default().contains(problem.unwrap_or_default()));
+        }
+    }
+
+    #[test]
+    fn a_certificate_that_is_not_renewed_is_reported_two_weeks_before_it_expires() {
+        let certificate = certificate(&["*.example.com"], 2030);
+        let (original, groups) = (SecretState::Present(Ok(certificate)), BTreeMap::new());
+        for (day, is_reported) in [("2029-12-16", false), ("2029-12-18", true)] {
+            let now = format!("{day}T00:00:00Z").parse().unwrap();
+            let secret = SecretRef { namespace: "a".into(), name: "own".into() };
+            let (served, problem) =
+                CertificatePlanner { namespace: "op", groups: &groups, now }.choose(&secret, &original, None);
+            assert!(served.is_some());
+            assert_eq!(problem.is_some_and(|problem| problem.contains("expires at 2030")), is_reported, "{day}");
         }
     }
 

@@ -12,8 +12,6 @@ use crate::model::{Fault, Reason, Route, RouteKey};
 use crate::plan::shares::Shares;
 
 const HOSTS_PER_GROUP: usize = 500;
-/// Limits the devices that a source can create by renaming a host again and again.
-const RETAINED_PER_GROUP: usize = 500;
 const ROUTES_PER_GROUP: usize = 5000;
 const ROUTES_PER_HOST: usize = 1000;
 
@@ -29,19 +27,20 @@ struct CountedRoute<'a> {
 
 struct GroupUsage {
     hosts: Shares,
-    retained: Shares,
     routes: Shares,
-    /// The names of the hosts that each namespace owns, including hosts in retention.
+    /// The names of the hosts that each namespace has routes on.
     owned: BTreeMap<String, BTreeSet<String>>,
+    /// How many hosts of each namespace keep their devices without a route, and are not in retention.
+    kept: BTreeMap<String, usize>,
 }
 
 impl Default for GroupUsage {
     fn default() -> Self {
         Self {
             hosts: Shares::new(HOSTS_PER_GROUP),
-            retained: Shares::new(RETAINED_PER_GROUP),
             routes: Shares::new(ROUTES_PER_GROUP),
             owned: BTreeMap::new(),
+            kept: BTreeMap::new(),
         }
     }
 }
@@ -73,10 +72,15 @@ impl Planner<'_> {
     /// The routes that do not fit, by host and port.
     fn over_limits(&self, resolved_hosts: &[ResolvedHost]) -> BTreeMap<String, BTreeMap<RouteKey, Fault>> {
         let mut groups = BTreeMap::<&str, GroupUsage>::new();
+        let resolved: BTreeSet<_> = resolved_hosts.iter().map(|host| &host.name).collect();
         for (name, host) in &self.snapshot.hosts {
-            let group = groups.entry(&host.spec.group).or_default();
-            group.owned.entry(host.spec.owner.clone()).or_default().insert(name.clone());
-            group.retained.add(self.as_tenant(&host.spec.owner), usize::from(!host.is_claimed()));
+            let (group, owner) = (groups.entry(&host.spec.group).or_default(), &host.spec.owner);
+            if !resolved.contains(name) && host.spec.kept_because.is_some() {
+                group.hosts.add(self.as_tenant(owner), 1);
+                *group.kept.entry(owner.clone()).or_default() += 1;
+            } else if resolved.contains(name) && host.is_claimed() {
+                group.owned.entry(owner.clone()).or_default().insert(name.clone());
+            }
         }
         let mut requests: Vec<_> = resolved_hosts.iter().flat_map(|host| self.requests_of(host)).collect();
         requests.sort_by_key(|request| {
@@ -146,23 +150,19 @@ impl Planner<'_> {
         let has_identity = (self.snapshot.identity_owners.contains_key(name)
             || current.is_some_and(|host| !host.spec.role().has_device()))
             && current.is_none_or(|current| current.spec.group == spec.group);
-        self.check_quotas(request, group, has_identity)?;
+        self.check_quotas(request, group, has_identity && current.is_none())?;
         if host.is_none() {
             if has_identity {
                 return Ok(());
             }
             let owner = self.as_tenant(&spec.owner);
             group.hosts.check(owner, 1, "hosts").map_err(group_is_full)?;
-            if current.is_none() {
-                let wait =
-                    |limit| format!("ProxyGroup {} has reached {limit}; wait until they are deleted", spec.group);
-                group.retained.check(owner, 1, "hosts in retention").map_err(wait)?;
-            }
         }
         group.routes.check(request.tenant, 1, "routes").map_err(group_is_full)
     }
 
-    fn check_quotas(&self, request: &CountedRoute, usage: &GroupUsage, has_identity: bool) -> Result<(), String> {
+    /// A restored identity gets its host in any case.
+    fn check_quotas(&self, request: &CountedRoute, usage: &GroupUsage, is_restored: bool) -> Result<(), String> {
         let ResolvedHost { name, spec, .. } = request.host;
         let Some((namespace, group)) = request.tenant.zip(self.snapshot.groups.get(&spec.group)) else { return Ok(()) };
         // Admission has already refused the namespace if its rules cannot be found.
@@ -175,10 +175,11 @@ impl Planner<'_> {
             ))
         };
         let owned = usage.owned.get(namespace);
-        let adds_host = spec.owner == namespace && !has_identity && owned.is_none_or(|owned| !owned.contains(name));
+        let adds_host = spec.owner == namespace && !is_restored && owned.is_none_or(|owned| !owned.contains(name));
+        let kept = usage.kept.get(namespace).copied().unwrap_or(0);
         match (rules.max_hosts, rules.max_routes) {
-            (Some(quota), _) if adds_host && owned.map_or(0, BTreeSet::len) >= quota.into() => {
-                exceeded(quota, "hosts, including those in retention", "maxHosts")
+            (Some(quota), _) if adds_host && owned.map_or(0, BTreeSet::len) + kept >= quota.into() => {
+                exceeded(quota, "hosts", "maxHosts")
             }
             (_, Some(quota)) if usage.routes.used_by(namespace) >= quota.into() => {
                 exceeded(quota, "routes", "maxRoutes")

@@ -1,32 +1,72 @@
-//! Hosts that no route uses, but that nobody has removed. Their retention does not run.
+//! The hosts that no route uses: which of them nobody has removed, and which make room for others.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use super::Planner;
-use crate::crd::{TailnetHost, names};
-use crate::model::{HostEntry, Source, SourceKind, quote};
+use jiff::Timestamp;
+
+use super::{Plan, Planner};
+use crate::crd::{TailnetHost, TailnetHostSpec, names};
+use crate::model::{Fault, HostEntry, Problem, Source, SourceKind, SourceRef, quote};
+use crate::source::suspended::Suspended;
+
+/// Limits the devices that a source can create by renaming a host again and again.
+const RETAINED_PER_GROUP: usize = 500;
+
+/// What asks for hosts, and does not get them.
+pub(super) struct Asking {
+    /// By TailnetHost name.
+    pub refused: BTreeMap<String, Vec<HostEntry>>,
+    /// By host name.
+    pub unreadable: BTreeMap<String, Vec<HostEntry>>,
+    pub suspended: BTreeMap<SourceRef, Suspended>,
+}
 
 impl Planner<'_> {
-    /// Why an unclaimed host must keep its device, and how the user can change that.
-    ///
-    /// Both maps hold entries that ask for a host: `refused` by TailnetHost name, and `unreadable` by host name.
-    pub(super) fn reason_to_keep(
-        &self,
-        name: &str,
-        host: &TailnetHost,
-        refused: &BTreeMap<String, Vec<HostEntry>>,
-        unreadable: &BTreeMap<String, Vec<HostEntry>>,
-    ) -> Option<String> {
-        let spec = &host.spec;
-        // Deleting a group removes its hosts, even if entries still ask for them.
-        let has_group = self.snapshot.groups.get(&spec.group).is_some_and(|group| !group.is_being_deleted());
-        if spec.key.is_none() && spec.role().has_device()
-            || !has_group
-            || host.is_marked_removed()
-            || host.hands_device_over()
-        {
-            return None;
+    /// Call this once the plan has all claimed hosts.
+    pub(super) fn add_unclaimed(
+        &mut self,
+        plan: &mut Plan,
+        asking: &Asking,
+        republished: &BTreeSet<String>,
+        now: Timestamp,
+    ) {
+        for spec in plan.hosts.values_mut() {
+            (spec.former_sources, spec.evicted) = (Vec::new(), false);
         }
+        for (name, host) in &self.snapshot.hosts {
+            if plan.hosts.contains_key(name) {
+                continue;
+            }
+            let has_nothing = host.spec.key.is_none() && host.spec.role().has_device();
+            let must_go =
+                has_nothing || host.is_marked_removed() || host.hands_device_over() || republished.contains(name);
+            let reason = (!must_go).then(|| {
+                let former = host.unclaimed_spec(None, now).former_sources;
+                self.reason_to_keep(name, host, asking).or_else(|| self.kept_by_suspended(host, &former, asking))
+            });
+            let spec = host.unclaimed_spec(reason.flatten(), now);
+            plan.hosts.insert(name.clone(), TailnetHostSpec { evicted: false, ..spec });
+        }
+        evict(&mut plan.hosts);
+    }
+
+    fn kept_by_suspended(&mut self, host: &TailnetHost, former: &[String], asking: &Asking) -> Option<String> {
+        let mut sources = former.iter().filter_map(|source| SourceRef::try_from(source.clone()).ok());
+        let Suspended { source, fault } = sources.find_map(|source| asking.suspended.get(&source))?;
+        let Fault { reason, message } = fault;
+        if !self.problems.iter().any(|problem| problem.source == *source && problem.fault.reason == *reason) {
+            let advice = format!("{message}. Until then host {} keeps its device", host.spec.hostname);
+            let fault = Fault::new(*reason, advice);
+            self.problems.push(Problem { source: Arc::clone(source), key: "spec".to_owned(), fault });
+        }
+        Some(format!("{source} had routes on it, and {message}. Or annotate the host with {}=true", names::REMOVE))
+    }
+
+    /// Why an unclaimed host must keep its device, and how the user can change that.
+    fn reason_to_keep(&self, name: &str, host: &TailnetHost, asking: &Asking) -> Option<String> {
+        let (spec, Asking { refused, unreadable, .. }) = (&host.spec, asking);
         let handover = self.handovers.get(&spec.hostname);
         if let Some(handover) = handover.filter(|handover| handover.namespace.as_ref() != Some(&spec.owner)) {
             let waiting = match &handover.namespace {
@@ -36,7 +76,10 @@ impl Planner<'_> {
             return Some(format!("{} {waiting}, or remove the annotation {}", handover.source, handover.key));
         }
         let is_shared = spec.hostname == self.policy.shared_host.as_str();
-        let mut entries = refused.get(name).into_iter().chain(unreadable.get(&spec.hostname)).flatten();
+        // Without the group, an entry cannot be placed on the host's tailnet.
+        let on_any_tailnet = refused.get(&spec.hostname).filter(|_| !self.snapshot.groups.contains_key(&spec.group));
+        let mut entries =
+            refused.get(name).into_iter().chain(on_any_tailnet).chain(unreadable.get(&spec.hostname)).flatten();
         let may_own = |source: &Source| match source.kind {
             SourceKind::Connector => self.as_tenant(&spec.owner).is_none(),
             _ => is_shared || source.main || source.namespace == spec.owner,
@@ -55,5 +98,27 @@ impl Planner<'_> {
                 names::REMOVE
             )
         })
+    }
+}
+
+/// A group with too many hosts in retention loses the oldest of the namespace that has the most. So no tenant can push
+/// out the hosts of another that has fewer.
+fn evict(hosts: &mut BTreeMap<String, TailnetHostSpec>) {
+    let mut groups = BTreeMap::<String, BTreeMap<String, Vec<&mut TailnetHostSpec>>>::new();
+    let is_retained = |spec: &&mut TailnetHostSpec| {
+        spec.unclaimed_since.is_some() && spec.kept_because.is_none() && spec.role().own_replica().is_none()
+    };
+    for spec in hosts.values_mut().filter(is_retained) {
+        groups.entry(spec.group.clone()).or_default().entry(spec.owner.clone()).or_default().push(spec);
+    }
+    for mut namespaces in groups.into_values() {
+        for retained in namespaces.values_mut() {
+            retained.sort_by_key(|spec| Reverse(spec.unclaimed_since.clone()));
+        }
+        for _ in RETAINED_PER_GROUP..namespaces.values().map(Vec::len).sum() {
+            if let Some(oldest) = namespaces.values_mut().max_by_key(|retained| retained.len()).and_then(Vec::pop) {
+                oldest.evicted = true;
+            }
+        }
     }
 }

@@ -6,7 +6,17 @@ use crate::model::{Reason, Route};
 
 /// The condition is true if the route still works, with a last good certificate.
 pub fn problem(host: &TailnetHost, route: &Route, report: &ProxyReport, tls_report: &TlsReport) -> Option<Condition> {
-    route.tls().filter(|tls| !tls.optional)?;
+    let renewal = tls_report.renewal_problem.as_ref().map(|problem| Condition::yes(Reason::RenewalFailed, problem));
+    let current = if route.tls()?.optional { None } else { current_problem(host, route, report, tls_report) };
+    current.or(renewal)
+}
+
+fn current_problem(
+    host: &TailnetHost,
+    route: &Route,
+    report: &ProxyReport,
+    tls_report: &TlsReport,
+) -> Option<Condition> {
     let (of_group, own): (Vec<_>, Vec<_>) =
         host.spec.certificates.iter().filter(|entry| entry.is_for(route)).partition(|entry| entry.of_group);
     let invalid = |entry: &&HostCertificate| {

@@ -37,8 +37,9 @@ pub struct ConnectorFacts<'a> {
 
 pub fn update(connector: &mut Connector, facts: &ConnectorFacts) {
     let (router, routing) = (facts.host.and_then(|host| host.spec.role().router()), facts.routing.cloned());
-    let (report, routing) = (facts.host.and_then(route::report_if_running), routing.unwrap_or_default());
-    let seen = report.and_then(|report| report.router.clone()).unwrap_or_default();
+    let (report, routing) = (facts.host.and_then(route::report_with_addresses), routing.unwrap_or_default());
+    let seen =
+        facts.host.and_then(route::report_if_running).and_then(|report| report.router.clone()).unwrap_or_default();
     // The API also knows the routes of a standby router, and the device knows its own without any API.
     let is_approved = |route: &String| routing.approved.contains(route) || seen.approved.contains(route);
     let wanted = router.map(Router::advertised).unwrap_or_default();

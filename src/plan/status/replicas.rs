@@ -14,12 +14,14 @@ pub fn report(host: &TailnetHost, replicas: &[&TailnetHost]) -> Option<ProxyRepo
     let (mut serving, waiting): (Vec<_>, Vec<_>) =
         reports.filter_map(|device| Some((device, device.services.get(&name)?))).partition(|(_, it)| it.approved);
     let Some(&(device, first)) = serving.first() else {
+        // The Service keeps its name and addresses while no replica serves it.
+        let last =
+            host.report().filter(|last| !last.addresses.is_empty() && last.addresses == host.service_addresses());
+        let ProxyReport { dns_name, addresses, .. } = last.cloned().unwrap_or_default();
+        let holder = waiting.first().and_then(|(device, _)| device.holder.clone());
         let message = Some("no replica is approved for the Service yet".to_owned());
-        return waiting.first().map(|(device, _)| ProxyReport {
-            holder: device.holder.clone(),
-            message,
-            ..<_>::default()
-        });
+        let report = ProxyReport { holder, message, dns_name, addresses, ..ProxyReport::default() };
+        return (last.is_some() || !waiting.is_empty()).then_some(report);
     };
     let mut dial_failures: Vec<_> = serving.iter().flat_map(|(_, service)| service.dial_failures.clone()).collect();
     dial_failures.sort_by_key(|failure| (failure.port, failure.protocol, failure.rule.clone()));
@@ -38,7 +40,9 @@ pub fn report(host: &TailnetHost, replicas: &[&TailnetHost]) -> Option<ProxyRepo
         dial_failures,
         ..ProxyReport::default()
     };
-    serving.sort_by_key(|(_, service)| service.tls.as_ref().map(|tls| (tls.ports.len(), tls.problem.is_none())));
+    serving.sort_by_key(|(_, service)| {
+        service.tls.as_ref().map(|tls| (tls.ports.len(), tls.problem.is_none(), tls.renewal_problem.is_none()))
+    });
     let tls: TlsReport = serving.first().and_then(|(_, worst)| worst.tls.clone()).unwrap_or_default();
     Some(ProxyReport { tls: Some(tls), ..report })
 }

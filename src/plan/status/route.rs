@@ -1,5 +1,7 @@
 //! The state of a granted route, as its source is told about it.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -7,7 +9,7 @@ use jiff::Timestamp;
 use super::certificate;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::names;
-use crate::crd::{ProxyReport, TailnetHost};
+use crate::crd::{Login, ProxyReport, TailnetHost};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
 /// A host is not Ready for a moment when it moves to another replica. That is not worth a Warning.
@@ -74,10 +76,32 @@ pub fn is_on_the_tailnet(ready: &Condition) -> bool {
     ready.is_true || matches!(ready.reason.link(), Link::Certificate | Link::Backend)
 }
 
-/// The report of a host that is on the tailnet. Its addresses stay listed while its routes fail, so that DNS records
-/// stay.
+/// The report of a host that is on the tailnet, even if its routes fail.
 pub fn report_if_running(host: &TailnetHost) -> Option<&ProxyReport> {
     host.report().filter(|_| conditions::get(host.conditions(), READY).is_some_and(|ready| is_on_the_tailnet(&ready)))
+}
+
+/// The report of a host whose device exists, even if no replica runs it now. A status that dropped the addresses would
+/// make external-dns delete their records.
+pub fn report_with_addresses(host: &TailnetHost) -> Option<&ProxyReport> {
+    let (report, ready) = host.report().zip(conditions::get(host.conditions(), READY))?;
+    let is_confirmed = host.spec.device_id.is_some() && host.spec.device_id == report.device_id;
+    let exists = match report.login {
+        _ if ready.reason == Reason::DevicesVanished => false,
+        Login::NeedsApproval | Login::NeedsSignature | Login::LoggedOut => false,
+        Login::NeedsKey | Login::Refused => is_confirmed,
+        Login::Running | Login::Starting | Login::Stopped | Login::Failed => {
+            is_confirmed || host.spec.device_id.is_none()
+        }
+    };
+    (is_on_the_tailnet(&ready) || exists && !report.addresses.is_empty()).then_some(report)
+}
+
+/// Whether an address in the status of a source with no routes left is still that of a device of its namespace.
+pub fn is_retained(hosts: &BTreeMap<String, Arc<TailnetHost>>, namespace: Option<&str>, address: Option<&str>) -> bool {
+    let own = hosts.values().filter(|host| Some(host.spec.owner.as_str()) == namespace);
+    let mut addresses = own.filter_map(|host| report_with_addresses(host)).flat_map(|report| &report.addresses);
+    addresses.any(|known| Some(known.as_str()) == address)
 }
 
 /// How much longer to wait before warning that a host is not Ready.

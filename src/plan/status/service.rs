@@ -20,8 +20,10 @@ pub fn of_service(
     if wants_virtual_ip(service) == Ok(true) {
         // A Service must not capture the traffic for a host that its namespace only shares.
         let own = routes.iter().filter(|(host, _)| service.metadata.namespace.as_ref() == Some(&host.spec.owner));
-        let addresses: Vec<_> =
-            own.filter_map(|(host, _)| route::report_if_running(host)).flat_map(|report| &report.addresses).collect();
+        let addresses: Vec<_> = own
+            .filter_map(|(host, _)| route::report_with_addresses(host))
+            .flat_map(|report| &report.addresses)
+            .collect();
         for entry in ingress.iter_mut().filter(|entry| entry.ip.as_ref().is_some_and(|ip| addresses.contains(&ip))) {
             entry.ip_mode = Some("VIP".to_owned());
         }
@@ -34,7 +36,7 @@ pub fn status(routes: &[(&TailnetHost, &RouteKey)], problems: &[&Problem]) -> (C
     let hosts: BTreeMap<_, _> = routes.iter().map(|(host, _)| (&host.metadata.name, *host)).collect();
     let mut places = Vec::new();
     let mut ingress = Vec::new();
-    for report in hosts.into_values().filter_map(route::report_if_running) {
+    for report in hosts.into_values().filter_map(route::report_with_addresses) {
         // Without the Proxy mode, kube-proxy would capture the cluster's own traffic to these addresses.
         let address = |ip: &String| LoadBalancerIngress {
             ip: Some(ip.clone()),

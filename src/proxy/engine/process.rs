@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent};
 use super::requests::Requests;
-use crate::crd::{Identity, TailnetHostSpec};
+use crate::crd::{Identity, Router, TailnetHostSpec};
 use crate::proxy::lease_timer::LeaseTimer;
 use crate::proxy::settings::Settings;
 use crate::runtime::Backoff;
@@ -170,6 +170,7 @@ impl Engine {
                     auth_key,
                     state,
                     port: host.wireguard_port,
+                    routes: host.role().router().map(Router::advertised).unwrap_or_default(),
                     recent_peers: recent_peers.iter().filter_map(|address| address.parse().ok()).collect(),
                 });
                 return device;

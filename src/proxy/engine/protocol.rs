@@ -23,6 +23,7 @@ pub enum EngineCommand {
         state: EngineState,
         port: Option<u16>,
         recent_peers: Vec<IpAddr>,
+        routes: Vec<String>,
     },
     Advertise {
         device: DeviceId,
@@ -145,7 +146,8 @@ impl NewConnection {
 pub enum EngineRequest<'a> {
     Resolve { device: DeviceId, names: &'a [&'a str] },
     WhoIs { device: DeviceId, address: SocketAddr, dialed: SocketAddr },
-    Certificate { device: DeviceId, service: Option<&'a str>, account_key: &'a str },
+    Certificate { device: DeviceId, service: Option<&'a str>, account_key: &'a str, renew: bool },
+    RenewalTime { device: DeviceId, chain: &'a str },
     HasHttps { device: DeviceId, service: &'a str },
     Services { device: DeviceId, services: &'a BTreeMap<String, Service>, active: bool },
     Approved { device: DeviceId },
@@ -177,6 +179,8 @@ pub struct Service {
     pub addresses: Vec<IpAddr>,
     pub tcp: Vec<u16>,
     pub udp: Vec<u16>,
+    /// Otherwise the control server sends its clients elsewhere.
+    pub active: bool,
 }
 
 /// What the control server tells a router.

@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -38,8 +39,14 @@ impl Requests {
         device: DeviceId,
         service: Option<&str>,
         account_key: &str,
+        renew: bool,
     ) -> io::Result<Option<Order>> {
-        self.ask(&EngineRequest::Certificate { device, service, account_key }).await
+        self.ask(&EngineRequest::Certificate { device, service, account_key, renew }).await
+    }
+
+    /// When the certificate authority wants this certificate renewed.
+    pub async fn renewal_time(&self, device: DeviceId, chain: &str) -> io::Result<Timestamp> {
+        self.ask(&EngineRequest::RenewalTime { device, chain }).await
     }
 
     /// Opens exactly these ports to the internet. The error is about a port that the tailnet does not allow.

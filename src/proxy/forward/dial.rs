@@ -27,7 +27,7 @@ pub struct Dialer {
     tls: Option<TlsClient>,
     round_robin: AtomicUsize,
     /// The first error since the last dial that worked. Later errors could differ only in the address.
-    failure: Mutex<Option<String>>,
+    failure: Mutex<Option<(io::ErrorKind, String)>>,
     failed: Arc<Notify>,
 }
 
@@ -42,7 +42,14 @@ impl Dialer {
             }
         };
         let round_robin = AtomicUsize::new(fastrand::usize(..1 << 16));
-        Self { endpoints, metrics, tls, round_robin, failure: Mutex::new(failure), failed }
+        Self {
+            endpoints,
+            metrics,
+            tls,
+            round_robin,
+            failure: Mutex::new(failure.map(|text| (io::ErrorKind::Other, text))),
+            failed,
+        }
     }
 
     pub fn has_tls(&self) -> bool {
@@ -68,28 +75,31 @@ impl Dialer {
     }
 
     pub fn failure(&self) -> Option<String> {
-        self.failure.lock().clone()
+        self.failure.lock().as_ref().map(|(_, text)| text.clone())
     }
 
     /// Dials without a client, so that the failure clears even if the clients have given up.
     pub async fn retry(&self, protocol: Protocol) {
-        let works = match protocol {
-            Protocol::Tcp => self.open(false).await.is_ok(),
-            Protocol::Udp => connect(&self.endpoints, &self.round_robin, connected_udp).await.is_ok(),
+        let outcome = match protocol {
+            Protocol::Tcp => self.open(false).await.map(drop),
+            Protocol::Udp => connect(&self.endpoints, &self.round_robin, connected_udp).await.map(drop),
         };
-        if works {
-            *self.failure.lock() = None;
+        self.set_failure(outcome.as_ref().err());
+    }
+
+    /// A failure of the same kind keeps its first text, since each new text is a write to the host's status.
+    fn set_failure(&self, error: Option<&io::Error>) {
+        let mut failure = self.failure.lock();
+        if failure.as_ref().map(|(kind, _)| *kind) != error.map(io::Error::kind) {
+            *failure = error.map(|error| (error.kind(), error.to_string()));
         }
     }
 
     async fn record<S>(&self, dial: impl Future<Output = io::Result<S>>) -> io::Result<S> {
         let outcome = self.metrics.time_dial(dial).await;
-        match &outcome {
-            Ok(_) => *self.failure.lock() = None,
-            Err(error) => {
-                self.failure.lock().get_or_insert_with(|| error.to_string());
-                self.failed.notify_one();
-            }
+        self.set_failure(outcome.as_ref().err());
+        if outcome.is_err() {
+            self.failed.notify_one();
         }
         outcome
     }

@@ -1,38 +1,26 @@
 //! Loads a host's certificates, and reports which ports have one.
 
 mod shared;
+mod tailnet;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
 
 use super::Replica;
 use crate::cluster;
 use crate::crd::certificate::{self, Certificate};
-use crate::crd::{GroupType, HostCertificate, Login, ProxyReport, TailnetHost, names};
-use crate::model::{Route, shorten};
-use crate::proxy::engine::{DeviceId, Order};
+use crate::crd::{GroupType, HostCertificate, ProxyReport, TailnetHost};
+use crate::model::{Route, covers};
+use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::certificates::{Certificates, Served};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::metrics::ExpiryMetrics;
-use crate::proxy::forward::pool::Failure;
 use crate::runtime::Backoff;
-
-/// Tailscale renews a certificate only when it is asked for it, and tries again each time that it is asked.
-const RENEWAL_CHECK: Duration = Duration::from_hours(1);
-/// How soon a host notices that HTTPS was enabled on the tailnet. Only the engine is asked.
-const OFFER_CHECK: Duration = Duration::from_secs(5);
-const MOUNT_CHECK: Duration = Duration::from_mins(1);
-/// The wait after a rate limit that does not say when it ends.
-const RATE_LIMIT_WAIT: Duration = Duration::from_hours(1);
 
 pub struct Loader<'a> {
     pub replica: &'a Replica,
@@ -40,12 +28,6 @@ pub struct Loader<'a> {
     pub object: &'a watch::Receiver<Arc<TailnetHost>>,
     pub device: DeviceId,
     pub report: &'a watch::Sender<ProxyReport>,
-}
-
-enum Refused {
-    NotOffered,
-    RateLimited(String, Duration),
-    Failed(Failure),
 }
 
 impl Loader<'_> {
@@ -97,101 +79,9 @@ impl Loader<'_> {
         copy.and_then(|copy| Served::new(Certificate::from_secret(&copy).ok()?).ok()).or(current)
     }
 
-    /// Gets the tailnet's certificate once it is needed, and keeps it current. After a failure the last good one stays.
-    async fn keep_tailnet_certificate(&self) -> Infallible {
-        let mut backoff = Backoff::new(Duration::from_secs(10), Duration::from_mins(15));
-        loop {
-            let _ = self.traffic.needs_tailnet_certificate.subscribe().wait_for(|is_needed| *is_needed).await;
-            let _ = self.report.subscribe().wait_for(|report| report.login == Login::Running).await;
-            // The limit is in the status, so that it also holds for the replica that takes the host next.
-            let limited_until = self.report.borrow().tls.as_ref().and_then(|tls| tls.rate_limited_until.clone());
-            if let Some(Ok(wait)) = limited_until.map(|until| until.0.duration_since(Timestamp::now()).try_into()) {
-                self.traffic.certificates.send_modify(|all| all.tailnet_failed = true);
-                sleep(wait).await;
-            }
-            let mut renamed = self.traffic.dns_name.subscribe();
-            let (certificate, problem, until, pause) = match self.fetch().await {
-                Ok(certificate) => {
-                    backoff.reset();
-                    let left =
-                        certificate.not_after.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO);
-                    let longest =
-                        if self.replica.settings.certificate_dir.is_some() { MOUNT_CHECK } else { RENEWAL_CHECK };
-                    (Some(certificate), None, None, (left / 10).clamp(Duration::from_secs(1), longest))
-                }
-                Err(Refused::RateLimited(message, wait)) => {
-                    (None, Some(message), Timestamp::now().checked_add(wait).ok(), Duration::from_secs(1))
-                }
-                Err(Refused::NotOffered) => {
-                    (None, Some("the control server issues no certificates".to_owned()), None, OFFER_CHECK)
-                }
-                // The back-off is slow, because a certificate authority limits failed orders.
-                Err(Refused::Failed(error)) => (None, Some(error.to_string()), None, backoff.delay()),
-            };
-            self.publish(certificate, problem.map(|problem| shorten(&problem, 500)), until);
-            let _ = timeout(pause, renamed.changed()).await;
-        }
-    }
-
-    async fn fetch(&self) -> Result<Certificate, Refused> {
-        if !self.object.borrow().spec.role().has_device() {
-            return Box::pin(self.fetch_shared()).await;
-        }
-        let order = match &self.replica.settings.certificate_dir {
-            Some(directory) => {
-                let [chain, key] = certificate::KEYS.map(|file| tokio::fs::read_to_string(directory.join(file)));
-                tokio::try_join!(chain, key).map(|(chain, key)| Some(Order::Issued { chain, key }))
-            }
-            None => self.replica.requests.certificate(self.device, None, &self.account_key().await).await,
-        };
-        read_order(order)
-    }
-
-    /// Waits for the group's ACME account, which the operator creates with the group's first TLS route.
-    async fn account_key(&self) -> String {
-        let (name, mut backoff) = (names::acme_account(&self.replica.settings.group), Backoff::quick());
-        loop {
-            let key = async || {
-                let data = cluster::call(self.replica.secrets.get(&name))
-                    .await
-                    .ok()?
-                    .data?
-                    .remove(certificate::ACCOUNT_KEY)?;
-                String::from_utf8(data.0).ok()
-            };
-            match self.replica.acme_account.get_or_try_init(async || key().await.ok_or(())).await {
-                Ok(key) => return key.clone(),
-                Err(()) => backoff.wait().await,
-            }
-        }
-    }
-
-    fn publish(&self, certificate: Option<Certificate>, problem: Option<String>, until: Option<Timestamp>) {
-        self.report.send_if_modified(|report| {
-            let Some(tls) = &mut report.tls else { return false };
-            let until = until.and_then(whole_seconds).map(Time);
-            let is_news = (&tls.problem, &tls.rate_limited_until) != (&problem, &until);
-            if is_news && problem.is_some() {
-                tracing::info!(problem, "the host did not get the tailnet's certificate");
-            }
-            (tls.problem, tls.rate_limited_until) = (problem, until);
-            is_news
-        });
-        self.traffic.certificates.send_if_modified(|all| {
-            let state = |all: &Certificates| (all.tailnet_failed, all.of_tailnet.as_ref().map(Arc::as_ptr));
-            let before = state(all);
-            all.tailnet_failed = certificate.is_none();
-            let is_new =
-                |new: &Certificate| all.of_tailnet.as_ref().is_none_or(|old| old.certificate.digest != new.digest);
-            let last_good = all.of_tailnet.clone().filter(|old| old.certificate.not_after > Timestamp::now());
-            all.of_tailnet = certificate.filter(is_new).and_then(|new| Served::new(new).ok()).or(last_good);
-            state(all) != before
-        });
-    }
-
     async fn report_ports(&self) -> Infallible {
         let (mut object, mut certificates) = (self.object.clone(), self.traffic.certificates.subscribe());
-        let mut dns_name = self.traffic.dns_name.subscribe();
+        let (mut dns_name, mut was_needed) = (self.traffic.dns_name.subscribe(), false);
         let mut metrics = ExpiryMetrics::new(&self.replica.traffic.metrics, object.borrow().name_any());
         loop {
             let host = Arc::clone(&object.borrow_and_update());
@@ -200,11 +90,14 @@ impl Loader<'_> {
                 (ports_with_certificate(&host, &all), expiry_times(&host, &all))
             };
             metrics.set(expiry);
-            if needs_tailnet_certificate(&host, &dns_name.borrow_and_update()) {
+            // A certificate that the host has is kept current, since clients may be using it.
+            let is_needed = needs_tailnet_certificate(&host, &dns_name.borrow_and_update());
+            if is_needed || was_needed && certificates.borrow().of_tailnet.is_none() {
                 self.traffic
                     .needs_tailnet_certificate
-                    .send_if_modified(|is_needed| !std::mem::replace(is_needed, true));
+                    .send_if_modified(|old| std::mem::replace(old, is_needed) != is_needed);
             }
+            was_needed = is_needed;
             self.report.send_if_modified(|report| {
                 let before = (report.tls.clone(), report.certificate_problem.take());
                 let tls = report.tls.get_or_insert_default();
@@ -226,37 +119,22 @@ impl Loader<'_> {
     }
 }
 
-fn read_order(order: io::Result<Option<Order>>) -> Result<Certificate, Refused> {
-    match order.map_err(|error| Refused::Failed(error.into()))?.ok_or(Refused::NotOffered)? {
-        Order::Issued { chain, key } => {
-            Certificate::from_pem(chain.as_bytes(), key.as_bytes()).map_err(|cause| Refused::Failed(cause.into()))
-        }
-        Order::RateLimited { message, seconds: 0 } => Err(Refused::RateLimited(message, RATE_LIMIT_WAIT)),
-        Order::RateLimited { message, seconds } => {
-            Err(Refused::RateLimited(message, Duration::from_secs(seconds.into())))
-        }
-    }
-}
-
-/// A status holds no fractions of a second.
-fn whole_seconds(time: Timestamp) -> Option<Timestamp> {
-    Timestamp::from_second(time.as_second() + 1).ok()
-}
-
 pub fn ports_with_certificate(host: &TailnetHost, all: &Certificates) -> BTreeSet<u16> {
     let has_one = |route: &&Route| !all.choices(route.spec.secrets(), Some(route)).is_empty();
     let routes = host.spec.routes.iter().filter(|route| route.terminates_tls()).filter(has_one);
     routes.map(|route| route.key.listener.port).collect()
 }
 
-/// A host that has another certificate orders the tailnet's only when a client asks for its MagicDNS name.
-fn needs_tailnet_certificate(host: &TailnetHost, dns_name: &String) -> bool {
+/// Otherwise the host orders the tailnet's certificate only when a client asks for its MagicDNS name.
+fn needs_tailnet_certificate(host: &TailnetHost, dns_name: &str) -> bool {
     host.spec.routes.iter().filter(|route| route.terminates_tls() && route.listens()).any(|route| {
         let mut others = host.spec.certificates.iter().filter(|entry| entry.is_for(route));
-        if route.tls().is_some_and(|tls| tls.names.contains(dns_name)) {
-            !others.any(|entry| entry.covers.contains(dns_name) || entry.is_pending())
+        let names = route.tls().map_or(&[][..], |tls| &tls.names);
+        if let Some(name) = names.iter().find(|name| covers(name, dns_name)) {
+            !others.any(|entry| entry.covers.contains(name) || entry.is_pending())
         } else {
-            route.uses_funnel() || !others.any(|entry| entry.digest.is_some() || entry.is_pending())
+            // The tailnet's certificate is no help to clients that ask for other names, as while cert-manager issues one.
+            route.uses_funnel() || names.is_empty() && !others.any(|entry| entry.digest.is_some() || entry.is_pending())
         }
     })
 }

@@ -1,5 +1,7 @@
 //! The device of a replica whose group publishes Tailscale Services: it advertises all of them, and reports on each.
 
+mod advertising;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,10 +10,13 @@ use std::time::Duration;
 use kube::ResourceExt;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
+use self::advertising::{Advertising, Approval};
 use super::{DeviceIsUp, Replica, backends, certificates, open_ports};
 use crate::crd::{Login, ProxyReport, ServiceReport, TailnetHost, TlsReport};
+use crate::model::Route;
+use crate::plan::devices::service::was_approved;
 use crate::proxy::engine::{DeviceId, Service};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::metrics::HostMetrics;
@@ -29,6 +34,7 @@ struct ServedService {
     object: watch::Sender<Arc<TailnetHost>>,
     traffic: Arc<HostTraffic>,
     report: watch::Sender<ProxyReport>,
+    advertising: Advertising,
     _task: JoinSet<()>,
 }
 
@@ -50,27 +56,31 @@ pub async fn run(replica: &Arc<Replica>, own: &HostTraffic, device: DeviceId, re
     let (mut applied, started_at, mut changed_at) = (None, Instant::now(), Instant::now());
     loop {
         services.load();
-        let wanted = (services.open_ports(), !own.draining.is_cancelled());
+        let device_id = report.borrow().device_id.clone().unwrap_or_default();
+        let wanted = (services.wanted(&device_id), !own.draining.is_cancelled());
         if applied.as_ref() != Some(&wanted) {
             let outcome = replica.requests.set_services(device, &wanted.0, wanted.1).await;
             applied = outcome.inspect_err(|error| tracing::warn!(%error, "advertising Services")).ok().map(|()| wanted);
             changed_at = Instant::now();
         }
         let mut is_waiting = true;
-        if let Some((_, is_active)) = applied
+        if let Some((advertised, is_active)) = &applied
             && let Ok(approved) = replica.requests.approved_services(device).await
         {
             let reports = services.reports(&approved);
             is_waiting = reports.values().any(|report| !report.approved);
-            if !is_waiting || started_at.elapsed() > APPROVAL_TIME {
+            let is_serving = !is_waiting && advertised.values().all(|service| service.active);
+            if is_serving || started_at.elapsed() > APPROVAL_TIME {
                 is_up.set(true);
             }
-            let reports = if is_active { reports } else { BTreeMap::new() };
+            let reports = if *is_active { reports } else { BTreeMap::new() };
             report.send_if_modified(|report| std::mem::replace(&mut report.services, reports) != report.services);
         }
         sleep(MIN_INTERVAL).await;
         let [soon, later] = APPROVAL_POLLS;
+        let next_change = services.served.values().filter_map(|it| it.advertising.next_change(Instant::now())).min();
         tokio::select! {
+            () = sleep_until(next_change.unwrap_or_else(Instant::now)), if next_change.is_some() => {}
             () = wake.change() => {}
             () = services.changed.notified() => {}
             () = own.draining.cancelled(), if applied.as_ref().is_some_and(|(_, is_active)| *is_active) => {}
@@ -81,6 +91,17 @@ pub async fn run(replica: &Arc<Replica>, own: &HostTraffic, device: DeviceId, re
 
 fn addresses_of(host: &TailnetHost) -> impl Iterator<Item = IpAddr> {
     host.service_addresses().iter().filter_map(|address| address.parse().ok())
+}
+
+/// The control server keeps clients with one replica, so a replica must not get them while a port lacks its certificate.
+/// If none is coming, the other ports serve, unless another installation may do better.
+fn should_wait(host: &TailnetHost, open: &[u16], report: Option<&TlsReport>) -> bool {
+    let is_required = |route: &&Route| route.needs_certificate() && route.tls().is_some_and(|tls| !tls.optional);
+    let mut required = host.spec.routes.iter().filter(|route| route.listens()).filter(is_required);
+    let Some(closed) = required.find(|route| !open.contains(&route.key.listener.port)) else { return false };
+    let is_loading = host.spec.certificates.iter().any(|entry| entry.is_for(closed) && entry.problem.is_none());
+    let is_ordering = closed.spec.secrets().next().is_none() && report.is_none_or(|report| report.problem.is_none());
+    is_loading || is_ordering || host.spec.role().service().is_some_and(|service| service.shared)
 }
 
 impl ServedServices<'_> {
@@ -128,17 +149,24 @@ impl ServedServices<'_> {
             };
             tokio::join!(loader.run(), backends::watch(&own.routes, &shared), pass_on);
         });
-        ServedService { object, traffic, report, _task: task }
+        ServedService { object, traffic, report, advertising: Advertising::default(), _task: task }
     }
 
     /// By the Service's name.
-    fn open_ports(&self) -> BTreeMap<String, Service> {
-        let of = |served: &ServedService| {
-            let host = served.object.borrow();
-            let [tcp, udp] = open_ports(&host, &served.traffic.certificates.borrow());
-            (host.spec.hostname.clone(), Service { addresses: addresses_of(&host).collect(), tcp, udp })
+    fn wanted(&mut self, device_id: &str) -> BTreeMap<String, Service> {
+        let of = |served: &mut ServedService| {
+            let (host, all) = (served.object.borrow(), served.traffic.certificates.borrow());
+            let [tcp, udp] = open_ports(&host, &all);
+            let approval = match served.report.borrow().login {
+                Login::Running => Approval::Seen,
+                _ if was_approved(&host, device_id) => Approval::Expected,
+                _ => Approval::Missing,
+            };
+            let can_serve = !should_wait(&host, &tcp, served.report.borrow().tls.as_ref());
+            let active = served.advertising.is_active(approval, can_serve, Instant::now());
+            (host.spec.hostname.clone(), Service { addresses: addresses_of(&host).collect(), tcp, udp, active })
         };
-        self.served.values().map(of).collect()
+        self.served.values_mut().map(of).collect()
     }
 
     /// `approved` has the DNS names of the approved Services. Each Service's own task is told its part.

@@ -30,6 +30,7 @@ type settings struct {
 	Funnel              bool // devices may use Funnel, on Tailscale's ports
 	FlowLogs            bool // devices must upload their logs
 	AutoApproveServices bool
+	WithdrawalRevokes   bool // a route loses its approval when its device withdraws it
 	// Faults of the device list, by device name. They do not affect a GET of one device.
 	Unlisted         map[string]bool
 	ListedWithoutKey map[string]bool

@@ -85,6 +85,11 @@ func (t *tailnet) handler() *http.ServeMux {
 	}
 	public := http.NewServeMux()
 	public.Handle("/api/", buffered(api))
+	if version, ok := map[dialect]string{headscale27: "v0.27.1", headscale29: "v0.29.2", headscaleV2: "dev"}[t.dialect]; ok {
+		public.HandleFunc("GET /version", func(w http.ResponseWriter, _ *http.Request) {
+			writeJSON(w, http.StatusOK, object{"version": version})
+		})
+	}
 	t.routeAzure(api)
 	public.Handle("/azure/", buffered(api))
 	t.routeClients(public)

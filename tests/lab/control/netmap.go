@@ -63,6 +63,7 @@ func (t *tailnet) recordMapRequest(machine key.MachinePublic, request tailcfg.Ma
 	if n != nil && !request.Stream {
 		n.disco, n.endpoints = request.DiscoKey, request.Endpoints
 		if request.Hostinfo != nil {
+			t.noteRoutes(n, request.Hostinfo.RoutableIPs)
 			n.hostinfo = request.Hostinfo
 		}
 		if info := n.hostinfo.NetInfo; !n.disco.IsZero() && (info == nil || info.PreferredDERP == 0) {

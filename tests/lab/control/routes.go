@@ -52,6 +52,15 @@ func (t *tailnet) approveRoutes(r *http.Request, n *node) bool {
 	return true
 }
 
+// noteRoutes takes the approval from each route that a node withdraws, as for one that a policy approved in the past.
+func (t *tailnet) noteRoutes(n *node, advertised []netip.Prefix) {
+	if t.settings.WithdrawalRevokes {
+		n.approvedRoutes = slices.DeleteFunc(n.approvedRoutes, func(route netip.Prefix) bool {
+			return slices.Contains(n.hostinfo.RoutableIPs, route) && !slices.Contains(advertised, route)
+		})
+	}
+}
+
 func prefixes(all []netip.Prefix) []netip.Prefix {
 	return append([]netip.Prefix{}, all...)
 }

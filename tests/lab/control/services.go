@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"tailscale.com/net/tsaddr"
 	"tailscale.com/tailcfg"
@@ -22,13 +23,17 @@ import (
 type service struct {
 	Name        tailcfg.ServiceName `json:"name"`
 	Addrs       []netip.Addr        `json:"addrs"`
+	DisplayName string              `json:"displayName,omitempty"`
 	Comment     string              `json:"comment,omitempty"`
 	Annotations map[string]string   `json:"annotations,omitempty"`
 	Ports       []string            `json:"ports"`
 	Tags        []string            `json:"tags,omitempty"`
 
 	approved map[*node]bool
-	host     *node // gets all clients
+	// untold has the nodes that learn of their approval only when they advertise the Service after a pause, and since
+	// when each has not advertised it.
+	untold map[*node]time.Time
+	host   *node // gets all clients
 }
 
 func (s *service) dnsName() string {
@@ -69,6 +74,9 @@ func (t *tailnet) routeServices(route func(method, path, scope string, handle fu
 			t.withDevice(func(c v2Call, n *node) {
 				var body struct{ Approved bool }
 				if c.decode(&body) {
+					if body.Approved && !s.approved[n] {
+						s.untold[n] = time.Now()
+					}
 					s.approved[n] = body.Approved
 					t.markChanged(n)
 					writeJSON(c, http.StatusOK, object{"approved": body.Approved, "autoApproved": false})
@@ -79,7 +87,7 @@ func (t *tailnet) routeServices(route func(method, path, scope string, handle fu
 }
 
 func (t *tailnet) putService(c v2Call) {
-	next := &service{approved: map[*node]bool{}}
+	next := &service{approved: map[*node]bool{}, untold: map[*node]time.Time{}}
 	old := t.services[tailcfg.ServiceName(c.request.PathValue("name"))]
 	switch {
 	case !c.decode(next) || !t.mayAssign(c, next.Tags):
@@ -89,13 +97,19 @@ func (t *tailnet) putService(c v2Call) {
 		fail(c, http.StatusBadRequest, fmt.Sprintf("name %q is already taken by a device", next.Name.WithoutPrefix()))
 	case old != nil && len(next.Addrs) != 2:
 		fail(c, http.StatusBadRequest, "when updating a service, addrs must contain 2 elements")
+	case old == nil && len(next.Addrs) > 1:
+		fail(c, http.StatusBadRequest, "a new service can have only an IPv4 address")
+	case old == nil && len(next.Addrs) == 1 && slices.ContainsFunc(t.allServices(), func(s *service) bool { return s.Addrs[0] == next.Addrs[0] }):
+		fail(c, http.StatusBadRequest, "the address is in use")
 	default:
-		if old == nil {
+		if old == nil && len(next.Addrs) == 1 {
+			next.Addrs = append(next.Addrs, tsaddr.Tailscale4To6(next.Addrs[0]))
+		} else if old == nil {
 			t.lastService++
 			v4 := netip.AddrFrom4([4]byte{100, 80, byte(t.lastService >> 8), byte(t.lastService)})
 			next.Addrs = []netip.Addr{v4, tsaddr.Tailscale4To6(v4)}
 		} else {
-			next.Addrs, next.approved, next.host = old.Addrs, old.approved, old.host
+			next.Addrs, next.approved, next.untold, next.host = old.Addrs, old.approved, old.untold, old.host
 		}
 		t.services[next.Name] = next
 		t.markChanged(t.allNodes()...)
@@ -107,8 +121,9 @@ func (t *tailnet) listServiceHosts(c v2Call, s *service) {
 	hosts := []object{}
 	for _, n := range t.allNodes() {
 		if n.services[s.Name] != nil {
-			level := map[bool]string{true: "approved:manual", false: "not-approved"}[t.mayHost(n, s)]
-			hosts = append(hosts, object{"stableNodeID": t.stableID(n), "approvalLevel": level, "configured": "ready"})
+			level := map[bool]string{true: "approved:manual", false: "not-approved"}[s.approved[n] || t.mayHost(n, s)]
+			state := map[bool]string{true: "ready", false: "draining"}[n.services[s.Name].Active]
+			hosts = append(hosts, object{"stableNodeID": t.stableID(n), "approvalLevel": level, "configured": state})
 		}
 	}
 	writeJSON(c, http.StatusOK, object{"hosts": hosts})
@@ -116,7 +131,8 @@ func (t *tailnet) listServiceHosts(c v2Call, s *service) {
 
 // mayHost reports whether a node is tagged and approved, and has configured the Service.
 func (t *tailnet) mayHost(n *node, s *service) bool {
-	return len(n.tags) > 0 && n.services[s.Name] != nil && (s.approved[n] || t.settings.AutoApproveServices)
+	_, isUntold := s.untold[n]
+	return len(n.tags) > 0 && n.services[s.Name] != nil && (s.approved[n] && !isUntold || t.settings.AutoApproveServices)
 }
 
 // electHosts keeps a Service on its host while that is online and active. It returns the nodes that this changes.
@@ -185,12 +201,27 @@ func (t *tailnet) recordServices(w http.ResponseWriter, r *http.Request, machine
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if n := t.findNode(func(n *node) bool { return n.machine == machine }); n != nil {
+		before := n.services
 		n.services, n.servicesHash = map[tailcfg.ServiceName]*tailcfg.VIPService{}, answer.ServicesHash
 		for _, advertised := range answer.VIPServices {
 			n.services[advertised.Name] = advertised
 		}
+		for _, s := range t.services {
+			s.noteAdvertising(n, before[s.Name] != nil && before[s.Name].Active)
+		}
 		n.answers++
 		t.markChanged(n)
+	}
+}
+
+// noteAdvertising is the fault that tailscale/tailscale#18821 reports of the hosted service.
+func (s *service) noteAdvertising(n *node, wasActive bool) {
+	since, isUntold := s.untold[n]
+	switch isActive := n.services[s.Name] != nil && n.services[s.Name].Active; {
+	case isUntold && wasActive:
+		s.untold[n] = time.Now()
+	case isUntold && isActive && time.Since(since) > time.Second:
+		delete(s.untold, n)
 	}
 }
 

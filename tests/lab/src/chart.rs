@@ -27,6 +27,8 @@ impl Lab {
     }
 
     pub fn uninstall(&self) -> Result<()> {
+        // A proxy drains for longer than its Role exists.
+        self.sandbox.expect_warnings(&["is forbidden", "error=Unauthorized"])?;
         self.command("helm").args(["uninstall", "tailport", "--namespace", NAMESPACE]).run().map(drop)
     }
 

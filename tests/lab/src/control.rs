@@ -1,6 +1,7 @@
 //! Clients for a control server's admin API, and for the mock's lab API.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use reqwest::Method;
@@ -8,6 +9,7 @@ use reqwest::blocking::Client;
 use serde_json::{Value, json};
 
 use crate::kube::{body, items, text};
+use crate::{Sandbox, logs};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
@@ -101,7 +103,7 @@ pub struct Call {
 /// Changes the mock's settings, injects faults, and reads what happened. `control/labapi.go` and
 /// `control/faults.go` list the fields.
 #[derive(Clone)]
-pub struct LabApi(pub(crate) AdminApi);
+pub struct LabApi(pub(crate) AdminApi, pub(crate) Arc<Sandbox>);
 
 impl LabApi {
     pub fn set(&self, settings: &Value) -> Result<()> {
@@ -110,6 +112,7 @@ impl LabApi {
 
     /// Replaces the faults.
     pub fn inject(&self, faults: &Value) -> Result<()> {
+        self.1.expect_warnings(logs::OUTAGE)?;
         self.0.call(Method::PUT, "/faults", faults).map(drop)
     }
 

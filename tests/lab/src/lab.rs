@@ -61,8 +61,10 @@ impl Lab {
         })?;
         let laptop = tailnet.join("laptop", &[])?;
         let (nodes, family) = (Mutex::default(), IpFamily::Ipv4);
-        Self { pods: Some(pods), kube, laptop, tailnet, sandbox, nodes, family, servers: location }
-            .finish_setup(&options.tailport)
+        let lab = Self { pods: Some(pods), kube, laptop, tailnet, sandbox, nodes, family, servers: location };
+        // An EndpointSlice cannot have the address of these pods.
+        lab.sandbox.expect_warnings(&["may not be in the loopback range"])?;
+        lab.finish_setup(&options.tailport)
     }
 
     /// Starts a lab with real pods, and makes this process's network the laptop. See `enter_namespaces`.

@@ -13,6 +13,8 @@ pub mod interface;
 mod kube;
 mod lab;
 mod laptop;
+pub mod logs;
+pub mod neighbours;
 mod network;
 mod node;
 pub mod official;

@@ -65,6 +65,11 @@ enum Command {
         #[arg(default_values = matrix::DEFAULT_FILTERS)]
         filters: Vec<String>,
     },
+    /// Run tailport beside the real cert-manager, external-dns, Flux and Prometheus
+    Neighbours {
+        /// Run only the tests whose names contain one of these
+        filters: Vec<String>,
+    },
     /// Run a command on the laptop of a fresh full lab, with the chart installed
     Run {
         #[command(flatten)]
@@ -165,6 +170,7 @@ fn main() -> Result<ExitCode> {
             });
         }
         Command::Test { filters } => suite::run(&filters)?,
+        Command::Neighbours { filters } => suite::with_neighbours(&filters)?,
         Command::Package(flags) => package::run(&flags)?,
         Command::Matrix { filters } => matrix::run(&filters)?,
         Command::Image { out } => {

@@ -20,6 +20,7 @@ impl Lab {
     /// Drops the packets that match a rule, in every IP family. A rule is an iptables chain with its matches, as in
     /// `INPUT -i node2 -p tcp --dport 6443`. The interface `eth0` leads to the laptop, and `node2` to that node.
     pub fn drop_packets(&self, rules: &[impl AsRef<str>]) -> Result<Firewall<'_>> {
+        self.sandbox.expect_warnings(crate::logs::OUTAGE)?;
         let firewall = Firewall { lab: self, rules: rules.iter().map(|rule| rule.as_ref().to_owned()).collect() };
         firewall.edit("-I")?;
         Ok(firewall)

@@ -58,6 +58,12 @@ impl Authority {
         Ok(Self { root: sandbox.write("user-ca.crt", issuer.pem())?, issuer })
     }
 
+    /// A TLS Secret with its own certificate and key, for an issuer.
+    pub fn own_secret(&self) -> Value {
+        let data = json!({"tls.crt": self.issuer.pem(), "tls.key": self.issuer.key().serialize_pem()});
+        json!({"type": "kubernetes.io/tls", "stringData": data})
+    }
+
     /// A TLS Secret whose certificate expires when this year begins.
     pub fn secret(&self, names: &[&str], year: i32) -> Result<Value> {
         let mut params = CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -62,7 +63,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         part("API clients", on_loopback(&unit.command(&["--ignored"], &contracts)));
     }
     if light.has_any_in(&["monitoring::"]) {
-        part("installing promtool", tools::install_promtool());
+        part("installing promtool", tools::unpack_prometheus("promtool"));
     }
     if !light.names.is_empty() {
         part("light lab", on_loopback(&light.command(&[], &light.names)));
@@ -75,6 +76,17 @@ pub fn run(filters: &[String]) -> Result<()> {
         tools::cache().join("logs").display()
     );
     Ok(())
+}
+
+/// `cargo lab neighbours`.
+pub fn with_neighbours(filters: &[String]) -> Result<()> {
+    let [mut light] = Tests::build(["light"], filters)?;
+    light.names = light.ignored_in("neighbours::")?;
+    ensure!(!light.names.is_empty(), "no test of a neighbour matches");
+    require_matches(filters, &[&light])?;
+    tools::prepare()?;
+    lab::neighbours::prepare()?;
+    on_loopback(&light.command(&["--ignored"], &light.names))
 }
 
 /// A test program, and those of its tests that the filters choose.
@@ -176,7 +188,13 @@ fn run_full(mut tests: Tests, path: Option<&OsString>) -> Result<()> {
         let mut command = vec!["env".into(), format!("LAB_NAME={lab}").into()];
         command.extend(path.map(|path| OsString::from_iter(["PATH=".as_ref(), path.as_os_str()])));
         command.extend(tests.command(&["--ignored"], &names));
-        if !lab::enter_namespaces(&command)?.success() {
+        let (passed, logs) = (lab::enter_namespaces(&command)?.success(), tools::cache().join("logs"));
+        let kept = logs.join(lab);
+        if logs.join("main").exists() {
+            let _ = fs::remove_dir_all(&kept);
+            fs::rename(logs.join("main"), &kept)?;
+        }
+        if kept.exists() && lab::logs::check(&kept).inspect_err(|error| eprintln!("{error:#}")).is_err() || !passed {
             failed.push(lab);
         }
     }

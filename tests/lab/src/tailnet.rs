@@ -87,7 +87,10 @@ impl Tailnet {
 
         let http = http_client(None)?.tls_danger_accept_invalid_certs(true).build()?;
         let mock = format!("{}://{}", if tls { "https" } else { "http" }, location.port(8080));
-        let lab_api = LabApi(AdminApi { http: http.clone(), base: format!("{mock}/lab"), token: String::new() });
+        let lab_api = LabApi(
+            AdminApi { http: http.clone(), base: format!("{mock}/lab"), token: String::new() },
+            Arc::clone(&sandbox),
+        );
         eventually("the control server answers", || lab_api.journal())?;
         eventually("the relay answers", || Ok(TcpStream::connect(&relay)?))?;
 
@@ -145,6 +148,10 @@ impl Tailnet {
 
     pub fn put_service(&self, service: &Value) -> Result<()> {
         self.api.call(Method::PUT, &format!("/tailnet/-/services/{}", text(&service["name"])), service).map(drop)
+    }
+
+    pub fn delete_service(&self, name: &str) -> Result<()> {
+        self.api.call(Method::DELETE, &format!("/tailnet/-/services/svc:{name}"), &Value::Null).map(drop)
     }
 
     /// Replaces a device's approved routes, as an admin would.

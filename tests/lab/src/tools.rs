@@ -134,17 +134,18 @@ pub fn prepare_full() -> Result<()> {
         .run_streaming()
 }
 
-/// conda-forge has no promtool. Debian's package is only unpacked, because installing it would start a server.
-pub fn install_promtool() -> Result<()> {
-    if find("promtool").is_some() {
+/// Gets `prometheus` or `promtool`. conda-forge has no promtool. Debian's package is only unpacked, because installing it
+/// would start a server.
+pub fn unpack_prometheus(program: &str) -> Result<()> {
+    if find(program).is_some() {
         return Ok(());
     }
     let (_lock, scratch) = (lock()?, tempfile::tempdir()?);
-    let fetch = "apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus";
+    let fetch = format!("apt-get download -qq {program} 2>/dev/null || apt-get download -qq prometheus");
     let script = format!(r#"{fetch} || {{ apt-get update -qq; {fetch}; }}; dpkg-deb --extract ./*.deb "$0""#);
     let unpacked =
         installer("sh").current_dir(&scratch).args(["-ec", &script]).arg(cache().join("debian")).run_streaming();
-    unpacked.context("the tests need Prometheus's promtool; put it on PATH")
+    unpacked.with_context(|| format!("the tests need {program}; put it on PATH"))
 }
 
 pub fn install_helm() -> Result<()> {

@@ -17,8 +17,11 @@ pub const REMOVED: &str = "the user removed the host and its retention ended";
 impl RunningJob<'_> {
     pub(super) async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), StepError> {
         let host = &self.job.host;
-        let proof =
-            if host.hands_device_over() { "the host hands its device over to another program" } else { REMOVED };
+        let proof = match host.spec.evicted {
+            _ if host.hands_device_over() => "the host hands its device over to another program",
+            true => "the user removed the host, and its group has too many in retention",
+            false => REMOVED,
+        };
         if let Some(machine_key) = host.machine_key()
             && !host.hands_device_over()
         {

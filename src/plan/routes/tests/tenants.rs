@@ -51,16 +51,15 @@ fn a_tenant_that_fills_a_limit_leaves_room_for_small_tenants_and_administrators(
 }
 
 #[test]
-fn a_tenant_that_renames_its_hosts_leaves_room_in_retention() {
+fn a_full_retention_list_loses_the_hosts_of_the_tenant_that_fills_it_and_refuses_no_name() {
     let mut cluster = Cluster::default();
+    cluster.lines("b/team", 9, &json!({"first.1": "x:1"})).reconcile().lines("b/team", 9, &json!({})).reconcile();
     for round in 0..3 {
         cluster.lines("a/team", 9, &lines(390, |n| format!("h{round}-{n}.1"))).reconcile();
+        assert_eq!((cluster.routes().len(), cluster.problems.len()), (390, 0));
     }
-    cluster.lines("a/team", 9, &json!({})).reconcile();
-    for name in ["a/team", "b/team", "op/main"] {
-        cluster.lines(name, 1, &json!({format!("{}.1", name.replace('/', "-")): "x:1"}));
-    }
-    cluster.reconcile().expect(&["b-team:1 b/x:1", "op-main:1 op/x:1"], &["a/team LimitReached...in retention"]);
+    let evicted: Vec<_> = cluster.hosts.values().filter(|host| host.evicted).collect();
+    assert!(evicted.len() == 2 * 390 + 1 - 500 && evicted.iter().all(|host| host.owner == "a"));
 }
 
 #[test]

@@ -66,7 +66,9 @@ impl Refusal {
             Self::InvalidRule => (StatusCode::INTERNAL_SERVER_ERROR, "The route has an invalid backend."),
             Self::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "The backend did not answer in time."),
         };
-        let (content_type, body) = if for_kubectl {
+        // This one also refuses kubectl's discovery, which shows only plain text.
+        let is_impersonation = matches!(self, Self::ApiServer(grants::ApiDenial::Impersonation));
+        let (content_type, body) = if for_kubectl && !is_impersonation {
             ("application/json", api_server::status_object(status, text))
         } else {
             ("text/plain; charset=utf-8", format!("{text}\n"))

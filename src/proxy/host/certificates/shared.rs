@@ -8,7 +8,8 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use tokio::time::sleep;
 
-use super::{Loader, Refused, read_order};
+use super::Loader;
+use super::tailnet::{NotIssued, read_order, time_until};
 use crate::cluster::{self, Error};
 use crate::crd::certificate::{Certificate, KEYS, NEXT_ORDER_KEY};
 use crate::crd::names;
@@ -19,15 +20,9 @@ use crate::runtime::Backoff;
 const ORDER_TIME: Duration = Duration::from_secs(130);
 const POLL: Duration = Duration::from_secs(1);
 
-/// Certificate authorities advise renewing with a third of the lifetime left.
-fn is_fresh(certificate: &Certificate, now: Timestamp) -> bool {
-    certificate.not_after.duration_since(now) * 3 > certificate.not_after.duration_since(certificate.not_before)
-}
-
 /// How long no replica may order a certificate.
-fn wait_of(secret: &Secret, now: Timestamp) -> Option<Duration> {
-    let time: Timestamp = str::from_utf8(&secret.data.as_ref()?.get(NEXT_ORDER_KEY)?.0).ok()?.parse().ok()?;
-    time.duration_since(now).try_into().ok()
+fn wait_of(secret: &Secret) -> Option<Duration> {
+    time_until(str::from_utf8(&secret.data.as_ref()?.get(NEXT_ORDER_KEY)?.0).ok()?.parse().ok()?)
 }
 
 fn set_wait(secret: &mut Secret, wait: Duration) {
@@ -36,7 +31,7 @@ fn set_wait(secret: &mut Secret, wait: Duration) {
 }
 
 impl Loader<'_> {
-    pub(super) async fn fetch_shared(&self) -> Result<Certificate, Refused> {
+    pub(super) async fn fetch_shared(&self, to_replace: Option<&Certificate>) -> Result<Certificate, NotIssued> {
         let (host, secrets) = (self.object.borrow().clone(), &self.replica.secrets);
         let (name, service, mut backoff) =
             (names::service_certificate(&host.name_any()), &host.spec.hostname, Backoff::quick());
@@ -48,15 +43,15 @@ impl Loader<'_> {
             };
             let (now, dns_name) = (Timestamp::now(), self.traffic.dns_name.borrow().clone());
             let stored = Certificate::from_secret(&secret).ok().filter(|it| it.not_after > now && it.covers(&dns_name));
-            let is_served = self.traffic.certificates.borrow().of_tailnet.is_some();
-            match (stored, wait_of(&secret, now)) {
-                (Some(stored), wait) if wait.is_some() || !is_served || is_fresh(&stored, now) => return Ok(stored),
+            let stored = stored.filter(|stored| to_replace.is_none_or(|old| old.digest != stored.digest));
+            match (stored, wait_of(&secret)) {
+                (Some(stored), _) => return Ok(stored),
                 (_, Some(wait)) if wait > ORDER_TIME => {
-                    return Err(Refused::RateLimited("another replica has met a rate limit".to_owned(), wait));
+                    return Err(NotIssued::RateLimited("another replica has met a rate limit".to_owned(), wait));
                 }
                 (_, Some(_)) => sleep(POLL).await,
                 _ if !self.replica.requests.has_https(self.device, service).await.unwrap_or(false) => {
-                    return Err(Refused::NotOffered);
+                    return Err(NotIssued::NotOffered);
                 }
                 _ => {
                     // Of the replicas that try this compare-and-swap, one wins.
@@ -70,14 +65,15 @@ impl Loader<'_> {
         }
     }
 
-    async fn order(&self, mut secret: Secret, service: &str) -> Result<Certificate, Refused> {
-        let order = self.replica.requests.certificate(self.device, Some(service), &self.account_key().await).await;
+    async fn order(&self, mut secret: Secret, service: &str) -> Result<Certificate, NotIssued> {
+        let account_key = self.account_key().await;
+        let order = self.replica.requests.certificate(self.device, Some(service), &account_key, false).await;
         if let Ok(Some(Order::Issued { chain, key })) = &order {
             let values = [chain, key].map(|pem| ByteString(pem.clone().into()));
             secret.data = Some(KEYS.map(str::to_owned).into_iter().zip(values).collect());
         }
         let outcome = read_order(order);
-        set_wait(&mut secret, if let Err(Refused::RateLimited(_, wait)) = &outcome { *wait } else { Duration::ZERO });
+        set_wait(&mut secret, if let Err(NotIssued::RateLimited(_, wait)) = &outcome { *wait } else { Duration::ZERO });
         // A certificate that is not saved would be ordered again.
         let mut backoff = Backoff::quick();
         while let Err(Error::Unavailable(_)) = cluster::replace(&self.replica.secrets, &secret).await {
