@@ -46,6 +46,8 @@ pub struct SourceRequests {
     pub bypassing: BTreeSet<SourceRef>,
     /// The backends of invalid lines and annotations that ask for HTTP or have an allow list.
     pub invalid_uses: Vec<BackendUse>,
+    /// One egress Service for each group that any names. None stands for those that name no group.
+    pub egress: BTreeMap<Option<String>, SourceRef>,
     /// Each keeps the hosts that it had.
     pub suspended: BTreeMap<SourceRef, suspended::Suspended>,
     /// By host name.

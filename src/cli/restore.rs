@@ -118,7 +118,16 @@ impl Restoration {
     /// Returns the installation and its next id, if that is to change.
     async fn plan_cluster_id(&self, plan: &mut RestorePlan) -> Result<Option<(ClusterId, &str)>, Error> {
         let Some(saved) = &self.backup.cluster_id else { return Ok(None) };
-        let installation = ClusterId::read(&self.client, &self.namespace).await?;
+        let installation = match ClusterId::read(&self.client, &self.namespace).await {
+            Err(Error::Refused(_)) => {
+                plan.cluster_id = Some(format!(
+                    "You may not read this installation's id. To take over the backup's Tailscale Services, set the \
+                     Helm value cluster.id to {saved}."
+                ));
+                return Ok(None);
+            }
+            read => read?,
+        };
         if installation.current == *saved {
             return Ok(None);
         }

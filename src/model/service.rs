@@ -11,6 +11,8 @@ const MARK: &str = "Managed by tailport:";
 const SHARED: &str = "(shared)";
 /// A copy of the owners, for when an admin edits the comment.
 const ANNOTATION: &str = "tailport.dev/owners";
+/// With an installation's id, the annotation that lists those of its replicas' devices that have had an approval.
+const APPROVED_PREFIX: &str = "tailport.dev/approved-";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TailscaleService {
@@ -56,6 +58,17 @@ impl TailscaleService {
         };
         let entries = entries.split(',').enumerate();
         Some(entries.filter_map(|(at, entry)| owner_in(entry).filter(|owner| is_owner(at, entry, owner))).collect())
+    }
+
+    pub fn approved_devices(&self, installation: &str) -> Vec<String> {
+        let listed = self.annotations.get(&format!("{APPROVED_PREFIX}{installation}"));
+        listed.into_iter().flat_map(|ids| ids.split_whitespace()).map(str::to_owned).collect()
+    }
+
+    pub fn with_approved_devices(&self, installation: &str, ids: &[String]) -> Self {
+        let mut next = self.clone();
+        next.annotations.insert(format!("{APPROVED_PREFIX}{installation}"), ids.join(" "));
+        next
     }
 
     /// An admin's own description stays.

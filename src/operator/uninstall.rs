@@ -62,7 +62,8 @@ pub async fn uninstall(
     if !delete_devices {
         tracing::info!(
             "the devices and their identity Secrets stay, and a new installation uses them again. To delete them, \
-             install tailport again, and uninstall it with the Helm value uninstall.devices=delete"
+             install tailport again with their routes, and uninstall it with the Helm value uninstall.devices=delete; \
+             or delete them on the control server"
         );
     }
     let devices = async {

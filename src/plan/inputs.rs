@@ -27,6 +27,7 @@ use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, Unread, names};
 use crate::model::Protocol;
 use crate::source::Reader;
+use crate::source::egress::EgressService;
 use crate::source::ingress::Classes;
 
 /// The operator's settings that affect routes.
@@ -92,6 +93,9 @@ impl Inputs {
         reader.read_stateful_sets(&self.stateful_sets);
         reader.read_connectors(&self.connectors);
         self.services.iter().for_each(|service| reader.read_service(service));
+        for EgressService { source, group, .. } in EgressService::read_all(&self.services) {
+            reader.requests.egress.entry(group.ok().flatten()).or_insert_with(|| source.reference());
+        }
         let main = |map: &Arc<ConfigMap>| Some((*settings.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
         let teams = self.config_maps.iter().filter(|map| map.labels().contains_key(names::SERVICES_LABEL));
         reader.read_config_maps(self.config_maps.iter().filter_map(main), teams.cloned());

@@ -131,8 +131,9 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         Planner { policy, snapshot, handovers, bypassing, exposed: Exposed::default(), problems: Vec::new() };
     planner.exposed = planner.find_exposed(&requests);
     planner.join_ingresses(&mut requests);
-    let SourceRequests { mut claims, unreadable, mut broken, gateways, ingresses, connectors, suspended, .. } =
-        requests;
+    let SourceRequests {
+        mut claims, unreadable, mut broken, gateways, ingresses, connectors, suspended, egress, ..
+    } = requests;
     let gateway_api = planner.plan_gateways(&gateways, &mut claims, &mut broken);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
@@ -178,7 +179,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         plan.hosts.entry(name).and_modify(|shared| shared.router.clone_from(&spec.router)).or_insert(spec);
     }
     planner.hold_back_for_old_proxies(&mut plan);
-    let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended };
+    let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended, egress };
     planner.add_unclaimed(&mut plan, &asking, &republished, now);
     planner.set_publishing(&mut plan.hosts, &republished);
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);

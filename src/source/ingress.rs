@@ -101,13 +101,15 @@ impl Reader<'_> {
     pub fn read_ingresses(&mut self, ingresses: &[Arc<Ingress>], classes: &Classes) {
         for (ingress, spec) in ingresses.iter().filter_map(|ingress| Some((ingress, ingress.spec.as_ref()?))) {
             let class = class_of(ingress);
-            if let Some(class) = class.filter(|class| !classes.serves(ingress) && !classes.existing.contains(*class)) {
+            if classes.serves(ingress) {
+                self.read_ingress(ingress, spec);
+                continue;
+            }
+            if let Some(class) = class.filter(|class| !classes.existing.contains(*class)) {
                 self.suspend_for_class(SourceKind::Ingress, &ingress.metadata, class);
             }
             self.suspend_if_adopted(SourceKind::Ingress, &ingress.metadata, class);
-            if classes.serves(ingress) {
-                self.read_ingress(ingress, spec);
-            } else if ingress.annotations().contains_key(names::ALLOW) {
+            if ingress.annotations().contains_key(names::ALLOW) {
                 // Its class may be a typo, so its paths stay guarded. Nothing else of it counts.
                 let mut alone = Reader::new(self.namespace, self.shared_host, self.tunack);
                 alone.read_ingress(ingress, spec);

@@ -102,9 +102,17 @@ enum Mode {
 
 impl Reader<'_> {
     pub fn read_service(&mut self, service: &Service) {
+        let count = |reader: &Self| reader.requests.claims.len() + reader.requests.unreadable.len();
+        let before = count(self);
+        self.read_claims_of(service);
+        if count(self) == before {
+            let class = service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref());
+            self.suspend_if_adopted(SourceKind::Service, &service.metadata, class);
+        }
+    }
+
+    fn read_claims_of(&mut self, service: &Service) {
         let annotations = service.annotations();
-        let class = service.spec.as_ref().and_then(|spec| spec.load_balancer_class.as_deref());
-        self.suspend_if_adopted(SourceKind::Service, &service.metadata, class);
         let has_our_annotations = annotations.keys().any(|key| is_read(key));
         if !has_our_annotations && !is_our_load_balancer(service) {
             return;

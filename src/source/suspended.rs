@@ -27,7 +27,8 @@ impl Reader<'_> {
         self.suspend(source_of(kind, metadata, false), Fault::new(Reason::ClassNotFound, advice));
     }
 
-    /// An object's manifest from before `tailport adopt` may have been applied again, which can also remove the record.
+    /// For an object that makes no claim. Its manifest from before `tailport adopt` may have been applied again,
+    /// which can also remove the record.
     pub(super) fn suspend_if_adopted(&mut self, kind: SourceKind, metadata: &ObjectMeta, class: Option<&str>) {
         let has = |key| metadata.annotations.as_ref().is_some_and(|all| all.contains_key(key));
         if has(names::ADOPT_RECORD) || has(OFFICIAL_EXPOSE) || class == Some(OFFICIAL_CLASS) {

@@ -119,8 +119,12 @@ fn a_group_on_a_second_tailnet_with_a_private_ca_is_independent() -> Result<()> 
 
     drop(session);
     world.kubectl(&["delete", "proxygroup", "second", "--timeout=60s"])?;
-    assert!(second.device("db").is_err() && world.tailnet.device("db").is_ok());
-    Ok(())
+    second.device("db")?;
+    world.kube.delete("ConfigMap", "data/routes")?;
+    eventually("only the second tailnet loses its db", || {
+        ensure!(second.device("db").is_err() && world.tailnet.device("db").is_ok());
+        Ok(())
+    })
 }
 
 #[test]

@@ -174,6 +174,7 @@ fn each_kind_of_backend_works_and_a_bad_rule_fails_alone() -> Result<()> {
     for name in ["a/second", "b/other", "a/private"] {
         world.kube.delete("Ingress", name)?;
     }
+    world.kube.apply("IngressClass", "nginx", json!({"spec": {"controller": "k8s.io/ingress-nginx"}}))?;
     world.kube.patch("Ingress", "a/site", &json!({"spec": {"ingressClassName": "nginx"}}))?;
     world.wait_until_gone(host)?;
     assert_eq!(world.kube.get("Ingress", "a/site")?["status"], json!({"loadBalancer": {}}));

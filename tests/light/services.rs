@@ -64,9 +64,10 @@ fn a_service_keeps_its_device_from_annotation_to_load_balancer_and_group() -> Re
 
     world.apply_group("other", json!({"replicas": 0, "allowedNamespaces": {}}))?;
     world.annotate("Service", "data/db", json!({"tailport.dev/proxy-group": "other"}))?;
-    has_ingress(&Value::Null)?;
+    world.wait_for_reason("Service", "data/db", READY, "NoReplica")?;
+    assert_eq!(ingress(&world, "data/db")?, expected);
     world.kubectl(&["scale", "proxygroup", "other", "--replicas=1"])?;
-    has_ingress(&expected)?;
+    world.connect("data-db", 7000, "data/db")?;
     assert_eq!(world.tailnet.devices()?[1..], [device]);
 
     // tailport has no finalizer that blocks the deletion of a namespace.

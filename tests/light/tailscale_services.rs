@@ -138,6 +138,9 @@ fn a_replica_that_an_admin_revoked_stays_revoked() -> Result<()> {
     world.crash_leader()?;
     world.patch_routes(json!({"next.80": "data/db:7000"}))?;
     world.wait_for_host("next", "Serving")?;
+    world.uninstall()?;
+    world.install(&[&AS_SERVICES[..], &["defaultGroup.replicas=1"]].concat())?;
+    world.wait_for_host("db", "ApprovalRevoked")?;
     assert_eq!(world.tailnet.get(&approval)?["approved"], false);
 
     world.tailnet.post(&approval, &json!({"approved": true}))?;

@@ -146,14 +146,14 @@ mod tests {
 
     #[test]
     fn a_new_key_forgets_only_what_its_cause_allows() {
-        for (decided_on, live, cause, kept) in vec![
-            (host(1), host(1), Cause::LoginLost, [true, true, false]),
-            (host(1), host(1), Cause::DeviceGone, [false, true, false]),
-            (with_rekey("true"), with_rekey("true"), Cause::Requested, [false, false, false]),
-            (host(1), with_rekey("true"), Cause::LoginLost, [true, true, true]),
+        for (decided_on, live, cause, kept) in [
+            (&host(1), &host(1), Cause::LoginLost, [true, true, false]),
+            (&host(1), &host(1), Cause::DeviceGone, [false, true, false]),
+            (&with_rekey("true"), &with_rekey("true"), Cause::Requested, [false, false, false]),
+            (&host(1), &with_rekey("true"), Cause::LoginLost, [true, true, true]),
         ] {
-            let mut host = live;
-            record_key(&mut host, &decided_on, &KeyRecord::default(), cause);
+            let mut host = live.clone();
+            record_key(&mut host, decided_on, &KeyRecord::default(), cause);
             let request = host.annotations().get(names::REKEY);
             assert_eq!(
                 [host.spec.device_id.is_some(), host.spec.domain.is_some(), request.is_some()],

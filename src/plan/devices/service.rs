@@ -103,6 +103,13 @@ pub fn decide(facts: &ServiceFacts) -> ServiceStep {
         ServiceStep::Put(TailscaleService { tags, ..marked })
     } else if recorded.addresses != service.addresses || matches!(host.rekey_request(), Ok(Some(_))) {
         ServiceStep::Record(HostService { addresses: service.addresses.clone(), ..recorded })
+    } else if recorded.approved_devices != service.approved_devices(installation) {
+        // The Service has a copy, so that a new installation knows what an admin has revoked.
+        if recorded.approved_devices.is_empty() {
+            ServiceStep::Record(HostService { approved_devices: service.approved_devices(installation), ..recorded })
+        } else {
+            ServiceStep::Put(service.with_approved_devices(installation, &recorded.approved_devices))
+        }
     } else if service.tags == tags {
         let published = Condition::yes(Reason::Published, format!("it is the Tailscale Service svc:{}", service.name));
         approvals(facts, &recorded, published)
@@ -304,8 +311,15 @@ mod tests {
             let status = json!({"proxy": {"login": "Running", "deviceID": "n1", "services": services}});
             let replicas =
                 &[f::host("default-0", &json!({"spec": {"replica": "0", "deviceID": "n1"}, "status": status}))];
-            let facts =
-                ServiceFacts { host: &host, listed: Listed::Found(found), replicas, installation: "us", is_due: false };
+            let ids: Vec<_> = recorded.iter().map(ToString::to_string).collect();
+            let found = found.map(|service| service.with_approved_devices("us", &ids));
+            let facts = ServiceFacts {
+                host: &host,
+                listed: Listed::Found(found.as_ref()),
+                replicas,
+                installation: "us",
+                is_due: false,
+            };
             let next = match decide(&facts) {
                 ServiceStep::Approve { devices, record, .. } => {
                     Some((devices.concat(), record.approved_devices.concat()))

@@ -30,8 +30,8 @@ struct GroupUsage {
     routes: Shares,
     /// The names of the hosts that each namespace has routes on.
     owned: BTreeMap<String, BTreeSet<String>>,
-    /// How many hosts of each namespace keep their devices without a route, and are not in retention.
-    kept: BTreeMap<String, usize>,
+    /// The hosts of each namespace that keep their devices without a route, and are not in retention.
+    kept: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Default for GroupUsage {
@@ -75,9 +75,9 @@ impl Planner<'_> {
         let resolved: BTreeSet<_> = resolved_hosts.iter().map(|host| &host.name).collect();
         for (name, host) in &self.snapshot.hosts {
             let (group, owner) = (groups.entry(&host.spec.group).or_default(), &host.spec.owner);
-            if !resolved.contains(name) && host.spec.kept_because.is_some() {
-                group.hosts.add(self.as_tenant(owner), 1);
-                *group.kept.entry(owner.clone()).or_default() += 1;
+            if host.spec.kept_because.is_some() {
+                group.hosts.add(self.as_tenant(owner), usize::from(!resolved.contains(name)));
+                group.kept.entry(owner.clone()).or_default().insert(name.clone());
             } else if resolved.contains(name) && host.is_claimed() {
                 group.owned.entry(owner.clone()).or_default().insert(name.clone());
             }
@@ -176,7 +176,8 @@ impl Planner<'_> {
         };
         let owned = usage.owned.get(namespace);
         let adds_host = spec.owner == namespace && !is_restored && owned.is_none_or(|owned| !owned.contains(name));
-        let kept = usage.kept.get(namespace).copied().unwrap_or(0);
+        let is_other = |kept: &&String| *kept != name && owned.is_none_or(|owned| !owned.contains(*kept));
+        let kept = usage.kept.get(namespace).into_iter().flatten().filter(is_other).count();
         match (rules.max_hosts, rules.max_routes) {
             (Some(quota), _) if adds_host && owned.map_or(0, BTreeSet::len) + kept >= quota.into() => {
                 exceeded(quota, "hosts", "maxHosts")

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{Plan, Planner};
-use crate::crd::{TailnetHost, TailnetHostSpec, names};
+use crate::crd::{GroupType, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Fault, HostEntry, Problem, Source, SourceKind, SourceRef, quote};
 use crate::source::suspended::Suspended;
 
@@ -21,6 +21,7 @@ pub(super) struct Asking {
     /// By host name.
     pub unreadable: BTreeMap<String, Vec<HostEntry>>,
     pub suspended: BTreeMap<SourceRef, Suspended>,
+    pub egress: BTreeMap<Option<String>, SourceRef>,
 }
 
 impl Planner<'_> {
@@ -44,7 +45,9 @@ impl Planner<'_> {
                 has_nothing || host.is_marked_removed() || host.hands_device_over() || republished.contains(name);
             let reason = (!must_go).then(|| {
                 let former = host.unclaimed_spec(None, now).former_sources;
-                self.reason_to_keep(name, host, asking).or_else(|| self.kept_by_suspended(host, &former, asking))
+                self.reason_to_keep(name, host, asking)
+                    .or_else(|| self.kept_for_egress(host, asking))
+                    .or_else(|| self.kept_by_suspended(host, &former, asking))
             });
             let spec = host.unclaimed_spec(reason.flatten(), now);
             plan.hosts.insert(name.clone(), TailnetHostSpec { evicted: false, ..spec });
@@ -62,6 +65,20 @@ impl Planner<'_> {
             self.problems.push(Problem { source: Arc::clone(source), key: "spec".to_owned(), fault });
         }
         Some(format!("{source} had routes on it, and {message}. Or annotate the host with {}=true", names::REMOVE))
+    }
+
+    /// An egress Service that names no group would use the first that exists.
+    fn kept_for_egress(&self, TailnetHost { spec, .. }: &TailnetHost, asking: &Asking) -> Option<String> {
+        let mut groups = self.snapshot.groups.values().filter(|group| !group.is_being_deleted());
+        let is_missing = self.snapshot.groups.get(&spec.group).is_none_or(|group| group.is_being_deleted());
+        spec.role().egress().filter(|_| is_missing)?;
+        let unplaced = asking.egress.get(&None).filter(|_| groups.all(|group| group.spec.kind != GroupType::Egress));
+        let source = asking.egress.get(&Some(spec.group.clone())).or(unplaced)?;
+        Some(format!(
+            "{source} still needs ProxyGroup {}; create it, or annotate the host with {}=true",
+            spec.group,
+            names::REMOVE
+        ))
     }
 
     /// Why an unclaimed host must keep its device, and how the user can change that.

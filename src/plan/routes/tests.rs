@@ -3,6 +3,7 @@ mod exposed;
 mod format;
 mod http;
 mod pods;
+mod retention;
 mod size;
 mod tenants;
 

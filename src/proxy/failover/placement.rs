@@ -174,7 +174,9 @@ impl Placement<'_> {
         self.retries.retain(|name, _| self.cache.get(Some(&settings.namespace), name).is_some());
         let mut hosts = self.cache.all();
         hosts.retain(|host| {
-            (may_run(host, &settings.group, &settings.pod_name) || host.holder() == Some(holder))
+            // The status of a Tailscale Service names a replica too, which has nothing to release.
+            let is_ours = host.holder() == Some(holder) && host.spec.role().has_device();
+            (may_run(host, &settings.group, &settings.pod_name) || is_ours)
                 && self.retries.get(&host.name_any()).is_none_or(|(time, _)| *time <= Instant::now())
                 && !self.held.contains_key(&host.name_any())
                 && is_free(host, &member_state.members, &holder.id)

@@ -106,6 +106,19 @@ fn quotas_apply_to_each_namespace_and_keep_what_is_served() {
 }
 
 #[test]
+fn a_host_in_retention_uses_no_quota_and_one_that_is_kept_does() {
+    let mut cluster = Cluster::with_default_group(json!({"tenants": [{"namespaceSelector": {}, "maxHosts": 1}]}));
+    for name in ["first", "second"] {
+        cluster.lines("a/old", 2, &json!({format!("{name}.1"): "x:1"})).reconcile();
+        cluster.expect(&[&format!("{name}:1 a/x:1")], &[]);
+    }
+    cluster.lines("a/young", 1, &json!({"first.1": "x:1"})).reconcile();
+    cluster.expect(&["second:1 a/x:1"], &["a/young LimitReached"]);
+    cluster.lines("a/old", 2, &json!({"third.1": "x:1"})).reconcile();
+    cluster.expect(&["first:1 a/x:1"], &["a/old LimitReached"]);
+}
+
+#[test]
 fn strict_backends_close_a_main_route_to_a_tenants_external_name() {
     for (spec, is_open) in
         [(json!({}), false), (json!({"strictBackends": false}), true), (json!({"allowExternalBackends": true}), true)]

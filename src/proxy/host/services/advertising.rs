@@ -31,7 +31,8 @@ impl Advertising {
         self.has_served |= can_serve && approval == Approval::Seen;
         if approval != Approval::Expected {
             self.next_pause = None;
-            return can_serve || self.has_served;
+            // A policy may approve only what is advertised, and without an approval no client comes.
+            return can_serve || self.has_served || approval == Approval::Missing;
         }
         let wait = |pauses: usize| WAITS.get(pauses).or(WAITS.last()).copied().unwrap_or_default();
         let (start, pauses) = self.next_pause.get_or_insert((now + wait(0), 0));
@@ -58,7 +59,7 @@ mod tests {
     fn a_service_is_advertised_again_for_its_approval_and_waits_for_its_certificate() {
         let (mut advertising, start) = (Advertising::default(), Instant::now());
         for (second, approval, can_serve, expected) in [
-            (0, Missing, false, false),
+            (0, Missing, false, true),
             (1, Expected, false, false),
             (2, Expected, false, false),
             (4, Expected, false, true),
