@@ -81,6 +81,11 @@ pub enum ApiServerMode {
 }
 
 impl Filter {
+    /// A browser's preflight must be answered before any filter redirects or mirrors it.
+    pub fn sort(filters: &mut [Self]) {
+        filters.sort_by_key(|filter| !matches!(filter, Self::Cors(_)));
+    }
+
     pub fn mirror(&self) -> Option<&BackendRef> {
         if let Self::Mirror { backend, .. } = self { Some(backend) } else { None }
     }

@@ -100,7 +100,7 @@ spec:
       filters:
         - {type: URLRewrite, urlRewrite: {hostname: api.internal, path: {type: ReplacePrefixMatch, replacePrefixMatch: /v2}}}
         - {type: RequestMirror, requestMirror: {backendRef: {name: web, port: 8001}, percent: 10}}
-        - {type: CORS, cors: {allowOrigins: ["https://shop.example.test"], allowMethods: [GET]}}
+        - {type: CORS, cors: {allowOrigins: ["https://shop.example.test"], allowMethods: [GET], maxAge: 5}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

@@ -130,7 +130,7 @@ impl FirstFormat {
     }
 }
 
-/// It had today's form, but for its routes' audiences. Only the Gateway's own namespace had asked for Funnel.
+/// It had today's form, but for its routes' audiences and the order of filters. Only the Gateway's own namespace had asked for Funnel.
 fn read_gateway(mut port: Value, gateway: &SourceRef, funnel: bool) -> Option<(PortSpec, Backends)> {
     let backends: BTreeMap<BackendRef, Backend> = from_value(port.get_mut("backends")?.take()).ok()?;
     for listener in port.get_mut("listeners")?.as_array_mut()? {
@@ -141,7 +141,12 @@ fn read_gateway(mut port: Value, gateway: &SourceRef, funnel: bool) -> Option<(P
             route.insert("audience".to_owned(), audience.or(is_private.then(|| json!(Audience::Tailnet))).into());
         }
     }
-    Some((from_value(port).ok()?, backends.into_iter().map(|(name, backend)| (name, unverified(backend))).collect()))
+    let mut spec: PortSpec = from_value(port).ok()?;
+    for rule in spec.listeners.iter_mut().flat_map(|listener| &mut listener.routes).flat_map(|set| &mut set.rules) {
+        Filter::sort(&mut rule.filters);
+        rule.backends.iter_mut().for_each(|backend| Filter::sort(&mut backend.filters));
+    }
+    Some((spec, backends.into_iter().map(|(name, backend)| (name, unverified(backend))).collect()))
 }
 
 /// No ExternalName's certificate was verified without a policy.

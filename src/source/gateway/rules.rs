@@ -101,8 +101,7 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
     fn filters(&mut self, specs: &[FilterSpec]) -> Result<Vec<Filter>, String> {
         let mut filters =
             specs.iter().filter_map(|spec| self.filter(spec).transpose()).collect::<Result<Vec<_>, _>>()?;
-        // A browser's preflight must be answered before any filter redirects or mirrors it.
-        filters.sort_by_key(|filter| !matches!(filter, Filter::Cors(_)));
+        Filter::sort(&mut filters);
         Ok(filters)
     }
 

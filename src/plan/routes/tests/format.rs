@@ -99,3 +99,25 @@ fn an_old_replicas_routes_stay_as_they_are_or_go_with_their_whole_port() {
         assert!(json!(new.hosts["web"])["routes"].as_array().unwrap().iter().all(|route| route["format"] == 2));
     }
 }
+
+/// Otherwise an upgrade would close the route until the last old replica has gone.
+#[test]
+fn a_source_that_has_not_changed_is_planned_as_the_last_release_stored_it() {
+    let sources = [
+        include_str!("../../../../tests/released/every-host.yaml"),
+        include_str!("../../../../tests/released/http-and-routers.yaml"),
+        "{apiVersion: v1, kind: Service, metadata: {name: web, namespace: data}, \
+          spec: {selector: {a: b}, ports: [{name: http, port: 8001}]}}",
+    ];
+    let planned = fixtures::inputs(&sources.join("\n---\n")).plan(&settings(), NOW).plan.hosts;
+    let stored: Vec<Value> =
+        serde_json::from_str(include_str!("../../../../tests/released/d1121ac/objects.json")).unwrap();
+    for name in ["portal", "shop", "vault"] {
+        let host = stored.iter().find(|one| one["kind"] == "TailnetHost" && one["metadata"]["name"] == name).unwrap();
+        let host: TailnetHost = from_value(host.clone()).unwrap();
+        for old in host.spec.routes.iter().filter(|route| route.is_open()) {
+            let new = planned[name].route(&old.key).unwrap();
+            assert_eq!((&new.spec, &new.access), (&old.spec, &old.access), "{name} {}", old.key);
+        }
+    }
+}

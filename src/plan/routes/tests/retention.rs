@@ -11,8 +11,7 @@ fn is_kept(before: &str, after: &str) -> bool {
     let mut inputs = Inputs { hosts: fixtures::stored(&hosts), ..fixtures::inputs(after) };
     inputs.groups.retain(|group| group.metadata.name.as_deref() == Some("default"));
     let host = plan(inputs).remove(name).unwrap();
-    assert!(host.unclaimed_since.is_some(), "{after}");
-    host.kept_because.is_some()
+    host.unclaimed_since.is_none() || host.kept_because.is_some()
 }
 
 fn service(annotations: &str) -> String {

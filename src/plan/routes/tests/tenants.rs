@@ -112,6 +112,7 @@ fn a_host_in_retention_uses_no_quota_and_one_that_is_kept_does() {
         cluster.lines("a/old", 2, &json!({format!("{name}.1"): "x:1"})).reconcile();
         cluster.expect(&[&format!("{name}:1 a/x:1")], &[]);
     }
+    cluster.hosts.values_mut().for_each(|host| host.key = Some(<_>::default()));
     cluster.lines("a/young", 1, &json!({"first.1": "x:1"})).reconcile();
     cluster.expect(&["second:1 a/x:1"], &["a/young LimitReached"]);
     cluster.lines("a/old", 2, &json!({"third.1": "x:1"})).reconcile();

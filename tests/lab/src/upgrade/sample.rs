@@ -35,7 +35,8 @@ pub fn prepare(lab: &Lab, features: Features) -> Result<Vec<String>> {
         lab.install_gateway_api()?;
     }
     if features >= Features::Tailscale {
-        lab.tailnet.lab_api.set(&json!({"certificates": true, "funnel": true}))?;
+        // A replica of 0.1 never learns of an approval that is made through the API.
+        lab.tailnet.lab_api.set(&json!({"certificates": true, "funnel": true, "autoApproveServices": true}))?;
         values.extend(lab.start_acme()?.helm_values());
         values.push("defaultGroup.allowFunnel=true".to_owned());
     }
