@@ -1,5 +1,5 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts. The
-//! modules `https`, `nodes`, `ipv6`, `manual` and `switching` have labs of their own.
+//! modules `https`, `nodes`, `ipv6`, `manual`, `neighbours` and `switching` have labs of their own.
 //!
 //! A test that needs the lab API has a name that ends in `_on_the_mock`, and is skipped on a real Headscale.
 #![allow(clippy::unwrap_used)]
@@ -18,6 +18,7 @@ mod https;
 mod ipv6;
 mod manual;
 mod memory;
+mod neighbours;
 mod nodes;
 mod pods;
 mod routers;

@@ -231,7 +231,7 @@ fn an_ingress_keeps_its_device_and_addresses_without_its_class_or_group_and_unde
     let device = world.wait_until_serving("web")?;
     let wait_for_error = |error: Option<&str>| {
         eventually(&format!("the status has the address, and the error {error:?}"), || {
-            let entry = world.kube.get("Ingress", "a/web")?["status"]["loadBalancer"]["ingress"][1].take();
+            let entry = world.kube.get("Ingress", "a/web")?["status"]["loadBalancer"]["ingress"][1].clone();
             let expected = error.map(|reason| format!("tailport.dev/{reason}"));
             ensure!(
                 entry["ip"] == json!(device.addresses[0]) && entry["ports"][0]["error"] == json!(expected),

@@ -119,7 +119,8 @@ fn a_group_on_a_second_tailnet_with_a_private_ca_is_independent() -> Result<()> 
 
     drop(session);
     world.kubectl(&["delete", "proxygroup", "second", "--timeout=60s"])?;
-    second.device("db")?;
+    world.wait_for_event("data/routes", &["GroupNotFound", "does not exist"])?;
+    assert!(world.wait_for_host(&names[1], "Unclaimed")?.contains("ConfigMap data/routes still asks"));
     world.kube.delete("ConfigMap", "data/routes")?;
     eventually("only the second tailnet loses its db", || {
         ensure!(second.device("db").is_err() && world.tailnet.device("db").is_ok());

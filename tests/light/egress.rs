@@ -106,6 +106,7 @@ fn an_egress_service_says_when_its_callers_cannot_be_identified() -> Result<()> 
     add_pod(&world, "a/app", caller(1))?;
     eventually("its own namespace gets in", || Session::open(dial(caller(1), tcp)?.into()))?;
 
+    world.sandbox.expect_warnings(&["watching pods"])?;
     world.kube.delete("RoleBinding", "a/tailport.pod-reader")?;
     world.replace_pod("tailport-out-0")?;
     assert!(world.wait_for_reason("Service", "a/db", READY, "TargetUnreachable")?.contains("cannot read which pods"));

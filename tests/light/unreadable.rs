@@ -16,6 +16,7 @@ fn exposed() -> Value {
 fn a_watched_namespace_without_its_role_holds_up_no_other() -> Result<()> {
     let values = ["watchNamespaces={default,team,late}", "deviceRetention=1s", "defaultGroup.replicas=1"];
     let world = World::light(&values[1..])?;
+    world.sandbox.expect_warnings(&["is forbidden"])?;
     world.add_service_with("team/db", exposed())?;
     world.apply("Namespace", "late", json!({}))?;
     world.install(&values)?;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::{Plan, Planner};
 use crate::crd::{GroupType, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Fault, HostEntry, Problem, Source, SourceKind, SourceRef, quote};
+use crate::model::{Fault, HostEntry, Problem, Reason, Source, SourceKind, SourceRef, quote};
 use crate::source::suspended::Suspended;
 
 /// Limits the devices that a source can create by renaming a host again and again.
@@ -94,9 +94,14 @@ impl Planner<'_> {
         }
         let is_shared = spec.hostname == self.policy.shared_host.as_str();
         // Without the group, an entry cannot be placed on the host's tailnet.
-        let on_any_tailnet = refused.get(&spec.hostname).filter(|_| !self.snapshot.groups.contains_key(&spec.group));
-        let mut entries =
-            refused.get(name).into_iter().chain(on_any_tailnet).chain(unreadable.get(&spec.hostname)).flatten();
+        let lacks_group = |entry: &&HostEntry| {
+            let mut own =
+                self.problems.iter().filter(|problem| problem.source == entry.source && problem.key == entry.key);
+            own.any(|problem| problem.fault.reason == Reason::GroupNotFound)
+        };
+        let unplaced = refused.get(&spec.hostname).filter(|_| !self.snapshot.groups.contains_key(&spec.group));
+        let placed = refused.get(name).into_iter().chain(unreadable.get(&spec.hostname)).flatten();
+        let mut entries = placed.chain(unplaced.into_iter().flatten().filter(lacks_group));
         let may_own = |source: &Source| match source.kind {
             SourceKind::Connector => self.as_tenant(&spec.owner).is_none(),
             _ => is_shared || source.main || source.namespace == spec.owner,

@@ -39,7 +39,7 @@ pub struct Lab {
     nodes: Mutex<Vec<Node>>,
     pub(crate) family: IpFamily,
     /// Where the control plane runs.
-    servers: Location,
+    pub(crate) servers: Location,
 }
 
 impl Lab {

@@ -21,6 +21,7 @@ pub const OUTAGE: &[&str] = &[
     "another replica gave no promise",
     "the control server's API is failing",
     "watching pods",
+    "the object has been modified",
     "controller will try again",
 ];
 

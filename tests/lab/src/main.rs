@@ -65,7 +65,7 @@ enum Command {
         #[arg(default_values = matrix::DEFAULT_FILTERS)]
         filters: Vec<String>,
     },
-    /// Run tailport beside the real cert-manager, external-dns, Flux and Prometheus
+    /// Run tailport beside the real cert-manager, external-dns, Flux, Prometheus and kube-router
     Neighbours {
         /// Run only the tests whose names contain one of these
         filters: Vec<String>,

@@ -10,10 +10,11 @@ use serde_json::Value;
 use crate::{Lab, Run, tools};
 
 /// Each program, its module and its version.
-const PROGRAMS: [(&str, &str, &str); 4] = [
+const PROGRAMS: [(&str, &str, &str); 5] = [
     ("cert-manager", "github.com/cert-manager/cert-manager", "v1.21.3"),
     ("external-dns", "sigs.k8s.io/external-dns", "v0.24.0"),
     ("helm-controller", "github.com/fluxcd/helm-controller", "v1.7.3"),
+    ("kube-router", "github.com/cloudnativelabs/kube-router/v2", "v2.1.0"),
     ("source-controller", "github.com/fluxcd/source-controller", "v1.10.3"),
 ];
 
@@ -33,6 +34,9 @@ fn go_in(directory: &Path) -> Result<Command> {
 
 pub fn prepare() -> Result<()> {
     tools::unpack_prometheus("prometheus")?;
+    if tools::is_root() {
+        tools::install_debian_packages(&[("ipset", "ipset")])?;
+    }
     fs::create_dir_all(source_of(""))?;
     for (program, module, version) in PROGRAMS {
         let (source, built) = (source_of(program), tools::cache().join("go").join(program));
@@ -64,8 +68,11 @@ impl Lab {
         self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]).map(drop)
     }
 
-    /// Runs a program as the cluster's administrator until the lab ends.
+    /// Runs a program beside the control plane, as the cluster's administrator, until the lab ends.
     pub fn start_neighbour(&self, program: &str, arguments: &[&str]) -> Result<()> {
-        self.sandbox.daemon(program, self.command(program).args(arguments)).map(drop)
+        let mut command = self.servers.command(program);
+        self.sandbox
+            .daemon(program, command.env("KUBECONFIG", self.sandbox.path("kubeconfig")).args(arguments))
+            .map(drop)
     }
 }

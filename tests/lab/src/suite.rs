@@ -14,7 +14,7 @@ use lab::{Run, Server, tools};
 const THREADS: &str = "4";
 
 /// The modules of `tests/full` that have a lab of their own. A process can be the laptop of only one lab.
-const OWN_LABS: [&str; 5] = ["https", "nodes", "ipv6", "manual", "switching"];
+const OWN_LABS: [&str; 6] = ["https", "nodes", "ipv6", "manual", "neighbours", "switching"];
 
 /// The shared lab's tests of TCP and UDP. They run again in a lab whose default group publishes Tailscale Services.
 const ALSO_WITH_SERVICES: [&str; 4] = ["connections::", "datagrams::", "differential::", "tcp_edge_cases::"];
@@ -25,6 +25,9 @@ const WITH_OFFICIAL_OPERATOR: [&str; 2] = ["adopt::", "switching::"];
 /// The library's ignored tests in this module need a control server. Its other ignored tests are measurements.
 const WITH_CONTROL_SERVER: &str = "control::";
 
+/// The ignored tests in this module need programs that take long to build.
+const NEIGHBOURS: &str = "neighbours::";
+
 /// Installs and builds the programs of the labs that this user can run.
 pub fn prepare() -> Result<()> {
     if tools::is_root() { tools::prepare_full().and_then(|()| lab::official::prepare()) } else { tools::prepare() }
@@ -32,7 +35,7 @@ pub fn prepare() -> Result<()> {
 
 /// Prepares only what the chosen tests need.
 pub fn run(filters: &[String]) -> Result<()> {
-    let [unit, light, full] = Tests::build(["tailport", "light", "full"], filters)?;
+    let [unit, light, mut full] = Tests::build(["tailport", "light", "full"], filters)?;
     require_matches(filters, &[&unit, &light, &full])?;
     let mut failed = Vec::new();
     let mut part = |name: &'static str, outcome: Result<()>| {
@@ -68,6 +71,9 @@ pub fn run(filters: &[String]) -> Result<()> {
     if !light.names.is_empty() {
         part("light lab", on_loopback(&light.command(&[], &light.names)));
     }
+    for test in full.names.extract_if(.., |test| test.starts_with(NEIGHBOURS)) {
+        println!("test {test} ... skipped: run cargo lab neighbours");
+    }
     part("full lab", run_full(full, None));
     ensure!(
         failed.is_empty(),
@@ -80,13 +86,16 @@ pub fn run(filters: &[String]) -> Result<()> {
 
 /// `cargo lab neighbours`.
 pub fn with_neighbours(filters: &[String]) -> Result<()> {
-    let [mut light] = Tests::build(["light"], filters)?;
-    light.names = light.ignored_in("neighbours::")?;
-    ensure!(!light.names.is_empty(), "no test of a neighbour matches");
-    require_matches(filters, &[&light])?;
+    let [mut light, mut full] = Tests::build(["light", "full"], filters)?;
+    for tests in [&mut light, &mut full] {
+        tests.names = tests.ignored_in(NEIGHBOURS)?;
+    }
+    require_matches(filters, &[&light, &full])?;
     tools::prepare()?;
     lab::neighbours::prepare()?;
-    on_loopback(&light.command(&["--ignored"], &light.names))
+    let outcome =
+        if light.names.is_empty() { Ok(()) } else { on_loopback(&light.command(&["--ignored"], &light.names)) };
+    run_full(full, None).and(outcome)
 }
 
 /// A test program, and those of its tests that the filters choose.

@@ -117,8 +117,13 @@ pub fn prepare() -> Result<()> {
 
 pub fn prepare_full() -> Result<()> {
     prepare()?;
+    install_debian_packages(DEBIAN)
+}
+
+/// Takes programs and their packages.
+pub(crate) fn install_debian_packages(table: &[(&str, &'static str)]) -> Result<()> {
     let _lock = lock()?;
-    let packages = missing(DEBIAN);
+    let packages = missing(table);
     if packages.is_empty() {
         return Ok(());
     }

@@ -48,6 +48,8 @@ fn start_flux(world: &World) -> Result<()> {
 #[ignore = "cargo lab neighbours"]
 fn no_address_changes_through_an_upgrade_a_remediation_and_an_uninstall() -> Result<()> {
     let world = World(Lab::light(&options(Server::TAILSCALE))?);
+    // A proxy drains for longer than its Role exists.
+    world.sandbox.expect_warnings(&["is forbidden", "error=Unauthorized"])?;
     start_flux(&world)?;
     fs::create_dir_all(world.sandbox.path("git/tailport/deploy"))?;
     let first = commit(&world, r#"git init -q --initial-branch=main; cp -rL "$0/deploy/chart" deploy/"#)?;

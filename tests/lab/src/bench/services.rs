@@ -21,7 +21,8 @@ fn replica(system: System, ordinal: u8) -> String {
 
 pub fn measure(bench: &Bench) -> Result<()> {
     let Bench { lab, systems, backend, table, .. } = bench;
-    let settings = json!({"ExtraPeers": bench.count(1000), "AutoApproveServices": false});
+    // The official operator does not approve its Services, so the policy does that for both.
+    let settings = json!({"ExtraPeers": bench.count(1000), "AutoApproveServices": true});
     lab.tailnet.lab_api.set(&settings)?;
     lab.kube.apply(
         "ProxyGroup",
@@ -33,8 +34,6 @@ pub fn measure(bench: &Bench) -> Result<()> {
 
     for turn in 0..bench.turns(3) {
         for system in System::OPERATORS {
-            // The official operator does not approve its Services.
-            lab.tailnet.lab_api.set(&json!({"AutoApproveServices": system == System::Official}))?;
             table.add("new_service_seconds", system, add(bench, system, &[format!("svc-{}-{turn}", system.name())])?);
         }
     }
