@@ -44,8 +44,11 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 writes.push(write_status(context, object, status.clone().unwrap_or_default()));
                 written.insert(uid, status.unwrap_or_default());
             } else if let Some(ours) = before.get(&uid).filter(|ours| !ours.is_empty() && *ours == status_of(object)) {
-                // The Ingress has moved to another class, whose controller has not written a status yet.
-                writes.push(write_status(context, object, Vec::new()));
+                // The Ingress has moved to another class, whose controller has not written a status yet. A plan that
+                // still has its routes is older than that, and cannot say whether it keeps its device.
+                if exposures.get(&*uid).is_none_or(|exposure| exposure.routes.is_empty()) {
+                    writes.push(write_status(context, object, Vec::new()));
+                }
                 written.insert(uid, ours.clone());
             }
         }
