@@ -9,7 +9,7 @@ mod tests;
 mod yaml;
 
 const FINALIZER: &str = "tailscale.com/finalizer";
-const EXPOSE: &str = "tailscale.com/expose";
+const EXPOSE: &str = crate::source::suspended::OFFICIAL_EXPOSE;
 const PROXY_GROUP: &str = "tailscale.com/proxy-group";
 const PROXY_CLASS: &str = "tailscale.com/proxy-class";
 

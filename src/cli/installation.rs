@@ -218,9 +218,7 @@ pub fn environment_of(deployment: &Deployment) -> BTreeMap<String, String> {
 
 /// The Helm value `cluster.id` of a running operator.
 pub fn cluster_id_of(operator: &Deployment) -> Option<String> {
-    let containers = &operator.spec.as_ref()?.template.spec.as_ref()?.containers;
-    let variable = containers.first()?.env.as_ref()?.iter().find(|variable| variable.name == "TAILPORT_CLUSTER_ID")?;
-    parse_label("cluster id", variable.value.as_ref()?).ok()
+    parse_label("cluster id", environment_of(operator).get("TAILPORT_CLUSTER_ID")?).ok()
 }
 
 /// Parses the environment in the operator's Deployment in the same way as the operator does.

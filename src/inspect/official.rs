@@ -9,7 +9,7 @@ use crate::crd::names;
 pub const API_GROUP: &str = "tailscale.com";
 pub const PREFIX: &str = "tailscale.com/";
 /// Its load balancer class, and the default name of its IngressClass.
-pub const CLASS: &str = "tailscale";
+pub const CLASS: &str = crate::source::suspended::OFFICIAL_CLASS;
 /// The prefix as it is written in YAML, in a JSON pointer, and in Helm's `--set`.
 pub const SPELLINGS: [&str; 3] = [PREFIX, "tailscale.com~1", "tailscale\\.com/"];
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";

@@ -9,7 +9,7 @@ use crate::crd::names;
 use crate::model::{Fault, Reason, Source, SourceKind, quote};
 
 /// How the official operator's users ask for a host.
-const OFFICIAL_CLASS: &str = "tailscale";
+pub const OFFICIAL_CLASS: &str = "tailscale";
 pub const OFFICIAL_EXPOSE: &str = "tailscale.com/expose";
 
 pub struct Suspended {

@@ -338,8 +338,13 @@ fn a_scaled_down_replica_has_the_normal_retention_and_an_ephemeral_host_a_short_
             "out",
             from_value(json!({"type": "egress", "replicas": 1, "ephemeral": ephemeral})).unwrap(),
         );
-        assert_eq!(removal::deadline(&host, &retention, Some(&group)), Some(at(deadline)));
+        let mut deleted = group.clone();
+        deleted.metadata.deletion_timestamp = Some(Time(at(0)));
+        for group in [group, deleted] {
+            assert_eq!(removal::deadline(&host, &retention, Some(&group)), Some(at(deadline)));
+        }
     }
+    assert_eq!(removal::deadline(&host, &retention, None), Some(at(1000)));
 }
 
 fn retention() -> Retention {
