@@ -122,6 +122,8 @@ fn a_group_is_ready_only_while_its_proxies_serve_the_current_spec() -> Result<()
         Ok(())
     };
     let before = pod_uids()?;
+    // The old pods' tokens end with the account, and those pods run until the rollout reaches them.
+    world.sandbox.expect_warnings(&["Unauthorized"])?;
     world.kube.delete("ServiceAccount", "tailport/tailport-default")?;
     eventually("the pods are replaced", || all_replaced(&before))?;
     world.patch_routes(json!({"db.82": "data/db:7000"}))?;
