@@ -12,7 +12,20 @@ metadata:
     app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/managed-by: Helm
 ---
-# Source: tailport/templates/pod-reader.yaml
+# Source: tailport/templates/readers.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tailport.endpoint-reader
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/managed-by: Helm
+automountServiceAccountToken: false
+---
+# Source: tailport/templates/readers.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -61,11 +74,26 @@ metadata:
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: tailport
     app.kubernetes.io/version: 0.2.0
+  name: tailport.zone-reader
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.2.0
   name: tailport.sources
 rules:
   - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
-  # A Service itself is patched only to release a load balancer's NodePorts.
+  # A user's Service is patched only to release a load balancer's NodePorts.
   - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
+  # For the Service that carries a Gateway's infrastructure labels.
+  - {apiGroups: [""], resources: [services], verbs: [create, delete]}
   # For a Service that gives each of its pods a host.
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
@@ -93,6 +121,19 @@ rules:
 ---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.2.0
+  name: tailport.endpoint-reader
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   labels:
@@ -104,6 +145,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport}
 subjects:
   - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.2.0
+  name: tailport.zone-reader
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.zone-reader}
+subjects:
+  - {kind: ServiceAccount, name: tailport.endpoint-reader, namespace: "tailport"}
 ---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -132,6 +187,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.pod-reader}
 subjects:
   - {kind: ServiceAccount, name: tailport.pod-reader, namespace: "tailport"}
+---
+# Source: tailport/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/version: 0.2.0
+  name: tailport.endpoint-reader
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport.endpoint-reader}
+subjects:
+  - {kind: ServiceAccount, name: tailport.endpoint-reader, namespace: "tailport"}
 ---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -164,8 +233,8 @@ rules:
   - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
   # The operator's own token, for workload identity federation.
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
-  # The operator passes this on to egress proxies.
-  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.pod-reader], verbs: [impersonate]}
+  # The operator passes this on to the proxies.
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.endpoint-reader, tailport.pod-reader], verbs: [impersonate]}
   # Groups are not Ready during the operator's own rollout.
   - {apiGroups: [apps], resources: [deployments], resourceNames: [tailport], verbs: [list, watch]}
   # The uninstall Job stops the operator.

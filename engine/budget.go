@@ -70,6 +70,15 @@ func (b *budget) update(free, garbage int64, now time.Time) {
 	}
 }
 
+// report tells the proxy how much memory its own buffers may take. It never returns.
+func (b *budget) report(emit func(event)) {
+	for range time.Tick(reportPeriod) {
+		if b.limit.Load() != unlimited {
+			emit(event{Event: eventMemory, Available: max(b.available.Load(), 0)})
+		}
+	}
+}
+
 func (b *budget) wake() {
 	wake(b.wakeMemory)
 	wake(b.wakeThreads)

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,10 +15,8 @@ import (
 	"golang.org/x/time/rate"
 	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
-	"tailscale.com/types/ipproto"
 	"tailscale.com/types/logger"
 	"tailscale.com/types/views"
-	"tailscale.com/util/set"
 	"tailscale.com/wgengine/netstack"
 )
 
@@ -54,8 +51,11 @@ type device struct {
 	stop          context.CancelFunc
 	logoutWanted  context.Context
 	requestLogout context.CancelFunc
+	prepared      chan struct{} // closed at preparedAt
+	preparedAt    time.Time
+	closed        chan struct{} // closed once the device can send no packet
 
-	tcpPorts, udpPorts     atomic.Pointer[set.Set[uint16]]
+	ports                  atomic.Pointer[ports]
 	services               atomic.Pointer[map[netip.Addr]*service]
 	endpoints              []netip.AddrPort
 	endpointsMu            sync.Mutex
@@ -88,27 +88,9 @@ func newDevice(s settings, b *budget, table *connections, c command, emit func(e
 	if s.verbose {
 		d.server.Logf = logger.WithPrefix(log.Printf, c.Hostname+": ")
 	}
-	d.listen(nil, nil)
+	d.prepared, d.closed = make(chan struct{}), make(chan struct{})
+	d.listen(command{})
 	return d
-}
-
-func (d *device) listen(tcp, udp []uint16) {
-	d.tcpPorts.Store(new(set.SetOf(tcp)))
-	d.udpPorts.Store(new(set.SetOf(udp)))
-}
-
-// lookUp finds out whether a new flow is routed, and if not, whether its port is open.
-func (d *device) lookUp(protocol ipproto.Proto, dialed netip.AddrPort) (isRouted, isOpen bool) {
-	if s := d.serviceAt(dialed.Addr()); s != nil && protocol == ipproto.TCP {
-		return false, slices.Contains(s.TCP, dialed.Port())
-	} else if s != nil {
-		return false, slices.Contains(s.UDP, dialed.Port())
-	} else if d.isRouted(dialed.Addr()) {
-		return true, true
-	} else if protocol == ipproto.TCP {
-		return false, d.tcpPorts.Load().Contains(dialed.Port())
-	}
-	return false, d.udpPorts.Load().Contains(dialed.Port())
 }
 
 // acceptsConnections is false before the device is set up, and from the moment that it must stop.
@@ -144,6 +126,7 @@ func (d *device) applyEndpoints() {
 func (d *device) run() {
 	defer d.emit(event{Event: eventStopped, Device: d.id})
 	defer os.RemoveAll(d.server.Dir)
+	defer close(d.closed)
 
 	if d.slot = d.budget.waitToStart(d.ctx, d.reportShortage); d.slot == nil {
 		return
@@ -175,6 +158,9 @@ func (d *device) prepare() (err error) {
 	if d.internals, err = internalsOf(d.server); err != nil {
 		return err
 	}
+	// Until here tsnet refuses every flow, as it has no listeners.
+	flows := d.server.Sys().Netstack.Get().(*netstack.Impl)
+	flows.GetTCPHandlerForFlow, flows.GetUDPHandlerForFlow = d.acceptTCP, d.acceptUDP
 	// tsnet starts without routes. If its first map request said so, the control server would withdraw them.
 	if err := d.advertiseRoutes(d.firstRoutes); err != nil {
 		return err
@@ -187,9 +173,6 @@ func (d *device) prepare() (err error) {
 	if err := tuneTCP(d.stack, d.settings.keepalive); err != nil {
 		return err
 	}
-	// Until here tsnet refuses every flow, as it has no listeners.
-	flows := d.server.Sys().Netstack.Get().(*netstack.Impl)
-	flows.GetTCPHandlerForFlow, flows.GetUDPHandlerForFlow = d.acceptTCP, d.acceptUDP
 	d.backend.SetTCPHandlerForFunnelFlow(d.acceptFunnel)
 	d.deliverDropped()
 	// The saved state may have Services, whose clients must not come before their routes are loaded.
@@ -197,6 +180,8 @@ func (d *device) prepare() (err error) {
 		return err
 	}
 	d.started.Store(true)
+	d.preparedAt = time.Now()
+	close(d.prepared)
 	d.applyEndpoints()
 	return nil
 }

@@ -45,7 +45,7 @@ func (d *device) closeUnusedPeerAPI() error {
 
 // acceptFunnel is called for each client that a relay brings to a port in the serve config.
 func (d *device) acceptFunnel(client netip.AddrPort, port uint16) func(net.Conn) {
-	if !d.tcpPorts.Load().Contains(port) || !d.acceptsConnections() {
+	if !d.ports.Load().tcp.Contains(port) || !d.acceptsConnections() {
 		return nil
 	}
 	return func(conn net.Conn) {

@@ -98,6 +98,7 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 		return err
 	}
 	go table.handleCommands(findStarted)
+	go b.report(emit)
 	go table.monitor(min(reportPeriod, s.keepalive/8))
 
 	var running sync.WaitGroup
@@ -133,7 +134,7 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 			devicesMu.Unlock()
 			running.Go(d.run)
 		case c.Op == opListen && known:
-			d.listen(c.TCP, c.UDP)
+			d.listen(c)
 		case c.Op == opAdvertise && known:
 			d.advertise(c.Endpoints)
 		case c.Op == opLogout && known:

@@ -34,6 +34,8 @@ type command struct {
 	State       map[string][]byte `json:"state"`
 	TCP         []uint16          `json:"tcp"`
 	UDP         []uint16          `json:"udp"`
+	Opening     []uint16          `json:"opening"`
+	Paused      bool              `json:"paused"`
 	Port        uint16            `json:"port"` // for WireGuard; 0 means any port
 	Endpoints   []netip.AddrPort  `json:"endpoints"`
 	RecentPeers []netip.Addr      `json:"recentPeers"`
@@ -45,8 +47,9 @@ const (
 	eventState   = "state" // the whole store, to be saved
 	eventStatus  = "status"
 	eventStopped = "stopped"
-	eventAlive   = "alive" // the answer to a heartbeat
-	eventFull    = "full"  // a connection was refused for lack of memory
+	eventAlive   = "alive"  // the answer to a heartbeat
+	eventFull    = "full"   // a connection was refused for lack of memory
+	eventMemory  = "memory" // sent in every report period, if the container has a limit
 )
 
 type event struct {
@@ -54,6 +57,8 @@ type event struct {
 	Device deviceID          `json:"device"`
 	State  map[string][]byte `json:"state,omitempty"`
 	Status *status           `json:"status,omitempty"`
+	// Available is how many more bytes the container may use.
+	Available int64 `json:"available,omitempty"`
 }
 
 type phase string

@@ -95,13 +95,19 @@ func (s *socket) closeWrite() {
 // awaitFailure waits for an error on a socket that has received a FIN. It returns false if the socket is
 // closed first.
 func (s *socket) awaitFailure() bool {
-	return s.raw.Read(func(descriptor uintptr) (done bool) { return hasError(int(descriptor)) }) == nil
+	return s.raw.Read(func(descriptor uintptr) (done bool) { return has(int(descriptor), unix.POLLERR) }) == nil
 }
 
-func hasError(descriptor int) bool {
+// isHungUp reports whether the proxy has closed its end of a Unix socket, and so reads no more.
+func (s *socket) isHungUp() (isHungUp bool) {
+	s.control(func(descriptor int) { isHungUp = has(descriptor, unix.POLLHUP) })
+	return isHungUp && s.info() == nil
+}
+
+func has(descriptor int, event int16) bool {
 	events := []unix.PollFd{{Fd: int32(descriptor)}}
 	unix.Poll(events, 0)
-	return events[0].Revents&unix.POLLERR != 0
+	return events[0].Revents&event != 0
 }
 
 // info returns nil for a Unix socket, which the proxy passes when it serves the connection itself.

@@ -121,6 +121,11 @@ func (c *tailnetConn) Write(data []byte) (written int, failure error) {
 	return written, nil
 }
 
+func (c *tailnetConn) closeRead() {
+	c.endpoint.Shutdown(tcpip.ShutdownRead)
+	wake(c.readable)
+}
+
 func (c *tailnetConn) closeWrite() {
 	c.sentFIN.Store(true)
 	c.endpoint.Shutdown(tcpip.ShutdownWrite)

@@ -39,6 +39,7 @@ type stream interface {
 // acceptTCP is called for each SYN, in a goroutine of its own. A port that is not open gets a reset, because
 // netstack's default would forward it to the pod's loopback.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
+	d.awaitListening(dialed.Port())
 	isRouted, isOpen := d.lookUp(ipproto.TCP, dialed)
 	if isRouted {
 		return d.routeTCP(client, dialed)
@@ -119,6 +120,9 @@ func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Durati
 	c.check.Store(new(func(now time.Time) {
 		if peer.isDead(now, keepalive) || socket.isDead(now, keepalive) {
 			c.cancel()
+		} else if r.socket.isDrained.Load() && socket.isHungUp() {
+			// An idle HTTP client may not close its side until its next request, and a drain would wait for that.
+			peer.closeRead()
 		}
 	}))
 

@@ -10,6 +10,7 @@ pub mod namespace;
 pub mod official;
 pub mod offline;
 mod rows;
+pub mod selection;
 #[cfg(test)]
 mod tests;
 pub mod upgrade;
@@ -21,7 +22,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::crd::TailnetHostSpec;
-use crate::model::{Fault, Hostname, Listener, Problem, Protocol, Reason, RouteKey, Severity, SourceKind, Target};
+use crate::model::{
+    Fault, Hostname, Listener, Problem, Protocol, Reason, RouteKey, Severity, SourceKind, Target, quote,
+};
 use crate::plan::egress;
 use crate::plan::inputs::{Inputs, Planned, RouteSettings, full_name};
 use crate::plan::routes::Snapshot;
@@ -67,6 +70,9 @@ pub struct Row {
     /// The prefixes of a Connector's route.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub subnets: Vec<String>,
+    /// The host names of its rule.
+    #[serde(skip)]
+    pub names: Vec<String>,
     /// What clients dial.
     pub address: String,
     #[serde(rename = "tailnetIPs")]
@@ -100,11 +106,28 @@ impl Finding {
     pub fn new(object: String, reason: Reason, message: String) -> Self {
         Self { file: None, object, key: String::new(), host: None, target: None, reason, message }
     }
+
+    /// Each problem once, with the quoted keys that have it. An Ingress has most of its problems on two ports.
+    pub fn merged<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<(&'a Self, String)> {
+        const KEYS_SHOWN: usize = 4;
+        let (mut positions, mut merged) = (BTreeMap::new(), Vec::<(&Self, Vec<&str>)>::new());
+        for finding in all {
+            let position = *positions.entry((&finding.file, &finding.object, &finding.message)).or_insert(merged.len());
+            merged.extend((position == merged.len()).then_some((finding, Vec::new())));
+            merged[position].1.extend(Some(&*finding.key).filter(|key| !key.is_empty()));
+        }
+        let show = |keys: Vec<&str>| {
+            let more = (keys.len() > KEYS_SHOWN).then(|| format!("and {} more", keys.len() - KEYS_SHOWN));
+            keys.into_iter().take(KEYS_SHOWN).map(quote).chain(more).collect::<Vec<_>>().join(", ")
+        };
+        merged.into_iter().map(|(finding, keys)| (finding, show(keys))).collect()
+    }
 }
 
 impl Report {
     pub fn of(inputs: &Inputs, settings: &RouteSettings, now: Timestamp) -> Self {
-        let claims = inputs.read(settings).requests.claims.into_iter();
+        let requests = inputs.read(settings).requests;
+        let claims = requests.claims.into_iter();
         let claims: BTreeMap<_, _> =
             claims.map(|claim| ((Arc::clone(&claim.source), claim.key.clone()), claim)).collect();
         let Planned { plan, snapshot, backends } = inputs.plan(settings, now);
@@ -126,6 +149,10 @@ impl Report {
         let granted: BTreeSet<_> = report.routes.iter().filter(|row| row.subnets.is_empty()).map(Row::key).collect();
         let connector_hosts: BTreeMap<_, _> =
             plan.hosts.values().filter_map(|spec| Some((&spec.role().router()?.connector, &spec.hostname))).collect();
+        let asked = requests.ingresses.iter().map(|ingress| (ingress.source.to_string(), ingress.host.clone()));
+        let served = report.routes.iter().filter(|row| !row.source.starts_with(SourceKind::ConfigMap.name()));
+        let served = served.filter_map(|row| Some((row.source.clone(), row.host.as_ref()?.parse::<Hostname>().ok()?)));
+        let hosts_of_sources: BTreeMap<_, _> = asked.chain(served).collect();
         for problem in problems {
             let claim = claims.get(&(Arc::clone(&problem.source), problem.key.clone()));
             let requested =
@@ -134,7 +161,13 @@ impl Report {
                 connector_hosts.get(&problem.source.name).filter(|_| problem.source.kind == SourceKind::Connector);
             let requested =
                 of_connector.map(|host| Requested { host: host.parse().ok(), ..Requested::default() }).or(requested);
-            report.add_problem(problem, requested.unwrap_or_default(), &granted);
+            // An annotation or a refused path makes no claim, and is still about its source's host.
+            let of_source = || Requested {
+                host: hosts_of_sources.get(&problem.source.to_string()).cloned(),
+                ..Requested::default()
+            };
+            let requested = requested.unwrap_or_else(of_source);
+            report.add_problem(problem, requested, &granted);
         }
         let unread = inputs.unread_faults().into_iter().map(|(about, Fault { reason, message })| {
             let (kind, name) = (about.kind.unwrap_or_default(), about.name.unwrap_or_default());
@@ -175,6 +208,7 @@ impl Report {
             let Listener { protocol, port } = route.listener;
             (row.protocol, row.port, row.rule) = (Some(protocol), Some(port), route.rule());
             row.address = format!("{host}:{route}");
+            row.names.extend(route.matches.and_then(|matches| matches.host.clone()));
         }
         row.host = host.as_ref().map(ToString::to_string);
         self.problems.push(Finding {
@@ -216,6 +250,7 @@ impl Row {
             funnel,
             service,
             subnets,
+            names: Vec::new(),
             address,
             tailnet_ips,
             backend,

@@ -8,15 +8,17 @@ pub mod filter;
 pub mod guard;
 mod http;
 mod names;
+mod pattern;
 pub mod port;
 mod reason;
 mod route;
+pub mod sending;
 mod service;
 pub mod subnet;
 mod target;
 
 pub use access::{Access, Audience, Caller, Client, parse_capability, parse_list};
-pub use backend::{AppProtocol, Backend, BackendRef, BackendTls, Backends, Endpoints};
+pub use backend::{AppProtocol, Backend, BackendRef, BackendTls, Backends, Balancing, Endpoints};
 pub use claim::{Claim, Fault, Handover, HostEntry, Problem, RouteConfig, Source, SourceKind, SourceRef};
 pub use device::{Device, MachineKey, Presence};
 pub use filter::ApiServerMode;
@@ -25,6 +27,7 @@ pub use names::{
     Hostname, Tags, covers, digest, first_label, is_object_name, parse_dns_name, parse_label, parse_port, quote,
     shorten, with_causes,
 };
+pub use pattern::{Pattern, ValueMatch};
 pub use reason::{Link, Reason, Severity};
 pub use route::{Listener, Route, RouteKey};
 pub use service::{Owner, TailscaleService};

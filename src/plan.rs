@@ -1,5 +1,6 @@
 //! Every decision, as a pure function from a snapshot and a time.
 
+pub mod balancing;
 #[cfg(test)]
 mod costs;
 pub mod devices;
@@ -8,6 +9,7 @@ pub mod egress;
 pub mod failover;
 #[cfg(test)]
 pub mod fixtures;
+pub mod infrastructure;
 pub mod inputs;
 pub mod routes;
 mod shares;

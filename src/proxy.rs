@@ -25,6 +25,7 @@ use self::failover::{control_server, peers, placement};
 use self::forward::accept::Traffic;
 use self::forward::api_server::ApiServer;
 use self::forward::egress::pods::Pods;
+use self::forward::slices::SliceWatches;
 use self::host::Replica;
 use self::lease_timer::LeaseTimer;
 use crate::cluster::{Cache, Scope};
@@ -48,6 +49,10 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let lease = LeaseTimer::new(settings.lease_duration);
     let membership = Membership::new(client.clone(), &settings, lease.clone(), health.clone());
     let membership = Arc::new(membership.map_err(io::Error::other)?);
+    let contact = Arc::clone(&membership);
+    let slices = settings.reader.clone().filter(|_| settings.group_type == GroupType::Ingress);
+    let slices =
+        slices.map(|reader| Arc::new(SliceWatches::new(reader, &settings.node_name, move || contact.is_in_contact())));
     let replica = Arc::new(Replica {
         hosts: Api::namespaced(client.clone(), &settings.namespace),
         cache: Cache::of([Scope::namespace(&client, &settings.namespace)]),
@@ -55,7 +60,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         pods: Arc::new(Pods::new(&settings)),
         lease,
         engine: Engine::default(),
-        traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server)),
+        traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server, slices.clone())),
         requests,
         acme_account: OnceCell::new(),
         device_is_up: AtomicBool::new(false),
@@ -75,6 +80,15 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     background.spawn(Arc::clone(&membership).run());
     let (pods, contact) = (Arc::clone(&replica.pods), Arc::clone(&membership));
     background.spawn(async move { pods.run(|| contact.is_in_contact()).await });
+    if let Some(slices) = slices {
+        background.spawn(async move { slices.find_zone().await });
+    }
+    let (mut memory, budget) = (replica.engine.available_memory.subscribe(), Arc::clone(&replica.traffic.budget));
+    background.spawn(async move {
+        while memory.changed().await.is_ok() {
+            budget.set_available(*memory.borrow_and_update());
+        }
+    });
     let supervisor = Arc::clone(&replica);
     background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.lease).await });
 

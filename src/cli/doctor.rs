@@ -13,12 +13,13 @@ use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
 use crate::cluster;
 use crate::crd::{self, names};
 use crate::inspect::diagnosis::{CheckResult, Diagnosis, Observed, Verdict};
+use crate::inspect::selection::name_in;
 use crate::model::Link;
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Examine only this host, and what it depends on. NAMESPACE/SERVICE examines a Service, with rights in its
-    /// namespace only
+    /// Examine only this host, and what it depends on. Its URL or its name in a browser will do too. NAMESPACE/NAME
+    /// examines a Service, an Ingress, a Gateway or a route, and works with rights in that namespace only
     host: Option<String>,
     #[command(flatten)]
     connection: ClusterFlags,
@@ -57,8 +58,14 @@ impl Doctor {
     }
 
     async fn diagnose(&self, client: &Client) -> Result<Diagnosis, Box<dyn Error>> {
-        if let Some((namespace, service)) = self.host.as_ref().and_then(|name| name.split_once('/')) {
-            return Ok(NamespaceReport::read(client, namespace).await?.diagnose(service)?);
+        if let Some((namespace, name)) =
+            self.host.as_deref().map(name_in).as_ref().and_then(|name| name.split_once('/'))
+        {
+            let report = NamespaceReport::read(client, namespace).await?;
+            // Other sources may share the host of an Ingress or a route, and only the whole cluster shows those.
+            if !report.has_http_source(name) || !matches!(find_operator(client).await, Ok(Some(_))) {
+                return Ok(report.diagnose(name)?);
+            }
         }
         let mut diagnosis = Diagnosis::default();
         let served =

@@ -1,4 +1,4 @@
-//! `tailport status --namespace` and `tailport doctor NAMESPACE/SERVICE`, which need rights in one namespace only.
+//! `tailport status --namespace` and `tailport doctor NAMESPACE/NAME`, which need rights in one namespace only.
 
 use std::error::Error;
 use std::io;
@@ -17,7 +17,8 @@ use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::names;
 use crate::inspect::diagnosis::{Diagnosis, Verdict};
 use crate::inspect::namespace::{EntryState, NamespaceObjects};
-use crate::model::{Link, parse_label, quote};
+use crate::inspect::selection::is_called;
+use crate::model::{Link, SourceKind, parse_dns_name, parse_label, quote};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -110,19 +111,34 @@ impl NamespaceReport {
         Ok([table].into_iter().chain(notes).collect())
     }
 
-    /// Checks the entries that expose one Service.
-    pub fn diagnose(&self, service: &str) -> Result<Diagnosis, String> {
-        let service = parse_label("Service name", service)?;
+    /// Whether an Ingress, a Gateway or a route has this name.
+    pub fn has_http_source(&self, name: &str) -> bool {
+        let is_plain = |source: &str| {
+            [SourceKind::Service, SourceKind::ConfigMap].iter().any(|kind| source.starts_with(kind.name()))
+        };
+        self.entries.iter().any(|entry| is_called(&entry.source, name) && !is_plain(&entry.source))
+    }
+
+    /// Checks the entries that expose one Service, and those of the sources that have its name.
+    pub fn diagnose(&self, name: &str) -> Result<Diagnosis, String> {
+        let service = parse_dns_name("name", name)?;
         let mut diagnosis = Diagnosis::default();
-        for EntryState { source, key, state, message, .. } in
-            self.entries.iter().filter(|entry| entry.service.as_ref() == Some(&service))
+        for EntryState { source, key, state, message, .. } in self
+            .entries
+            .iter()
+            .filter(|entry| entry.service.as_ref() == Some(&service) || is_called(&entry.source, &service))
         {
             let message = if key.is_empty() { message.clone() } else { format!("{}: {message}", quote(key)) };
             diagnosis.add(state.link(), source, Verdict::of(*state), message);
         }
         let subject = format!("Service {}/{service}", self.namespace);
-        if self.services.as_ref().is_some_and(|all| !all.contains(&service)) {
-            diagnosis.add(Link::Backend, &subject, Verdict::Broken, "it does not exist; check its name and namespace");
+        if !self.has_http_source(&service) && self.services.as_ref().is_some_and(|all| !all.contains(&service)) {
+            diagnosis.add(
+                Link::Backend,
+                &subject,
+                Verdict::Broken,
+                "it does not exist, nor does an Ingress or a route; check the name and namespace",
+            );
         } else if diagnosis.findings.is_empty() {
             let advice = format!("nothing in its namespace exposes it; annotate it with {}=true", names::EXPOSE);
             diagnosis.add(Link::Entry, &subject, Verdict::Broken, advice);

@@ -7,9 +7,10 @@ use anstyle::{AnsiColor, Style};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 use tabwriter::TabWriter;
+use terminal_size::{Width, terminal_size_of};
 
 use crate::inspect::Finding;
-use crate::model::{Reason, Severity, quote};
+use crate::model::{Reason, Severity};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
@@ -81,12 +82,49 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io:
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
+/// Shortens the longest cells in the middle, until the table fits the terminal. A painted cell stays as it is.
+pub fn fitted<const N: usize>(rows: Vec<[String; N]>) -> Vec<[String; N]> {
+    const WITHOUT_TERMINAL: usize = 200;
+    fitted_to(terminal_size_of(io::stdout()).map_or(WITHOUT_TERMINAL, |(Width(width), _)| width.into()), rows)
+}
+
+fn fitted_to<const N: usize>(width: usize, mut rows: Vec<[String; N]>) -> Vec<[String; N]> {
+    const GAP: usize = 2;
+    /// An IPv4 address is never cut.
+    const SHORTEST: usize = 15;
+    let length = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
+    let columns: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| length(&row[at])).max().unwrap_or(0));
+    let fits = |most: &usize| columns.iter().map(|column| column.min(most) + GAP).sum::<usize>() <= width + GAP;
+    let most = (SHORTEST..=width).rev().find(fits).unwrap_or(SHORTEST);
+    for cell in rows.iter_mut().flatten().filter(|cell| !cell.contains(char::is_control) && length(cell) > most) {
+        let (start, end) = (cell.chars().take(most / 2), cell.chars().skip(length(cell) - (most - 1) / 2));
+        *cell = start.chain(['…']).chain(end).collect();
+    }
+    rows
+}
+
 pub fn findings(style: Style, label: &str, all: &[Finding]) -> String {
-    let line = |Finding { file, object, key, message, .. }: &Finding| {
-        let key = if key.is_empty() { String::new() } else { quote(key) };
-        let parts = [file.as_deref().unwrap_or_default(), object, &key, message];
+    let line = |(Finding { file, object, message, .. }, keys): (&Finding, String)| {
+        let parts = [file.as_deref().unwrap_or_default(), object, &keys, message];
         let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
         format!("{}: {}\n", paint(style, label), plain(&parts.join(": ")))
     };
-    all.iter().map(line).collect()
+    Finding::merged(all).into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_fits_its_terminal_and_keeps_its_short_cells() {
+        let row = |path: &str| [format!("web:443 /{path}/end"), "100.100.100.100".to_owned(), paint(GOOD, "Serving")];
+        let text = table(fitted_to(60, vec![row("a"), row(&"é".repeat(1000))])).unwrap();
+        let text = anstream::adapter::strip_str(&text).to_string();
+        assert!(
+            text.lines().all(|line| line.chars().count() == 60 && line.ends_with("100.100.100.100  Serving")),
+            "{text}"
+        );
+        assert!(text.contains("web:443 /a/end ") && text.contains("é…é") && text.contains("é/end"), "{text}");
+    }
 }

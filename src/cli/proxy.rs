@@ -9,7 +9,7 @@ use clap::Args;
 use kube::Config;
 
 use super::{CommandResult, PodFlags, client, duration, period};
-use crate::crd::{GroupType, names};
+use crate::crd::GroupType;
 use crate::proxy::{self, Limits, Settings};
 use crate::runtime;
 
@@ -29,6 +29,9 @@ pub struct Run {
     /// The pod's address in each IP family. Egress listens on these, and on --pod-ip
     #[arg(long, env = "POD_IPS", value_delimiter = ',')]
     pod_ips: Vec<IpAddr>,
+    /// The pod's node, for Services that prefer close endpoints
+    #[arg(long, env = "NODE_NAME", default_value = "")]
+    node_name: String,
     /// The ProxyGroup
     #[arg(long, env = "TAILPORT_GROUP")]
     group: String,
@@ -85,10 +88,11 @@ fn group_type(name: &str) -> Result<GroupType, &'static str> {
 
 impl Run {
     pub async fn run(self) -> CommandResult {
-        let mut as_pod_reader = Config::infer().await?;
-        as_pod_reader.auth_info.impersonate =
-            Some(format!("system:serviceaccount:{}:{}", self.namespace, names::POD_READER));
-        let pod_reader = (self.group_type == GroupType::Egress).then(|| client::from_config(as_pod_reader));
+        let mut as_reader = Config::infer().await?;
+        let reader = self.group_type.reader().map(|account| {
+            as_reader.auth_info.impersonate = Some(format!("system:serviceaccount:{}:{account}", self.namespace));
+            client::from_config(as_reader)
+        });
         let settings = Settings {
             namespace: self.namespace,
             group: self.group,
@@ -97,7 +101,8 @@ impl Run {
             certificate_dir: self.certificate_dir,
             accept_routes: self.accept_routes,
             kubernetes: Config::infer().await?,
-            pod_reader: pod_reader.transpose()?,
+            reader: reader.transpose()?,
+            node_name: self.node_name,
             watch_namespaces: self.watch_namespaces.iter().map(|name| name.trim().to_ascii_lowercase()).collect(),
             pod_name: self.pod.name,
             pod_uid: self.pod_uid,

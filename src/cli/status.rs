@@ -13,12 +13,16 @@ use super::output::{self, BAD, Output, WARNING, paint, plain};
 use super::{CommandResult, identities};
 use crate::cluster;
 use crate::crd::{Identity, names};
+use crate::inspect::selection::Selection;
 use crate::inspect::{Report, Row};
 use crate::model::Reason;
 use crate::runtime::Wake;
 
 #[derive(Args)]
 pub struct Status {
+    /// Show only this host. Its name in a browser, or that of an Ingress, a route or an egress Service, will do too
+    #[arg(conflicts_with = "namespace")]
+    host: Option<String>,
     /// Print the status again after each change
     #[arg(short, long)]
     watch: bool,
@@ -61,8 +65,15 @@ impl Status {
         let mut live = Live::find(&client).await?;
         let (mut wake, mut shown) = (Wake::on(&[&live.caches]), String::new());
         loop {
-            let report = live.report(&live.inputs());
-            let status = StatusReport { report: &report, unused_identities: unused_identities(&client, &live).await? };
+            let (mut report, mut unused_identities) =
+                (live.report(&live.inputs()), unused_identities(&client, &live).await?);
+            if let Some(only) = self.host.as_ref().map(|name| Selection::new(name, &report)) {
+                report.routes.retain(|row| only.has_row(row));
+                report.problems.retain(|problem| only.has_finding(problem));
+                report.notes.retain(|note| only.has_finding(note));
+                unused_identities.iter_mut().for_each(|all| all.retain(|identity| only.has_host(&identity.host)));
+            }
+            let status = StatusReport { report: &report, unused_identities };
             let text = self
                 .output
                 .render(&status, || Ok(describe(&report)? + &describe_unused(status.unused_identities.as_deref())))?;
@@ -71,8 +82,9 @@ impl Status {
                 shown = text;
             }
             if !self.watch {
+                let is_unknown = self.host.is_some() && report.routes.is_empty();
                 let all_serve = report.routes.iter().all(|row| row.state == Reason::Serving);
-                return Ok(output::exit_code(!all_serve || !report.problems.is_empty()));
+                return Ok(output::exit_code(!all_serve || is_unknown || !report.problems.is_empty()));
             }
             // A new backend's endpoints may have changed unnoticed.
             if !live.caches.follow(report.backends) {
@@ -94,7 +106,7 @@ fn describe(report: &Report) -> io::Result<String> {
     let routes = if report.routes.is_empty() {
         "No routes.\n".to_owned()
     } else {
-        output::table([head].into_iter().chain(report.routes.iter().map(cells)))?
+        output::table(output::fitted([head].into_iter().chain(report.routes.iter().map(cells)).collect()))?
     };
     Ok(routes + &output::findings(BAD, "problem", &report.problems))
 }

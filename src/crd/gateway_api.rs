@@ -3,6 +3,7 @@
 //! The defaults are those of the CRDs, because `tailport check` reads files that no API server has completed.
 
 pub mod route;
+pub mod tls;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::route::RouteSpec;
+use self::tls::GatewayTls;
 use super::names;
 use crate::model::SourceKind;
 
@@ -130,15 +132,23 @@ pub struct GatewaySpec {
     pub listeners: Vec<ListenerSpec>,
     #[serde(default)]
     pub allowed_listeners: Allowed,
-    // tailport only checks that these ask for nothing that it lacks.
+    /// tailport only checks that they ask for nothing that it lacks.
     #[serde(default)]
     pub addresses: Vec<Value>,
     #[serde(default)]
-    pub infrastructure: Value,
+    pub infrastructure: Infrastructure,
     #[serde(default)]
-    pub tls: Value,
+    pub tls: GatewayTls,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Infrastructure {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub parameters_ref: Option<Reference>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -313,7 +323,7 @@ impl GatewayObjects {
         services.collect()
     }
 
-    /// The ConfigMaps with the CAs of those Services' BackendTLSPolicies.
+    /// The ConfigMaps with the CAs of those Services' BackendTLSPolicies, and of the Gateways' clients.
     pub fn ca_config_maps(&self, chart_class: Option<&str>) -> BTreeSet<(String, String)> {
         let services = if self.policies.is_empty() { BTreeSet::new() } else { self.backend_services(chart_class) };
         let mut wanted = BTreeSet::new();
@@ -322,6 +332,10 @@ impl GatewayObjects {
             if policy.spec.target_refs.iter().any(|target| services.contains(&key_of(target))) {
                 wanted.extend(policy.spec.validation.ca_certificate_refs.iter().map(key_of));
             }
+        }
+        for gateway in self.ours(chart_class) {
+            let own = gateway.spec.tls.config_maps(gateway.metadata.namespace.as_deref().unwrap_or_default());
+            wanted.extend(own.into_iter().flatten().map(|(namespace, name)| (namespace.to_owned(), name.to_owned())));
         }
         wanted
     }

@@ -39,6 +39,7 @@ pub const GROUP_LABEL: &str = "tailport.dev/group";
 pub const IDENTITY_LABEL: &str = "tailport.dev/identity";
 pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
+pub const INFRASTRUCTURE_LABEL: &str = "tailport.dev/infrastructure";
 pub const METRICS_LABEL: &str = "tailport.dev/metrics";
 pub const MIRRORED: &str = "tailport.dev/mirrored";
 pub const NODE_PORTS_RELEASED: &str = "tailport.dev/node-ports-released";
@@ -67,6 +68,8 @@ pub const IMPERSONATOR: &str = "tailport.impersonator";
 
 /// The chart's ServiceAccount that may read pods. Egress proxies impersonate it.
 pub const POD_READER: &str = "tailport.pod-reader";
+/// The ServiceAccount as which ingress proxies read EndpointSlices, and their own node's zone.
+pub const ENDPOINT_READER: &str = "tailport.endpoint-reader";
 
 /// The name of a group's StatefulSet, and of the objects that go with it.
 pub fn workload(group: &str) -> String {

@@ -7,6 +7,7 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::names;
 use crate::model::{ApiServerMode, Protocol, Tags, digest};
 
 /// A pool of proxy pods that runs tailnet hosts.
@@ -187,6 +188,15 @@ pub enum PublishAs {
 }
 
 impl GroupType {
+    /// The ServiceAccount that the proxies impersonate, to read outside the operator's namespace.
+    pub fn reader(self) -> Option<&'static str> {
+        match self {
+            Self::Ingress => Some(names::ENDPOINT_READER),
+            Self::Egress => Some(names::POD_READER),
+            Self::KubeApiserver => None,
+        }
+    }
+
     pub const ALL: [Self; 3] = [Self::Ingress, Self::Egress, Self::KubeApiserver];
 
     pub fn name(self) -> &'static str {

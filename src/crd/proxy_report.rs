@@ -131,6 +131,9 @@ pub struct DialFailure {
 }
 
 impl DialFailure {
+    /// How `error` starts if dials work, and requests fail.
+    pub const NO_REPLY: &str = "the backend accepts connections, but sends no valid reply";
+
     pub fn new(Listener { port, protocol }: Listener, rule: Option<String>, error: &str) -> Self {
         Self { port, protocol, rule, error: shorten(error, 200) }
     }

@@ -8,12 +8,13 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::Report;
+use super::selection::Selection;
+use super::{Finding, Report};
 use crate::crd::conditions::{
     self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, DNS_READY, KEYS_AVAILABLE, READY,
 };
 use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
-use crate::model::{Link, Reason, Severity, quote};
+use crate::model::{Link, Reason, Severity, first_label};
 use crate::plan::inputs::Inputs;
 use crate::plan::status::{is_ready, route};
 
@@ -80,16 +81,20 @@ impl Diagnosis {
         self.findings.iter().any(|check| check.health == Verdict::Broken)
     }
 
-    /// Examines everything, or only one host and what it depends on. `only` may be a full DNS name, and may have a
-    /// port.
+    /// Examines everything, or only what one name stands for and what that depends on.
     pub fn examine(&mut self, observed: &Observed, only: Option<&str>) {
-        let only = only.map(|name| name.trim().split(['.', ':']).next().unwrap_or_default().to_ascii_lowercase());
-        let is_wanted = |host: Option<&String>| only.is_none() || host == only.as_ref();
-        let mut hosts: Vec<_> =
-            observed.inputs.hosts.iter().filter(|host| is_wanted(Some(&host.spec.hostname))).collect();
+        let only = only.map(|name| Selection::new(name, observed.report));
+        let only = only.as_ref();
+        let mut hosts: Vec<_> = observed
+            .inputs
+            .hosts
+            .iter()
+            .filter(|host| only.is_none_or(|only| only.has_host(&host.spec.hostname)))
+            .collect();
         hosts.retain(|host| only.is_some() || host.is_claimed());
         hosts.sort_by_key(|host| host.name_any());
-        let rows: Vec<_> = observed.report.routes.iter().filter(|row| is_wanted(row.host.as_ref())).collect();
+        let rows: Vec<_> =
+            observed.report.routes.iter().filter(|row| only.is_none_or(|only| only.has_row(row))).collect();
 
         self.operator(observed);
         for group in &observed.inputs.groups {
@@ -98,15 +103,11 @@ impl Diagnosis {
                 self.group(group, &observed.pods);
             }
         }
-        for problem in observed.report.problems.iter().chain(&observed.report.notes) {
-            let by_key = only.as_ref().is_some_and(|host| problem.key.to_ascii_lowercase().starts_with(host));
-            // What cannot be read has no key, and may be about any host.
-            let is_unread = problem.key.is_empty() && problem.host.is_none();
-            if is_wanted(problem.host.as_ref()) || problem.host.is_none() && by_key || is_unread {
-                let key = if is_unread { String::new() } else { format!("{}: ", quote(&problem.key)) };
-                let message = key + &problem.message;
-                self.add(problem.reason.link(), &problem.object, Verdict::of(problem.reason), message);
-            }
+        let findings = observed.report.problems.iter().chain(&observed.report.notes);
+        for (problem, keys) in Finding::merged(findings.filter(|one| only.is_none_or(|only| only.has_finding(one)))) {
+            let message =
+                if keys.is_empty() { problem.message.clone() } else { format!("{keys}: {}", problem.message) };
+            self.add(problem.reason.link(), &problem.object, Verdict::of(problem.reason), message);
         }
         for host in &hosts {
             self.host(host);
@@ -152,14 +153,23 @@ impl Diagnosis {
                 _ => {}
             }
         }
-        if let Some(name) = &only
+        if let Some(Selection { name, .. }) = only
             && hosts.is_empty()
             && rows.is_empty()
         {
-            let known = observed.report.routes.iter().filter_map(|row| row.host.as_ref());
-            let nearest = known.filter(|known| strsim::damerau_levenshtein(known, name) <= 2).min();
+            let known = observed.report.routes.iter().flat_map(|row| row.host.iter().chain(&row.names));
+            let is_near = |known: &&String| {
+                [name, first_label(name)].iter().any(|one| strsim::damerau_levenshtein(known, one) <= 2)
+            };
+            let nearest = known.filter(is_near).min();
             let hint = nearest.map(|nearest| format!(". Did you mean {nearest}?")).unwrap_or_default();
-            let advice = format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap{hint}");
+            let advice = if name.contains(['.', '/']) {
+                format!(
+                    "no host, Ingress or route has this name; check its spelling, and the class of its source{hint}"
+                )
+            } else {
+                format!("nothing asks for this host; add a line {name}.<port> to a main ConfigMap, or an Ingress{hint}")
+            };
             self.add(Link::Entry, name, Verdict::Broken, advice);
         }
         self.findings.sort_by_key(|check| check.link);

@@ -53,6 +53,7 @@ pub fn rows(row: Row, route: &Route, live: Option<&TailnetHost>, outcome: &Outco
             funnel: row.funnel && own.audience.is_none(),
             backend: backends.join(", "),
             source: route.source_of(own).to_string(),
+            names: own.hostnames.iter().chain(&listener.hostname).cloned().collect(),
             rule,
             state,
             message,

@@ -65,6 +65,13 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         funnel: route.uses_funnel(),
         service: spec.role().service().map(|_| format!("svc:{}", spec.hostname)),
         subnets: Vec::new(),
+        names: route
+            .spec
+            .listeners
+            .iter()
+            .filter_map(|listener| listener.hostname.clone())
+            .chain(route.spec.own_match().and_then(|own| own.host))
+            .collect(),
         address: format!("{name}:{}", route.key),
         tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),
         backend: route.spec.backend_name(),

@@ -220,8 +220,8 @@ metadata: {name: app, annotations: {ingress.kubernetes.io/referrer-policy: same-
 spec: {ingressClassName: tailport, defaultBackend: {service: {name: app, port: {number: 80}}}}";
     for (object, expected) in [
         (route("match: [{path: {value: /public}}]"), Some("write matches")),
-        (route("retry: {attempts: 3}"), Some("rules[0].retry")),
-        (route("sessionPersistence: {type: Cookie}"), Some("rules[0].sessionPersistence")),
+        (route("retry: {attempts: 3, budget: 1}"), Some("rules[0].retry.budget")),
+        (route("sessionPersistence: {idleTimeout: 1m}"), Some("rules[0].sessionPersistence.idleTimeout")),
         (route("filters: [{type: CORS, cors: {allowOrigins: ['*'], later: true}}]"), Some("filters.later")),
         (ingress.to_owned(), None),
     ] {

@@ -28,6 +28,9 @@ pub struct BackendRef {
 #[serde(rename_all = "camelCase", default)]
 pub struct Backend {
     pub endpoints: Endpoints,
+    /// Set for a ClusterIP whose endpoints the proxy watches. It then dials that only while it cannot see them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balancing: Option<Balancing>,
     /// The number of the Service's port, if it has the port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
@@ -52,6 +55,23 @@ pub enum Endpoints {
     Unavailable,
 }
 
+/// What a proxy needs of a Service, besides its EndpointSlices. It does not change with the Service's pods.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Balancing {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub port_name: String,
+    /// Whether the route may use slices that Kubernetes did not write.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hand_written: bool,
+    /// How long a client keeps its endpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity_seconds: Option<u32>,
+    /// Whether the ClusterIP leads only to the pods of the proxy's node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_local: bool,
+}
+
 /// How an HTTP route talks to its backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -74,6 +94,13 @@ pub struct BackendTls {
     pub uris: Vec<String>,
 }
 
+impl Balancing {
+    /// Otherwise whole connections go to the ClusterIP, where the node balances them just as well.
+    pub fn is_for_connections(&self) -> bool {
+        self.affinity_seconds.is_some() || self.node_local
+    }
+}
+
 impl Endpoints {
     pub fn from_addresses(addresses: Vec<SocketAddr>) -> Self {
         if addresses.is_empty() { Self::Unavailable } else { Self::Addresses(addresses) }
@@ -84,8 +111,10 @@ impl BackendRef {
     /// What the backend's entry takes in a TailnetHost. Addresses have a limit of their own, and a change of the
     /// endpoints must not count as growth, so they are left out.
     pub fn stored_size(&self, backend: Option<&Backend>) -> usize {
-        const FIELDS: usize = 86;
-        FIELDS + stored_size(self) + backend.and_then(|backend| backend.tls.as_ref()).map_or(0, stored_size)
+        const FIELDS: usize = 100;
+        const USUAL_BALANCING: usize = 30;
+        let (tls, balancing) = backend.map_or((None, None), |one| (one.tls.as_ref(), one.balancing.as_ref()));
+        FIELDS + stored_size(self) + tls.map_or(0, stored_size) + stored_size(&balancing).max(USUAL_BALANCING)
     }
 }
 

@@ -80,6 +80,7 @@ pub struct PathRange<'a> {
 enum RangeKind {
     Fallback,
     Prefix,
+    Pattern,
     Exact,
     StartsWith,
 }
@@ -93,16 +94,25 @@ impl<'a> PathRange<'a> {
             (PathMatch::Fallback, None) => ("", RangeKind::Fallback),
             (PathMatch::Prefix(text), None) => (&**text, RangeKind::Prefix),
             (PathMatch::Exact(text), None) => (&**text, RangeKind::Exact),
+            (PathMatch::Pattern(pattern), None) => (pattern.start(), RangeKind::Pattern),
             (PathMatch::StartsWith(text), None) => (&**text, RangeKind::StartsWith),
         };
         Self { text, kind }
+    }
+
+    /// For a rule that a guard is compared with. A pattern counts as wide as it could be, so that it is no exception.
+    fn taken_by(path: &'a PathMatch, rewrite: Option<&'a PathChange>) -> Self {
+        match (path, rewrite) {
+            (PathMatch::Pattern(pattern), None) => Self { text: pattern.whole_segments(), kind: RangeKind::Prefix },
+            _ => Self::of(path, rewrite),
+        }
     }
 
     /// Many backends ignore a slash at the end, so an exact path does too.
     pub fn contains(self, path: &str) -> bool {
         let start = if self.kind == RangeKind::Exact { self.text.trim_end_matches('/') } else { self.text };
         path.strip_prefix(start).is_some_and(|rest| match self.kind {
-            RangeKind::Fallback | RangeKind::StartsWith => true,
+            RangeKind::Fallback | RangeKind::Pattern | RangeKind::StartsWith => true,
             RangeKind::Prefix => rest.is_empty() || rest.starts_with('/'),
             RangeKind::Exact => rest.bytes().all(|byte| byte == b'/'),
         })
@@ -113,7 +123,7 @@ impl<'a> PathRange<'a> {
     }
 
     pub fn is_pattern(self) -> bool {
-        self.kind == RangeKind::StartsWith
+        matches!(self.kind, RangeKind::Pattern | RangeKind::StartsWith)
     }
 
     /// Of two ranges that contain one path, the greater is the narrower. A pattern could have meant any path in it.
@@ -171,7 +181,7 @@ impl Guard {
     /// Whether `by` would have won the request from the other rule, had the host served it. `fit` says how well the
     /// guard's hostnames fit the request.
     pub fn hides(&self, by: &RequestMatch, fit: usize, other: &Forwarding) -> bool {
-        let (path, theirs) = (PathRange::of(&by.path, None), PathRange::of(&other.by.path, None));
+        let (path, theirs) = (PathRange::of(&by.path, None), PathRange::taken_by(&other.by.path, None));
         let compare = |path: PathRange| {
             (fit, path.narrowness(), by.conditions()).cmp(&(
                 other.precision,
@@ -254,6 +264,6 @@ impl GuardedBackend {
 impl<'a> Forwarding<'a> {
     /// The paths that the backend gets.
     pub fn paths(&self) -> PathRange<'a> {
-        PathRange::of(&self.by.path, self.rewrite)
+        PathRange::taken_by(&self.by.path, self.rewrite)
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::pattern::{Pattern, literal_start};
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tls {
@@ -36,6 +38,8 @@ pub enum PathMatch {
     Exact(String),
     /// Whole segments. It has no slash at its end, so `/` is the empty prefix.
     Prefix(String),
+    /// A regular expression for the whole path.
+    Pattern(Pattern),
     /// The literal start of a pattern. Only a guard has this.
     StartsWith(String),
     /// The requests that no other route of the port takes.
@@ -55,34 +59,11 @@ impl PathMatch {
 
     /// At least the paths that a wildcard or a regular expression could match.
     pub fn around_pattern(pattern: &str) -> Self {
-        const ALL_BELOW: [&str; 6] = ["/*", "/**", "/.*", "/(.*)", "(/|$)(.*)", "(/.*)?"];
-        const SPECIAL: [char; 12] = ['*', '(', '[', '^', '?', '|', '{', '\\', '.', '+', '$', ')'];
-        let pattern = pattern.trim_start_matches('^');
-        let mut prefixes = ALL_BELOW.iter().filter_map(|end| pattern.trim_end_matches('$').strip_suffix(end));
-        if let Some(prefix) =
-            prefixes.find(|rest| !rest.contains(SPECIAL) && rest.bytes().next().is_none_or(|b| b == b'/'))
-        {
-            return Self::prefix(prefix);
+        match literal_start(pattern) {
+            (start, true) => Self::Prefix(start.to_owned()),
+            (start, false) => Self::StartsWith(start.to_owned()),
         }
-        let (literal, rest) = pattern.split_at(pattern.find(SPECIAL).unwrap_or(pattern.len()));
-        let mut literal = literal.to_owned();
-        // A repetition makes the character before it optional.
-        if rest.starts_with(['*', '?', '{']) {
-            literal.pop();
-        }
-        Self::StartsWith(if has_outer_alternative(rest) || !literal.starts_with('/') { String::new() } else { literal })
     }
-}
-
-/// Whether a regular expression may have a `|` outside its groups, after which any path could follow.
-fn has_outer_alternative(expression: &str) -> bool {
-    let depths = expression.bytes().scan(0, |depth, byte| {
-        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
-        Some((*depth, byte))
-    });
-    // With escapes or classes, a bracket may not be one.
-    let is_unclear = expression.contains(['\\', '[']);
-    depths.into_iter().any(|(depth, byte)| byte == b'|' && (depth <= 0 || is_unclear))
 }
 
 impl HttpMatch {
@@ -91,13 +72,14 @@ impl HttpMatch {
     }
 }
 
-/// `git.example.com/api/*` for a prefix, `/health` for an exact path, and `*` for the fallback.
+/// `git.example.com/api/*` for a prefix, `/health` for an exact path, `~/v[0-9]` for a pattern, and `*` for the fallback.
 impl fmt::Display for HttpMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.host.as_deref().unwrap_or_default())?;
         match &self.path {
             PathMatch::Exact(path) => f.write_str(path),
             PathMatch::Prefix(path) => write!(f, "{path}/*"),
+            PathMatch::Pattern(pattern) => write!(f, "~{pattern}"),
             PathMatch::StartsWith(start) => write!(f, "{start}*"),
             PathMatch::Fallback => f.write_str("*"),
         }

@@ -6,8 +6,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::filter::{ApiServerMode, Filter, PathChange};
-use super::{Audience, BackendRef, HttpMatch, PathMatch, Protocol, ProxyProtocol, SecretRef, SourceRef, Target, Tls};
+use super::filter::{ApiServerMode, Filter, PathChange, Redirect};
+use super::sending::{Retry, SessionPersistence};
+use super::{
+    Audience, BackendRef, HttpMatch, PathMatch, Protocol, ProxyProtocol, SecretRef, SourceRef, Target, Tls, ValueMatch,
+};
+
+/// What a regular expression counts as, towards a limit in bytes. It stands for its memory and its time.
+const PATTERN_BYTES: usize = 2000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -22,6 +28,12 @@ pub struct PortSpec {
     /// The capabilities that the backends are told about.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub app_capabilities: Vec<String>,
+    /// In PEM. If set, a client whose TLS the port terminates needs a certificate from one of these CAs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_authorities: Option<String>,
+    /// The certificate for backends that ask for one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_certificate: Option<SecretRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,8 +110,13 @@ pub struct Rule {
     pub filters: Vec<Filter>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub backends: Vec<WeightedBackend>,
+    /// For the whole response, with all attempts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_millis: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<Retry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<SessionPersistence>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -113,9 +130,9 @@ pub struct RequestMatch {
     pub method: Option<String>,
     /// The names are in lower case.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub headers: BTreeMap<String, String>,
+    pub headers: BTreeMap<String, ValueMatch>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub query: BTreeMap<String, String>,
+    pub query: BTreeMap<String, ValueMatch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -256,6 +273,12 @@ impl ListenerProtocol {
 }
 
 impl RuleSet {
+    /// What it counts as, towards a host's limit in bytes.
+    pub fn size(&self) -> usize {
+        let patterns: usize = self.rules.iter().flat_map(|rule| &rule.matches).map(RequestMatch::patterns).sum();
+        stored_size(self) + patterns * PATTERN_BYTES
+    }
+
     /// The backends that clients are sent to. Mirrors do not count.
     pub fn backends(&self) -> impl Iterator<Item = &BackendRef> {
         self.rules.iter().flat_map(|rule| &rule.backends).filter_map(|backend| backend.name.as_ref())
@@ -297,6 +320,16 @@ impl Rule {
         })
     }
 
+    pub fn replaces_prefix(&self) -> bool {
+        self.all_filters().any(|filter| {
+            matches!(
+                filter,
+                Filter::Rewrite { path: Some(PathChange::Prefix(_)), .. }
+                    | Filter::Redirect(Redirect { path: Some(PathChange::Prefix(_)), .. })
+            )
+        })
+    }
+
     pub fn admits_nobody(&self) -> bool {
         self.all_filters().any(|filter| *filter == Filter::Unknown)
     }
@@ -307,6 +340,12 @@ impl Rule {
 }
 
 impl RequestMatch {
+    fn patterns(&self) -> usize {
+        let values = self.headers.values().chain(self.query.values());
+        usize::from(matches!(self.path, PathMatch::Pattern(_)))
+            + values.filter(|value| matches!(value, ValueMatch::Pattern { .. })).count()
+    }
+
     /// Among matches for one host and path, the greater wins. This is Gateway API's order.
     pub fn conditions(&self) -> impl Ord + use<> {
         (self.last_segment.is_some(), self.method.is_some(), self.headers.len(), self.query.len())

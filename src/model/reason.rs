@@ -138,6 +138,10 @@ reasons! {
     BackendNotFound: Error, Backend;
     InvalidCACertificateRef: Error, Backend;
     NoValidCACertificate: Error, Backend;
+    InvalidCACertificateKind: Error, Certificate;
+    InvalidClientCertificateRef: Error, Backend;
+    ListenersNotResolved: Error, Entry;
+    ConfigurationChanged: Warning, Certificate;
 
     // A route's certificate.
     NoCertificate: Error, Certificate;

@@ -12,6 +12,7 @@ pub mod gateways;
 pub mod groups;
 pub mod hosts;
 pub mod identities;
+pub mod infrastructure;
 pub mod ingresses;
 pub mod main_config_maps;
 pub mod mirror;
@@ -35,6 +36,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         services::run(context, caches, results),
         ingresses::run(context, caches, results),
         gateways::run(context, caches, results),
+        infrastructure::run(context, caches, results),
         connectors::run(context, caches, results),
         source_events::run(context, caches, results),
         groups::run(context, caches, results),

@@ -19,7 +19,9 @@ use tokio::time::{sleep, timeout};
 
 use super::caches::{Caches, deadline_of};
 use super::context::Context;
-use super::controllers::{azure, connectors, egress, gateways, groups, ingresses, monitors, services, tailnets};
+use super::controllers::{
+    azure, connectors, egress, gateways, groups, infrastructure, ingresses, monitors, services, tailnets,
+};
 use super::metrics::Metrics;
 use super::results::{Results, RoutesResult};
 use super::settings::Settings;
@@ -154,6 +156,7 @@ async fn delete_created_objects(context: &Context<'_>, caches: &Caches) -> Resul
     delete_all::<ServiceAccount>(context, names::GROUP_LABEL).await?;
     delete_all::<Service>(context, names::EDGE_NODE_LABEL).await?;
     delete_all::<Service>(context, names::DIRECT_LABEL).await?;
+    infrastructure::delete_all(context, caches).await?;
     monitors::delete_all(context).await?;
     delete_all::<Service>(context, names::METRICS_LABEL).await?;
     for kind in [certificate::COPY_TYPE, certificate::ACCOUNT_TYPE] {

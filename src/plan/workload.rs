@@ -178,7 +178,6 @@ impl Workload<'_> {
             resource_names: names.map(Vec::from_iter),
             non_resource_urls: None,
         };
-        let pod_reader = self.is_egress().then(|| names::POD_READER.to_owned());
         let mut rules = vec![
             rule("tailport.dev", "tailnethosts", &["get", "list", "watch"], None),
             rule("coordination.k8s.io", "leases", &["list"], None),
@@ -186,7 +185,12 @@ impl Workload<'_> {
             rule("coordination.k8s.io", "leases", &["update"], Some(grants.leases)),
             rule("", "secrets", &["get", "update"], Some(grants.writable_secrets)),
             rule("", "secrets", &["get"], Some(grants.certificates)),
-            rule("", "serviceaccounts", &["impersonate"], Some(pod_reader.into_iter().collect())),
+            rule(
+                "",
+                "serviceaccounts",
+                &["impersonate"],
+                Some(self.group.spec.kind.reader().into_iter().map(str::to_owned).collect()),
+            ),
         ];
         // To RBAC, an empty list of names means every name.
         rules.retain(|rule| rule.resource_names.as_ref().is_none_or(|names| !names.is_empty()));
@@ -351,6 +355,7 @@ impl Workload<'_> {
             ("POD_UID", "metadata.uid"),
             ("POD_IP", "status.podIP"),
             ("POD_IPS", "status.podIPs"),
+            ("NODE_NAME", "spec.nodeName"),
         ];
         let own = own.map(|(name, path)| {
             let field_ref = Some(ObjectFieldSelector { field_path: path.to_owned(), api_version: None });

@@ -18,8 +18,9 @@ pub struct Settings {
     pub accept_routes: bool,
     /// The Kubernetes API server that an API server group forwards requests to.
     pub kubernetes: Config,
-    /// Only an egress replica may read pods, to identify its callers.
-    pub pod_reader: Option<Client>,
+    /// With this, an egress replica may read pods, and an ingress replica EndpointSlices.
+    pub reader: Option<Client>,
+    pub node_name: String,
     /// Empty for all.
     pub watch_namespaces: BTreeSet<String>,
     pub pod_name: String,

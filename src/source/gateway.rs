@@ -1,6 +1,9 @@
 //! Reads what a Gateway says about its host, and who may use a route.
 
+mod headers;
+pub mod matches;
 pub mod rules;
+mod sending;
 pub mod unknown;
 
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use kube::ResourceExt;
 
 use super::annotations::{self, Annotations};
 use super::{Reader, near_miss, source_of};
-use crate::crd::gateway_api::{Gateway, GatewayObjects};
+use crate::crd::gateway_api::{Gateway, GatewayObjects, GatewaySpec, Infrastructure};
 use crate::crd::names;
 use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags};
 
@@ -51,11 +54,7 @@ impl Reader<'_> {
             {
                 self.report(&source, key, fault);
             }
-            if gateway.spec.tls["backend"]["clientCertificateRef"].is_object() {
-                let advice = "tailport shows backends no client certificate; remove the field";
-                self.report(&source, "tls.backend", Fault::new(Reason::IgnoredOption, advice));
-            }
-            for (key, fault) in unknown::ignored("spec", &gateway.spec.unknown) {
+            for (key, fault) in ignored_fields(&gateway.spec) {
                 self.report(&source, &key, fault);
             }
             let app_capabilities = annotations::app_capabilities(annotations).unwrap_or_else(|fault| {
@@ -84,8 +83,33 @@ impl Reader<'_> {
     }
 }
 
+fn ignored_fields(spec: &GatewaySpec) -> impl Iterator<Item = (String, Fault)> {
+    let Infrastructure { labels, annotations, .. } = &spec.infrastructure;
+    let reserved = labels.keys().chain(annotations.keys()).filter(|key| !is_passed_on(key)).map(|key| {
+        let advice = "it is not passed on, since it would make an operator act on the Service; remove it";
+        (format!("infrastructure {key}"), Fault::new(Reason::IgnoredOption, advice))
+    });
+    let is_unused = |port: &u16| {
+        spec.listeners.iter().all(|listener| listener.port != *port)
+            && spec.allowed_listeners.namespaces.from.as_deref().is_none_or(|from| from == "None")
+    };
+    let unused = spec.tls.frontend.per_port.iter().map(|one| one.port).filter(is_unused).map(|port| {
+        (
+            format!("tls.frontend.perPort {port}"),
+            Fault::new(Reason::IgnoredOption, "no listener has this port; correct it"),
+        )
+    });
+    let of_backend = unknown::written(&spec.tls.backend.unknown).map(|name| unknown::warning("tls.backend", name));
+    unknown::ignored("spec", &spec.unknown).chain(reserved).chain(unused).chain(of_backend)
+}
+
+/// Whether a key of `spec.infrastructure` goes on the Gateway's Service.
+pub fn is_passed_on(key: &str) -> bool {
+    !near_miss::looks_like_ours(key) && !key.starts_with("tailscale.com/")
+}
+
 fn refusal(gateway: &Gateway, class_has_parameters: bool) -> Option<Fault> {
-    if class_has_parameters || gateway.spec.infrastructure["parametersRef"].is_object() {
+    if class_has_parameters || gateway.spec.infrastructure.parameters_ref.is_some() {
         return Some(no_parameters());
     }
     if let Some(field) = unknown::protection(&gateway.spec.unknown) {
@@ -93,6 +117,7 @@ fn refusal(gateway: &Gateway, class_has_parameters: bool) -> Option<Fault> {
     }
     let is_unsupported = |address: &serde_json::Value| {
         address["value"].as_str().is_some_and(|value| !value.is_empty())
+            || address["routability"].as_str().is_some_and(|value| !value.is_empty())
             || address["type"].as_str().is_some_and(|kind| !["IPAddress", "Hostname"].contains(&kind))
     };
     gateway.spec.addresses.iter().any(is_unsupported).then(|| {

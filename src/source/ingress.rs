@@ -246,7 +246,7 @@ impl Reader<'_> {
 }
 
 /// For a path that looks like a pattern, but is of a type that has none.
-pub const TAKEN_LITERALLY: &str = "it looks like a pattern, but is taken literally; write the path's prefix alone";
+const TAKEN_LITERALLY: &str = "it looks like a pattern, but is taken literally; write the path's prefix alone";
 
 /// The same name as Tailscale's operator chooses, so that URLs survive a migration.
 fn default_host(source: &Source, spec: &IngressSpec) -> (Hostname, Naming) {

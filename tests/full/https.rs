@@ -1,5 +1,7 @@
 //! HTTPS with the tailnet's certificates, real clients, and Funnel. These tests share a lab that has an ACME server.
 
+mod load;
+
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};

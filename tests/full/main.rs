@@ -7,6 +7,7 @@
 mod adopt;
 mod api_server;
 mod backends;
+mod balancing;
 mod connections;
 mod datagrams;
 mod differential;

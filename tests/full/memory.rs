@@ -128,7 +128,7 @@ fn a_memory_limit_that_is_too_small_is_reported_with_a_sufficient_limit_on_the_m
     outcome
 }
 
-fn check_never_killed(world: &World, pod: &str) -> Result<()> {
+pub fn check_never_killed(world: &World, pod: &str) -> Result<()> {
     let object = world.kube.get("Pod", &format!("tailport/{pod}"))?;
     ensure!(object["spec"]["containers"][0]["resources"]["limits"]["memory"].is_string());
     ensure!(items(&object["status"]["containerStatuses"]).all(|container| container["restartCount"] == 0));

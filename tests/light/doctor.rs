@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use lab::{Lab, Run, Server, eventually};
 use serde_json::{Value, json};
 
+use crate::support::web::{path, rule};
 use crate::support::{World, items, options, text};
 
 impl World {
@@ -126,5 +127,44 @@ fn doctor_names_the_headscale_that_current_clients_need() -> Result<()> {
     world.wait_for_reason("ProxyGroup", "default", "Ready", "Available")?;
     let (code, diagnosis) = world.tailport(&["doctor"])?;
     assert!(code == 0 && diagnosis.to_string().contains("upgrade Headscale to 0.29.8"), "{diagnosis}");
+    Ok(())
+}
+
+#[test]
+fn doctor_and_status_take_the_names_that_people_know_and_tell_why_requests_fail() -> Result<()> {
+    let world = World::light(&["defaultGroup.replicas=1"])?;
+    // This backend sends a greeting in place of a reply.
+    world.add_service_with("ops/dashboard", json!({"spec": {"ports": [{"name": "web", "port": 7000}]}}))?;
+    world.add_web("ops/site", 8000)?;
+    let with_path = |text, service| json!({"rules": [rule(Some("dash.corp.example"), &[path(text, service)])]});
+    world.apply_ingress("ops/board", &json!({"hostname": "dash", "tag": "tag:a"}), with_path("/", "dashboard"))?;
+    world.apply_ingress("ops/admin", &json!({"hostname": "dash", "allow": "tag:a"}), with_path("/admin/*", "site"))?;
+    world.apply_ingress(
+        "ops/other",
+        &json!({"hostname": "other"}),
+        json!({"defaultBackend": path("/", "site")["backend"]}),
+    )?;
+    world.wait_for_status("other", &["http://other/"], 200)?;
+    for _ in 0..3 {
+        world.wait_for_status("dash", &["http://dash.corp.example/"], 502)?;
+    }
+    world.wait_for_event("ops/board", &["DialFailed", "sends no valid reply", "appProtocol"])?;
+
+    for name in ["dash", "HTTP://Dash.corp.example/a?b", "ops/board", "ops/admin", "board"] {
+        let (code, report) = world.tailport(&["doctor", name])?;
+        let count =
+            |words| items(&report["findings"]).filter(|finding| text(&finding["message"]).contains(words)).count();
+        assert!(code == 1 && count("sends no valid reply") > 0, "{name}: {report:#}");
+        assert_eq!(
+            ["did you mean tailport.dev/tags", "get 403", "ops/site"].map(count),
+            [1, 1, 0],
+            "{name}: {report:#}"
+        );
+    }
+    world.wait_for_finding(&["dasj.corp.example"], "entry", "Did you mean dash")?;
+    world.wait_until_healthy("ops/other")?;
+    let (code, status) = world.tailport(&["status", "other"])?;
+    assert!(code == 0 && items(&status["routes"]).map(|row| &row["host"]).eq(["other"]), "{status:#}");
+    assert_eq!(world.tailport(&["status", "nothing"])?.0, 1);
     Ok(())
 }

@@ -196,3 +196,34 @@ fn teams_share_a_name_and_each_route_fails_alone() -> Result<()> {
     })?;
     world.check_nothing_leaked()
 }
+
+#[test]
+fn infrastructure_labels_go_on_a_service_that_lasts_as_long_as_they_do() -> Result<()> {
+    let world = World::light(&["defaultGroup.replicas=1"])?;
+    world.install_gateway_api()?;
+    apply_gateway(&world, &json!({}), json!([listener("http", "HTTP", 80)]))?;
+    let set = |labels: Value| {
+        world.kube.patch("Gateway", "infra/web", &json!({"spec": {"infrastructure": {"labels": labels}}}))
+    };
+    let wait_for = |expected: &str| {
+        eventually("the Gateway's Service is right", || {
+            let fields = "--output=jsonpath={.items[*].metadata.labels.team} {.items[*].spec.externalName}";
+            let found = world.kubectl(&[
+                "--namespace=infra",
+                "get",
+                "services",
+                "--selector=gateway.networking.k8s.io/gateway-name=web,!tailport.dev/services",
+                fields,
+            ])?;
+            ensure!(found.trim() == expected, "{found}");
+            Ok(())
+        })
+    };
+    set(json!({"team": "a", "tailport.dev/services": "tcp"}))?;
+    wait_for("a infra-web.tailnet.test")?;
+    world.wait_for_event("infra/web", &["IgnoredOption", "tailport.dev/services"])?;
+    set(json!({"team": "b"}))?;
+    wait_for("b infra-web.tailnet.test")?;
+    set(json!(null))?;
+    wait_for("")
+}

@@ -20,8 +20,10 @@
 
 {{- define "tailport.sourceRules" }}
 - {apiGroups: [""], resources: [configmaps, services], verbs: [list, watch]}
-# A Service itself is patched only to release a load balancer's NodePorts.
+# A user's Service is patched only to release a load balancer's NodePorts.
 - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
+# For the Service that carries a Gateway's infrastructure labels.
+- {apiGroups: [""], resources: [services], verbs: [create, delete]}
 # For a Service that gives each of its pods a host.
 - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
 - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
@@ -58,8 +60,8 @@
 - {apiGroups: ["", apps, policy, rbac.authorization.k8s.io], resources: [serviceaccounts, statefulsets, poddisruptionbudgets, roles, rolebindings], verbs: [delete]}
 # The operator's own token, for workload identity federation.
 - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [tailport], verbs: [create]}
-# The operator passes this on to egress proxies.
-- {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.pod-reader], verbs: [impersonate]}
+# The operator passes this on to the proxies.
+- {apiGroups: [""], resources: [serviceaccounts], resourceNames: [tailport.endpoint-reader, tailport.pod-reader], verbs: [impersonate]}
 # Groups are not Ready during the operator's own rollout.
 - {apiGroups: [apps], resources: [deployments], resourceNames: [tailport], verbs: [list, watch]}
 # The uninstall Job stops the operator.
@@ -79,14 +81,20 @@
 
 {{- $sources := merge (dict "name" "tailport.sources" "rules" (include "tailport.sourceRules" .)) $operator }}
 {{- $pods := dict "root" . "name" "tailport.pod-reader" "serviceAccount" "tailport.pod-reader" "rules" `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}` }}
+{{- $reader := dict "root" . "serviceAccount" "tailport.endpoint-reader" }}
+{{- $slices := merge (dict "name" "tailport.endpoint-reader" "rules" `- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}`) $reader }}
+{{- /* A proxy needs its node's zone for a Service's trafficDistribution. */}}
+{{- include "tailport.grant" (merge (dict "name" "tailport.zone-reader" "rules" `- {apiGroups: [""], resources: [nodes], verbs: [get]}`) $reader) }}
 {{- if .Values.watchNamespaces }}
 {{- range append .Values.watchNamespaces .Release.Namespace | join "," | lower | splitList "," | uniq }}
 {{- include "tailport.grant" (merge (dict "namespace" .) $sources) }}
 {{- include "tailport.grant" (merge (dict "namespace" .) $pods) }}
+{{- include "tailport.grant" (merge (dict "namespace" .) $slices) }}
 {{- end }}
 {{- else }}
 {{- include "tailport.grant" $sources }}
 {{- include "tailport.grant" $pods }}
+{{- include "tailport.grant" $slices }}
 {{- end }}
 
 {{- /* A ConfigMap that a Helm value names can be in any namespace, so each gets its own Role. */}}

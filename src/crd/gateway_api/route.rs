@@ -23,6 +23,8 @@ pub struct RuleSpec {
     pub filters: Vec<FilterSpec>,
     pub backend_refs: Vec<BackendSpec>,
     pub timeouts: Timeouts,
+    pub retry: Option<Extended<RetrySpec>>,
+    pub session_persistence: Option<Extended<SessionSpec>>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -78,6 +80,35 @@ pub struct Timeouts {
     pub backend_request: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RetrySpec {
+    pub codes: Vec<u16>,
+    pub attempts: Option<u32>,
+    pub backoff: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SessionSpec {
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub absolute_timeout: Option<String>,
+    /// Gateway API 1.6 has the alias, and `sessionName`.
+    #[serde(alias = "cookieConfig")]
+    pub cookie: Option<CookieSpec>,
+    pub header: Option<Reference>,
+    pub session_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CookieSpec {
+    pub name: Option<String>,
+    pub path: Option<String>,
+    pub lifetime_type: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FilterSpec {
@@ -93,7 +124,7 @@ pub struct FilterSpec {
     pub unknown: Unknown,
 }
 
-/// A filter's settings.
+/// Settings whose unknown fields get a warning.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Extended<T> {
     #[serde(flatten)]

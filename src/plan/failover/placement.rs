@@ -36,18 +36,60 @@ pub fn is_free(host: &TailnetHost, members: &[Member], my_id: &str) -> bool {
     holder.id == my_id || !members.iter().any(holds_lease)
 }
 
-/// The state of a replica that is shutting down.
+/// A connection that is younger than this will probably end soon, as one for a single request does.
+const BRIEF: Duration = Duration::from_secs(2);
+/// How long handshakes get to finish, once new ones are paused.
+const HANDSHAKE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub enum HostActivity {
+    Idle(Duration),
+    /// The ages of its connections.
+    Busy {
+        oldest: Duration,
+        youngest: Duration,
+    },
+}
+
+impl HostActivity {
+    pub fn idle_for(self) -> Option<Duration> {
+        if let Self::Idle(time) = self { Some(time) } else { None }
+    }
+}
+
+/// The state of a replica that wants to give a host away.
 #[derive(Clone, Copy)]
 pub struct Drain {
     pub overdue: bool,
     pub has_successor: bool,
     pub all_idle: bool,
+    /// False for a replica's own host, which no other replica takes.
+    pub can_move: bool,
 }
 
-/// Whether a draining replica releases a host now. Without a successor, an early release would only lengthen the
-/// outage.
-pub fn hands_over(drain: Drain, idle_for: Option<Duration>) -> bool {
-    drain.overdue || drain.all_idle || drain.has_successor && idle_for.is_some()
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HandoverStep {
+    Serve,
+    /// New connections get no answer, so their clients try again at the next replica.
+    Pause,
+    Release,
+}
+
+/// Without a successor, an early release would only lengthen the outage. So would a pause that waits for a long connection.
+pub fn handover(drain: Drain, activity: HostActivity, paused_for: Duration) -> HandoverStep {
+    let (is_due, is_quiet) = match activity {
+        HostActivity::Idle(time) => (drain.has_successor, time >= BRIEF || paused_for >= HANDSHAKE),
+        HostActivity::Busy { oldest, youngest } => {
+            (drain.has_successor && drain.can_move && oldest < BRIEF, youngest >= BRIEF && paused_for >= HANDSHAKE)
+        }
+    };
+    if !(is_due || drain.overdue || drain.all_idle) {
+        HandoverStep::Serve
+    } else if is_quiet || !drain.can_move || paused_for >= BRIEF + HANDSHAKE {
+        HandoverStep::Release
+    } else {
+        HandoverStep::Pause
+    }
 }
 
 #[cfg(test)]
@@ -90,11 +132,33 @@ mod tests {
     }
 
     #[test]
-    fn the_last_replica_keeps_idle_hosts_while_others_are_busy() {
-        let drain = Drain { overdue: false, has_successor: false, all_idle: false };
-        assert!(!hands_over(drain, Some(Duration::ZERO)));
-        assert!(hands_over(Drain { has_successor: true, ..drain }, Some(Duration::ZERO)));
-        assert!(!hands_over(Drain { has_successor: true, ..drain }, None));
-        assert!(hands_over(Drain { overdue: true, ..drain }, None));
+    fn a_host_is_paused_only_for_connections_that_will_end_soon() {
+        use HandoverStep::{Pause, Release, Serve};
+        let millis = Duration::from_millis;
+        let (idle, busy) = (
+            |time| HostActivity::Idle(millis(time)),
+            |a, b| HostActivity::Busy { oldest: millis(a), youngest: millis(b) },
+        );
+        let alone = Drain { overdue: false, has_successor: false, all_idle: false, can_move: true };
+        let (usual, overdue) = (Drain { has_successor: true, ..alone }, Drain { overdue: true, ..alone });
+        for (row, (drain, activity, paused_for, expected)) in [
+            (alone, idle(9000), 0, Serve),
+            (usual, idle(9000), 0, Release),
+            (usual, idle(10), 0, Pause),
+            (usual, busy(50, 10), 0, Pause),
+            (usual, busy(350, 310), 300, Pause),
+            (usual, idle(10), 300, Release),
+            (usual, busy(2100, 2100), 2000, Serve),
+            (usual, busy(50, 10), 3000, Release),
+            (overdue, busy(9000, 10), 0, Pause),
+            (overdue, busy(9000, 9000), 300, Release),
+            (Drain { can_move: false, ..usual }, busy(50, 10), 0, Serve),
+            (Drain { can_move: false, ..usual }, idle(10), 0, Release),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            assert_eq!(handover(drain, activity, millis(paused_for)), expected, "row {row}");
+        }
     }
 }

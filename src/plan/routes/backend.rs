@@ -10,8 +10,11 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
 use crate::crd::names;
-use crate::model::{AppProtocol, Endpoints, Fault, Protocol, Reason, ServicePort, Target};
+use crate::model::{AppProtocol, Backend, Balancing, Endpoints, Fault, Protocol, Reason, ServicePort, Target};
 use crate::source::is_switched_on;
+
+/// Kubernetes' default for `sessionAffinityConfig`.
+const AFFINITY_SECONDS: u32 = 10_800;
 
 /// Namespace and name.
 pub type ServiceKey = (String, String);
@@ -27,7 +30,7 @@ pub fn is_external(service: &Service) -> bool {
 }
 
 /// Kubernetes takes over or deletes a slice that has its controller's name. Only a finalizer can keep such a slice.
-fn is_hand_written(slice: &EndpointSlice) -> bool {
+pub fn is_hand_written(slice: &EndpointSlice) -> bool {
     let manager = slice.labels().get("endpointslice.kubernetes.io/managed-by");
     manager.is_none_or(|manager| manager != "endpointslice-controller.k8s.io")
         || slice.metadata.deletion_timestamp.is_some()
@@ -71,7 +74,7 @@ impl Catalog {
     }
 
     /// Whether an ExternalName Service does without a check of its certificate.
-    pub fn is_insecure(&self, target: &Target) -> bool {
+    fn is_insecure(&self, target: &Target) -> bool {
         let service = self.services.get(&key_of(target));
         service.is_some_and(|service| is_switched_on(service.annotations(), names::INSECURE_BACKEND))
     }
@@ -168,6 +171,27 @@ impl Catalog {
             _ if is_https => AppProtocol::Https,
             _ => AppProtocol::Http,
         }
+    }
+
+    /// A backend without a BackendTLSPolicy. The caller has checked whether its route may use an external one.
+    pub fn backend(&self, target: &Target, protocol: Protocol, endpoints: Endpoints) -> Backend {
+        let balancing = self.balancing(target, protocol).filter(|_| endpoints != Endpoints::Unavailable);
+        let (port, app_protocol) = (self.port_number(target, protocol), self.app_protocol(target));
+        Backend { endpoints, balancing, port, app_protocol, tls: None, insecure: self.is_insecure(target) }
+    }
+
+    fn balancing(&self, target: &Target, protocol: Protocol) -> Option<Balancing> {
+        let spec = self.spec(&key_of(target)).filter(|_| target.pod.is_none())?;
+        spec.cluster_ip.as_ref()?.parse::<IpAddr>().ok()?;
+        let seconds =
+            spec.session_affinity_config.as_ref().and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
+        Some(Balancing {
+            port_name: self.port_name(target, protocol).unwrap_or_default().to_owned(),
+            hand_written: self.is_external(target),
+            affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP"))
+                .then(|| seconds.map_or(AFFINITY_SECONDS, i32::unsigned_abs)),
+            node_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
+        })
     }
 
     pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Endpoints, Fault> {

@@ -98,8 +98,8 @@ impl CertificatePlanner<'_> {
 
     /// Each Secret comes with whether it is the group's.
     fn secrets_of(&self, host: &TailnetHostSpec) -> BTreeSet<(bool, SecretRef)> {
-        let mut secrets: BTreeSet<_> =
-            host.routes.iter().flat_map(|route| route.spec.secrets()).map(|own| (false, own.clone())).collect();
+        let own = host.routes.iter().flat_map(|route| route.spec.secrets().chain(&route.spec.client_certificate));
+        let mut secrets: BTreeSet<_> = own.map(|own| (false, own.clone())).collect();
         if let Some(tls) = self.groups.get(&host.group).and_then(|group| group.spec.tls.as_ref())
             && host.routes.iter().any(|route| route.tls().is_some())
         {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::conflicts::holders;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
-use crate::model::{Backend, Claim, Endpoints, Fault, Protocol, Reason, Route, SourceKind, Target};
+use crate::model::{AppProtocol, Backend, Claim, Endpoints, Fault, Protocol, Reason, Route, SourceKind, Target};
 
 /// The room for the problems of all routes of one host. Their sources get the whole messages in any case.
 const PROBLEM_BYTES: usize = 40_000;
@@ -65,9 +65,12 @@ impl Planner<'_> {
         for fault in fault.iter().cloned().chain(not_ready) {
             self.report_to(claim, fault);
         }
-        let app_protocol = claim.route.matches.as_ref().map(|_| catalog.app_protocol(target)).unwrap_or_default();
-        let port = catalog.port_number(target, claim.route.listener.protocol);
-        (Backend { endpoints, port, app_protocol, tls: None, insecure: catalog.is_insecure(target) }, fault)
+        let mut backend = catalog.backend(target, claim.route.listener.protocol, endpoints);
+        if claim.route.matches.is_none() {
+            backend.app_protocol = AppProtocol::default();
+            backend.balancing.take_if(|balancing| !balancing.is_for_connections());
+        }
+        (backend, fault)
     }
 
     fn endpoints_of(

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod backends;
+mod client_certificates;
 mod listeners;
 mod policies;
 mod ports;
@@ -20,6 +21,7 @@ use self::policies::Policies;
 use super::Planner;
 use super::admission::no_such_group;
 use crate::crd::TailnetHostSpec;
+use crate::crd::gateway_api::tls::ClientValidation;
 use crate::crd::gateway_api::{GROUP, Reference};
 use crate::model::guard::ListenerName;
 use crate::model::{
@@ -45,6 +47,14 @@ pub struct ParentOutcome {
     pub listeners: Vec<ListenerOutcome>,
     /// How many of a Gateway's ListenerSets have a valid listener. None for a ListenerSet.
     pub listener_sets: Option<usize>,
+    pub tls: GatewayTlsOutcome,
+}
+
+#[derive(Default, PartialEq)]
+pub struct GatewayTlsOutcome {
+    pub client_certificate: Option<Result<SecretRef, Fault>>,
+    /// Whether some port admits clients whose certificates are not valid.
+    pub is_insecure: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -59,6 +69,8 @@ pub struct ListenerOutcome {
     /// A certificate reference that is invalid or not permitted. It closes the listener.
     pub bad_certificate: Option<Fault>,
     pub bad_kinds: Option<Fault>,
+    /// A CA for its clients that cannot be used.
+    pub bad_authority: Option<Fault>,
     /// A field that could be an access check. The listener keeps its place, and admits nobody.
     pub unknown_protection: Option<Fault>,
 }
@@ -144,8 +156,13 @@ impl<'a> Planner<'a> {
             ports::assign_to_listeners(&mut attached, &mut parents);
 
             let refusal = request.refusal.clone().or(host.as_ref().err().cloned());
+            let client_certificate = self.client_certificate(request);
+            let (secret, bad_secret) =
+                (client_certificate.clone().and_then(Result::ok), client_certificate.clone().and_then(Result::err));
+            problems.extend(bad_secret.map(|fault| problem(source, "tls.backend", fault)));
             let own = host.as_ref().ok().filter(|_| refusal.is_none());
-            let own = own.map(|host| ports::claims(request, host, &parents, &attached)).unwrap_or_default();
+            let own =
+                own.map(|host| ports::claims(request, host, &parents, &attached, secret.as_ref())).unwrap_or_default();
             if let Some(name) = host.as_ref().ok().map(|host| &host.name).or(request.host.as_ref().ok()) {
                 let entry = HostEntry { source: Arc::clone(source), key: "spec".to_owned(), host: name.clone() };
                 broken.extend(own.is_empty().then_some(entry));
@@ -156,7 +173,16 @@ impl<'a> Planner<'a> {
                 policies.record(&route.services, source, &mut outcome, &mut problems);
                 route.record(source, &mut outcome, &mut problems);
             }
-            listeners::record(parents, host.ok().map(|host| host.name).as_ref(), refusal, &mut outcome, &mut problems);
+            let is_insecure = request.object.spec.tls.validations().any(ClientValidation::is_insecure);
+            let tls = GatewayTlsOutcome { client_certificate, is_insecure };
+            listeners::record(
+                parents,
+                host.ok().map(|host| host.name).as_ref(),
+                refusal,
+                tls,
+                &mut outcome,
+                &mut problems,
+            );
         }
         // A route on two Gateways has most of its problems twice.
         problems.sort_by(|a, b| (&a.source, &a.key, &a.fault.message).cmp(&(&b.source, &b.key, &b.fault.message)));

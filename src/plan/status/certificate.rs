@@ -7,8 +7,19 @@ use crate::model::{Reason, Route};
 /// The condition is true if the route still works, with a last good certificate.
 pub fn problem(host: &TailnetHost, route: &Route, report: &ProxyReport, tls_report: &TlsReport) -> Option<Condition> {
     let renewal = tls_report.renewal_problem.as_ref().map(|problem| Condition::yes(Reason::RenewalFailed, problem));
-    let current = if route.tls()?.optional { None } else { current_problem(host, route, report, tls_report) };
+    let current = if route.tls()?.optional {
+        missed_by_group(&host.spec, route, report)
+    } else {
+        current_problem(host, route, report, tls_report)
+    };
     current.or(renewal)
+}
+
+/// The group's certificate opens the HTTPS port of an Ingress without `tls`, and may then be of no use to its names.
+fn missed_by_group(host: &TailnetHostSpec, route: &Route, report: &ProxyReport) -> Option<Condition> {
+    host.certificates.iter().find(|entry| entry.of_group && entry.digest.is_some())?;
+    let name = uncovered_names(host, route).into_iter().find(|name| report.dns_name.as_ref() != Some(name))?;
+    Some(Condition::yes(Reason::CertificateMismatch, format!("only plain HTTP works: {}", mismatch(host, route, name))))
 }
 
 fn current_problem(

@@ -7,7 +7,7 @@ use super::{route, service};
 use crate::crd::conditions::{self, Condition};
 use crate::crd::gateway_api::{GROUP, GatewayClass};
 use crate::crd::{ProxyReport, TailnetHost, names};
-use crate::model::{Audience, Fault, Listener, Problem, Reason, Route, RouteKey};
+use crate::model::{Audience, Fault, Listener, Problem, Reason, Route, RouteKey, SecretRef};
 use crate::plan::routes::gateway::{Attachment, ListenerOutcome, ParentOutcome, PolicyOutcome, RouteOutcome, port_key};
 use crate::source::gateway::no_parameters;
 
@@ -15,22 +15,29 @@ const ACCEPTED: &str = "Accepted";
 const PROGRAMMED: &str = "Programmed";
 const RESOLVED_REFS: &str = "ResolvedRefs";
 const CONFLICTED: &str = "Conflicted";
+const INSECURE: &str = "InsecureFrontendValidationMode";
 /// Only on a route that the internet can use.
 const PUBLIC: &str = "tailport.dev/Public";
 /// The most entries that a policy's status can have.
 const MAX_ANCESTORS: usize = 16;
 
 /// Sorted, as Gateway API demands. The conformance suite runs the tests of exactly these.
-const FEATURES: [&str; 40] = [
+const FEATURES: [&str; 49] = [
     "BackendTLSPolicy",
     "BackendTLSPolicySANValidation",
     "GRPCRoute",
     "GRPCRouteNamedRouteRule",
+    "GRPCRouteRequestHeaderModifier",
     "Gateway",
     "GatewayAddressEmpty",
+    "GatewayBackendClientCertificate",
+    "GatewayFrontendClientCertificateValidation",
+    "GatewayFrontendClientCertificateValidationInsecureFallback",
     "GatewayHTTPListenerIsolation",
     "GatewayHTTPSListenerDetectMisdirectedRequests",
+    "GatewayInfrastructure",
     "GatewayPort8080",
+    "GatewayRouteHostnameIntersectionPrecedence",
     "HTTPRoute",
     "HTTPRoute303RedirectStatusCode",
     "HTTPRoute307RedirectStatusCode",
@@ -39,6 +46,7 @@ const FEATURES: [&str; 40] = [
     "HTTPRouteBackendProtocolWebSocket",
     "HTTPRouteBackendRequestHeaderModification",
     "HTTPRouteBackendTimeout",
+    "HTTPRouteBackendURLRewrite",
     "HTTPRouteCORS",
     "HTTPRouteDestinationPortMatching",
     "HTTPRouteHostRewrite",
@@ -54,6 +62,8 @@ const FEATURES: [&str; 40] = [
     "HTTPRouteRequestPercentageMirror",
     "HTTPRouteRequestTimeout",
     "HTTPRouteResponseHeaderModification",
+    "HTTPRouteRetryCodes",
+    "HTTPRouteRetryConnectionError",
     "HTTPRouteSchemeRedirect",
     "ListenerSet",
     "ReferenceGrant",
@@ -118,7 +128,21 @@ pub fn of_gateway(old: &Value, outcome: &ParentOutcome, serving: Serving, now: T
     let mut status = of_listener_set(old, outcome, serving, now);
     let (ready, places) = service::status(serving.routes, serving.problems);
     let writer = Writer { generation: outcome.generation, now };
-    status["conditions"] = writer.conditions(&status, [(names::SERVICE_CONDITION, Some(ready))]);
+    let insecure = outcome
+        .tls
+        .is_insecure
+        .then(|| Condition::yes(Reason::ConfigurationChanged, "clients need no valid certificate on some ports"));
+    let of_backend =
+        outcome.tls.client_certificate.as_ref().and_then(|secret| serving.problem_of_client_certificate(secret));
+    let of_listeners = || {
+        outcome.listeners.iter().find_map(|one| {
+            let fault = ListenerState::of(one, outcome, serving).unresolved()?.clone();
+            Some(Fault::new(Reason::ListenersNotResolved, format!("listener {}: {}", one.name, fault.message)))
+        })
+    };
+    let references = resolved_refs(of_backend.or_else(of_listeners).as_ref());
+    status["conditions"] =
+        writer.conditions(&status, [(names::SERVICE_CONDITION, Some(ready)), references, (INSECURE, insecure)]);
     let ips = places.iter().filter_map(|place| Some(json!({"type": "IPAddress", "value": place.ip.as_ref()?})));
     let names = places.iter().filter_map(|place| Some(json!({"type": "Hostname", "value": place.hostname.as_ref()?})));
     status["addresses"] = ips.chain(names).collect();
@@ -202,8 +226,13 @@ impl<'a> ListenerState<'a> {
         self.refusal.as_ref().or(self.outcome.fault())
     }
 
+    fn unresolved(&self) -> Option<&Fault> {
+        let ListenerOutcome { bad_certificate, bad_authority, bad_kinds, .. } = self.outcome;
+        [bad_certificate, &self.bad_secret, bad_authority, bad_kinds].into_iter().flatten().next()
+    }
+
     fn entry(&self, old: &Value, writer: Writer) -> Value {
-        let ListenerOutcome { name, kinds, attached_routes, bad_certificate, bad_kinds, .. } = self.outcome;
+        let ListenerOutcome { name, kinds, attached_routes, .. } = self.outcome;
         let conflicted = match self.refusal.as_ref().filter(|fault| is_conflict(fault)) {
             Some(fault) => Condition::yes(fault.reason, &fault.message),
             None => Condition::no(Reason::NoConflicts, "no other listener has this port and hostname"),
@@ -211,7 +240,7 @@ impl<'a> ListenerState<'a> {
         let conditions = [
             accepted(self.refusal.as_ref(), "the listener is valid"),
             (PROGRAMMED, Some(self.programmed.clone())),
-            resolved_refs(bad_certificate.as_ref().or(self.bad_secret.as_ref()).or(bad_kinds.as_ref())),
+            resolved_refs(self.unresolved()),
             (CONFLICTED, Some(conflicted)),
         ];
         json!({
@@ -231,6 +260,14 @@ impl<'a> Serving<'a> {
     fn host_of(self, port: Listener) -> Option<&'a TailnetHost> {
         let (host, key) = self.routes.iter().find(|(_, key)| key.listener == port)?;
         host.route(key).map(|_| *host)
+    }
+
+    fn problem_of_client_certificate(self, secret: &Result<SecretRef, Fault>) -> Option<Fault> {
+        let mut entries = self.routes.iter().flat_map(|(host, _)| &host.spec.certificates);
+        let problem = entries
+            .find(|entry| !entry.of_group && secret.as_ref() == Ok(&entry.secret()))
+            .and_then(|entry| entry.problem.as_ref());
+        secret.clone().err().or(problem.map(|problem| Fault::new(Reason::InvalidClientCertificateRef, problem)))
     }
 
     /// Why the Gateway did not get a port that it asked for.
@@ -328,7 +365,13 @@ fn with_our_entries<'c, const N: usize>(
 /// The status of a Gateway or a ListenerSet that tailport has stopped serving.
 pub fn of_abandoned(old: &Value, generation: Option<i64>, now: Timestamp) -> Value {
     let gone = Condition::no(Reason::Pending, "tailport does not serve it any more");
-    let conditions = [(ACCEPTED, Some(gone.clone())), (PROGRAMMED, Some(gone)), (names::SERVICE_CONDITION, None)];
+    let conditions = [
+        (ACCEPTED, Some(gone.clone())),
+        (PROGRAMMED, Some(gone)),
+        (names::SERVICE_CONDITION, None),
+        (RESOLVED_REFS, None),
+        (INSECURE, None),
+    ];
     let mut status = json!({"listeners": [], "conditions": Writer { generation, now }.conditions(old, conditions)});
     if old.get("addresses").is_some() {
         status["addresses"] = json!([]);

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::certificate;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::names;
-use crate::crd::{Login, ProxyReport, TailnetHost};
+use crate::crd::{DialFailure, Login, ProxyReport, TailnetHost};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
 /// A host is not Ready for a moment when it moves to another replica. That is not worth a Warning.
@@ -59,6 +59,17 @@ pub fn funnel_note(is_public: bool) -> &'static str {
 pub fn dial_fault(error: &str) -> Fault {
     let fix = if error.contains("invalid peer certificate") {
         format!("correct the certificate or the BackendTLSPolicy, or give an ExternalName {}", names::INSECURE_BACKEND)
+    } else if ["HandshakeFailure", "InsufficientSecurity", "ProtocolVersion", "peer is incompatible"]
+        .iter()
+        .any(|sign| error.contains(sign))
+    {
+        "the backend has only old ciphers or an old version of TLS, or wants a client certificate; enable TLS 1.3, or ECDHE with AES-GCM or ChaCha20".to_owned()
+    } else if error.contains("CertificateRequired") {
+        "the backend wants a client certificate; name one in a Gateway's tls.backend".to_owned()
+    } else if error.contains("corrupt message") {
+        "the port does not speak TLS; set its appProtocol to http, or correct the BackendTLSPolicy".to_owned()
+    } else if error.starts_with(DialFailure::NO_REPLY) {
+        "see its log, and set its port's appProtocol if it speaks https or h2c".to_owned()
     } else {
         "check the Service's targetPort, its pods and NetworkPolicies".to_owned()
     };

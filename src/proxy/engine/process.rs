@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent};
+use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent, Ports};
 use super::requests::Requests;
 use crate::crd::{Identity, Router, TailnetHostSpec};
 use crate::proxy::lease_timer::LeaseTimer;
@@ -77,6 +77,8 @@ struct Running {
 
 #[derive(Default)]
 pub struct Engine {
+    /// The container's free memory, in bytes.
+    pub available_memory: watch::Sender<u64>,
     running: Mutex<Option<Running>>,
     started: watch::Sender<()>,
     stuck: Notify,
@@ -129,6 +131,8 @@ impl Engine {
                 serde_json::from_str(&line).map_err(|_| io::Error::other("it sent an unreadable event"))?;
             if let EngineEvent::Full = event {
                 tracing::warn!("refused a connection, as the pod is at its memory limit; raise it, or add replicas");
+            } else if let EngineEvent::Memory { available } = event {
+                self.available_memory.send_replace(available);
             } else if let Some(running) = self.running.lock().as_mut() {
                 if let EngineEvent::Stopped = event {
                     running.devices.remove(&device);
@@ -216,8 +220,8 @@ impl EngineDevice<'_> {
         let _ = self.commands.send(command);
     }
 
-    pub fn listen(&self, tcp: Vec<u16>, udp: Vec<u16>) {
-        self.send(EngineCommand::Listen { device: self.id, tcp, udp });
+    pub fn listen(&self, ports: Ports) {
+        self.send(EngineCommand::Listen { device: self.id, ports });
     }
 
     pub fn advertise(&self, endpoints: &[String]) {

@@ -31,8 +31,8 @@ pub enum EngineCommand {
     },
     Listen {
         device: DeviceId,
-        tcp: Vec<u16>,
-        udp: Vec<u16>,
+        #[serde(flatten)]
+        ports: Ports,
     },
     Logout {
         device: DeviceId,
@@ -44,6 +44,16 @@ pub enum EngineCommand {
     Heartbeat {
         valid_millis: u64,
     },
+}
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Ports {
+    pub tcp: Vec<u16>,
+    pub udp: Vec<u16>,
+    /// The TCP ports that lack their certificate. Just after a start, their clients wait and are not refused.
+    pub opening: Vec<u16>,
+    /// Whether all new TCP connections wait.
+    pub paused: bool,
 }
 
 #[derive(Deserialize)]
@@ -68,6 +78,11 @@ pub enum EngineEvent {
     Alive,
     /// A connection was refused for lack of memory.
     Full,
+    /// How many more bytes the container may use. It comes regularly, if the container has a limit.
+    Memory {
+        #[serde(default)]
+        available: u64,
+    },
 }
 
 #[derive(Default, Deserialize)]

@@ -13,13 +13,19 @@ use tokio_util::sync::CancellationToken;
 use super::lease::{MemberState, Membership};
 use crate::cluster::{Cache, Error};
 use crate::crd::{Holder, TailnetHost};
-use crate::plan::failover::placement::{self, Drain, available_replicas, is_free, may_run, preferred};
+use crate::plan::failover::placement::{
+    Drain, HandoverStep, available_replicas, handover, is_free, may_run, preferred,
+};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::host::{Host, Replica};
 use crate::runtime::{Backoff, Wake};
 
 const TICK: Duration = Duration::from_secs(2);
-const DRAINING_TICK: Duration = Duration::from_millis(100);
+const DRAINING_TICK: Duration = Duration::from_millis(50);
+/// How long a busy host gets to close its HTTP connections and return to its preferred replica.
+const RETURN_TIME: Duration = Duration::from_secs(6);
+/// A replica that has too many hosts waits only this part of `rebalance_after`, from the last change of the replicas.
+const UNEVEN_DIVISOR: u32 = 10;
 /// How long a replica with a host of its own still gets new connections, once it has begun to drain.
 const ENDPOINT_LAG: Duration = Duration::from_secs(3);
 /// Combines a burst of changes into one pass over all hosts.
@@ -31,6 +37,29 @@ struct Held {
     object: watch::Sender<Arc<TailnetHost>>,
     traffic: Arc<HostTraffic>,
     stop: CancellationToken,
+    paused_since: Option<Instant>,
+    /// When the host last began to leave for its preferred replica.
+    returning_since: Option<Instant>,
+}
+
+impl Held {
+    fn is_returning(&self) -> bool {
+        self.returning_since.is_some_and(|since| since.elapsed() < RETURN_TIME)
+    }
+
+    /// None for `drain` means that the host stays. Returns whether to release it now.
+    fn hand_over(&mut self, drain: Option<Drain>) -> bool {
+        let paused_for = self.paused_since.map(|since| since.elapsed()).unwrap_or_default();
+        let step =
+            drain.map_or(HandoverStep::Serve, |drain| handover(drain, self.traffic.usage.activity(), paused_for));
+        self.paused_since = (step != HandoverStep::Serve).then(|| self.paused_since.unwrap_or_else(Instant::now));
+        set(&self.traffic.paused, self.paused_since.is_some());
+        step == HandoverStep::Release
+    }
+}
+
+fn set(flag: &watch::Sender<bool>, value: bool) {
+    flag.send_if_modified(|old| std::mem::replace(old, value) != value);
 }
 
 struct Placement<'a> {
@@ -44,6 +73,8 @@ struct Placement<'a> {
     retries: HashMap<String, (Instant, Backoff)>,
     free_since: HashMap<String, Instant>,
     rebalanced_at: Instant,
+    /// The holders of the group's Leases, and since when.
+    holders: (Vec<Option<String>>, Instant),
     draining_since: Option<Instant>,
 }
 
@@ -64,6 +95,7 @@ pub async fn run(
         retries: HashMap::new(),
         free_since: HashMap::new(),
         rebalanced_at: Instant::now(),
+        holders: (Vec::new(), Instant::now()),
         draining_since: None,
     };
     while placement.draining_since.is_none() || !placement.held.is_empty() {
@@ -72,7 +104,8 @@ pub async fn run(
         shutdown.run_until_cancelled(placement.take(&member_state)).await;
         shutdown.run_until_cancelled(placement.rebalance(&member_state)).await;
         sleep(MIN_INTERVAL).await;
-        let tick = if placement.draining_since.is_some() { DRAINING_TICK } else { TICK };
+        let is_moving = placement.draining_since.is_some() || placement.held.values().any(Held::is_returning);
+        let tick = if is_moving { DRAINING_TICK } else { TICK };
         let retries = placement.retries.values().filter_map(|(time, _)| time.checked_duration_since(Instant::now()));
         let pause = retries.fold(tick, Duration::min);
         tokio::select! {
@@ -117,19 +150,20 @@ impl Placement<'_> {
             overdue: time >= settings.drain,
             has_successor,
             all_idle: self.held.values().all(|held| held.traffic.idle_for().is_some()),
+            can_move: !pinned,
         });
-        for (name, held) in self.held.iter().filter(|(_, held)| !held.stop.is_cancelled()) {
+        for (name, held) in self.held.iter_mut().filter(|(_, held)| !held.stop.is_cancelled()) {
             let latest =
                 self.cache.get(Some(&settings.namespace), name).filter(|host| host.uid() == held.object.borrow().uid());
             let latest = latest.filter(|host| {
                 may_run(host, &settings.group, &settings.pod_name) && member_state.holder.as_ref() == Some(&held.holder)
             });
+            let returning = Drain { overdue: false, has_successor, all_idle: false, can_move: true };
+            let returning = held.is_returning().then_some(returning);
             // This also withdraws the Tailscale Services, so it comes before the lag.
-            if draining_for.is_some() && has_successor {
-                held.traffic.draining.cancel();
-            }
-            let idle_for = held.traffic.idle_for();
-            let must_release = drain.is_some_and(|drain| placement::hands_over(drain, idle_for));
+            let is_draining = has_successor && (draining_for.is_some() || returning.is_some());
+            set(&held.traffic.draining, is_draining || pinned && *held.traffic.draining.borrow());
+            let must_release = held.hand_over(drain.or(returning));
             match latest {
                 Some(host) if !must_release => {
                     held.object.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, host), known));
@@ -139,27 +173,36 @@ impl Placement<'_> {
         }
     }
 
-    /// Releases one idle host to its preferred replica. Starting it there needs both the API server and the control
-    /// server.
+    /// Sends one host back to its preferred replica. Starting it there needs both the API server and the control server.
     async fn rebalance(&mut self, member_state: &MemberState) {
         let Replica { settings, traffic, requests, .. } = &**self.replica;
         if self.rebalanced_at.elapsed() < TICK || settings.has_own_host() || !self.membership.is_in_contact() {
             return;
         }
         self.rebalanced_at = Instant::now();
-        let is_away = |name| {
-            preferred(name, available_replicas(&member_state.members, &settings.group))
-                .is_some_and(|replica| replica != settings.pod_name)
+        let holders: Vec<_> = member_state.members.iter().map(|member| member.holder.clone()).collect();
+        if self.holders.0 != holders {
+            self.holders = (holders, Instant::now());
+        }
+        let mut counts = HashMap::<_, usize>::new();
+        for holder in self.cache.all().iter().filter_map(|host| host.holder()) {
+            *counts.entry(holder.replica.clone()).or_default() += 1;
+        }
+        let may_even_out = self.holders.1.elapsed() >= settings.rebalance_after / UNEVEN_DIVISOR
+            && !self.held.values().any(Held::is_returning);
+        let is_due = |(name, held): &(&String, &mut Held)| {
+            let replica = preferred(name, available_replicas(&member_state.members, &settings.group));
+            let Some(replica) = replica.filter(|replica| *replica != settings.pod_name) else { return false };
+            let is_uneven = counts.get(&settings.pod_name) > Some(&(counts.get(replica).unwrap_or(&0) + 1));
+            // A host with a long connection stays, and each attempt closes its other connections.
+            let may_try = held.returning_since.is_none_or(|since| since.elapsed() >= settings.rebalance_after);
+            held.traffic.idle_for() >= Some(settings.rebalance_after) || may_even_out && is_uneven && may_try
         };
-        let due = self
-            .held
-            .iter()
-            .filter(|(name, held)| held.traffic.idle_for() >= Some(settings.rebalance_after) && is_away(name));
-        if let Some((_, held)) = fastrand::choice(due.collect::<Vec<_>>())
+        if let Some((_, held)) = fastrand::choice(self.held.iter_mut().filter(is_due).collect::<Vec<_>>())
             && let Some(device) = traffic.device_of(&held.traffic)
             && timeout(TICK, requests.is_connected(device)).await == Ok(true)
         {
-            held.stop.cancel();
+            held.returning_since = Some(Instant::now());
         }
     }
 
@@ -204,8 +247,14 @@ impl Placement<'_> {
     }
 
     fn hold(&mut self, name: String, host: Arc<TailnetHost>, holder: Holder) {
-        let held =
-            Held { holder, object: watch::Sender::new(host), traffic: Arc::default(), stop: CancellationToken::new() };
+        let held = Held {
+            holder,
+            object: watch::Sender::new(host),
+            traffic: Arc::default(),
+            stop: CancellationToken::new(),
+            paused_since: None,
+            returning_since: None,
+        };
         if !may_run(&held.object.borrow(), &held.holder.group, &self.replica.settings.pod_name) {
             held.stop.cancel(); // the host is taken only to release it
         }

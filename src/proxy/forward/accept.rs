@@ -15,12 +15,17 @@ use tokio::time::timeout;
 
 use super::access::{ClientConnection, Denial};
 use super::api_server::ApiServer;
+use super::budget::Budget;
 use super::callers::WhoIs;
+use super::guards::Guards;
 use super::host_traffic::HostTraffic;
 use super::limits::{Slot, Slots};
 use super::metrics::{Metrics, RouteMetrics};
+use super::port::PortParts;
+use super::slices::SliceWatches;
 use super::stats::{self, ConnectionStats};
 use super::subnets::SubnetTable;
+use crate::crd::TailnetHostSpec;
 use crate::model::port::FirstMessage;
 use crate::model::{Listener, Protocol};
 use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection};
@@ -34,6 +39,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_mins(1);
 pub struct Traffic {
     pub metrics: Arc<Metrics>,
     pub limits: Limits,
+    pub budget: Arc<Budget>,
+    slices: Option<Arc<SliceWatches>>,
     who_is: Arc<dyn WhoIs>,
     slots: Slots,
     /// The connections of the engine's current run.
@@ -57,10 +64,17 @@ impl Drop for AttachedDevice<'_> {
 }
 
 impl Traffic {
-    pub fn new(limits: Limits, who_is: Arc<dyn WhoIs>, api_server: Option<Arc<ApiServer>>) -> Self {
+    pub fn new(
+        limits: Limits,
+        who_is: Arc<dyn WhoIs>,
+        api_server: Option<Arc<ApiServer>>,
+        slices: Option<Arc<SliceWatches>>,
+    ) -> Self {
         Self {
             metrics: Arc::default(),
             limits,
+            budget: Arc::new(Budget::new(limits)),
+            slices,
             who_is,
             api_server,
             slots: Slots::new(limits),
@@ -68,6 +82,19 @@ impl Traffic {
             hosts: Mutex::default(),
             services: Mutex::default(),
         }
+    }
+
+    /// `name` is the TailnetHost's.
+    pub fn set_routes(&self, host: &HostTraffic, name: &str, spec: &TailnetHostSpec) {
+        let parts = PortParts {
+            metrics: &self.metrics,
+            host: name,
+            guards: Arc::new(Guards::new(&spec.routes, &spec.guards)),
+            dial_failed: &host.routes.dial_failed,
+            slices: self.slices.as_deref(),
+            certificates: &host.certificates,
+        };
+        host.routes.set(spec, &parts);
     }
 
     /// Counts a connection, if the host and the pod have room for it.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::callers::WhoIs;
+use super::client_certificates::PresentedCertificate;
 use super::guards::Asked;
 use super::headers::CallerHeaders;
 use super::host_traffic::HostTraffic;
@@ -31,6 +32,7 @@ pub struct ClientConnection {
     pub host: Arc<HostTraffic>,
     pub port: PortWatch,
     pub who_is: Arc<dyn WhoIs>,
+    pub certificate: PresentedCertificate,
     /// Those that are running, and the last that has ended.
     admissions: Mutex<Vec<Arc<Admission>>>,
 }
@@ -64,7 +66,7 @@ impl Admission {
 
 impl ClientConnection {
     pub fn new(new: NewConnection, host: Arc<HostTraffic>, port: PortWatch, who_is: Arc<dyn WhoIs>) -> Self {
-        Self { new, host, port, who_is, admissions: Mutex::default() }
+        Self { new, host, port, who_is, certificate: <_>::default(), admissions: Mutex::default() }
     }
 
     pub fn current_port(&self) -> Arc<Port> {
@@ -102,9 +104,12 @@ impl ClientConnection {
         caller: Option<&Caller>,
         on_match: impl FnOnce(&Arc<RouteMetrics>),
     ) -> Result<Arc<Admission>, Denial> {
+        if !self.certificate.satisfies(port.client_authorities.as_ref()) {
+            return Err(Denial::NotAllowed);
+        }
         let matched = self.find(port, name, head, caller)?;
         on_match(&matched.active.metrics);
-        let backend = matched.choose_backend();
+        let backend = matched.choose_backend(head);
         let (port, name, head) = (Arc::clone(port), name.to_owned(), head.cloned());
         let admission = Arc::new(Admission { position: matched.position, port, backend, name, head });
         if !self.is_allowed(matched, caller) || self.is_kept_out(&admission.port, &admission, caller)? {
@@ -210,7 +215,9 @@ impl ClientConnection {
 
     fn keeps_access(&self, port: &Port, caller: Option<&Caller>) -> bool {
         let all: Vec<_> = self.admissions.lock().iter().map(|one| (is_running(one), Arc::clone(one))).collect();
-        self.may_connect(port, caller) && all.iter().all(|(runs, one)| self.still_admits(port, one, *runs, caller))
+        self.certificate.satisfies(port.client_authorities.as_ref())
+            && self.may_connect(port, caller)
+            && all.iter().all(|(runs, one)| self.still_admits(port, one, *runs, caller))
     }
 
     /// An edit leaves what is running on its backend. That ends when the client could not get there again.

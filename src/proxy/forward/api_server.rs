@@ -5,7 +5,6 @@ pub mod grants;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::{Authority, PathAndQuery};
@@ -21,14 +20,16 @@ use tokio::net::TcpStream;
 use tokio::time::{Duration, timeout};
 
 use super::backend_tls::{self, TlsClient};
-use super::pool::{Dial, Failure, Pool, RequestBody};
+use super::pool::{BackendBody, BackendRequest, Failure, HttpSocket, Pool, RequestBody};
 use crate::model::{AppProtocol, Caller};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct ApiServer {
     /// It adds no credentials by itself.
-    pool: Pool,
+    pool: Arc<Pool>,
+    address: (String, u16),
+    tls: Option<TlsClient>,
     authority: Authority,
     /// The path of the server's URL, without a slash at its end.
     base: String,
@@ -46,14 +47,8 @@ impl ApiServer {
         let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
         let tls = is_https.then_some(TlsClient { config: Arc::new(tls), name: ServerName::try_from(host.clone())? });
         let address = (host, authority.port_u16().unwrap_or(if is_https { 443 } else { 80 }));
-        let dial: Dial = Arc::new(move |is_http2| {
-            let (connecting, tls) = (TcpStream::connect(address.clone()), tls.clone());
-            Box::pin(async move {
-                backend_tls::open(timeout(DIAL_TIMEOUT, connecting).await??, tls.as_ref(), is_http2).await
-            })
-        });
         let (base, account) = (url.path().trim_end_matches('/').to_owned(), config.auth_info.clone());
-        Ok(Self { pool: Pool::new(dial, is_https, AppProtocol::Http), authority, base, account })
+        Ok(Self { pool: Arc::default(), address, tls, authority, base, account })
     }
 
     /// Replaces the caller's own credentials with the proxy's token and its tailnet identity.
@@ -73,10 +68,15 @@ impl ApiServer {
         Ok(())
     }
 
-    pub async fn send(&self, mut head: Parts, body: RequestBody) -> Result<Response<Incoming>, Failure> {
+    pub async fn send(&self, mut head: Parts, body: RequestBody) -> Result<Response<BackendBody>, Failure> {
         head.uri =
             format!("{}{}", self.base, head.uri.path_and_query().map_or("/", PathAndQuery::as_str)).try_into()?;
-        self.pool.send(head, &self.authority, body).await
+        let request = BackendRequest::new(head, &self.authority, body, AppProtocol::Http, self.tls.is_some())?;
+        let open = || async {
+            let socket = timeout(DIAL_TIMEOUT, TcpStream::connect(&self.address)).await??;
+            backend_tls::open(HttpSocket::new(socket, false)?, self.tls.as_ref(), request.is_http2).await
+        };
+        Ok(self.pool.send(&request, open).await?)
     }
 }
 

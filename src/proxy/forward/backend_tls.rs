@@ -10,17 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::ClientConfig;
+use rustls::client::ResolvesClientCert;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::tcp;
 use crate::model::{AppProtocol, Backend, BackendTls, Endpoints};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const KEEPALIVE: Duration = Duration::from_mins(2);
 
 type SetupError = Box<dyn Error + Send + Sync>;
 
@@ -36,12 +34,20 @@ pub struct TlsClient {
 }
 
 impl TlsClient {
+    #[must_use]
+    pub fn presenting(mut self, certificate: Option<Arc<dyn ResolvesClientCert>>) -> Self {
+        if let Some(certificate) = certificate {
+            Arc::make_mut(&mut self.config).client_auth_cert_resolver = certificate;
+        }
+        self
+    }
+
     /// An ExternalName is verified by that name. For a pod, only a policy says which name or CA it should have.
     pub fn for_backend(backend: &Backend) -> Result<Option<Self>, SetupError> {
         let verified = |policy: &BackendTls| {
             Ok(Some(Self { config: verified::config(policy)?, name: policy.hostname.clone().try_into()? }))
         };
-        let Backend { endpoints, app_protocol, tls, insecure, port: _ } = backend;
+        let Backend { endpoints, app_protocol, tls, insecure, port: _, balancing: _ } = backend;
         let name = match (tls, endpoints) {
             (Some(policy), _) => return verified(policy),
             _ if *app_protocol != AppProtocol::Https => return Ok(None),
@@ -56,8 +62,11 @@ impl TlsClient {
     }
 }
 
-pub async fn open(socket: TcpStream, tls: Option<&TlsClient>, is_http2: bool) -> io::Result<Box<dyn Socket>> {
-    tcp::detect_dead_peer(&socket, KEEPALIVE)?;
+pub async fn open(
+    socket: impl Socket + 'static,
+    tls: Option<&TlsClient>,
+    is_http2: bool,
+) -> io::Result<Box<dyn Socket>> {
     let Some(TlsClient { mut config, name }) = tls.cloned() else { return Ok(Box::new(socket)) };
     if is_http2 {
         Arc::make_mut(&mut config).alpn_protocols = vec![b"h2".to_vec()];

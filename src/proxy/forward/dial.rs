@@ -3,16 +3,20 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use futures::TryFutureExt;
+use hyper::Response;
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::backend_tls::{self, Socket, TlsClient};
+use super::balancer::{Asker, Balancer, Endpoint, FollowedService};
+use super::failures::Failures;
 use super::metrics::RouteMetrics;
+use super::pool::{BackendBody, BackendRequest, HttpSocket, PrivatePools, SendError};
+use super::tcp;
 use crate::model::subnet::is_forbidden;
 use crate::model::{Backend, Endpoints, Protocol};
 
@@ -20,118 +24,161 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// The timeout for one address, while there are other addresses to try.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Dials one route's endpoints in turn, and remembers whether that works.
+/// Tries one backend's endpoints in turn, and remembers whether that works.
 pub struct Dialer {
     pub endpoints: Endpoints,
+    pub balancer: Balancer,
     pub metrics: Arc<RouteMetrics>,
+    pub failures: Failures,
     tls: Option<TlsClient>,
-    round_robin: AtomicUsize,
-    /// The first error since the last dial that worked. Later errors could differ only in the address.
-    failure: Mutex<Option<(io::ErrorKind, String)>>,
-    failed: Arc<Notify>,
 }
 
 impl Dialer {
     /// A backend whose TLS cannot be set up gets no endpoints, so that nothing is sent to it in the clear.
-    pub fn new(backend: &Backend, metrics: Arc<RouteMetrics>, failed: Arc<Notify>) -> Self {
-        let (endpoints, tls, failure) = match TlsClient::for_backend(backend) {
-            Ok(tls) => (backend.endpoints.clone(), tls, None),
-            Err(error) => {
-                failed.notify_one();
-                (Endpoints::Unavailable, None, Some(error.to_string()))
-            }
-        };
-        let round_robin = AtomicUsize::new(fastrand::usize(..1 << 16));
-        Self {
-            endpoints,
-            metrics,
-            tls,
-            round_robin,
-            failure: Mutex::new(failure.map(|text| (io::ErrorKind::Other, text))),
-            failed,
-        }
+    pub fn new(
+        backend: &Backend,
+        service: Option<FollowedService>,
+        tls: io::Result<Option<TlsClient>>,
+        metrics: Arc<RouteMetrics>,
+        failed: Arc<Notify>,
+    ) -> Self {
+        let failures = Failures::new(failed);
+        failures.of_dial(tls.as_ref().err());
+        let endpoints = if tls.is_ok() { backend.endpoints.clone() } else { Endpoints::Unavailable };
+        let balancer = Balancer::new(&endpoints, backend.balancing.is_some(), service);
+        Self { endpoints, balancer, metrics, failures, tls: tls.ok().flatten() }
     }
 
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
     }
 
-    /// With TLS if the backend needs it, so that a handshake that fails counts as a failed dial.
-    pub async fn stream(&self, is_http2: bool) -> io::Result<Box<dyn Socket>> {
-        self.record(self.open(is_http2)).await
+    /// Returns the response, and the id of its endpoint.
+    pub async fn send(
+        &self,
+        request: &BackendRequest,
+        asker: Asker,
+        private: &PrivatePools,
+    ) -> Result<(Response<BackendBody>, Option<u64>), SendError> {
+        let authenticated = private.shared().into_iter().find_map(|pool| self.balancer.id_with(&pool));
+        let asker = Asker { pinned: authenticated.or(asker.pinned), ..asker };
+        let outcome = self.try_each(asker, |endpoint, time_limit| async move {
+            let open = || Box::pin(self.metrics.time_dial(self.open_http(&endpoint, time_limit, request.is_http2)));
+            let pool = private.in_place_of(&endpoint.pool, request);
+            Ok((pool.send(request, open).await?, endpoint.id))
+        });
+        let outcome = outcome.await;
+        match &outcome {
+            Ok(_) => self.failures.of_request(None),
+            Err(SendError::Backend(error)) => self.failures.of_request(Some(error)),
+            Err(_) => {}
+        }
+        outcome
     }
 
-    async fn open(&self, is_http2: bool) -> io::Result<Box<dyn Socket>> {
-        let socket = connect(&self.endpoints, &self.round_robin, TcpStream::connect).await?;
+    async fn open_http(&self, to: &Endpoint, time_limit: Duration, is_http2: bool) -> io::Result<Box<dyn Socket>> {
+        let socket = HttpSocket::new(self.connect(to, time_limit, TcpStream::connect).await?, to.address.is_some())?;
         backend_tls::open(socket, self.tls.as_ref(), is_http2).await
     }
 
-    pub async fn tcp(&self) -> io::Result<TcpStream> {
-        self.record(connect(&self.endpoints, &self.round_robin, TcpStream::connect)).await
+    /// With TLS if the backend needs it, so that a handshake that fails counts as a failed dial.
+    pub async fn stream(&self, client: IpAddr, keepalive: Duration) -> io::Result<Box<dyn Socket>> {
+        self.dial(client, |address| async move {
+            let socket = TcpStream::connect(address).await?;
+            tcp::detect_dead_peer(&socket, keepalive)?;
+            backend_tls::open(socket, self.tls.as_ref(), false).await
+        })
+        .await
     }
 
-    pub async fn udp(&self) -> io::Result<UdpSocket> {
-        self.record(connect(&self.endpoints, &self.round_robin, connected_udp)).await
+    pub async fn tcp(&self, client: IpAddr) -> io::Result<TcpStream> {
+        self.dial(client, TcpStream::connect).await
     }
 
-    pub fn failure(&self) -> Option<String> {
-        self.failure.lock().as_ref().map(|(_, text)| text.clone())
+    pub async fn udp(&self, client: IpAddr) -> io::Result<UdpSocket> {
+        self.dial(client, connected_udp).await
     }
 
     /// Dials without a client, so that the failure clears even if the clients have given up.
     pub async fn retry(&self, protocol: Protocol) {
-        let outcome = match protocol {
-            Protocol::Tcp => self.open(false).await.map(drop),
-            Protocol::Udp => connect(&self.endpoints, &self.round_robin, connected_udp).await.map(drop),
-        };
-        self.set_failure(outcome.as_ref().err());
-    }
-
-    /// A failure of the same kind keeps its first text, since each new text is a write to the host's status.
-    fn set_failure(&self, error: Option<&io::Error>) {
-        let mut failure = self.failure.lock();
-        if failure.as_ref().map(|(kind, _)| *kind) != error.map(io::Error::kind) {
-            *failure = error.map(|error| (error.kind(), error.to_string()));
+        if self.endpoints == Endpoints::Unavailable || !self.failures.has_failed_dial() {
+            return;
         }
-    }
-
-    async fn record<S>(&self, dial: impl Future<Output = io::Result<S>>) -> io::Result<S> {
-        let outcome = self.metrics.time_dial(dial).await;
-        self.set_failure(outcome.as_ref().err());
-        if outcome.is_err() {
-            self.failed.notify_one();
-        }
-        outcome
-    }
-}
-
-/// Tries the addresses one after another. Each call starts with the next address.
-async fn connect<S, F: Future<Output = io::Result<S>>>(
-    endpoints: &Endpoints,
-    round_robin: &AtomicUsize,
-    open: impl Fn(SocketAddr) -> F,
-) -> io::Result<S> {
-    let attempts = async {
-        let mut addresses = match endpoints {
-            Endpoints::Addresses(addresses) => addresses.clone(),
-            Endpoints::Dns { name, port } => resolve(name, *port).await?,
-            Endpoints::Unavailable => Vec::new(),
-        };
-        let first = round_robin.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
-        addresses.rotate_left(first);
-        let mut failure = io::Error::other("the route has no backend");
-        for (index, address) in addresses.iter().enumerate() {
-            let time_limit = if index + 1 < addresses.len() { ATTEMPT_TIMEOUT } else { TIMEOUT };
-            match timeout(time_limit, open(*address)).await.map_err(io::Error::from).flatten() {
-                Ok(socket) => return Ok(socket),
-                Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
+        let attempt = |endpoint: Arc<Endpoint>, time_limit| async move {
+            match protocol {
+                Protocol::Tcp => self.open_http(&endpoint, time_limit, false).await.map(drop),
+                Protocol::Udp => self.connect(&endpoint, time_limit, connected_udp).await.map(drop),
             }
+            .map_err(SendError::Unsent)
+        };
+        let _ = self.try_each(Asker::default(), attempt).await;
+    }
+
+    async fn dial<S, F>(&self, client: IpAddr, open: impl Fn(SocketAddr) -> F + Copy) -> io::Result<S>
+    where
+        F: Future<Output = io::Result<S>>,
+    {
+        let attempt = |endpoint: Arc<Endpoint>, time_limit| async move {
+            self.connect(&endpoint, time_limit, open).await.map_err(SendError::Unsent)
+        };
+        self.metrics.time_dial(self.try_each(Asker { address: Some(client), pinned: None }, attempt).err_into()).await
+    }
+
+    /// Goes on to another endpoint for as long as nothing has been sent. `attempt` also gets the time for its dial.
+    async fn try_each<T, F>(&self, asker: Asker, attempt: impl Fn(Arc<Endpoint>, Duration) -> F) -> Result<T, SendError>
+    where
+        F: Future<Output = Result<T, SendError>>,
+    {
+        self.balancer.listed().await;
+        let (end, mut tried, mut unsent) = (Instant::now() + TIMEOUT, Vec::new(), None);
+        while Instant::now() < end
+            && let Some((endpoint, has_more)) = self.balancer.choose(asker, &tried)
+        {
+            let left = end.duration_since(Instant::now());
+            match attempt(Arc::clone(&endpoint), if has_more { left.min(ATTEMPT_TIMEOUT) } else { left }).await {
+                Err(SendError::Unsent(error)) => unsent = Some(error),
+                outcome => {
+                    if let Err(SendError::Backend(_)) = outcome {
+                        endpoint.skip();
+                    }
+                    self.failures.of_dial(None);
+                    return outcome;
+                }
+            }
+            endpoint.skip();
+            tried.push(endpoint);
         }
-        Err(failure)
-    };
-    timeout(TIMEOUT, attempts)
-        .await
-        .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer"))?
+        // The operator reports a Service that has no endpoints.
+        if self.endpoints != Endpoints::Unavailable {
+            self.failures.of_dial(unsent.as_ref());
+        }
+        Err(unsent.map_or(SendError::NoEndpoints, SendError::Unsent))
+    }
+
+    /// Tries an ExternalName's addresses one after another.
+    async fn connect<S, F>(&self, to: &Endpoint, time_limit: Duration, open: impl Fn(SocketAddr) -> F) -> io::Result<S>
+    where
+        F: Future<Output = io::Result<S>>,
+    {
+        let attempts = async {
+            let mut addresses = match &self.endpoints {
+                Endpoints::Dns { name, port } => resolve(name, *port).await?,
+                Endpoints::Addresses(_) | Endpoints::Unavailable => Vec::from_iter(to.address),
+            };
+            fastrand::shuffle(&mut addresses);
+            let mut failure = io::Error::other("the route has no backend");
+            while let Some(address) = addresses.pop() {
+                let time_limit = if addresses.is_empty() { TIMEOUT } else { ATTEMPT_TIMEOUT };
+                match timeout(time_limit, open(address)).await.map_err(io::Error::from).flatten() {
+                    Ok(socket) => return Ok(socket),
+                    Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),
+                }
+            }
+            Err(failure)
+        };
+        let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "the backend did not answer");
+        timeout(time_limit, attempts).await.map_err(silent)?
+    }
 }
 
 /// Connecting a UDP socket sends no packet.

@@ -2,11 +2,11 @@
 
 use hyper::http::request::Parts;
 
-use super::conditions::fulfils;
+use super::conditions::{fits_head, fits_path};
 use super::readings::{fold, folded_readings};
 use super::rules::Name;
 use crate::model::filter::PathChange;
-use crate::model::guard::{Forwarding, Guard, GuardRule, PathRange};
+use crate::model::guard::{Forwarding, Guard, GuardRule, GuardedBackend, PathRange};
 use crate::model::port::fit;
 use crate::model::{Caller, Client, PathMatch, Route};
 
@@ -30,8 +30,12 @@ impl Guards {
         let mut guards: Vec<_> = implied.chain(stored.iter().cloned()).collect();
         for GuardRule { matches, backends } in guards.iter_mut().flat_map(|guard| &mut guard.rules) {
             for by in matches {
-                if let PathMatch::Exact(text) | PathMatch::Prefix(text) | PathMatch::StartsWith(text) = &mut by.path {
-                    *text = fold(text.as_bytes());
+                match &mut by.path {
+                    PathMatch::Exact(text) | PathMatch::Prefix(text) | PathMatch::StartsWith(text) => {
+                        *text = fold(text.as_bytes())
+                    }
+                    PathMatch::Pattern(pattern) => *pattern = pattern.ignoring_case(),
+                    PathMatch::Fallback => {}
                 }
                 by.last_segment = by.last_segment.as_ref().map(|segment| fold(segment.as_bytes()));
             }
@@ -54,11 +58,18 @@ impl Guards {
             let fit = fit_of(guard, asked.name);
             matches.iter().any(|by| {
                 let takes = |range: PathRange, paths: &[String]| {
-                    paths.iter().any(|path| range.contains(path) && fulfils(by, asked.head, path.as_bytes()))
+                    paths.iter().any(|path| range.contains(path) && fits_path(by, path.as_bytes()))
                 };
-                let mut protected = backends.iter().filter_map(|one| guard.protects(by, one, fit.is_some(), rule));
-                fit.is_some_and(|fit| guard.hides(by, fit, rule)) && takes(PathRange::of(&by.path, None), &paths)
-                    || protected.any(|range| takes(range, &sent))
+                // A rewritten path says nothing of the one that the client sent.
+                let is_protected = |backend: &GuardedBackend| match guard.protects(by, backend, fit.is_some(), rule) {
+                    Some(range) if matches!(backend.rewrite, Some(PathChange::Whole(_))) => {
+                        sent.iter().any(|path| range.contains(path))
+                    }
+                    range => range.is_some_and(|range| takes(range, &sent)),
+                };
+                (fit.is_some_and(|fit| guard.hides(by, fit, rule)) && takes(PathRange::of(&by.path, None), &paths)
+                    || backends.iter().any(is_protected))
+                    && fits_head(by, asked.head)
             })
         })
     }

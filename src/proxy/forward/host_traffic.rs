@@ -6,7 +6,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 use super::callers::Callers;
 use super::certificates::Certificates;
@@ -27,8 +26,10 @@ pub struct HostTraffic {
     pub dns_name: watch::Sender<String>,
     /// Set once the tailnet's certificate is needed. An order uses up the tailnet's quota, and publishes the name.
     pub needs_tailnet_certificate: watch::Sender<bool>,
-    /// Cancelled when the host should move to another replica as soon as it has no connections.
-    pub draining: CancellationToken,
+    /// Set while the host should move to another replica as soon as it has no connections.
+    pub draining: watch::Sender<bool>,
+    /// Set while new connections get no answer, because the move is near.
+    pub paused: watch::Sender<bool>,
     pub usage: HostUsage,
     last_logged: Mutex<Option<Instant>>,
 }
@@ -44,9 +45,13 @@ impl HostTraffic {
         self.subnets.send_if_modified(|current| std::mem::replace(current, table).subnets != current.subnets);
     }
 
+    pub async fn until_draining(&self) {
+        let _ = self.draining.subscribe().wait_for(|is_draining| *is_draining).await;
+    }
+
     /// None while the host has connections.
     pub fn idle_for(&self) -> Option<Duration> {
-        self.usage.idle_for()
+        self.usage.activity().idle_for()
     }
 
     /// Logs at most once in each interval, so that a flood of connections does not flood the log.

@@ -4,20 +4,25 @@ mod exchange;
 mod filters;
 mod reply;
 mod request;
+mod send;
+mod targets;
 
 use std::convert::Infallible;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::copy_bidirectional;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use self::request::MAX_HEADER_BYTES;
 pub use self::request::{Session, TlsSession};
+use self::targets::EscapingSocket;
 use super::backend_tls::Socket;
 
 /// A connection without a running request is closed after this time, which also limits how slowly headers can come.
@@ -27,12 +32,25 @@ const MAX_STREAMS: u32 = 250;
 /// How much of its uploads an HTTP/2 client may send ahead of the backends.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 4 << 20;
-/// How much the proxy holds for one HTTP/1.1 connection, or of one download over HTTP/2.
+/// How much the proxy holds for one HTTP/1.1 connection.
 const BUFFER_SIZE: usize = 128 << 10;
+/// How much it holds of one download over HTTP/2.
+const STREAM_BUFFER_SIZE: usize = 32 << 10;
+/// While the pod has no free memory, a connection is closed if one of its bodies has not moved for this long.
+const MAX_STALL: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
 
-pub async fn serve(session: Session, stream: Box<dyn Socket>) {
+pub async fn serve(session: Session, stream: Box<dyn Socket>) -> io::Result<()> {
     let session = &Arc::new(session);
+    tokio::select! {
+        () = serve_requests(session, EscapingSocket::new(stream, Arc::clone(&session.saved_targets))) => Ok(()),
+        () = is_stalled_in_full_pod(session) => {
+            Err(io::Error::other("a transfer has stalled while the pod is at its memory limit; raise it, or add replicas"))
+        }
+    }
+}
+
+async fn serve_requests(session: &Arc<Session>, stream: EscapingSocket) {
     let mut builder = Builder::new(TokioExecutor::new()).title_case_headers(true);
     // Tools like nc end their side after the request. Over TLS, an end means that the client has gone.
     let half_close = session.tls.is_none();
@@ -43,7 +61,7 @@ pub async fn serve(session: Session, stream: Box<dyn Socket>) {
         .max_header_list_size(MAX_HEADER_BYTES)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_send_buf_size(BUFFER_SIZE);
+        .max_send_buf_size(STREAM_BUFFER_SIZE);
     let shared = Arc::clone(session);
     let service = service_fn(move |request| {
         let session = Arc::clone(&shared);
@@ -64,26 +82,38 @@ pub async fn serve(session: Session, stream: Box<dyn Socket>) {
         }
     }
     let tunnel = session.tunnel.lock().take();
-    if let Some((client, backend, _exchange)) = tunnel
+    if let Some((client, backend, mut exchange)) = tunnel
         && let Ok((client, backend)) = tokio::try_join!(client, backend)
     {
+        // From here it is a connection like one of a TCP route.
+        exchange.permit = None;
         let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend)).await;
     }
 }
 
-/// During a drain, a connection closes after its running requests, so that the host can move. A new connection may
-/// still send its first request, since a client would not repeat that.
+/// During a drain, a connection closes after its running requests, so that the host can move. A client may not repeat a
+/// request that meets the close. So one that has just connected, or has just had a reply, gets time for one more.
 async fn should_close(session: &Session) {
     let draining = async {
-        session.client.host.draining.cancelled().await;
-        tokio::select! {
-            () = session.activity.first_request.cancelled() => {}
-            () = sleep(TICK * 2) => {}
+        session.client.host.until_draining().await;
+        if !session.activity.first_request.is_cancelled() {
+            let _ = timeout(TICK * 2, session.activity.first_request.cancelled()).await;
+        }
+        if !session.is_http2.load(Ordering::Relaxed) {
+            sleep(TICK.saturating_sub(session.activity.idle_for())).await;
         }
     };
     tokio::select! {
         () = draining => {}
         () = has_been_idle(session, IDLE_TIMEOUT) => {}
+    }
+}
+
+/// `budget` counts on requests that are quiet to stay so, and does not count uploads. This is for when that fails.
+async fn is_stalled_in_full_pod(session: &Session) {
+    let mut is_exhausted = session.budget.is_exhausted.subscribe();
+    while is_exhausted.wait_for(|is_exhausted| *is_exhausted).await.is_ok() && session.stalls.longest() < MAX_STALL {
+        sleep(TICK).await;
     }
 }
 

@@ -4,29 +4,37 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::model::Protocol;
+use crate::plan::failover::placement::HostActivity;
 use crate::proxy::settings::Limits;
 
 /// One host's connections and sessions, counted until they have ended.
 pub struct HostUsage {
-    id: HostId,
-    open: Arc<Mutex<(usize, Instant)>>,
+    pub id: HostId,
+    open: Arc<Mutex<Open>>,
 }
 
-type HostId = u64;
+struct Open {
+    /// When each has started, in that order.
+    since: BTreeMap<u64, Instant>,
+    started: u64,
+    last_closed: Instant,
+}
+
+pub type HostId = u64;
 /// Rises with each use of a session, so the session that has been idle longest has the lowest number.
 type UseNumber = u64;
 
 impl Default for HostUsage {
     fn default() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT.fetch_add(1, Ordering::Relaxed), open: Arc::new(Mutex::new((0, Instant::now()))) }
+        let open = Open { since: BTreeMap::new(), started: 0, last_closed: Instant::now() };
+        Self { id: NEXT.fetch_add(1, Ordering::Relaxed), open: Arc::new(Mutex::new(open)) }
     }
 }
 
@@ -36,10 +44,12 @@ impl HostUsage {
         Self { open: Arc::clone(&self.open), ..Self::default() }
     }
 
-    /// None while it has connections.
-    pub fn idle_for(&self) -> Option<Duration> {
-        let (open, last_closed) = *self.open.lock();
-        (open == 0).then(|| last_closed.elapsed())
+    pub fn activity(&self) -> HostActivity {
+        let Open { since, last_closed, .. } = &*self.open.lock();
+        match since.values().next().zip(since.values().next_back()) {
+            Some((first, last)) => HostActivity::Busy { oldest: first.elapsed(), youngest: last.elapsed() },
+            None => HostActivity::Idle(last_closed.elapsed()),
+        }
     }
 }
 
@@ -125,8 +135,10 @@ impl Slots {
             table.change_host(host.id, |slots| slots.connections += 1);
             None
         };
-        host.open.lock().0 += 1;
-        Ok(Slot { slots: self, host, session })
+        let Open { since, started, .. } = &mut *host.open.lock();
+        *started += 1;
+        since.insert(*started, Instant::now());
+        Ok(Slot { slots: self, host, number: *started, session })
     }
 }
 
@@ -134,6 +146,7 @@ impl Slots {
 pub struct Slot<'a> {
     slots: &'a Slots,
     host: &'a HostUsage,
+    number: u64,
     session: Option<(UseNumber, oneshot::Receiver<()>)>,
 }
 
@@ -166,12 +179,15 @@ impl Drop for Slot<'_> {
             table.change_host(self.host.id, |slots| slots.connections -= 1);
         }
         let mut open = self.host.open.lock();
-        *open = (open.0 - 1, Instant::now());
+        open.since.remove(&self.number);
+        open.last_closed = Instant::now();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use futures::FutureExt;
 
     use super::*;
@@ -201,8 +217,8 @@ mod tests {
         let connections = [(); 2].map(|()| slots.take(&host, Protocol::Tcp).unwrap());
         assert!(is_evicted(&mut session));
         assert!(slots.take(&other, Protocol::Udp).is_err() && slots.take(&host, Protocol::Tcp).is_err());
-        assert_eq!(host.idle_for(), None);
+        assert_eq!(host.activity().idle_for(), None);
         drop((session, connections));
-        assert!(host.idle_for().is_some() && slots.table.lock().hosts.is_empty());
+        assert!(host.activity().idle_for().is_some() && slots.table.lock().hosts.is_empty());
     }
 }

@@ -1,144 +1,226 @@
-//! Sends HTTP requests to one backend, over connections that are kept for later requests.
+//! Sends HTTP requests to one endpoint, over connections that are kept for later requests.
 
 mod body;
+mod connection;
+mod request;
+mod socket;
 
-use std::error::Error;
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::TryFutureExt;
-use futures::future::BoxFuture;
-use hyper::body::{Body, Incoming};
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
-use hyper::http::request::Parts;
-use hyper::http::uri::{Authority, Scheme};
-use hyper::{Request, Response, Uri, Version};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::{Connected, Connection};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::Response;
+use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 
-pub use self::body::RequestBody;
+pub use self::body::{Failure, RequestBody};
+pub use self::connection::SendError;
+use self::connection::{Connection, Outcome};
+pub use self::request::{BackendRequest, is_grpc};
+pub use self::socket::HttpSocket;
 use super::backend_tls::Socket;
-use super::dial::Dialer;
-use crate::model::{AppProtocol, Endpoints};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A backend may close an idle connection just as a request comes, and some do so after a second. A request that
+/// cannot be repeated gets only a connection that has had a reply within this time.
+const FRESH: Duration = Duration::from_millis(500);
 const MAX_IDLE: usize = 128;
-/// The most that one connection reads ahead, which also limits a response's headers.
-const BUFFER_SIZE: usize = 128 << 10;
-const STREAM_WINDOW: u32 = 512 << 10;
-/// Large enough that a few clients who have stopped reading do not stall the other requests of a connection.
-const CONNECTION_WINDOW: u32 = 64 << 20;
+/// For requests that an endpoint turns away unread.
+const MAX_ATTEMPTS: usize = 3;
 
-pub type Failure = Box<dyn Error + Send + Sync>;
-/// Its argument says whether the connection is for HTTP/2.
-pub type Dial = Arc<dyn Fn(bool) -> BoxFuture<'static, io::Result<Box<dyn Socket>>> + Send + Sync>;
-
+#[derive(Default)]
 pub struct Pool {
-    dial: Dial,
-    has_tls: bool,
-    protocol: AppProtocol,
-    /// Each client is made at its first request, since most routes are idle.
-    http1: OnceLock<Box<Client<Connector, RequestBody>>>,
-    http2: OnceLock<Box<Client<Connector, RequestBody>>>,
+    /// How long a connection gets new requests.
+    max_age: Option<Duration>,
+    /// A private connection may be authenticated, so no other can take its place.
+    is_private: bool,
+    load: AtomicUsize,
+    kept: Mutex<Kept>,
+    /// Held while a connection for HTTP/2 is opened, since all who wait can use it. It has the last failure.
+    opening: tokio::sync::Mutex<Option<(Instant, io::ErrorKind, String)>>,
 }
 
-#[derive(Clone)]
-struct Connector {
-    dial: Dial,
-    is_http2: bool,
+#[derive(Default)]
+struct Kept {
+    /// The idle ones, the last used last.
+    http1: Vec<Connection>,
+    http2: Vec<Connection>,
+    is_swept: bool,
+}
+
+/// The pools of one client whose backends authenticate connections, each with the pool that it stands in for.
+#[derive(Default)]
+pub struct PrivatePools(Mutex<Vec<(Arc<Pool>, Arc<Pool>)>>);
+
+/// Counts as load, and keeps its connection from other requests, until it is dropped.
+pub struct BackendBody {
+    body: Incoming,
+    _lease: Lease,
+}
+
+struct Lease {
+    pool: Arc<Pool>,
+    connection: Option<Connection>,
 }
 
 impl Pool {
-    pub fn new(dial: Dial, has_tls: bool, protocol: AppProtocol) -> Self {
-        Self { dial, has_tls, protocol, http1: OnceLock::new(), http2: OnceLock::new() }
+    pub fn with_max_age(max_age: Duration) -> Arc<Self> {
+        Arc::new(Self { max_age: Some(max_age), ..Self::default() })
     }
 
-    /// None if the dialer has no endpoints.
-    pub fn for_route(dialer: &Arc<Dialer>, protocol: AppProtocol) -> Option<Self> {
-        let shared = Arc::clone(dialer);
-        let dial: Dial = Arc::new(move |is_http2| {
-            let dialer = Arc::clone(&shared);
-            Box::pin(async move { dialer.stream(is_http2).await })
-        });
-        (dialer.endpoints != Endpoints::Unavailable).then(|| Self::new(dial, dialer.has_tls(), protocol))
+    /// How many requests are running.
+    pub fn load(&self) -> usize {
+        self.load.load(Relaxed)
     }
 
-    /// `host` is what the backend sees as the request's host.
-    pub async fn send(
-        &self,
-        mut head: Parts,
-        host: &Authority,
-        body: RequestBody,
-    ) -> Result<Response<Incoming>, Failure> {
-        let is_http2 = (self.protocol == AppProtocol::H2c || is_grpc(&head)) && !head.headers.contains_key(UPGRADE);
-        let mut uri = head.uri.into_parts();
-        uri.scheme = Some(if self.has_tls { Scheme::HTTPS } else { Scheme::HTTP });
-        if is_http2 {
-            (head.version, uri.authority) = (Version::HTTP_2, Some(host.clone()));
-            head.headers.remove(HOST);
-        } else {
-            // Connections are pooled by this name, and HTTP/1.1 does not send it.
-            (head.version, uri.authority) = (Version::HTTP_11, Some(Authority::from_static("backend")));
-            head.headers.insert(HOST, host.as_str().try_into()?);
-            if !body.is_end_stream() && body.size_hint().exact().is_none() {
-                head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    pub async fn send<F>(
+        self: &Arc<Self>,
+        request: &BackendRequest,
+        open: impl Fn() -> F,
+    ) -> Result<Response<BackendBody>, SendError>
+    where
+        F: Future<Output = io::Result<Box<dyn Socket>>>,
+    {
+        self.load.fetch_add(1, Relaxed);
+        let (mut lease, mut attempts) = (Lease { pool: Arc::clone(self), connection: None }, 0);
+        loop {
+            attempts += 1;
+            // If one kept connection was closed, the others probably are too.
+            let kept = if attempts == 1 || request.is_http2 { self.take(request) } else { None };
+            let (mut connection, was_kept) = match kept {
+                Some(connection) => (connection, true),
+                None => (Box::pin(self.open(request, &open)).await.map_err(SendError::Unsent)?, false),
+            };
+            let error = match connection.send(request).await {
+                Outcome::Replied(response) => {
+                    lease.connection = Some(connection);
+                    return Ok(response.map(|body| BackendBody { body, _lease: lease }));
+                }
+                Outcome::Unread(error) if request.rewind() => SendError::Unsent(error),
+                Outcome::Closed(error) if was_kept && request.is_safe() && attempts == 1 => SendError::Unsent(error),
+                Outcome::Unread(error) | Outcome::Closed(error) => return Err(SendError::Backend(error)),
+                Outcome::Failed(error) => return Err(error),
+            };
+            if attempts == MAX_ATTEMPTS {
+                return Err(error);
             }
         }
-        head.uri = Uri::from_parts(uri)?;
+    }
 
-        let client = self.client(is_http2);
-        // A backend may close an idle connection just as a request is sent on it.
-        let again = (head.method.is_safe() && body.is_end_stream()).then(|| head.clone());
-        match (client.request(Request::from_parts(head, body)).await, again) {
-            (Err(error), Some(head)) if !error.is_connect() => {
-                Ok(Box::pin(client.request(Request::from_parts(head, RequestBody::Empty))).await?)
+    fn take(&self, request: &BackendRequest) -> Option<Connection> {
+        let mut kept = self.kept.lock();
+        if request.is_http2 {
+            kept.http2.retain(|connection| self.is_usable(connection));
+            return kept.http2.iter_mut().find_map(Connection::share);
+        }
+        // One that is not ready is still sending a body that has had its reply.
+        while let Some(position) = kept.http1.iter().rposition(|one| one.is_ready() || !self.is_usable(one)) {
+            let connection = kept.http1.remove(position);
+            if self.is_usable(&connection) {
+                let is_fresh = connection.replied_at.elapsed() < FRESH;
+                return (is_fresh || request.is_safe() || self.is_private).then_some(connection);
             }
-            (outcome, _) => Ok(outcome?),
+        }
+        None
+    }
+
+    async fn open<F>(self: &Arc<Self>, request: &BackendRequest, open: impl Fn() -> F) -> io::Result<Connection>
+    where
+        F: Future<Output = io::Result<Box<dyn Socket>>>,
+    {
+        if !request.is_http2 {
+            return Connection::http1(open().await?).await;
+        }
+        let (asked_at, mut last_failure) = (Instant::now(), self.opening.lock().await);
+        if let Some((_, kind, text)) = last_failure.as_ref().filter(|(failed_at, ..)| *failed_at > asked_at) {
+            return Err(io::Error::new(*kind, text.clone()));
+        }
+        if let Some(connection) = self.take(request) {
+            return Ok(connection);
+        }
+        let opened = async { Connection::http2(open().await?).await }.await;
+        let mut connection =
+            opened.inspect_err(|error| *last_failure = Some((Instant::now(), error.kind(), error.to_string())))?;
+        let shared = connection.share().ok_or(io::ErrorKind::NotConnected)?;
+        self.keep(|kept| kept.http2.push(connection));
+        Ok(shared)
+    }
+
+    fn is_usable(&self, connection: &Connection) -> bool {
+        !connection.is_closed()
+            && connection.idle_for() < IDLE_TIMEOUT
+            && self.max_age.is_none_or(|age| connection.opened_at.elapsed() < age)
+    }
+
+    fn keep(self: &Arc<Self>, add: impl FnOnce(&mut Kept)) {
+        let mut kept = self.kept.lock();
+        add(&mut kept);
+        if !std::mem::replace(&mut kept.is_swept, true) {
+            tokio::spawn(Self::sweep(Arc::downgrade(self)));
         }
     }
 
-    fn client(&self, is_http2: bool) -> &Client<Connector, RequestBody> {
-        if is_http2 { &self.http2 } else { &self.http1 }.get_or_init(|| {
-            let client = Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(IDLE_TIMEOUT)
-                .pool_max_idle_per_host(MAX_IDLE)
-                .http1_title_case_headers(true)
-                .http1_max_buf_size(BUFFER_SIZE)
-                .http2_only(is_http2)
-                .http2_initial_stream_window_size(STREAM_WINDOW)
-                .http2_initial_connection_window_size(CONNECTION_WINDOW)
-                .build(Connector { dial: Arc::clone(&self.dial), is_http2 });
-            Box::new(client)
-        })
+    /// Closes the connections that are of no more use, for as long as the pool has any.
+    async fn sweep(pool: Weak<Self>) -> Option<()> {
+        loop {
+            sleep(IDLE_TIMEOUT / 6).await;
+            let pool = pool.upgrade()?;
+            let Kept { http1, http2, is_swept } = &mut *pool.kept.lock();
+            http1.retain(|connection| pool.is_usable(connection));
+            http2.retain(|connection| pool.is_usable(connection));
+            *is_swept = !(http1.is_empty() && http2.is_empty());
+            is_swept.then_some(())?;
+        }
     }
 }
 
-impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<Box<dyn Socket>>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+impl PrivatePools {
+    /// The pools for which the client has its own.
+    pub fn shared(&self) -> Vec<Arc<Pool>> {
+        self.0.lock().iter().map(|(shared, _)| Arc::clone(shared)).collect()
     }
 
-    fn call(&mut self, _: Uri) -> Self::Future {
-        Box::pin((self.dial)(self.is_http2).map_ok(TokioIo::new))
+    pub fn in_place_of(&self, shared: &Arc<Pool>, request: &BackendRequest) -> Arc<Pool> {
+        let mut all = self.0.lock();
+        if let Some((_, own)) = all.iter().find(|(other, _)| Arc::ptr_eq(other, shared)) {
+            return Arc::clone(own);
+        }
+        if !request.authenticates_connection() {
+            return Arc::clone(shared);
+        }
+        let own = Arc::new(Pool { is_private: true, ..Pool::default() });
+        all.push((Arc::clone(shared), Arc::clone(&own)));
+        own
     }
 }
 
-impl Connection for Box<dyn Socket> {
-    fn connected(&self) -> Connected {
-        Connected::new()
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.pool.load.fetch_sub(1, Relaxed);
+        if let Some(mut connection) = self.connection.take().filter(Connection::is_http1) {
+            connection.used_at = Instant::now();
+            self.pool.keep(|kept| kept.http1.extend((kept.http1.len() < MAX_IDLE).then_some(connection)));
+        }
     }
 }
 
-pub fn is_grpc(head: &Parts) -> bool {
-    let content_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-    head.version == Version::HTTP_2
-        && (content_type == b"application/grpc" || content_type.starts_with(b"application/grpc+"))
+impl Body for BackendBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }

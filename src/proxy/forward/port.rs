@@ -2,21 +2,28 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::io;
 use std::sync::Arc;
 
 use hyper::http::request::Parts;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, watch};
 
+use super::backend_tls::TlsClient;
+use super::balancer::FollowedService;
+use super::certificates::Certificates;
+use super::client_certificates::{self, ClientAuthorities};
 use super::conditions::fulfils;
 use super::dial::Dialer;
 use super::guards::Guards;
 use super::metrics::{Metrics, RouteMetrics};
-use super::pool::Pool;
+use super::persistence;
 use super::rules::{Lookup, Name, RuleIndex};
+use super::slices::SliceWatches;
 use crate::model::port::{
-    FirstMessage, HostMatching, ListenerProtocol, PortListener, RequestMatch, Rule, RuleSet, WeightedBackend, fit,
+    FirstMessage, HostMatching, ListenerProtocol, PortListener, PortSpec, RequestMatch, Rule, RuleSet, WeightedBackend,
+    fit,
 };
-use crate::model::{Backend, BackendRef, Route, SecretRef, first_label};
+use crate::model::{Backend, BackendRef, Balancing, Route, SecretRef, first_label};
 
 /// How many copies of requests one backend may have open. Further requests are not mirrored.
 const MAX_COPIES: usize = 100;
@@ -31,6 +38,7 @@ pub struct Port {
     /// The name that the host asks the tailnet for.
     pub hostname: String,
     pub has_allow_list: bool,
+    pub client_authorities: Option<Arc<ClientAuthorities>>,
 }
 
 pub struct ActiveRoute {
@@ -43,8 +51,6 @@ pub struct ActiveRoute {
 pub struct ActiveBackend {
     pub settings: Arc<Backend>,
     pub dialer: Arc<Dialer>,
-    /// None if it has no endpoints.
-    pub pool: Option<Pool>,
     pub copies: Arc<Semaphore>,
 }
 
@@ -90,6 +96,8 @@ pub struct PortParts<'a> {
     pub host: &'a str,
     pub guards: Arc<Guards>,
     pub dial_failed: &'a Arc<Notify>,
+    pub slices: Option<&'a SliceWatches>,
+    pub certificates: &'a watch::Sender<Certificates>,
 }
 
 impl Port {
@@ -98,6 +106,12 @@ impl Port {
         let first = routes.first()?;
         let metrics_for = |backend: &str| parts.metrics.route(parts.host, first.key.listener, backend);
         let mut known = HashMap::<String, Vec<Arc<ActiveBackend>>>::new();
+        let has_http = first.spec.has(ListenerProtocol::is_http);
+        let is_alike = |route: &Route| {
+            route.spec.client_certificate == first.spec.client_certificate
+                && route.spec.has(ListenerProtocol::is_http) == has_http
+        };
+        let old = old.filter(|old| old.first_route().is_some_and(is_alike));
         for (name, backend) in old.into_iter().flat_map(Self::backends) {
             known.entry(name).or_default().push(Arc::clone(backend));
         }
@@ -105,8 +119,8 @@ impl Port {
             let same_name = known.entry(name.to_string()).or_default();
             let kept = same_name.iter().find(|active| active.settings == *settings).cloned();
             let active = kept.unwrap_or_else(|| {
-                let dialer = Dialer::new(settings, metrics_for(&name.to_string()), Arc::clone(parts.dial_failed));
-                let active = Arc::new(ActiveBackend::new(settings, dialer));
+                let active =
+                    Arc::new(ActiveBackend::new(name, settings, &first.spec, metrics_for(&name.to_string()), parts));
                 same_name.push(Arc::clone(&active));
                 active
             });
@@ -129,6 +143,11 @@ impl Port {
             guards: Arc::clone(&parts.guards),
             metrics: metrics_for(if has_one_backend { &backend } else { "several" }),
             hostname: first_label(parts.host).to_owned(),
+            client_authorities: first
+                .spec
+                .client_authorities
+                .as_deref()
+                .map(|pem| Arc::new(ClientAuthorities::new(pem))),
             has_allow_list: audiences.any(|audience| audience.allow_list().is_some()),
         })
     }
@@ -181,8 +200,21 @@ impl Port {
 }
 
 impl<'a> Matched<'a> {
-    /// The position of one of the rule's backends, by weight. None if it has none.
-    pub fn choose_backend(&self) -> Option<usize> {
+    /// The position of one of the rule's backends: that of the request's session, or else by weight.
+    pub fn choose_backend(&self, head: Option<&Parts>) -> Option<usize> {
+        let session = self
+            .rule
+            .session
+            .as_ref()
+            .zip(head)
+            .and_then(|(settings, head)| persistence::read(settings, &head.headers));
+        let has_session = |backend: &WeightedBackend, id| {
+            self.activated(backend).is_some_and(|active| active.dialer.balancer.has(|one| one.id == Some(id)))
+        };
+        let pinned = session.and_then(|id| self.rule.backends.iter().position(|backend| has_session(backend, id)));
+        if pinned.is_some() {
+            return pinned;
+        }
         let total: u64 = self.rule.backends.iter().map(|backend| u64::from(backend.weight)).sum();
         let (point, mut sum) = (fastrand::u64(..total.max(1)), 0);
         self.rule.backends.iter().position(|backend| {
@@ -198,10 +230,24 @@ impl<'a> Matched<'a> {
 }
 
 impl ActiveBackend {
-    fn new(settings: &Arc<Backend>, dialer: Dialer) -> Self {
-        let dialer = Arc::new(dialer);
-        let pool = Pool::for_route(&dialer, settings.app_protocol);
-        Self { settings: Arc::clone(settings), dialer, pool, copies: Arc::new(Semaphore::new(MAX_COPIES)) }
+    fn new(
+        name: &BackendRef,
+        settings: &Arc<Backend>,
+        port: &PortSpec,
+        metrics: Arc<RouteMetrics>,
+        parts: &PortParts,
+    ) -> Self {
+        let is_followed =
+            |balancing: &&Balancing| balancing.is_for_connections() || port.has(ListenerProtocol::is_http);
+        let service = settings.balancing.as_ref().filter(is_followed).zip(parts.slices).map(|(balancing, slices)| {
+            FollowedService::new(&name.target.service, balancing, slices.of(&name.target.namespace))
+        });
+        let own =
+            port.client_certificate.as_ref().map(|secret| client_certificates::of_host(parts.certificates, secret));
+        let tls =
+            TlsClient::for_backend(settings).map(|tls| tls.map(|tls| tls.presenting(own))).map_err(io::Error::other);
+        let dialer = Arc::new(Dialer::new(settings, service, tls, metrics, Arc::clone(parts.dial_failed)));
+        Self { settings: Arc::clone(settings), dialer, copies: Arc::new(Semaphore::new(MAX_COPIES)) }
     }
 }
 

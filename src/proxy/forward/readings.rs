@@ -28,9 +28,18 @@ pub fn readings(path: &[u8]) -> Vec<Vec<u8>> {
     all
 }
 
-/// Every reading of a path, folded.
+/// Every reading of a path, folded, and also without a slash at its end. A pattern may name escapes or letters outside
+/// ASCII, so the path is there as a rule sees it too.
 pub fn folded_readings(path: &str) -> Vec<String> {
-    readings(path.as_bytes()).iter().map(|path| fold(path)).chain([fold(path.as_bytes())]).collect()
+    let mut all: Vec<_> =
+        readings(path.as_bytes()).iter().map(|path| fold(path)).chain([fold(path.as_bytes())]).collect();
+    let trimmed = all.iter().filter(|path| path.ends_with('/')).map(|path| path.trim_end_matches('/').to_owned());
+    all.extend(trimmed.collect::<Vec<_>>());
+    all.extend(
+        path.contains(|one: char| one == '%' || !one.is_ascii())
+            .then(|| String::from_utf8_lossy(&canonical(path.as_bytes())).into_owned()),
+    );
+    all
 }
 
 /// Decodes a path, and removes its letter case. Upper case comes first, so that `ſ` and `ı` become `s` and `i`.

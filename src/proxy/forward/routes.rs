@@ -7,13 +7,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::dial::Dialer;
-use super::guards::Guards;
-use super::metrics::Metrics;
 use super::port::{Port, PortParts};
 use crate::crd::TailnetHostSpec;
 use crate::model::Listener;
 
-/// A backend whose last dial failed.
+/// A backend whose last dial failed, or whose requests keep failing.
 pub struct Failing {
     pub listener: Listener,
     pub backend: String,
@@ -32,9 +30,7 @@ pub struct RouteTable {
 
 impl RouteTable {
     /// A removed route's connections end. A changed route's connections keep their backend.
-    pub fn set(&self, metrics: &Arc<Metrics>, host: &str, spec: &TailnetHostSpec) {
-        let guards = Arc::new(Guards::new(&spec.routes, &spec.guards));
-        let parts = PortParts { metrics, host, guards, dial_failed: &self.dial_failed };
+    pub fn set(&self, spec: &TailnetHostSpec, parts: &PortParts) {
         let mut table = self.ports.lock();
         let mut before = std::mem::take(&mut *table);
         for routes in spec.routes.chunk_by(|a, b| a.key.listener == b.key.listener) {
@@ -45,7 +41,7 @@ impl RouteTable {
                 old.routes.iter().map(|active| &active.route).eq(routes)
                     && (old.guards == parts.guards || !old.has_http())
             };
-            let port = if old.as_ref().is_some_and(is_same) { None } else { Port::new(routes, old.as_deref(), &parts) };
+            let port = if old.as_ref().is_some_and(is_same) { None } else { Port::new(routes, old.as_deref(), parts) };
             let sender = match (sender, port.map(Arc::new)) {
                 (Some(sender), Some(port)) => {
                     sender.send_replace(port);
@@ -67,7 +63,12 @@ impl RouteTable {
         let mut failing = Vec::new();
         for (listener, port) in ports {
             failing.extend(port.backends().into_iter().filter_map(|(backend, active)| {
-                Some(Failing { listener, backend, error: active.dialer.failure()?, dialer: Arc::clone(&active.dialer) })
+                Some(Failing {
+                    listener,
+                    backend,
+                    error: active.dialer.failures.cause()?,
+                    dialer: Arc::clone(&active.dialer),
+                })
             }));
         }
         failing

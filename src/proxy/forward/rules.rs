@@ -6,7 +6,7 @@ use super::readings::{canonical, readings};
 use crate::model::PathMatch;
 use crate::model::port::HostMatching;
 
-/// The rules of one listener, as indexes. A look-up takes the same time for any number of routes.
+/// The rules of one listener, as indexes. A look-up takes the same time for any number of routes, apart from patterns.
 #[derive(Default)]
 pub struct RuleIndex {
     by_host: HashMap<String, Paths>,
@@ -23,6 +23,8 @@ pub struct RuleIndex {
 struct Paths {
     exact: HashMap<Vec<u8>, Vec<usize>>,
     prefixes: HashMap<Vec<u8>, Vec<usize>>,
+    /// Each with the length of its literal start, the longest first.
+    patterns: Vec<(usize, usize)>,
 }
 
 /// Whether a route takes a request whose host and path it matches.
@@ -51,9 +53,9 @@ impl RuleIndex {
 
     /// No hostname stands for every name.
     pub fn add(&mut self, index: usize, hostnames: &[String], path: &PathMatch) {
-        let (text, is_exact) = match path {
-            PathMatch::Exact(text) => (text, true),
-            PathMatch::Prefix(text) => (text, false),
+        let text = match path {
+            PathMatch::Exact(text) | PathMatch::Prefix(text) => text,
+            PathMatch::Pattern(pattern) => pattern.start(),
             PathMatch::StartsWith(_) => return,
             PathMatch::Fallback => {
                 self.fallback = Some(index);
@@ -67,7 +69,12 @@ impl RuleIndex {
                 Some((_, Some(domain))) => self.by_wildcard.entry(domain.to_owned()).or_default(),
                 Some((name, None)) => self.by_host.entry(name.clone()).or_default(),
             };
-            let table = if is_exact { &mut paths.exact } else { &mut paths.prefixes };
+            if let PathMatch::Pattern(_) = path {
+                let position = paths.patterns.partition_point(|(length, _)| *length >= text.len());
+                paths.patterns.insert(position, (text.len(), index));
+                continue;
+            }
+            let table = if let PathMatch::Exact(_) = path { &mut paths.exact } else { &mut paths.prefixes };
             table.entry(canonical(text.as_bytes()).into_owned()).or_default().push(index);
         }
     }
@@ -96,7 +103,8 @@ impl RuleIndex {
 }
 
 impl Paths {
-    /// Returns the length of the match and its route. An exact match counts as the longest.
+    /// Returns the length of the match and its route. An exact match counts as the longest. A pattern counts as its
+    /// literal start, and wins over a prefix of that length.
     fn longest_match(&self, path: &[u8], limit: usize, takes: Takes) -> Option<(usize, usize)> {
         let first = |routes: Option<&Vec<usize>>| routes?.iter().copied().find(|index| takes(*index, path));
         if let Some(index) = first(self.exact.get(path)) {
@@ -104,7 +112,10 @@ impl Paths {
         }
         let mut segment_ends =
             (0..=path.len().min(limit)).rev().filter(|end| path.get(*end).is_none_or(|next| *next == b'/'));
-        segment_ends.find_map(|end| Some((end, first(self.prefixes.get(path.get(..end)?))?)))
+        let prefix = segment_ends.find_map(|end| Some((end, first(self.prefixes.get(path.get(..end)?))?)));
+        let mut patterns =
+            self.patterns.iter().copied().take_while(|(length, _)| prefix.is_none_or(|(end, _)| *length >= end));
+        patterns.find(|(_, index)| takes(*index, path)).or(prefix)
     }
 }
 

@@ -1,10 +1,13 @@
 //! Whole requests in memory: manifests are planned, stored, loaded and served, with no cluster and no tailnet. Only the
 //! backends use sockets, on loopback.
 
+mod backends;
+mod client_certificates;
 mod connections;
 mod filters;
 mod guards;
 mod manifests;
+mod patterns;
 mod property;
 mod requests;
 
@@ -23,6 +26,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rustls::client::ResolvesClientCert;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::net::TcpListener;
@@ -74,7 +78,7 @@ struct Hosts {
     by_name: BTreeMap<String, Arc<HostTraffic>>,
     plan: Plan,
     /// By the Service's `namespace/name`.
-    backends: BTreeMap<String, SocketAddr>,
+    backends: BTreeMap<String, Vec<SocketAddr>>,
     /// `<Service> <target>` for each request that a backend has got.
     received: Arc<Mutex<Vec<String>>>,
 }
@@ -91,14 +95,20 @@ impl Hosts {
     fn deciding() -> Self {
         let limits = Limits { per_host: 100, per_pod: 100, keepalive: Duration::from_mins(2), udp_idle: Duration::MAX };
         let (by_name, plan, backends, received) = Default::default();
-        Self { traffic: Arc::new(Traffic::new(limits, Arc::new(Directory), None)), by_name, plan, backends, received }
+        Self {
+            traffic: Arc::new(Traffic::new(limits, Arc::new(Directory), None, None)),
+            by_name,
+            plan,
+            backends,
+            received,
+        }
     }
 
     async fn serving(objects: &[Value]) -> Self {
         let mut hosts = Self::deciding();
         for name in SERVICES {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-            hosts.backends.insert(name.to_owned(), listener.local_addr().unwrap());
+            hosts.backends.insert(name.to_owned(), vec![listener.local_addr().unwrap()]);
             tokio::spawn(run_backend(name, listener, Arc::clone(&hosts.received)));
         }
         hosts.apply(objects);
@@ -114,7 +124,9 @@ impl Hosts {
             for (name, backend) in spec.routes.iter_mut().flat_map(|route| &mut route.backends) {
                 let address = self.backends.get(&format!("{}/{}", name.target.namespace, name.target.service));
                 if backend.endpoints != Endpoints::Unavailable {
-                    Arc::make_mut(backend).endpoints = Endpoints::from_addresses(Vec::from_iter(address.copied()));
+                    let backend = Arc::make_mut(backend);
+                    (backend.endpoints, backend.balancing) =
+                        (Endpoints::from_addresses(address.cloned().unwrap_or_default()), None);
                 }
             }
             let host = self.by_name.entry(spec.hostname.clone()).or_insert_with(|| {
@@ -127,7 +139,7 @@ impl Hosts {
                 host.dns_name.send_replace(dns_name);
                 Arc::new(host)
             });
-            host.routes.set(&self.traffic.metrics, &spec.hostname, &spec);
+            self.traffic.set_routes(host, &spec.hostname, &spec);
         }
         self
     }
@@ -146,6 +158,15 @@ impl Hosts {
 
     /// Port 443 gets a handshake for `server_name`.
     async fn serve(&self, client: Arc<ClientConnection>, server_name: &str) -> Box<dyn Socket> {
+        self.serve_with(client, server_name, None).await
+    }
+
+    async fn serve_with(
+        &self,
+        client: Arc<ClientConnection>,
+        server_name: &str,
+        certificate: Option<Arc<dyn ResolvesClientCert>>,
+    ) -> Box<dyn Socket> {
         let (port, traffic) = (client.new.dialed.port(), Arc::clone(&self.traffic));
         let (ours, theirs) = duplex(1 << 20);
         tokio::spawn(async move {
@@ -158,7 +179,7 @@ impl Hosts {
             return Box::new(ours);
         }
         let tls = TlsClient::for_backend(&Backend { app_protocol: AppProtocol::Https, ..Backend::default() });
-        let connector = TlsConnector::from(tls.unwrap().unwrap().config);
+        let connector = TlsConnector::from(tls.unwrap().unwrap().presenting(certificate).config);
         Box::new(connector.connect(server_name.to_owned().try_into().unwrap(), ours).await.unwrap())
     }
 

@@ -11,6 +11,7 @@ use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use super::backend_tls::Socket;
 use super::certificates::{Certificates, Served};
+use super::client_certificates::ClientAuthorities;
 use super::host_traffic::HostTraffic;
 use super::port::{ActiveListener, Port};
 
@@ -54,9 +55,18 @@ impl Hello {
     }
 
     /// Finishes the handshake.
-    pub async fn accept(self, served: &Served, for_http: bool) -> io::Result<TlsStream<Box<dyn Socket>>> {
+    pub async fn accept(
+        self,
+        served: &Served,
+        for_http: bool,
+        authorities: Option<&ClientAuthorities>,
+    ) -> io::Result<TlsStream<Box<dyn Socket>>> {
+        let mut config = served.config(for_http);
+        if let Some(authorities) = authorities {
+            config = authorities.demanded_by(&config)?;
+        }
         let start = StartHandshake::from_parts(self.accepted, self.stream);
-        timeout(HANDSHAKE_TIMEOUT, start.into_stream(served.config(for_http))).await?
+        timeout(HANDSHAKE_TIMEOUT, start.into_stream(config)).await?
     }
 }
 

@@ -57,7 +57,7 @@ pub async fn run(replica: &Arc<Replica>, own: &HostTraffic, device: DeviceId, re
     loop {
         services.load();
         let device_id = report.borrow().device_id.clone().unwrap_or_default();
-        let wanted = (services.wanted(&device_id), !own.draining.is_cancelled());
+        let wanted = (services.wanted(&device_id), !*own.draining.borrow());
         if applied.as_ref() != Some(&wanted) {
             let outcome = replica.requests.set_services(device, &wanted.0, wanted.1).await;
             applied = outcome.inspect_err(|error| tracing::warn!(%error, "advertising Services")).ok().map(|()| wanted);
@@ -83,7 +83,7 @@ pub async fn run(replica: &Arc<Replica>, own: &HostTraffic, device: DeviceId, re
             () = sleep_until(next_change.unwrap_or_else(Instant::now)), if next_change.is_some() => {}
             () = wake.change() => {}
             () = services.changed.notified() => {}
-            () = own.draining.cancelled(), if applied.as_ref().is_some_and(|(_, is_active)| *is_active) => {}
+            () = own.until_draining(), if applied.as_ref().is_some_and(|(_, is_active)| *is_active) => {}
             () = sleep(if is_waiting && changed_at.elapsed() < APPROVAL_TIME { soon } else { later }) => {}
         }
     }
@@ -118,7 +118,7 @@ impl ServedServices<'_> {
                 kept.as_ref().is_some_and(|it| it.object.borrow().metadata.generation == host.metadata.generation);
             let served = kept.unwrap_or_else(|| self.start(&host));
             if !is_current {
-                served.traffic.routes.set(&traffic.metrics, &name, &host.spec);
+                traffic.set_routes(&served.traffic, &name, &host.spec);
                 served.object.send_replace(host);
             }
             self.served.insert(name, served);

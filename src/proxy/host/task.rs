@@ -16,7 +16,7 @@ use super::{Replica, backends, certificates, egress, funnel, open_ports, paths, 
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, Router, TailnetHost};
 use crate::model::shorten;
-use crate::proxy::engine::{DeviceId, DeviceStatus, EngineDevice, EngineEvent};
+use crate::proxy::engine::{DeviceId, DeviceStatus, EngineDevice, EngineEvent, Ports};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::subnets::SubnetTable;
 
@@ -181,12 +181,12 @@ impl Host {
         let mut object = self.object.clone();
         let mut status = DeviceStatus::default();
         let (mut applied, mut certificates) = (None, self.traffic.certificates.subscribe());
-        let mut listening = None;
+        let (mut listening, mut paused) = (None, self.traffic.paused.subscribe());
         loop {
             let host = Arc::clone(&object.borrow_and_update());
             if applied != host.metadata.generation {
                 applied = host.metadata.generation;
-                self.traffic.routes.set(&self.replica.traffic.metrics, &host.name_any(), &host.spec);
+                self.replica.traffic.set_routes(&self.traffic, &host.name_any(), &host.spec);
                 let subnets = host.spec.role().router().map(Router::subnets).unwrap_or_default();
                 self.traffic.set_subnets(SubnetTable::new(&self.replica.traffic.metrics, &host.name_any(), subnets));
                 device.advertise(&host.spec.static_endpoints);
@@ -194,10 +194,12 @@ impl Host {
                     device.log_out();
                 }
             }
-            let open = open_ports(&host, &certificates.borrow_and_update());
-            if listening.as_ref() != Some(&open) {
-                let [tcp, udp] = listening.insert(open).clone();
-                device.listen(tcp, udp);
+            let [tcp, udp] = open_ports(&host, &certificates.borrow_and_update());
+            let wanted = host.spec.routes.iter().filter(|route| route.listens() && route.needs_certificate());
+            let opening = wanted.map(|route| route.key.listener.port).filter(|port| !tcp.contains(port)).collect();
+            let ports = Ports { tcp, udp, opening, paused: *paused.borrow_and_update() };
+            if listening.as_ref() != Some(&ports) {
+                device.listen(listening.insert(ports).clone());
             }
             if let Some(name) = &status.dns_name {
                 self.traffic.dns_name.send_if_modified(|known| std::mem::replace(known, name.clone()) != *name);
@@ -211,11 +213,12 @@ impl Host {
                 event = device.events.recv() => match event {
                     Some(EngineEvent::State { state }) => current.remember(state),
                     Some(EngineEvent::Status { status: latest }) => status = latest,
-                    Some(EngineEvent::Stopped | EngineEvent::Alive | EngineEvent::Full) | None => return,
+                    Some(EngineEvent::Stopped | EngineEvent::Alive | EngineEvent::Full | EngineEvent::Memory { .. }) | None => return,
                 },
                 Ok(()) = object.changed() => {}
                 Ok(()) = current.registered.changed() => {}
                 Ok(()) = certificates.changed() => {}
+                Ok(()) = paused.changed() => {}
                 () = sleep(FAILED_PAUSE), if status.phase == Login::Failed => return,
             }
         }

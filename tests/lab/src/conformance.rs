@@ -9,12 +9,10 @@ use lab::gateway_api::MODULE;
 use lab::{Lab, Run, image, tools};
 
 const PROFILES: &str = "GATEWAY-HTTP,GATEWAY-GRPC,GATEWAY-TLS,GATEWAY-TCP,GATEWAY-UDP";
-/// The images that the suite names, and the programs that the lab puts in them.
-const IMAGES: [(&str, &str); 4] = [
-    ("registry.k8s.io/gateway-api/echo-basic:v1.5.1", "echo-basic"),
-    ("registry.k8s.io/gateway-api/echo-basic:v1.6.0-dev.2", "echo-basic"),
-    ("registry.k8s.io/gateway-api/echo-basic:v1.6.0-dev.3", "echo-basic"),
-    ("registry.k8s.io/coredns/coredns:v1.12.2", "coredns"),
+/// The images that the suite names. The lab puts `echo-basic` in them.
+const IMAGES: [&str; 2] = [
+    "registry.k8s.io/gateway-api/conformance/echo-basic:v0.1.0",
+    "registry.k8s.io/gateway-api/conformance/echo-basic:v0.2.0",
 ];
 
 #[derive(Args)]
@@ -31,13 +29,15 @@ pub struct Flags {
 pub fn build() -> Result<()> {
     let programs = tools::cache().join("bin");
     tools::go(MODULE)?.args(["test", "-c", "-vet=off", "-o"]).arg(programs.join("conformance")).run_streaming()?;
-    let backend = "sigs.k8s.io/gateway-api/conformance/echo-basic";
+    let backend = "sigs.k8s.io/gateway-api-conformance-images/echo-basic";
     tools::go(MODULE)?.args(["build", "-o"]).arg(programs.join("echo-basic")).arg(backend).run_streaming()
 }
 
 pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<ExitStatus> {
-    for (index, (name, program)) in IMAGES.into_iter().enumerate() {
-        lab.add_image(&format!("conformance-{index}"), |archive| image::with_shell(name, program, &[], "", archive))?;
+    for (index, name) in IMAGES.into_iter().enumerate() {
+        lab.add_image(&format!("conformance-{index}"), |archive| {
+            image::with_shell(name, "echo-basic", &[], "", archive)
+        })?;
     }
     lab.install_gateway_api()?;
     // Some of the suite's Services have no selector.

@@ -215,17 +215,17 @@ pub fn go(module: &str) -> Result<Command> {
     find("go").context("the lab needs Go 1.26: see https://go.dev/doc/install")?;
     let mut go = installer("go");
     go.current_dir(repository().join(module)).env("CGO_ENABLED", "0").env("GOFLAGS", GO_FLAGS);
-    if module == "engine" {
+    if ["engine", "tests/lab/conformance"].contains(&module) {
         go.env("GOTOOLCHAIN", toolchain_of(&repository().join(module))?);
     }
     Ok(go)
 }
 
-/// The engine needs a later Go than the lab. Naming the version makes Go download it, even where the default is
+/// The engine and Gateway API's suite need a later Go than the lab. Naming the version makes Go download it, even where the default is
 /// `GOTOOLCHAIN=local`.
-pub fn toolchain_of(engine: &Path) -> Result<String> {
-    let module = fs::read_to_string(engine.join("go.mod"))?;
-    let version = module.lines().find_map(|line| line.strip_prefix("go ")).context("engine/go.mod names no Go")?;
+pub fn toolchain_of(directory: &Path) -> Result<String> {
+    let module = fs::read_to_string(directory.join("go.mod"))?;
+    let version = module.lines().find_map(|line| line.strip_prefix("go ")).context("go.mod names no Go")?;
     Ok(format!("go{version}"))
 }
 

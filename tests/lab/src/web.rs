@@ -19,7 +19,7 @@ impl Lab {
         }
         let service =
             self.kube.apply("Service", name, json!({"spec": {"ports": [port], "selector": {"app": short}}}))?;
-        // Nothing dials the light lab's endpoint, because its ClusterIP is a loopback address.
+        // An endpoint cannot be a loopback address. So the light lab's slice lacks the port, and proxies dial the ClusterIP.
         let (endpoint, address) = if self.is_full() {
             (self.outside_address().to_string(), self.outside_address())
         } else {
@@ -30,7 +30,7 @@ impl Lab {
         let labels = json!({"kubernetes.io/service-name": short, "endpointslice.kubernetes.io/managed-by": manager});
         let slice = json!({
             "metadata": {"labels": labels}, "addressType": "IPv4",
-            "ports": [port], "endpoints": [{"addresses": [endpoint]}],
+            "ports": self.is_full().then_some([port]), "endpoints": [{"addresses": [endpoint]}],
         });
         self.kube.apply("EndpointSlice", name, slice)?;
         Ok(SocketAddr::new(address, port["port"].as_u64().context("no port")?.try_into()?))

@@ -15,7 +15,7 @@ metadata: {name: pattern, namespace: a, annotations: {tailport.dev/allow: tag:ad
 spec:
   parentRefs: [{name: web}]
   rules:
-    - matches: [{path: {value: /admin}}, {path: {type: RegularExpression, value: "/api/v[0-9]/admin"}}]
+    - matches: [{path: {value: /admin}}, {path: {type: RegularExpression, value: "/api/v(?!0)[0-9]/admin"}}]
       backendRefs: [{name: app, port: 80}]
 ---
 apiVersion: gateway.networking.k8s.io/v1

@@ -136,6 +136,10 @@ fn attach_route(
         };
         for ((index, listener, hostnames), rules) in matched.into_iter().flatten().zip(rules.iter().cycle()) {
             attachment.ports.insert(listener.outcome.port);
+            // A route's own names decide its precedence, even where its listener has a narrower one.
+            let is_served = |own: &&String| hostnames.iter().any(|common| is_within(common, own));
+            let own_names: BTreeSet<_> = route.spec.hostnames.iter().filter(is_served).cloned().collect();
+            let hostnames = if own_names.is_empty() { hostnames } else { Vec::from_iter(own_names) };
             let set =
                 RuleSet { source: Some(source.reference()), hostnames, audience: own.clone(), rules: rules.clone() };
             on_listeners.insert((position, index), set);

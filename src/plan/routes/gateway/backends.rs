@@ -56,8 +56,7 @@ impl BackendResolver<'_> {
             let policy = self.policies.for_port(&key_of(&target), catalog.port_name(&target, protocol));
             tls = policy.map_err(|fault| found.failures.push((name.clone(), fault))).ok()?;
         }
-        let (port, app_protocol) = (catalog.port_number(&target, protocol), catalog.app_protocol(&target));
-        let backend = Backend { endpoints, port, app_protocol, tls, insecure: catalog.is_insecure(&target) };
+        let backend = Backend { tls, ..catalog.backend(&target, protocol, endpoints) };
         let name = BackendRef { target, for_tls_route: route.kind == SourceKind::TlsRoute };
         found.backends.insert(name.clone(), Arc::new(backend));
         Some(name)

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use kube::core::{Selector, SelectorExt};
 
-use super::{ListenerOutcome, Outcome, ParentOutcome, not_permitted, problem};
+use super::client_certificates::ClientCheck;
+use super::{GatewayTlsOutcome, ListenerOutcome, Outcome, ParentOutcome, not_permitted, problem};
 use crate::crd::gateway_api::{ListenerSet, ListenerSpec, Namespaces, Reference};
-use crate::crd::{TailnetHostSpec, certificate, names};
+use crate::crd::{TailnetHostSpec, certificate};
 use crate::model::port::{FirstMessage, ListenerProtocol, RuleSet};
 use crate::model::{
     Fault, Hostname, Listener, Problem, Protocol, Reason, SecretRef, Source, SourceKind, is_object_name, quote,
@@ -35,6 +36,7 @@ pub struct PlannedListener<'a> {
     pub spec: &'a ListenerSpec,
     pub protocol: Option<ListenerProtocol>,
     pub outcome: ListenerOutcome,
+    pub client_check: Arc<ClientCheck>,
     pub routes: Vec<RuleSet>,
 }
 
@@ -59,11 +61,15 @@ impl<'a> Planner<'a> {
             sets.map(|set| (source_of(SourceKind::ListenerSet, &set.metadata, false), set)).collect();
         sets.sort_by(|a, b| a.0.cmp(&b.0));
 
-        let checks_clients = gateway.spec.tls["frontend"].is_object();
+        let mut checks = BTreeMap::new();
         let mut parents = Vec::<Parent>::new();
         let mut add = |source: Arc<Source>, generation, specs: &'r [ListenerSpec], refusal: Option<Fault>| {
             let specs = if refusal.is_none() { specs } else { &[] };
-            let mut listeners: Vec<_> = specs.iter().map(|spec| self.listener(&source, spec, checks_clients)).collect();
+            let listener = |spec: &'r ListenerSpec| {
+                let check = checks.entry(spec.port).or_insert_with(|| Arc::new(self.client_check(request, spec.port)));
+                self.listener(&source, spec, check)
+            };
+            let mut listeners: Vec<_> = specs.iter().map(listener).collect();
             mark_conflicts(&mut listeners, &parents);
             parents.push(Parent { source, generation, refusal, listeners });
         };
@@ -111,21 +117,18 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn listener<'r>(&self, owner: &Source, spec: &'r ListenerSpec, checks_clients: bool) -> PlannedListener<'r> {
+    fn listener<'r>(&self, owner: &Source, spec: &'r ListenerSpec, check: &Arc<ClientCheck>) -> PlannedListener<'r> {
         let protocol = protocol_of(spec);
         let terminates_tls = protocol.is_some_and(ListenerProtocol::terminates_tls);
         let references = spec.tls.certificate_refs.iter().filter(|_| terminates_tls);
         let secrets: Result<Vec<_>, _> = references.map(|reference| self.secret(owner, reference)).collect();
         let (kinds, bad_kinds) = kinds_of(spec, protocol);
+        let client_check = if terminates_tls { Arc::clone(check) } else { Arc::default() };
         let refusal = if protocol.is_none() {
             let advice = format!("{} is not supported; use HTTP, HTTPS, TLS, TCP or UDP", quote(&spec.protocol));
             Some(Fault::new(Reason::UnsupportedProtocol, advice))
         } else {
-            (checks_clients && terminates_tls).then(|| {
-                let advice =
-                    format!("tailport checks no client certificates; remove tls.frontend, and use {}", names::ALLOW);
-                Fault::new(Reason::UnsupportedValue, advice)
-            })
+            client_check.refusal.clone()
         };
         let field = unknown::protection(&spec.unknown).or(unknown::protection(&spec.tls.unknown));
         let closed = |field| format!("{}. Until then the listener admits nobody", unknown::advice(field));
@@ -140,11 +143,12 @@ impl<'a> Planner<'a> {
             terminates_tls,
             refusal,
             bad_kinds,
+            bad_authority: client_check.unresolved.clone(),
         };
-        PlannedListener { spec, protocol, outcome, routes: Vec::new() }
+        PlannedListener { spec, protocol, outcome, client_check, routes: Vec::new() }
     }
 
-    fn secret(&self, owner: &Source, reference: &Reference) -> Result<SecretRef, Fault> {
+    pub(super) fn secret(&self, owner: &Source, reference: &Reference) -> Result<SecretRef, Fault> {
         let (namespace, name) = (reference.namespace_or(&owner.namespace), &reference.name);
         if !reference.is_core("Secret") || !is_object_name(name) || name.len() > certificate::MAX_NAME_LENGTH {
             let advice = format!(
@@ -265,11 +269,12 @@ fn conflict(listener: &PlannedListener, other: &PlannedListener) -> Option<Fault
     (listener.spec.hostname == other.spec.hostname).then(|| Fault::new(Reason::HostnameConflict, advice()))
 }
 
-/// `refusal` is the Gateway's.
+/// `refusal` and `tls` are the Gateway's.
 pub fn record(
     parents: Vec<Parent>,
     host: Option<&Hostname>,
     refusal: Option<Fault>,
+    mut tls: GatewayTlsOutcome,
     outcome: &mut Outcome,
     problems: &mut Vec<Problem>,
 ) {
@@ -289,13 +294,21 @@ pub fn record(
         }
         let listeners: Vec<_> = listeners.into_iter().map(|listener| listener.outcome).collect();
         for listener in &listeners {
-            let faults = listener.fault().into_iter().chain(&listener.bad_kinds);
+            let faults = listener.fault().into_iter().chain(&listener.bad_kinds).chain(&listener.bad_authority);
             problems.extend(faults.map(|fault| problem(&source, format!("listener {}", listener.name), fault.clone())));
         }
         let refusal = refusal.or(std::mem::replace(&mut inherited, for_sets.clone()));
         let listener_sets = (source == gateway).then_some(listener_sets);
         let (gateway, host) = (Arc::clone(&gateway), host.cloned());
-        let parent = ParentOutcome { generation, gateway, host, refusal, listeners, listener_sets };
+        let parent = ParentOutcome {
+            generation,
+            gateway,
+            host,
+            refusal,
+            listeners,
+            listener_sets,
+            tls: std::mem::take(&mut tls),
+        };
         outcome.parents.insert(source.uid.clone(), parent);
     }
 }

@@ -112,7 +112,7 @@ fn read(object: &BackendTlsPolicy, objects: &GatewayObjects) -> TlsPolicy {
     TlsPolicy { source, generation: object.metadata.generation, tls, unresolved }
 }
 
-fn authority<'a>(namespace: &str, reference: &Reference, objects: &'a GatewayObjects) -> Result<&'a str, Fault> {
+pub fn authority<'a>(namespace: &str, reference: &Reference, objects: &'a GatewayObjects) -> Result<&'a str, Fault> {
     let name = &reference.name;
     if !reference.is_core("ConfigMap") {
         return Err(Fault::new(Reason::InvalidKind, format!("{} is not a ConfigMap; name one", quote(name))));

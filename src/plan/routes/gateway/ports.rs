@@ -8,12 +8,10 @@ use super::listeners::{Parent, PlannedListener};
 use super::{GatewayHost, port_key};
 use crate::crd::TailnetHostSpec;
 use crate::model::filter::Filter;
-use crate::model::port::{
-    FirstMessage, HostMatching, ListenerProtocol, PortListener, PortSpec, Rule, RuleSet, stored_size,
-};
+use crate::model::port::{FirstMessage, HostMatching, ListenerProtocol, PortListener, PortSpec, Rule, RuleSet};
 use crate::model::{
-    BackendRef, Backends, Claim, Endpoints, Fault, Listener, PathMatch, Reason, RouteConfig, RouteKey, Source,
-    SourceRef, Tls,
+    BackendRef, Backends, Claim, Endpoints, Fault, Listener, PathMatch, Reason, RouteConfig, RouteKey, SecretRef,
+    Source, SourceRef, Tls,
 };
 use crate::plan::routes::endpoints::ADDRESSES_PER_HOST;
 use crate::plan::shares::Shares;
@@ -51,8 +49,8 @@ pub fn keep_within_limit(
         let ports = route.on_listeners.keys().filter_map(|index| Some(listener_at(parents, *index)?.outcome.port));
         let on_ports = ports.flat_map(|port| route.backends.iter().map(move |(name, one)| ((port, name), one)));
         let backends: BackendSizes = on_ports.map(|(key, one)| (key, key.1.stored_size(Some(one)))).collect();
-        let size: usize = route.on_listeners.values().map(stored_size).sum();
-        let kept = size.min(before.sets.iter().map(stored_size).sum());
+        let size: usize = route.on_listeners.values().map(RuleSet::size).sum();
+        let kept = size.min(before.sets.iter().copied().map(RuleSet::size).sum());
         let mut bytes = kept;
         for (key, old) in &before.backends {
             if let Some((key, new)) = backends.get_key_value(key) {
@@ -112,7 +110,8 @@ fn keep_without_new_callers(route: &mut AttachedRoute, before: &InForce, advice:
     for audience in route.on_listeners.values_mut().filter_map(|set| set.audience.as_mut()) {
         *audience = audience.without_additions_to(old);
     }
-    let fits = route.on_listeners.values().map(stored_size).sum::<usize>() <= before.sets.iter().map(stored_size).sum();
+    let fits = route.on_listeners.values().map(RuleSet::size).sum::<usize>()
+        <= before.sets.iter().copied().map(RuleSet::size).sum();
     if fits {
         let fault = Fault::new(Reason::LimitReached, format!("{advice}. Until then the new callers are not admitted"));
         route.attachments.iter_mut().for_each(|attachment| attachment.failure = Some(fault.clone()));
@@ -156,12 +155,18 @@ pub fn claims(
     host: &GatewayHost,
     parents: &[Parent],
     routes: &[AttachedRoute],
+    client_certificate: Option<&SecretRef>,
 ) -> Vec<Claim> {
     let mut ports = BTreeMap::<Listener, (PortSpec, Backends)>::new();
     for parent in parents {
         for listener in parent.listeners.iter().filter(|listener| listener.outcome.refusal.is_none()) {
             let stored = listener.protocol.map(|protocol| stored_listener(&parent.source, listener, protocol));
-            ports.entry(listener.outcome.port).or_default().0.listeners.extend(stored);
+            let (spec, _) = ports.entry(listener.outcome.port).or_default();
+            spec.listeners.extend(stored);
+            spec.client_certificate = client_certificate.cloned();
+            if spec.client_authorities.is_none() {
+                spec.client_authorities.clone_from(&listener.client_check.authorities);
+            }
         }
     }
     let resolved: BTreeMap<_, _> = routes.iter().flat_map(|route| &route.backends).collect();

@@ -82,7 +82,7 @@ fn a_route_gets_the_reason_that_the_specification_names() {
         (backend(json!({"name": "outside", "port": 5432})), "", "RefNotPermitted"),
         (filter(json!({"type": "ExtensionRef"})), "", "InvalidKind"),
         (
-            json!({"rules": [{"matches": [{"path": {"type": "RegularExpression", "value": "/.*"}}]}]}),
+            json!({"rules": [{"matches": [{"path": {"type": "RegularExpression", "value": "/(?!a)"}}]}]}),
             "UnsupportedValue",
             "",
         ),

@@ -9,11 +9,11 @@ use crate::crd::gateway_api::AnyRoute;
 use crate::model::filter::PathChange;
 use crate::model::guard::{Guard, GuardRule, GuardedBackend, ListenerName, PathRange};
 use crate::model::port::RequestMatch;
-use crate::model::{Audience, Listener, PathMatch, Protocol, Route, RouteKey, Source, SourceKind, SourceRef, Target};
+use crate::model::{Audience, Listener, Protocol, Route, RouteKey, Source, SourceKind, SourceRef, Target};
 use crate::plan::routes::gateway::{Attachment, target_of};
 use crate::plan::routes::ingress_hosts::hosts_by_name;
 use crate::plan::routes::{Plan, Planner};
-use crate::source::gateway::{route_audience, rules};
+use crate::source::gateway::{matches, route_audience, rules};
 use crate::source::ingress::{IngressPath, IngressRequest};
 use crate::source::source_of;
 
@@ -125,8 +125,8 @@ impl Planner<'_> {
                 }
                 continue;
             };
-            let mut paths = route.spec.rules.iter().flat_map(|rule| &rule.matches).filter_map(|by| by.path.as_ref());
-            let has_pattern = paths.any(|path| PathMatch::looks_like_pattern(&path.value));
+            let has_pattern =
+                route.spec.rules.iter().flat_map(|rule| &rule.matches).any(|by| matches::misleading_path(by).is_some());
             for Attachment { gateway, audience, hostnames, listeners, refusal, unresolved, .. } in &outcome.attachments
             {
                 let parent = gateway.reference();
@@ -154,7 +154,7 @@ impl Planner<'_> {
 
     fn rules_of(&self, source: &Source, route: AnyRoute) -> Vec<GuardRule> {
         let rule_of = |rule| {
-            let matches = rules::meant_by(rule);
+            let matches = matches::meant_by(rule);
             let backends = rule.backend_refs.iter().filter_map(|backend| {
                 let target = target_of(source, &backend.reference);
                 let is_usable = backend.reference.is_core("Service")

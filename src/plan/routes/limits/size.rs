@@ -37,7 +37,7 @@ impl<'a> Footprint<'a> {
         // The names are stored again with the certificates that cover them.
         let of_names = spec.tls.as_ref().map_or(0, |tls| 2 * stored_size(&tls.names));
         let own = ROUTE_BYTES + stored_size(&source) + stored_size(spec) + of_backends + of_names;
-        Self { own, lists: (source, access), secrets: spec.secrets().collect() }
+        Self { own, lists: (source, access), secrets: spec.secrets().chain(&spec.client_certificate).collect() }
     }
 
     pub fn of_route(route: &'a Route) -> Self {

@@ -12,6 +12,7 @@ use crate::model::port::{FirstMessage, ListenerProtocol};
 use crate::proxy::engine::Connection;
 use crate::proxy::forward::access::{Admission, ClientConnection, Denial};
 use crate::proxy::forward::backend_tls::Socket;
+use crate::proxy::forward::certificates::Served;
 use crate::proxy::forward::http::{self, Session, TlsSession};
 use crate::proxy::forward::limits::Slot;
 use crate::proxy::forward::port::ActiveBackend;
@@ -35,11 +36,12 @@ impl Traffic {
             return Ok(());
         }
         let backend = backend_of(admission)?;
-        let socket = Box::pin(backend.dialer.udp()).await?;
+        let socket = Box::pin(backend.dialer.udp(client.new.client.ip())).await?;
         let address = socket.peer_addr()?;
         connection.forward_to(socket.into_std()?, stats).await?;
         tokio::select! {
             () = udp::while_in_use(connection, slot, self.limits.udp_idle) => {}
+            () = backend.dialer.balancer.left(address) => {}
             () = udp::backend_removed(client.port.clone(), &backend.dialer, address) => {}
         }
         Ok(())
@@ -48,8 +50,7 @@ impl Traffic {
     /// Serves a connection in this process. `stream` leads to the client.
     pub async fn terminate(&self, client: &Arc<ClientConnection>, stream: Box<dyn Socket>) -> io::Result<()> {
         let serve_http = async |stream, tls| {
-            http::serve(Session::new(client, tls, self.api_server.clone())?, stream).await;
-            Ok(())
+            http::serve(Session::new(client, tls, &self.budget, self.api_server.clone())?, stream).await
         };
         if client.current_port().first_message() == FirstMessage::HttpRequest {
             return serve_http(stream, None).await;
@@ -59,9 +60,14 @@ impl Traffic {
         let listener = port.listener(&name).filter(|listener| !listener.closed).ok_or(Denial::NoRoute)?;
         let server_name = hello.name.clone();
         let certificate = async || tls::certificate(&client.host, &port, listener, server_name.as_deref()).await;
+        let accept = async |hello: Hello, served: &Served, for_http| {
+            let stream = hello.accept(served, for_http, port.client_authorities.as_deref()).await?;
+            client.certificate.set(stream.get_ref().1.peer_certificates(), port.client_authorities.clone());
+            io::Result::Ok(stream)
+        };
         if listener.protocol == ListenerProtocol::Https {
             let served = certificate().await?;
-            let stream = Box::new(hello.accept(&served, true).await?);
+            let stream = Box::new(accept(hello, &served, true).await?);
             return serve_http(stream, Some(TlsSession { server_name, served })).await;
         }
 
@@ -72,17 +78,22 @@ impl Traffic {
             socket.write_all(&bytes).await?;
             return tcp::copy(&mut stream, socket).await;
         }
-        let (mut stream, backend) = (hello.accept(&*certificate().await?, false).await?, backend_of(&admission)?);
+        let (mut stream, backend) = (accept(hello, &*certificate().await?, false).await?, backend_of(&admission)?);
         if backend.settings.tls.is_none() {
             return tcp::copy(&mut stream, dial().await?).await;
         }
-        copy_bidirectional(&mut stream, &mut backend.dialer.stream(false).await?).await.map(drop)
+        copy_bidirectional(
+            &mut stream,
+            &mut backend.dialer.stream(client.new.client.ip(), self.limits.keepalive).await?,
+        )
+        .await
+        .map(drop)
     }
 
     /// Dials are boxed, so that an open connection does not keep their memory.
     async fn dial_tcp(&self, client: &ClientConnection, admission: &Admission) -> io::Result<std::net::TcpStream> {
         let proxy_protocol = admission.matched().and_then(|(matched, _)| matched.active.route.spec.proxy_protocol);
-        let socket = backend_of(admission)?.dialer.tcp().await?;
+        let socket = backend_of(admission)?.dialer.tcp(client.new.client.ip()).await?;
         tcp::prepare_backend(socket, &client.new, proxy_protocol, self.limits.keepalive).await
     }
 }

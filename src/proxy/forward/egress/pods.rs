@@ -2,43 +2,36 @@
 //! namespace's pod while the operator is down.
 
 use std::net::IpAddr;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures::TryStreamExt;
 use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::runtime::watcher;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
+use crate::crd::GroupType;
 use crate::plan::egress::callers::{AllowedCallers, CallerVerdict, PodAddresses};
+use crate::proxy::forward::view::{self, Summary, View};
 use crate::proxy::settings::Settings;
-use crate::runtime::Backoff;
 
-/// How long the last known addresses admit new connections, once changes can no longer be seen.
-const MAX_STALENESS: Duration = Duration::from_secs(30);
-/// A watch does not notice a lost network for minutes, so it counts as broken after this long without contact.
-const MAX_SILENCE: Duration = Duration::from_secs(5);
-const CONTACT_CHECK: Duration = Duration::from_secs(1);
-/// Whole pods are large, and only their addresses are kept.
-const PAGE_SIZE: u32 = 100;
+type PodView = View<PodAddresses>;
 
-/// What one watch has seen.
-#[derive(Default)]
-struct PodView {
-    pods: PodAddresses,
-    is_listed: bool,
-    /// Since when the view may be out of date, and why.
-    broken: Option<(Instant, String)>,
-}
+impl Summary for PodAddresses {
+    type Kind = Pod;
 
-impl PodView {
-    fn problem(&self) -> Option<&str> {
-        let (since, cause) = self.broken.as_ref()?;
-        (!self.is_listed || since.elapsed() > MAX_STALENESS).then_some(cause)
+    fn selection() -> watcher::Config {
+        watcher::Config::default().fields("status.phase!=Succeeded,status.phase!=Failed")
+    }
+
+    fn on_update(&mut self, pod: &Pod) -> bool {
+        self.update(pod)
+    }
+
+    fn on_delete(&mut self, pod: &Pod) -> bool {
+        self.remove(pod)
     }
 }
 
@@ -51,7 +44,7 @@ pub struct Pods {
 
 impl Pods {
     pub fn new(settings: &Settings) -> Self {
-        let Some(client) = settings.pod_reader.clone() else {
+        let Some(client) = settings.reader.clone().filter(|_| settings.group_type == GroupType::Egress) else {
             return Self { scopes: Vec::new(), views: watch::Sender::default() };
         };
         let each = |name: &String| (Some(name.clone()), Api::namespaced(client.clone(), name));
@@ -65,55 +58,15 @@ impl Pods {
     /// `is_in_contact` tells whether the API server answers this replica.
     pub async fn run(&self, is_in_contact: impl Fn() -> bool) {
         let keep = async |index: usize, api: &Api<Pod>| {
-            let mut backoff = Backoff::quick();
-            loop {
-                let (since, cause) = tokio::select! {
-                    error = self.follow(index, api, &mut backoff) => (Instant::now(), error),
-                    since = silence(&is_in_contact) => (since, "the API server does not answer".to_owned()),
-                };
-                tracing::warn!(cause, "watching pods");
-                self.change(index, |view| {
-                    view.broken = Some((view.broken.as_ref().map_or(since, |(first, _)| *first), cause));
-                    true
-                });
-                backoff.wait().await;
-            }
+            view::keep(api, &self.views, |views| views.get_mut(index), &is_in_contact).await;
         };
         join_all(self.scopes.iter().enumerate().map(|(index, (_, api))| keep(index, api))).await;
-    }
-
-    /// Returns why the watch has ended.
-    async fn follow(&self, index: usize, api: &Api<Pod>, backoff: &mut Backoff) -> String {
-        let unfinished = watcher::Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
-        let mut events = pin!(watcher(api.clone(), unfinished.page_size(PAGE_SIZE).timeout(60)));
-        let mut listed = PodAddresses::default();
-        loop {
-            match events.try_next().await {
-                Ok(Some(Event::Init)) => listed = PodAddresses::default(),
-                Ok(Some(Event::InitApply(pod))) => drop(listed.update(&pod)),
-                Ok(Some(Event::InitDone)) => {
-                    backoff.reset();
-                    self.change(index, |view| {
-                        *view = PodView { pods: std::mem::take(&mut listed), is_listed: true, broken: None };
-                        true
-                    });
-                }
-                Ok(Some(Event::Apply(pod))) => self.change(index, |view| view.pods.update(&pod)),
-                Ok(Some(Event::Delete(pod))) => self.change(index, |view| view.pods.remove(&pod)),
-                Ok(None) => return "the watch has ended".to_owned(),
-                Err(error) => return error.to_string(),
-            }
-        }
-    }
-
-    fn change(&self, index: usize, change: impl FnOnce(&mut PodView) -> bool) {
-        self.views.send_if_modified(|views| views.get_mut(index).is_some_and(change));
     }
 
     /// Waits until each watch has listed its pods, or has failed to.
     pub async fn tried(&self) {
         let mut views = self.views.subscribe();
-        let _ = views.wait_for(|views| views.iter().all(|view| view.is_listed || view.broken.is_some())).await;
+        let _ = views.wait_for(|views| views.iter().all(View::is_tried)).await;
     }
 
     /// Why some of these callers cannot be identified.
@@ -151,25 +104,16 @@ impl Pods {
 }
 
 fn judge<'a>(views: impl Iterator<Item = &'a PodView>, callers: &AllowedCallers, address: IpAddr) -> CallerVerdict {
-    callers.judge(views.flat_map(|view| view.pods.namespaces_at(address.to_canonical(), Timestamp::now())))
-}
-
-/// Resolves once the API server has been silent for too long, with the time of the last contact.
-async fn silence(is_in_contact: impl Fn() -> bool) -> Instant {
-    let mut last_contact = Instant::now();
-    while last_contact.elapsed() < MAX_SILENCE {
-        sleep(CONTACT_CHECK).await;
-        if is_in_contact() {
-            last_contact = Instant::now();
-        }
-    }
-    last_contact
+    callers.judge(views.flat_map(|view| view.seen.namespaces_at(address.to_canonical(), Timestamp::now())))
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
 
+    use tokio::time::Instant;
+
+    use super::view::MAX_STALENESS;
     use super::*;
 
     #[tokio::test]
@@ -181,7 +125,7 @@ mod tests {
         {
             let mut view =
                 PodView { is_listed: true, broken: Some((Instant::now() - age, "down".into())), ..<_>::default() };
-            view.pods.update(&from_value(pod.clone()).unwrap());
+            view.seen.update(&from_value(pod.clone()).unwrap());
             let pods = Pods { scopes: Vec::new(), views: watch::Sender::new(vec![view]) };
             assert_eq!(pods.judge(&callers, address, Duration::ZERO).await, expected);
             assert!(pods.still_allows(&callers, address));

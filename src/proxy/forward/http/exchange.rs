@@ -11,6 +11,7 @@ use tokio::time::{Instant, Sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::proxy::forward::access::Admission;
+use crate::proxy::forward::budget::Permit;
 use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::metrics::{RouteLabels, RouteMetrics};
 use crate::runtime::REQUEST_LOG;
@@ -43,6 +44,7 @@ pub struct Exchange {
     pub identity: Option<Arc<CallerHeaders>>,
     /// Held while the request runs.
     pub admission: Option<Arc<Admission>>,
+    pub permit: Option<Permit>,
     /// When the route's timeout ends.
     pub deadline: Option<Pin<Box<Sleep>>>,
     activity: Arc<Activity>,
@@ -68,6 +70,7 @@ impl Exchange {
             metrics: Arc::clone(metrics),
             identity: None,
             admission: None,
+            permit: None,
             deadline: None,
             activity: Arc::clone(activity),
             start: Instant::now(),

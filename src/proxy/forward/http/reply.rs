@@ -4,16 +4,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use http_body_util::{Either, Full};
-use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Bytes, Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 
 use super::exchange::Exchange;
 use crate::proxy::forward::access::Denial;
 use crate::proxy::forward::api_server::{self, grants};
-use crate::proxy::forward::pool::Failure;
+use crate::proxy::forward::pool::{BackendBody, Failure};
+use crate::proxy::forward::stalls::Stall;
 
-pub type Reply = Response<Either<Incoming, Full<Bytes>>>;
+/// A smaller frame is copied, since it would keep a whole read buffer alive while it waits for the client.
+const SMALL_FRAME: usize = 2 << 10;
+
+pub type Reply = Response<Either<BackendBody, Full<Bytes>>>;
 
 /// Why the proxy answers a request itself. No text names an address in the cluster, or quotes the request.
 #[derive(Clone, Copy)]
@@ -29,6 +33,7 @@ pub enum Refusal {
     NotIdentified,
     ApiServer(grants::ApiDenial),
     NoEndpoints,
+    Overloaded,
     BackendFailed,
     InvalidRule,
     TimedOut,
@@ -62,6 +67,7 @@ impl Refusal {
             Self::NotIdentified => (StatusCode::FORBIDDEN, "The tailnet does not identify your device."),
             Self::ApiServer(denial) => (StatusCode::FORBIDDEN, denial.message()),
             Self::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, "The route has no backend."),
+            Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "Too many requests are running. Try again later."),
             Self::BackendFailed => (StatusCode::BAD_GATEWAY, "The backend did not answer."),
             Self::InvalidRule => (StatusCode::INTERNAL_SERVER_ERROR, "The route has an invalid backend."),
             Self::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "The backend did not answer in time."),
@@ -87,8 +93,9 @@ pub fn own(status: StatusCode, body: String) -> Reply {
 
 /// Keeps its exchange running until the last byte has been sent.
 pub struct ReplyBody {
-    pub body: Either<Incoming, Full<Bytes>>,
+    pub body: Either<BackendBody, Full<Bytes>>,
     pub exchange: Option<Exchange>,
+    pub stall: Stall,
 }
 
 impl Body for ReplyBody {
@@ -100,7 +107,9 @@ impl Body for ReplyBody {
         if deadline.is_some_and(|deadline| deadline.as_mut().poll(context).is_ready()) {
             return Poll::Ready(Some(Err("the route's timeout has ended".into())));
         }
-        Pin::new(&mut self.body).poll_frame(context)
+        let read = Pin::new(&mut self.body).poll_frame(context);
+        let detach = |data: Bytes| if data.len() < SMALL_FRAME { Bytes::copy_from_slice(&data) } else { data };
+        self.stall.observe(read).map_ok(|frame| frame.map_data(detach))
     }
 
     fn is_end_stream(&self) -> bool {

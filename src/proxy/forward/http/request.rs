@@ -1,31 +1,36 @@
 //! Handles one request: finds its rule, checks the caller, runs the filters, and sends it to a backend.
 
 use std::io;
+use std::net::IpAddr;
 use std::ptr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::header::{HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::header::{CONNECTION, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
-use tokio::time::sleep;
 
 use super::exchange::{Activity, Exchange};
 use super::filters::{self, Original, Outgoing};
 use super::reply::{Refusal, Reply, ReplyBody};
+use super::send;
+use super::targets::SavedTargets;
 use crate::model::port::{HostMatching, WeightedBackend};
 use crate::model::with_causes;
 use crate::proxy::forward::access::ClientConnection;
 use crate::proxy::forward::api_server::ApiServer;
+use crate::proxy::forward::budget::{Budget, Permit};
 use crate::proxy::forward::certificates::Served;
 use crate::proxy::forward::headers::{self, Forwarded};
-use crate::proxy::forward::pool::{self, Failure};
+use crate::proxy::forward::limits::HostId;
+use crate::proxy::forward::pool::{self, Failure, PrivatePools, RequestBody};
 use crate::proxy::forward::port::Port;
+use crate::proxy::forward::stalls::Stalls;
 
 pub const MAX_HEADER_BYTES: u32 = 64 << 10;
 
@@ -37,6 +42,11 @@ pub struct Session {
     /// The client's and the backend's side of a connection that has switched protocols.
     pub(super) tunnel: Mutex<Option<(OnUpgrade, OnUpgrade, Exchange)>>,
     pub(super) api_server: Option<Arc<ApiServer>>,
+    pub(super) budget: Arc<Budget>,
+    pub(super) stalls: Arc<Stalls>,
+    pub(super) private_pools: PrivatePools,
+    pub(super) saved_targets: Arc<SavedTargets>,
+    pub(super) is_http2: AtomicBool,
     forwarded: Forwarded,
 }
 
@@ -50,20 +60,37 @@ impl Session {
     pub fn new(
         client: &Arc<ClientConnection>,
         tls: Option<TlsSession>,
+        budget: &Arc<Budget>,
         api_server: Option<Arc<ApiServer>>,
     ) -> io::Result<Self> {
         let address = HeaderValue::try_from(client.new.client.ip().to_string()).map_err(io::Error::other)?;
         let forwarded = Forwarded { client: address, is_https: tls.is_some(), through_funnel: client.new.funnel };
-        let (activity, tunnel) = Default::default();
-        Ok(Self { client: Arc::clone(client), tls, activity, tunnel, api_server, forwarded })
+        Ok(Self {
+            client: Arc::clone(client),
+            tls,
+            activity: Arc::default(),
+            tunnel: Mutex::default(),
+            api_server,
+            budget: Arc::clone(budget),
+            stalls: Arc::default(),
+            private_pools: PrivatePools::default(),
+            saved_targets: Arc::default(),
+            is_http2: AtomicBool::new(false),
+            forwarded,
+        })
     }
 
     pub(super) async fn handle(&self, request: Request<Incoming>) -> Response<ReplyBody> {
         let (mut head, body) = request.into_parts();
+        let is_http2 = head.version == Version::HTTP_2;
+        self.is_http2.store(is_http2, Ordering::Relaxed);
+        let has_target = !is_http2 || self.saved_targets.restore(&mut head.uri).is_some();
         let (port, address) = (self.client.current_port(), self.client.new.client);
         let mut exchange = Exchange::start(&self.activity, &port.metrics, address, &head.method, &head.uri);
-        let client_upgrade = head.extensions.remove::<OnUpgrade>();
-        let outcome = self.forward(&port, head, body, &mut exchange).await;
+        let (client_upgrade, body) =
+            (head.extensions.remove::<OnUpgrade>(), RequestBody::of_client(&head, body, &self.stalls));
+        let outcome =
+            if has_target { self.forward(&port, head, body, &mut exchange).await } else { Err(Refusal::BadTarget) };
         let mut reply = outcome.unwrap_or_else(|refusal| self.refuse(refusal));
         exchange.respond(reply.status());
         *reply.version_mut() = Version::HTTP_11;
@@ -71,17 +98,34 @@ impl Session {
             && let Some(client) = client_upgrade
         {
             *self.tunnel.lock() = Some((client, hyper::upgrade::on(&mut reply), exchange));
-            return reply.map(|body| ReplyBody { body, exchange: None });
+            return reply.map(|body| ReplyBody { body, exchange: None, stall: self.stalls.start() });
         }
         headers::remove_hop_by_hop(reply.headers_mut());
-        reply.map(|body| ReplyBody { body, exchange: Some(exchange) })
+        if !is_http2 && *self.client.host.draining.borrow() {
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        if let Either::Right(_) = reply.body() {
+            // A client that does not read the proxy's own reply must not keep the request's headers in memory.
+            (exchange.admission, exchange.permit) = (None, None);
+        }
+        reply.map(|body| ReplyBody { body, exchange: Some(exchange), stall: self.stalls.start() })
+    }
+
+    /// Waits for room for one more request to a backend.
+    pub(super) async fn permit(&self) -> Result<Permit, Refusal> {
+        let full = "the client has its whole share of the pod's memory for requests; raise the limit, or add replicas";
+        self.budget.take(self.budget_key()).await.ok_or_else(|| self.log(&full.into(), Refusal::Overloaded))
+    }
+
+    pub(super) fn budget_key(&self) -> (HostId, IpAddr) {
+        (self.client.host.usage.id, self.client.new.client.ip())
     }
 
     async fn forward(
         &self,
         port: &Arc<Port>,
         mut head: Parts,
-        body: Incoming,
+        body: RequestBody,
         exchange: &mut Exchange,
     ) -> Result<Reply, Refusal> {
         check_framing(&head)?;
@@ -112,7 +156,7 @@ impl Session {
         }
 
         let original = Original { session: self, head: asked, name: &name, matched };
-        let outcome = self.filter_and_send(original, chosen, Outgoing { head, authority, body: body.into() }, exchange);
+        let outcome = self.filter_and_send(original, chosen, Outgoing { head, authority, body }, exchange);
         let mut reply = match outcome.await {
             Ok(reply) if reply.status() == StatusCode::SWITCHING_PROTOCOLS && !may_upgrade => {
                 self.refuse(Refusal::BackendFailed)
@@ -140,20 +184,7 @@ impl Session {
         let invalid = || if pool::is_grpc(head) { Refusal::NoEndpoints } else { Refusal::InvalidRule };
         let backend = chosen.and_then(|chosen| matched.activated(chosen)).ok_or_else(invalid)?;
         exchange.metrics = Arc::clone(&backend.dialer.metrics);
-        let Outgoing { head, authority, body } = request;
-        let response = backend.pool.as_ref().ok_or(Refusal::NoEndpoints)?.send(head, &authority, body);
-        let Some(limit) = matched.rule.timeout_millis else { return self.pass_back(response.await) };
-        let mut deadline = Box::pin(sleep(Duration::from_millis(limit)));
-        let reply = tokio::select! {
-            outcome = response => self.pass_back(outcome)?,
-            () = &mut deadline => return Err(Refusal::TimedOut),
-        };
-        exchange.deadline = Some(deadline);
-        Ok(reply)
-    }
-
-    pub(super) fn pass_back(&self, outcome: Result<Response<Incoming>, Failure>) -> Result<Reply, Refusal> {
-        outcome.map(|response| response.map(Either::Left)).map_err(|error| self.log(&error, Refusal::BackendFailed))
+        send::send(original, backend, request, exchange).await
     }
 
     fn refuse(&self, refusal: Refusal) -> Reply {

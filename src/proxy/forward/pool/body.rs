@@ -1,16 +1,29 @@
 //! The body of a request to a backend.
 
+use std::error::Error;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
+use http_body_util::BodyExt;
+use hyper::Version;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use hyper::header::EXPECT;
+use hyper::http::request::Parts;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
-use super::Failure;
 use crate::proxy::forward::headers;
+use crate::proxy::forward::stalls::{Stall, Stalls};
 
 /// How many frames a mirror may fall behind. After that its request is cut off, so that it never slows the client.
 const MIRROR_FRAMES: usize = 32;
+/// How long a client may go on sending a body that has had its reply, and how long it may pause in that.
+const LINGER: Duration = Duration::from_secs(10);
+const LINGER_PAUSE: Duration = Duration::from_secs(1);
+
+pub type Failure = Box<dyn Error + Send + Sync>;
 
 /// None marks the end of a whole body.
 type Copied = Option<Frame<Bytes>>;
@@ -18,21 +31,42 @@ type Copied = Option<Frame<Bytes>>;
 pub enum RequestBody {
     Empty,
     /// The client's body, without the trailers that it must not set, and the mirrors that get copies of it.
-    Client(Incoming, Vec<mpsc::Sender<Copied>>),
+    Client(ClientBody, Vec<mpsc::Sender<Copied>>),
     Copy(mpsc::Receiver<Copied>, SizeHint),
 }
 
-impl From<Incoming> for RequestBody {
-    fn from(body: Incoming) -> Self {
-        Self::Client(body, Vec::new())
+/// What is left of it when nobody reads it any more is read and dropped. Many clients miss a reply that comes with a reset.
+pub struct ClientBody {
+    /// None only while it is dropped.
+    body: Option<Incoming>,
+    /// Reading would tell the client to send it.
+    awaits_continue: bool,
+    stall: Stall,
+}
+
+impl Drop for ClientBody {
+    fn drop(&mut self) {
+        if let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream() && !self.awaits_continue) {
+            tokio::spawn(timeout(LINGER, async move {
+                while let Ok(Some(Ok(_))) = timeout(LINGER_PAUSE, body.frame()).await {}
+            }));
+        }
     }
 }
 
 impl RequestBody {
+    pub fn of_client(head: &Parts, body: Incoming, stalls: &Arc<Stalls>) -> Self {
+        if body.is_end_stream() {
+            return Self::Empty;
+        }
+        let awaits_continue = head.version == Version::HTTP_11 && head.headers.contains_key(EXPECT);
+        Self::Client(ClientBody { body: Some(body), awaits_continue, stall: stalls.start() }, Vec::new())
+    }
+
     /// A body that gets the same frames as they are read from this one.
     pub fn copy(&mut self) -> Self {
         match self {
-            Self::Client(body, mirrors) if !body.is_end_stream() => {
+            Self::Client(ClientBody { body: Some(body), .. }, mirrors) => {
                 let (sender, receiver) = mpsc::channel(MIRROR_FRAMES);
                 mirrors.push(sender);
                 Self::Copy(receiver, body.size_hint())
@@ -48,12 +82,13 @@ impl Body for RequestBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         Poll::Ready(match &mut *self {
-            Self::Empty => None,
+            Self::Empty | Self::Client(ClientBody { body: None, .. }, _) => None,
             Self::Copy(frames, _) => {
                 ready!(frames.poll_recv(context)).ok_or_else(|| "the copy was cut off".into()).transpose()
             }
-            Self::Client(body, mirrors) => {
-                let mut frame = ready!(Pin::new(&mut *body).poll_frame(context)).transpose()?;
+            Self::Client(ClientBody { body: Some(body), awaits_continue, stall }, mirrors) => {
+                *awaits_continue = false;
+                let mut frame = ready!(stall.observe(Pin::new(&mut *body).poll_frame(context))).transpose()?;
                 if let Some(trailers) = frame.as_mut().and_then(Frame::trailers_mut) {
                     headers::remove_reserved(trailers);
                 }
@@ -74,7 +109,7 @@ impl Body for RequestBody {
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Empty => true,
-            Self::Client(body, _) => body.is_end_stream(),
+            Self::Client(client, _) => client.body.as_ref().is_none_or(Body::is_end_stream),
             Self::Copy(..) => false,
         }
     }
@@ -82,12 +117,12 @@ impl Body for RequestBody {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Empty => SizeHint::with_exact(0),
-            Self::Client(body, _) => body.size_hint(),
+            Self::Client(client, _) => client.body.as_ref().map(Body::size_hint).unwrap_or_default(),
             Self::Copy(_, size) => *size,
         }
     }
 }
 
-fn copy_of(frame: &Frame<Bytes>) -> Copied {
+pub fn copy_of(frame: &Frame<Bytes>) -> Copied {
     frame.data_ref().cloned().map(Frame::data).or_else(|| frame.trailers_ref().cloned().map(Frame::trailers))
 }

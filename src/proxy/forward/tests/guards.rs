@@ -53,7 +53,7 @@ async fn an_ingress_that_loses_its_rule_still_limits_the_callers() {
 
 #[tokio::test]
 async fn the_paths_of_a_refused_route_do_not_fall_to_a_wider_rule() {
-    let regex = json!({"matches": [{"path": {"type": "RegularExpression", "value": "/ops/.*"}}]});
+    let regex = json!({"matches": [{"path": {"type": "RegularExpression", "value": "/ops/(?!a).*"}}]});
     let filter = json!([{"type": "RequestHeaderModifier", "requestHeaderModifier": {"remove": ["X-Forwarded-For"]}}]);
     for (pointer, value, service, reason) in [
         ("/spec/rules/-", regex, "other", Reason::UnsupportedValue),
@@ -120,7 +120,7 @@ async fn a_guard_leaves_exceptions_other_backends_and_other_namespaces_alone() {
 async fn a_tenants_refused_route_closes_only_what_it_could_have_taken() {
     let everything = route("b/admin", &json!({"allow": "tag:admin"}), "/", "app");
     let everything =
-        with(everything, "/spec/rules/0/matches/0/path", json!({"type": "RegularExpression", "value": ".*"}));
+        with(everything, "/spec/rules/0/matches/0/path", json!({"type": "RegularExpression", "value": ".*(?!a)"}));
     let site = route("site", &json!({}), "/", "app");
     Hosts::serving(&[gateway(&json!({})), site.clone(), everything])
         .await
@@ -206,8 +206,8 @@ async fn an_unknown_field_closes_its_rule_or_listener_only_if_it_could_protect()
         ("/spec/rules/0/backendRefs/0/filters", auth.clone(), 403, Reason::InvalidKind),
         ("/spec/rules/0/authorization", json!({"jwt": {}}), 403, Reason::UnsupportedValue),
         ("/spec/rules/0/matches/0/sourceRange", json!("10.0.0.0/8"), 403, Reason::UnsupportedValue),
-        ("/spec/rules/0/retry", json!({"attempts": 2}), 200, Reason::IgnoredOption),
-        ("/spec/rules/0/sessionPersistence", json!({"type": "Cookie"}), 200, Reason::IgnoredOption),
+        ("/spec/rules/0/retry", json!({"budget": 2}), 200, Reason::IgnoredOption),
+        ("/spec/rules/0/sessionPersistence", json!({"idleTimeout": "1m"}), 200, Reason::IgnoredOption),
         ("/spec/rules/0/filters", cors, 200, Reason::IgnoredOption),
     ] {
         let newer = with(route("newer", &json!({}), "/x", "app"), pointer, value);
@@ -290,7 +290,7 @@ async fn what_restricts_no_path_of_an_open_rule_leaves_it_open() {
     let hosts = Hosts::serving(&[gateway(&json!({})), open.clone(), staff]).await;
     hosts.expect(Member, &["gw http://gw/ 200", "gw http://gw/admin 403"]).await;
 
-    let regex = json!({"type": "RegularExpression", "value": ".*[.]png"});
+    let regex = json!({"type": "RegularExpression", "value": ".*(?<=[.])png"});
     let images = with(route("images", &json!({}), "/", "other"), "/spec/rules/0/matches/0/path", regex);
     Hosts::serving(&[gateway(&json!({"allow": "tag:admin"})), open, images])
         .await

@@ -33,8 +33,9 @@ fn source(random: &mut Rng, name: &str, annotations: &Value, path: &str) -> Valu
 fn edit(random: &mut Rng, object: Value) -> Value {
     let (path, rule) = ("/spec/rules/0/http/paths/0", "/spec/rules/0");
     let is_guard = object["metadata"]["name"] == "guard";
-    let patterns = ["/admin/*", "/admin(/|$)(.*)", "/adm.*", "/(admin|ops)/.*", "/ops/x|/admin/x", "/admin/[a-z]+"];
-    let pattern = if is_guard { pick(random, &patterns) } else { "/*" };
+    let patterns =
+        ["/admin/*", "/admin(/|$)(.*)", "/adm.*", "/(admin|ops)/.*", "/ops/x|/admin/x", "/admin/[a-z]+", "^/admin"];
+    let pattern = pick(random, if is_guard { &patterns } else { &["/*", "/.*", "/a.*", ".*x"] });
     let annotation = |key: &str| format!("/metadata/annotations/tailport.dev~1{key}");
     let bad_filter = json!([{"type": "RequestHeaderModifier", "requestHeaderModifier": {"remove": ["Host"]}}]);
     let mut edits = vec![

@@ -13,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/websocket"
@@ -44,11 +45,18 @@ func load(target string, clients int, period time.Duration, keepConnections bool
 	request := fmt.Appendf(nil, "GET %s HTTP/1.1\r\nHost: %s\r\nUser-Agent: lab\r\n\r\n", parsed.Path, parsed.Host)
 	times, failures, start := make([][]time.Duration, clients), make([]error, clients), time.Now()
 	var running sync.WaitGroup
+	var isOver atomic.Bool
+	go func() {
+		if time.Sleep(period); period == 0 {
+			io.Copy(io.Discard, os.Stdin)
+		}
+		isOver.Store(true)
+	}()
 	for i := range clients {
 		running.Go(func() {
 			c := client{address: address.String(), name: parsed.Host}
 			defer c.close()
-			for failures[i] == nil && time.Since(start) < period {
+			for failures[i] == nil && !isOver.Load() {
 				sent := time.Now()
 				if failures[i] = c.get(request); !keepConnections {
 					c.close()
@@ -69,7 +77,7 @@ func load(target string, clients int, period time.Duration, keepConnections bool
 	})
 }
 
-// client does less than http.Client, since it shares the machine's cores with the proxy.
+// client does less than http.Client, since it shares the machine's cores with the proxy. It repeats no request.
 type client struct {
 	address, name string
 	conn          *tls.Conn
@@ -92,6 +100,8 @@ func (c *client) get(request []byte) (err error) {
 	}
 	if _, err = io.Copy(io.Discard, response.Body); response.StatusCode != http.StatusOK {
 		return errors.New(response.Status)
+	} else if response.Close {
+		c.close()
 	}
 	return err
 }

@@ -13,20 +13,23 @@ func main() {
 	pem := flag.String("tls", "", "a file with the server's certificate and key")
 	repositories := flag.String("git", "", "the directory of the repositories to serve")
 	connections := flag.Int("connections", 32, "how many clients make requests at once")
-	period := flag.Duration("for", 0, "how long to make requests")
+	period := flag.Duration("for", 0, "how long to make requests; 0 means until the input ends")
+	ports := flag.Int("ports", 1, "on how many ports to serve, counted from that of the address")
 	flag.Parse()
 	var err error
 	switch target := flag.Arg(1); flag.Arg(0) {
 	case "serve":
-		err = serveHTTP(target, *name, *pem, *repositories)
+		err = serveHTTP(target, *name, *pem, *repositories, *ports)
 	case "serve-ssh":
 		err = serveSSH(target, *repositories)
 	case "websocket":
 		err = echoWebSocket(target)
+	case "stall":
+		err = stall(target, *connections)
 	case "requests", "handshakes":
 		err = load(target, *connections, *period, flag.Arg(0) == "requests")
 	default:
-		log.Fatal("usage: lab-web [flags] serve|serve-ssh ADDRESS, or websocket|requests|handshakes URL")
+		log.Fatal("usage: lab-web [flags] serve|serve-ssh ADDRESS, or websocket|stall|requests|handshakes URL")
 	}
 	if err != nil {
 		log.Fatal(err)

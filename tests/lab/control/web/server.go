@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/cgi"
+	"net/netip"
 	"os/exec"
 	"strconv"
 	"sync"
@@ -19,7 +21,7 @@ import (
 const rateLimit = 25 * time.Second
 
 // serveHTTP serves HTTP/1.1 and HTTP/2, with or without TLS. It has no ServeMux, which would clean paths.
-func serveHTTP(address, name, pem, repositories string) error {
+func serveHTTP(address, name, pem, repositories string, ports int) error {
 	git, _ := exec.LookPath("git")
 	backend := &cgi.Handler{Path: git, Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + repositories, "GIT_HTTP_EXPORT_ALL=1"}}
 	released := make(chan struct{})
@@ -31,6 +33,10 @@ func serveHTTP(address, name, pem, repositories string) error {
 			backend.ServeHTTP(w, r)
 		case path == "/small":
 			io.WriteString(w, "ok\n")
+		case path == "/slow":
+			time.Sleep(50 * time.Millisecond)
+		case path == "/too-large":
+			http.Error(w, "too large", http.StatusRequestEntityTooLarge)
 		case path == "/zeros":
 			sendZeros(w, r.URL.RawQuery)
 		case path == "/websocket":
@@ -49,6 +55,14 @@ func serveHTTP(address, name, pem, repositories string) error {
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
+	for offset := 1; offset < ports; offset++ {
+		first := netip.MustParseAddrPort(address)
+		listener, err := net.Listen("tcp", netip.AddrPortFrom(first.Addr(), first.Port()+uint16(offset)).String())
+		if err != nil {
+			return err
+		}
+		go server.Serve(listener)
+	}
 	if pem != "" {
 		return server.ListenAndServeTLS(pem, pem)
 	}

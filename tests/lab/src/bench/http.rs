@@ -14,6 +14,7 @@ use super::memory::stay_idle;
 use super::systems::System;
 
 const PORT: u16 = 8100;
+const ENDPOINTS: u16 = 100;
 const LARGE_MB: u32 = 2000;
 
 struct Ingresses<'a> {
@@ -24,7 +25,7 @@ struct Ingresses<'a> {
 pub fn measure(bench: &Bench, acme: &Acme) -> Result<()> {
     let (Bench { lab, table, .. }, ingresses) = (bench, Ingresses { bench, acme });
     lab.tailnet.lab_api.set(&json!({"certificates": true}))?;
-    lab.start_web("default/web", &json!({"port": PORT}), &["serve"])?;
+    lab.start_web("default/web", &json!({"port": PORT}), &[&format!("-ports={ENDPOINTS}"), "serve"])?;
     eventually("kube-proxy forwards to the backend", || lab.on_node("iptables-save | grep 'default/web.*DNAT'"))?;
     for system in System::OPERATORS {
         ingresses.add(system, 1)?;
@@ -45,6 +46,7 @@ pub fn measure(bench: &Bench, acme: &Acme) -> Result<()> {
     for system in System::OPERATORS {
         ingresses.transfer(system)?;
     }
+    ingresses.spread()?;
     let counts = [(System::Tailport, bench.count(100)), (System::Official, bench.count(20))];
     counts.into_iter().try_for_each(|(system, count)| ingresses.add(system, count))?;
     stay_idle(bench, 40);
@@ -102,6 +104,26 @@ impl Ingresses<'_> {
             .args([format!("-connections={clients}"), format!("-for={period:?}")]);
         let result: Value = serde_json::from_str(&client.args([kind, &url(system, 0, "/small")]).run()?)?;
         result["perSecond"].as_f64().zip(result["p99Ms"].as_f64()).context("the client printed no result")
+    }
+
+    /// Requests for a Service with many endpoints, which are ports of one server.
+    fn spread(&self) -> Result<()> {
+        let Bench { lab, table, .. } = self.bench;
+        let (ports, name) = (PORT + 1..PORT + ENDPOINTS, |port| format!("default/web-{port}"));
+        for port in ports.clone() {
+            let (labels, endpoints) =
+                (json!({"kubernetes.io/service-name": "web"}), json!([{"addresses": [lab.outside_address()]}]));
+            let slice = json!({"metadata": {"labels": labels}, "addressType": "IPv4", "ports": [{"port": port}], "endpoints": endpoints});
+            lab.kube.apply("EndpointSlice", &name(port), slice)?;
+        }
+        for system in System::OPERATORS.repeat(self.bench.turns(5)) {
+            table.add(
+                "http_100_endpoints_per_second",
+                system,
+                self.load(system, "requests", 32, self.bench.seconds(4))?.0,
+            );
+        }
+        ports.into_iter().try_for_each(|port| lab.kube.delete("EndpointSlice", &name(port)))
     }
 
     /// One large download and one large upload, over HTTP/2.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use http_body_util::Either;
+
 use super::Outgoing;
 use crate::model::ApiServerMode;
 use crate::proxy::forward::api_server::grants;
@@ -26,5 +28,7 @@ pub async fn send(
     if mode == ApiServerMode::Auth {
         server.impersonate(&mut head.headers, &identity.caller, &groups).await.map_err(refuse)?;
     }
-    session.pass_back(server.send(head, std::mem::replace(&mut request.body, RequestBody::Empty)).await)
+    exchange.permit = Some(session.permit().await?);
+    let response = server.send(head, std::mem::replace(&mut request.body, RequestBody::Empty)).await;
+    Ok(response.map_err(|error| session.log(&error, Refusal::BackendFailed))?.map(Either::Left))
 }

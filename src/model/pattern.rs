@@ -1,0 +1,183 @@
+//! Regular expressions for paths and values. They run in linear time.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use regex::bytes::{Regex, RegexBuilder};
+use serde::{Deserialize, Serialize};
+
+use super::quote;
+
+const MAX_LENGTH: usize = 1024;
+/// For the compiled expression, and again for its cache.
+const MAX_BYTES: usize = 64 << 10;
+
+/// It must match the whole text. `\w` and its like stand for ASCII only, as in RE2.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Pattern {
+    text: String,
+    /// Every proxy decodes every host, so it is compiled only where it is used.
+    compiled: Arc<OnceLock<Option<Regex>>>,
+}
+
+/// What a header or a query parameter must be.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ValueMatch {
+    Exact(String),
+    Pattern { pattern: Pattern },
+}
+
+impl Pattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_LENGTH {
+            return Err(format!("the regular expression has more than {MAX_LENGTH} characters; shorten it"));
+        }
+        // Alone too, because `a)|(b` would be valid between the anchors.
+        let checked = [text, &anchored(text)].into_iter().try_for_each(|form| compile(form, MAX_BYTES).map(drop));
+        checked.map(|()| text.to_owned().into()).map_err(|error| match error {
+            regex::Error::Syntax(shown) => {
+                let cause = shown.rsplit("error: ").next().unwrap_or_default();
+                format!("{} is not a regular expression ({cause}); write it in RE2's syntax", quote(text))
+            }
+            _ => format!("{} needs more than {MAX_BYTES} bytes; use smaller counts in its repetitions", quote(text)),
+        })
+    }
+
+    #[must_use]
+    pub fn ignoring_case(&self) -> Self {
+        format!("(?i){}", self.text).into()
+    }
+
+    pub fn matches(&self, text: &[u8]) -> bool {
+        // `parse` has checked the size, and `ignoring_case` must not fail on it.
+        let compiled = self.compiled.get_or_init(|| compile(&anchored(&self.text), usize::MAX).ok());
+        compiled.as_ref().is_some_and(|regex| regex.is_match(text))
+    }
+
+    /// What every path that it matches starts with.
+    pub fn start(&self) -> &str {
+        literal_start(&self.text).0
+    }
+
+    /// The longest prefix that all its paths are within.
+    pub fn whole_segments(&self) -> &str {
+        let (start, is_whole) = literal_start(&self.text);
+        if is_whole { start } else { start.rsplit_once('/').map_or("", |(segments, _)| segments) }
+    }
+}
+
+impl ValueMatch {
+    pub fn matches(&self, value: &[u8]) -> bool {
+        match self {
+            Self::Exact(text) => text.as_bytes() == value,
+            Self::Pattern { pattern } => pattern.matches(value),
+        }
+    }
+}
+
+fn anchored(text: &str) -> String {
+    format!("^(?:{text})$")
+}
+
+fn compile(text: &str, size_limit: usize) -> Result<Regex, regex::Error> {
+    RegexBuilder::new(text).unicode(false).size_limit(size_limit).dfa_size_limit(MAX_BYTES).build()
+}
+
+/// What all paths of a wildcard or a regular expression start with, and whether that is whole segments.
+pub(super) fn literal_start(pattern: &str) -> (&str, bool) {
+    const ALL_BELOW: [&str; 6] = ["/*", "/**", "/.*", "/(.*)", "(/|$)(.*)", "(/.*)?"];
+    const SPECIAL: [char; 12] = ['*', '(', '[', '^', '?', '|', '{', '\\', '.', '+', '$', ')'];
+    let pattern = pattern.trim_start_matches('^');
+    let mut prefixes = ALL_BELOW.iter().filter_map(|end| pattern.trim_end_matches('$').strip_suffix(end));
+    if let Some(prefix) = prefixes.find(|rest| !rest.contains(SPECIAL) && (rest.is_empty() || rest.starts_with('/'))) {
+        return (prefix.trim_end_matches('/'), true);
+    }
+    let (literal, rest) = pattern.split_at(pattern.find(SPECIAL).unwrap_or(pattern.len()));
+    // A repetition makes the character before it optional.
+    let literal = literal.strip_suffix(|_| rest.starts_with(['*', '?', '{'])).unwrap_or(literal);
+    (if has_outer_alternative(rest) || !literal.starts_with('/') { "" } else { literal }, false)
+}
+
+/// Whether a regular expression may have a `|` outside its groups, after which any path could follow.
+fn has_outer_alternative(expression: &str) -> bool {
+    let depths = expression.bytes().scan(0, |depth, byte| {
+        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+        Some((*depth, byte))
+    });
+    // With escapes or classes, a bracket may not be one.
+    let is_unclear = expression.contains(['\\', '[']);
+    depths.into_iter().any(|(depth, byte)| byte == b'|' && (depth <= 0 || is_unclear))
+}
+
+impl From<String> for Pattern {
+    fn from(text: String) -> Self {
+        Self { text, compiled: Arc::default() }
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.text
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Pattern {}
+
+impl PartialOrd for Pattern {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Pattern {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.text.cmp(&other.text)
+    }
+}
+
+impl Hash for Pattern {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_matches_the_whole_text_and_has_limits() {
+        let pattern = Pattern::parse(r"/a|/v\d+").unwrap();
+        assert_eq!(
+            ["/v12", "/a", "/a/b", "/x/v1", "/A"].map(|path| pattern.matches(path.as_bytes())),
+            [true, true, false, false, false]
+        );
+        assert!(pattern.ignoring_case().matches(b"/A"));
+        for (text, cause) in [
+            ("a)|(b", "unopened group"),
+            ("/(?!admin)", "look-around"),
+            ("(?x)a#", "unclosed group"),
+            ("(a{100}){100}", "bytes"),
+            (&"a".repeat(1025), "1024 characters"),
+        ] {
+            let error = Pattern::parse(text).unwrap_err();
+            assert!(error.contains(cause) && !error.contains('\n'), "{error}");
+        }
+    }
+}
