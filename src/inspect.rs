@@ -162,11 +162,8 @@ impl Report {
             let requested =
                 of_connector.map(|host| Requested { host: host.parse().ok(), ..Requested::default() }).or(requested);
             // An annotation or a refused path makes no claim, and is still about its source's host.
-            let of_source = || Requested {
-                host: hosts_of_sources.get(&problem.source.to_string()).cloned(),
-                ..Requested::default()
-            };
-            let requested = requested.unwrap_or_else(of_source);
+            let mut requested = requested.unwrap_or_default();
+            requested.host = requested.host.or_else(|| hosts_of_sources.get(&problem.source.to_string()).cloned());
             report.add_problem(problem, requested, &granted);
         }
         let unread = inputs.unread_faults().into_iter().map(|(about, Fault { reason, message })| {

@@ -189,7 +189,7 @@ operator:
 proxy:
   # If a replica does not renew its Lease for this long, the other replicas take its hosts.
   leaseDuration: 8s
-  # How long a host must be idle before it moves back to its preferred replica.
+  # How long a host must be idle before it moves back to its preferred replica. After a rollout, hosts spread again after a tenth of it.
   rebalanceAfter: 5m
   # A TCP connection survives a network outage of this length. It is closed if one side does not answer for twice as long.
   keepalive: 2m

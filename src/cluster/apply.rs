@@ -8,9 +8,6 @@ use super::{Cache, Error, Object, call};
 use crate::crd::names;
 use crate::model::digest;
 
-/// A digest of the last applied object. It detects a field that is no longer wanted, which `contains` cannot do.
-const APPLIED: &str = "tailport.dev/applied";
-
 /// Applies `wanted`, unless the cached object already contains all of it. This also reverts changes by others.
 /// Returns whether it wrote, in which case the cache is out of date.
 pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, wanted: K) -> Result<bool, Error> {
@@ -21,7 +18,7 @@ pub async fn apply<K: Object>(api: &Api<K>, cache: &Cache<K>, wanted: K) -> Resu
 /// The same for an object that is not cached.
 pub async fn apply_over<K: Object>(api: &Api<K>, live: Option<&K>, mut wanted: K) -> Result<bool, Error> {
     let fingerprint = format!("{:016x}", digest(&[&json!(wanted).to_string()]));
-    wanted.annotations_mut().insert(APPLIED.to_owned(), fingerprint);
+    wanted.annotations_mut().insert(names::APPLIED.to_owned(), fingerprint);
     let name = wanted.name_any();
     if live.is_some_and(|live| contains(&json!(live), &json!(wanted))) {
         return Ok(false);

@@ -39,6 +39,8 @@ pub const GROUP_LABEL: &str = "tailport.dev/group";
 pub const IDENTITY_LABEL: &str = "tailport.dev/identity";
 pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
+/// A digest of the last applied object, which shows that a field is no longer wanted.
+pub const APPLIED: &str = "tailport.dev/applied";
 pub const INFRASTRUCTURE_LABEL: &str = "tailport.dev/infrastructure";
 pub const METRICS_LABEL: &str = "tailport.dev/metrics";
 pub const MIRRORED: &str = "tailport.dev/mirrored";

@@ -19,7 +19,7 @@ pub fn looks_like_ours(key: &str) -> bool {
     let prefix = key.split('/').next().unwrap_or_default().to_ascii_lowercase();
     let domain = prefix.rmatch_indices('.').nth(1).map_or(&*prefix, |(dot, _)| &prefix[dot + 1..]);
     let is_close = prefix.split('.').any(|label| label == "tailport") || damerau_levenshtein(domain, API_GROUP) <= 2;
-    is_close && key != names::ADOPT_RECORD
+    is_close && ![names::ADOPT_RECORD, names::APPLIED].contains(&key)
 }
 
 /// Returns a fault if `key` looks like ours, but is neither in `known` nor starts with one of `prefixes`.

@@ -18,7 +18,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let mut wake = Wake::on(&[&results.routes]);
     let gateway_api = caches.subscribe_to_gateway_api(&mut wake).await;
     let hosts = caches.hosts.subscribe(&mut wake).await;
-    let services = caches.services.subscribe(&mut wake).await;
+    let services = &labelled_services(context, caches).subscribed(&mut wake).await;
 
     let mut events = ActiveEvents::default();
     reconcile("infrastructure", wake, context.settings.resync, async || {
@@ -49,15 +49,22 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
 /// For an uninstall.
 pub async fn delete_all(context: &Context<'_>, caches: &Caches) -> Result<(), Error> {
-    delete(context, by_owner(caches.services.listed().await)).await
+    let services = labelled_services(context, caches);
+    services.listed().await;
+    delete(context, by_owner(&services)).await
+}
+
+/// The shared cache drops the labels and the owners.
+fn labelled_services(context: &Context<'_>, caches: &Caches) -> Cache<Service> {
+    Cache::of(caches.watched(&context.client).into_iter().map(|scope| scope.labels(names::INFRASTRUCTURE_LABEL)))
 }
 
 /// By the Gateway's UID. A user's Service with the same label has another name.
 fn by_owner(services: &Cache<Service>) -> BTreeMap<String, Service> {
-    let labelled =
-        services.all().into_iter().filter(|service| service.labels().contains_key(names::INFRASTRUCTURE_LABEL));
-    let owned =
-        labelled.filter_map(|service| Some((service.owner_references().first()?.uid.clone(), (*service).clone())));
+    let owned = services
+        .all()
+        .into_iter()
+        .filter_map(|service| Some((service.owner_references().first()?.uid.clone(), (*service).clone())));
     owned.filter(|(uid, service)| service.name_any() == infrastructure::service_name(uid)).collect()
 }
 
