@@ -221,6 +221,7 @@ type caller struct {
 	Picture      string             `json:"picture"`
 	Device       string             `json:"device"`
 	Tags         []string           `json:"tags,omitempty"`
+	Addresses    []netip.Addr       `json:"addresses,omitempty"`
 	Capabilities tailcfg.PeerCapMap `json:"capabilities,omitempty"`
 }
 

@@ -110,6 +110,14 @@ func (d *device) whoIs(address, dialed netip.AddrPort) (caller, error) {
 		Picture:      user.ProfilePicURL,
 		Device:       strings.TrimSuffix(node.Name(), "."),
 		Tags:         node.Tags().AsSlice(),
+		Addresses:    addressesOf(node),
 		Capabilities: d.backend.PeerCapsForIP(address.Addr(), dialed.Addr()),
 	}, nil
+}
+
+func addressesOf(node tailcfg.NodeView) (all []netip.Addr) {
+	for _, prefix := range node.Addresses().All() {
+		all = append(all, prefix.Addr())
+	}
+	return all
 }

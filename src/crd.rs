@@ -1,5 +1,6 @@
 //! The custom resources, the formats of tailport's Secrets, and the names of things.
 
+pub mod access_secret;
 mod backup;
 pub mod certificate;
 pub mod conditions;
@@ -31,7 +32,7 @@ pub use backup::Backup;
 pub use connector::{Connector, ConnectorStatus, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns};
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use outages::Outages;
-pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass};
+pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass, ProxyClassSpec};
 pub use proxy_group::{
     ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
 };

@@ -7,6 +7,7 @@ pub mod fixtures;
 mod gateway;
 pub mod manifests;
 pub mod namespace;
+pub mod nginx;
 pub mod official;
 pub mod offline;
 mod rows;
@@ -22,9 +23,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::crd::TailnetHostSpec;
-use crate::model::{
-    Fault, Hostname, Listener, Problem, Protocol, Reason, RouteKey, Severity, SourceKind, Target, quote,
-};
+use crate::model::{Fault, Hostname, Listener, Problem, Protocol, Reason, RouteKey, Severity, SourceKind, quote};
 use crate::plan::egress;
 use crate::plan::inputs::{Inputs, Planned, RouteSettings, full_name};
 use crate::plan::routes::Snapshot;
@@ -95,16 +94,13 @@ pub struct Finding {
     /// The host that the key asks for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
-    /// The Service port that the key points at.
-    #[serde(skip)]
-    pub target: Option<Target>,
     pub reason: Reason,
     pub message: String,
 }
 
 impl Finding {
     pub fn new(object: String, reason: Reason, message: String) -> Self {
-        Self { file: None, object, key: String::new(), host: None, target: None, reason, message }
+        Self { file: None, object, key: String::new(), host: None, reason, message }
     }
 
     /// Each problem once, with the quoted keys that have it. An Ingress has most of its problems on two ports.
@@ -199,7 +195,7 @@ impl Report {
     /// If the problem blocks a route, this also adds a row for the refused entry.
     fn add_problem(&mut self, problem: Problem, requested: Requested, granted: &BTreeSet<RowKey>) {
         let Problem { source, key, fault: Fault { reason, message } } = problem;
-        let Requested { host, route, target, has_rows } = requested;
+        let Requested { host, route, has_rows } = requested;
         let mut row = Row::new(source.to_string(), key.clone(), Reason::Refused, message.clone());
         if let Some((host, route)) = host.as_ref().zip(route) {
             let Listener { protocol, port } = route.listener;
@@ -211,7 +207,6 @@ impl Report {
         self.problems.push(Finding {
             key,
             host: row.host.clone(),
-            target,
             ..Finding::new(source.to_string(), reason, message)
         });
         if reason.severity() == Severity::Error && !has_rows && !granted.contains(&row.key()) {
@@ -225,7 +220,6 @@ impl Report {
 struct Requested {
     host: Option<Hostname>,
     route: Option<RouteKey>,
-    target: Option<Target>,
     /// Whether the rows of a Gateway's route already show the problem.
     has_rows: bool,
 }

@@ -1,6 +1,7 @@
-//! Translates the settings of Tailscale's official operator for tailport. This module does no I/O.
+//! Translates the settings of Tailscale's official operator and of ingress-nginx for tailport. This module does no I/O.
 
 pub mod adoption;
+mod check;
 mod convert;
 mod leftovers;
 pub mod migration;

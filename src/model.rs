@@ -2,6 +2,7 @@
 
 mod access;
 mod backend;
+pub mod checks;
 mod claim;
 mod device;
 pub mod filter;
@@ -16,6 +17,7 @@ pub mod sending;
 mod service;
 pub mod subnet;
 mod target;
+pub mod template;
 
 pub use access::{Access, Audience, Caller, Client, parse_capability, parse_list};
 pub use backend::{AppProtocol, Backend, BackendRef, BackendTls, Backends, Balancing, Endpoints};
@@ -27,7 +29,7 @@ pub use names::{
     Hostname, Tags, covers, digest, first_label, is_object_name, parse_dns_name, parse_label, parse_port, quote,
     shorten, with_causes,
 };
-pub use pattern::{Pattern, ValueMatch};
+pub use pattern::{LeadingPattern, Pattern, ValueMatch};
 pub use reason::{Link, Reason, Severity};
 pub use route::{Listener, Route, RouteKey};
 pub use service::{Owner, TailscaleService};

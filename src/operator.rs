@@ -7,9 +7,9 @@ mod devices;
 mod inputs;
 mod metrics;
 mod results;
+mod secrets;
 mod service_network;
 mod settings;
-mod tls_secrets;
 mod uninstall;
 
 use std::net::SocketAddr;

@@ -11,6 +11,7 @@ pub mod mirrored;
 pub mod near_miss;
 pub mod node_ports;
 mod pods;
+mod rewrites;
 mod service;
 pub mod suspended;
 
@@ -41,6 +42,7 @@ pub struct SourceRequests {
     /// Their claims depend on other objects, so `plan::gateway` makes them.
     pub gateways: Vec<gateway::GatewayRequest>,
     pub ingresses: Vec<ingress::IngressRequest>,
+    pub canaries: ingress::Canaries,
     pub connectors: Vec<connector::ConnectorRequest>,
     /// The sources whose TCP and TLS routes may lead to the backend of an HTTP route.
     pub bypassing: BTreeSet<SourceRef>,

@@ -56,7 +56,7 @@ cluster:
   domain: ""
   # The name in the comments of this installation's Tailscale Services. If empty, one is made from the cluster's UID.
   id: ""
-# Lets the operator read Secrets outside its namespace, for the certificates that routes name. See docs/security.md.
+# Lets the operator read Secrets outside its namespace, for the certificates and passwords that routes name. See docs/security.md.
 readTLSSecrets: true
 
 # How long a host keeps its device after you remove the host, or after its identity Secret is lost. In an ephemeral group it is at most 10m.

@@ -8,15 +8,19 @@ use std::sync::Arc;
 use clap::Args;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use kube::Api;
+use kube::api::ApiResource;
 use serde_json::json;
 
-use super::live::{ClusterFlags, Live};
-use super::output::{self, BAD, Output, WARNING, plain};
+use super::live::{self, ClusterFlags, Live};
+use super::output::{self, BAD, GOOD, Output, WARNING, plain};
 use super::{CommandResult, installation};
 use crate::cluster;
 use crate::crd::names;
 use crate::inspect::manifests::{self, MAX_FILE_SIZE, Manifest};
+use crate::inspect::nginx::{self, Entry, Verdict};
 use crate::inspect::{Finding, offline, upgrade};
 use crate::model::{Reason, parse_label};
 use crate::plan::inputs::Inputs;
@@ -33,6 +37,9 @@ pub struct Check {
         "udp_services_configmap",
     ])]
     cluster: bool,
+    /// Say for each Ingress of this class of ingress-nginx whether it would work, differ or be refused as tailport's
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    nginx_class: Vec<String>,
     #[command(flatten)]
     connection: ClusterFlags,
     /// The namespace for objects that do not set one
@@ -88,7 +95,31 @@ pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 
 impl Check {
     pub async fn run(self) -> CommandResult {
-        if self.cluster { self.check_cluster().await } else { self.check_files() }
+        match (self.cluster, self.nginx_class.is_empty()) {
+            (true, true) => self.check_cluster().await,
+            (true, false) => self.list_cluster().await,
+            (false, _) => self.check_files(),
+        }
+    }
+
+    /// It also works before tailport is installed.
+    async fn list_cluster(self) -> CommandResult {
+        let (client, classes, now) = (self.connection.client().await?, &self.nginx_class, Timestamp::now());
+        let entries = if let Some(operator) = live::find_operator(&client).await? {
+            let live = Live::watch(&client, &operator).await?;
+            nginx::of_live(live.inputs(), &live.settings, classes, now)
+        } else {
+            let kinds = [
+                ApiResource::erase::<Service>(&()),
+                ApiResource::erase::<Ingress>(&()),
+                ApiResource::erase::<IngressClass>(&()),
+            ];
+            let objects = live::list_all(&client, &kinds).await?.into_iter();
+            let manifests = objects.map(|object| Manifest { file: String::new(), object }).collect();
+            offline::check(manifests, installation::default_settings()?, &self.namespace, classes, now).ingresses
+        };
+        self.output.show(&json!({"ingresses": entries}), || Ok(inventory(&entries)))?;
+        Ok(output::exit_code(entries.iter().any(|entry| entry.verdict != Verdict::Works)))
     }
 
     async fn check_cluster(self) -> CommandResult {
@@ -96,10 +127,13 @@ impl Check {
         let live = Live::find(&client).await?;
         let nodes = cluster::call(Api::all(client).list(&<_>::default())).await?;
         let nodes = NodeNetwork::new(&nodes.into_iter().map(Arc::new).collect::<Vec<_>>(), &[]);
-        let problems = upgrade::closings(&Inputs { nodes, ..live.inputs() }, &live.settings, Timestamp::now());
+        let inputs = Inputs { nodes, ..live.inputs() };
+        let problems = upgrade::closings(&inputs, &live.settings, Timestamp::now());
+        let left = Vec::from_iter(nginx::count_left(&inputs, &live.settings));
         let fine = if problems.is_empty() { "This release would close no live route.\n" } else { "" };
-        let text = || Ok(output::findings(BAD, "problem", &problems) + fine);
-        self.output.show(&json!({"problems": problems}), text)?;
+        let text =
+            || Ok(output::findings(WARNING, "note", &left) + &output::findings(BAD, "problem", &problems) + fine);
+        self.output.show(&json!({"problems": problems, "notes": left}), text)?;
         Ok(output::exit_code(!problems.is_empty()))
     }
 
@@ -118,9 +152,14 @@ impl Check {
         let flags = flags.into_iter().filter_map(|(variable, value)| Some((variable.to_owned(), value?)));
         let settings = installation::settings_with(&operator.unwrap_or_default(), &self.operator_namespace, flags)?;
 
-        let mut report = offline::check(manifests, settings, &self.namespace, Timestamp::now());
+        let mut report = offline::check(manifests, settings, &self.namespace, &self.nginx_class, Timestamp::now());
         report.problems.splice(..0, unreadable);
         self.output.show(&report, || {
+            if !self.nginx_class.is_empty() {
+                let is_listed = |problem: &Finding| report.ingresses.iter().any(|entry| entry.object == problem.object);
+                let others: Vec<_> = report.problems.iter().filter(|problem| !is_listed(problem)).cloned().collect();
+                return Ok(inventory(&report.ingresses) + &output::findings(BAD, "problem", &others));
+            }
             let head = ["ADDRESS", "BACKEND", "GROUP", "TAGS", "SOURCE"].map(str::to_owned);
             let rows = report.routes.iter();
             let rows = rows.map(|row| {
@@ -136,6 +175,27 @@ impl Check {
                 + &output::findings(WARNING, "note", &report.notes)
                 + &output::findings(BAD, "problem", &report.problems))
         })?;
-        Ok(output::exit_code(!report.problems.is_empty()))
+        let differs = report.ingresses.iter().any(|entry| entry.verdict != Verdict::Works);
+        Ok(output::exit_code(differs || !report.problems.is_empty()))
     }
+}
+
+fn inventory(entries: &[Entry]) -> String {
+    let lines = entries.iter().flat_map(|Entry { object, verdict, reasons }| {
+        let style = match verdict {
+            Verdict::Refused => BAD,
+            Verdict::Differs => WARNING,
+            Verdict::Works => GOOD,
+        };
+        let title = format!("{} {}\n", output::paint(style, &format!("{:8}", verdict.name())), plain(object));
+        [title].into_iter().chain(reasons.iter().map(|reason| format!("{:9}{}\n", "", plain(reason))))
+    });
+    let [works, differs, refused] = [Verdict::Works, Verdict::Differs, Verdict::Refused]
+        .map(|verdict| entries.iter().filter(|entry| entry.verdict == verdict).count());
+    lines
+        .chain([format!(
+            "Ingresses of that class: {} (work: {works}, differ: {differs}, refused: {refused})\n",
+            entries.len()
+        )])
+        .collect()
 }

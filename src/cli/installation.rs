@@ -226,7 +226,12 @@ pub fn settings_of(operator: &Deployment, default_namespace: &str) -> Result<Rou
     settings_with(operator, default_namespace, [])
 }
 
-/// The same, with some variables replaced.
+/// Those of an installation with the chart's defaults.
+pub fn default_settings() -> Result<RouteSettings, String> {
+    settings_of(&Deployment::default(), "tailport")
+}
+
+/// The same as `settings_of`, with some variables replaced.
 pub fn settings_with(
     operator: &Deployment,
     default_namespace: &str,

@@ -11,9 +11,10 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Secret;
-use kube::api::{ListParams, ObjectMeta};
+use kube::api::{ApiResource, DynamicObject, ListParams, ObjectMeta, TypeMeta};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, ResourceExt};
+use serde_json::Value;
 
 use super::{client, installation};
 use crate::cluster;
@@ -55,6 +56,20 @@ pub async fn find_operator(client: &Client) -> Result<Option<Deployment>, cluste
         .labels("app.kubernetes.io/name=tailport")
         .fields(&format!("metadata.name={}", names::OPERATOR));
     Ok(cluster::call(Api::all(client.clone()).list(&ours)).await?.into_iter().next())
+}
+
+/// The objects of all namespaces, as a file would have them.
+pub async fn list_all(client: &Client, kinds: &[ApiResource]) -> Result<Vec<Value>, Box<dyn Error>> {
+    let mut objects = Vec::new();
+    for kind in kinds {
+        let api = Api::<DynamicObject>::all_with(client.clone(), kind);
+        for mut object in cluster::call(api.list(&ListParams::default())).await? {
+            // In a list of built-in objects, the items have no `apiVersion` or `kind`.
+            object.types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.clone() });
+            objects.push(serde_json::to_value(object)?);
+        }
+    }
+    Ok(objects)
 }
 
 /// What the operator plans routes from, as the caller can see it.

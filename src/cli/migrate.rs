@@ -9,16 +9,17 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::networking::v1::{Ingress, IngressClass, NetworkPolicy};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, TypeMeta};
-use kube::{Api, Client};
+use kube::Client;
+use kube::api::{ApiResource, GroupVersionKind};
 use serde_json::Value;
 use similar::TextDiff;
 
-use super::CommandResult;
-use super::live::ClusterFlags;
+use super::live::{self, ClusterFlags};
 use super::output::{self, Output, plain};
+use super::{CommandResult, installation};
 use crate::cluster;
 use crate::inspect::official::API_GROUP;
 use crate::migrate::migration::{Change, Migration, Options, Remark};
@@ -42,6 +43,9 @@ pub struct Migrate {
     /// Another name of the official operator's IngressClass, if that class is not among the files
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     ingress_class: Vec<String>,
+    /// Also give the Ingresses of this class of ingress-nginx tailport's class. That takes their sites off the internet
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    nginx_class: Vec<String>,
     #[command(flatten)]
     connection: ClusterFlags,
     #[command(flatten)]
@@ -53,18 +57,23 @@ impl Migrate {
         if self.write && self.files.iter().any(|file| file == "-") {
             return Err("--write cannot change standard input; name a file".into());
         }
-        let options = Options { ingress_classes: self.ingress_class.clone(), in_place: self.diff || self.write };
-        let migration = if self.files.is_empty() {
+        let options = Options {
+            ingress_classes: self.ingress_class.clone(),
+            nginx_classes: self.nginx_class.clone(),
+            in_place: self.diff || self.write,
+        };
+        let mut migration = if self.files.is_empty() {
             Migration::of_objects(&read_cluster(&self.connection.client().await?).await?, &options)
         } else {
             files::migrate(&self.files, &options, self.write)
         };
+        migration.check(installation::default_settings()?, Timestamp::now());
         self.output.show(&migration, || Ok(self.describe(&migration)))?;
         for Remark { file, message, .. } in &migration.unreadable {
             eprintln!("error: {}: {}", plain(file), plain(message));
         }
         if migration.unreadable.is_empty() {
-            Ok(output::exit_code(!migration.unsupported.is_empty()))
+            Ok(output::exit_code(!migration.unsupported.is_empty() || !migration.problems.is_empty()))
         } else {
             Ok(ExitCode::from(UNREADABLE))
         }
@@ -73,7 +82,9 @@ impl Migrate {
     /// Remarks are printed as YAML comments, so that the output can be piped to `tailport check` or `kubectl`.
     fn describe(&self, migration: &Migration) -> String {
         let mut text = String::new();
-        for (label, remarks) in [("No equivalent", &migration.unsupported), ("Note", &migration.notes)] {
+        for (label, remarks) in
+            [("No equivalent", &migration.unsupported), ("Problem", &migration.problems), ("Note", &migration.notes)]
+        {
             for Remark { file, line, object, message } in remarks {
                 let place = line.map_or_else(|| file.clone(), |line| format!("{file}:{line}"));
                 let parts: Vec<_> =
@@ -117,14 +128,5 @@ async fn read_cluster(client: &Client) -> Result<Vec<Value>, Box<dyn Error>> {
         ApiResource::erase::<IngressClass>(&()),
         ApiResource::erase::<NetworkPolicy>(&()),
     ]);
-    let mut objects = Vec::new();
-    for kind in kinds {
-        let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
-        for mut object in cluster::call(api.list(&ListParams::default())).await? {
-            // In a list of built-in objects, the items have no `apiVersion` or `kind`.
-            object.types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.clone() });
-            objects.push(serde_json::to_value(object)?);
-        }
-    }
-    Ok(objects)
+    live::list_all(client, &kinds).await
 }

@@ -71,7 +71,9 @@ impl Status {
                 report.routes.retain(|row| only.has_row(row));
                 report.problems.retain(|problem| only.has_finding(problem));
                 report.notes.retain(|note| only.has_finding(note));
-                unused_identities.iter_mut().for_each(|all| all.retain(|identity| only.has_host(&identity.host)));
+                if let Some(all) = &mut unused_identities {
+                    all.retain(|identity| only.has_host(&identity.host));
+                }
             }
             let status = StatusReport { report: &report, unused_identities };
             let text = self

@@ -10,7 +10,9 @@ use kube::api::ObjectMeta;
 use rustls::RootCertStore;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::CertifiedKey;
 use sha2::{Digest, Sha256};
 use x509_parser::extensions::GeneralName;
@@ -27,6 +29,7 @@ pub const ACCOUNT_TYPE: &str = "tailport.dev/acme-account";
 pub const ACCOUNT_KEY: &str = "account.key";
 /// The longest name of a TLS Secret whose copy still has a valid name.
 pub const MAX_NAME_LENGTH: usize = 170;
+pub const NO_CHAIN: &str = "it has no tls.crt";
 pub const KEYS: [&str; 2] = ["tls.crt", "tls.key"];
 
 /// A certificate chain with its matching key.
@@ -69,9 +72,8 @@ impl Certificate {
     }
 
     pub fn from_secret(secret: &Secret) -> Result<Self, String> {
-        let [chain, key] = KEYS
-            .map(|key| secret.data.as_ref().and_then(|data| data.get(key)).ok_or_else(|| format!("it has no {key}")));
-        Self::from_pem(&chain?.0, &key?.0)
+        let [chain, key] = KEYS.map(|key| secret.data.as_ref()?.get(key));
+        Self::from_pem(&chain.ok_or(NO_CHAIN)?.0, &key.ok_or("it has no tls.key")?.0)
     }
 
     /// The copy has nothing else of the original Secret.
@@ -110,6 +112,21 @@ pub fn authorities(pem: &str) -> Option<RootCertStore> {
         store.add(certificate.ok()?).ok()?;
     }
     (!store.is_empty()).then_some(store)
+}
+
+/// Verifies clients against the CAs and the revocation lists in a PEM file.
+pub fn client_verifier(pem: &str) -> Option<Arc<dyn ClientCertVerifier>> {
+    let builder =
+        WebPkiClientVerifier::builder_with_provider(authorities(pem)?.into(), aws_lc_rs::default_provider().into());
+    builder.with_crls(CertificateRevocationListDer::pem_slice_iter(pem.as_bytes()).flatten()).build().ok()
+}
+
+/// How many of the certificates after a chain's first are not roots.
+pub fn depth(rest: &[CertificateDer]) -> usize {
+    let is_root = |one: &CertificateDer| {
+        x509_parser::parse_x509_certificate(one).is_ok_and(|(_, it)| it.subject() == it.issuer())
+    };
+    rest.iter().filter(|one| !is_root(one)).count()
 }
 
 /// A namespace has no dot in its name, so two Secrets never get the same copy.

@@ -8,6 +8,7 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::access_secret::HostSecret;
 use super::{
     ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SeenApprovals, SplitDns, conditions, names, route,
 };
@@ -65,6 +66,9 @@ pub struct TailnetHostSpec {
     /// The TLS Secrets of the routes and of the group. Their keys are in copies that only the group's pods can read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub certificates: Vec<HostCertificate>,
+    /// The Secrets with the passwords and CAs that the routes check callers against. They have copies too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<HostSecret>,
     /// Set for the host of an egress replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,

@@ -49,7 +49,7 @@ pub fn settings() -> RouteSettings {
 pub fn inputs(yaml: &str) -> Inputs {
     let manifests = manifests::parse("", yaml.as_bytes()).unwrap();
     let (mut slices, hosts) = (of_kind(&manifests, "EndpointSlice"), of_kind(&manifests, "TailnetHost"));
-    let (Checker { inputs, report, .. }, _) = offline::read(manifests, settings(), "default");
+    let (Checker { inputs, report, .. }, _) = offline::read(manifests, settings(), "default", &[]);
     assert!(report.problems.is_empty(), "{}", json!(report.problems));
 
     let has_slice = |service: &Service| {

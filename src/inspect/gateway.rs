@@ -6,7 +6,7 @@ use super::{Requested, Row};
 use crate::crd::TailnetHost;
 use crate::model::filter::Filter;
 use crate::model::port::{FirstMessage, PortListener, RuleSet};
-use crate::model::{Audience, HttpMatch, Problem, Reason, Route, Target};
+use crate::model::{Audience, HttpMatch, Problem, Reason, Route};
 use crate::plan::routes::gateway::{Attachment, Outcome};
 use crate::plan::status::route::dial_fault;
 
@@ -90,7 +90,6 @@ pub fn requested_by(problem: &Problem, outcome: &Outcome) -> Option<Requested> {
     Some(Requested {
         host: host_of(&route.attachments.first()?.gateway.uid),
         route: None,
-        target: Target::parse(&problem.key, "").ok(),
         has_rows: route.attachments.iter().all(|one| one.refusal.as_ref() != Some(&problem.fault)),
     })
 }

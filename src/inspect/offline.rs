@@ -5,12 +5,14 @@ mod certificates;
 mod gateway;
 mod kinds;
 mod schema;
+mod secrets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::networking::v1::Ingress;
 use kube::ResourceExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,12 +20,13 @@ use serde_json::{Value, json};
 
 use self::kinds::NETWORKING;
 use super::manifests::Manifest;
-use super::{Finding, Report, Row, official};
+use super::{Finding, Report, Row, nginx, official};
 use crate::crd::conditions::Condition;
 use crate::crd::gateway_api::GROUP as GATEWAY_API;
 use crate::crd::{Identity, ProxyClass, names};
 use crate::model::{Protocol, Reason, Target};
 use crate::plan::inputs::{Inputs, RouteSettings, by_name, full_name};
+use crate::plan::routes::backend::MISSING;
 use crate::plan::routes::certificates::CertificatePlanner;
 use crate::plan::workload::class;
 use crate::source::near_miss;
@@ -36,6 +39,9 @@ pub struct CheckReport {
     pub routes: Vec<Row>,
     pub problems: Vec<Finding>,
     pub notes: Vec<Finding>,
+    /// Those of the classes that are checked as if they were tailport's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ingresses: Vec<nginx::Entry>,
 }
 
 /// What has been read from the files, and found wrong with them, before planning.
@@ -43,6 +49,8 @@ pub(super) struct Checker {
     pub settings: RouteSettings,
     pub inputs: Inputs,
     pub report: CheckReport,
+    /// The Ingresses whose class was changed to tailport's.
+    pub moved: Vec<Arc<Ingress>>,
 }
 
 /// Also returns the manifests that were read, by title.
@@ -50,8 +58,10 @@ pub(super) fn read(
     manifests: Vec<Manifest>,
     settings: RouteSettings,
     namespace: &str,
+    nginx_classes: &[String],
 ) -> (Checker, BTreeMap<String, Manifest>) {
-    let mut checker = Checker { settings, inputs: Inputs::default(), report: CheckReport::default() };
+    let mut checker =
+        Checker { settings, inputs: Inputs::default(), report: CheckReport::default(), moved: Vec::new() };
     let mut latest = BTreeMap::new();
     for mut manifest in manifests {
         if !matches!(manifest.kind(), ("", "ConfigMap" | "Service") | (NETWORKING, "Ingress") | (GATEWAY_API, _)) {
@@ -79,7 +89,8 @@ pub(super) fn read(
     let metadata = |manifest: &Manifest| serde_json::from_value(manifest.object["metadata"].clone()).ok();
     checker.inputs.identities = identities.filter_map(metadata).collect();
 
-    let Checker { settings, mut inputs, mut report } = checker;
+    let Checker { settings, mut inputs, mut report, .. } = checker;
+    let moved = nginx::change_class(&mut inputs, &settings, nginx_classes);
     let classes = inputs.classes(&settings);
     for ingress in inputs.ingresses.iter().filter(|ingress| !classes.serves(ingress)) {
         let manifest = latest.get(&format!("Ingress {}", full_name(&**ingress)));
@@ -92,24 +103,26 @@ pub(super) fn read(
     report.notes.extend(gateway::missing_parents(&inputs.gateway_api, &latest));
     report.notes.extend(assumptions::namespaces(&mut inputs, &settings));
     report.notes.extend(assumptions::groups(&mut inputs, &settings));
-    (Checker { settings, inputs, report }, latest)
+    (Checker { settings, inputs, report, moved }, latest)
 }
 
 /// `namespace` is the default for objects that do not set one.
-pub fn check(manifests: Vec<Manifest>, settings: RouteSettings, namespace: &str, now: Timestamp) -> CheckReport {
-    let (Checker { settings, inputs, mut report }, latest) = read(manifests, settings, namespace);
+pub fn check(
+    manifests: Vec<Manifest>,
+    settings: RouteSettings,
+    namespace: &str,
+    nginx_classes: &[String],
+    now: Timestamp,
+) -> CheckReport {
+    let (Checker { settings, inputs, mut report, moved }, latest) = read(manifests, settings, namespace, nginx_classes);
+    report.notes.extend(nginx::count_left(&inputs, &settings));
     let Report { mut routes, problems, notes, hosts, .. } = Report::of(&inputs, &settings, now);
     let file_of = |finding: &Finding| latest.get(&finding.object).map(|manifest| manifest.file.clone());
     report.notes.extend(notes.into_iter().map(|note| Finding { file: file_of(&note), ..note }));
     for mut problem in problems {
         problem.file = file_of(&problem);
-        let is_watched = |target: &&Target| {
-            settings.watch_namespaces.is_empty() || settings.watch_namespaces.contains(&target.namespace)
-        };
-        if problem.reason == Reason::ServiceNotFound
-            && let Some(Target { namespace, service, .. }) = problem.target.as_ref().filter(is_watched)
-        {
-            let message = format!("Service {namespace}/{service} is not in the files, so its port was not checked");
+        if problem.reason == Reason::ServiceNotFound && problem.message.contains(MISSING) {
+            let message = problem.message.replace(MISSING, "is not in the files, so its port was not checked");
             report.notes.push(Finding { message, ..problem });
         } else if problem.reason == Reason::InvalidCACertificateRef && !latest.contains_key(&problem.key) {
             let message = "it is not in the files, so the policy's CA was not checked".to_owned();
@@ -125,7 +138,10 @@ pub fn check(manifests: Vec<Manifest>, settings: RouteSettings, namespace: &str,
         }
     }
     let facts = CertificatePlanner { namespace: &settings.policy.namespace, groups: &by_name(&inputs.groups), now };
+    let differences = nginx::differences(&moved, &hosts);
+    secrets::check(&hosts, &latest, &mut report);
     certificates::check(hosts, &facts, &latest, &mut report);
+    report.ingresses = nginx::inventory(&moved, report.problems.iter().chain(&report.notes).chain(&differences));
     routes.retain(|row| row.state != Reason::Refused);
     let planned = |row| Row { state: Reason::Planned, message: String::new(), ..row };
     CheckReport { routes: routes.into_iter().map(planned).collect(), ..report }

@@ -17,14 +17,13 @@ pub fn of_host(spec: &TailnetHostSpec, live: Option<&TailnetHost>, catalog: &Cat
     shown.flat_map(|route| gateway::rows(of_route(spec, route, live, catalog), route, live, outcome)).collect()
 }
 
-pub fn requested_by(Claim { host, route, config, .. }: &Claim) -> Requested {
-    let target = config.as_ref().ok().and_then(|config| config.spec.service()).cloned();
-    Requested { host: Some(host.clone()), route: Some(route.clone()), target, has_rows: false }
+pub fn requested_by(Claim { host, route, .. }: &Claim) -> Requested {
+    Requested { host: Some(host.clone()), route: Some(route.clone()), has_rows: false }
 }
 
 /// The name of the Service that a claim points at.
 pub fn service_of(claim: &Claim) -> Option<String> {
-    Some(requested_by(claim).target?.service)
+    Some(claim.config.as_ref().ok()?.spec.service()?.service.clone())
 }
 
 fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, catalog: &Catalog) -> Row {
@@ -55,10 +54,10 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         host: Some(spec.hostname.clone()),
         protocol: Some(route.key.listener.protocol),
         port: Some(route.key.listener.port),
-        serves: match (route.tls(), &route.key.matches) {
-            (Some(_), Some(_)) => Some("HTTPS"),
-            (Some(_), None) => Some("TLS"),
-            (None, http) => http.as_ref().map(|_| "HTTP"),
+        serves: match (route.tls().is_some(), route.is_http()) {
+            (true, true) => Some("HTTPS"),
+            (true, false) => Some("TLS"),
+            (false, is_http) => is_http.then_some("HTTP"),
         },
         rule: route.key.rule(),
         allow: allow_list.map(|list| list.iter().map(ToString::to_string).collect()),

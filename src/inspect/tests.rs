@@ -71,7 +71,7 @@ fn mutate(text: &str, random: &mut Rng) -> String {
 }
 
 pub fn check(manifests: Vec<Manifest>) -> CheckReport {
-    offline::check(manifests, fixtures::settings(), "default", Timestamp::UNIX_EPOCH)
+    offline::check(manifests, fixtures::settings(), "default", &[], Timestamp::UNIX_EPOCH)
 }
 
 fn check_object(object: &Value) -> CheckReport {

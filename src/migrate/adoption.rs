@@ -13,12 +13,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::convert::{self, Facts};
+use super::migration::Options;
 use super::{EXPOSE, FINALIZER, PROXY_GROUP};
 use crate::crd::names;
 use crate::inspect::manifests::text_at;
 use crate::inspect::official::{CLASS, PREFIX};
 use crate::model::first_label;
 use crate::source::SOURCE_RANGES;
+use crate::source::ingress::nginx;
 
 /// The class of an Ingress, or the ProxyClass of a Connector, that no controller is to act on.
 const PAUSED: &str = "tailport-adoption";
@@ -167,7 +169,7 @@ impl OriginalSettings {
         } else if !text_at(spec, "/tailnet").is_empty() {
             return Err(NotAdoptable::Unsupported("it is on another tailnet; use tailport migrate"));
         }
-        annotations.retain(|key, _| key.starts_with(PREFIX));
+        annotations.retain(|key, _| key.starts_with(PREFIX) || kind == Kind::Ingress && key.starts_with(nginx::PREFIX));
         let load_balancer = is_load_balancer.then(|| LoadBalancer {
             source_ranges: Vec::deserialize(&spec["loadBalancerSourceRanges"]).ok(),
             allocate_node_ports: spec["allocateLoadBalancerNodePorts"].as_bool(),
@@ -236,7 +238,8 @@ impl OriginalSettings {
         let mut theirs = object.clone();
         self.detach(&mut theirs);
         self.give_back(&mut theirs);
-        let (mut ours, obstacles) = convert::live_object(&theirs, &Facts::of([], self.class.as_slice()));
+        let options = Options { ingress_classes: Vec::from_iter(self.class.clone()), ..Options::default() };
+        let (mut ours, obstacles) = convert::live_object(&theirs, &Facts::of([], &options));
         if self.kind == Kind::Connector {
             ours = json!({
                 "apiVersion": ours["apiVersion"], "kind": "Connector", "metadata": {"name": ours["metadata"]["name"]},

@@ -10,6 +10,7 @@ mod facts;
 mod ingress;
 mod installation;
 mod kinds;
+mod nginx;
 mod service;
 mod site;
 
@@ -27,14 +28,20 @@ use crate::inspect::official::{self, API_GROUP, Class, LAST_APPLIED, NOT_WRITTEN
 pub struct Converted {
     /// None if nothing changes. Otherwise the document, unless it is no longer needed, and then any that are added.
     pub documents: Option<Vec<Value>>,
+    /// New objects that cannot stand in the document's file.
+    pub apart: Vec<Value>,
     pub comments: Vec<Comment>,
 }
 
 pub fn document(old: &Value, facts: &Facts) -> Converted {
     let mut converter = Converter::new(facts);
-    let documents = converter.document(old);
+    converter.is_manifest = old["kind"].is_string() && old["metadata"].is_object();
+    let (mut documents, mut apart) = (converter.document(old), converter.api_servers);
+    if converter.is_manifest && !apart.is_empty() {
+        documents.get_or_insert_with(|| vec![old.clone()]).append(&mut apart);
+    }
     converter.comments.dedup_by(|one, other| (&one.path, &one.message) == (&other.path, &other.message));
-    Converted { documents, comments: converter.comments }
+    Converted { documents, apart, comments: converter.comments }
 }
 
 /// The object after its conversion, with the fields that the cluster wrote, and what could not be converted.
@@ -53,6 +60,10 @@ struct Converter<'a> {
     object: String,
     comments: Vec<Comment>,
     added: Vec<Value>,
+    /// The groups for the API server proxies in Helm values, which may be inside a string.
+    api_servers: Vec<Value>,
+    /// Whether the file's document is a Kubernetes object, so that others can follow it.
+    is_manifest: bool,
     needs: Needs,
 }
 
@@ -90,8 +101,8 @@ fn official_name(key: &str) -> Option<&str> {
 
 impl<'a> Converter<'a> {
     fn new(facts: &'a Facts) -> Self {
-        let (path, object, comments, added, needs) = Default::default();
-        Self { facts, path, object, comments, added, needs }
+        let (path, object, comments, added, api_servers, needs) = Default::default();
+        Self { facts, path, object, comments, added, api_servers, is_manifest: false, needs }
     }
 
     fn document(&mut self, old: &Value) -> Option<Vec<Value>> {
@@ -188,6 +199,8 @@ impl<'a> Converter<'a> {
             }
             if !ingress.classes(value, Class::Ingress).is_empty() {
                 this.ingress(value, ingress);
+            } else if this.is_near_ingress() {
+                this.nginx_ingress(value, Site::of(value, Class::Ingress, true));
             }
             if has_official_keys(value) {
                 this.loose_annotations(value);

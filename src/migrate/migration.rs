@@ -1,12 +1,14 @@
 //! Converts a set of files, and lists what the user must still do.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use serde_json::Value;
 
 use super::convert::{self, Converted, Facts};
 use super::yaml::{self, Edit, Outline};
 use super::{Comment, leftovers};
-use crate::inspect::manifests::{self, title_of};
+use crate::inspect::manifests::{self, Manifest, title_of};
 
 pub struct Input {
     pub name: String,
@@ -19,6 +21,8 @@ pub struct Input {
 pub struct Options {
     /// More names of the official operator's IngressClass.
     pub ingress_classes: Vec<String>,
+    /// The classes of ingress-nginx whose Ingresses become tailport's.
+    pub nginx_classes: Vec<String>,
     /// Whether the files are to be edited. What cannot be edited then counts as unsupported.
     pub in_place: bool,
 }
@@ -29,6 +33,8 @@ pub struct Migration {
     pub objects: Vec<Value>,
     /// What has no equivalent, or could not be converted.
     pub unsupported: Vec<Remark>,
+    /// What `check` finds wrong with the result.
+    pub problems: Vec<Remark>,
     /// What must be done besides applying the objects.
     pub notes: Vec<Remark>,
     pub unreadable: Vec<Remark>,
@@ -36,6 +42,12 @@ pub struct Migration {
     /// The converted documents as YAML, with their comments.
     #[serde(skip)]
     pub texts: Vec<String>,
+    /// All documents after the conversion, and whether it has changed each.
+    #[serde(skip)]
+    pub(super) results: Vec<(Manifest, bool)>,
+    /// The titles of the Ingresses.
+    #[serde(skip)]
+    pub(super) moved_from_nginx: BTreeSet<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -80,7 +92,7 @@ impl Migration {
                 Err(message) => migration.add_unreadable(&input.name, message),
             }
         }
-        let facts = Facts::of(files.iter().flat_map(|file| &file.documents), &options.ingress_classes);
+        let facts = Facts::of(files.iter().flat_map(|file| &file.documents), options);
         for file in &files {
             migration.add_file(file, &facts, options.in_place);
         }
@@ -92,9 +104,11 @@ impl Migration {
     }
 
     pub fn of_objects(objects: &[Value], options: &Options) -> Self {
-        let (mut migration, facts) = (Self::default(), Facts::of(objects, &options.ingress_classes));
+        let (mut migration, facts) = (Self::default(), Facts::of(objects, options));
         for object in objects {
-            let Converted { documents, comments } = convert::document(object, &facts);
+            let converted = convert::document(object, &facts);
+            migration.add_results("", object, &converted);
+            let Converted { documents, comments, .. } = converted;
             for comment in comments {
                 migration.add_comment("", None, comment);
             }
@@ -117,15 +131,19 @@ impl Migration {
     fn add_needs(&mut self, facts: &Facts) {
         let notes = facts.unmet_needs().map(|(object, message)| Remark { object, message, ..Remark::default() });
         self.notes.extend(notes);
+        self.moved_from_nginx.clone_from(&facts.needs.moved_from_nginx);
+    }
+
+    fn add_results(&mut self, file: &str, old: &Value, Converted { documents, apart, .. }: &Converted) {
+        let all = documents.as_deref().unwrap_or(std::slice::from_ref(old)).iter().chain(apart);
+        let result = |object: &Value| (Manifest { file: file.to_owned(), object: object.clone() }, documents.is_some());
+        self.results.extend(all.flat_map(items_of).filter(|object| object["kind"].is_string()).map(result));
+        self.add_documents(apart, None);
     }
 
     /// `text` has all of the documents, in the user's own layout.
     fn add_documents(&mut self, documents: &[Value], text: Option<String>) {
-        let flattened = documents.iter().flat_map(|document| {
-            let is_list = manifests::kind_of(document).1.ends_with("List");
-            document["items"].as_array().filter(|_| is_list).map_or(std::slice::from_ref(document), Vec::as_slice)
-        });
-        let flattened: Vec<_> = flattened.cloned().collect();
+        let flattened: Vec<_> = documents.iter().flat_map(items_of).cloned().collect();
         match text {
             Some(text) => self.texts.push(text),
             None => self.texts.extend(flattened.iter().filter_map(|object| serde_saphyr::to_string(object).ok())),
@@ -135,13 +153,16 @@ impl Migration {
 
     fn add_file(&mut self, file: &File, facts: &Facts, in_place: bool) {
         let converted: Vec<_> = file.documents.iter().map(|document| convert::document(document, facts)).collect();
+        for (old, converted) in file.documents.iter().zip(&converted) {
+            self.add_results(&file.input.name, old, converted);
+        }
         if converted.iter().all(|one| one.documents.is_none() && one.comments.is_empty()) {
             return;
         }
         let (name, text) = (&file.input.name, file.text.trim_start_matches(BYTE_ORDER_MARK));
         let outline = Outline::of(text, &file.documents);
         let mut all_edits = Vec::<Edit>::new();
-        for (index, (old, Converted { documents, comments })) in file.documents.iter().zip(converted).enumerate() {
+        for (index, (old, Converted { documents, comments, .. })) in file.documents.iter().zip(converted).enumerate() {
             let place = outline.as_ref().map(|outline| (outline, &outline.documents[index]));
             let line = |path: &[String]| place.map(|(outline, document)| outline.line(document, path));
             for comment in comments {
@@ -188,7 +209,7 @@ impl Migration {
         for (line, number) in text.lines().zip(1..) {
             let remark =
                 |message| Remark { file: input.name.clone(), line: Some(number), message, ..Remark::default() };
-            self.unsupported.extend(leftovers::in_line(line, &facts.official).into_iter().map(remark));
+            self.unsupported.extend(leftovers::in_line(line, &facts.moving).into_iter().map(remark));
         }
         let is_template = text.contains("{{") || text.contains("{%");
         let is_meant_as_yaml = [".yaml", ".yml"].iter().any(|end| input.name.to_ascii_lowercase().ends_with(end));
@@ -196,4 +217,9 @@ impl Migration {
             self.add_unreadable(&input.name, cause);
         }
     }
+}
+
+fn items_of(document: &Value) -> &[Value] {
+    let is_list = manifests::kind_of(document).1.ends_with("List");
+    document["items"].as_array().filter(|_| is_list).map_or(std::slice::from_ref(document), Vec::as_slice)
 }

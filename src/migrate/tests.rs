@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::adoption::{Kind, OriginalSettings};
 use super::migration::{Input, Migration, Options};
-use crate::inspect::manifests;
+use crate::inspect::{fixtures, manifests};
 
-const CASES: [(&str, &str); 10] = [
+const CASES: [(&str, &str); 11] = [
     ("services", include_str!("../../tests/samples/migrate/services.yaml")),
     ("ingresses", include_str!("../../tests/samples/migrate/ingresses.yaml")),
     ("kinds", include_str!("../../tests/samples/migrate/kinds.yaml")),
@@ -17,6 +17,7 @@ const CASES: [(&str, &str); 10] = [
     ("layout", include_str!("../../tests/samples/migrate/layout.yaml")),
     ("odd-places", include_str!("../../tests/samples/migrate/odd-places.yaml")),
     ("by-hand", include_str!("../../tests/samples/migrate/by-hand.yaml")),
+    ("meaning", include_str!("../../tests/samples/migrate/meaning.yaml")),
     ("template", include_str!("../../tests/samples/migrate/template.yaml")),
 ];
 
@@ -95,6 +96,56 @@ fn what_tailports_defaults_close_is_named_with_its_setting() {
     }
 }
 
+fn checked(text: &str, nginx_classes: &[&str]) -> Migration {
+    let options =
+        Options { nginx_classes: nginx_classes.iter().map(ToString::to_string).collect(), ..Options::default() };
+    let mut migration =
+        Migration::of_files(&[Input { name: "a".into(), bytes: text.into(), is_named: true }], &options);
+    migration.check(fixtures::settings(), fixtures::NOW);
+    migration
+}
+
+#[test]
+fn what_check_finds_in_the_result_is_a_problem_on_every_run() {
+    let connector = "{apiVersion: tailscale.com/v1alpha1, kind: Connector, metadata: {name: home}, \
+                      spec: {subnetRouter: {advertiseRoutes: [192.0.2.0/24, 192.0.2.30/32]}}}";
+    for text in [connector.to_owned(), written(connector)] {
+        assert!(checked(&text, &[]).problems[0].message.contains("192.0.2.30/32"));
+    }
+    for (name, case) in CASES {
+        let problems = checked(split(case).0, &[]).problems;
+        assert!(problems.is_empty(), "{name}: {}", json!(problems));
+    }
+}
+
+#[test]
+fn only_the_named_class_of_nginx_is_changed_and_the_rest_is_counted() {
+    let ingress = |name: &str, class: &str, annotation: &str| {
+        format!(
+            "{{apiVersion: networking.k8s.io/v1, kind: Ingress, \
+               metadata: {{name: {name}, annotations: {{nginx.ingress.kubernetes.io/{annotation}}}}}, \
+               spec: {{ingressClassName: {class}, defaultBackend: {{service: {{name: app, port: {{number: 443}}}}}}}}}}\n---\n"
+        )
+    };
+    let text = ingress("a", "inside", "app-root: /a")
+        + &ingress("b", "inside", "server-snippet: deny all")
+        + &ingress("c", "outside", "app-root: /a")
+        + "solvers: [{http01: {ingress: {class: inside}}}]\n---\ningress: {enabled: true, className: inside}";
+    let left = checked(&text, &[]);
+    assert!(left.changed.is_empty() && left.notes[0].message.contains("3 Ingresses"), "{}", json!(left));
+
+    let moved = checked(&text, &["inside"]);
+    let expected =
+        text.replace("ClassName: inside", "ClassName: tailport").replace("className: inside", "className: tailport");
+    assert_eq!(moved.changed[0].after, expected);
+    assert!(moved.problems.iter().map(|problem| &problem.object).eq(["Ingress b"]), "{}", json!(moved.problems));
+    for words in
+        ["1 Ingress of ingress-nginx is left out; to move it, add --nginx-class outside", "set backend-protocol"]
+    {
+        assert!(moved.notes.iter().any(|note| note.message.contains(words)), "{}", json!(moved.notes));
+    }
+}
+
 #[test]
 fn json_stays_json() {
     let service = json!({
@@ -152,7 +203,7 @@ fn a_damaged_sample_is_never_damaged_further_or_passed_over() {
 fn an_adopted_ingress_gets_its_devices_name_and_can_be_given_back() {
     let ingress = json!({
         "apiVersion": "networking.k8s.io/v1", "kind": "Ingress",
-        "metadata": {"name": "web", "annotations": {"tailscale.com/funnel": "true"}, "finalizers": ["tailscale.com/finalizer"]},
+        "metadata": {"name": "web", "annotations": {"tailscale.com/funnel": "true", "nginx.ingress.kubernetes.io/app-root": "/a"}, "finalizers": ["tailscale.com/finalizer"]},
         "spec": {"ingressClassName": "private", "tls": [{"hosts": ["web"]}], "rules": [{"host": "web"}]},
     });
     let original = OriginalSettings::of(Kind::Ingress, &ingress).unwrap();
@@ -161,6 +212,7 @@ fn an_adopted_ingress_gets_its_devices_name_and_can_be_given_back() {
     let spec = json!({"ingressClassName": "tailport", "tls": [{"hosts": ["web-1"]}], "rules": [{"host": "web-1"}]});
     assert_eq!((&ours["spec"], &ours["metadata"]["finalizers"], obstacles.len()), (&spec, &json!([]), 0));
     assert_eq!(ours["metadata"]["annotations"]["tailport.dev/funnel"], "true");
+    assert!(ours["metadata"]["annotations"]["nginx.ingress.kubernetes.io/app-root"].is_null());
 
     let original = OriginalSettings::recorded(Kind::Ingress, &ours).unwrap();
     original.detach(&mut ours);

@@ -53,6 +53,7 @@ pub struct Caller {
     /// The device's full DNS name.
     pub device: String,
     pub tags: Vec<String>,
+    pub addresses: Vec<IpAddr>,
     /// The values of each capability that the tailnet's policy grants the device on this host.
     pub capabilities: BTreeMap<String, Option<Vec<serde_json::Value>>>,
 }

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Target;
 use super::port::{is_default, stored_size};
+use super::sending::ProxyTls;
 
 const FOR_TLS_ROUTE: &str = "::TLS";
 
 pub type Backends = BTreeMap<BackendRef, Arc<Backend>>;
 
-/// Stored as `<namespace>/[<pod>.]<service>:<port>[::TLS]`.
+/// Stored as `<namespace>/[<pod>.]<service>:<port>[::TLS]`, or `/<DNS name>:<port>`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct BackendRef {
@@ -41,6 +42,10 @@ pub struct Backend {
     /// Set if an ExternalName's certificate is not verified.
     #[serde(skip_serializing_if = "is_default")]
     pub insecure: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy_tls: Option<ProxyTls>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connect_seconds: Option<u32>,
 }
 
 /// Where a proxy sends a backend's connections.
@@ -144,8 +149,9 @@ impl TryFrom<String> for BackendRef {
     fn try_from(text: String) -> Result<Self, String> {
         let invalid = || format!("{text} is not a backend");
         let (namespace, rest) = text.trim_end_matches(FOR_TLS_ROUTE).split_once('/').ok_or_else(invalid)?;
-        let (name, port) = rest.split_once(':').ok_or_else(invalid)?;
-        let (pod, service) = name.split_once('.').map_or((None, name), |(pod, rest)| (Some(pod.to_owned()), rest));
+        let (name, port) = rest.rsplit_once(':').ok_or_else(invalid)?;
+        let of_pod = name.split_once('.').filter(|_| !namespace.is_empty());
+        let (pod, service) = of_pod.map_or((None, name), |(pod, rest)| (Some(pod.to_owned()), rest));
         let target = Target { namespace: namespace.to_owned(), service: service.to_owned(), port: port.parse()?, pod };
         Ok(Self { target, for_tls_route: text.ends_with(FOR_TLS_ROUTE) })
     }

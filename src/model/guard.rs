@@ -4,10 +4,12 @@
 //! host, or in another letter case. `docs/access.md` explains it for users.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::filter::PathChange;
+use super::filter::{Filter, PathChange};
+use super::pattern::Reach;
 use super::port::{RequestMatch, Rule, is_default, precision};
 use super::{Audience, Backends, PathMatch, Route, SourceRef, Target};
 
@@ -16,6 +18,9 @@ use super::{Audience, Backends, PathMatch, Route, SourceRef, Target};
 pub struct Guard {
     pub source: SourceRef,
     pub audience: Audience,
+    /// The ids of the source's checks, such as a password. A rule that has them all is not bound by the guard.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<u64>,
     /// Empty for every name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hostnames: Vec<String>,
@@ -64,6 +69,7 @@ pub struct Forwarding<'a> {
     /// The `precision` of the rule's hostname.
     pub precision: usize,
     pub by: &'a RequestMatch,
+    pub filters: &'a [Filter],
     pub rewrite: Option<&'a PathChange>,
     /// The Service, and the number of its port.
     pub backend: Option<(&'a Target, Option<u16>)>,
@@ -80,6 +86,8 @@ pub struct PathRange<'a> {
 enum RangeKind {
     Fallback,
     Prefix,
+    /// A prefix whose last segment may go on.
+    OpenPrefix,
     Pattern,
     Exact,
     StartsWith,
@@ -90,6 +98,17 @@ impl<'a> PathRange<'a> {
     pub fn of(path: &'a PathMatch, rewrite: Option<&'a PathChange>) -> Self {
         let (text, kind) = match (path, rewrite) {
             (PathMatch::Prefix(_), Some(PathChange::Prefix(new))) => (&**new, RangeKind::Prefix),
+            (_, Some(PathChange::Groups { path, .. })) => match path.split_once('$') {
+                Some((start, _)) if start.ends_with('/') => (start.trim_end_matches('/'), RangeKind::Prefix),
+                Some(("", _)) => ("", RangeKind::Prefix),
+                Some((start, _)) => (start, RangeKind::OpenPrefix),
+                None => (&**path, RangeKind::Exact),
+            },
+            (PathMatch::Leading(pattern), None) => match pattern.start() {
+                (start, Reach::Segments) => (start, RangeKind::Prefix),
+                (start, Reach::Start) => (start, RangeKind::OpenPrefix),
+                (start, Reach::Part) => (start, RangeKind::Pattern),
+            },
             (_, Some(PathChange::Whole(new) | PathChange::Prefix(new))) => (&**new, RangeKind::Exact),
             (PathMatch::Fallback, None) => ("", RangeKind::Fallback),
             (PathMatch::Prefix(text), None) => (&**text, RangeKind::Prefix),
@@ -104,6 +123,9 @@ impl<'a> PathRange<'a> {
     fn taken_by(path: &'a PathMatch, rewrite: Option<&'a PathChange>) -> Self {
         match (path, rewrite) {
             (PathMatch::Pattern(pattern), None) => Self { text: pattern.whole_segments(), kind: RangeKind::Prefix },
+            (PathMatch::Leading(pattern), None) if let (start, Reach::Part) = pattern.start() => {
+                Self { text: start.rsplit_once('/').map_or("", |(segments, _)| segments), kind: RangeKind::Prefix }
+            }
             _ => Self::of(path, rewrite),
         }
     }
@@ -112,7 +134,7 @@ impl<'a> PathRange<'a> {
     pub fn contains(self, path: &str) -> bool {
         let start = if self.kind == RangeKind::Exact { self.text.trim_end_matches('/') } else { self.text };
         path.strip_prefix(start).is_some_and(|rest| match self.kind {
-            RangeKind::Fallback | RangeKind::Pattern | RangeKind::StartsWith => true,
+            RangeKind::Fallback | RangeKind::OpenPrefix | RangeKind::Pattern | RangeKind::StartsWith => true,
             RangeKind::Prefix => rest.is_empty() || rest.starts_with('/'),
             RangeKind::Exact => rest.bytes().all(|byte| byte == b'/'),
         })
@@ -122,13 +144,20 @@ impl<'a> PathRange<'a> {
         self.text.is_empty() && self.kind <= RangeKind::Prefix
     }
 
+    pub fn is_open_prefix(self) -> bool {
+        self.kind == RangeKind::OpenPrefix
+    }
+
     pub fn is_pattern(self) -> bool {
         matches!(self.kind, RangeKind::Pattern | RangeKind::StartsWith)
     }
 
     /// Of two ranges that contain one path, the greater is the narrower. A pattern could have meant any path in it.
     fn narrowness(self) -> (RangeKind, usize) {
-        (self.kind, if self.kind == RangeKind::Prefix { self.text.matches('/').count() } else { 0 })
+        match self.kind {
+            RangeKind::Prefix | RangeKind::OpenPrefix => (RangeKind::Prefix, self.text.matches('/').count()),
+            kind => (kind, 0),
+        }
     }
 
     /// A pattern counts only as its whole segments.
@@ -140,7 +169,14 @@ impl<'a> PathRange<'a> {
 impl Guard {
     /// A guard that has no rules yet.
     pub fn new(source: SourceRef, audience: Audience) -> Self {
-        Self { source, audience, hostnames: Vec::new(), by_name: false, listeners: Vec::new(), rules: Vec::new() }
+        let (checks, hostnames, listeners, rules) = Default::default();
+        Self { source, audience, checks, hostnames, by_name: false, listeners, rules }
+    }
+
+    /// Whether the other rule makes the source's checks too, so that it is no way around them.
+    pub fn is_met_by(&self, other: &Forwarding) -> bool {
+        let has = |id: &u64| other.filters.iter().any(|filter| filter.check_id() == Some(*id));
+        !self.checks.is_empty() && self.checks.iter().all(has)
     }
 
     /// The guards of a route that is served. Rules for the whole tailnet need them only against Funnel.
@@ -155,10 +191,11 @@ impl Guard {
         let has_paths = route.key.matches.as_ref().is_none_or(|matches| !matches.is_fallback());
         for listener in route.spec.listeners.iter().filter(|listener| has_paths && listener.protocol.is_http()) {
             for set in &listener.routes {
-                let mut add = |audience: &Audience, is_wanted: fn(&Rule) -> bool| {
+                let mut add = |audience: &Audience, checks: &[u64], is_wanted: &dyn Fn(&Rule) -> bool| {
                     let rules = set.rules.iter().filter(|rule| is_wanted(rule));
                     let rules: Vec<_> = rules.filter_map(|rule| GuardRule::of(rule, &route.backends)).collect();
                     guards.extend((!rules.is_empty()).then(|| Self {
+                        checks: checks.to_vec(),
                         hostnames: set.hostnames.clone(),
                         listeners: vec![ListenerName { port, hostname: listener.hostname.clone() }],
                         rules,
@@ -166,9 +203,13 @@ impl Guard {
                     }));
                 };
                 for audience in [&route.access.audience].into_iter().chain(&set.audience).filter(is_needed) {
-                    add(audience, |_| true);
+                    add(audience, &[], &|_| true);
                 }
-                add(&Audience::nobody(), Rule::admits_nobody);
+                add(&Audience::nobody(), &[], &Rule::admits_nobody);
+                let all: BTreeSet<_> = set.rules.iter().map(Rule::checks).filter(|ids| !ids.is_empty()).collect();
+                for checks in &all {
+                    add(&Audience::nobody(), checks, &|rule| rule.checks() == *checks);
+                }
             }
         }
         guards

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::pattern::{Pattern, literal_start};
+use super::pattern::{LeadingPattern, Pattern, literal_start};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +40,8 @@ pub enum PathMatch {
     Prefix(String),
     /// A regular expression for the whole path.
     Pattern(Pattern),
+    /// Of two that match, the longer text wins.
+    Leading(LeadingPattern),
     /// The literal start of a pattern. Only a guard has this.
     StartsWith(String),
     /// The requests that no other route of the port takes.
@@ -72,7 +74,8 @@ impl HttpMatch {
     }
 }
 
-/// `git.example.com/api/*` for a prefix, `/health` for an exact path, `~/v[0-9]` for a pattern, and `*` for the fallback.
+/// `git.example.com/api/*` for a prefix, `/health` for an exact path, `~/v[0-9]` for a pattern, `~*/v[0-9]` for
+/// one of ingress-nginx, and `*` for the fallback.
 impl fmt::Display for HttpMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.host.as_deref().unwrap_or_default())?;
@@ -80,6 +83,7 @@ impl fmt::Display for HttpMatch {
             PathMatch::Exact(path) => f.write_str(path),
             PathMatch::Prefix(path) => write!(f, "{path}/*"),
             PathMatch::Pattern(pattern) => write!(f, "~{pattern}"),
+            PathMatch::Leading(pattern) => write!(f, "~*{}", pattern.text()),
             PathMatch::StartsWith(start) => write!(f, "{start}*"),
             PathMatch::Fallback => f.write_str("*"),
         }

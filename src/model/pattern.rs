@@ -23,6 +23,25 @@ pub struct Pattern {
     compiled: Arc<OnceLock<Option<Regex>>>,
 }
 
+/// A path as ingress-nginx reads it: it must match the start of the request's path, in any letter case.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct LeadingPattern {
+    text: String,
+    whole: Pattern,
+}
+
+/// How much of a `LeadingPattern` its literal start says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// It takes what is below those segments.
+    Segments,
+    /// It takes whatever starts like that.
+    Start,
+    /// It takes only some of that.
+    Part,
+}
+
 /// What a header or a query parameter must be.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -52,10 +71,22 @@ impl Pattern {
         format!("(?i){}", self.text).into()
     }
 
+    /// Matches a text that has a match anywhere in it.
+    pub fn anywhere(text: &str) -> Result<Self, String> {
+        Self::parse(text).map(|_| format!("(?s:.*)(?:{text})(?s:.*)").into())
+    }
+
+    pub fn literal(text: &str) -> Result<Self, String> {
+        Self::parse(&regex::escape(text))
+    }
+
     pub fn matches(&self, text: &[u8]) -> bool {
-        // `parse` has checked the size, and `ignoring_case` must not fail on it.
-        let compiled = self.compiled.get_or_init(|| compile(&anchored(&self.text), usize::MAX).ok());
-        compiled.as_ref().is_some_and(|regex| regex.is_match(text))
+        self.regex().is_some_and(|regex| regex.is_match(text))
+    }
+
+    /// `parse` has checked the size, and what was added since must not fail on it.
+    fn regex(&self) -> Option<&Regex> {
+        self.compiled.get_or_init(|| compile(&anchored(&self.text), usize::MAX).ok()).as_ref()
     }
 
     /// What every path that it matches starts with.
@@ -67,6 +98,61 @@ impl Pattern {
     pub fn whole_segments(&self) -> &str {
         let (start, is_whole) = literal_start(&self.text);
         if is_whole { start } else { start.rsplit_once('/').map_or("", |(segments, _)| segments) }
+    }
+}
+
+impl LeadingPattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        Pattern::parse(text).map(|_| text.to_owned().into())
+    }
+
+    pub fn literal(text: &str) -> Result<Self, String> {
+        Self::parse(&regex::escape(text))
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// It matches the same, but its start is spelt as a guard compares paths.
+    #[must_use]
+    pub fn folded(&self, fold: impl Fn(&[u8]) -> String) -> Self {
+        Self { text: fold(self.text.as_bytes()), whole: self.whole.clone() }
+    }
+
+    pub fn matches(&self, path: &[u8]) -> bool {
+        self.whole.matches(path)
+    }
+
+    /// Empty if the group has no part in the match.
+    pub fn group<'p>(&self, path: &'p [u8], number: usize) -> &'p [u8] {
+        let found = self.whole.regex().and_then(|regex| regex.captures(path)?.get(number));
+        found.map_or(&[], |found| found.as_bytes())
+    }
+
+    pub fn start(&self) -> (&str, Reach) {
+        let (start, is_whole) = literal_start(&self.text);
+        let rest = self.text.strip_prefix(start).unwrap_or("?");
+        match start.strip_suffix('/') {
+            // As a regular expression, `/a/*` also takes `/ab`.
+            _ if is_whole && rest == "/*" && !start.is_empty() => (start, Reach::Start),
+            _ if is_whole => (start, Reach::Segments),
+            _ if !["", ".*", "(.*)", "/?(.*)"].contains(&rest) => (start, Reach::Part),
+            Some(segments) => (segments, Reach::Segments),
+            None => (start, Reach::Start),
+        }
+    }
+}
+
+impl From<String> for LeadingPattern {
+    fn from(text: String) -> Self {
+        Self { whole: format!("(?i:{text})(?s:.*)").into(), text }
+    }
+}
+
+impl From<LeadingPattern> for String {
+    fn from(pattern: LeadingPattern) -> Self {
+        pattern.text
     }
 }
 

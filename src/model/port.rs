@@ -6,10 +6,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::checks::AccessSecret;
 use super::filter::{ApiServerMode, Filter, PathChange, Redirect};
-use super::sending::{Retry, SessionPersistence};
+use super::sending::{BackendOptions, Canary, Retry, SessionPersistence};
 use super::{
     Audience, BackendRef, HttpMatch, PathMatch, Protocol, ProxyProtocol, SecretRef, SourceRef, Target, Tls, ValueMatch,
+    shorten,
 };
 
 /// What a regular expression counts as, towards a limit in bytes. It stands for its memory and its time.
@@ -31,6 +33,9 @@ pub struct PortSpec {
     /// In PEM. If set, a client whose TLS the port terminates needs a certificate from one of these CAs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_authorities: Option<String>,
+    /// Set if such a client is asked for a certificate, and served without a valid one too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub any_client: bool,
     /// The certificate for backends that ask for one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_certificate: Option<SecretRef>,
@@ -117,6 +122,10 @@ pub struct Rule {
     pub retry: Option<Retry>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<SessionPersistence>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub options: BackendOptions,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -206,6 +215,29 @@ impl PortSpec {
         Some(&self.own_rule()?.backends.first()?.name.as_ref()?.target)
     }
 
+    /// `service`, and then those of its canary and of its checks.
+    pub fn own_targets(&self) -> impl Iterator<Item = &Target> {
+        let own = self.rule_sets().filter(|set| set.source.is_none());
+        own.flat_map(RuleSet::references).map(|name| &name.target)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rule_sets().flat_map(|set| &set.rules)
+    }
+
+    pub fn access_secrets(&self) -> impl Iterator<Item = &AccessSecret> {
+        self.rules().flat_map(|rule| {
+            let of_backends = rule.options.tls.iter().filter_map(|tls| tls.authorities.as_ref());
+            rule.filters.iter().filter_map(Filter::secret).chain(of_backends)
+        })
+    }
+
+    /// Whether `old` lacks one of its checks, and so must not be served in its place.
+    pub fn adds_checks_to(&self, old: &Self) -> bool {
+        let is_in_old = |rule: &Rule| old.rules().any(|one| one.matches == rule.matches && one.has_checks_of(rule));
+        !self.rules().filter(|rule| rule.has_checks()).all(is_in_old)
+    }
+
     pub fn is_redirect(&self) -> bool {
         self.own_rule().is_some_and(|rule| rule.filters.contains(&Filter::HttpsRedirect))
     }
@@ -219,6 +251,9 @@ impl PortSpec {
         match self.service() {
             Some(target) => target.to_string(),
             None if self.is_redirect() => "a redirect to HTTPS".to_owned(),
+            None if let Some([.., Filter::RedirectTo { url, .. }]) = self.own_rule().map(|rule| &rule.filters[..]) => {
+                format!("a redirect to {}", shorten(url, 100))
+            }
             None if self.is_api_server() => "the Kubernetes API".to_owned(),
             None => "the Gateway's routes".to_owned(),
         }
@@ -284,9 +319,9 @@ impl RuleSet {
         self.rules.iter().flat_map(|rule| &rule.backends).filter_map(|backend| backend.name.as_ref())
     }
 
-    /// `backends`, and the mirrors.
+    /// `backends`, the mirrors, and the servers of checks.
     pub fn references(&self) -> impl Iterator<Item = &BackendRef> {
-        self.backends().chain(self.rules.iter().flat_map(Rule::all_filters).filter_map(Filter::mirror))
+        self.backends().chain(self.rules.iter().flat_map(Rule::all_filters).filter_map(Filter::backend))
     }
 }
 
@@ -330,6 +365,18 @@ impl Rule {
         })
     }
 
+    pub fn has_checks(&self) -> bool {
+        self.filters.iter().any(Filter::is_check)
+    }
+
+    pub fn checks(&self) -> Vec<u64> {
+        self.filters.iter().filter_map(Filter::check_id).collect()
+    }
+
+    pub fn has_checks_of(&self, other: &Self) -> bool {
+        other.filters.iter().filter(|filter| filter.is_check()).all(|check| self.filters.contains(check))
+    }
+
     pub fn admits_nobody(&self) -> bool {
         self.all_filters().any(|filter| *filter == Filter::Unknown)
     }
@@ -342,7 +389,7 @@ impl Rule {
 impl RequestMatch {
     fn patterns(&self) -> usize {
         let values = self.headers.values().chain(self.query.values());
-        usize::from(matches!(self.path, PathMatch::Pattern(_)))
+        usize::from(matches!(self.path, PathMatch::Pattern(_) | PathMatch::Leading(_)))
             + values.filter(|value| matches!(value, ValueMatch::Pattern { .. })).count()
     }
 

@@ -94,6 +94,8 @@ reasons! {
     UnknownAnnotation: Ignored, Entry;
     IgnoredOption: Warning, Entry;
     TargetPortIgnored: Warning, Entry;
+    NoTailnetAddress: Error, Entry;
+    NoMainIngress: Error, Entry;
     NameOnTwoHosts: Warning, Entry;
     PathRestricted: Ok, Entry;
     Funnel: Ok, Entry;
@@ -161,6 +163,8 @@ reasons! {
     NoBackend: Error, Backend;
     DialFailed: Error, Backend;
     TargetUnreachable: Error, Backend;
+    InvalidSecret: Error, Backend;
+    SecretPending: Waiting, Backend;
     FunnelUnavailable: Error, Backend;
 
     // The control server and the credentials.
@@ -250,6 +254,7 @@ reasons! {
     NotRead: Warning, Entry;
     NotMain: Warning, Entry;
     NotMigrated: Warning, Entry;
+    DiffersFromNginx: Warning, Entry;
     Replaced: Warning, Entry;
     NamespaceNotFound: Warning, Entry;
 

@@ -59,7 +59,7 @@ impl Route {
 
     /// The backend of a route that is not a Gateway's.
     pub fn backend(&self) -> Option<&Backend> {
-        self.backends.values().next().filter(|_| !self.is_of_gateway()).map(AsRef::as_ref)
+        self.backends.get(self.spec.own_rule()?.backends.first()?.name.as_ref()?).map(AsRef::as_ref)
     }
 
     pub fn tls(&self) -> Option<&Tls> {
@@ -73,6 +73,11 @@ impl Route {
     /// Whether the route's port is of no use without a certificate.
     pub fn needs_certificate(&self) -> bool {
         self.terminates_tls() && !self.spec.has(|protocol| protocol == ListenerProtocol::TlsPassthrough)
+    }
+
+    /// Whether the proxy reads the requests of a route that is not a Gateway's.
+    pub fn is_http(&self) -> bool {
+        self.key.matches.is_some() && self.spec.has(ListenerProtocol::is_http)
     }
 
     pub fn uses_funnel(&self) -> bool {

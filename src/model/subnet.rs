@@ -24,7 +24,7 @@ const VIA_SITE_LENGTH: u8 = 96;
 /// A gateway may translate these to the IPv4 address at their end.
 const NAT64: IpNet = v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
 const IPV4_MAPPED: IpNet = v6([0, 0, 0, 0, 0, 0xffff, 0, 0], 96);
-const TAILNET: [IpNet; 2] = [v4([100, 64, 0, 0], 10), v6([0xfd7a, 0x115c, 0xa1e0, 0, 0, 0, 0, 0], 48)];
+pub const TAILNET: [IpNet; 2] = [v4([100, 64, 0, 0], 10), v6([0xfd7a, 0x115c, 0xa1e0, 0, 0, 0, 0, 0], 48)];
 
 /// These lead to the pod itself, to its link or to a metadata service.
 const FORBIDDEN: [IpNet; 14] = [

@@ -83,7 +83,7 @@ impl fmt::Display for ServicePort {
     }
 }
 
-/// One port of a Service.
+/// One port of a Service, or of a server outside the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub namespace: String,
@@ -94,6 +94,15 @@ pub struct Target {
 }
 
 impl Target {
+    /// `name` is a DNS name or an address. Such a target has no namespace.
+    pub fn outside(name: &str, port: u16) -> Self {
+        Self { namespace: String::new(), service: name.to_owned(), port: ServicePort::Number(port), pod: None }
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.namespace.is_empty()
+    }
+
     /// Reads `[<namespace>/]<service>:<port>`. The Service may also be written as its DNS name, in any cluster domain.
     /// A pod's DNS name, `<pod>.<service>.<namespace>.svc`, selects that pod.
     ///
@@ -136,6 +145,7 @@ impl fmt::Display for Target {
         let Self { namespace, service, port, pod } = self;
         match pod {
             Some(pod) => write!(f, "{pod}.{service}.{namespace}.svc:{port}"),
+            None if self.is_outside() => write!(f, "{service}:{port}"),
             None => write!(f, "{namespace}/{service}:{port}"),
         }
     }

@@ -134,7 +134,9 @@ mod tests {
     /// A far endpoint is in brackets.
     fn used(all: &[EndpointSlice], balancing: &Balancing) -> Option<String> {
         let mut slices = NamespaceSlices::default();
-        all.iter().for_each(|slice| slices.update(slice));
+        for slice in all {
+            slices.update(slice);
+        }
         let here = Topology { node: "n1".into(), zone: Some("z1".into()) };
         let found = slices.of("web")?.endpoints(balancing, [10, 96, 0, 1].into(), &here)?;
         let show =

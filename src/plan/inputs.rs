@@ -144,9 +144,11 @@ impl Inputs {
     }
 
     fn backends(&self, reader: &Reader, catalog: &Catalog, settings: &RouteSettings) -> BTreeSet<ServiceKey> {
-        let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok()?.spec.service());
+        let claimed = reader.requests.claims.iter().filter_map(|claim| claim.config.as_ref().ok());
+        let claimed = claimed.flat_map(|config| config.spec.own_targets());
         let kept = self.hosts.iter().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
-        let targets = claimed.chain(kept.filter_map(|route| route.spec.service()));
+        let targets =
+            claimed.chain(kept.flat_map(|route| route.spec.own_targets())).filter(|target| !target.is_outside());
         let of_paths = reader.requests.ingresses.iter().flat_map(|ingress| &ingress.paths);
         let targets = targets.chain(of_paths.filter_map(|path| path.target.as_ref().ok()));
         let mut backends = self.gateway_api.backend_services(settings.gateway_class.as_deref());

@@ -16,6 +16,7 @@ mod limits;
 pub mod mirror;
 mod publishing;
 mod retention;
+pub mod secrets;
 #[cfg(test)]
 mod tests;
 
@@ -37,6 +38,7 @@ use crate::model::{
     SourceRef, Tags,
 };
 use crate::source::SourceRequests;
+use crate::source::ingress::Canaries;
 
 /// The installation's settings that affect planning.
 #[derive(Clone)]
@@ -122,13 +124,15 @@ struct Planner<'a> {
     handovers: BTreeMap<String, Handover>,
     exposed: Exposed,
     bypassing: BTreeSet<SourceRef>,
+    canaries: Canaries,
     problems: Vec<Problem>,
 }
 
 pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
     let (handovers, bypassing) = (std::mem::take(&mut requests.handovers), std::mem::take(&mut requests.bypassing));
+    let canaries = std::mem::take(&mut requests.canaries);
     let mut planner =
-        Planner { policy, snapshot, handovers, bypassing, exposed: Exposed::default(), problems: Vec::new() };
+        Planner { policy, snapshot, handovers, bypassing, canaries, exposed: Exposed::default(), problems: Vec::new() };
     planner.exposed = planner.find_exposed(&requests);
     planner.join_ingresses(&mut requests);
     let SourceRequests {
@@ -252,14 +256,14 @@ impl Planner<'_> {
         (namespace != self.policy.namespace).then_some(namespace)
     }
 
-    fn candidate(&mut self, name: &str, claim: Claim) -> Option<Candidate> {
+    fn candidate(&mut self, name: &str, mut claim: Claim) -> Option<Candidate> {
         let current = self.snapshot.hosts.get(name).and_then(|host| Some((host, route_of(host, &claim)?)));
         let served = current.is_some();
-        let config = claim.config.clone().and_then(|config| {
+        let checked = claim.config.clone().and_then(|config| {
             let unknown = config.group.as_ref().filter(|group| !self.snapshot.groups.contains_key(*group));
             unknown.map(|group| admission::no_such_group(group)).map_or(Ok(config), Err)
         });
-        let (config, entry_fault) = match config {
+        let (config, entry_fault) = match checked.clone() {
             Ok(config) => (config, None),
             Err(fault) => {
                 let Some(config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
@@ -274,6 +278,12 @@ impl Planner<'_> {
                 (config, Some(Fault { message, ..fault }))
             }
         };
+        // A last good route must not stand in for one that asks for a password.
+        let lacks_checks =
+            entry_fault.is_some() && claim.config.as_ref().is_ok_and(|new| new.spec.adds_checks_to(&config.spec));
+        if let Some(Err(fault)) = lacks_checks.then_some(&checked) {
+            claim.audience = Err(fault.clone());
+        }
         let closed = claim.audience.clone().err().map(|fault| {
             let stop = if fault.message.ends_with('?') { "" } else { "." };
             Fault { message: format!("{}{stop} Until then the route is closed", fault.message), ..fault }

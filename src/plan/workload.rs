@@ -29,6 +29,7 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use self::ports::GroupPorts;
+use crate::crd::access_secret;
 use crate::crd::{GroupType, PortRange, ProxyGroup, TailnetHost, certificate, names};
 use crate::model::Route;
 
@@ -57,7 +58,7 @@ pub struct ProxyTemplate {
 pub struct Grants {
     /// The identities, and the certificates of Tailscale Services.
     pub writable_secrets: BTreeSet<String>,
-    /// The copies of TLS Secrets, and the ACME account.
+    /// The copies of users' Secrets, and the ACME account.
     pub certificates: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub leases: BTreeSet<String>,
@@ -77,7 +78,9 @@ impl Grants {
         let with_identity = hosts.iter().filter(|host| host.spec.group == name && has_identity(host));
         let replicas = (0..group.spec.replicas).map(|ordinal| names::replica(&name, ordinal));
         let entries = hosts.iter().filter(|host| host.spec.group == name).flat_map(|host| &host.spec.certificates);
+        let of_checks = hosts.iter().filter(|host| host.spec.group == name).flat_map(|host| &host.spec.secrets);
         let copies = entries.map(|entry| certificate::copy_name(&entry.secret()));
+        let copies = copies.chain(of_checks.map(|entry| access_secret::copy_name(&entry.reference())));
         let shared = hosts.iter().filter(|host| host.spec.group == name && needs_service_certificate(host));
         let shared = shared.map(|host| names::service_certificate(&host.name_any()));
         Self {

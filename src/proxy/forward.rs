@@ -2,6 +2,7 @@
 
 pub mod accept;
 pub mod access;
+pub mod access_secrets;
 pub mod api_server;
 pub mod backend_tls;
 pub mod balancer;
@@ -24,6 +25,7 @@ mod new_path;
 mod persistence;
 pub mod pool;
 pub mod port;
+mod rates;
 mod readings;
 pub mod routes;
 pub mod rules;

@@ -1,6 +1,6 @@
 //! Reads what a Gateway says about its host, and who may use a route.
 
-mod headers;
+mod auth;
 pub mod matches;
 pub mod rules;
 mod sending;

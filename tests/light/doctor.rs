@@ -138,7 +138,7 @@ fn doctor_and_status_take_the_names_that_people_know_and_tell_why_requests_fail(
     world.add_web("ops/site", 8000)?;
     let with_path = |text, service| json!({"rules": [rule(Some("dash.corp.example"), &[path(text, service)])]});
     world.apply_ingress("ops/board", &json!({"hostname": "dash", "tag": "tag:a"}), with_path("/", "dashboard"))?;
-    world.apply_ingress("ops/admin", &json!({"hostname": "dash", "allow": "tag:a"}), with_path("/admin/*", "site"))?;
+    world.apply_ingress("ops/admin", &json!({"hostname": "dash", "allow": "tag:a"}), with_path("/admin/.*", "site"))?;
     world.apply_ingress(
         "ops/other",
         &json!({"hostname": "other"}),

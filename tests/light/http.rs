@@ -163,11 +163,11 @@ fn each_kind_of_backend_works_and_a_bad_rule_fails_alone() -> Result<()> {
     let rules = |name: &str| json!({"rules": [rule(None, &[path(name, "h2c")])]});
     world.apply_ingress("a/second", &json!({"hostname": host}), rules("/plain/"))?;
     world.apply_ingress("b/other", &json!({"hostname": host}), rules("/mine"))?;
-    let protected = json!({"hostname": host, "nginx.ingress.kubernetes.io/auth-url": "https://sso.test"});
+    let protected = json!({"hostname": host, "nginx.ingress.kubernetes.io/auth-snippet": "deny all;"});
     world.apply_ingress("a/private", &protected, rules("/plain/private"))?;
     world.wait_for_event("a/second", &["Warning PortTaken", "Ingress a/site", "same rule"])?;
     world.wait_for_event("b/other", &["Warning HostTaken"])?;
-    world.wait_for_event("a/private", &["Warning UnsupportedProtection", "auth-url", "tailport.dev/allow"])?;
+    world.wait_for_event("a/private", &["Warning UnsupportedProtection", "auth-snippet", "tailport.dev/allow"])?;
     get("/plain/private", 403)?;
     assert_eq!((get("/mine", 404)?.status, get("/plain", 200)?.seen()?["name"].take()), (404, json!("a/plain")));
 

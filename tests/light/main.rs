@@ -26,6 +26,7 @@ mod install;
 mod migration;
 mod monitoring;
 mod neighbours;
+mod nginx;
 mod released;
 mod repository;
 mod routers;

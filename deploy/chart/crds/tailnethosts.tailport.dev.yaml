@@ -503,6 +503,37 @@ spec:
                   - source
                   type: object
                 type: array
+              secrets:
+                description: >-
+                  The Secrets with the passwords and CAs that the routes check callers against.
+                  They have copies too.
+                items:
+                  properties:
+                    kind:
+                      enum:
+                      - passwordFile
+                      - passwordMap
+                      - authorities
+                      type: string
+                    namespace:
+                      type: string
+                    problem:
+                      nullable: true
+                      type: string
+                    secretName:
+                      type: string
+                    version:
+                      description: >-
+                        Identifies the copy to use. If it is absent, the routes that need the Secret
+                        admit nobody.
+                      nullable: true
+                      type: string
+                  required:
+                  - kind
+                  - namespace
+                  - secretName
+                  type: object
+                type: array
               seenApprovals:
                 description: >-
                   What the operator last saw of a device's approved routes. A route that then

@@ -120,8 +120,32 @@ pub struct FilterSpec {
     pub url_rewrite: Option<Extended<UrlChange>>,
     pub request_mirror: Option<Extended<MirrorSpec>>,
     pub cors: Option<Extended<Cors>>,
+    pub external_auth: Option<Extended<AuthSpec>>,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AuthSpec {
+    pub protocol: String,
+    pub backend_ref: Option<Reference>,
+    pub http: Option<Extended<HttpAuthSpec>>,
+    pub forward_body: Option<ForwardBody>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HttpAuthSpec {
+    pub path: String,
+    pub allowed_headers: Vec<String>,
+    pub allowed_response_headers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ForwardBody {
+    pub max_size: u32,
 }
 
 /// Settings whose unknown fields get a warning.
@@ -165,12 +189,21 @@ pub struct Fraction {
 }
 
 impl RouteSpec {
-    /// Mirrors count too.
+    /// Mirrors and the servers of checks count too.
     pub fn backend_references(&self) -> impl Iterator<Item = &Reference> {
-        let backends = self.rules.iter().flat_map(|rule| &rule.backend_refs);
-        let filters = self.rules.iter().flat_map(|rule| &rule.filters);
-        let filters = filters.chain(backends.clone().flat_map(|backend| &backend.filters));
-        let mirrors = filters.filter_map(|filter| Some(&filter.request_mirror.as_ref()?.known.backend_ref));
-        backends.map(|backend| &backend.reference).chain(mirrors)
+        let of_filters = self.filters().filter_map(|filter| match (&filter.request_mirror, &filter.external_auth) {
+            (Some(mirror), _) => Some(&mirror.known.backend_ref),
+            (None, auth) => auth.as_ref()?.known.backend_ref.as_ref(),
+        });
+        self.rules.iter().flat_map(|rule| &rule.backend_refs).map(|backend| &backend.reference).chain(of_filters)
+    }
+
+    pub fn has_external_auth(&self) -> bool {
+        self.filters().any(|filter| filter.external_auth.is_some())
+    }
+
+    fn filters(&self) -> impl Iterator<Item = &FilterSpec> {
+        let of_backends = self.rules.iter().flat_map(|rule| &rule.backend_refs).flat_map(|backend| &backend.filters);
+        self.rules.iter().flat_map(|rule| &rule.filters).chain(of_backends)
     }
 }

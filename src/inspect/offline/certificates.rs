@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
-use serde_json::json;
 
-use super::CheckReport;
+use super::{CheckReport, secrets};
 use crate::crd::TailnetHostSpec;
 use crate::crd::certificate::{Certificate, KEYS};
 use crate::inspect::Finding;
@@ -46,12 +45,9 @@ pub fn check(
     }
 }
 
-/// The Secret as the API server would store it. None if it is encrypted, or has placeholders for another tool to fill.
+/// None if it is encrypted, or has placeholders for another tool to fill.
 fn readable(manifest: &Manifest) -> Option<Secret> {
-    let written = json!({"data": manifest.object["data"], "stringData": manifest.object["stringData"]});
-    let Secret { data, string_data, .. } = serde_json::from_value(written).ok()?;
-    let mut data = data.unwrap_or_default();
-    data.extend(string_data.into_iter().flatten().map(|(key, text)| (key, ByteString(text.into_bytes()))));
+    let data = secrets::data_of(manifest)?;
     let is_pem = |value: &ByteString| String::from_utf8_lossy(&value.0).contains("-----BEGIN");
     let is_filled = data.values().any(is_pem) && KEYS.iter().filter_map(|key| data.get(*key)).all(is_pem);
     is_filled.then(|| Secret { data: Some(data), ..Secret::default() })

@@ -1,9 +1,9 @@
 //! A ProxyClass, without what has no effect on tailport's pods or would hurt them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Converter, escape, remove};
-use crate::crd::names;
+use crate::crd::{ProxyClassSpec, names};
 use crate::inspect::official;
 use crate::plan::workload::class::{NO_MEMORY_LIMIT, RESERVED_LABELS};
 
@@ -27,6 +27,15 @@ const SELECTORS: [&str; 5] = [
     "affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution",
 ];
 
+/// Parts of the annotations with which network plugins give a pod a further network or a fixed address.
+const OF_ONE_POD: [&str; 6] =
+    ["cni.cncf.io/networks", "multus-cni.io/default-network", "/ipAddrs", "/hwAddr", "/ip_address", "/mac_address"];
+
+pub fn setting_of_one_pod(class: &Value) -> Option<&String> {
+    let mut keys = class.pointer(&format!("{POD}/annotations"))?.as_object()?.keys();
+    keys.find(|key| OF_ONE_POD.iter().any(|part| key.contains(part)))
+}
+
 fn keys_at(class: &Value, pointer: &str) -> Vec<String> {
     class.pointer(pointer).and_then(Value::as_object).into_iter().flat_map(|fields| fields.keys().cloned()).collect()
 }
@@ -35,6 +44,14 @@ impl Converter<'_> {
     pub(super) fn class(&mut self, class: &mut Value) {
         for (parent, field, why) in LEFT_OUT {
             self.leave_out(class, parent, field, why);
+        }
+        // Unset fields are serialized as null, so this has all that tailport knows.
+        let nested = json!({"statefulSet": {"pod": {"tailscaleContainer": {}}}, "tailscale": {}});
+        let known = json!({"spec": serde_json::from_value::<ProxyClassSpec>(nested).unwrap_or_default()});
+        for parent in [CONTAINER, POD, "/spec/statefulSet", "/spec/tailscale", "/spec"] {
+            for field in keys_at(class, parent).iter().filter(|field| !keys_at(&known, parent).contains(field)) {
+                self.leave_out(class, parent, field, "tailport's ProxyClass has no such field");
+            }
         }
         let security = class.pointer(&format!("{POD}/securityContext")).cloned().unwrap_or_default();
         if security["runAsUser"] == 0 || security["runAsNonRoot"] == false || !security["sysctls"].is_null() {

@@ -21,7 +21,9 @@ impl Converter<'_> {
                 leftovers::in_line(line, &self.facts.official).into_iter().map(move |advice| (number, advice))
             })
             .collect();
-        if advice.is_empty() {
+        let names_nginx =
+            || text.contains('\n') && text.lines().any(|line| !leftovers::in_line(line, &self.facts.moving).is_empty());
+        if advice.is_empty() && !names_nginx() && !text.contains("apiServerProxyConfig:") {
             return;
         }
         if self.path.len() < MAX_DEPTH

@@ -14,7 +14,7 @@ use super::{Converter, escape, has_official_keys, official_name, remove};
 use crate::crd::names;
 use crate::inspect::manifests::text_at;
 use crate::inspect::official::{CLASS, Class};
-use crate::source::ingress::{CLASS_ANNOTATION, check_protection};
+use crate::source::ingress::{CLASS_ANNOTATION, check_protection, nginx};
 
 /// Where charts keep the name, best first.
 const HOSTS: [&str; 6] = ["/tls/0/hosts/0", "/hosts/0/host", "/hosts/0/name", "/hosts/0", "/hostname", "/host"];
@@ -31,11 +31,15 @@ impl Converter<'_> {
             let advice = "the official operator reads only ingressClassName, so it does not serve this Ingress; set ingressClassName, or remove the annotation";
             return self.unsupported(&in_annotation, advice);
         } else if theirs.is_empty() {
-            return self.other_ingress(value, site, others.first());
-        } else if let Some((pointer, advice)) = obstacle(value, site) {
+            if !self.nginx_ingress(value, site) {
+                self.other_ingress(value, site, others.first());
+            }
+            return;
+        } else if let Some((pointer, advice)) = obstacle(value, site).or_else(|| self.misnamed_port(value)) {
             return self.unsupported(&pointer, advice);
         }
 
+        self.remove_nginx_annotations(value, site);
         let group = self.site_annotations(value, site, Role::Ingress);
         self.backends(value, group);
         theirs.extend(is_in_annotation.then(|| (in_annotation, String::new())));
@@ -51,6 +55,9 @@ impl Converter<'_> {
         if let Some(spec) = value.pointer_mut(site.spec) {
             self.hosts(spec, site);
             self.secrets(spec, site);
+            if site.is_object && merge_rules(spec) {
+                self.note(site.spec, "its rules now have no host, since the official operator takes them all as one");
+            }
             if widen_paths(spec) {
                 self.note(
                     site.spec,
@@ -60,12 +67,24 @@ impl Converter<'_> {
         }
     }
 
+    /// The official operator goes by what the Ingress calls a port, and tailport by the Service.
+    fn misnamed_port(&self, ingress: &Value) -> Option<(String, String)> {
+        let namespace = text_at(ingress, "/metadata/namespace");
+        let (_, service, port) = backends_of(ingress).find_map(|backend| {
+            let port = backend["service"]["port"]["number"].as_i64().filter(|port| *port != 443)?;
+            self.facts.https_ports.get(&(namespace.to_owned(), text_at(backend, "/service/name").to_owned(), port))
+        })?;
+        let advice = format!(
+            "the official operator speaks plain HTTP to port {port} of Service {service}, and tailport would speak TLS, \
+             as the port is named https; give the port appProtocol: http"
+        );
+        Some(("/spec".to_owned(), advice))
+    }
+
     /// What the official operator allows for an Ingress's Services, and tailport does only when asked.
     fn backends(&mut self, ingress: &Value, group: String) {
-        let items = |value: &'_ Value| value.as_array().cloned().unwrap_or_default();
-        let paths = items(&ingress["spec"]["rules"]).into_iter().flat_map(|rule| items(&rule["http"]["paths"]));
-        let backends = paths.map(|mut path| path["backend"].take()).chain([ingress["spec"]["defaultBackend"].clone()]);
-        let services: BTreeSet<_> = backends.map(|backend| text_at(&backend, "/service/name").to_owned()).collect();
+        let services: BTreeSet<_> =
+            backends_of(ingress).map(|backend| text_at(backend, "/service/name").to_owned()).collect();
         let mut has_alias = false;
         for name in services {
             let key = (text_at(ingress, "/metadata/namespace").to_owned(), name.clone());
@@ -116,9 +135,10 @@ impl Converter<'_> {
         let Some((label, domain)) = host.split_once('.').filter(|(label, _)| is_outside_variables(label)) else {
             return;
         };
-        if is_variable(domain) {
+        // A chart may also tell its app this name, so a MagicDNS name stays there.
+        if is_variable(domain) || !site.is_object && domain.trim_end_matches('.').ends_with(".ts.net") {
             self.note(site.spec, format!("{host} must be the MagicDNS name; if it is not, write only {label}"));
-        } else if !domain.trim_end_matches('.').ends_with(".ts.net") {
+        } else {
             rename_host(spec, &host, label);
             self.note(
                 site.spec,
@@ -128,11 +148,15 @@ impl Converter<'_> {
     }
 
     fn secrets(&mut self, spec: &mut Value, site: Site) {
-        if spec["tls"] == true {
-            self.note(
-                site.spec,
-                "the chart may name a TLS Secret that does not exist; run tailport check on its output",
-            );
+        let is_set = |value: &Value| !matches!(value.to_string().as_str(), "null" | "false" | "\"\"" | "[]" | "{}");
+        let is_about_tls = |(key, value): (&String, &Value)| {
+            let is_named = ["tls", "secret"].iter().any(|part| key.to_ascii_lowercase().contains(part));
+            is_named && is_set(value) && value["enabled"] != false && !(key == "tls" && value.is_array())
+        };
+        if spec.as_object().is_some_and(|fields| fields.iter().any(is_about_tls)) {
+            let advice = "the chart may name a TLS Secret, which the official operator ignores and tailport uses; \
+                          run tailport check on its output";
+            self.note(site.spec, advice);
         }
         for index in 0..spec["tls"].as_array().map_or(0, Vec::len) {
             let pointer = format!("/tls/{index}/secretName");
@@ -166,6 +190,10 @@ fn obstacle(value: &Value, site: Site) -> Option<(String, String)> {
     if let Err(fault) = check_protection(&strings) {
         return Some((site.annotations(), format!("{}. The official operator ignores it", fault.message)));
     }
+    if let Some(key) = nginx::first_protection(&strings) {
+        let advice = format!("the official operator ignores {key}, and tailport would keep callers out; remove it");
+        return Some((site.annotations(), advice));
+    }
     let served = ["", text_at(value, "/spec/tls/0/hosts/0")];
     let rules = value.pointer("/spec/rules").and_then(Value::as_array).filter(|_| site.is_object)?;
     let (index, host) =
@@ -174,6 +202,23 @@ fn obstacle(value: &Value, site: Site) -> Option<(String, String)> {
         "the official operator ignores the rule for {host}, which is not the first TLS host; remove the rule, or its host field"
     );
     Some((format!("/spec/rules/{index}"), advice))
+}
+
+fn backends_of(ingress: &Value) -> impl Iterator<Item = &Value> {
+    let rules = ingress["spec"]["rules"].as_array().into_iter().flatten();
+    let paths = rules.filter_map(|rule| rule["http"]["paths"].as_array()).flatten();
+    paths.map(|path| &path["backend"]).chain([&ingress["spec"]["defaultBackend"]])
+}
+
+/// With tailport, a rule with a host would win over a longer path without one. Returns whether there were both.
+fn merge_rules(spec: &mut Value) -> bool {
+    let Some(rules) = spec.get_mut("rules").and_then(Value::as_array_mut) else { return false };
+    let with_host = rules.iter().filter(|rule| !text_at(rule, "/host").is_empty()).count();
+    let is_mixed = (1..rules.len()).contains(&with_host);
+    for rule in rules.iter_mut().filter(|_| is_mixed).filter_map(Value::as_object_mut) {
+        rule.remove("host");
+    }
+    is_mixed
 }
 
 /// Whether a text does not end inside a variable, such as `${app.host}`.

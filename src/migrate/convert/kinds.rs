@@ -10,7 +10,7 @@ use crate::inspect::official::API_GROUP;
 /// The kinds that tailport has under the same names.
 const SHARED: [&str; 3] = ["ProxyGroup", "ProxyClass", "Connector"];
 
-fn api_version() -> Value {
+pub fn api_version() -> Value {
     format!("{}/v1alpha1", names::API_GROUP).into()
 }
 
@@ -26,7 +26,7 @@ impl Converter<'_> {
             "Tailnet" => self.tailnet(object),
             "ProxyClass" => {
                 self.class(object);
-                self.add_groups_for_class(text_at(object, "/metadata/name"));
+                self.add_groups_for_class(object);
                 Ok(())
             }
             "DNSConfig" => {
@@ -37,7 +37,14 @@ impl Converter<'_> {
                 *object = Value::Null;
                 return;
             }
-            "ProxyGroupPolicy" => Err("set allowedNamespaces on the groups that it lists, and remove it".to_owned()),
+            "ProxyGroupPolicy" if text_at(object, "/metadata/namespace").is_empty() || self.facts.needs.converted.is_empty() => {
+                Err("its namespace or its groups are not in the files; set allowedNamespaces on the groups, and remove it".to_owned())
+            }
+            "ProxyGroupPolicy" => {
+                self.note("", "it is now part of the groups' allowedNamespaces; give that to the groups that are not in the files too");
+                *object = Value::Null;
+                return;
+            }
             _ => Err(format!("tailport has no {kind}; keep the official operator for it")),
         };
         if let Err(advice) = outcome {
@@ -96,6 +103,16 @@ impl Converter<'_> {
             self.note("", "in auth mode it needs the Helm value apiServerProxy.allowImpersonation");
         } else if !kind.is_empty() {
             self.admit_users(&name, spec);
+            let barred = self
+                .facts
+                .policies
+                .iter()
+                .filter(|(namespace, groups)| !namespace.is_empty() && !groups.contains(&name));
+            let barred: Vec<_> = barred.map(|(namespace, _)| namespace).collect();
+            if !barred.is_empty() {
+                let others = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": barred});
+                spec.insert("allowedNamespaces".to_owned(), json!({"matchExpressions": [others]}));
+            }
         }
         if kind == "ingress" {
             spec.insert("publishAs".to_owned(), "Service".into());
@@ -120,16 +137,40 @@ impl Converter<'_> {
         Ok(())
     }
 
-    fn add_groups_for_class(&mut self, class: &str) {
+    fn add_groups_for_class(&mut self, object: &Value) {
+        let (class, of_one_pod) = (text_at(object, "/metadata/name"), super::class::setting_of_one_pod(object));
         for (name, _) in self.facts.needs.groups.iter().filter(|(_, needs)| needs.class.as_deref() == Some(class)) {
             let kind = if name.ends_with("-egress") { "egress" } else { "ingress" };
             let mut spec = Map::from_iter([("type".to_owned(), kind.into()), ("proxyClass".to_owned(), class.into())]);
             self.admit_users(name, &mut spec);
+            if let Some(key) = of_one_pod {
+                spec.insert("replicas".to_owned(), 1.into());
+                self.note("", format!("ProxyGroup {name} has one replica, since {key} may give a pod an address that only one can have"));
+            }
             self.added.push(
                 json!({"apiVersion": api_version(), "kind": "ProxyGroup", "metadata": {"name": name}, "spec": spec}),
             );
             self.note("", format!("in tailport, only a group has a class, so the objects that name this class now use the new ProxyGroup {name}"));
         }
+    }
+
+    fn default_routes(&mut self, connector: &mut Value) {
+        const ROUTES: &str = "/spec/subnetRouter/advertiseRoutes";
+        let is_default = |route: &Value| route.as_str().is_some_and(|route| route.trim().ends_with("/0"));
+        let Some(routes) =
+            connector.pointer_mut(ROUTES).and_then(Value::as_array_mut).filter(|all| all.iter().any(is_default))
+        else {
+            return;
+        };
+        routes.retain(|route| !is_default(route));
+        if routes.is_empty() {
+            remove(connector, ROUTES);
+        }
+        connector["spec"]["exitNode"] = true.into();
+        self.note(
+            ROUTES,
+            "the default routes are now exitNode: true, which leads to the internet and to no private range",
+        );
     }
 
     fn connector(&mut self, connector: &mut Value) -> Result<(), String> {
@@ -156,6 +197,7 @@ impl Converter<'_> {
                 spec["hostnamePrefix"].as_str().map(|prefix| ("hostname".to_owned(), format!("{prefix}-0").into())),
             );
         }
+        self.default_routes(connector);
         if spec["replicas"].as_i64() > Some(1) {
             self.note(
                 "/spec/replicas",

@@ -19,8 +19,8 @@ use crate::operator::caches::Caches;
 use crate::operator::context::Context;
 use crate::operator::metrics::set_gauge;
 use crate::operator::results::{PlannedConnector, Results, RoutesResult};
+use crate::operator::secrets::Secrets;
 use crate::operator::service_network::Discovery;
-use crate::operator::tls_secrets::TlsSecrets;
 use crate::plan::inputs::{Inputs, Planned};
 use crate::plan::routes::connectors::NodeNetwork;
 use crate::plan::routes::{Plan, Snapshot, certificates};
@@ -40,7 +40,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let leases = Cache::filtered([leases], ignore_renewals).subscribed(&mut wake).await;
 
     let settings = context.settings.for_routes();
-    let mut secrets = TlsSecrets::subscribe(context, &mut wake).await;
+    let mut secrets = Secrets::subscribe(context, &mut wake).await;
     let mut events = ActiveEvents::default();
     let mut writes = HostWrites::default();
     let mut known = Vec::new();
@@ -64,9 +64,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             groups: &snapshot.groups,
             now: Timestamp::now(),
         };
-        let (originals, copies) = secrets.read(facts.referenced(&hosts)).await;
         // The copies come first, since a proxy reads one as soon as its host names it.
-        let written = secrets.write(&facts.assign(&mut hosts, &originals, &copies)).await;
+        let written = secrets.assign(&facts, &mut hosts).await;
 
         let unread = inputs.unread_faults();
         set_gauge(&context.metrics.problems, problems.len() + unread.len());

@@ -59,6 +59,7 @@ impl HostActivity {
 
 /// The state of a replica that wants to give a host away.
 #[derive(Clone, Copy)]
+#[expect(clippy::struct_excessive_bools)] // they are independent facts
 pub struct Drain {
     pub overdue: bool,
     pub has_successor: bool,

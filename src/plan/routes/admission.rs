@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 
 use super::{Candidate, Planner};
 use crate::crd::{GroupType, ProxyGroup, Tenant, names};
-use crate::model::{Audience, Fault, Hostname, Reason, Tags, Target, shorten};
+use crate::model::{Audience, Claim, Fault, Hostname, Reason, Tags, Target, shorten};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -117,6 +117,20 @@ impl Planner<'_> {
         Err(refusal(group, &advice))
     }
 
+    /// Checks a tenant's canary or auth server. One that fails gets no request, and the rest of its route stays.
+    pub(super) fn check_further_backend(&self, claim: &Claim, target: &Target, group: &str) -> Result<(), Fault> {
+        let tenant = self.as_tenant(self.owner_of(claim));
+        let Some((namespace, group)) = tenant.zip(self.snapshot.groups.get(group)) else { return Ok(()) };
+        if target.namespace == namespace || group.spec.allow_external_backends {
+            return self.check_external_backend(target, group);
+        }
+        let advice = format!(
+            "the auth-url leads to {target}, outside namespace {namespace}; use one of its Services, or set \
+             spec.allowExternalBackends"
+        );
+        Err(refusal(group, &advice))
+    }
+
     /// Checks an administrator's route to a tenant's Service. The route is closed and not refused, so that the tenant
     /// cannot change the group and tags that the route's source gives to its host.
     pub(super) fn check_strict_backend(
@@ -125,7 +139,8 @@ impl Planner<'_> {
         target: &Target,
         group: &str,
     ) -> Result<(), Fault> {
-        let is_tenants = self.as_tenant(&target.namespace).is_some_and(|name| name != candidate.claim.source.namespace);
+        let is_tenants = !target.is_outside()
+            && self.as_tenant(&target.namespace).is_some_and(|name| name != candidate.claim.source.namespace);
         let group =
             self.snapshot.groups.get(group).filter(|group| group.spec.strict_backends != Some(false) && is_tenants);
         let checked = group.map_or(Ok(()), |group| self.check_external_backend(target, group));

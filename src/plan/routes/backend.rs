@@ -16,6 +16,9 @@ use crate::source::is_switched_on;
 /// Kubernetes' default for `sessionAffinityConfig`.
 const AFFINITY_SECONDS: u32 = 10_800;
 
+/// How the message about a Service that does not exist ends.
+pub const MISSING: &str = "does not exist; create it, or correct the name";
+
 /// Namespace and name.
 pub type ServiceKey = (String, String);
 
@@ -66,7 +69,8 @@ impl Catalog {
 
     pub fn is_external(&self, target: &Target) -> bool {
         let key = key_of(target);
-        self.services.get(&key).is_some_and(|service| is_external(service) || self.has_hand_written_slice(&key))
+        target.is_outside()
+            || self.services.get(&key).is_some_and(|service| is_external(service) || self.has_hand_written_slice(&key))
     }
 
     pub fn has_hand_written_slice(&self, service: &ServiceKey) -> bool {
@@ -177,7 +181,7 @@ impl Catalog {
     pub fn backend(&self, target: &Target, protocol: Protocol, endpoints: Endpoints) -> Backend {
         let balancing = self.balancing(target, protocol).filter(|_| endpoints != Endpoints::Unavailable);
         let (port, app_protocol) = (self.port_number(target, protocol), self.app_protocol(target));
-        Backend { endpoints, balancing, port, app_protocol, tls: None, insecure: self.is_insecure(target) }
+        Backend { endpoints, balancing, port, app_protocol, insecure: self.is_insecure(target), ..Backend::default() }
     }
 
     fn balancing(&self, target: &Target, protocol: Protocol) -> Option<Balancing> {
@@ -197,9 +201,12 @@ impl Catalog {
     pub fn resolve(&self, target: &Target, protocol: Protocol) -> Result<Endpoints, Fault> {
         let key = key_of(target);
         let (namespace, name) = &key;
+        if let (true, ServicePort::Number(port)) = (target.is_outside(), &target.port) {
+            return Ok(Endpoints::Dns { name: name.clone(), port: *port });
+        }
         let Some(spec) = self.services.get(&key).and_then(|service| service.spec.as_ref()) else {
             let advice = if self.watches(namespace) {
-                format!("Service {namespace}/{name} does not exist; create it, or correct the name")
+                format!("Service {namespace}/{name} {MISSING}")
             } else {
                 format!(
                     "tailport cannot see Service {namespace}/{name}; add {namespace} to the Helm value watchNamespaces"

@@ -16,17 +16,17 @@ use crate::model::{SecretRef, first_label};
 
 /// What the operator knows about a Secret.
 #[derive(Clone)]
-pub enum SecretState {
+pub enum SecretState<T = Arc<Certificate>> {
     /// The API server has not answered yet.
     Unknown,
     /// The operator may not read it. Holds the fix.
     Forbidden(String),
     Missing,
-    Present(Result<Arc<Certificate>, String>),
+    Present(Result<T, String>),
 }
 
 /// Each Secret costs the operator a watch, even if it does not exist.
-const SECRETS_PER_NAMESPACE: usize = 250;
+pub(super) const SECRETS_PER_NAMESPACE: usize = 250;
 const LONGEST_NOTICE: Duration = Duration::from_hours(15 * 24);
 
 pub struct CertificatePlanner<'a> {

@@ -5,7 +5,12 @@ use std::sync::Arc;
 
 use super::conflicts::holders;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
-use crate::model::{AppProtocol, Backend, Claim, Endpoints, Fault, Protocol, Reason, Route, SourceKind, Target};
+use crate::model::checks::AuthRequest;
+use crate::model::filter::Filter;
+use crate::model::port::{ListenerProtocol, PortSpec, Rule};
+use crate::model::{
+    AppProtocol, Backend, Claim, Endpoints, Fault, Problem, Protocol, Reason, Route, SourceKind, Target,
+};
 
 /// The room for the problems of all routes of one host. Their sources get the whole messages in any case.
 const PROBLEM_BYTES: usize = 40_000;
@@ -13,6 +18,26 @@ const PROBLEM_BYTES: usize = 40_000;
 pub(super) const ADDRESSES_PER_HOST: usize = 10_000;
 /// The shared host always leaves room for this many tenants, so that a new tenant does not reduce the others' shares.
 const EXPECTED_TENANTS: usize = 20;
+
+/// What a backend is to a route that is not a Gateway's.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Main,
+    Canary,
+    Auth { has_tls: Option<bool> },
+}
+
+fn roles_of(spec: &PortSpec) -> Vec<(&Target, Role)> {
+    let Some(rule) = spec.own_rule() else { return Vec::new() };
+    let weighted = rule.backends.iter().map(|backend| backend.name.as_ref()).zip([Role::Main, Role::Canary]);
+    let of_checks = rule.filters.iter().filter_map(|filter| match filter {
+        Filter::ExternalAuth(auth) if let AuthRequest::Subrequest(request) = &auth.request => {
+            Some((auth.server.as_ref(), Role::Auth { has_tls: request.has_tls }))
+        }
+        _ => None,
+    });
+    weighted.chain(of_checks).filter_map(|(name, role)| Some((&name?.target, role))).collect()
+}
 
 impl Planner<'_> {
     pub(super) fn add_routes(&mut self, host: ResolvedHost, plan: &mut Plan) {
@@ -22,10 +47,16 @@ impl Planner<'_> {
         for candidate in candidates {
             let limit = address_limits.get(self.owner_of(&candidate.claim)).copied().unwrap_or(1);
             let (mut backends, mut problem) = (candidate.config.backends.clone(), candidate.entry_fault.clone());
-            if let Some(target) = candidate.config.spec.service() {
-                let (backend, fault) = self.backend_of(&candidate, target, &spec.group, limit);
-                backends.insert(target.clone().into(), Arc::new(backend));
-                problem = fault.or(problem);
+            let canary =
+                self.canaries.get(&(Arc::clone(&candidate.claim.source), candidate.claim.route.matches.clone()));
+            let canary = canary.filter(|_| candidate.entry_fault.is_none()).cloned();
+            for (target, role) in roles_of(&candidate.config.spec) {
+                let (backend, fault, not_ready) = self.backend_of(&candidate, target, role, &spec.group, limit);
+                let source = canary.as_ref().filter(|_| role == Role::Canary).unwrap_or(&candidate.claim.source);
+                let report = |fault| Problem { source: Arc::clone(source), key: candidate.claim.key.clone(), fault };
+                self.problems.extend(fault.iter().cloned().chain(not_ready).map(report));
+                backends.entry(target.clone().into()).or_insert(Arc::new(backend));
+                problem = fault.filter(|_| role != Role::Canary).or(problem);
             }
             let Candidate { claim, config, access, .. } = candidate;
             let problem = problem.map(|fault| {
@@ -39,7 +70,8 @@ impl Planner<'_> {
             };
             if route.is_open() {
                 let Claim { source, key, route, .. } = claim;
-                plan.granted.push(Grant { source, key, host: name.clone(), route });
+                let grant = |source| Grant { source, key: key.clone(), host: name.clone(), route: route.clone() };
+                plan.granted.extend([source].into_iter().chain(canary).map(grant));
             }
             routes.entry(route.key.clone()).or_insert(route);
         }
@@ -47,30 +79,42 @@ impl Planner<'_> {
         plan.hosts.insert(name, spec);
     }
 
-    /// The fault says why the backend has no endpoints.
+    /// The first fault says why the backend has no endpoints, and the second that none of them is ready.
     fn backend_of(
         &mut self,
         candidate: &Candidate,
         target: &Target,
+        role: Role,
         group: &str,
         limit: usize,
-    ) -> (Backend, Option<Fault>) {
+    ) -> (Backend, Option<Fault>, Option<Fault>) {
         let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
-        let (endpoints, fault) = match self.endpoints_of(candidate, target, group, limit) {
+        let admitted = if role == Role::Main { Ok(()) } else { self.check_further_backend(claim, target, group) };
+        let (endpoints, fault) = match admitted.and_then(|()| self.endpoints_of(candidate, target, group, limit)) {
             Ok(endpoints) => (endpoints, None),
             Err(fault) => (Endpoints::Unavailable, Some(fault)),
         };
         // The route stays open and the host unchanged, so that it works from the moment that a pod is ready.
         let not_ready = catalog.check_endpoints(target).err().filter(|_| endpoints != Endpoints::Unavailable);
-        for fault in fault.iter().cloned().chain(not_ready) {
-            self.report_to(claim, fault);
-        }
         let mut backend = catalog.backend(target, claim.route.listener.protocol, endpoints);
-        if claim.route.matches.is_none() {
-            backend.app_protocol = AppProtocol::default();
-            backend.balancing.take_if(|balancing| !balancing.is_for_connections());
+        match (role, candidate.config.spec.own_rule()) {
+            (Role::Auth { has_tls: Some(has_tls) }, _) => {
+                backend.app_protocol = if has_tls { AppProtocol::Https } else { AppProtocol::Http };
+            }
+            _ if !candidate.config.spec.has(ListenerProtocol::is_http) => {
+                backend.app_protocol = AppProtocol::default();
+                backend.balancing.take_if(|balancing| !balancing.is_for_connections());
+            }
+            (Role::Main | Role::Canary, Some(Rule { options, .. })) => {
+                backend.app_protocol = options.protocol.unwrap_or(backend.app_protocol);
+                (backend.proxy_tls, backend.connect_seconds) = (options.tls.clone(), options.connect_seconds);
+                if let (Some(tls), Endpoints::Addresses(_)) = (&mut backend.proxy_tls, &backend.endpoints) {
+                    tls.name.get_or_insert_with(|| format!("{}.{}.svc", target.service, target.namespace));
+                }
+            }
+            _ => {}
         }
-        (backend, fault)
+        (backend, fault, not_ready)
     }
 
     fn endpoints_of(
@@ -86,7 +130,7 @@ impl Planner<'_> {
         self.check_strict_backend(candidate, target, group)?;
         let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
         let protocol = claim.route.listener.protocol;
-        if protocol == Protocol::Tcp && claim.route.matches.is_none() {
+        if protocol == Protocol::Tcp && !candidate.config.spec.has(ListenerProtocol::is_http) {
             self.check_plain_route(&claim.source.reference(), target)?;
         }
         Ok(match catalog.resolve(target, protocol)? {

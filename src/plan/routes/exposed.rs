@@ -16,6 +16,7 @@ use crate::crd::{GroupType, names};
 use crate::model::port::{ListenerProtocol, PortSpec};
 use crate::model::{self, Audience, Fault, Protocol, Reason, SourceKind, SourceRef, Target};
 use crate::source::gateway::route_audience;
+use crate::source::ingress::IngressPath;
 use crate::source::{BackendUse, SourceRequests, source_of};
 
 /// Where one port of a Service leads.
@@ -223,28 +224,29 @@ fn ports_of(spec: &ServiceSpec, protocol: Protocol) -> impl Iterator<Item = &Ser
 fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<BackendUse> {
     let use_by = |source: SourceRef, spec: &PortSpec, protocol, has_list: bool| {
         let is_plain = !spec.has(ListenerProtocol::is_http);
-        let target = spec.service().filter(|_| has_list || !is_plain)?.clone();
-        Some(BackendUse { is_plain, target, protocol, source })
+        let rule = spec.own_rule().filter(|rule| has_list || !is_plain || rule.has_checks());
+        let names = rule.into_iter().flat_map(|rule| &rule.backends).filter_map(|backend| backend.name.clone());
+        names
+            .map(|name| BackendUse { is_plain, target: name.target, protocol, source: source.clone() })
+            .collect::<Vec<_>>()
     };
     let claimed = requests.claims.iter().filter_map(|claim| {
         let config = claim.config.as_ref().ok()?;
         let has_list = Audience::or_nobody(&claim.audience).allow_list().is_some() || !config.source_ranges.is_empty();
-        use_by(claim.source.reference(), &config.spec, claim.route.listener.protocol, has_list)
+        Some(use_by(claim.source.reference(), &config.spec, claim.route.listener.protocol, has_list))
     });
     // A last good route is in no claim.
     let stored = snapshot.hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
-    let stored = stored.filter_map(|route| {
+    let stored = stored.flat_map(|route| {
         let has_list = route.access.audience.allow_list().is_some() || !route.access.source_ranges.is_empty();
         use_by(route.source.clone(), &route.spec, route.key.listener.protocol, has_list)
     });
     let of_ingresses = requests.ingresses.iter().flat_map(|ingress| {
-        let targets = ingress.paths.iter().filter_map(|path| path.target.clone().ok());
-        targets.map(|target| BackendUse {
-            is_plain: false,
-            target,
-            protocol: Protocol::Tcp,
-            source: ingress.source.reference(),
+        let is_restricted = |path: &&IngressPath| ingress.audience.allow_list().is_some() || !path.checks.is_empty();
+        ingress.paths.iter().filter(move |path| !path.is_passed_through || is_restricted(path)).filter_map(|path| {
+            let (target, source) = (path.target.clone().ok()?, ingress.source.reference());
+            Some(BackendUse { is_plain: path.is_passed_through, target, protocol: Protocol::Tcp, source })
         })
     });
-    claimed.chain(stored).chain(of_ingresses).collect()
+    claimed.flatten().chain(stored).chain(of_ingresses).collect()
 }

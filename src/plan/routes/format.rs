@@ -48,7 +48,8 @@ impl Planner<'_> {
 
 /// A port's rules depend on each other, so the port goes as a whole if an edit restricts or changes one of them.
 fn routes_to_keep(stored: &TailnetHostSpec, planned: &TailnetHostSpec) -> Vec<Route> {
-    let is_list = |route: &Route| route.access.audience.allow_list().is_some();
+    let is_list =
+        |route: &Route| route.access.audience.allow_list().is_some() || route.spec.rules().any(Rule::has_checks);
     let is_closed = |route: &Route| route.access.audience.is_nobody();
     let mut closing = BTreeSet::<Listener>::new();
     for old in &stored.routes {
@@ -84,11 +85,13 @@ fn still_holds(old: &Route, new: &Route) -> bool {
     let keeps_rules = |(old, new): (&PortListener, &PortListener)| {
         let mut rest = old.routes.iter().peekable();
         let mut added = new.routes.iter().filter(|set| rest.next_if_eq(set).is_none());
-        added.all(|set| set.audience.is_none() && !set.rules.iter().any(Rule::admits_nobody)) && rest.next().is_none()
+        added.all(|set| {
+            set.audience.is_none() && !set.rules.iter().any(|rule| rule.admits_nobody() || rule.has_checks())
+        }) && rest.next().is_none()
     };
     let is_current = |old: &Backend, new: &Backend| match (&old.endpoints, &new.endpoints) {
         (Endpoints::Unavailable, _) => true,
-        _ if old.tls != new.tls => false,
+        _ if (&old.tls, &old.proxy_tls) != (&new.tls, &new.proxy_tls) => false,
         (Endpoints::Addresses(old), Endpoints::Addresses(new)) => old.iter().all(|address| new.contains(address)),
         (old, new) => old == new,
     };

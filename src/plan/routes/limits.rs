@@ -8,7 +8,7 @@ use std::sync::Arc;
 use self::size::{Footprint, HostBytes};
 use super::conflicts::holders;
 use super::{Candidate, Planner, ResolvedHost};
-use crate::model::{Fault, Reason, Route, RouteKey};
+use crate::model::{Audience, Fault, Reason, Route, RouteKey};
 use crate::plan::shares::Shares;
 
 const HOSTS_PER_GROUP: usize = 500;
@@ -56,9 +56,14 @@ impl Planner<'_> {
                 let stored = current.and_then(|host| host.route(&candidate.claim.route));
                 let stored = stored.filter(|route| candidate.served && !route.is_of_gateway());
                 if let Some(stored) = stored {
+                    if candidate.config.spec.adds_checks_to(&stored.spec) {
+                        candidate.access = Audience::nobody().into();
+                        fault.message += ". Until then the route is closed";
+                    } else {
+                        candidate.access = candidate.access.without_additions_to(&stored.access);
+                        fault.message += ". Until then the route stays as it was, without the callers that were added";
+                    }
                     candidate.config.spec = Arc::clone(&stored.spec);
-                    candidate.access = candidate.access.without_additions_to(&stored.access);
-                    fault.message += ". Until then the route stays as it was, without the callers that were added";
                     candidate.entry_fault = Some(fault.clone());
                 }
                 self.report_to(&candidate.claim, fault);

@@ -7,9 +7,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::certificate;
+use crate::crd::certificate::NO_CHAIN;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
 use crate::crd::names;
-use crate::crd::{DialFailure, Login, ProxyReport, TailnetHost};
+use crate::crd::{DialFailure, Login, ProxyReport, TailnetHost, TailnetHostSpec};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
 /// A host is not Ready for a moment when it moves to another replica. That is not worth a Warning.
@@ -47,8 +48,27 @@ pub fn problem(host: &TailnetHost, route: &Route, report: &ProxyReport) -> Optio
         let advice = format!("only the tailnet can connect: {problem}; change the tailnet's policy, or the port");
         Condition::no(Reason::FunnelUnavailable, advice)
     });
-    let problems = [certificate::problem(host, route, report, tls), dial_failure, funnel];
+    let problems =
+        [certificate::problem(host, route, report, tls), of_secrets(&host.spec, route), dial_failure, funnel];
     problems.into_iter().flatten().min_by_key(|problem| problem.is_true)
+}
+
+/// What is wrong with the Secrets of a route's checks, or with the certificate that an Ingress shows its backend.
+pub fn of_secrets(host: &TailnetHostSpec, route: &Route) -> Option<Condition> {
+    let named: Vec<_> = route.spec.access_secrets().collect();
+    let of_checks = host.secrets.iter().filter(|entry| named.contains(&&entry.reference())).filter_map(|entry| {
+        let pending = || Condition::no(Reason::SecretPending, format!("{} is being read", entry.reference()));
+        let invalid =
+            |problem| Condition { is_true: entry.version.is_some(), ..Condition::no(Reason::InvalidSecret, problem) };
+        entry.problem.as_ref().map(invalid).or_else(|| entry.version.is_none().then(pending))
+    });
+    let own = route.spec.client_certificate.as_ref().filter(|_| !route.is_of_gateway());
+    let of_backend = host.certificates.iter().filter(|entry| Some(&entry.secret()) == own).filter_map(|entry| {
+        // Its Secret may have only a CA.
+        let problem = entry.problem.as_ref().filter(|problem| !problem.contains(NO_CHAIN))?;
+        Some(Condition { is_true: entry.digest.is_some(), ..Condition::no(Reason::InvalidSecret, problem) })
+    });
+    of_checks.chain(of_backend).min_by_key(|problem| problem.is_true)
 }
 
 /// The end of a message that says where a route is served.
@@ -58,14 +78,17 @@ pub fn funnel_note(is_public: bool) -> &'static str {
 
 pub fn dial_fault(error: &str) -> Fault {
     let fix = if error.contains("invalid peer certificate") {
-        format!("correct the certificate or the BackendTLSPolicy, or give an ExternalName {}", names::INSECURE_BACKEND)
+        format!(
+            "correct the certificate, the BackendTLSPolicy or proxy-ssl-name, or give an ExternalName {}",
+            names::INSECURE_BACKEND
+        )
     } else if ["HandshakeFailure", "InsufficientSecurity", "ProtocolVersion", "peer is incompatible"]
         .iter()
         .any(|sign| error.contains(sign))
     {
         "the backend has only old ciphers or an old version of TLS, or wants a client certificate; enable TLS 1.3, or ECDHE with AES-GCM or ChaCha20".to_owned()
     } else if error.contains("CertificateRequired") {
-        "the backend wants a client certificate; name one in a Gateway's tls.backend".to_owned()
+        "the backend wants a client certificate; name one in a Gateway's tls.backend or in proxy-ssl-secret".to_owned()
     } else if error.contains("corrupt message") {
         "the port does not speak TLS; set its appProtocol to http, or correct the BackendTLSPolicy".to_owned()
     } else if error.starts_with(DialFailure::NO_REPLY) {

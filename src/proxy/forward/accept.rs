@@ -93,7 +93,9 @@ impl Traffic {
             dial_failed: &host.routes.dial_failed,
             slices: self.slices.as_deref(),
             certificates: &host.certificates,
+            secrets: &host.secrets,
         };
+        host.rates.retain(&spec.routes);
         host.routes.set(spec, &parts);
     }
 

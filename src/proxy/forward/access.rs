@@ -19,7 +19,7 @@ use super::routes::PortWatch;
 use super::rules::{Lookup, Name};
 use crate::model::filter::Filter;
 use crate::model::guard::Forwarding;
-use crate::model::port::{FirstMessage, HostMatching, ListenerProtocol, RuleSet, WeightedBackend, fit};
+use crate::model::port::{FirstMessage, HostMatching, ListenerProtocol, Rule, RuleSet, WeightedBackend, fit};
 use crate::model::{BackendRef, Caller, Route};
 use crate::proxy::engine::NewConnection;
 
@@ -104,7 +104,7 @@ impl ClientConnection {
         caller: Option<&Caller>,
         on_match: impl FnOnce(&Arc<RouteMetrics>),
     ) -> Result<Arc<Admission>, Denial> {
-        if !self.certificate.satisfies(port.client_authorities.as_ref()) {
+        if !self.certificate.satisfies(port.demanded_authorities()) {
             return Err(Denial::NotAllowed);
         }
         let matched = self.find(port, name, head, caller)?;
@@ -152,7 +152,16 @@ impl ClientConnection {
     }
 
     fn is_allowed(&self, matched: Matched, caller: Option<&Caller>) -> bool {
-        self.is_in_audience(&matched.active.route, matched.set, caller) && !matched.rule.admits_nobody()
+        let is_in_range = |filter: &Filter| match filter {
+            // Without the caller, its device's other address could be a denied one.
+            Filter::SourceRanges(ranges) => {
+                (caller.is_some() || self.new.funnel) && ranges.admit(self.new.client.ip(), caller)
+            }
+            _ => true,
+        };
+        self.is_in_audience(&matched.active.route, matched.set, caller)
+            && !matched.rule.admits_nobody()
+            && matched.rule.filters.iter().all(is_in_range)
     }
 
     fn is_in_audience(&self, route: &Route, set: &RuleSet, caller: Option<&Caller>) -> bool {
@@ -175,6 +184,7 @@ impl ClientConnection {
             listener: matched.listener.hostname.as_ref(),
             precision: fit(hostnames, name.full).max(name.short.and_then(|short| fit(hostnames, short))).unwrap_or(0),
             by,
+            filters: &matched.rule.filters,
             rewrite,
             backend: None,
         };
@@ -215,7 +225,7 @@ impl ClientConnection {
 
     fn keeps_access(&self, port: &Port, caller: Option<&Caller>) -> bool {
         let all: Vec<_> = self.admissions.lock().iter().map(|one| (is_running(one), Arc::clone(one))).collect();
-        self.certificate.satisfies(port.client_authorities.as_ref())
+        self.certificate.satisfies(port.demanded_authorities())
             && self.may_connect(port, caller)
             && all.iter().all(|(runs, one)| self.still_admits(port, one, *runs, caller))
     }
@@ -246,8 +256,13 @@ impl ClientConnection {
             .zip(old.set.source.as_ref())
             .is_some_and(|(backend, source)| source.namespace.as_ref() != Some(&backend.target.namespace));
         let has_route = own.is_some_and(|(_, set)| !is_granted || leads_there(set));
+        // Only the ranges can be checked again.
+        let has_passed_checks_of = |rule: &Rule| {
+            let mut checks = rule.filters.iter().filter(|filter| filter.is_check());
+            checks.all(|check| matches!(check, Filter::SourceRanges(_)) || old.rule.filters.contains(check))
+        };
         let has_way = match self.find(port, &admission.name, admission.head.as_ref(), caller) {
-            Ok(new) if !self.is_allowed(new, caller) => false,
+            Ok(new) if !self.is_allowed(new, caller) || !has_passed_checks_of(new.rule) => false,
             Ok(new) => {
                 has_route || new.listener.protocol == old.listener.protocol && leads_there(new.set) && !is_granted
             }

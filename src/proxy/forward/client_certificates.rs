@@ -1,18 +1,20 @@
 //! Client certificates: those that a port demands of its clients, and the one that it shows its backends.
 
+mod any_client;
+
 use std::sync::Arc;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
 use rustls::client::ResolvesClientCert;
-use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ServerConfig, SignatureScheme};
 use tokio::sync::watch;
 
+use self::any_client::AnyClient;
 use super::certificates::Certificates;
 use crate::crd::certificate;
 use crate::model::SecretRef;
@@ -20,15 +22,25 @@ use crate::model::SecretRef;
 /// Without a valid CA it admits nobody.
 pub struct ClientAuthorities(Option<Arc<dyn ClientCertVerifier>>);
 
-impl ClientAuthorities {
-    pub fn new(pem: &str) -> Self {
-        let builder = |roots| WebPkiClientVerifier::builder_with_provider(roots, aws_lc_rs::default_provider().into());
-        Self(certificate::authorities(pem).and_then(|roots| builder(roots.into()).build().ok()))
-    }
+/// What a handshake asks of the client.
+pub enum CertificateRequest {
+    Demand(Arc<ClientAuthorities>),
+    /// The handshake succeeds with any certificate, or with none. The CAs help the client to choose.
+    Ask(Vec<Arc<ClientAuthorities>>),
+}
 
+impl CertificateRequest {
     /// No session is resumed, since that would skip the check.
-    pub fn demanded_by(&self, plain: &ServerConfig) -> io::Result<Arc<ServerConfig>> {
-        let verifier = self.0.clone().ok_or_else(|| io::Error::other("the port has no valid CA for its clients"))?;
+    pub fn added_to(&self, plain: &ServerConfig) -> io::Result<Arc<ServerConfig>> {
+        let verifier = match self {
+            Self::Demand(own) => {
+                own.0.clone().ok_or_else(|| io::Error::other("the port has no valid CA for its clients"))?
+            }
+            Self::Ask(all) => {
+                let hints = all.iter().flat_map(|one| &one.0).flat_map(|verifier| verifier.root_hint_subjects());
+                Arc::new(AnyClient::new(hints.cloned().collect(), plain.crypto_provider()))
+            }
+        };
         let builder = ServerConfig::builder_with_provider(Arc::clone(plain.crypto_provider()));
         let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
         let mut config =
@@ -36,6 +48,12 @@ impl ClientAuthorities {
         config.alpn_protocols.clone_from(&plain.alpn_protocols);
         config.session_storage = Arc::new(NoServerSessionStorage {});
         Ok(Arc::new(config))
+    }
+}
+
+impl ClientAuthorities {
+    pub fn new(pem: &str) -> Self {
+        Self(certificate::client_verifier(pem))
     }
 
     fn admit(&self, chain: &[CertificateDer]) -> bool {
@@ -51,21 +69,29 @@ impl ClientAuthorities {
 pub struct PresentedCertificate(Mutex<Option<Presented>>);
 
 struct Presented {
-    chain: Vec<CertificateDer<'static>>,
+    /// None if the client was not asked.
+    chain: Option<Arc<[CertificateDer<'static>]>>,
     verified_by: Option<Arc<ClientAuthorities>>,
 }
 
 impl PresentedCertificate {
-    pub fn set(&self, chain: Option<&[CertificateDer<'static>]>, verified_by: Option<Arc<ClientAuthorities>>) {
-        *self.0.lock() = Some(Presented { chain: chain.unwrap_or_default().to_vec(), verified_by });
+    pub fn set(&self, chain: Option<&[CertificateDer<'static>]>, request: Option<CertificateRequest>) {
+        let chain = request.as_ref().map(|_| chain.unwrap_or_default().into());
+        let verified_by = if let Some(CertificateRequest::Demand(own)) = request { Some(own) } else { None };
+        *self.0.lock() = Some(Presented { chain, verified_by });
+    }
+
+    /// None if the client was not asked.
+    pub fn chain(&self) -> Option<Arc<[CertificateDer<'static>]>> {
+        self.0.lock().as_ref()?.chain.clone()
     }
 
     /// The port may have changed since the handshake.
     pub fn satisfies(&self, authorities: Option<&Arc<ClientAuthorities>>) -> bool {
         let Some(authorities) = authorities else { return true };
         self.0.lock().as_mut().is_none_or(|Presented { chain, verified_by }| {
-            let is_valid =
-                verified_by.as_ref().is_some_and(|last| Arc::ptr_eq(last, authorities)) || authorities.admit(chain);
+            let is_valid = verified_by.as_ref().is_some_and(|last| Arc::ptr_eq(last, authorities))
+                || authorities.admit(chain.as_deref().unwrap_or_default());
             *verified_by = is_valid.then(|| Arc::clone(authorities));
             is_valid
         })

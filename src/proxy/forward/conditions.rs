@@ -1,10 +1,12 @@
 //! A match's conditions besides its host and its path.
 
-use hyper::header::HeaderValue;
+use hyper::header::{HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 
+use super::headers;
 use crate::model::port::RequestMatch;
+use crate::model::sending::Canary;
 use crate::model::{PathMatch, ValueMatch};
 
 /// `path` is one reading of the request's path.
@@ -15,7 +17,21 @@ pub fn fulfils(by: &RequestMatch, head: &Parts, path: &[u8]) -> bool {
 /// For what the path's start does not decide.
 pub fn fits_path(by: &RequestMatch, path: &[u8]) -> bool {
     by.last_segment.as_ref().is_none_or(|last| path.rsplit(|byte| *byte == b'/').next() == Some(last.as_bytes()))
-        && !matches!(&by.path, PathMatch::Pattern(pattern) if !pattern.matches(path))
+        && match &by.path {
+            PathMatch::Pattern(pattern) => pattern.matches(path),
+            PathMatch::Leading(pattern) => pattern.matches(path),
+            _ => true,
+        }
+}
+
+/// None if the request leaves it to the weights.
+pub fn wants_canary(Canary { header, value, cookie }: &Canary, request: &HeaderMap) -> Option<bool> {
+    let by_word = |word: &[u8]| (word == b"always" || word == b"never").then_some(word == b"always");
+    let by_header = header.as_ref().and_then(|name| request.get(name)).and_then(|sent| match value {
+        Some(wanted) => wanted.matches(sent.as_bytes()).then_some(true),
+        None => by_word(sent.as_bytes()),
+    });
+    by_header.or_else(|| by_word(headers::cookie(request, cookie.as_ref()?)?))
 }
 
 pub fn fits_head(by: &RequestMatch, head: &Parts) -> bool {

@@ -31,6 +31,7 @@ pub struct Dialer {
     pub metrics: Arc<RouteMetrics>,
     pub failures: Failures,
     tls: Option<TlsClient>,
+    timeout: Duration,
 }
 
 impl Dialer {
@@ -46,7 +47,8 @@ impl Dialer {
         failures.of_dial(tls.as_ref().err());
         let endpoints = if tls.is_ok() { backend.endpoints.clone() } else { Endpoints::Unavailable };
         let balancer = Balancer::new(&endpoints, backend.balancing.is_some(), service);
-        Self { endpoints, balancer, metrics, failures, tls: tls.ok().flatten() }
+        let timeout = backend.connect_seconds.map_or(TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
+        Self { endpoints, balancer, metrics, failures, tls: tls.ok().flatten(), timeout }
     }
 
     pub fn has_tls(&self) -> bool {
@@ -130,7 +132,7 @@ impl Dialer {
         F: Future<Output = Result<T, SendError>>,
     {
         self.balancer.listed().await;
-        let (end, mut tried, mut unsent) = (Instant::now() + TIMEOUT, Vec::new(), None);
+        let (end, mut tried, mut unsent) = (Instant::now() + self.timeout, Vec::new(), None);
         while Instant::now() < end
             && let Some((endpoint, has_more)) = self.balancer.choose(asker, &tried)
         {
@@ -168,7 +170,7 @@ impl Dialer {
             fastrand::shuffle(&mut addresses);
             let mut failure = io::Error::other("the route has no backend");
             while let Some(address) = addresses.pop() {
-                let time_limit = if addresses.is_empty() { TIMEOUT } else { ATTEMPT_TIMEOUT };
+                let time_limit = if addresses.is_empty() { self.timeout } else { ATTEMPT_TIMEOUT };
                 match timeout(time_limit, open(address)).await.map_err(io::Error::from).flatten() {
                     Ok(socket) => return Ok(socket),
                     Err(error) => failure = io::Error::new(error.kind(), format!("backend {address}: {error}")),

@@ -32,15 +32,17 @@ impl Guards {
             for by in matches {
                 match &mut by.path {
                     PathMatch::Exact(text) | PathMatch::Prefix(text) | PathMatch::StartsWith(text) => {
-                        *text = fold(text.as_bytes())
+                        *text = fold(text.as_bytes());
                     }
                     PathMatch::Pattern(pattern) => *pattern = pattern.ignoring_case(),
+                    PathMatch::Leading(pattern) => *pattern = pattern.folded(fold),
                     PathMatch::Fallback => {}
                 }
                 by.last_segment = by.last_segment.as_ref().map(|segment| fold(segment.as_bytes()));
             }
             for change in backends.iter_mut().filter_map(|backend| backend.rewrite.as_mut()) {
-                let (PathChange::Whole(text) | PathChange::Prefix(text)) = change;
+                let (PathChange::Whole(text) | PathChange::Prefix(text) | PathChange::Groups { path: text, .. }) =
+                    change;
                 *text = fold(text.as_bytes());
             }
         }
@@ -62,7 +64,9 @@ impl Guards {
                 };
                 // A rewritten path says nothing of the one that the client sent.
                 let is_protected = |backend: &GuardedBackend| match guard.protects(by, backend, fit.is_some(), rule) {
-                    Some(range) if matches!(backend.rewrite, Some(PathChange::Whole(_))) => {
+                    Some(range)
+                        if matches!(backend.rewrite, Some(PathChange::Whole(_) | PathChange::Groups { .. })) =>
+                    {
                         sent.iter().any(|path| range.contains(path))
                     }
                     range => range.is_some_and(|range| takes(range, &sent)),
@@ -70,7 +74,7 @@ impl Guards {
                 (fit.is_some_and(|fit| guard.hides(by, fit, rule)) && takes(PathRange::of(&by.path, None), &paths)
                     || backends.iter().any(is_protected))
                     && fits_head(by, asked.head)
-            })
+            }) && !guard.is_met_by(rule)
         })
     }
 

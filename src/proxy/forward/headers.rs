@@ -9,14 +9,15 @@ use crate::model::{Caller, header_starts_like};
 
 const HOP_BY_HOP: [&str; 4] = ["keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"];
 /// Backends trust headers that start like this to come from the proxy.
-const RESERVED: [&str; 4] = ["tailscale-", "x-forwarded-", "forwarded", "x-real-ip"];
+const RESERVED: [&str; 5] = ["tailscale-", "x-forwarded-", "forwarded", "x-real-ip", "ssl-client-"];
 /// With these, a client could go on to send requests that the proxy never sees.
 const FORBIDDEN_UPGRADES: [&str; 3] = ["h2", "http", "tls"];
 /// The longest text of one encoded word in RFC 2047, without its markers.
 const ENCODED_WORD_LIMIT: usize = 63;
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+pub const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const FUNNEL_REQUEST: HeaderName = HeaderName::from_static("tailscale-funnel-request");
 const APP_CAPABILITIES: HeaderName = HeaderName::from_static("tailscale-app-capabilities");
@@ -69,6 +70,7 @@ pub struct Forwarded {
 impl Forwarded {
     pub fn add_to(&self, headers: &mut HeaderMap, host: HeaderValue) {
         headers.insert(FORWARDED_FOR, self.client.clone());
+        headers.insert(REAL_IP, self.client.clone());
         headers.insert(FORWARDED_HOST, host);
         if self.is_https {
             headers.insert(FORWARDED_PROTO, HeaderValue::from_static("https"));
@@ -116,7 +118,22 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 pub fn remove_reserved(headers: &mut HeaderMap) {
-    remove_if(headers, |name| RESERVED.iter().any(|prefix| header_starts_like(name, prefix)));
+    remove_if(headers, is_reserved);
+}
+
+pub fn is_reserved(name: &str) -> bool {
+    RESERVED.iter().any(|prefix| header_starts_like(name, prefix))
+}
+
+/// Removes every spelling that a backend could take for the header.
+pub fn remove_like(headers: &mut HeaderMap, unwanted: &str) {
+    let plain = unwanted.to_ascii_lowercase().replace(|one: char| !one.is_ascii_alphanumeric(), "-");
+    remove_if(headers, |name| name.len() == plain.len() && header_starts_like(name, &plain));
+}
+
+pub fn cookie<'a>(request: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
+    let mut cookies = request.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|byte| *byte == b';'));
+    cookies.find_map(|one| one.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {

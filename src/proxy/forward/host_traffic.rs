@@ -7,9 +7,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::access_secrets::AccessSecrets;
 use super::callers::Callers;
 use super::certificates::Certificates;
 use super::limits::HostUsage;
+use super::rates::Rates;
 use super::routes::RouteTable;
 use super::subnets::SubnetTable;
 use crate::proxy::engine::NewConnection;
@@ -22,6 +24,8 @@ pub struct HostTraffic {
     pub subnets: watch::Sender<SubnetTable>,
     pub callers: Callers,
     pub certificates: watch::Sender<Certificates>,
+    pub secrets: watch::Sender<AccessSecrets>,
+    pub rates: Rates,
     /// The name that the control server gave the device. It is empty until the device runs.
     pub dns_name: watch::Sender<String>,
     /// Set once the tailnet's certificate is needed. An order uses up the tailnet's quota, and publishes the name.

@@ -1,8 +1,15 @@
 //! The path that a rewrite or a redirect gives a request. Guards judge it before the filter applies it.
 
-use super::readings::may_climb;
-use crate::model::PathMatch;
-use crate::model::filter::PathChange;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::readings::{canonical, may_climb};
+use crate::model::filter::{NewQuery, PathChange};
+use crate::model::{PathMatch, template};
+
+/// What `canonical` has decoded.
+const IN_PATH: &AsciiSet = &CONTROLS.add(b' ');
+/// A part of the path must not become a parameter of its own.
+const IN_QUERY: &AsciiSet = &IN_PATH.add(b'&').add(b';').add(b'=').add(b'+');
 
 /// None if the rest of the client's path could lead out of a new prefix.
 pub fn change_path(change: Option<&PathChange>, matched: &PathMatch, path: &str) -> Option<String> {
@@ -14,9 +21,30 @@ pub fn change_path(change: Option<&PathChange>, matched: &PathMatch, path: &str)
             let rest = end.and_then(|(end, _)| path.get(end..)).unwrap_or_default();
             Some(format!("{new}{rest}")).filter(|_| !may_climb(rest))?
         }
+        (Some(PathChange::Groups { path: new, .. }), _) => {
+            let new = template::expand(new, |name| group(name, matched, path, false));
+            Some(if new.starts_with('/') { new } else { format!("/{new}") }).filter(|new| !may_climb(new))?
+        }
         (Some(PathChange::Whole(new) | PathChange::Prefix(new)), _) => new.clone(),
     };
     Some(if changed.is_empty() { "/".to_owned() } else { changed })
+}
+
+/// None if the request is to have no query.
+pub fn change_query(change: Option<&PathChange>, matched: &PathMatch, path: &str, old: Option<&str>) -> Option<String> {
+    let Some(PathChange::Groups { query: NewQuery { text, keeps_old }, .. }) = change else {
+        return old.map(str::to_owned);
+    };
+    let new = template::expand(text, |name| group(name, matched, path, true));
+    let parts = [&*new].into_iter().chain(old.filter(|_| *keeps_old)).filter(|part| !part.is_empty());
+    Some(parts.collect::<Vec<_>>().join("&")).filter(|query| !query.is_empty())
+}
+
+/// The value of a variable such as `$1`. None for other variables.
+pub fn group(name: &str, matched: &PathMatch, path: &str, is_in_query: bool) -> Option<String> {
+    let (number, path) = (template::group_of(name)?, canonical(path.as_bytes()));
+    let found = if let PathMatch::Leading(pattern) = matched { pattern.group(&path, number) } else { &[] };
+    Some(percent_encode(found, if is_in_query { IN_QUERY } else { IN_PATH }).to_string())
 }
 
 #[cfg(test)]

@@ -1,15 +1,15 @@
 //! Session persistence: a cookie or a header that names an endpoint. Its value is `<endpoint's id>.<start>`.
 
-use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue, SET_COOKIE};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue, SET_COOKIE};
 use jiff::Timestamp;
 
+use super::headers;
 use crate::model::sending::SessionPersistence;
 
 /// The id of the request's endpoint, if it has a session that has not ended.
 pub fn read(settings: &SessionPersistence, request: &HeaderMap) -> Option<u64> {
     let value = if settings.cookie.is_some() {
-        let mut cookies = request.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|byte| *byte == b';'));
-        cookies.find_map(|one| one.trim_ascii().strip_prefix(settings.name.as_bytes())?.strip_prefix(b"="))?
+        headers::cookie(request, &settings.name)?
     } else {
         request.get(&settings.name)?.as_bytes()
     };
@@ -27,8 +27,8 @@ pub fn start(settings: &SessionPersistence, id: u64, is_https: bool, response: &
     };
     let lifetime =
         seconds.filter(|_| cookie.permanent).map(|seconds| format!("; Max-Age={seconds}")).unwrap_or_default();
-    let secure = if is_https { "; Secure" } else { "" };
-    let text = format!("{name}={value}; Path={}; HttpOnly{lifetime}{secure}", cookie.path);
+    let secure = if is_https && !cookie.attributes.ends_with("; Secure") { "; Secure" } else { "" };
+    let text = format!("{name}={value}; Path={}; HttpOnly{lifetime}{}{secure}", cookie.path, cookie.attributes);
     response.append(SET_COOKIE, HeaderValue::try_from(text).ok()?);
     Some(())
 }

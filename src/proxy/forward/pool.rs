@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep};
 pub use self::body::{Failure, RequestBody};
 pub use self::connection::SendError;
 use self::connection::{Connection, Outcome};
-pub use self::request::{BackendRequest, is_grpc};
+pub use self::request::{BackendRequest, Progress, is_grpc};
 pub use self::socket::HttpSocket;
 use super::backend_tls::Socket;
 

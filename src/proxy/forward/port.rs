@@ -1,24 +1,27 @@
 //! One port of a host, ready to serve: its listeners, their rules, and the backends' shared state.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
 
 use hyper::http::request::Parts;
 use tokio::sync::{Notify, Semaphore, watch};
 
+use super::access_secrets::AccessSecrets;
 use super::backend_tls::TlsClient;
 use super::balancer::FollowedService;
 use super::certificates::Certificates;
 use super::client_certificates::{self, ClientAuthorities};
-use super::conditions::fulfils;
+use super::conditions::{fulfils, wants_canary};
 use super::dial::Dialer;
 use super::guards::Guards;
 use super::metrics::{Metrics, RouteMetrics};
 use super::persistence;
 use super::rules::{Lookup, Name, RuleIndex};
 use super::slices::SliceWatches;
+use crate::model::checks::AccessSecret;
+use crate::model::filter::Filter;
 use crate::model::port::{
     FirstMessage, HostMatching, ListenerProtocol, PortListener, PortSpec, RequestMatch, Rule, RuleSet, WeightedBackend,
     fit,
@@ -39,6 +42,8 @@ pub struct Port {
     pub hostname: String,
     pub has_allow_list: bool,
     pub client_authorities: Option<Arc<ClientAuthorities>>,
+    /// The names whose rules check a client's certificate, each with its CAs. None stands for every name.
+    pub certificate_checks: BTreeSet<(Option<String>, AccessSecret)>,
 }
 
 pub struct ActiveRoute {
@@ -52,6 +57,14 @@ pub struct ActiveBackend {
     pub settings: Arc<Backend>,
     pub dialer: Arc<Dialer>,
     pub copies: Arc<Semaphore>,
+    /// Routes that differ in this must not share connections.
+    usage: Usage,
+}
+
+#[derive(PartialEq)]
+struct Usage {
+    client_certificate: Option<SecretRef>,
+    is_for_requests: bool,
 }
 
 /// The routes' listeners that have one hostname.
@@ -98,6 +111,7 @@ pub struct PortParts<'a> {
     pub dial_failed: &'a Arc<Notify>,
     pub slices: Option<&'a SliceWatches>,
     pub certificates: &'a watch::Sender<Certificates>,
+    pub secrets: &'a watch::Sender<AccessSecrets>,
 }
 
 impl Port {
@@ -106,21 +120,17 @@ impl Port {
         let first = routes.first()?;
         let metrics_for = |backend: &str| parts.metrics.route(parts.host, first.key.listener, backend);
         let mut known = HashMap::<String, Vec<Arc<ActiveBackend>>>::new();
-        let has_http = first.spec.has(ListenerProtocol::is_http);
-        let is_alike = |route: &Route| {
-            route.spec.client_certificate == first.spec.client_certificate
-                && route.spec.has(ListenerProtocol::is_http) == has_http
-        };
-        let old = old.filter(|old| old.first_route().is_some_and(is_alike));
         for (name, backend) in old.into_iter().flat_map(Self::backends) {
             known.entry(name).or_default().push(Arc::clone(backend));
         }
-        let mut activate = |(name, settings): (&BackendRef, &Arc<Backend>)| {
-            let same_name = known.entry(name.to_string()).or_default();
-            let kept = same_name.iter().find(|active| active.settings == *settings).cloned();
+        let mut activate = |spec: &PortSpec, (name, settings): (&BackendRef, &Arc<Backend>)| {
+            let (client_certificate, is_for_requests) =
+                (spec.client_certificate.clone(), spec.has(ListenerProtocol::is_http));
+            let (usage, same_name) =
+                (Usage { client_certificate, is_for_requests }, known.entry(name.to_string()).or_default());
+            let kept = same_name.iter().find(|active| active.settings == *settings && active.usage == usage).cloned();
             let active = kept.unwrap_or_else(|| {
-                let active =
-                    Arc::new(ActiveBackend::new(name, settings, &first.spec, metrics_for(&name.to_string()), parts));
+                let active = Arc::new(ActiveBackend::new(name, settings, usage, metrics_for(&name.to_string()), parts));
                 same_name.push(Arc::clone(&active));
                 active
             });
@@ -129,7 +139,7 @@ impl Port {
         let active = routes.iter().map(|route| ActiveRoute {
             route: route.clone(),
             metrics: metrics_for(&route.spec.backend_name()),
-            backends: route.backends.iter().map(&mut activate).collect(),
+            backends: route.backends.iter().map(|backend| activate(&route.spec, backend)).collect(),
         });
         let active: Vec<_> = active.collect();
         let backend = first.spec.backend_name();
@@ -137,7 +147,10 @@ impl Port {
         let mut audiences = routes.iter().flat_map(|route| {
             route.spec.rule_sets().filter_map(|set| set.audience.as_ref()).chain([&route.access.audience])
         });
+        let mut filters = routes.iter().flat_map(|route| route.spec.rules()).flat_map(|rule| &rule.filters);
+        let has_ranges = filters.any(|filter| matches!(filter, Filter::SourceRanges(_)));
         Some(Self {
+            certificate_checks: routes.iter().filter_map(certificate_check).collect(),
             listeners: listeners_of(&active),
             routes: active,
             guards: Arc::clone(&parts.guards),
@@ -148,7 +161,7 @@ impl Port {
                 .client_authorities
                 .as_deref()
                 .map(|pem| Arc::new(ClientAuthorities::new(pem))),
-            has_allow_list: audiences.any(|audience| audience.allow_list().is_some()),
+            has_allow_list: has_ranges || audiences.any(|audience| audience.allow_list().is_some()),
         })
     }
 
@@ -160,6 +173,11 @@ impl Port {
     /// If this changes, the port's connections end.
     pub fn first_message(&self) -> FirstMessage {
         self.listeners.first().map_or(FirstMessage::Anything, |listener| listener.protocol.first_message())
+    }
+
+    /// The CAs of which every client needs a certificate.
+    pub fn demanded_authorities(&self) -> Option<&Arc<ClientAuthorities>> {
+        self.client_authorities.as_ref().filter(|_| self.first_route().is_none_or(|route| !route.spec.any_client))
     }
 
     pub fn has_http(&self) -> bool {
@@ -200,7 +218,7 @@ impl Port {
 }
 
 impl<'a> Matched<'a> {
-    /// The position of one of the rule's backends: that of the request's session, or else by weight.
+    /// The position of one of the rule's backends: that of the request's session, the one that it asks for, or else by weight.
     pub fn choose_backend(&self, head: Option<&Parts>) -> Option<usize> {
         let session = self
             .rule
@@ -212,8 +230,9 @@ impl<'a> Matched<'a> {
             self.activated(backend).is_some_and(|active| active.dialer.balancer.has(|one| one.id == Some(id)))
         };
         let pinned = session.and_then(|id| self.rule.backends.iter().position(|backend| has_session(backend, id)));
-        if pinned.is_some() {
-            return pinned;
+        let asked = || wants_canary(self.rule.canary.as_ref()?, &head?.headers).map(usize::from);
+        if let Some(position) = pinned.or_else(asked) {
+            return Some(position);
         }
         let total: u64 = self.rule.backends.iter().map(|backend| u64::from(backend.weight)).sum();
         let (point, mut sum) = (fastrand::u64(..total.max(1)), 0);
@@ -233,22 +252,28 @@ impl ActiveBackend {
     fn new(
         name: &BackendRef,
         settings: &Arc<Backend>,
-        port: &PortSpec,
+        usage: Usage,
         metrics: Arc<RouteMetrics>,
         parts: &PortParts,
     ) -> Self {
-        let is_followed =
-            |balancing: &&Balancing| balancing.is_for_connections() || port.has(ListenerProtocol::is_http);
+        let is_followed = |balancing: &&Balancing| balancing.is_for_connections() || usage.is_for_requests;
         let service = settings.balancing.as_ref().filter(is_followed).zip(parts.slices).map(|(balancing, slices)| {
             FollowedService::new(&name.target.service, balancing, slices.of(&name.target.namespace))
         });
         let own =
-            port.client_certificate.as_ref().map(|secret| client_certificates::of_host(parts.certificates, secret));
-        let tls =
-            TlsClient::for_backend(settings).map(|tls| tls.map(|tls| tls.presenting(own))).map_err(io::Error::other);
+            usage.client_certificate.as_ref().map(|secret| client_certificates::of_host(parts.certificates, secret));
+        let tls = TlsClient::for_backend(settings, parts.secrets)
+            .map(|tls| tls.map(|tls| tls.presenting(own)))
+            .map_err(io::Error::other);
         let dialer = Arc::new(Dialer::new(settings, service, tls, metrics, Arc::clone(parts.dial_failed)));
-        Self { settings: Arc::clone(settings), dialer, copies: Arc::new(Semaphore::new(MAX_COPIES)) }
+        Self { settings: Arc::clone(settings), dialer, copies: Arc::new(Semaphore::new(MAX_COPIES)), usage }
     }
+}
+
+fn certificate_check(route: &Route) -> Option<(Option<String>, AccessSecret)> {
+    let mut checks =
+        route.spec.own_rule()?.filters.iter().filter(|filter| matches!(filter, Filter::ClientCertificate(_)));
+    Some((route.key.matches.as_ref()?.host.clone(), checks.next()?.secret()?.clone()))
 }
 
 /// Of equals, the first wins.

@@ -56,6 +56,7 @@ impl RuleIndex {
         let text = match path {
             PathMatch::Exact(text) | PathMatch::Prefix(text) => text,
             PathMatch::Pattern(pattern) => pattern.start(),
+            PathMatch::Leading(pattern) => pattern.text(),
             PathMatch::StartsWith(_) => return,
             PathMatch::Fallback => {
                 self.fallback = Some(index);
@@ -72,6 +73,12 @@ impl RuleIndex {
             if let PathMatch::Pattern(_) = path {
                 let position = paths.patterns.partition_point(|(length, _)| *length >= text.len());
                 paths.patterns.insert(position, (text.len(), index));
+                continue;
+            }
+            if let PathMatch::Leading(_) = path {
+                // ingress-nginx's order: by length, and then backwards by text. A prefix has a slash at its end there.
+                let own = text.len().saturating_sub(2);
+                paths.patterns.insert(paths.patterns.partition_point(|(length, _)| *length > own), (own, index));
                 continue;
             }
             let table = if let PathMatch::Exact(_) = path { &mut paths.exact } else { &mut paths.prefixes };

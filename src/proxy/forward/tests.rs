@@ -2,11 +2,13 @@
 //! backends use sockets, on loopback.
 
 mod backends;
+mod checks;
 mod client_certificates;
 mod connections;
 mod filters;
 mod guards;
 mod manifests;
+mod nginx;
 mod patterns;
 mod property;
 mod requests;
@@ -62,7 +64,15 @@ impl WhoIs for Directory {
     async fn who_is(&self, new: &NewConnection) -> io::Result<Caller> {
         let tags = Vec::from_iter((new.client == Who::Admin.address()).then(|| "tag:admin".to_owned()));
         let capabilities = [("example.com/cap/a".to_owned(), None), ("example.com/cap/b".to_owned(), None)].into();
-        Ok(Caller { login: "ada@example.com".into(), device: "laptop".into(), tags, capabilities, ..Caller::default() })
+        let addresses = vec![new.client.ip(), "fd7a:115c:a1e0::1".parse().unwrap()];
+        Ok(Caller {
+            login: "ada@example.com".into(),
+            device: "laptop".into(),
+            tags,
+            addresses,
+            capabilities,
+            ..Caller::default()
+        })
     }
 }
 
@@ -178,7 +188,10 @@ impl Hosts {
         if port != 443 {
             return Box::new(ours);
         }
-        let tls = TlsClient::for_backend(&Backend { app_protocol: AppProtocol::Https, ..Backend::default() });
+        let tls = TlsClient::for_backend(
+            &Backend { app_protocol: AppProtocol::Https, ..Backend::default() },
+            &<_>::default(),
+        );
         let connector = TlsConnector::from(tls.unwrap().unwrap().presenting(certificate).config);
         Box::new(connector.connect(server_name.to_owned().try_into().unwrap(), ours).await.unwrap())
     }
@@ -212,6 +225,18 @@ impl Hosts {
     }
 }
 
+impl Answer {
+    fn header(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+
+    /// The values that the backend got.
+    fn sent(&self, name: &str) -> Vec<&str> {
+        let lines = self.seen["headers"].as_array().unwrap().iter().filter_map(Value::as_str);
+        lines.filter_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).collect()
+    }
+}
+
 async fn send(mut connection: Box<dyn Socket>, request: &str) -> Answer {
     connection.write_all(request.as_bytes()).await.unwrap();
     let mut reply = Vec::new();
@@ -223,7 +248,8 @@ async fn send(mut connection: Box<dyn Socket>, request: &str) -> Answer {
     Answer { status: head[9..12].parse().unwrap(), head: head.to_lowercase(), seen: seen.unwrap_or_default() }
 }
 
-/// A path that ends in `/silent` gets no answer, and one that ends in `/endless` a body that never ends.
+/// A path that ends in `/silent` gets no answer, and one that ends in `/endless` a body that never ends. One that starts
+/// with `/verify` gets the status in the request's `X-Verdict`, and has what the backend saw in `X-Seen`.
 async fn run_backend(name: &'static str, listener: TcpListener, received: Arc<Mutex<Vec<String>>>) {
     loop {
         let (socket, received) = (listener.accept().await.unwrap().0, Arc::clone(&received));
@@ -246,7 +272,13 @@ async fn run_backend(name: &'static str, listener: TcpListener, received: Arc<Mu
                 } else {
                     stream::empty().boxed()
                 };
-                Ok::<_, Infallible>(Response::new(StreamBody::new(first.chain(rest))))
+                let mut reply = Response::builder();
+                if head.uri.path().starts_with("/verify") {
+                    reply = reply.status(head.headers.get("x-verdict").map_or(&b"401"[..], |it| it.as_bytes()));
+                    reply = reply.header("x-seen", format!("{} {seen}", head.method)).header("set-cookie", "s=1");
+                    reply = reply.header("www-authenticate", "Bearer").header("tailscale-user-login", "forged");
+                }
+                reply.body(StreamBody::new(first.chain(rest)))
             }
         });
         tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), answer));

@@ -1,5 +1,6 @@
 //! Reads a client's TLS hello, and terminates its TLS.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +12,10 @@ use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use super::backend_tls::Socket;
 use super::certificates::{Certificates, Served};
-use super::client_certificates::ClientAuthorities;
+use super::client_certificates::CertificateRequest;
 use super::host_traffic::HostTraffic;
 use super::port::{ActiveListener, Port};
+use crate::model::covers;
 
 /// For each of the two halves of a handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,11 +61,11 @@ impl Hello {
         self,
         served: &Served,
         for_http: bool,
-        authorities: Option<&ClientAuthorities>,
+        request: Option<&CertificateRequest>,
     ) -> io::Result<TlsStream<Box<dyn Socket>>> {
         let mut config = served.config(for_http);
-        if let Some(authorities) = authorities {
-            config = authorities.demanded_by(&config)?;
+        if let Some(request) = request {
+            config = request.added_to(&config)?;
         }
         let start = StartHandshake::from_parts(self.accepted, self.stream);
         timeout(HANDSHAKE_TIMEOUT, start.into_stream(config)).await?
@@ -88,4 +90,22 @@ pub async fn certificate(
     let choices = all.choices(secrets, route);
     let served = choices.covering(name).or_else(|| choices.fallback(name)).cloned();
     served.ok_or_else(|| io::Error::other(format!("the host has no certificate for {name}")))
+}
+
+/// Browsers show a dialog when they are asked, so only the clients of a name that needs a certificate are.
+pub fn certificate_request(host: &HostTraffic, port: &Port, name: &str) -> Option<CertificateRequest> {
+    if let Some(authorities) = port.client_authorities.clone() {
+        let is_optional = port.first_route().is_some_and(|route| route.spec.any_client);
+        return Some(if is_optional {
+            CertificateRequest::Ask(vec![authorities])
+        } else {
+            CertificateRequest::Demand(authorities)
+        });
+    }
+    let is_for_name =
+        |wanted: &String| covers(wanted, name) || *wanted == port.hostname && *host.dns_name.borrow() == name;
+    let checks = port.certificate_checks.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(is_for_name));
+    let (named, secrets): (BTreeSet<_>, _) = (checks.map(|(_, secret)| secret).collect(), host.secrets.borrow());
+    let authorities = named.iter().filter_map(|secret| secrets.get(secret)?.clients.clone());
+    (!named.is_empty()).then(|| CertificateRequest::Ask(authorities.collect()))
 }

@@ -1,5 +1,6 @@
 //! Loads a host's certificates, and reports which ports have one.
 
+mod access_secrets;
 mod shared;
 mod tailnet;
 
@@ -33,7 +34,12 @@ pub struct Loader<'a> {
 impl Loader<'_> {
     /// It never ends.
     pub async fn run(&self) {
-        tokio::join!(self.load_secrets(), self.keep_tailnet_certificate(), self.report_ports());
+        tokio::join!(
+            self.load_secrets(),
+            self.load_access_secrets(),
+            self.keep_tailnet_certificate(),
+            self.report_ports()
+        );
     }
 
     /// Loads the operator's copies of TLS Secrets. An old certificate stays until its successor has been read.

@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
-use super::{headers, matches, sending, unknown};
+use super::{auth, matches, sending, unknown};
 use crate::crd::gateway_api::route::{Extended, FilterSpec, Fraction, MirrorSpec, PathModifier, RuleSpec, UrlChange};
 use crate::crd::gateway_api::{AnyRoute, Reference, Unknown};
 use crate::model::filter::{Filter, PathChange, Redirect};
 use crate::model::port::{Rule, WeightedBackend};
 use crate::model::{BackendRef, Fault, PathMatch, Reason, SourceKind, quote};
+use crate::source::rewrites;
 
 pub struct RuleReader<F> {
     /// Returns None if the reference is invalid.
@@ -77,7 +78,13 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
         for backend in &spec.backend_refs {
             filters.extend(self.check_fields(&backend.unknown));
             let (name, weight) = ((self.resolve)(&backend.reference), backend.weight.unwrap_or(1));
-            backends.push(WeightedBackend { name, weight, filters: self.filters(&backend.filters)? });
+            let own = self.filters(&backend.filters)?;
+            if own.iter().any(Filter::is_check) {
+                filters.push(
+                    self.close(Reason::UnsupportedValue, "a backendRef has an ExternalAuth; move it to the rule"),
+                );
+            }
+            backends.push(WeightedBackend { name, weight, filters: own });
         }
         filters.extend(self.filters(&spec.filters)?);
         let retry = spec.retry.as_ref().map(|retry| self.settings_at("retry", retry));
@@ -87,7 +94,15 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
             [&route.metadata.namespace, &route.metadata.name].map(|part| part.as_deref().unwrap_or_default());
         let session = session
             .map(|session| sending::session(session, &[namespace, name, spec.name.as_ref().unwrap_or(&self.at)]));
-        let rule = Rule { matches, filters, backends, timeout_millis, retry, session: session.transpose()? };
+        let rule = Rule {
+            matches,
+            filters,
+            backends,
+            timeout_millis,
+            retry,
+            session: session.transpose()?,
+            ..Rule::default()
+        };
         if rule.replaces_prefix() && rule.matches.iter().any(|by| matches!(by.path, PathMatch::Pattern(_))) {
             return Err("a regular expression has no prefix to replace; use ReplaceFullPath".to_owned());
         }
@@ -105,10 +120,10 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
     fn filter(&mut self, spec: &FilterSpec) -> Result<Option<Filter>, String> {
         let filter = match spec.kind.as_str() {
             "RequestHeaderModifier" if let Some(changes) = &spec.request_header_modifier => {
-                Filter::RequestHeaders(headers::checked(self.settings(changes))?)
+                Filter::RequestHeaders(rewrites::checked(self.settings(changes))?)
             }
             "ResponseHeaderModifier" if let Some(changes) = &spec.response_header_modifier => {
-                Filter::ResponseHeaders(headers::checked(self.settings(changes))?)
+                Filter::ResponseHeaders(rewrites::checked(self.settings(changes))?)
             }
             "RequestRedirect" if let Some(change) = &spec.request_redirect => {
                 Filter::Redirect(redirect(self.settings(change))?)
@@ -125,6 +140,10 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
                 Filter::Mirror { backend, numerator, denominator: denominator.unwrap_or(100) }
             }
             "CORS" if let Some(cors) = &spec.cors => Filter::Cors(self.settings(cors).clone()),
+            "ExternalAuth" if let Some(auth) = &spec.external_auth => match auth::read(auth, &mut self.resolve) {
+                Ok(auth) => Filter::ExternalAuth(Box::new(auth)),
+                Err(advice) => self.close(Reason::UnsupportedValue, &advice),
+            },
             other => {
                 let advice = format!("tailport has no filter of type {}; remove it", quote(other));
                 return Ok(Some(self.close(Reason::InvalidKind, &advice)));
@@ -133,7 +152,7 @@ impl<F: FnMut(&Reference) -> Option<BackendRef>> RuleReader<F> {
         Ok(Some(self.check_fields(&spec.unknown).unwrap_or(filter)))
     }
 
-    /// None of the filters that tailport has is an access check, so their other settings only get a warning.
+    /// For a filter that is no access check, so that its other settings only get a warning.
     fn settings<'s, T>(&mut self, settings: &'s Extended<T>) -> &'s T {
         self.settings_at("filters", settings)
     }
@@ -162,10 +181,7 @@ fn redirect(UrlChange { scheme, hostname, port, path, status_code }: &UrlChange)
 fn path_change(PathModifier { replace_full_path, replace_prefix_match }: &PathModifier) -> Result<PathChange, String> {
     let path =
         replace_full_path.as_ref().or(replace_prefix_match.as_ref()).ok_or("a path filter has no path; add one")?;
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,;=:@/%".contains(&byte);
-    if !path.bytes().all(is_allowed) || !(path.is_empty() || path.starts_with('/')) {
-        return Err(format!("{} is not a path; start it with a slash, and percent-encode the rest", quote(path)));
-    }
+    rewrites::check_path(path)?;
     Ok(match replace_full_path {
         Some(_) => PathChange::Whole(path.clone()),
         None => PathChange::Prefix(path.trim_end_matches('/').to_owned()),

@@ -1,9 +1,9 @@
 //! Reads a rule's timeouts, retries and session persistence.
 
-use super::headers::check_name;
 use crate::crd::gateway_api::route::{CookieSpec, RetrySpec, SessionSpec, Timeouts};
 use crate::model::sending::{Retry, SessionCookie, SessionPersistence};
 use crate::model::{digest, quote};
+use crate::source::rewrites::check_name;
 
 const MAX_ATTEMPTS: u32 = 100;
 const DEFAULT_BACKOFF_MILLIS: u64 = 25;
@@ -49,7 +49,11 @@ pub fn session(spec: &SessionSpec, rule: &[&str]) -> Result<SessionPersistence, 
         ));
     }
     let cookie = match kind.as_deref() {
-        None | Some("Cookie") => Some(SessionCookie { path, permanent: lifetime_type.as_deref() == Some("Permanent") }),
+        None | Some("Cookie") => Some(SessionCookie {
+            path,
+            permanent: lifetime_type.as_deref() == Some("Permanent"),
+            attributes: String::new(),
+        }),
         Some("Header") => check_name(&name).map(|()| None)?,
         Some(other) => return Err(format!("{} is not a type of session; write Cookie or Header", quote(other))),
     };

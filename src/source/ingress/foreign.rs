@@ -1,5 +1,6 @@
-//! Other ingress controllers' annotations, which stay on an Ingress when its class is changed.
+//! The annotations of ingress controllers other than ingress-nginx, which stay on an Ingress when its class is changed.
 
+use super::nginx;
 use crate::crd::names;
 use crate::model::{Fault, Reason};
 use crate::source::annotations::Annotations;
@@ -39,21 +40,19 @@ const HARMLESS: [&str; 7] = [
     "ssl-policy",
     "ssl-negotiation-policy",
 ];
-/// Annotations without which the backend would get other requests than it expects, and what to do about each.
-const ROUTING: [(&str, &str); 5] = [
-    ("rewrite-target", "the backend gets the path unchanged; make it serve that path"),
-    ("use-regex", "paths are not regular expressions; write paths of type Prefix"),
-    ("backend-protocol", "set appProtocol on the Service's port"),
-    ("ssl-passthrough", "TLS is terminated; to pass it through, expose the Service's port as TCP"),
-    ("canary", "traffic is not split; remove this Ingress"),
-];
+/// Annotations without which the backend would get other requests than it expects.
+const ROUTING: [&str; 5] = ["rewrite-target", "use-regex", "backend-protocol", "ssl-passthrough", "canary"];
 
-/// The name of another controller's annotation, unless its value turns it off.
-fn active_name(key: &str, value: &str) -> Option<String> {
-    let key = key.to_ascii_lowercase();
-    let (prefix, name) = key.split_once('/')?;
-    let is_off = ["", "false", "off", "none"].iter().any(|off| value.trim().eq_ignore_ascii_case(off));
-    (!is_off && CONTROLLERS.iter().any(|part| prefix.contains(part))).then(|| name.to_owned())
+/// The name of another controller's annotation, unless its value turns it off. Charts often write one setting for
+/// several controllers, and then ingress-nginx's counts.
+fn active_name(annotations: &Annotations, key: &str) -> Option<String> {
+    let (value, lower_case) = (annotations.get(key)?.trim(), key.to_ascii_lowercase());
+    let (prefix, name) = lower_case.split_once('/')?;
+    let is_off = ["", "false", "off", "none"].iter().any(|off| value.eq_ignore_ascii_case(off))
+        || name == "backend-protocol" && value.eq_ignore_ascii_case("http");
+    let is_read = annotations.get(&nginx::key(name)).is_some_and(|twin| twin.trim() == value);
+    let is_foreign = !key.starts_with(nginx::PREFIX) && CONTROLLERS.iter().any(|part| prefix.contains(part));
+    (is_foreign && !is_off && !is_read).then(|| name.to_owned())
 }
 
 /// Fails if the Ingress asks for a protection that tailport does not give.
@@ -61,7 +60,7 @@ pub fn check_protection(annotations: &Annotations) -> Result<(), Fault> {
     let protects = |name: String| {
         !HARMLESS.iter().any(|part| name.contains(part)) && PROTECTION.iter().any(|part| name.contains(part))
     };
-    let Some((key, _)) = annotations.iter().find(|(key, value)| active_name(key, value).is_some_and(protects)) else {
+    let Some(key) = annotations.keys().find(|key| active_name(annotations, key).is_some_and(protects)) else {
         return Ok(());
     };
     let advice = format!(
@@ -71,8 +70,8 @@ pub fn check_protection(annotations: &Annotations) -> Result<(), Fault> {
     Err(Fault::new(Reason::UnsupportedProtection, advice))
 }
 
-pub fn ignored(key: &str, value: &str) -> Option<Fault> {
-    let name = active_name(key, value).filter(|_| !value.trim().eq_ignore_ascii_case("http"))?;
-    let (_, advice) = ROUTING.iter().find(|(known, _)| *known == name)?;
-    Some(Fault::new(Reason::IgnoredOption, format!("it is for another controller and has no effect: {advice}")))
+pub fn ignored(annotations: &Annotations, key: &str) -> Option<Fault> {
+    let name = active_name(annotations, key).filter(|name| ROUTING.contains(&name.as_str()))?;
+    let advice = format!("it is for another controller and has no effect; write {}", nginx::key(&name));
+    Some(Fault::new(Reason::IgnoredOption, advice))
 }

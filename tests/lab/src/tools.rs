@@ -32,6 +32,7 @@ const CONDA: &[(&str, &str)] = &[
     ("actionlint", "actionlint=1.7.12"),
     ("initdb", "postgresql=18.6"),
     ("valkey-server", "valkey-server=9.1.0"),
+    ("oauth2-proxy", "oauth2-proxy=7.15.1"),
     ("lua", "lua=5.1.5"),
     ("curl", "curl"),
     ("openssl", "openssl"),

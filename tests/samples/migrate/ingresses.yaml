@@ -75,7 +75,7 @@ metadata:
   annotations: {tailport.dev/proxy-group: front, tailport.dev/http: serve}
 spec:
   ingressClassName: tailport
-  tls: [{hosts: [grouped.example.ts.net]}]
+  tls: [{hosts: [grouped]}]
   defaultBackend: {service: {name: wiki, port: {number: 80}}}
 #> note 1 it is left out
 #> note 13 tailscale.com/hostname has no effect
@@ -83,4 +83,5 @@ spec:
 #> note 14 Exact are now Prefix
 #> note 18 secretName is left out
 #> note 36 tailscale.com/funnel has no effect
+#> note 37 grouped.example.ts.net is now grouped
 #> note 0 allowFunnel: true

@@ -38,7 +38,7 @@ kind: Ingress
 metadata:
   name: nginx
   namespace: a
-  annotations: {tailport.dev/hostname: site, nginx.ingress.kubernetes.io/auth-url: "https://sso.example.com"}
+  annotations: {tailport.dev/hostname: site, nginx.ingress.kubernetes.io/auth-snippet: "deny all;"}
 spec:
   ingressClassName: tailport
   rules:

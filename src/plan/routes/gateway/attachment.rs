@@ -95,7 +95,7 @@ fn attach_route(
         Audience::Tailnet if of_gateway != Audience::Internet => None,
         narrower => Some(narrower),
     };
-    let has_list = own.as_ref().is_some_and(|own| own.allow_list().is_some());
+    let has_list = own.as_ref().is_some_and(|own| own.allow_list().is_some()) || route.spec.has_external_auth();
 
     let mut found = Resolution::default();
     let mut reader = RuleReader::new(|reference: &Reference| backends.resolve(source, reference, &mut found), has_list);

@@ -14,8 +14,10 @@ const MAX_BYTES: usize = 64_000;
 /// What a port asks of its clients' certificates.
 #[derive(Clone, Default)]
 pub struct ClientCheck {
-    /// In PEM. None if any client will do.
+    /// In PEM. None if no client is asked for a certificate.
     pub authorities: Option<String>,
+    /// Set if a client without a valid one is served too.
+    pub any_client: bool,
     /// Set if the port cannot check its clients, and so may not terminate TLS.
     pub refusal: Option<Fault>,
     /// The first CA that cannot be used.
@@ -53,8 +55,8 @@ impl Planner<'_> {
             let advice = format!("the CAs in tls.frontend have more than {MAX_BYTES} bytes for this port; name fewer");
             (pem.len() > MAX_BYTES).then(|| Fault::new(Reason::LimitReached, advice))
         };
-        let authorities = (refusal.is_none() && !validation.is_insecure()).then_some(pem);
-        ClientCheck { authorities, refusal, unresolved: read.into_iter().find_map(Result::err) }
+        let (authorities, any_client) = (refusal.is_none().then_some(pem), validation.is_insecure());
+        ClientCheck { authorities, any_client, refusal, unresolved: read.into_iter().find_map(Result::err) }
     }
 
     fn client_authority(&self, gateway: &Source, reference: &Reference) -> Result<&str, Fault> {

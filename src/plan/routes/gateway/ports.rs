@@ -166,6 +166,7 @@ pub fn claims(
             spec.client_certificate = client_certificate.cloned();
             if spec.client_authorities.is_none() {
                 spec.client_authorities.clone_from(&listener.client_check.authorities);
+                spec.any_client = listener.client_check.any_client;
             }
         }
     }

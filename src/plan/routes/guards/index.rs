@@ -47,7 +47,8 @@ impl<'a> Index<'a> {
                 let by_path = self.rules.entry(key_of(&name.target)).or_default();
                 for by in &rule.matches {
                     let (port, listener) = (route.key.listener.port, listener.hostname.as_ref());
-                    let forwarding = Forwarding { source, port, listener, precision, by, rewrite, backend };
+                    let forwarding =
+                        Forwarding { source, port, listener, precision, by, filters: &rule.filters, rewrite, backend };
                     let rules = by_path.entry(forwarding.paths().text.to_lowercase()).or_default();
                     rules.push(ServedRule { host, is_public, hostnames: &set.hostnames, forwarding });
                 }
@@ -73,8 +74,11 @@ impl<'a> Index<'a> {
         let path = range.text.to_lowercase();
         let ends = path.match_indices('/').map(|(end, _)| end).chain([path.len()]);
         let wider = ends.filter_map(|end| by_path.get(path.get(..end)?));
-        let within =
-            by_path.range(path.clone()..).take_while(|(text, _)| range.is_pattern() && text.starts_with(&path));
-        wider.chain(within.map(|(_, rules)| rules)).flatten().copied().collect()
+        let is_open = range.is_pattern() || range.is_open_prefix();
+        let within = by_path.range(path.clone()..).take_while(|(text, _)| is_open && text.starts_with(&path));
+        let in_segment = path.char_indices().filter(|(_, next)| *next != '/');
+        let open = in_segment.filter_map(|(end, _)| by_path.get(path.get(..end)?)).flatten();
+        let open = open.filter(|rule| rule.forwarding.paths().is_open_prefix());
+        wider.chain(within.map(|(_, rules)| rules)).flatten().chain(open).copied().collect()
     }
 }

@@ -26,8 +26,11 @@ impl Placed {
     /// on one host and restricted on another, so only paths are copied. Returns all hosts with such a rule.
     pub fn follow_backends<'i>(&mut self, guard: &Guard, own_hosts: &[String], index: &Index<'i>) -> BTreeSet<&'i str> {
         let mut hosts = BTreeSet::new();
-        let copy =
-            Guard { hostnames: guard.hostnames.clone(), ..Guard::new(guard.source.clone(), guard.audience.clone()) };
+        let copy = Guard {
+            checks: guard.checks.clone(),
+            hostnames: guard.hostnames.clone(),
+            ..Guard::new(guard.source.clone(), guard.audience.clone())
+        };
         for GuardRule { matches, backends } in &guard.rules {
             let known: Vec<_> = backends.iter().filter(|backend| backend.service.is_some()).cloned().collect();
             for (by, backend) in matches.iter().flat_map(|by| known.iter().map(move |backend| (by, backend))) {
@@ -38,6 +41,7 @@ impl Placed {
                     if !is_own && path.is_everything()
                         || !rule.is_public && guard.audience == Audience::Tailnet
                         || guard.protects(by, backend, fits, &rule.forwarding).is_none()
+                        || guard.is_met_by(&rule.forwarding)
                     {
                         continue;
                     }

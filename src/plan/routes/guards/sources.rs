@@ -21,14 +21,15 @@ impl Planner<'_> {
     pub(super) fn guards_of_ingresses(&self, ingresses: &[IngressRequest], plan: &Plan) -> Vec<Declared> {
         let (by_name, mut declared) = (hosts_by_name(&plan.hosts), Vec::new());
         let granted: BTreeSet<_> = plan.granted.iter().map(|grant| (&grant.source.uid, &grant.route)).collect();
-        for ingress in ingresses.iter().filter(|ingress| ingress.audience != Audience::Internet) {
-            let IngressRequest { source, audience, ports, paths, .. } = ingress;
+        for ingress in ingresses {
+            let IngressRequest { source, ports, paths, .. } = ingress;
             let (stray, reference) = ((!ingress.is_ours).then_some("ingressClassName"), source.reference());
             let own = if ingress.is_ours { hosts_named(plan, ingress.host.as_str()) } else { Vec::new() };
             // On the shared host, other namespaces have the other ports.
             let is_owner = own.iter().any(|(_, host)| host.owner == source.namespace);
             let listeners = ports.iter().filter(|_| is_owner).map(|&port| ListenerName { port, hostname: None });
-            for path in paths {
+            for (path, audience, checks) in paths.iter().flat_map(|path| restrictions_of(ingress, path)) {
+                let audience = &audience;
                 let holders = ports.iter().map(|&port| {
                     let listener = Listener { port, protocol: Protocol::Tcp };
                     let key = RouteKey { listener, matches: Some(Arc::clone(&path.meant)) };
@@ -42,6 +43,7 @@ impl Planner<'_> {
                     holders.fold((false, true), |(any, all), (has, own)| (any || has, all && own));
                 let rule = self.rule_of_path(source, path);
                 let guard = |audience: Audience, by_name| Guard {
+                    checks: checks.to_vec(),
                     hostnames: Vec::from_iter(path.meant.host.clone()),
                     rules: vec![rule.clone()],
                     by_name,
@@ -76,7 +78,7 @@ impl Planner<'_> {
 
     fn rule_of_path(&self, source: &Source, path: &IngressPath) -> GuardRule {
         let matches = vec![RequestMatch::from(path.meant.path.clone())];
-        let backend = self.guarded_backend(source, path.target.as_ref().ok(), None, &matches);
+        let backend = self.guarded_backend(source, path.target.as_ref().ok(), path.rewrite.as_ref(), &matches);
         GuardRule { backends: Vec::from_iter(backend), matches }
     }
 
@@ -132,10 +134,11 @@ impl Planner<'_> {
                 let parent = gateway.reference();
                 let is_on = |listener: &ListenerName| served.contains(&(&reference, &parent, listener.port));
                 let is_served = !has_pattern && refusal.is_none() && listeners.iter().all(is_on);
-                if *audience == Audience::Internet || is_served && unresolved.is_none() {
+                let is_closed = !is_served && (has_list || route.spec.has_external_auth());
+                if *audience == Audience::Internet && !is_closed || is_served && unresolved.is_none() {
                     continue;
                 }
-                let audience = if has_list && !is_served { Audience::nobody() } else { audience.clone() };
+                let audience = if is_closed { Audience::nobody() } else { audience.clone() };
                 let listeners = if is_served { Vec::new() } else { listeners.clone() };
                 let guard = Guard { hostnames: hostnames.clone(), by_name: !is_served, listeners, ..guard(audience) };
                 let host = plan.gateway_api.parents.get(&gateway.uid).and_then(|parent| parent.host.as_ref());
@@ -166,6 +169,15 @@ impl Planner<'_> {
         };
         rules::specs_of(route).iter().map(rule_of).collect()
     }
+}
+
+/// A path has one guard for its audience, and one for its checks.
+fn restrictions_of<'a>(
+    ingress: &IngressRequest,
+    path: &'a IngressPath,
+) -> impl Iterator<Item = (&'a IngressPath, Audience, &'a [u64])> + use<'a> {
+    let of_audience = (ingress.audience != Audience::Internet).then(|| (path, ingress.audience.clone(), &[][..]));
+    of_audience.into_iter().chain((!path.checks.is_empty()).then(|| (path, Audience::nobody(), &path.checks[..])))
 }
 
 /// Whom the paths of a refused rule admit. A rule for the whole tailnet only has to keep the internet out.

@@ -30,14 +30,19 @@ pub struct HostBytes<'a> {
 
 impl<'a> Footprint<'a> {
     pub fn new(source: SourceRef, access: &'a Access, spec: &'a PortSpec, backends: &Backends) -> Self {
-        let of_backends = match spec.service().cloned().map(BackendRef::from) {
-            Some(name) => stored_size(&name) + name.stored_size(None),
+        let of_own = |name: BackendRef| stored_size(&name) + name.stored_size(None);
+        let of_options =
+            spec.own_rule().and_then(|rule| rule.options.tls.as_ref()).map_or(0, |tls| 2 * stored_size(tls));
+        let of_backends = match spec.service() {
+            Some(_) => of_options + spec.own_targets().cloned().map(BackendRef::from).map(of_own).sum::<usize>(),
             None => backends.iter().map(|(name, backend)| name.stored_size(Some(backend))).sum(),
         };
         // The names are stored again with the certificates that cover them.
         let of_names = spec.tls.as_ref().map_or(0, |tls| 2 * stored_size(&tls.names));
         let own = ROUTE_BYTES + stored_size(&source) + stored_size(spec) + of_backends + of_names;
-        Self { own, lists: (source, access), secrets: spec.secrets().chain(&spec.client_certificate).collect() }
+        let secrets =
+            spec.secrets().chain(&spec.client_certificate).chain(spec.access_secrets().map(|one| &one.secret));
+        Self { own, lists: (source, access), secrets: secrets.collect() }
     }
 
     pub fn of_route(route: &'a Route) -> Self {

@@ -83,7 +83,7 @@ fn an_old_replicas_routes_stay_as_they_are_or_go_with_their_whole_port() {
         (vec![site.clone(), admin.clone(), ingress("new", "/new", "")], &[0, 1, 2], &["new"]),
         (vec![admin.clone()], &[0, 2], &[]),
         (vec![site.clone(), admin.replace("tag:a", "tag:b")], &[0], &["admin", "site"]),
-        (vec![site.clone(), admin.replace("/admin", "/admin/*")], &[0], &["site"]),
+        (vec![site.clone(), admin.replace("/admin", "/admin/.*")], &[0], &["site"]),
         (vec![site.clone(), admin.replace("hostname: web", "hostname: other")], &[0], &["admin", "site"]),
         (vec![site.clone(), admin.clone(), admin.replace("admin", "ops")], &[0], &["admin", "ops", "site"]),
     ] {

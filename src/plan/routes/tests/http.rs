@@ -49,7 +49,13 @@ fn an_ingress_gets_its_name_and_its_ports() {
         (json!({"htp": "off"}), &tls, &[], "did you mean tailport.dev/http?"),
         (json!({"funnel": "true"}), &tls, &["app:80 /* redirect"], "spec.allowFunnel"),
         (json!({"funnel": "true", "allow": "tag:a", "http": "off"}), &tls, &[], "remove one of the two"),
-        (json!({"nginx.ingress.kubernetes.io/whitelist-source-range": "10.0.0.0/8"}), &tls, &[], "a protection"),
+        (json!({"ingress.kubernetes.io/whitelist-source-range": "10.0.0.0/8"}), &tls, &[], "a protection"),
+        (
+            json!({"nginx.ingress.kubernetes.io/referrer-policy": "origin", "http": "off"}),
+            &tls,
+            &["app:443 /* HTTPS"],
+            "no such annotation",
+        ),
         (json!({"traefik.ingress.kubernetes.io/router.middlewares": "sso"}), &tls, &[], "a protection"),
         (json!({"alb.ingress.kubernetes.io/auth-type": "none", "http": "off"}), &tls, &["app:443 /* HTTPS"], ""),
         (json!({"http": "off"}), &json!([{"secretName": "b/theirs"}]), &[], "has a namespace"),
@@ -58,7 +64,7 @@ fn an_ingress_gets_its_name_and_its_ports() {
     }
     let mut cluster = Cluster::default();
     cluster.ingress("a/web", &json!({"http": "off"}), &tls, &["/a/(.*)", "/b/"]);
-    cluster.expect_served(&["app:443 /b/* HTTPS"], "regular expressions");
+    cluster.expect_served(&["app:443 /b/* HTTPS"], "use-regex");
 }
 
 #[test]

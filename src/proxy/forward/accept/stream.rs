@@ -61,8 +61,9 @@ impl Traffic {
         let server_name = hello.name.clone();
         let certificate = async || tls::certificate(&client.host, &port, listener, server_name.as_deref()).await;
         let accept = async |hello: Hello, served: &Served, for_http| {
-            let stream = hello.accept(served, for_http, port.client_authorities.as_deref()).await?;
-            client.certificate.set(stream.get_ref().1.peer_certificates(), port.client_authorities.clone());
+            let request = tls::certificate_request(&client.host, &port, &name);
+            let stream = hello.accept(served, for_http, request.as_ref()).await?;
+            client.certificate.set(stream.get_ref().1.peer_certificates(), request);
             io::Result::Ok(stream)
         };
         if listener.protocol == ListenerProtocol::Https {

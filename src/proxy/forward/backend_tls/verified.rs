@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
+use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 use x509_parser::extensions::GeneralName;
 
 use super::SetupError;
 use crate::crd::certificate;
 use crate::model::{BackendTls, covers};
 
-pub fn config(policy: &BackendTls) -> Result<Arc<ClientConfig>, SetupError> {
+pub fn verifier(policy: &BackendTls) -> Result<Arc<dyn ServerCertVerifier>, SetupError> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let chain: Arc<dyn ServerCertVerifier> = match &policy.authorities {
         Some(pem) => {
@@ -24,11 +24,7 @@ pub fn config(policy: &BackendTls) -> Result<Arc<ClientConfig>, SetupError> {
     };
     let (dns_names, uris) = (policy.dns_names.clone(), policy.uris.clone());
     let has_names = !(dns_names.is_empty() && uris.is_empty());
-    let verifier = if has_names { Arc::new(AlternativeNames { chain, dns_names, uris }) } else { chain };
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let mut config = builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
-    config.resumption = Resumption::disabled();
-    Ok(Arc::new(config))
+    Ok(if has_names { Arc::new(AlternativeNames { chain, dns_names, uris }) } else { chain })
 }
 
 /// Demands one of these names in place of the name that was asked for.

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::header::HeaderValue;
 use hyper::{Method, StatusCode, Uri};
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep};
@@ -14,6 +15,7 @@ use crate::proxy::forward::access::Admission;
 use crate::proxy::forward::budget::Permit;
 use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::metrics::{RouteLabels, RouteMetrics};
+use crate::proxy::forward::rates::Running;
 use crate::runtime::REQUEST_LOG;
 
 /// Whether a connection has running requests.
@@ -47,6 +49,11 @@ pub struct Exchange {
     pub permit: Option<Permit>,
     /// When the route's timeout ends.
     pub deadline: Option<Pin<Box<Sleep>>>,
+    /// How long the backend may pause in its reply, and when the current pause ends.
+    pub pause: Option<(Duration, Option<Pin<Box<Sleep>>>)>,
+    pub running: Option<Running>,
+    /// An auth server's, which the client gets with the reply.
+    pub cookies: Vec<HeaderValue>,
     activity: Arc<Activity>,
     start: Instant,
     client: SocketAddr,
@@ -72,6 +79,9 @@ impl Exchange {
             admission: None,
             permit: None,
             deadline: None,
+            pause: None,
+            running: None,
+            cookies: Vec::new(),
             activity: Arc::clone(activity),
             start: Instant::now(),
             client,

@@ -1,11 +1,17 @@
 //! Runs a rule's filters. Each has a file of its own.
 
 mod api_server;
+mod basic_auth;
+mod client_certificate;
 mod cors;
+mod external_auth;
+mod fixed_cors;
 mod headers;
+mod limits;
 mod mirror;
 mod redirect;
 mod rewrite;
+mod variables;
 
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
@@ -51,11 +57,22 @@ pub async fn on_request(
         Filter::Redirect(to) => return redirect::to(to, original).map(Some),
         Filter::HttpsRedirect => return redirect::to_https(original).map(Some),
         Filter::Cors(_) => return Ok(cors::answer_preflight(original.head)),
+        Filter::RedirectTo { url, status } => return redirect::to_url(url, *status, original).map(Some),
+        Filter::FixedCors(settings) => return Ok(fixed_cors::answer_preflight(settings, original.head)),
+        Filter::ForwardedPrefix(prefix) => {
+            headers::set_text("x-forwarded-prefix", variables::expand(prefix, original), &mut request.head.headers)?;
+        }
+        Filter::BodyLimit(bytes) => limits::of_body(*bytes, request)?,
+        Filter::RateLimit(limit) => limits::of_rate(limit, original, exchange)?,
+        Filter::ClientCertificate(settings) => return client_certificate::check(settings, original, request),
+        Filter::BasicAuth { passwords, realm } => return Box::pin(basic_auth::check(passwords, realm, original)).await,
+        Filter::ExternalAuth(auth) => return Box::pin(external_auth::check(auth, original, request, exchange)).await,
         Filter::ApiServer(mode) => {
             return Box::pin(api_server::send(*mode, original.session, request, exchange)).await.map(Some);
         }
         Filter::Unknown => return Err(Refusal::NotAllowed),
-        Filter::ResponseHeaders(_) => {}
+        // `access` checks the ranges, also while the request runs.
+        Filter::SourceRanges(_) | Filter::ResponseHeaders(_) => {}
     }
     Ok(None)
 }
@@ -65,12 +82,7 @@ pub fn on_response(filter: &Filter, original: Original, reply: &mut Reply) {
     match filter {
         Filter::ResponseHeaders(changes) => headers::change(changes, reply.headers_mut()),
         Filter::Cors(settings) => cors::apply(settings, original.head, reply.headers_mut()),
-        Filter::RequestHeaders(_)
-        | Filter::Rewrite { .. }
-        | Filter::Mirror { .. }
-        | Filter::Redirect(_)
-        | Filter::HttpsRedirect
-        | Filter::ApiServer(_)
-        | Filter::Unknown => {}
+        Filter::FixedCors(settings) => fixed_cors::apply(settings, original.head, reply.headers_mut()),
+        _ => {}
     }
 }

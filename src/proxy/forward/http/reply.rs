@@ -7,6 +7,7 @@ use http_body_util::{Either, Full};
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
+use tokio::time::sleep;
 
 use super::exchange::Exchange;
 use crate::proxy::forward::access::Denial;
@@ -31,6 +32,12 @@ pub enum Refusal {
     NoRoute,
     NotAllowed,
     NotIdentified,
+    NotSignedIn,
+    NoClientCertificate,
+    NoSecret,
+    AuthFailed,
+    BodyTooLarge,
+    RateLimited,
     ApiServer(grants::ApiDenial),
     NoEndpoints,
     Overloaded,
@@ -65,6 +72,14 @@ impl Refusal {
             Self::NoRoute => (StatusCode::NOT_FOUND, "No route matches this host and path."),
             Self::NotAllowed => (StatusCode::FORBIDDEN, "You are not allowed to use this route."),
             Self::NotIdentified => (StatusCode::FORBIDDEN, "The tailnet does not identify your device."),
+            Self::NotSignedIn => (StatusCode::UNAUTHORIZED, "This route needs you to sign in."),
+            Self::NoClientCertificate => (StatusCode::BAD_REQUEST, "This route needs a valid client certificate."),
+            Self::NoSecret => {
+                (StatusCode::SERVICE_UNAVAILABLE, "The route's Secret is not there, so it admits nobody.")
+            }
+            Self::AuthFailed => (StatusCode::INTERNAL_SERVER_ERROR, "The route's auth server gave no verdict."),
+            Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "The body is larger than this route allows."),
+            Self::RateLimited => (StatusCode::SERVICE_UNAVAILABLE, "You are over this route's limit. Try again later."),
             Self::ApiServer(denial) => (StatusCode::FORBIDDEN, denial.message()),
             Self::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, "The route has no backend."),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "Too many requests are running. Try again later."),
@@ -108,6 +123,13 @@ impl Body for ReplyBody {
             return Poll::Ready(Some(Err("the route's timeout has ended".into())));
         }
         let read = Pin::new(&mut self.body).poll_frame(context);
+        if let Some((limit, timer)) = self.exchange.as_mut().and_then(|exchange| exchange.pause.as_mut()) {
+            if read.is_ready() {
+                *timer = None;
+            } else if timer.get_or_insert_with(|| Box::pin(sleep(*limit))).as_mut().poll(context).is_ready() {
+                return Poll::Ready(Some(Err("the backend has paused for longer than the route allows".into())));
+            }
+        }
         let detach = |data: Bytes| if data.len() < SMALL_FRAME { Bytes::copy_from_slice(&data) } else { data };
         self.stall.observe(read).map_ok(|frame| frame.map_data(detach))
     }

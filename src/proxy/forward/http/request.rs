@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::header::{CONNECTION, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::header::{CONNECTION, HOST, HeaderValue, SET_COOKIE, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::upgrade::OnUpgrade;
@@ -163,6 +163,9 @@ impl Session {
             }
             outcome => outcome.unwrap_or_else(|refusal| self.refuse(refusal)),
         };
+        for cookie in exchange.cookies.drain(..) {
+            reply.headers_mut().append(SET_COOKIE, cookie);
+        }
         matched.rule.filters_for(chosen).for_each(|filter| filters::on_response(filter, original, &mut reply));
         Ok(reply)
     }

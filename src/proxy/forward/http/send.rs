@@ -8,9 +8,10 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::exchange::Exchange;
 use super::filters::{Original, Outgoing};
 use super::reply::{Refusal, Reply};
+use crate::model::sending::BackendOptions;
 use crate::proxy::forward::balancer::Asker;
 use crate::proxy::forward::persistence;
-use crate::proxy::forward::pool::{BackendRequest, SendError};
+use crate::proxy::forward::pool::{BackendRequest, Progress, SendError};
 use crate::proxy::forward::port::ActiveBackend;
 use crate::runtime::Backoff;
 
@@ -36,7 +37,11 @@ pub async fn send(
     loop {
         let attempt_end =
             end.into_iter().chain(after(rule.retry.as_ref().and_then(|retry| retry.timeout_millis))).min();
-        let outcome = until(attempt_end, dialer.send(&request, asker, &session.private_pools)).await;
+        let outcome = tokio::select! {
+            biased;
+            outcome = until(attempt_end, dialer.send(&request, asker, &session.private_pools)) => outcome,
+            () = has_paused(&request, &rule.options) => Err(Refusal::TimedOut),
+        };
         let retry = rule.retry.as_ref().filter(|retry| {
             let is_wanted = match &outcome {
                 Ok(Ok((response, _))) => retry.codes.contains(&response.status().as_u16()),
@@ -54,13 +59,36 @@ pub async fn send(
         }
         let (mut response, id) = outcome?.map_err(|error| match error {
             SendError::NoEndpoints => Refusal::NoEndpoints,
+            _ if request.is_too_large() => Refusal::BodyTooLarge,
             error => session.log(&error.into(), Refusal::BackendFailed),
         })?;
         if let Some((settings, id)) = rule.session.as_ref().zip(id).filter(|_| id != pinned) {
             persistence::start(settings, id, session.tls.is_some(), response.headers_mut());
         }
         exchange.deadline = attempt_end.map(|end| Box::pin(sleep_until(end)));
+        exchange.pause = rule.options.read_seconds.map(|seconds| (Duration::from_secs(seconds.into()), None));
         return Ok(response.map(Either::Left));
+    }
+}
+
+/// Resolves when the backend has taken no more of the request, or has not answered it, for too long. The time that a
+/// client needs for its upload does not count.
+async fn has_paused(request: &BackendRequest, options: &BackendOptions) {
+    let Some(shortest) = options.send_seconds.into_iter().chain(options.read_seconds).min() else {
+        return std::future::pending().await;
+    };
+    loop {
+        let end = match request.progress() {
+            Progress::AwaitsClient => None,
+            Progress::Sending(since) => options.send_seconds.map(|seconds| (since, seconds)),
+            Progress::Sent(since) => options.read_seconds.map(|seconds| (since, seconds)),
+        };
+        let [end, next_look] = [end, Some((Instant::now(), shortest))]
+            .map(|limit| limit.map(|(since, seconds)| since + Duration::from_secs(seconds.into())));
+        match end.into_iter().chain(next_look).min().filter(|time| *time > Instant::now()) {
+            Some(time) => Box::pin(sleep_until(time)).await,
+            None => return,
+        }
     }
 }
 

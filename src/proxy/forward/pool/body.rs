@@ -42,6 +42,8 @@ pub struct ClientBody {
     /// Reading would tell the client to send it.
     awaits_continue: bool,
     stall: Stall,
+    /// How many more bytes it may have. None once it has had more.
+    room: Option<u64>,
 }
 
 impl Drop for ClientBody {
@@ -60,7 +62,20 @@ impl RequestBody {
             return Self::Empty;
         }
         let awaits_continue = head.version == Version::HTTP_11 && head.headers.contains_key(EXPECT);
-        Self::Client(ClientBody { body: Some(body), awaits_continue, stall: stalls.start() }, Vec::new())
+        Self::Client(
+            ClientBody { body: Some(body), awaits_continue, stall: stalls.start(), room: Some(u64::MAX) },
+            Vec::new(),
+        )
+    }
+
+    pub fn limit(&mut self, bytes: u64) {
+        if let Self::Client(client, _) = self {
+            client.room = Some(bytes);
+        }
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        matches!(self, Self::Client(ClientBody { room: None, .. }, _))
     }
 
     /// A body that gets the same frames as they are read from this one.
@@ -86,9 +101,12 @@ impl Body for RequestBody {
             Self::Copy(frames, _) => {
                 ready!(frames.poll_recv(context)).ok_or_else(|| "the copy was cut off".into()).transpose()
             }
-            Self::Client(ClientBody { body: Some(body), awaits_continue, stall }, mirrors) => {
+            Self::Client(ClientBody { body: Some(body), awaits_continue, stall, room }, mirrors) => {
                 *awaits_continue = false;
                 let mut frame = ready!(stall.observe(Pin::new(&mut *body).poll_frame(context))).transpose()?;
+                let size = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+                *room = room.and_then(|room| room.checked_sub(size as u64));
+                room.ok_or("the body is over the route's limit")?;
                 if let Some(trailers) = frame.as_mut().and_then(Frame::trailers_mut) {
                     headers::remove_reserved(trailers);
                 }

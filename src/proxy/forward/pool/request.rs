@@ -10,6 +10,7 @@ use hyper::http::request::Parts;
 use hyper::http::uri::{Authority, Scheme};
 use hyper::{Request, Uri, Version};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::body::{Failure, RequestBody, copy_of};
 use crate::model::AppProtocol;
@@ -25,6 +26,15 @@ pub struct BackendRequest {
     pub is_http2: bool,
     head: Parts,
     body: Option<Arc<Mutex<Recording>>>,
+    start: Instant,
+}
+
+/// How far the backend has got with a request, and since when.
+#[derive(Clone, Copy)]
+pub enum Progress {
+    AwaitsClient,
+    Sending(Instant),
+    Sent(Instant),
 }
 
 struct Recording {
@@ -38,6 +48,7 @@ struct Recording {
     reader: Option<Waker>,
     has_ended: bool,
     has_broken_off: bool,
+    progress: Progress,
 }
 
 pub struct AttemptBody {
@@ -71,6 +82,7 @@ impl BackendRequest {
             }
         }
         head.uri = Uri::from_parts(uri)?;
+        let start = Instant::now();
         let recording = (!body.is_end_stream()).then(|| Recording {
             source: body,
             size,
@@ -80,8 +92,9 @@ impl BackendRequest {
             reader: None,
             has_ended: false,
             has_broken_off: false,
+            progress: Progress::Sending(start),
         });
-        Ok(Self { is_http2, head, body: recording.map(|recording| Arc::new(Mutex::new(recording))) })
+        Ok(Self { is_http2, head, body: recording.map(|recording| Arc::new(Mutex::new(recording))), start })
     }
 
     /// Whether it has no effect, so that a backend may get it twice.
@@ -100,6 +113,14 @@ impl BackendRequest {
 
     pub fn has_broken_off(&self) -> bool {
         self.body.as_ref().is_some_and(|recording| recording.lock().has_broken_off)
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.body.as_ref().is_some_and(|recording| recording.lock().source.is_too_large())
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.body.as_ref().map_or(Progress::Sent(self.start), |recording| recording.lock().progress)
     }
 
     /// Returns whether another attempt can have the whole body. If so, the last attempt gets no more of it.
@@ -134,6 +155,13 @@ impl Drop for BackendRequest {
 impl Recording {
     fn read(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let read = if self.has_ended { Poll::Ready(None) } else { Pin::new(&mut self.source).poll_frame(context) };
+        self.progress = match &read {
+            Poll::Pending => Progress::AwaitsClient,
+            Poll::Ready(Some(Ok(frame))) if frame.is_data() && !self.source.is_end_stream() => {
+                Progress::Sending(Instant::now())
+            }
+            Poll::Ready(_) => Progress::Sent(Instant::now()),
+        };
         match &read {
             Poll::Pending => self.reader = Some(context.waker().clone()),
             Poll::Ready(None) => self.has_ended = true,

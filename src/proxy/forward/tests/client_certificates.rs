@@ -7,12 +7,14 @@ use super::Who::Member;
 use super::*;
 
 /// A CA in PEM, and a client's certificate from it.
-fn authority() -> (String, Certificate) {
+pub fn authority() -> (String, Certificate) {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let (issuer, key) =
         (CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
-    let leaf = CertificateParams::new(["client".to_owned()]).unwrap().signed_by(&key, &issuer).unwrap();
+    let mut leaf = CertificateParams::new(["client".to_owned()]).unwrap();
+    leaf.distinguished_name.push(rcgen::DnType::CommonName, "ada,OU=admins");
+    let leaf = leaf.signed_by(&key, &issuer).unwrap();
     (issuer.pem(), Certificate::from_pem(leaf.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap())
 }
 

@@ -23,14 +23,14 @@ async fn the_paths_of_a_refused_ingress_do_not_fall_to_a_wider_rule() {
     let path = |text: &str, kind: &str| with(admin(&format!("{text} other")), &format!("{PATH}/pathType"), kind);
     let usual = || admin("/admin other");
     for (refused, reason) in [
-        (path("/admin/*", "ImplementationSpecific"), Reason::InvalidEntry),
+        (path("/admin/.*", "ImplementationSpecific"), Reason::InvalidEntry),
         (path("/admin(/|$)(.*)", "ImplementationSpecific"), Reason::InvalidEntry),
-        (path("/admin/*", "Prefix"), Reason::InvalidEntry),
+        (path("/admin/**", "Prefix"), Reason::InvalidEntry),
         (path("/adm.+", "Exact"), Reason::InvalidEntry),
         (path("/admin", "Regex"), Reason::InvalidEntry),
         (annotated(usual(), "allow", "nobody"), Reason::InvalidAnnotation),
         (annotated(usual(), "tags", "no tag"), Reason::InvalidAnnotation),
-        (annotated(usual(), "nginx.ingress.kubernetes.io/auth-url", "https://sso.test"), Reason::UnsupportedProtection),
+        (annotated(usual(), "nginx.ingress.kubernetes.io/auth-snippet", "deny all;"), Reason::UnsupportedProtection),
     ] {
         let hosts = Hosts::serving(&[site(), refused.clone()]).await;
         for who in [Member, Admin] {
@@ -150,7 +150,7 @@ async fn funnel_gets_only_the_rules_that_asked_for_it() {
     let public = annotated(site(), "funnel", "true");
     let inner = ingress("inner", &json!({"hostname": "web"}), &["/inner other"]);
     for private in
-        [inner.clone(), annotated(inner.clone(), "tags", "no tag"), with(inner, &format!("{PATH}/path"), "/inner/*")]
+        [inner.clone(), annotated(inner.clone(), "tags", "no tag"), with(inner, &format!("{PATH}/path"), "/inner/.*")]
     {
         let hosts = Hosts::serving(&[public.clone(), private]).await;
         let lines =
@@ -202,8 +202,9 @@ async fn an_unknown_field_closes_its_rule_or_listener_only_if_it_could_protect()
     let (auth, site) = (json!([{"type": "ExternalAuth", "externalAuth": {}}]), route("site", &json!({}), "/", "app"));
     let cors = json!([{"type": "CORS", "cors": {"allowOrigins": ["*"], "allowPrivateNetwork": true}}]);
     for (pointer, value, status, reason) in [
-        ("/spec/rules/0/filters", auth.clone(), 403, Reason::InvalidKind),
-        ("/spec/rules/0/backendRefs/0/filters", auth.clone(), 403, Reason::InvalidKind),
+        ("/spec/rules/0/filters", json!([{"type": "RateLimit"}]), 403, Reason::InvalidKind),
+        ("/spec/rules/0/filters", auth.clone(), 403, Reason::UnsupportedValue),
+        ("/spec/rules/0/backendRefs/0/filters", auth.clone(), 403, Reason::UnsupportedValue),
         ("/spec/rules/0/authorization", json!({"jwt": {}}), 403, Reason::UnsupportedValue),
         ("/spec/rules/0/matches/0/sourceRange", json!("10.0.0.0/8"), 403, Reason::UnsupportedValue),
         ("/spec/rules/0/retry", json!({"budget": 2}), 200, Reason::IgnoredOption),
@@ -227,7 +228,7 @@ async fn an_unknown_field_closes_its_rule_or_listener_only_if_it_could_protect()
 
 #[tokio::test]
 async fn guards_that_do_not_fit_close_their_own_namespace_and_no_other() {
-    let long: Vec<_> = (0..499).map(|number| format!("/{number}{}/* app", "x".repeat(490))).collect();
+    let long: Vec<_> = (0..499).map(|number| format!("/{number}{}/.* app", "x".repeat(490))).collect();
     let on_shared = |name, rules: &[&str]| ingress(name, &json!({"hostname": "cluster", "http": "off"}), rules);
     let huge = annotated(on_shared("huge", &long.iter().map(String::as_str).collect::<Vec<_>>()), "allow", "tag:admin");
     let lines = lines("b/lines", &json!({}), &json!({"80": "app:80::HTTP"}));

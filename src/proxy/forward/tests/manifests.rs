@@ -74,3 +74,10 @@ pub fn annotated(object: Value, key: &str, value: &str) -> Value {
     let key = if key.contains('/') { key.replace('/', "~1") } else { format!("tailport.dev~1{key}") };
     with(object, &format!("/metadata/annotations/{key}"), value)
 }
+
+/// An Ingress of the host `web`. The settings are ingress-nginx's annotations, as `<name>=<value>`.
+pub fn of_nginx(name: &str, settings: &[&str], rules: &[&str]) -> Value {
+    let pairs = settings.iter().map(|setting| setting.split_once('=').unwrap());
+    let annotations = pairs.map(|(name, value)| (format!("nginx.ingress.kubernetes.io/{name}"), json!(value)));
+    annotated(ingress(name, &annotations.collect(), rules), "hostname", "web")
+}

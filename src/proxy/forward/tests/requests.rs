@@ -41,6 +41,7 @@ async fn a_backend_gets_the_target_unchanged_and_only_the_proxys_word_on_the_cal
             "transfer-encoding: chunked",
             "x-forwarded-for: 100.64.0.2",
             format!("x-forwarded-host: {host}"),
+            "x-real-ip: 100.64.0.2",
             "x-sum: 1",
         ]);
         assert_eq!((&seen["target"], &seen["headers"]), (&json!("/a%2Fb//c/./d;e?x=%zz&z=/../"), &expected));

@@ -3,8 +3,8 @@
 use hyper::header::LOCATION;
 use hyper::{Method, StatusCode};
 
-use super::Original;
 use super::rewrite::changed_target;
+use super::{Original, variables};
 use crate::model::filter::Redirect;
 use crate::model::first_label;
 use crate::proxy::forward::http::reply::{self, Refusal, Reply};
@@ -19,9 +19,16 @@ pub fn to(to: &Redirect, original: Original) -> Result<Reply, Refusal> {
     let dns_name = client.host.dns_name.borrow().clone();
     let is_short = to.scheme.as_deref() == Some("https") && original.name == first_label(&dns_name);
     let name = to.hostname.as_deref().unwrap_or(if is_short { &dns_name } else { original.name });
-    let location = format!("{scheme}://{name}{port}{}", changed_target(to.path.as_ref(), original)?);
+    to_location(format!("{scheme}://{name}{port}{}", changed_target(to.path.as_ref(), original)?), to.status)
+}
 
-    let mut reply = reply::own(StatusCode::from_u16(to.status).map_err(|_| Refusal::InvalidRule)?, String::new());
+/// The URL can have variables.
+pub fn to_url(url: &str, status: u16, original: Original) -> Result<Reply, Refusal> {
+    to_location(variables::expand(url, original), status)
+}
+
+fn to_location(location: String, status: u16) -> Result<Reply, Refusal> {
+    let mut reply = reply::own(StatusCode::from_u16(status).map_err(|_| Refusal::InvalidRule)?, String::new());
     reply.headers_mut().insert(LOCATION, location.try_into().map_err(|_| Refusal::BadTarget)?);
     Ok(reply)
 }

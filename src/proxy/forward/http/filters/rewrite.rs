@@ -3,7 +3,7 @@
 use super::{Original, Outgoing};
 use crate::model::filter::PathChange;
 use crate::proxy::forward::http::reply::Refusal;
-use crate::proxy::forward::new_path::change_path;
+use crate::proxy::forward::new_path::{change_path, change_query};
 
 pub fn apply(
     hostname: Option<&str>,
@@ -27,5 +27,6 @@ pub fn changed_target(
 ) -> Result<String, Refusal> {
     let matched = &matched.by.ok_or(Refusal::InvalidRule)?.path;
     let path = change_path(change, matched, head.uri.path()).ok_or(Refusal::AmbiguousPath)?;
-    Ok(head.uri.query().map_or(path.clone(), |query| format!("{path}?{query}")))
+    Ok(change_query(change, matched, head.uri.path(), head.uri.query())
+        .map_or(path.clone(), |query| format!("{path}?{query}")))
 }

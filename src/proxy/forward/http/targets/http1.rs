@@ -35,7 +35,7 @@ impl Escaper {
             self.in_query |= byte == b'?';
             match (byte, self.in_query) {
                 (b'<' | b'>', _) | (b'`', false) | (b'"', true) => {
-                    output.extend(percent_encoding::percent_encode_byte(byte).bytes())
+                    output.extend(percent_encoding::percent_encode_byte(byte).bytes());
                 }
                 _ => output.push(byte),
             }

@@ -1,4 +1,4 @@
-//! Which headers a rule may change.
+//! Which headers a rule may change, and which paths it may give a request.
 
 use crate::model::filter::HeaderChanges;
 use crate::model::{header_starts_like, quote};
@@ -29,4 +29,13 @@ pub fn checked(changes: &HeaderChanges) -> Result<HeaderChanges, String> {
         }
         None => Ok(changes.clone()),
     }
+}
+
+/// Checks a path that a filter gives a request. It may be empty.
+pub fn check_path(path: &str) -> Result<(), String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,;=:@/%".contains(&byte);
+    if !path.bytes().all(is_allowed) || !(path.is_empty() || path.starts_with('/')) {
+        return Err(format!("{} is not a path; start it with a slash, and percent-encode the rest", quote(path)));
+    }
+    Ok(())
 }
