@@ -9,6 +9,10 @@ pub mod migration;
 mod tests;
 mod yaml;
 
+use serde_json::Value;
+
+use crate::inspect::official::LAST_APPLIED;
+
 const FINALIZER: &str = "tailscale.com/finalizer";
 const EXPOSE: &str = crate::source::suspended::OFFICIAL_EXPOSE;
 const PROXY_GROUP: &str = "tailscale.com/proxy-group";
@@ -31,4 +35,14 @@ struct Comment {
     /// The title of the nearest Kubernetes object around the place.
     object: String,
     message: String,
+}
+
+/// Whether Helm, Flux or a like tool has yet to fill something in.
+fn has_variable(value: &Value) -> bool {
+    match value {
+        Value::String(text) => ["${", "{{", "$("].iter().any(|start| text.contains(start)),
+        Value::Array(items) => items.iter().any(has_variable),
+        Value::Object(fields) => fields.iter().any(|(key, field)| key != LAST_APPLIED && has_variable(field)),
+        _ => false,
+    }
 }

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use serde_json::Value;
 
+use super::has_variable;
 use super::migration::{Migration, Remark};
 use crate::inspect::manifests::Manifest;
 use crate::inspect::nginx::{Entry, Verdict};
-use crate::inspect::official::LAST_APPLIED;
 use crate::inspect::{Finding, offline};
 use crate::model::Severity;
 use crate::plan::inputs::RouteSettings;
@@ -25,7 +24,8 @@ impl Migration {
             let text = manifest.object.to_string();
             if is_patch(&manifest) || manifest.kind().1 == "Ingress" && !text.contains("tailport") {
                 continue;
-            } else if has_variable(&manifest.object) {
+            }
+            if has_variable(&manifest.object) {
                 let message =
                     "it has variables, so it was not checked; run tailport check on what is applied".to_owned();
                 let remark = || Remark { file: manifest.file.clone(), line: None, object: manifest.title(), message };
@@ -76,13 +76,4 @@ fn is_patch(manifest: &Manifest) -> bool {
         _ => &["/metadata"],
     };
     manifest.text("/metadata/name").is_empty() || needed.iter().all(|field| manifest.object.pointer(field).is_none())
-}
-
-fn has_variable(value: &Value) -> bool {
-    match value {
-        Value::String(text) => ["${", "{{", "$("].iter().any(|start| text.contains(start)),
-        Value::Array(items) => items.iter().any(has_variable),
-        Value::Object(fields) => fields.iter().any(|(key, field)| key != LAST_APPLIED && has_variable(field)),
-        _ => false,
-    }
 }

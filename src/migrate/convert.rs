@@ -35,7 +35,8 @@ pub struct Converted {
 
 pub fn document(old: &Value, facts: &Facts) -> Converted {
     let mut converter = Converter::new(facts);
-    converter.is_manifest = old["kind"].is_string() && old["metadata"].is_object();
+    converter.is_manifest =
+        old["kind"].is_string() && old["metadata"].is_object() && kind_of(old).0 != "kustomize.config.k8s.io";
     let (mut documents, mut apart) = (converter.document(old), converter.api_servers);
     if converter.is_manifest && !apart.is_empty() {
         documents.get_or_insert_with(|| vec![old.clone()]).append(&mut apart);

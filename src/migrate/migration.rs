@@ -89,6 +89,11 @@ impl Migration {
             match manifests::text_of(&input.bytes).map(|text| (manifests::documents(&text), text)) {
                 Ok((Ok(documents), text)) => files.push(File { index, input, text, documents }),
                 Ok((Err(cause), text)) => others.push((input, text, cause)),
+                Err(_) if !input.is_named && input.bytes.starts_with(b"\0GITCRYPT") => {
+                    let message =
+                        "it is encrypted with git-crypt, so it was not read; unlock it if it has routes".to_owned();
+                    migration.notes.push(Remark { file: input.name.clone(), message, ..Remark::default() });
+                }
                 Err(message) => migration.add_unreadable(&input.name, message),
             }
         }
@@ -205,11 +210,13 @@ impl Migration {
 
     /// For a text that is not YAML. `cause` says why not.
     fn add_template(&mut self, input: &Input, text: &str, cause: String, facts: &Facts) {
-        let count = self.unsupported.len();
+        // An ACME solver names ingress-nginx's class too, and must keep it.
+        let (count, classes) =
+            (self.unsupported.len(), if text.contains("http01") { &facts.official } else { &facts.moving });
         for (line, number) in text.lines().zip(1..) {
             let remark =
                 |message| Remark { file: input.name.clone(), line: Some(number), message, ..Remark::default() };
-            self.unsupported.extend(leftovers::in_line(line, &facts.moving).into_iter().map(remark));
+            self.unsupported.extend(leftovers::in_line(line, classes).into_iter().map(remark));
         }
         let is_template = text.contains("{{") || text.contains("{%");
         let is_meant_as_yaml = [".yaml", ".yml"].iter().any(|end| input.name.to_ascii_lowercase().ends_with(end));

@@ -147,6 +147,30 @@ fn only_the_named_class_of_nginx_is_changed_and_the_rest_is_counted() {
 }
 
 #[test]
+fn a_class_is_found_in_patches_and_parameters_but_not_taken_from_a_controller() {
+    let patch = "patches:\n- patch: |\n    - op: replace\n      path: /spec/ingressClassName\n      value: CLASS\n";
+    for (text, is_changed) in [
+        (patch, true),
+        ("parameters: [{name: ingress.ingressClassName, value: CLASS}]", true),
+        ("ingress: {className: CLASS}", true),
+        ("parameters: [{name: controller.ingressClass, value: CLASS}]", false),
+        ("controller: {enabled: true, ingressClass: CLASS}", false),
+        ("clusterIssuer: {enabled: true, ingressClass: CLASS}", false),
+    ] {
+        let after = checked(&text.replace("CLASS", "nginx"), &["nginx"]).changed.pop().map(|change| change.after);
+        assert_eq!(after, is_changed.then(|| text.replace("CLASS", "tailport")), "{text}");
+    }
+    assert_eq!(written(&patch.replace("CLASS", "tailscale")), patch.replace("CLASS", "tailport"));
+
+    let annotated = |name: &str| format!("annotations: {{nginx.ingress.kubernetes.io/{name}: /a}}");
+    let apart =
+        checked(&format!("ingress: {{className: tailscale}}\n---\ningress: {{{}}}", annotated("app-root")), &[]);
+    assert!(apart.notes.iter().any(|note| note.message.contains("start to work")));
+    let refused = checked(&format!("ingress: {{className: nginx, {}}}", annotated("server-snippet")), &["nginx"]);
+    assert!(refused.unsupported[0].message.contains("server-snippet"));
+}
+
+#[test]
 fn json_stays_json() {
     let service = json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "db", "labels": {"tailscale.com/proxy-class": "x"}},

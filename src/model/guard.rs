@@ -193,7 +193,8 @@ impl Guard {
             for set in &listener.routes {
                 let mut add = |audience: &Audience, checks: &[u64], is_wanted: &dyn Fn(&Rule) -> bool| {
                     let rules = set.rules.iter().filter(|rule| is_wanted(rule));
-                    let rules: Vec<_> = rules.filter_map(|rule| GuardRule::of(rule, &route.backends)).collect();
+                    let rules = rules.filter_map(|rule| GuardRule::of(rule, &route.backends));
+                    let rules: Vec<_> = rules.flat_map(GuardRule::with_rewritten).collect();
                     guards.extend((!rules.is_empty()).then(|| Self {
                         checks: checks.to_vec(),
                         hostnames: set.hostnames.clone(),
@@ -274,6 +275,22 @@ impl Guard {
 }
 
 impl GuardRule {
+    /// A rewrite to `/$1` looks as if it could give any path. This guards the backend's paths that its groups do allow.
+    pub fn with_rewritten(self) -> Vec<Self> {
+        let paths = match (&self.matches[..], self.backends.first().and_then(|backend| backend.rewrite.as_ref())) {
+            ([RequestMatch { path: PathMatch::Leading(pattern), .. }], Some(PathChange::Groups { path, .. })) => {
+                pattern.rewritten(path)
+            }
+            _ => None,
+        };
+        let Some(paths) = paths else { return vec![self] };
+        let backends = self.backends.into_iter().map(|backend| GuardedBackend { rewrite: None, ..backend }).collect();
+        vec![
+            Self { matches: self.matches, backends: Vec::new() },
+            Self { matches: vec![PathMatch::Leading(paths).into()], backends },
+        ]
+    }
+
     fn of(rule: &Rule, resolved: &Backends) -> Option<Self> {
         let backends = rule.backends.iter().filter_map(|backend| {
             let name = backend.name.as_ref()?;

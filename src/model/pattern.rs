@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::quote;
+use super::{quote, template};
 
 const MAX_LENGTH: usize = 1024;
 /// For the compiled expression, and again for its cache.
@@ -130,6 +130,17 @@ impl LeadingPattern {
         found.map_or(&[], |found| found.as_bytes())
     }
 
+    /// The paths that a rewrite makes of its matches. None unless the first group that it uses starts with a name.
+    pub fn rewritten(&self, target: &str) -> Option<Self> {
+        let groups = groups_in(&self.text);
+        let group = |name: &str| groups.get(template::group_of(name)? - 1).copied();
+        let (start, rest) = target.split_at(target.find('$')?);
+        let rest = template::expand(rest, |name| Some(group(name).unwrap_or_default().to_owned()));
+        let has_name =
+            rest.trim_start_matches(['(', '/', '?', ':']).starts_with(|first: char| first.is_ascii_alphanumeric());
+        Self::parse(&(regex::escape(start) + &rest)).ok().filter(|_| has_name)
+    }
+
     pub fn start(&self) -> (&str, Reach) {
         let (start, is_whole) = literal_start(&self.text);
         let rest = self.text.strip_prefix(start).unwrap_or("?");
@@ -163,6 +174,23 @@ impl ValueMatch {
             Self::Pattern { pattern } => pattern.matches(value),
         }
     }
+}
+
+/// The numbered groups of a regular expression, with their brackets.
+fn groups_in(text: &str) -> Vec<&str> {
+    let (mut open, mut groups, mut is_in_class, mut bytes) = (Vec::new(), Vec::new(), false, text.bytes().enumerate());
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'[' | b']' => is_in_class = byte == b'[',
+            b'(' if !is_in_class => open.push(at),
+            b')' if !is_in_class => groups.extend(open.pop().and_then(|start| Some((start, text.get(start..=at)?)))),
+            _ => {}
+        }
+    }
+    groups.sort_unstable();
+    let is_numbered = |group: &&str| !group.starts_with("(?") || group.starts_with("(?<") || group.starts_with("(?P<");
+    groups.into_iter().map(|(_, group)| group).filter(is_numbered).collect()
 }
 
 fn anchored(text: &str) -> String {

@@ -96,11 +96,13 @@ impl ServiceSlices {
         cluster_ip: IpAddr,
         here: &Topology,
     ) -> Option<BTreeMap<SocketAddr, bool>> {
-        let slices: Vec<_> = self.0.values().filter(|slice| balancing.hand_written || !slice.is_hand_written).collect();
+        let is_usable = |slice: &&Slice| balancing.hand_written || !slice.is_hand_written;
+        let slices: Vec<_> = self.0.values().filter(is_usable).collect();
         let port_in = |slice: &Slice| Some(slice.ports.iter().find(|(name, _)| *name == balancing.port_name)?.1);
         let with_port: Vec<_> = slices.iter().filter_map(|slice| Some((slice, port_in(slice)?))).collect();
         if slices.is_empty() || with_port.is_empty() && slices.iter().any(|slice| !slice.is_empty) {
-            return None;
+            // The ClusterIP would lead to the slices that the route may not use.
+            return self.0.values().any(|slice| !is_usable(&slice) && !slice.is_empty).then(BTreeMap::new);
         }
         let ready = with_port.iter().flat_map(|(slice, port)| slice.ready.iter().map(move |one| (one, *port)));
         let ready: Vec<_> = ready.filter(|(one, _)| one.address.is_ipv4() == cluster_ip.is_ipv4()).collect();
@@ -160,8 +162,9 @@ mod tests {
         );
         assert_eq!(used(&[own(json!([terminating]))], &http).unwrap(), "");
         assert_eq!(used(&[EndpointSlice { ports: None, ..own(json!([])) }], &http).unwrap(), "");
-        assert_eq!(used(&slices, &Balancing::default()), None);
-        assert_eq!(used(&slices[1..], &http), None);
+        assert_eq!(used(&slices[..1], &Balancing::default()), None);
+        assert_eq!(used(&slices, &Balancing::default()).unwrap(), "");
+        assert_eq!(used(&slices[1..], &http).unwrap(), "");
     }
 
     #[test]

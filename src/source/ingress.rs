@@ -146,27 +146,36 @@ impl Reader<'_> {
                 self.report(&canary.source, &key, fault);
             }
         }
+        let others: Vec<_> = others.into_iter().filter(|ingress| ingress.spec.is_some()).collect();
+        let is_restricted = |ingress: &&&Arc<Ingress>| {
+            ingress.annotations().contains_key(names::ALLOW) || nginx::first_protection(ingress.annotations()).is_some()
+        };
+        let mut restricted: Vec<_> =
+            others.iter().filter(is_restricted).filter_map(|it| Some((Parsed::new(it)?, class_of(it)))).collect();
+        restricted.sort_by(|(one, _), (other, _)| one.source.cmp(&other.source));
+        for (other, class) in restricted {
+            sites.add_other_class(&other);
+            self.guard_other_class(other, class, &sites);
+        }
         for main in ours.iter().filter(|ingress| ingress.nginx.canary.is_none()) {
             self.claim_paths(main, &sites);
         }
-        for ingress in others.into_iter().filter(|ingress| ingress.spec.is_some()) {
+        for ingress in others {
             let class = class_of(ingress);
             if let Some(class) = class.filter(|class| !classes.existing.contains(*class)) {
                 self.suspend_for_class(SourceKind::Ingress, &ingress.metadata, class);
             }
             self.suspend_if_adopted(SourceKind::Ingress, &ingress.metadata, class);
-            self.guard_other_class(ingress, &sites);
         }
     }
 
     /// Its class may be a typo, or it may be a part of a site that has not been moved yet. So its paths stay guarded.
-    fn guard_other_class(&mut self, ingress: &Ingress, sites: &Sites) -> Option<()> {
-        let has_list = ingress.annotations().contains_key(names::ALLOW);
-        (has_list || nginx::first_protection(ingress.annotations()).is_some()).then_some(())?;
-        let mut parsed = Parsed::new(ingress)?;
+    fn guard_other_class(&mut self, mut parsed: Parsed, class: Option<&str>, sites: &Sites) -> Option<()> {
+        let was_meant = class.is_some_and(|class| near_miss::resembles(class, names::INGRESS_CLASS))
+            || parsed.annotations.keys().any(|key| near_miss::looks_like_ours(key));
         let namespace = &parsed.source.namespace;
         let is_in_site = |path: &WrittenPath| path.name.as_ref().is_some_and(|name| sites.has(namespace, name));
-        parsed.paths.retain(|path| has_list || is_in_site(path) && !path.is_root());
+        parsed.paths.retain(|path| was_meant || is_in_site(path) && !path.is_root());
         let mut alone = Reader::new(self.namespace, self.shared_host, self.tunack);
         alone.claim_paths(&parsed, &Sites::new(std::slice::from_ref(&parsed)));
         let read = alone.requests.ingresses.pop().filter(|request| !request.paths.is_empty())?;

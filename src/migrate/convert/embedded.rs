@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Converter;
 use crate::crd::names;
 use crate::inspect::manifests;
-use crate::inspect::official::{self, POD_LABELS, PREFIX, SPELLINGS};
+use crate::inspect::official::{self, Class, POD_LABELS, PREFIX, SPELLINGS};
 use crate::migrate::yaml::{self, Outline};
 use crate::migrate::{Comment, leftovers};
 
@@ -21,9 +21,10 @@ impl Converter<'_> {
                 leftovers::in_line(line, &self.facts.official).into_iter().map(move |advice| (number, advice))
             })
             .collect();
-        let names_nginx =
-            || text.contains('\n') && text.lines().any(|line| !leftovers::in_line(line, &self.facts.moving).is_empty());
-        if advice.is_empty() && !names_nginx() && !text.contains("apiServerProxyConfig:") {
+        // In a JSON patch, a class and its field stand on two lines.
+        let mut classes = self.facts.moving.0.iter().map(String::as_str).chain([official::CLASS, "nginx"]);
+        let may_name_class = text.contains('\n') && text.contains("lass") && classes.any(|class| text.contains(class));
+        if advice.is_empty() && !may_name_class && !text.contains("apiServerProxyConfig:") {
             return;
         }
         if self.path.len() < MAX_DEPTH
@@ -80,12 +81,20 @@ impl Converter<'_> {
         let Some((our_prefix, (parent, name))) = key else {
             let class =
                 path.rsplit(separator).next().and_then(|key| official::class_field(key, path.contains("ingress")));
-            let class =
-                class.filter(|class| self.facts.official.has(*class, value["value"].as_str().unwrap_or_default()));
-            if let Some(class) = class {
-                value["value"] = class.ours().into();
+            if path == "apiServerProxyConfig.mode" && value["value"] != "false" && self.facts.api_servers.is_empty() {
+                let advice =
+                    "the official operator is also an API server proxy; write that under values, and run this again";
+                self.unsupported("", advice);
             }
-            return class.is_some();
+            let Some(class) = class else { return false };
+            if !self.facts.official.has(class, value["value"].as_str().unwrap_or_default()) {
+                return class == Class::Ingress && self.nginx_assignment(&path, separator, value);
+            }
+            value["value"] = class.ours().into();
+            if class == Class::Ingress {
+                self.note_patched_annotations();
+            }
+            return true;
         };
         let theirs = format!("{PREFIX}{name}");
         let mut annotations = json!({&theirs: value["value"]});

@@ -45,6 +45,7 @@ pub struct Needs {
     pub groups: BTreeMap<String, GroupNeeds>,
     /// The groups that are among the converted documents.
     pub converted: BTreeSet<String>,
+    pub has_official_ingress: bool,
     /// The titles of the Ingresses.
     pub moved_from_nginx: BTreeSet<String>,
     /// The class of each Ingress that stays with ingress-nginx.

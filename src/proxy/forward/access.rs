@@ -195,6 +195,10 @@ impl ClientConnection {
             Ok(port.guards.deny(asked, &Forwarding { rewrite, backend, ..rule }, &sent))
         };
         let mut is_denied = denies(chosen.and_then(|backend| backend.name.as_ref()), rewrite)?;
+        if matched.set.source.is_none() && admission.backend > Some(0) {
+            // An Ingress's canary is another version of its main backend.
+            is_denied |= denies(matched.rule.backends.first().and_then(|main| main.name.as_ref()), rewrite)?;
+        }
         for mirror in matched.rule.filters_for(chosen).filter_map(Filter::mirror) {
             // A mirror may come before the rewrite, or after it.
             is_denied |= denies(Some(mirror), None)? || denies(Some(mirror), rewrite)?;

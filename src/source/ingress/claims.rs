@@ -220,11 +220,14 @@ impl Reader<'_> {
 
 /// The proxy sees only the name, so no other rule for that name would be applied.
 fn check_passthrough(ingress: &Parsed, path: &WrittenPath, site: &Site) -> Result<(), Fault> {
-    let cause = match &path.name {
+    let is_full = |name: &String| name.contains('.') && !name.starts_with('*');
+    let cause = match path.name.as_ref().is_some_and(is_full) && site.aliases.iter().copied().all(is_full) {
         _ if !ingress.nginx.passthrough => return Ok(()),
-        Some(name) if name.contains('.') && path.is_root() && site.paths.len() == 1 => return Ok(()),
-        Some(name) if name.contains('.') => "it passes all of a host's connections on; give the host only the path /",
-        _ => "it goes by the name in a client's handshake; give each rule a full host name, and remove defaultBackend",
+        true if path.is_root() && site.paths.len() == 1 => return Ok(()),
+        true => "it passes all of a host's connections on; give the host only the path /",
+        false => {
+            "it goes by the name in a handshake; give each rule a full name without a wildcard, and remove defaultBackend"
+        }
     };
     Err(nginx::invalid("ssl-passthrough", cause))
 }

@@ -17,10 +17,12 @@ pub use self::lists::{first_protection, is_honoured};
 use self::routing::Routing;
 use self::values::{Values, parse_bool};
 use super::paths::WrittenPath;
+use crate::crd::names;
 use crate::model::filter::{Filter, HeaderChanges, PathChange};
 use crate::model::port::Rule;
-use crate::model::{Fault, HttpMatch, PathMatch, Reason, Source, Target};
+use crate::model::{Fault, HttpMatch, PathMatch, Reason, Source, SourceKind, Target};
 use crate::source::annotations::{self, Annotations, PlainHttp};
+use crate::source::source_of;
 
 pub const PREFIX: &str = "nginx.ingress.kubernetes.io/";
 
@@ -59,13 +61,9 @@ impl Settings {
             return Self::default();
         }
         let mut values = Values::new(source, annotations);
-        let client_certificate = checks::client_certificate(&mut values);
-        let closes_site = values.closed.clone().or_else(|| lists::closing(annotations, "server-snippet"));
         lists::judge(&mut values);
-        let (checks, mut passthrough) = (
-            Checks::read(&mut values, client_certificate),
-            values.routing("ssl-passthrough", parse_bool) == Some(true),
-        );
+        let (checks, mut passthrough) =
+            (Checks::read(&mut values), values.routing("ssl-passthrough", parse_bool) == Some(true));
         let (aliases, canary) = (routing::aliases(&mut values), CanaryShare::read(&mut values));
         let (backend, routing, cors) =
             (BackendSettings::read(&mut values), Routing::read(&mut values), cors::read(&mut values));
@@ -80,7 +78,7 @@ impl Settings {
         Self {
             closed,
             is_present: true,
-            closes_site,
+            closes_site: closes_site(source, annotations),
             invalid,
             warnings,
             aliases,
@@ -125,7 +123,8 @@ impl Settings {
     /// The filters that come before a request is changed, in the order of nginx's phases.
     pub fn filters(&self, path: &WrittenPath, of_site: Option<&Filter>, auth: Option<Filter>) -> Vec<Filter> {
         let Checks { ranges, client_certificate, body_limit, rate_limit, basic_auth, .. } = &self.checks;
-        let first = [ranges.as_ref(), client_certificate.as_ref().or(of_site), self.cors.as_ref()];
+        let own = client_certificate.as_ref().filter(|own| Some(*own) != of_site);
+        let first = [ranges.as_ref(), of_site, own, self.cors.as_ref()];
         let first = first.into_iter().flatten().cloned();
         if let Some(redirect) = self.redirect_of(path).filter(|_| !self.passthrough) {
             return first.chain([redirect.clone()]).collect();
@@ -171,4 +170,26 @@ impl Settings {
         let matches = HttpMatch { host: Some(other), path: PathMatch::prefix("/") };
         Some((matches, Filter::RedirectTo { url: format!("$scheme://{name}$request_uri"), status: 308 }))
     }
+}
+
+/// Reads only the annotations that are for a whole site.
+fn closes_site(source: &Source, annotations: &Annotations) -> Option<Fault> {
+    let of_site = annotations.iter().filter(|(key, _)| lists::is_for_site(key));
+    let of_site = of_site.map(|(key, value)| (key.clone(), value.clone())).collect();
+    let mut values = Values::new(source, &of_site);
+    lists::judge(&mut values);
+    checks::client_certificate(&mut values);
+    values.closed
+}
+
+/// What refuses an Ingress with these annotations, whatever else it has. Other tools may still fill in their variables.
+pub fn refusal_anywhere(annotations: &Annotations) -> Option<Fault> {
+    let mut plain = annotations.clone();
+    plain.retain(|key, value| {
+        key.ends_with("-source-range") && !value.contains('$') && !value.contains('{') || key == names::FUNNEL
+    });
+    let source = source_of(SourceKind::Ingress, &<_>::default(), false);
+    let Settings { closed, warnings, .. } = Settings::read(&source, &plain, false);
+    let of_ranges = warnings.into_iter().map(|(_, fault)| fault).find(|fault| fault.reason == Reason::NoTailnetAddress);
+    lists::CLOSING.iter().find_map(|name| lists::closing(annotations, name)).or(closed).or(of_ranges)
 }

@@ -2,6 +2,7 @@
 //! whole site, whichever of its Ingresses has them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ptr;
 
 use super::Parsed;
 use super::nginx::{self, AuthServer, AuthUrl};
@@ -9,7 +10,8 @@ use super::paths::WrittenPath;
 use crate::crd::names;
 use crate::model::checks::{AuthRequest, ExternalAuth, Subrequest};
 use crate::model::filter::Filter;
-use crate::model::{AppProtocol, Fault, Reason, Target, quote};
+use crate::model::{AppProtocol, Fault, LeadingPattern, Reason, Target, quote};
+use crate::source::near_miss;
 
 /// The name and the namespace. Rules without a name are a site of their Ingress's host.
 type SiteKey<'p> = (&'p str, &'p str);
@@ -62,6 +64,25 @@ impl<'p> Sites<'p> {
         all
     }
 
+    /// A site that was moved only in part must not lose a protection that the rest has for all of it.
+    pub fn add_other_class(&mut self, other: &Parsed) {
+        let Parsed { source, nginx, paths, .. } = other;
+        let is_for_site = nginx.closes_site.is_some() || nginx.checks.client_certificate.is_some();
+        for ((name, _), site) in self.by_name.iter_mut().filter(|((_, own), _)| is_for_site && *own == source.namespace)
+        {
+            let mut on_site = paths.iter().filter(|path| path.name.as_deref() == Some(name));
+            let missing = on_site.find(|path| site.paths.iter().all(|(_, served)| served.plain() != path.plain()));
+            if let Some(path) = missing.filter(|_| site.client_certificate.is_none()) {
+                let advice = format!(
+                    "{source} is of another class, and protects all of {name} with auth-tls-secret or server-snippet; \
+                     move it too, or give this Ingress a rule for its path {}",
+                    quote(path.plain())
+                );
+                site.closed.get_or_insert(Fault::new(Reason::UnsupportedProtection, advice));
+            }
+        }
+    }
+
     pub fn has(&self, namespace: &str, name: &str) -> bool {
         self.by_name.contains_key(&(name, namespace))
     }
@@ -107,8 +128,8 @@ impl<'p> Sites<'p> {
         };
         let (target, has_tls) = match (site, &url.server) {
             (None, AuthServer::At(target)) => (target.clone(), url.request.has_tls),
-            _ => site.and_then(|site| site.backend_for(&url.request.target)).ok_or(
-                "no path of that host leads to a Service unchanged; write the URL of the Service, as in \
+            _ => site.and_then(|site| site.backend_for(&url.request.target, own.is_some_and(|own| ptr::eq(own, site)))).ok_or(
+                "that host has no open path for it that leads to a Service unchanged; write the URL of the Service, as in \
                  http://<name>.<namespace>.svc:<port>/<path>",
             )?,
         };
@@ -126,17 +147,23 @@ impl<'p> Sites<'p> {
 }
 
 impl Site<'_> {
-    /// The Service of the longest path that takes a request, and whether it has TLS. A path that asks the server itself
-    /// does not count, or the app would be asked in its place.
-    fn backend_for(&self, target: &str) -> Option<(Target, Option<bool>)> {
+    /// The Service of the longest path that takes a request, and whether it has TLS. On the guarded site itself `/` does
+    /// not count: it leads to the app, which may answer any path with 200.
+    fn backend_for(&self, target: &str, is_guarded: bool) -> Option<(Target, Option<bool>)> {
         let takes = |path: &WrittenPath| {
+            if self.has_regex && path.looks_like_pattern() {
+                let matches =
+                    |text: &str| LeadingPattern::parse(path.plain()).is_ok_and(|it| it.matches(text.as_bytes()));
+                return matches(target) && !(is_guarded && matches("/any"));
+            }
             let rest = target.strip_prefix(path.plain().trim_end_matches('/'));
             rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', '?']))
+                && !(is_guarded && path.plain() == "/")
         };
         let taking = self.paths.iter().rev().filter(|(_, path)| takes(path));
         let (Parsed { nginx, .. }, path) = taking.max_by_key(|(_, path)| path.text.map(str::len))?;
-        let is_direct =
-            nginx.checks.auth.is_none() && nginx.rewrite_of(path).is_none() && nginx.redirect_of(path).is_none();
+        let is_open = nginx.closed.is_none() && nginx.checks.auth.is_none() && nginx.checks.basic_auth.is_none();
+        let is_direct = is_open && nginx.rewrite_of(path).is_none() && nginx.redirect_of(path).is_none();
         let has_tls = nginx.backend.options.protocol.map(|protocol| protocol == AppProtocol::Https);
         Some((path.target.clone().ok().filter(|_| is_direct)?, has_tls))
     }
@@ -147,7 +174,9 @@ fn differences(canary: &Parsed, main: &Parsed) -> Result<Vec<(String, Fault)>, F
     let mut own = canary.annotations.clone();
     own.retain(|key, value| main.annotations.get(key).map(|theirs| theirs.trim()) != Some(value.trim()));
     let advice = format!("a canary gets the settings of {}; give that the same value, or remove it here", main.source);
-    let of_tailport = own.keys().find(|key| key.contains("allow") && crate::source::near_miss::looks_like_ours(key));
+    let of_tailport = own
+        .keys()
+        .find(|key| near_miss::looks_like_ours(key) && key.rsplit('/').any(|part| near_miss::resembles(part, "allow")));
     if let Some(key) = nginx::first_protection(&own).or(of_tailport) {
         return Err(Fault::new(Reason::UnsupportedProtection, format!("annotation {}: {advice}", quote(key))));
     }

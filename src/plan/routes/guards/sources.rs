@@ -45,7 +45,7 @@ impl Planner<'_> {
                 let guard = |audience: Audience, by_name| Guard {
                     checks: checks.to_vec(),
                     hostnames: Vec::from_iter(path.meant.host.clone()),
-                    rules: vec![rule.clone()],
+                    rules: rule.clone().with_rewritten(),
                     by_name,
                     ..Guard::new(reference.clone(), audience)
                 };
@@ -120,7 +120,9 @@ impl Planner<'_> {
             let own = route.metadata.annotations.as_ref().map(|all| Audience::or_nobody(&route_audience(all, true)));
             let has_list = own.as_ref().is_some_and(|own| own.allow_list().is_some());
             let Some(outcome) = plan.gateway_api.routes.get(&source.uid) else {
-                // It could have meant any Gateway.
+                // It could have meant any Gateway. A check for another controller's Gateway is that one's own.
+                let is_lost = route.spec.has_external_auth() && !self.has_parent(&source, route);
+                let own = is_lost.then(Audience::nobody).or(own);
                 if let Some(own) = own.filter(|own| *own != Audience::Internet) {
                     let guard = Guard { hostnames: route.spec.hostnames.clone(), ..guard(closed(&own)) };
                     declared.push(Declared { source, guard, hosts: with_gateways.clone(), stray: Some("parentRefs") });
@@ -134,7 +136,8 @@ impl Planner<'_> {
                 let parent = gateway.reference();
                 let is_on = |listener: &ListenerName| served.contains(&(&reference, &parent, listener.port));
                 let is_served = !has_pattern && refusal.is_none() && listeners.iter().all(is_on);
-                let is_closed = !is_served && (has_list || route.spec.has_external_auth());
+                let is_closed =
+                    !is_served && has_list || route.spec.has_external_auth() && (!is_served || unresolved.is_some());
                 if *audience == Audience::Internet && !is_closed || is_served && unresolved.is_none() {
                     continue;
                 }
@@ -153,6 +156,18 @@ impl Planner<'_> {
             }
         }
         declared
+    }
+
+    fn has_parent(&self, source: &Source, route: AnyRoute) -> bool {
+        let all = &self.snapshot.gateway_api;
+        let mut parents =
+            all.gateways.iter().map(|one| &one.metadata).chain(all.listener_sets.iter().map(|one| &one.metadata));
+        parents.any(|parent| {
+            route.spec.parent_refs.iter().any(|named| {
+                let namespace = named.namespace.as_ref().unwrap_or(&source.namespace);
+                (parent.namespace.as_ref(), parent.name.as_ref()) == (Some(namespace), Some(&named.name))
+            })
+        })
     }
 
     fn rules_of(&self, source: &Source, route: AnyRoute) -> Vec<GuardRule> {

@@ -88,6 +88,11 @@ async fn no_edit_and_no_other_rule_leads_around_a_password() {
         (admin(&[]), "/ADMIN"),
         (specific, "/admin.php"),
         (admin(&["rewrite-target=/admin/x"]), "/admin/x"),
+        (with(admin(&["rewrite-target=/$1"]), "/spec/rules/0/http/paths/0/path", "/((?:admin|ops).*)"), "/admin/x"),
+        (with(admin(&["rewrite-target=/$1"]), "/spec/rules/0/http/paths/0/path", "/x/(admin.*)"), "/admin"),
+        (with(of_nginx("admin", &BASIC, &["/admin app"]), "/spec/ingressClassName", "tailprot"), "/admin"),
+        (admin(&["auth-url=http://$host/verify"]), "/admin"),
+        (admin(&["auth-response-header=X-User"]), "/admin"),
         (admin(&["backend-protocol=FCGI"]), "/admin"),
         (admin(&["configuration-snippet=deny all;"]), "/admin"),
         (admin(&["auth-secret=b/access"]), "/admin"),
@@ -164,11 +169,27 @@ async fn a_client_certificate_is_for_the_whole_name() {
             assert!(status != 200 || answer.sent("ssl_client_verify").is_empty());
         }
     }
-    hosts.apply(&objects(&["auth-tls-verify-client=maybe"]));
-    assert!(
-        hosts.plan.hosts["web"].routes.iter().all(|route| !route.is_open())
-            && hosts.reports("second", Reason::InvalidAnnotation)
-    );
+    let [first, second] = objects(&["auth-tls-match-cn=CN=bob"]);
+    hosts.apply(&[first, annotated(second, "nginx.ingress.kubernetes.io/auth-tls-secret", "access")]);
+    assert_eq!(get(&hosts, "web.tail.test", Some(&good)).await.status, 403);
+
+    let [first, second] = objects(&[]);
+    let half_moved = [with(first, "/spec/ingressClassName", "nginx"), second];
+    for broken in [objects(&["auth-tls-verify-client=maybe"]), objects(&["auth-tls-match-cm=a"]), half_moved] {
+        assert!(hosts.apply(&broken).plan.hosts["web"].routes.iter().all(|route| !route.is_open()), "{broken:?}");
+        assert!(hosts.plan.problems.iter().any(|problem| problem.source.name == "second"));
+    }
+}
+
+#[tokio::test]
+async fn no_canary_and_no_wildcard_takes_a_guarded_request() {
+    let (site, admin) = (of_nginx("site", &[], &["a.b.test/ app"]), of_nginx("admin", &BASIC, &["a.b.test/admin app"]));
+    let canary = of_nginx("new", &["canary=true", "canary-weight=100"], &["a.b.test/ other"]);
+    let passed = of_nginx("passed", &["ssl-passthrough=true"], &["*.b.test/ other"]);
+    let mut hosts = Hosts::serving(&[site.clone(), admin, canary.clone(), passed]).await;
+    hosts.expect(Member, &["web http://a.b.test/ADMIN 403", "web http://a.b.test/ 200"]).await;
+    assert!(hosts.reports("passed", Reason::InvalidAnnotation));
+    assert!(hosts.apply(&[site, annotated(canary, "alow", "tag:a")]).reports("new", Reason::UnsupportedProtection));
 }
 
 #[tokio::test]
@@ -218,6 +239,13 @@ async fn a_url_with_the_requests_host_leads_to_that_sites_service() {
     let mut hosts = Hosts::serving(&[app.clone(), of_nginx("sso", &[], &["a.test/verify other"])]).await;
     assert_eq!(hosts.get_with(Member, "web", "http://a.test/", "X-Verdict: 200\r\n").await.status, 200);
     assert_eq!(*hosts.received.lock(), ["a/other /verify/me", "a/app /"]);
+    let by_pattern = of_nginx("sso", &["use-regex=true"], &["a.test/ver.*/me other"]);
+    hosts.apply(&[app.clone(), by_pattern]).expect(Member, &["web http://a.test/ 401"]).await;
+    assert!(
+        hosts
+            .apply(&[app.clone(), of_nginx("sso", &BASIC, &["a.test/verify other"])])
+            .reports("app", Reason::InvalidAnnotation)
+    );
     // The app itself would answer 200.
     assert!(hosts.apply(&[app]).reports("app", Reason::InvalidAnnotation));
     assert!(hosts.plan.hosts["web"].routes.iter().all(|route| !route.is_open()));
@@ -271,5 +299,10 @@ async fn a_routes_external_auth_gets_a_copy_and_fails_closed() {
             status,
             "{pointer}"
         );
+    }
+    for (pointer, target) in [("/spec/parentRefs/0/name", "/admin"), ("/spec/rules/0/backendRefs/0/name", "/ADMIN")] {
+        let [gateway, site, admin] = objects("/protocol", json!("HTTP"));
+        hosts.apply(&[gateway, site, with(admin, pointer, "typo")]);
+        hosts.expect(Member, &[&format!("gw http://gw{target} 403"), "gw http://gw/open 200"]).await;
     }
 }

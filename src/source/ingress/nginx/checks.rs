@@ -29,7 +29,8 @@ pub struct Checks {
 }
 
 impl Checks {
-    pub fn read(values: &mut Values, client_certificate: Option<Filter>) -> Self {
+    pub fn read(values: &mut Values) -> Self {
+        let client_certificate = client_certificate(values);
         let body_limit = values.tuning("proxy-body-size", parse_size).filter(|bytes| *bytes > 0).map(Filter::BodyLimit);
         let (ranges, rate_limit, basic_auth) = (ranges(values), rate_limit(values), basic_auth(values));
         Self { ranges, client_certificate, body_limit, rate_limit, basic_auth, auth: AuthUrl::read(values) }

@@ -10,14 +10,16 @@ use crate::model::{Fault, Reason};
 use crate::source::annotations::Annotations;
 
 /// Those that keep callers out.
-const CHECKS: [&str; 7] = [
+const CHECKS: [&str; 9] = [
     "allowlist-source-range",
     "whitelist-source-range",
     "denylist-source-range",
     "auth-type",
     "auth-secret",
     "auth-tls-secret",
+    "auth-tls-match-cn",
     "auth-url",
+    "auth-response-headers",
 ];
 
 /// Each comes with those that have no effect without it.
@@ -179,7 +181,7 @@ const IGNORED: [(&[&str], &str, &[&str]); 14] = [
 ];
 
 /// Each can hold a rule that keeps callers out.
-const CLOSING: [&str; 9] = [
+pub const CLOSING: [&str; 9] = [
     "auth-proxy-set-headers",
     "auth-snippet",
     "configuration-snippet",
@@ -219,6 +221,11 @@ fn protection_meant_by(name: &str) -> Option<&'static str> {
     (distance(&nearest) <= if is_known { 0 } else { 2 }).then_some(nearest)
 }
 
+pub fn is_for_site(key: &str) -> bool {
+    let name = key.strip_prefix(PREFIX).map(|name| protection_meant_by(name).unwrap_or(name));
+    name.is_some_and(|name| name.starts_with("auth-tls-") || name == "server-snippet")
+}
+
 /// The first annotation that keeps callers out, or could.
 pub fn first_protection(annotations: &Annotations) -> Option<&String> {
     let protects = |key: &str| key.strip_prefix(PREFIX).and_then(protection_meant_by).is_some();
@@ -249,6 +256,10 @@ pub(super) fn judge(values: &mut Values) {
             } else {
                 values.warnings.push(unknown(advice));
             }
+        } else if value.is_empty() && ["auth-type", "auth-tls-secret", "auth-url"].contains(&name) {
+            values
+                .warnings
+                .push(unknown("it is empty, so nobody is checked; give it a value, or remove it".to_owned()));
         } else if CLOSING.contains(&name) {
             values.closed = values.closed.take().or_else(|| closing(annotations, name));
         } else if let Some((_, advice, usual)) = IGNORED.iter().find(|(names, ..)| names.contains(&name)) {
