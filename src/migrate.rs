@@ -21,6 +21,16 @@ const PROXY_CLASS: &str = "tailscale.com/proxy-class";
 pub const RANGES_WARNING: &str =
     "tailport enforces its source ranges against tailnet addresses, where the official operator ignores them";
 
+#[derive(Default)]
+pub struct Options {
+    /// More names of the official operator's IngressClass.
+    pub ingress_classes: Vec<String>,
+    /// The classes of ingress-nginx whose Ingresses become tailport's.
+    pub nginx_classes: Vec<String>,
+    /// Whether the files are to be edited. What cannot be edited then counts as unsupported.
+    pub in_place: bool,
+}
+
 /// The keys and indices that lead to a value in a document.
 type Path = Vec<String>;
 

@@ -22,7 +22,8 @@ use super::output::{self, Output, plain};
 use super::{CommandResult, installation};
 use crate::cluster;
 use crate::inspect::official::API_GROUP;
-use crate::migrate::migration::{Change, Migration, Options, Remark};
+use crate::migrate::Options;
+use crate::migrate::migration::{Change, Migration, Remark};
 
 /// As for any other error.
 const UNREADABLE: u8 = 2;

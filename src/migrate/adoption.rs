@@ -13,8 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::convert::{self, Facts};
-use super::migration::Options;
-use super::{EXPOSE, FINALIZER, PROXY_GROUP};
+use super::{EXPOSE, FINALIZER, Options, PROXY_GROUP};
 use crate::crd::names;
 use crate::inspect::manifests::text_at;
 use crate::inspect::official::{CLASS, PREFIX};

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::convert::{self, Converted, Facts};
 use super::yaml::{self, Edit, Outline};
-use super::{Comment, leftovers};
+use super::{Comment, Options, leftovers};
 use crate::inspect::manifests::{self, Manifest, title_of};
 
 pub struct Input {
@@ -15,16 +15,6 @@ pub struct Input {
     pub bytes: Vec<u8>,
     /// Whether the user named the file. Otherwise it was found in a directory, and may be anything.
     pub is_named: bool,
-}
-
-#[derive(Default)]
-pub struct Options {
-    /// More names of the official operator's IngressClass.
-    pub ingress_classes: Vec<String>,
-    /// The classes of ingress-nginx whose Ingresses become tailport's.
-    pub nginx_classes: Vec<String>,
-    /// Whether the files are to be edited. What cannot be edited then counts as unsupported.
-    pub in_place: bool,
 }
 
 #[derive(Default, Serialize)]

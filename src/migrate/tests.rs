@@ -3,8 +3,9 @@
 
 use serde_json::json;
 
+use super::Options;
 use super::adoption::{Kind, OriginalSettings};
-use super::migration::{Input, Migration, Options};
+use super::migration::{Input, Migration};
 use crate::inspect::{fixtures, manifests};
 
 const CASES: [(&str, &str); 11] = [

@@ -87,7 +87,7 @@ fn a_services_affinity_hints_and_traffic_policy_hold_for_connections_too() -> Re
     let set = |affinity: &str, hints: [Value; 2]| {
         let spec = json!({"ports": [{"port": 80}], "internalTrafficPolicy": "Local", "sessionAffinity": affinity});
         world.apply("Service", "data/spread", json!({"spec": spec}))?;
-        [7801, 7802].into_iter().zip(hints).try_for_each(|(port, hints)| {
+        [7961, 7962].into_iter().zip(hints).try_for_each(|(port, hints)| {
             add_endpoint(&world, "spread", port, json!({"nodeName": "elsewhere", "hints": hints}))
         })
     };
@@ -99,7 +99,7 @@ fn a_services_affinity_hints_and_traffic_policy_hold_for_connections_too() -> Re
             Ok(())
         })
     };
-    for (name, port) in [("one", 7801), ("two", 7802)] {
+    for (name, port) in [("one", 7961), ("two", 7962)] {
         Backend::start(name, (world.outside_address(), port))?;
     }
     set("None", [json!(null), json!(null)])?;
@@ -121,7 +121,7 @@ fn a_services_affinity_hints_and_traffic_policy_hold_for_connections_too() -> Re
 fn a_lost_endpoint_is_noticed_and_a_leaving_one_finishes_its_requests() -> Result<()> {
     let world = WORLD.read();
     let address = world.outside_address();
-    for port in [7811, 7812, 7813] {
+    for port in [7971, 7972, 7973] {
         let mut server = world.command("lab-web");
         world.sandbox.daemon(
             &format!("web-{port}"),
@@ -130,7 +130,7 @@ fn a_lost_endpoint_is_noticed_and_a_leaving_one_finishes_its_requests() -> Resul
     }
     let ports = json!([{"port": 80, "appProtocol": "kubernetes.io/h2c"}]);
     world.apply("Service", "data/lossy", json!({"spec": {"ports": ports}}))?;
-    add_endpoint(&world, "lossy", 7811, json!({}))?;
+    add_endpoint(&world, "lossy", 7971, json!({}))?;
     world.patch_routes(json!({"lossy.80": "data/lossy:80::HTTP"}))?;
     let name = || Ok::<_, anyhow::Error>(text(&world.get("lossy", &["http://lossy/"])?.seen()?["name"]).to_owned());
     let reach = |wanted: &str| {
@@ -139,21 +139,21 @@ fn a_lost_endpoint_is_noticed_and_a_leaving_one_finishes_its_requests() -> Resul
             Ok(())
         })
     };
-    reach("7811")?;
+    reach("7971")?;
     let leaving = Events::open(world.laptop.curl("lossy")?.arg("http://lossy/events"))?;
-    add_endpoint(&world, "lossy", 7812, json!({}))?;
-    add_endpoint(&world, "lossy", 7811, json!({"conditions": {"ready": false, "terminating": true}}))?;
-    reach("7812")?;
-    world.command("curl").arg(format!("http://{address}:7811/release")).run()?;
+    add_endpoint(&world, "lossy", 7972, json!({}))?;
+    add_endpoint(&world, "lossy", 7971, json!({"conditions": {"ready": false, "terminating": true}}))?;
+    reach("7972")?;
+    world.command("curl").arg(format!("http://{address}:7971/release")).run()?;
     leaving.finish()?;
 
     // The endpoint stays in its slice, as it does for 40 s after its node is lost.
     let lost = Events::open(world.laptop.curl("lossy")?.arg("http://lossy/events"))?;
-    world.command("iptables").args(["-A", "INPUT", "-p", "tcp", "--dport", "7812", "-j", "DROP"]).run()?;
+    world.command("iptables").args(["-A", "INPUT", "-p", "tcp", "--dport", "7972", "-j", "DROP"]).run()?;
     assert_eq!(world.get("lossy", &["http://lossy/"])?.status, 502);
     assert!(lost.finish().is_err());
-    add_endpoint(&world, "lossy", 7813, json!({}))?;
-    reach("7813")?;
+    add_endpoint(&world, "lossy", 7973, json!({}))?;
+    reach("7973")?;
     throughout(Duration::from_secs(3), "every request avoids the lost endpoint", || name().map(drop))?;
     world.patch_routes(json!({"lossy.80": null}))
 }

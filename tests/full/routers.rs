@@ -178,7 +178,10 @@ fn a_routers_memory_returns_after_20000_destinations() -> Result<()> {
     let world = WORLD.write();
     world.add_network("10.202.0.0/16")?;
     Backend::start("many", (world.outside_address(), 7810))?;
-    let _router = Router::apply(&world, "many", json!({"subnetRouter": {"advertiseRoutes": ["10.202.0.0/16"]}}))?;
+    // In the default group, other tests' hosts can move to its pod meanwhile.
+    world.apply_group("many", json!({"replicas": 1}))?;
+    let spec = json!({"proxyGroup": "many", "subnetRouter": {"advertiseRoutes": ["10.202.0.0/16"]}});
+    let _router = Router::apply(&world, "many", spec)?;
     let destination = |number| SocketAddr::new(IpAddr::V4(Ipv4Addr::from_bits(0x0aca_0001 + number)), 7810);
     reach(&world.laptop, destination(0))?;
     let holder = world.holder("many")?;

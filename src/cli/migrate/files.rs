@@ -10,7 +10,8 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::cli::check::read_at_most;
 use crate::inspect::manifests::MAX_FILE_SIZE;
-use crate::migrate::migration::{Input, Migration, Options};
+use crate::migrate::Options;
+use crate::migrate::migration::{Input, Migration};
 
 /// The files that are read in a directory: manifests, and the templates that people make them from.
 const EXTENSIONS: [&str; 13] = [

@@ -10,8 +10,7 @@ use crate::crd::names;
 use crate::inspect::manifests::{kind_of, text_at};
 use crate::inspect::nginx::left_alone;
 use crate::inspect::official::{API_GROUP, CLASS, OfficialClasses};
-use crate::migrate::EXPOSE;
-use crate::migrate::migration::Options;
+use crate::migrate::{EXPOSE, Options};
 
 pub const CONTROLLER: &str = "tailscale.com/ts-ingress";
 

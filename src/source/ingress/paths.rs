@@ -2,7 +2,6 @@
 
 use k8s_openapi::api::networking::v1::{IngressBackend, IngressRule, IngressSpec};
 
-use super::nginx;
 use crate::model::{LeadingPattern, PathMatch, Source, Target, parse_label, quote};
 
 const MAX_LENGTH: usize = 512;
@@ -84,10 +83,9 @@ impl WrittenPath<'_> {
                 Err(format!("{} is not a pathType; write Prefix or Exact", quote(kind)))
             }
             _ if is_regex => LeadingPattern::parse(text).map(PathMatch::Leading),
-            _ if (has_list || has_checks || is_specific) && self.looks_like_pattern() => Err(format!(
-                "it looks like a pattern; write the path's prefix alone, or set {}use-regex to \"true\"",
-                nginx::PREFIX
-            )),
+            _ if (has_list || has_checks || is_specific) && self.looks_like_pattern() => Err(
+                "it looks like a pattern; write the path's prefix alone, or set nginx.ingress.kubernetes.io/use-regex to \"true\"".to_owned()
+            ),
             "Exact" => Ok(PathMatch::Exact(text.to_owned())),
             // ingress-nginx's password for `/admin` is for `/admin.php` too.
             _ if is_specific && has_checks && !self.plain().ends_with('/') => {

@@ -7,6 +7,7 @@ mod gateway;
 mod hosts;
 mod http;
 mod large_tailnet;
+mod links;
 mod load;
 mod memory;
 mod outage;
@@ -47,6 +48,7 @@ pub struct Flags {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     Speed,
+    Links,
     Http,
     Gateway,
     Router,
@@ -107,6 +109,7 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
         eprintln!("lab: measuring {part:?}");
         match part {
             Part::Speed => speed::measure(&bench),
+            Part::Links => links::measure(&bench),
             Part::Http => http::measure(&bench, &acme),
             Part::Gateway => gateway::measure(&bench),
             Part::Router => router::measure(&bench),

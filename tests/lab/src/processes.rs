@@ -5,6 +5,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::{ipproto, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::Run;
 
@@ -29,6 +31,23 @@ impl Processes {
         // Killing a container's first process also kills the others, so a KILL may fail for them.
         let script = format!("kill -s {name} {} || [ {name} = KILL ]", self.0.join(" "));
         Command::new("sh").args(["-c", &script]).run().map(drop)
+    }
+
+    /// Asks for this receive buffer on each of their UDP sockets.
+    pub fn set_udp_buffers(&self, bytes: usize) -> Result<()> {
+        let mut changed = 0;
+        for id in &self.0 {
+            let process = pidfd_open(Pid::from_raw(id.parse()?).context("no process id")?, PidfdFlags::empty())?;
+            let numbers = fs::read_dir(format!("/proc/{id}/fd"))?
+                .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+            let files = numbers.filter_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok());
+            for socket in files.filter(|file| sockopt::socket_protocol(file) == Ok(Some(ipproto::UDP))) {
+                sockopt::set_socket_recv_buffer_size(socket, bytes)?;
+                changed += 1;
+            }
+        }
+        ensure!(changed > 0, "they have no UDP socket");
+        Ok(())
     }
 
     pub fn have_ended(&self) -> bool {

@@ -20,6 +20,8 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 pub enum Direction {
     Up = b'u' as isize,
     Down = b'd' as isize,
+    /// With the congestion control that most nodes have, whatever this machine's is.
+    DownWithCubic = b'c' as isize,
 }
 
 pub struct Backend {
@@ -60,7 +62,7 @@ impl Backend {
             while start.elapsed() < period {
                 match direction {
                     Direction::Up => stream.write_all(&chunk)?,
-                    Direction::Down => receive(&mut stream, &mut chunk, &self.arrived)?,
+                    Direction::Down | Direction::DownWithCubic => receive(&mut stream, &mut chunk, &self.arrived)?,
                 }
             }
             self.mbps_since(start, before)
@@ -122,6 +124,9 @@ fn serve(mut stream: TcpStream, arrived: &AtomicU64) -> io::Result<()> {
     }
     if first == [FETCH] {
         return stream.write_all(&first);
+    }
+    if first == [Direction::DownWithCubic as u8] {
+        rustix::net::sockopt::set_tcp_congestion(&stream, "cubic")?;
     }
     chunk.resize(CHUNK, 0);
     loop {

@@ -1,13 +1,11 @@
 //! Throughput and latency of one host.
 
-use anyhow::{Context, Result, ensure};
-use lab::tools;
+use anyhow::{Context, Result};
 
 use super::load::{self, Direction};
 use super::systems::System;
-use super::{Bench, database};
+use super::{Bench, database, links};
 
-const ROUND_TRIP_MS: f64 = 30.0;
 const PARALLEL_STREAMS: usize = 32;
 
 pub fn measure(bench: &Bench) -> Result<()> {
@@ -36,36 +34,11 @@ pub fn measure(bench: &Bench) -> Result<()> {
     }
     database::measure(bench)?;
 
-    add_latency(bench)?;
-    for _ in 0..bench.turns(5) {
-        for system in System::ALL {
-            ensure!(round_trip_ms(bench, system)? >= ROUND_TRIP_MS, "{} got around the delay", system.name());
-            let address = systems.direct_address(system)?;
-            table.add("delayed_mbps", system, backend.transfer(address, Direction::Down, bench.seconds(3))?);
-            table.add("delayed_up_mbps", system, backend.transfer(address, Direction::Up, bench.seconds(3))?);
-        }
-    }
-    bench.lab.on_node("ip rule delete priority 11; ip rule delete priority 12").map(drop)
+    let delayed = [("delayed_mbps", Direction::Down), ("delayed_up_mbps", Direction::Up)];
+    links::over_delay(bench, "", &System::ALL, &delayed, bench.seconds(3))
 }
 
-fn round_trip_ms(bench: &Bench, system: System) -> Result<f64> {
+pub fn round_trip_ms(bench: &Bench, system: System) -> Result<f64> {
     let mut stream = load::open(bench.systems.direct_address(system)?)?;
     Ok(1000.0 / load::rate(bench.seconds(1), || load::ping(&mut stream))?)
-}
-
-/// Delays WireGuard's packets between the laptop and the pods, and not the backend's.
-fn add_latency(bench: &Bench) -> Result<()> {
-    let (laptop, program) = (bench.lab.outside_address(), tools::cache().join("bin/lab-delay"));
-    let (program, log, one_way) = (program.display(), bench.lab.sandbox.path("logs/delay"), ROUND_TRIP_MS / 2.0);
-    let script = format!(
-        "ip tuntap add delay mode tun vnet_hdr; ip link set delay txqueuelen 30000 up
-        for device in all delay; do echo 0 > /proc/sys/net/ipv4/conf/$device/rp_filter; done
-        {program} -by={one_way}ms > {log} 2>&1 &
-        ip route add default dev delay table 30
-        ip rule add priority 10 iif delay table main
-        ip rule add priority 11 ipproto udp from {laptop} table 30
-        ip rule add priority 12 ipproto udp to {laptop} table 30",
-        log = log.display()
-    );
-    bench.lab.on_node(&script).map(drop)
 }
