@@ -22,7 +22,8 @@ const (
 	unlimitedRetries = math.MaxInt32
 )
 
-// tuneTCP changes the settings with which netstack's TCP does worse than the kernel's.
+// tuneTCP changes the settings with which netstack's TCP does worse than the kernel's. RACK stays off: with it, a
+// download all but stops after a burst of losses.
 func tuneTCP(s *stack.Stack, keepalive time.Duration) error {
 	for _, option := range []tcpip.SettableTransportProtocolOption{
 		// Behind a forwarder, netstack drops the SYN of a client that reuses a port in TIME-WAIT.

@@ -158,7 +158,11 @@ impl Check {
             if !self.nginx_class.is_empty() {
                 let is_listed = |problem: &Finding| report.ingresses.iter().any(|entry| entry.object == problem.object);
                 let others: Vec<_> = report.problems.iter().filter(|problem| !is_listed(problem)).cloned().collect();
-                return Ok(inventory(&report.ingresses) + &output::findings(BAD, "problem", &others));
+                // The count of the other classes shows a typo in the flag.
+                let left: Vec<_> = report.notes.iter().filter(|note| note.object.is_empty()).cloned().collect();
+                return Ok(output::findings(BAD, "problem", &others)
+                    + &output::findings(WARNING, "note", &left)
+                    + &inventory(&report.ingresses));
             }
             let head = ["ADDRESS", "BACKEND", "GROUP", "TAGS", "SOURCE"].map(str::to_owned);
             let rows = report.routes.iter();

@@ -17,6 +17,8 @@ use crate::plan::balancing::{ServiceSlices, Topology};
 
 /// How long an endpoint that has failed is used only if no other is left.
 const SKIP_TIME: Duration = Duration::from_secs(10);
+/// How many endpoints are tried for an idle one, before all are compared.
+const FIRST_FEW: usize = 4;
 /// How long a connection gets new requests, if it may lead to a pod that has left its Service, or a name to another address.
 const CLUSTER_IP_AGE: Duration = Duration::from_secs(1);
 const EXTERNAL_NAME_AGE: Duration = Duration::from_secs(30);
@@ -127,14 +129,19 @@ impl Balancer {
         let (behind, ahead) = members.split_at(self.round_robin.fetch_add(1, Relaxed).checked_rem(members.len())?);
         let left = ahead.iter().chain(behind).filter(|(one, _)| !tried.iter().any(|other| Arc::ptr_eq(one, other)));
         let affinity = self.service.as_ref().and_then(|service| service.affinity_of(asker.address?, now));
-        let find = |id: Option<u64>| left.clone().find(|(one, _)| id.is_some() && one.id == id);
+        let find = |id: Option<u64>| id.and_then(|id| left.clone().find(|(one, _)| one.id == Some(id)));
+        let cost = |(one, is_close): &&(Arc<Endpoint>, bool)| {
+            let is_skipped = one.skipped_until.lock().is_some_and(|until| now < until);
+            // With the hash, a client gets the same endpoint on every port and replica.
+            let rank = affinity.map_or(one.pool.load() as u64, |(client, _)| rank(one, client));
+            (is_skipped, !is_close, rank)
+        };
+        // Of many endpoints, one of the first is usually idle, and none can be better than that.
         let best = || {
-            left.clone().min_by_key(|(one, is_close)| {
-                let is_skipped = one.skipped_until.lock().is_some_and(|until| now < until);
-                // With the hash, a client gets the same endpoint on every port and replica.
-                let rank = affinity.map_or(one.pool.load() as u64, |(client, _)| rank(one, client));
-                (is_skipped, !is_close, rank)
-            })
+            left.clone()
+                .take(FIRST_FEW)
+                .find(|one| cost(one) == (false, false, 0))
+                .or_else(|| left.clone().min_by_key(cost))
         };
         let (chosen, _) = find(asker.pinned).or_else(|| find(affinity?.1)).or_else(best)?;
         if let Some((service, (client, _))) = self.service.as_ref().zip(affinity) {

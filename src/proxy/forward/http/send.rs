@@ -77,6 +77,10 @@ async fn has_paused(request: &BackendRequest, options: &BackendOptions) {
     let Some(shortest) = options.send_seconds.into_iter().chain(options.read_seconds).min() else {
         return std::future::pending().await;
     };
+    Box::pin(watch_progress(request, options, shortest)).await;
+}
+
+async fn watch_progress(request: &BackendRequest, options: &BackendOptions, shortest: u32) {
     loop {
         let end = match request.progress() {
             Progress::AwaitsClient => None,
@@ -86,7 +90,7 @@ async fn has_paused(request: &BackendRequest, options: &BackendOptions) {
         let [end, next_look] = [end, Some((Instant::now(), shortest))]
             .map(|limit| limit.map(|(since, seconds)| since + Duration::from_secs(seconds.into())));
         match end.into_iter().chain(next_look).min().filter(|time| *time > Instant::now()) {
-            Some(time) => Box::pin(sleep_until(time)).await,
+            Some(time) => sleep_until(time).await,
             None => return,
         }
     }
