@@ -38,6 +38,12 @@ static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
         world.wait_for_rollout()?;
         Backend::start("data/db", (world.outside_address(), 7000))?;
         world.add_service_to_laptop("db", 7000)?;
+        // A dial before that is refused, and a host would keep that condition while the operator's node is drained.
+        for node in world.nodes() {
+            eventually("kube-proxy forwards to the backend", || {
+                node.script("iptables-save | grep 'data/db:tcp.*DNAT'")
+            })?;
+        }
         let lines = || HOSTS.iter().map(|host| (format!("{host}.80"), "data/db:7000")).collect();
         eventually("the main ConfigMap exists", || world.patch_routes(lines()))?;
         anyhow::Ok(world)
