@@ -161,7 +161,7 @@ impl FromStr for Principal {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if let Ok(range) = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
+        if let Some(range) = super::subnet::parse_range(text) {
             return Ok(Self::Addresses(range));
         }
         let lower_case = text.to_ascii_lowercase();

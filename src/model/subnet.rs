@@ -59,6 +59,11 @@ const PRIVATE: [IpNet; 9] = [
     v6([0x64, 0xff9b, 1, 0, 0, 0, 0, 0], 48),
 ];
 
+/// A CIDR range, or one address as a range of its own.
+pub fn parse_range(text: &str) -> Option<IpNet> {
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
 fn last_four_bytes(address: IpAddr) -> IpAddr {
     let IpAddr::V6(address) = address else { return address };
     let [.., a, b, c, d] = address.octets();

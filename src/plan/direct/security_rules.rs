@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use crate::model::subnet::parse_range;
 use crate::model::{Fault, Reason, digest, quote};
 
 /// Kubernetes' own cloud provider allocates up from 500 and down from 4095.
@@ -29,9 +30,8 @@ impl FromStr for Sources {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let range = |item: &str| item.parse::<IpNet>().ok().or_else(|| item.parse::<IpAddr>().ok().map(IpNet::from));
         let items: Vec<_> = text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
-        match (&items[..], items.iter().map(|item| range(item)).collect::<Option<Vec<_>>>()) {
+        match (&items[..], items.iter().map(|item| parse_range(item)).collect::<Option<Vec<_>>>()) {
             // Azure refuses ranges that overlap, or have host bits set.
             ([_, ..], Some(ranges)) => Ok(Self::Ranges(IpNet::aggregate(&ranges))),
             ([word], None) if *word == "*" || word.starts_with(char::is_alphabetic) && !word.contains([':', '/']) => {

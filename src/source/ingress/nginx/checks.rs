@@ -1,6 +1,5 @@
 //! The annotations that keep callers out, or limit them.
 
-use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use ipnet::IpNet;
@@ -11,6 +10,7 @@ use super::{invalid, key};
 use crate::crd::names;
 use crate::model::checks::{AccessSecret, ClientCertificate, Demand, SecretKind, SourceRanges};
 use crate::model::filter::{Filter, RateLimit};
+use crate::model::subnet::parse_range;
 use crate::model::subnet::{TAILNET, overlap};
 use crate::model::{Fault, Pattern, Reason, quote};
 use crate::source::annotations::is_switched_on;
@@ -116,10 +116,9 @@ fn rate_limit(values: &mut Values) -> Option<Filter> {
 
 fn parse_ranges(list: &str) -> Result<Vec<IpNet>, String> {
     let parse = |text: &str| {
-        let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        range
+        parse_range(text)
             .map(|range| range.trunc())
-            .map_err(|_| format!("{} is not a range; write it like 100.64.0.0/10", quote(text)))
+            .ok_or_else(|| format!("{} is not a range; write it like 100.64.0.0/10", quote(text)))
     };
     let mut ranges = items(list).map(parse).collect::<Result<Vec<_>, _>>()?;
     ranges.sort();
