@@ -82,8 +82,7 @@ impl Converter<'_> {
             let class =
                 path.rsplit(separator).next().and_then(|key| official::class_field(key, path.contains("ingress")));
             if path == "apiServerProxyConfig.mode" && value["value"] != "false" && self.facts.api_servers.is_empty() {
-                let advice =
-                    "the official operator is also an API server proxy; write that under values, and run this again";
+                let advice = "the official operator is also an API server proxy; move this setting into the chart's values, and run migrate again";
                 self.unsupported("", advice);
             }
             let Some(class) = class else { return false };

@@ -21,8 +21,9 @@ use crate::source::{Reader, near_miss};
 const MAX_PATHS: usize = 500;
 /// For a path that looks like a pattern, but is of a type that has none.
 const TAKEN_LITERALLY: &str = "it looks like a pattern, but is taken literally; write the path's prefix alone";
-const BESIDE_REGEX: &str = "another path of this host is a regular expression, so ingress-nginx took this one as one too, \
-                            in any letter case; tailport goes by its pathType, unless its Ingress has use-regex";
+const BESIDE_REGEX: &str = "another path of this host is a regular expression, so ingress-nginx also read this path as \
+                            a regular expression, and ignored its case; tailport follows its pathType; to keep the old \
+                            matching, add use-regex to this Ingress";
 
 /// What an Ingress's paths compile to.
 #[derive(Default)]

@@ -129,7 +129,7 @@ impl<'p> Sites<'p> {
         let (target, has_tls) = match (site, &url.server) {
             (None, AuthServer::At(target)) => (target.clone(), url.request.has_tls),
             _ => site.and_then(|site| site.backend_for(&url.request.target, own.is_some_and(|own| ptr::eq(own, site)))).ok_or(
-                "that host has no open path for it that leads to a Service unchanged; write the URL of the Service, as in \
+                "tailport cannot tell which Service answers this URL without a check or a rewrite; write the URL of the Service, as in \
                  http://<name>.<namespace>.svc:<port>/<path>",
             )?,
         };
