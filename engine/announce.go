@@ -24,11 +24,8 @@ const (
 
 // hideUntilReachable does not send a new device's discovery key to the control server until the device has
 // reached its relay. Clients start no handshake with a peer that has no discovery key.
-func (d *device) hideUntilReachable() error {
-	control, err := controlClientOf(d.backend)
-	if control == nil {
-		return err
-	}
+func (d *device) hideUntilReachable() {
+	control := d.control.Load()
 	control.SetDiscoPublicKey(key.DiscoPublic{})
 	d.discoKeyPublished.Go(func() {
 		// Wait for the login, which releases the start slot when it ends. The login has no timeout of its
@@ -44,7 +41,6 @@ func (d *device) hideUntilReachable() error {
 		}
 		control.SetDiscoPublicKey(d.server.Sys().MagicSock.Get().DiscoPublicKey())
 	})
-	return nil
 }
 
 func (d *device) hasReachedRelay() bool {

@@ -28,8 +28,8 @@ const (
 // connections are the open TCP connections and UDP sessions of all devices. The proxy accepts or refuses
 // each connection, and passes the socket to forward it to.
 type connections struct {
-	proxy     *net.UnixConn
-	datagrams *poller
+	proxy  *net.UnixConn
+	poller *poller
 
 	mu      sync.Mutex
 	open    map[connectionID]*connection
@@ -52,8 +52,8 @@ type connection struct {
 }
 
 func newConnections(proxy *net.UnixConn) (*connections, error) {
-	datagrams, err := newPoller()
-	return &connections{proxy: proxy, datagrams: datagrams, open: map[connectionID]*connection{}, next: 1}, err
+	sockets, err := newPoller()
+	return &connections{proxy: proxy, poller: sockets, open: map[connectionID]*connection{}, next: 1}, err
 }
 
 // add registers a connection. If id is 0, it assigns the next odd id.

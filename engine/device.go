@@ -13,7 +13,11 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
+	"tailscale.com/control/controlclient"
 	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnlocal"
+	"tailscale.com/net/tstun"
+	"tailscale.com/syncs"
 	"tailscale.com/tsnet"
 	"tailscale.com/types/logger"
 	"tailscale.com/types/views"
@@ -34,7 +38,11 @@ type device struct {
 	budget      *budget
 	connections *connections
 	server      *tsnet.Server
+	backend     *ipnlocal.LocalBackend // can look up one peer, where the local API would encode all
+	control     syncs.AtomicValue[controlclient.Client]
 	internals   // valid once started is true
+	downloads   downloads
+	pings       syncs.Map[flow, chan []byte]
 	store       *store
 	files       savedFiles
 	slot        *startSlot
@@ -83,7 +91,9 @@ func newDevice(s settings, b *budget, table *connections, c command, emit func(e
 		Port:       c.Port,
 		UserLogf:   logger.Discard, // prints login URLs
 		Store:      d.store,
+		Tun:        inbound{tstun.NewFake(), d},
 	}
+	d.downloads = downloads{deliver: d.deliver, gaps: map[flow]*gaps{}}
 	d.files = savedFiles{dir: d.server.Dir, store: d.server.Store}
 	if s.verbose {
 		d.server.Logf = logger.WithPrefix(log.Printf, c.Hostname+": ")
@@ -158,23 +168,22 @@ func (d *device) prepare() (err error) {
 	if d.internals, err = internalsOf(d.server); err != nil {
 		return err
 	}
-	// Until here tsnet refuses every flow, as it has no listeners.
+	// Until here netstack gets no packet, as tsnet leaves them to the tun.
 	flows := d.server.Sys().Netstack.Get().(*netstack.Impl)
 	flows.GetTCPHandlerForFlow, flows.GetUDPHandlerForFlow = d.acceptTCP, d.acceptUDP
+	flows.ProcessLocalIPs, flows.ProcessSubnets, flows.CheckLocalTransportEndpoints = true, true, false
 	// tsnet starts without routes. If its first map request said so, the control server would withdraw them.
 	if err := d.advertiseRoutes(d.firstRoutes); err != nil {
 		return err
 	}
 	if d.server.AuthKey != "" {
-		if err := d.hideUntilReachable(); err != nil {
-			return err
-		}
+		d.hideUntilReachable()
 	}
 	if err := tuneTCP(d.stack, d.settings.keepalive); err != nil {
 		return err
 	}
 	d.backend.SetTCPHandlerForFunnelFlow(d.acceptFunnel)
-	d.deliverDropped()
+	d.takePackets()
 	// The saved state may have Services, whose clients must not come before their routes are loaded.
 	if err := d.advertiseServices(nil); err != nil {
 		return err

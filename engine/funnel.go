@@ -53,6 +53,10 @@ func (d *device) acceptFunnel(client netip.AddrPort, port uint16) func(net.Conn)
 			conn = relayed.Conn
 		}
 		dialed := netip.AddrPortFrom(netip.IPv4Unspecified(), port)
-		d.admitTCP(connectionEvent{Protocol: "TCP", Client: client, Dialed: dialed, Funnel: true}, conn)
+		if d.admit(admissionTimeout) {
+			d.relayTCP(d.reportClient(connectionEvent{Protocol: "TCP", Client: client, Dialed: dialed, Funnel: true}), conn)
+		} else {
+			abort(conn)
+		}
 	}
 }

@@ -16,9 +16,16 @@ import (
 // startPatience is how long after a device's start a SYN may wait for its port to open.
 const startPatience = 5 * time.Second
 
+// portRanges has the first and the last port of each range.
+type portRanges [][2]uint16
+
+func (ranges portRanges) Contains(port uint16) bool {
+	return slices.ContainsFunc(ranges, func(r [2]uint16) bool { return r[0] <= port && port <= r[1] })
+}
+
 // ports is the proxy's last listen command.
 type ports struct {
-	tcp, udp set.Set[uint16]
+	tcp, udp portRanges
 	// opening are the TCP ports that wait for a certificate.
 	opening set.Set[uint16]
 	// isPaused makes every SYN wait.
@@ -27,7 +34,7 @@ type ports struct {
 }
 
 func (d *device) listen(c command) {
-	next := &ports{set.SetOf(c.TCP), set.SetOf(c.UDP), set.SetOf(c.Opening), c.Paused, make(chan struct{})}
+	next := &ports{c.TCP, c.UDP, set.SetOf(c.Opening), c.Paused, make(chan struct{})}
 	if last := d.ports.Swap(next); last != nil {
 		close(last.replaced)
 	}
@@ -63,9 +70,9 @@ func (d *device) awaitListening(port uint16) {
 // lookUp finds out whether a new flow is routed, and if not, whether its port is open.
 func (d *device) lookUp(protocol ipproto.Proto, dialed netip.AddrPort) (isRouted, isOpen bool) {
 	if s := d.serviceAt(dialed.Addr()); s != nil && protocol == ipproto.TCP {
-		return false, slices.Contains(s.TCP, dialed.Port())
+		return false, s.TCP.Contains(dialed.Port())
 	} else if s != nil {
-		return false, slices.Contains(s.UDP, dialed.Port())
+		return false, s.UDP.Contains(dialed.Port())
 	} else if d.isRouted(dialed.Addr()) {
 		return true, true
 	} else if protocol == ipproto.TCP {

@@ -27,7 +27,7 @@ func TestASYNWaitsWhileTheDeviceMoves(t *testing.T) {
 		}
 		d.listen(command{Opening: []uint16{443, 8443}})
 		waitsUntil(80, "the start", func() { close(d.prepared) })
-		waitsUntil(443, "its certificate", func() { d.listen(command{TCP: []uint16{443}, Opening: []uint16{8443}}) })
+		waitsUntil(443, "its certificate", func() { d.listen(command{TCP: portRanges{{443, 443}}, Opening: []uint16{8443}}) })
 		waitsUntil(8443, "the timeout", func() { time.Sleep(startPatience) })
 		d.listen(command{Paused: true})
 		waitsUntil(80, "the end of the pause", func() { d.listen(command{}) })

@@ -32,10 +32,11 @@ type settings struct {
 	acceptRoutes bool
 	keepalive    time.Duration
 	verbose      bool
+	hidden       *hiddenPeers
 }
 
 func main() {
-	var s settings
+	s := settings{hidden: new(hiddenPeers)}
 	flag.StringVar(&s.dir, "dir", "", "scratch directory")
 	flag.StringVar(&s.socket, "socket", "", "Unix socket on which the proxy accepts or refuses connections")
 	flag.StringVar(&s.requests, "requests", "", "Unix socket on which to serve the proxy's requests")
@@ -56,6 +57,8 @@ func main() {
 	if envknob.NoLogsNoSupport() {
 		logtail.Disable() // otherwise each device still writes and compresses a log, only to drop it
 	}
+	// Each device would keep up to 4 MiB of its peers' path changes, for a debug page that the engine does not serve.
+	envknob.Setenv("TS_DEBUG_MAGICSOCK_RING_BUFFER_MAX_SIZE_BYTES", "1")
 	setTimerSlack()
 	membership, _ := os.ReadFile("/proc/self/cgroup")
 	b, pod := newBudget(), findContainer("/sys/fs/cgroup", string(membership))
@@ -127,6 +130,8 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 		case c.Op == opHeartbeat:
 			watchdog.Reset(time.Duration(c.ValidMillis) * time.Millisecond)
 			emit(event{Event: eventAlive})
+		case c.Op == opHide:
+			s.hidden.replace(c.Peers)
 		case c.Op == opStart && !known:
 			d = newDevice(s, b, table, c, emit)
 			devicesMu.Lock()

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"reflect"
 	"sync"
@@ -17,6 +19,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 	"tailscale.com/control/controlclient"
+	"tailscale.com/control/ts2021"
 	"tailscale.com/ipn/ipnlocal"
 	"tailscale.com/net/packet"
 	"tailscale.com/syncs"
@@ -48,8 +51,6 @@ func field[T any](object any, failure *error, path ...string) *T {
 
 // internals are the parts of a started device that tsnet does not export.
 type internals struct {
-	// backend can look up one peer. The local API would encode all peers.
-	backend *ipnlocal.LocalBackend
 	// wireguard lists the peers that have a session, and can drop a handshake that got no answer.
 	wireguard *wireguard.Device
 	// stack is where TCP options are set.
@@ -80,7 +81,6 @@ func (i *internals) dropSubnetAddresses() {
 
 func internalsOf(server *tsnet.Server) (parts internals, err error) {
 	parts = internals{
-		backend:    *field[*ipnlocal.LocalBackend](server, &err, "lb"),
 		wireguard:  *field[*wireguard.Device](server.Sys().Engine.Get(), &err, "wgdev"),
 		stack:      *field[*stack.Stack](server, &err, "netstack", "ipstack"),
 		dispatcher: *field[stack.NetworkDispatcher](server, &err, "netstack", "linkEP", "dispatcher"),
@@ -92,13 +92,59 @@ func internalsOf(server *tsnet.Server) (parts internals, err error) {
 	return parts, err
 }
 
-// controlClientOf returns the client that hideUntilReachable needs, or nil after a shutdown.
-func controlClientOf(backend *ipnlocal.LocalBackend) (client controlclient.Client, err error) {
-	lock := field[syncs.Mutex](backend, &err, "mu")
-	lock.Lock()
-	defer lock.Unlock()
-	client = *field[controlclient.Client](backend, &err, "cc")
-	return client, err
+type transportFunc func(*http.Request) (*http.Response, error)
+
+func (f transportFunc) RoundTrip(request *http.Request) (*http.Response, error) { return f(request) }
+
+// inspectControlResponses lets inspect change what the control server tells a client that has not started yet.
+func inspectControlResponses(client controlclient.Client, inspect func(*http.Response)) (cleanup func(), err error) {
+	auto, isAuto := client.(*controlclient.Auto)
+	if !isAuto {
+		return nil, fmt.Errorf("the control client is a %T", client)
+	}
+	direct := auto.DirectForTest()
+	lock, noise := field[syncs.Mutex](direct, &err, "mu"), field[*ts2021.Client](direct, &err, "noiseClient")
+	if err != nil {
+		return nil, err
+	}
+	swap := func(next *ts2021.Client) (last *ts2021.Client) {
+		lock.Lock()
+		defer lock.Unlock()
+		last, *noise = *noise, next
+		return last
+	}
+	// Tailscale makes its Noise client at the first request, if it has none. A cancelled request is enough for that.
+	var real *ts2021.Client
+	var realMu sync.Mutex
+	wrapper := new(ts2021.Client)
+	wrapper.Client = &http.Client{Transport: transportFunc(func(request *http.Request) (*http.Response, error) {
+		realMu.Lock()
+		if real == nil {
+			cancelled, cancel := context.WithCancel(request.Context())
+			cancel()
+			swap(nil)
+			direct.DoNoiseRequest((&http.Request{URL: request.URL, Header: http.Header{}}).WithContext(cancelled))
+			real = swap(wrapper)
+		}
+		current := real
+		realMu.Unlock()
+		if current == nil {
+			return nil, errors.New("there is no connection to the control server")
+		}
+		response, err := current.Transport.RoundTrip(request)
+		if err == nil {
+			inspect(response)
+		}
+		return response, err
+	})}
+	swap(wrapper)
+	return func() {
+		realMu.Lock()
+		defer realMu.Unlock()
+		if real != nil {
+			real.Close()
+		}
+	}, nil
 }
 
 // peerAPIPort is the port that Tailscale advertises when the peer API has no socket of the kernel.

@@ -17,7 +17,7 @@ import (
 func startOffline(t *testing.T) *device {
 	netns.SetEnabled(false)
 	c := command{Device: 1, Hostname: "test", ControlURL: "http://127.0.0.1:1"}
-	d := newDevice(settings{dir: t.TempDir(), keepalive: defaultKeepalive}, newBudget(), nil, c, func(event) {})
+	d := newDevice(settings{dir: t.TempDir(), keepalive: defaultKeepalive, hidden: new(hiddenPeers)}, newBudget(), nil, c, func(event) {})
 	if err := d.server.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -44,8 +44,8 @@ func TestTsnetStillHasTheFieldsThatTheEngineUses(t *testing.T) {
 	if d.backend == nil || d.wireguard == nil || d.stack == nil || d.dispatcher == nil {
 		t.Errorf("a part is missing from %+v", d.internals)
 	}
-	if client, err := controlClientOf(d.backend); client == nil || err != nil {
-		t.Errorf("the control client is %v, %v", client, err)
+	if _, err := inspectControlResponses(d.control.Load(), d.filterMap); err != nil {
+		t.Error(err)
 	}
 	if err := setPeerAPI(d.backend, true); err != nil {
 		t.Error(err)

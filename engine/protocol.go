@@ -20,6 +20,7 @@ const (
 	opStart     = "start"
 	opListen    = "listen"    // replaces the set of open ports
 	opAdvertise = "advertise" // replaces the static endpoints
+	opHide      = "hide"      // replaces the peers that no device needs to know
 	opLogout    = "logout"
 	opStop      = "stop"
 	opHeartbeat = "heartbeat" // the engine exits unless the next heartbeat comes in time
@@ -32,8 +33,9 @@ type command struct {
 	ControlURL  string            `json:"controlUrl"`
 	AuthKey     string            `json:"authKey"`
 	State       map[string][]byte `json:"state"`
-	TCP         []uint16          `json:"tcp"`
-	UDP         []uint16          `json:"udp"`
+	TCP         portRanges        `json:"tcp"`
+	UDP         portRanges        `json:"udp"`
+	Peers       []peerName        `json:"peers"`
 	Opening     []uint16          `json:"opening"`
 	Paused      bool              `json:"paused"`
 	Port        uint16            `json:"port"` // for WireGuard; 0 means any port
@@ -128,6 +130,7 @@ type connectionEvent struct {
 	Client, Dialed netip.AddrPort
 	Funnel         bool // the client is on the internet
 	Routed         bool // Dialed is not an address of the device
+	Ping           bool // the session carries echo requests, and Client's port is their id
 	// The total bytes received from the tailnet, and sent to it.
 	Received, Sent int64
 	Error          string // why an opDial failed
@@ -141,6 +144,7 @@ func (e *connectionEvent) appendTo(message []byte) []byte {
 		message = strconv.AppendUint(append(message, `,"device":`...), uint64(e.Device), 10)
 		message = strconv.AppendBool(append(message, `,"funnel":`...), e.Funnel)
 		message = strconv.AppendBool(append(message, `,"routed":`...), e.Routed)
+		message = strconv.AppendBool(append(message, `,"ping":`...), e.Ping)
 		message = append(append(message, `,"protocol":"`...), e.Protocol...)
 		message = e.Client.AppendTo(append(message, `","client":"`...))
 		message = e.Dialed.AppendTo(append(message, `","dialed":"`...))
@@ -193,8 +197,8 @@ type request struct {
 // service is a Tailscale Service, and its open ports.
 type service struct {
 	Addresses []netip.Addr `json:"addresses"`
-	TCP       []uint16     `json:"tcp"`
-	UDP       []uint16     `json:"udp"`
+	TCP       portRanges   `json:"tcp"`
+	UDP       portRanges   `json:"udp"`
 	Active    bool         `json:"active"`
 }
 

@@ -1,17 +1,12 @@
 package main
 
 import (
-	"net"
 	"net/netip"
 	"slices"
-	"time"
 
 	"tailscale.com/ipn"
 	"tailscale.com/net/tsaddr"
 )
-
-// handshakeTimeout is how long a dialled socket waits for its client. netstack does not report a client that gives up.
-const handshakeTimeout = 30 * time.Second
 
 func (d *device) advertiseRoutes(routes []netip.Prefix) error {
 	if slices.Equal(d.backend.Prefs().AdvertiseRoutes().AsSlice(), routes) {
@@ -57,26 +52,4 @@ func (d *device) isRouted(dialed netip.Addr) bool {
 	d.allowSpoofing()
 	d.dropSubnetAddresses()
 	return true
-}
-
-// routeTCP waits for the proxy's dial before the handshake, so that a closed port refuses the client.
-func (d *device) routeTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
-	if !d.acceptsConnections() || !d.admit(admissionTimeout) {
-		return nil, true
-	}
-	c := d.reportClient(connectionEvent{Protocol: "TCP", Client: client, Dialed: dialed, Routed: true})
-	socket := c.awaitSocket()
-	if socket == noSocket {
-		c.finish(nil)
-		return nil, true
-	}
-	c.socketFromProxy <- socket
-	expiry := time.AfterFunc(handshakeTimeout, func() { c.finish(nil) })
-	return func(conn net.Conn) {
-		if expiry.Stop() {
-			d.relayTCP(c, conn)
-		} else {
-			abort(conn)
-		}
-	}, true
 }

@@ -32,8 +32,8 @@ func (d *device) setServices(services map[string]*service, isActive bool) error 
 		// An empty handler makes Tailscale report the port, and leave its connections to acceptTCP. Its own
 		// forwarder would lose the reply after a client's FIN.
 		handlers := map[uint16]*ipn.TCPPortHandler{}
-		for _, port := range s.TCP {
-			handlers[port] = new(ipn.TCPPortHandler)
+		for _, ports := range s.TCP {
+			handlers[ports[0]] = new(ipn.TCPPortHandler) // isDroppedForService passes the rest of a range
 		}
 		config.Services[tailcfg.ServiceName(name)] = &ipn.ServiceConfig{TCP: handlers}
 		if isActive && s.Active {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"io"
 	"os"
 	"sync"
@@ -15,6 +16,8 @@ import (
 type socket struct {
 	file *os.File
 	raw  syscall.RawConn
+	idle *poller
+	parkedReader
 
 	// The kernel reports a reset only once, possibly to a write. Later reads see a normal EOF.
 	mu       sync.Mutex
@@ -23,13 +26,16 @@ type socket struct {
 	polledAt time.Time // only isDead uses it
 }
 
-func newSocket(descriptor int) (*socket, error) {
+func newSocket(descriptor int, idle *poller) (*socket, error) {
+	if descriptor == noSocket {
+		return nil, os.ErrClosed
+	}
 	file := os.NewFile(uintptr(descriptor), "socket")
 	raw, err := file.SyscallConn()
 	if err != nil {
 		file.Close()
 	}
-	return &socket{file: file, raw: raw}, err
+	return &socket{file: file, raw: raw, idle: idle}, err
 }
 
 func (s *socket) readChunk(to func([]byte)) error {
@@ -44,6 +50,9 @@ func (s *socket) readChunk(to func([]byte)) error {
 		return failure != unix.EAGAIN
 	})
 	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		s.file.SetReadDeadline(time.Time{})
+		return errIdle
 	case err != nil:
 		return err
 	case failure != nil:
@@ -59,6 +68,26 @@ func (s *socket) readChunk(to func([]byte)) error {
 		return unix.ECONNRESET
 	}
 	return io.EOF
+}
+
+func (s *socket) dismiss() {
+	if !s.isParked() {
+		s.file.SetReadDeadline(time.Unix(0, 1))
+	}
+}
+
+func (s *socket) whenReadable(read func()) {
+	s.park(read)
+	err := os.ErrClosed
+	s.control(func(descriptor int) { err = s.idle.add(descriptor, s.leavePoller) })
+	if err != nil {
+		s.leavePoller()
+	}
+}
+
+func (s *socket) leavePoller() {
+	s.control(s.idle.remove)
+	s.resume()
 }
 
 func (s *socket) Write(data []byte) (written int, failure error) {
@@ -95,7 +124,13 @@ func (s *socket) closeWrite() {
 // awaitFailure waits for an error on a socket that has received a FIN. It returns false if the socket is
 // closed first.
 func (s *socket) awaitFailure() bool {
-	return s.raw.Read(func(descriptor uintptr) (done bool) { return has(int(descriptor), unix.POLLERR) }) == nil
+	for {
+		err := s.raw.Read(func(descriptor uintptr) (done bool) { return has(int(descriptor), unix.POLLERR) })
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err == nil
+		}
+		s.file.SetReadDeadline(time.Time{})
+	}
 }
 
 // isHungUp reports whether the proxy has closed its end of a Unix socket, and so reads no more.
@@ -150,7 +185,9 @@ func (s *socket) isDead(now time.Time, keepalive time.Duration) bool {
 }
 
 func (s *socket) reset() {
+	s.control(s.idle.remove)
 	s.file.Close()
+	s.resume()
 }
 
 func (s *socket) close() {

@@ -13,12 +13,6 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 )
 
-const (
-	shortPathRoundTrip = 10 * time.Millisecond
-	// shortPathPackets is a congestion window that keeps both ends of a short path busy.
-	shortPathPackets = 1024
-)
-
 var errPeerLost = errors.New("the peer reset the connection or stopped answering")
 
 // tailnetConn is the tailnet's side of a TCP connection.
@@ -29,6 +23,9 @@ type tailnetConn struct {
 	// closed is closed when netstack has no more to send or receive.
 	closed          chan struct{}
 	sentFIN, gotFIN atomic.Bool
+	isDismissed     atomic.Bool
+	parkedReader
+	download *download
 
 	// Only readChunk uses readBuffer, only Write uses pending, and only isDead uses the other fields.
 	readBuffer     tcpip.SliceWriter
@@ -38,11 +35,13 @@ type tailnetConn struct {
 	polledAt       time.Time
 }
 
-func newTailnetConn(endpoint tcpip.Endpoint, events *waiter.Queue) *tailnetConn {
-	return &tailnetConn{
+func newTailnetConn(endpoint tcpip.Endpoint, events *waiter.Queue, all *downloads) *tailnetConn {
+	c := &tailnetConn{
 		endpoint: endpoint, events: events,
 		readable: make(chan struct{}, 1), writable: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
+	c.download = newDownload(endpoint, all, c.measureRoundTrip())
+	return c
 }
 
 func (c *tailnetConn) state() tcp.EndpointState {
@@ -71,6 +70,7 @@ func (c *tailnetConn) watch(onFailure func()) (stop func()) {
 		}
 		if isOver || happened&waiter.ReadableEvents != 0 {
 			wake(c.readable)
+			c.resume()
 		}
 		if isOver || happened&waiter.WritableEvents != 0 {
 			wake(c.writable)
@@ -95,6 +95,9 @@ func (c *tailnetConn) readChunk(to func([]byte)) error {
 		case nil:
 			return nil
 		case *tcpip.ErrWouldBlock:
+			if c.isDismissed.Swap(false) {
+				return errIdle
+			}
 			<-c.readable
 		default:
 			// netstack reports a reset only once, possibly to Write. Later reads see a normal EOF.
@@ -106,7 +109,24 @@ func (c *tailnetConn) readChunk(to func([]byte)) error {
 	}
 }
 
+func (c *tailnetConn) dismiss() {
+	if !c.isParked() {
+		c.isDismissed.Store(true)
+		wake(c.readable)
+	}
+}
+
+func (c *tailnetConn) whenReadable(read func()) {
+	c.park(read)
+	select {
+	case <-c.readable: // since the last read
+		c.resume()
+	default:
+	}
+}
+
 func (c *tailnetConn) Write(data []byte) (written int, failure error) {
+	c.download.count(len(data))
 	defer c.pending.Reset(nil)
 	for written < len(data) {
 		c.pending.Reset(data[written:])
@@ -124,6 +144,7 @@ func (c *tailnetConn) Write(data []byte) (written int, failure error) {
 func (c *tailnetConn) closeRead() {
 	c.endpoint.Shutdown(tcpip.ShutdownRead)
 	wake(c.readable)
+	c.resume()
 }
 
 func (c *tailnetConn) closeWrite() {
@@ -177,22 +198,13 @@ func (c *tailnetConn) isDead(now time.Time, keepalive time.Duration) bool {
 	return now.Sub(c.lastReceivedAt)+min(sincePoll, keepalive/8) >= 2*keepalive
 }
 
-// roundTrip returns the round-trip time that the handshake measured, or a long one if it is unknown.
-func (c *tailnetConn) roundTrip() time.Duration {
+// measureRoundTrip returns the round-trip time that the handshake measured, or a long one if it is unknown.
+func (c *tailnetConn) measureRoundTrip() time.Duration {
 	var info tcpip.TCPInfoOption
 	if c.endpoint.GetSockOpt(&info) != nil || info.RTT <= 0 {
 		return time.Second
 	}
 	return info.RTT
-}
-
-// extendSlowStart keeps slow start going on a short path, unless a packet is lost. netstack ends slow start
-// when the round-trip time rises. It measures that in whole milliseconds, so on a short path it would end
-// slow start after a few packets.
-func (c *tailnetConn) extendSlowStart(roundTrip time.Duration) {
-	if roundTrip <= shortPathRoundTrip {
-		setSlowStartLimit(c.endpoint, shortPathPackets) // a failure only makes the transfer slower
-	}
 }
 
 func (c *tailnetConn) setReceiveBuffer(size int64) {

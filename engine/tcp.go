@@ -2,14 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
-	"net"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"tailscale.com/types/ipproto"
 )
 
 const (
@@ -25,10 +22,16 @@ const (
 // chunks is a pool of buffers. A connection holds one only while it has data, as most connections are idle.
 var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
+var errIdle = errors.New("the connection is idle")
+
 // stream is one side of a TCP connection.
 type stream interface {
 	// readChunk waits for data and calls to with it. It returns io.EOF for a FIN, and never for a reset.
 	readChunk(to func([]byte)) error
+	// dismiss makes readChunk return errIdle instead of waiting.
+	dismiss()
+	// whenReadable runs read in a new goroutine, once readChunk has something to return.
+	whenReadable(read func())
 	Write([]byte) (int, error)
 	closeWrite()
 	// isDelivered reports whether all written data has been acknowledged, or never can be.
@@ -36,45 +39,16 @@ type stream interface {
 	reset()
 }
 
-// acceptTCP is called for each SYN, in a goroutine of its own. A port that is not open gets a reset, because
-// netstack's default would forward it to the pod's loopback.
-func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
-	d.awaitListening(dialed.Port())
-	isRouted, isOpen := d.lookUp(ipproto.TCP, dialed)
-	if isRouted {
-		return d.routeTCP(client, dialed)
-	}
-	if !isOpen || !d.acceptsConnections() {
-		return nil, true
-	}
-	return func(conn net.Conn) {
-		d.admitTCP(connectionEvent{Protocol: "TCP", Client: client, Dialed: dialed}, conn)
-	}, true
-}
+// parkedReader holds the work of a reader that has no goroutine. Its stack would be most of an idle connection's memory.
+type parkedReader struct{ read atomic.Pointer[func()] }
 
-func (d *device) admitTCP(opened connectionEvent, conn net.Conn) {
-	if d.admit(admissionTimeout) {
-		d.relayTCP(d.reportClient(opened), conn)
-	} else {
-		abort(conn)
-	}
-}
+func (p *parkedReader) park(read func()) { p.read.Store(&read) }
+func (p *parkedReader) isParked() bool   { return p.read.Load() != nil }
 
-func abort(conn net.Conn) {
-	if endpoint, _, err := endpointOf(conn); err == nil {
-		endpoint.Abort()
+func (p *parkedReader) resume() {
+	if read := p.read.Swap(nil); read != nil {
+		go (*read)()
 	}
-}
-
-func (d *device) relayTCP(c *connection, conn net.Conn) {
-	d.openTCP.Add(1)
-	defer d.openTCP.Add(-1)
-	defer conn.Close()
-	endpoint, events, err := endpointOf(conn)
-	if err == nil {
-		relayTCP(c, newTailnetConn(endpoint, events), d.budget, d.settings.keepalive)
-	}
-	c.finish(err)
 }
 
 // relay copies between two streams. A FIN passes as a FIN and a reset as a reset, each after the data before
@@ -84,39 +58,59 @@ type relay struct {
 	peer, socket side
 	peerClosed   <-chan struct{}
 	hasFailed    atomic.Bool
+	// copying counts the directions that have not ended. The last calls end.
+	copying atomic.Int32
+	end     func()
 }
 
 type side struct {
 	stream
 	other *side
+	// window writes this side's data to the other side, and total counts it.
+	window io.Writer
+	total  *atomic.Int64
 	// isDrained is set once this side has ended and all its data has been written to the other side.
 	isDrained, isBroken atomic.Bool
+	// afterEnd runs when the side has no more data.
+	afterEnd func()
 }
 
-// relayTCP returns once both sides have all of each other's data, or have been reset. Until then a
+// relayTCP calls done once both sides have all of each other's data, or have been reset. Until then a
 // drain counts the connection as open.
-func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Duration) {
+func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Duration, done func()) {
 	peer.keepAlive(keepalive)
-	roundTrip := peer.roundTrip()
-	peer.extendSlowStart(roundTrip)
 	descriptor := c.awaitSocket()
-	if descriptor == noSocket {
-		peer.reset()
-		return
-	}
-	socket, err := newSocket(descriptor)
+	socket, err := newSocket(descriptor, c.table.poller)
 	if err != nil {
 		peer.reset()
+		done()
 		return
 	}
-	r := &relay{connection: c, peerClosed: peer.closed}
-	r.peer.stream, r.peer.other, r.socket.stream, r.socket.other = peer, &r.socket, socket, &r.peer
+	r, roundTrip := &relay{connection: c, peerClosed: peer.closed}, peer.download.roundTrip
+	r.peer = side{stream: peer, other: &r.socket, total: &c.received, window: b.newWindow(socket, roundTrip, peer.setReceiveBuffer)}
+	r.socket = side{stream: socket, other: &r.peer, total: &c.sent, window: b.newWindow(peer, roundTrip, peer.setSendBuffer)}
+	r.socket.afterEnd = func() {
+		if !r.peer.isDrained.Load() && socket.awaitFailure() {
+			r.fail(&r.socket)
+		}
+	}
 	reset := sync.OnceFunc(func() {
 		peer.reset()
 		socket.reset()
 	})
-	stopReset := context.AfterFunc(c.ctx, reset)
-	defer peer.watch(func() { r.fail(&r.peer) })()
+	stopReset, stopWatching := context.AfterFunc(c.ctx, reset), peer.watch(func() { r.fail(&r.peer) })
+	r.end = func() {
+		r.awaitDelivery(&r.peer)
+		r.awaitDelivery(&r.socket)
+		if stopReset() && !r.hasFailed.Load() {
+			socket.close()
+		} else {
+			reset()
+		}
+		stopWatching()
+		done()
+	}
+	carried := int64(-1)
 	c.check.Store(new(func(now time.Time) {
 		if peer.isDead(now, keepalive) || socket.isDead(now, keepalive) {
 			c.cancel()
@@ -124,48 +118,46 @@ func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Durati
 			// An idle HTTP client may not close its side until its next request, and a drain would wait for that.
 			peer.closeRead()
 		}
-	}))
-
-	downloaded := make(chan struct{})
-	go func() {
-		r.copy(b.newWindow(peer, roundTrip, peer.setSendBuffer), &r.socket, &c.sent)
-		close(downloaded)
-		if !r.peer.isDrained.Load() && socket.awaitFailure() {
-			r.fail(&r.socket)
+		before := carried
+		if carried = c.received.Load() + c.sent.Load(); carried == before {
+			peer.dismiss()
+			socket.dismiss()
 		}
-	}()
-	r.copy(b.newWindow(socket, roundTrip, peer.setReceiveBuffer), &r.peer, &c.received)
-	<-downloaded
-	r.awaitDelivery(&r.peer)
-	r.awaitDelivery(&r.socket)
-	if stopReset() && !r.hasFailed.Load() {
-		socket.close()
-	} else {
-		reset()
-	}
+	}))
+	r.copying.Store(2)
+	go r.copy(&r.socket)
+	r.copy(&r.peer)
 }
 
-// copy forwards the data from one side, until that side ends or the other side breaks.
-func (r *relay) copy(to io.Writer, from *side, total *atomic.Int64) {
+// copy forwards the data from one side, until that side ends or is idle, or the other side breaks.
+func (r *relay) copy(from *side) {
 	var readErr, writeErr error
 	write := func(data []byte) {
 		var written int
-		written, writeErr = to.Write(data)
-		r.count(total, written)
+		written, writeErr = from.window.Write(data)
+		r.count(from.total, written)
 	}
 	for readErr == nil && writeErr == nil {
 		readErr = from.readChunk(write)
 	}
-	if writeErr != nil {
-		r.fail(from.other)
+	if readErr == errIdle {
+		from.whenReadable(func() { r.copy(from) })
 		return
+	} else if writeErr != nil {
+		r.fail(from.other)
+	} else {
+		if readErr == io.EOF {
+			from.other.closeWrite()
+		}
+		from.isDrained.Store(true)
+		if readErr != io.EOF || from.isBroken.Load() {
+			r.fail(from)
+		}
 	}
-	if readErr == io.EOF {
-		from.other.closeWrite()
-	}
-	from.isDrained.Store(true)
-	if readErr != io.EOF || from.isBroken.Load() {
-		r.fail(from)
+	if r.copying.Add(-1) == 0 {
+		r.end()
+	} else if from.afterEnd != nil {
+		from.afterEnd()
 	}
 }
 

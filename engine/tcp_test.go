@@ -28,6 +28,7 @@ type fixture struct {
 	*testing.T
 	clock      *faketime.ManualClock
 	connection *connection
+	peer       *tailnetConn
 	client     *gonet.TCPConn
 	backend    *net.TCPConn
 	pathIsDown atomic.Bool
@@ -67,12 +68,10 @@ func newFixture(t *testing.T) *fixture {
 	r.backend = must(backends.AcceptTCP())
 	t.Cleanup(func() { r.backend.Close() })
 
-	r.connection = (&connections{open: map[connectionID]*connection{}}).add(t.Context(), 1)
+	r.connection = must(newConnections(nil)).add(t.Context(), 1)
 	must(dialled.SyscallConn()).Control(func(socket uintptr) { r.connection.socketFromProxy <- must(unix.Dup(int(socket))) })
-	go func() {
-		relayTCP(r.connection, newTailnetConn(endpoint, events), newBudget(), defaultKeepalive)
-		r.ended.Store(true)
-	}()
+	r.peer = newTailnetConn(endpoint, events, &downloads{gaps: map[flow]*gaps{}})
+	go relayTCP(r.connection, r.peer, newBudget(), defaultKeepalive, func() { r.ended.Store(true) })
 	r.waitUntil("the relay runs", func() bool { return r.connection.check.Load() != nil })
 	return r
 }
@@ -234,5 +233,26 @@ func TestABackendsResetAfterItsFINReachesASilentClient(t *testing.T) {
 	must(io.ReadAll(r.client))
 	r.backend.SetLinger(0)
 	r.backend.Close()
+	r.waitUntil("the relay ends", r.ended.Load)
+}
+
+func TestAnIdleConnectionParksItsReadersAndStillCarriesDataAndItsEnd(t *testing.T) {
+	r := newFixture(t)
+	idle := func() {
+		r.waitUntil("both readers are parked", func() bool {
+			r.advance(reportPeriod)
+			sockets := r.connection.table.poller
+			sockets.mu.Lock()
+			defer sockets.mu.Unlock()
+			return r.peer.isParked() && len(sockets.readers) == 1
+		})
+	}
+	for _, ends := range [][2]net.Conn{{r.client, r.backend}, {r.backend, r.client}} {
+		idle()
+		must(ends[0].Write([]byte("x")))
+		must(ends[1].Read(make([]byte, 1)))
+	}
+	idle()
+	r.connection.cancel()
 	r.waitUntil("the relay ends", r.ended.Load)
 }

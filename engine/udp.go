@@ -53,7 +53,7 @@ func relayUDP(c *connection, flow net.Conn) {
 	endpoint, events, err := endpointOf(flow)
 	s := &session{connection: c, endpoint: endpoint, socket: c.awaitSocket()}
 	if err == nil && s.socket != noSocket {
-		err = c.table.datagrams.add(s.socket, s.fromSocket)
+		err = c.table.poller.add(s.socket, s.fromSocket)
 	}
 	if err != nil || s.socket == noSocket {
 		flow.Close()
@@ -76,7 +76,7 @@ func (s *session) closeSocket() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.socket != noSocket {
-		s.table.datagrams.remove(s.socket)
+		s.table.poller.remove(s.socket)
 		unix.Close(s.socket)
 		s.socket = noSocket
 	}
