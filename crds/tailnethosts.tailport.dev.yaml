@@ -389,6 +389,13 @@ spec:
                     backend:
                       description: The Service and its port.
                       type: string
+                    endPort:
+                      description: The last port of a range.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     externalName:
                       description: Only in format 1.
                       nullable: true
@@ -744,6 +751,23 @@ spec:
                       - listenPort
                       type: object
                     type: array
+                  fullBuffer:
+                    description: >-
+                      Set if the node has dropped WireGuard's datagrams in the last 10 minutes,
+                      because their socket's buffer was full.
+                    nullable: true
+                    properties:
+                      limitBytes:
+                        description: The largest receive buffer that the node allows.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                      node:
+                        type: string
+                    required:
+                    - limitBytes
+                    - node
+                    type: object
                   holder:
                     description: The replica that runs the host.
                     nullable: true

@@ -37,7 +37,7 @@ pub use proxy_group::{
     ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
 };
 pub use proxy_report::{
-    DialFailure, EgressReport, Holder, Login, MemoryShortage, Peers, ProxyReport, ServiceReport, TlsReport,
+    DialFailure, EgressReport, FullBuffer, Holder, Login, MemoryShortage, Peers, ProxyReport, ServiceReport, TlsReport,
 };
 pub use route::FORMAT;
 pub use service_monitor::ServiceMonitor;

@@ -53,6 +53,9 @@ pub struct Row {
     pub host: Option<String>,
     pub protocol: Option<Protocol>,
     pub port: Option<u16>,
+    /// The last port of a range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_port: Option<u16>,
     /// `HTTPS`, `HTTP` or `TLS`, unless the route forwards bytes as they are.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serves: Option<&'static str>,
@@ -198,8 +201,8 @@ impl Report {
         let Requested { host, route, has_rows } = requested;
         let mut row = Row::new(source.to_string(), key.clone(), Reason::Refused, message.clone());
         if let Some((host, route)) = host.as_ref().zip(route) {
-            let Listener { protocol, port } = route.listener;
-            (row.protocol, row.port, row.rule) = (Some(protocol), Some(port), route.rule());
+            let Listener { protocol, port, end_port } = route.listener;
+            (row.protocol, row.port, row.end_port, row.rule) = (Some(protocol), Some(port), end_port, route.rule());
             row.address = format!("{host}:{route}");
             row.names.extend(route.matches.and_then(|matches| matches.host.clone()));
         }
@@ -225,7 +228,7 @@ struct Requested {
 }
 
 /// A row's source, host, protocol, port and rule.
-type RowKey = (String, Option<String>, Option<Protocol>, Option<u16>, Option<String>);
+type RowKey = (String, Option<String>, Option<Protocol>, [Option<u16>; 2], Option<String>);
 
 impl Row {
     fn new(source: String, address: String, state: Reason, message: String) -> Self {
@@ -235,6 +238,7 @@ impl Row {
             host,
             protocol,
             port,
+            end_port: None,
             serves,
             rule,
             allow,
@@ -254,7 +258,7 @@ impl Row {
     }
 
     fn key(&self) -> RowKey {
-        (self.source.clone(), self.host.clone(), self.protocol, self.port, self.rule.clone())
+        (self.source.clone(), self.host.clone(), self.protocol, [self.port, self.end_port], self.rule.clone())
     }
 
     /// The backend, and what happens on the way to it.

@@ -62,6 +62,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         engine: Engine::default(),
         traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server, slices.clone())),
         requests,
+        udp_drops: <_>::default(),
         acme_account: OnceCell::new(),
         device_is_up: AtomicBool::new(false),
         settings,
@@ -77,6 +78,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     }
     let mut background = JoinSet::new();
     background.spawn(Arc::clone(&replica.traffic).accept(listener));
+    background.spawn(host::siblings::hide(Arc::clone(&replica)));
     background.spawn(Arc::clone(&membership).run());
     let (pods, contact) = (Arc::clone(&replica.pods), Arc::clone(&membership));
     background.spawn(async move { pods.run(|| contact.is_in_contact()).await });

@@ -23,6 +23,7 @@ pub const INGRESS_CONTROLLER: &str = "tailport.dev/ingress";
 pub const GATEWAY_CONTROLLER: &str = "tailport.dev/gateway";
 pub const EXPOSE: &str = "tailport.dev/expose";
 pub const HOSTNAME: &str = "tailport.dev/hostname";
+pub const PORTS: &str = "tailport.dev/ports";
 pub const IP_MODE: &str = "tailport.dev/ip-mode";
 pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
 pub const TAILNET_TARGET: &str = "tailport.dev/tailnet-target";

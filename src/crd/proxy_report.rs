@@ -69,6 +69,9 @@ pub struct ProxyReport {
     /// Set while the device cannot connect to its relay.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_relay: bool,
+    /// Set if the node has dropped WireGuard's datagrams in the last 10 minutes, because their socket's buffer was full.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub full_buffer: Option<FullBuffer>,
 }
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -107,7 +110,7 @@ pub struct ServiceReport {
 
 impl ProxyReport {
     pub fn dial_failure(&self, route: &Route) -> Option<&str> {
-        let listener_of = |failure: &DialFailure| Listener { port: failure.port, protocol: failure.protocol };
+        let listener_of = |failure: &DialFailure| Listener::new(failure.port, failure.protocol);
         let first = self.dial_failures.partition_point(|failure| listener_of(failure) < route.key.listener);
         let mut on_port =
             self.dial_failures.iter().skip(first).take_while(|one| listener_of(one) == route.key.listener);
@@ -134,7 +137,7 @@ impl DialFailure {
     /// How `error` starts if dials work, and requests fail.
     pub const NO_REPLY: &str = "the backend accepts connections, but sends no valid reply";
 
-    pub fn new(Listener { port, protocol }: Listener, rule: Option<String>, error: &str) -> Self {
+    pub fn new(Listener { port, protocol, .. }: Listener, rule: Option<String>, error: &str) -> Self {
         Self { port, protocol, rule, error: shorten(error, 200) }
     }
 }
@@ -154,6 +157,19 @@ pub struct MemoryShortage {
 pub struct Peers {
     pub direct: u32,
     pub relayed: u32,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FullBuffer {
+    pub node: String,
+    /// The largest receive buffer that the node allows.
+    pub limit_bytes: u32,
+}
+
+impl FullBuffer {
+    /// What Tailscale asks for.
+    pub const WANTED_BYTES: u32 = 7 << 20;
 }
 
 /// The replica that runs the host.

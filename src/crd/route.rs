@@ -25,6 +25,9 @@ pub const FORMAT: u32 = 2;
 pub struct StoredRoute {
     protocol: Protocol,
     port: u16,
+    /// The last port of a range.
+    #[serde(rename = "endPort", skip_serializing_if = "Option::is_none")]
+    end_port: Option<u16>,
     /// The object that asks for the route.
     source: String,
     /// The Service and its port.
@@ -97,7 +100,7 @@ pub fn serialize<S: Serializer>(routes: &[Route], serializer: S) -> Result<S::Ok
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Route>, D::Error> {
     let (mut routes, mut closed) = (Vec::new(), BTreeSet::new());
     for stored in Vec::<StoredRoute>::deserialize(deserializer)? {
-        let listener = Listener { protocol: stored.protocol, port: stored.port };
+        let listener = Listener { port: stored.port, protocol: stored.protocol, end_port: stored.end_port };
         let route = read(stored, listener, &routes);
         closed.extend(route.is_none().then_some(listener));
         routes.push(route);
@@ -121,6 +124,7 @@ fn store(route: &Route, access: StoredAccess) -> serde_json::Result<StoredRoute>
     Ok(StoredRoute {
         protocol: listener.protocol,
         port: listener.port,
+        end_port: listener.end_port,
         source: source.to_string(),
         backend: service.unwrap_or_else(|| route.spec.backend_name()),
         problem: problem.clone(),

@@ -13,7 +13,7 @@ use super::{Finding, Report};
 use crate::crd::conditions::{
     self, CONTROL_PLANE_READY, Condition, DEVICE_SYNCED, DIRECT_PATH, DNS_READY, KEYS_AVAILABLE, READY,
 };
-use crate::crd::{GroupType, ProxyGroup, TailnetHost, names};
+use crate::crd::{FullBuffer, GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::{Link, Reason, Severity, first_label};
 use crate::plan::inputs::Inputs;
 use crate::plan::status::{is_ready, route};
@@ -255,6 +255,15 @@ impl Diagnosis {
         }
         if let Some(condition) = get(DIRECT_PATH).filter(|condition| !condition.is_true) {
             self.add(Link::Path, name, Verdict::Warning, condition.message);
+        }
+        if let Some(FullBuffer { node, limit_bytes }) = &report.full_buffer {
+            let fix = if *limit_bytes < FullBuffer::WANTED_BYTES {
+                format!("set the sysctl net.core.rmem_max={} there, and restart the pod", FullBuffer::WANTED_BYTES)
+            } else {
+                "give the pod more CPU".to_owned()
+            };
+            let cause = format!("node {node} drops UDP datagrams for it, as a buffer of {limit_bytes} bytes is full");
+            self.add(Link::Path, name, Verdict::Warning, format!("{cause}, which slows uploads; {fix}"));
         }
         match report.peers {
             Some(peers) if peers.relayed > 0 => {

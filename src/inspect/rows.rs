@@ -54,6 +54,7 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         host: Some(spec.hostname.clone()),
         protocol: Some(route.key.listener.protocol),
         port: Some(route.key.listener.port),
+        end_port: route.key.listener.end_port,
         serves: match (route.tls().is_some(), route.is_http()) {
             (true, true) => Some("HTTPS"),
             (true, false) => Some("TLS"),
@@ -87,7 +88,7 @@ pub fn of_egress(group: &str, route: &EgressRoute, service: &Service) -> Row {
     let condition =
         conditions::get(all, names::SERVICE_CONDITION).unwrap_or_else(|| Condition::no(Reason::Pending, ""));
     let name = format!("{}.{}", service.name_any(), service.namespace().unwrap_or_default());
-    let address = format!("{name}:{}", Listener { port: route.service_port, protocol: route.protocol });
+    let address = format!("{name}:{}", Listener::new(route.service_port, route.protocol));
     let message = if condition.reason == Reason::Serving { String::new() } else { condition.message };
     Row {
         protocol: Some(route.protocol),

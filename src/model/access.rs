@@ -66,6 +66,10 @@ pub struct Client {
 }
 
 impl Access {
+    pub fn is_restricted(&self) -> bool {
+        self.audience.allow_list().is_some() || !self.source_ranges.is_empty()
+    }
+
     /// `caller` is None if the look-up failed.
     pub fn allows(&self, client: Client, caller: Option<&Caller>) -> bool {
         // Every field is named, so that a new access rule cannot be left unchecked.

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Target;
 use super::port::{is_default, stored_size};
 use super::sending::ProxyTls;
+use super::{PortSpan, ServicePort, Target};
 
 const FOR_TLS_ROUTE: &str = "::TLS";
 
@@ -46,13 +46,19 @@ pub struct Backend {
     pub proxy_tls: Option<ProxyTls>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub connect_seconds: Option<u32>,
+    /// The ports that a range does not pass on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub closed_ports: Vec<PortSpan>,
+    /// Set if a client must get the same pod as on the host's other ports, as FTP needs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sticky: bool,
 }
 
 /// Where a proxy sends a backend's connections.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Endpoints {
-    /// The ClusterIP, or the ready endpoints of a headless Service.
+    /// The ClusterIP, or the ready endpoints of a headless Service. Those of a range have port 0.
     Addresses(Vec<SocketAddr>),
     /// An ExternalName, which is resolved for each connection.
     Dns { name: String, port: u16 },
@@ -66,6 +72,9 @@ pub enum Endpoints {
 pub struct Balancing {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub port_name: String,
+    /// Set for a range, which needs none of the Service's ports.
+    #[serde(skip_serializing_if = "is_default")]
+    pub any_port: bool,
     /// Whether the route may use slices that Kubernetes did not write.
     #[serde(skip_serializing_if = "is_default")]
     pub hand_written: bool,
@@ -107,6 +116,14 @@ impl Balancing {
 }
 
 impl Endpoints {
+    pub fn are_of_range(&self) -> bool {
+        match self {
+            Self::Addresses(all) => all.first().is_some_and(|first| first.port() == 0),
+            Self::Dns { port, .. } => *port == 0,
+            Self::Unavailable => false,
+        }
+    }
+
     pub fn from_addresses(addresses: Vec<SocketAddr>) -> Self {
         if addresses.is_empty() { Self::Unavailable } else { Self::Addresses(addresses) }
     }
@@ -152,7 +169,8 @@ impl TryFrom<String> for BackendRef {
         let (name, port) = rest.rsplit_once(':').ok_or_else(invalid)?;
         let of_pod = name.split_once('.').filter(|_| !namespace.is_empty());
         let (pod, service) = of_pod.map_or((None, name), |(pod, rest)| (Some(pod.to_owned()), rest));
-        let target = Target { namespace: namespace.to_owned(), service: service.to_owned(), port: port.parse()?, pod };
+        let port = port.parse().or_else(|_| port.parse().map(ServicePort::Range))?;
+        let target = Target { namespace: namespace.to_owned(), service: service.to_owned(), port, pod };
         Ok(Self { target, for_tls_route: text.ends_with(FOR_TLS_ROUTE) })
     }
 }

@@ -98,6 +98,7 @@ reasons! {
     NoMainIngress: Error, Entry;
     NameOnTwoHosts: Warning, Entry;
     PathRestricted: Ok, Entry;
+    PortsLeftClosed: Ok, Entry;
     Funnel: Ok, Entry;
     NodePortsOpen: Warning, Entry;
     NodePortsReleased: Ok, Entry;

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::port::{ListenerProtocol, PortSpec, RuleSet};
-use super::{Access, Audience, Backend, Backends, Endpoints, HttpMatch, Protocol, SourceKind, SourceRef, Tls};
+use super::{
+    Access, Audience, Backend, Backends, Endpoints, HttpMatch, PortSpan, Protocol, SourceKind, SourceRef, Tls,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -20,11 +22,13 @@ pub struct Route {
     pub earlier_form: Option<Arc<serde_json::Value>>,
 }
 
-/// A port on which a host accepts connections.
+/// A port on which a host accepts connections, or a range of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Listener {
     pub port: u16,
     pub protocol: Protocol,
+    /// Set for a range, which starts at `port`.
+    pub end_port: Option<u16>,
 }
 
 /// Identifies a route on its host. A host's routes are sorted by it.
@@ -51,6 +55,11 @@ impl Route {
     /// Whether the route opens its port. An HTTP route does so even without endpoints, to answer with 503.
     pub fn listens(&self) -> bool {
         self.is_open() || self.key.matches.is_some() && !self.access.audience.is_nobody()
+    }
+
+    /// Whether this is a range that must not pass the port on.
+    pub fn closes(&self, port: u16) -> bool {
+        self.backends.values().flat_map(|backend| &backend.closed_ports).any(|closed| closed.contains(port))
     }
 
     pub fn is_of_gateway(&self) -> bool {
@@ -90,6 +99,28 @@ impl Route {
     }
 }
 
+impl Listener {
+    pub fn new(port: u16, protocol: Protocol) -> Self {
+        Self { port, protocol, end_port: None }
+    }
+
+    pub fn for_range(PortSpan(first, last): PortSpan, protocol: Protocol) -> Self {
+        Self { port: first, protocol, end_port: Some(last) }
+    }
+
+    pub fn is_range(self) -> bool {
+        self.end_port.is_some()
+    }
+
+    pub fn span(self) -> PortSpan {
+        PortSpan(self.port, self.end_port.unwrap_or(self.port))
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.protocol == other.protocol && self.span().overlaps(other.span())
+    }
+}
+
 impl RouteKey {
     /// The HTTP requests that the route takes, unless it takes all that come to its port.
     pub fn rule(&self) -> Option<String> {
@@ -105,12 +136,9 @@ impl fmt::Display for RouteKey {
     }
 }
 
-/// `5432`, or `53/UDP`.
+/// `5432`, `30000-30100`, or `53/UDP`.
 impl fmt::Display for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.protocol {
-            Protocol::Tcp => write!(f, "{}", self.port),
-            Protocol::Udp => write!(f, "{}/UDP", self.port),
-        }
+        write!(f, "{}{}", self.span(), if self.protocol == Protocol::Udp { "/UDP" } else { "" })
     }
 }

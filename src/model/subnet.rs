@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::{Audience, Listener, quote};
+use super::{Audience, Listener, Protocol, quote};
 
 const fn v4(octets: [u8; 4], length: u8) -> IpNet {
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::from_octets(octets), length))
@@ -129,6 +129,11 @@ pub fn parse_prefix(text: &str) -> Result<IpNet, String> {
 pub type ClosedPorts = BTreeMap<String, Vec<IpNet>>;
 pub const ALL_PORTS: &str = "*";
 
+fn includes(closed: &str, port: Listener) -> bool {
+    let (span, protocol) = closed.strip_suffix("/UDP").map_or((closed, Protocol::Tcp), |span| (span, Protocol::Udp));
+    closed == ALL_PORTS || span.parse().is_ok_and(|span| Listener::for_range(span, protocol).overlaps(port))
+}
+
 /// What a router forwards to, and for whom.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Subnets {
@@ -167,11 +172,7 @@ impl Subnets {
         if is_forbidden(address) || IPV4_MAPPED.contains(&address) || is_in(&TAILNET, address) {
             return Err("the address is never routed");
         }
-        if [&port.to_string(), ALL_PORTS]
-            .into_iter()
-            .filter_map(|key| self.closed.get(key))
-            .any(|all| is_in(all, address))
-        {
+        if self.closed.iter().any(|(ports, ranges)| includes(ports, port) && is_in(ranges, address)) {
             return Err("it is the backend of an HTTP route, or of one with an allow list; use that route");
         }
         let is_on_the_internet = !is_via && self.is_on_the_internet(address);
@@ -213,7 +214,7 @@ mod tests {
             ["10.1.0.0/16", "126.0.0.0/7", "fd7a:115c:a1e0:b1a:0:7::/96"].map(|one| parse_prefix(one).unwrap());
         let service_ranges = vec!["203.0.113.0/24".parse().unwrap()];
         let router = Subnets { routes: prefixes.into(), service_ranges, ..Subnets::default() };
-        let port = Listener { port: 80, protocol: crate::model::Protocol::Tcp };
+        let port = Listener::new(80, Protocol::Tcp);
         let exit = Subnets { routes: Vec::new(), exit_node: true, ..router.clone() };
         for (dialed, by_router, by_exit) in [
             ("10.1.2.3", Some("10.1.2.3"), None),

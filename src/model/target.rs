@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{parse_label, parse_port};
+use super::{PortSpan, parse_label, parse_port};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
@@ -50,6 +50,8 @@ pub enum ProxyProtocol {
 pub enum ServicePort {
     Number(u16),
     Name(String),
+    /// Ports of the Service's pods. Each client gets the one that it has dialled.
+    Range(PortSpan),
 }
 
 impl ServicePort {
@@ -58,6 +60,7 @@ impl ServicePort {
         match self {
             Self::Number(wanted) => i32::from(*wanted) == number,
             Self::Name(wanted) => name == Some(wanted),
+            Self::Range(_) => false,
         }
     }
 }
@@ -79,6 +82,7 @@ impl fmt::Display for ServicePort {
         match self {
             Self::Number(number) => number.fmt(f),
             Self::Name(name) => name.fmt(f),
+            Self::Range(PortSpan(first, last)) => write!(f, "{first}-{last}"),
         }
     }
 }
@@ -101,6 +105,10 @@ impl Target {
 
     pub fn is_outside(&self) -> bool {
         self.namespace.is_empty()
+    }
+
+    pub fn range(&self) -> Option<PortSpan> {
+        if let ServicePort::Range(span) = self.port { Some(span) } else { None }
     }
 
     /// Reads `[<namespace>/]<service>:<port>`. The Service may also be written as its DNS name, in any cluster domain.

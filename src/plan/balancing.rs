@@ -98,7 +98,10 @@ impl ServiceSlices {
     ) -> Option<BTreeMap<SocketAddr, bool>> {
         let is_usable = |slice: &&Slice| balancing.hand_written || !slice.is_hand_written;
         let slices: Vec<_> = self.0.values().filter(is_usable).collect();
-        let port_in = |slice: &Slice| Some(slice.ports.iter().find(|(name, _)| *name == balancing.port_name)?.1);
+        let port_in = |slice: &Slice| {
+            let named = slice.ports.iter().find(|(name, _)| *name == balancing.port_name);
+            if balancing.any_port { Some(0) } else { Some(named?.1) }
+        };
         let with_port: Vec<_> = slices.iter().filter_map(|slice| Some((slice, port_in(slice)?))).collect();
         if slices.is_empty() || with_port.is_empty() && slices.iter().any(|slice| !slice.is_empty) {
             // The ClusterIP would lead to the slices that the route may not use.

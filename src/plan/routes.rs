@@ -15,6 +15,7 @@ mod ingress_hosts;
 mod limits;
 pub mod mirror;
 mod publishing;
+mod ranges;
 mod retention;
 pub mod secrets;
 #[cfg(test)]
@@ -125,14 +126,15 @@ struct Planner<'a> {
     exposed: Exposed,
     bypassing: BTreeSet<SourceRef>,
     canaries: Canaries,
+    claimed_ports: ranges::ClaimedPorts,
     problems: Vec<Problem>,
 }
 
 pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
     let (handovers, bypassing) = (std::mem::take(&mut requests.handovers), std::mem::take(&mut requests.bypassing));
     let canaries = std::mem::take(&mut requests.canaries);
-    let mut planner =
-        Planner { policy, snapshot, handovers, bypassing, canaries, exposed: Exposed::default(), problems: Vec::new() };
+    let (exposed, claimed_ports, problems) = Default::default();
+    let mut planner = Planner { policy, snapshot, handovers, exposed, bypassing, canaries, claimed_ports, problems };
     planner.exposed = planner.find_exposed(&requests);
     planner.join_ingresses(&mut requests);
     let SourceRequests {
@@ -166,6 +168,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
             }
             continue;
         }
+        planner.note_claimed_ports(&name, &claims);
         let mut candidates = claims.into_iter().filter_map(|claim| planner.candidate(&name, claim)).collect();
         if let Some(host) = routers.get(&name) {
             planner.share_with_connector(host, &mut candidates);

@@ -17,7 +17,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{
     Capabilities, Container, ContainerPort, EmptyDirVolumeSource, EnvVar, EnvVarSource, HTTPGetAction, KeyToPath,
     LocalObjectReference, ObjectFieldSelector, Pod, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
-    ResourceRequirements, SeccompProfile, Secret, SecretVolumeSource, SecurityContext, ServiceAccount,
+    ResourceRequirements, SeccompProfile, Secret, SecretVolumeSource, SecurityContext, ServiceAccount, Sysctl,
     TopologySpreadConstraint, Volume, VolumeMount,
 };
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
@@ -280,6 +280,10 @@ impl Workload<'_> {
             topology_spread_constraints: Some(vec![spread]),
             security_context: Some(PodSecurityContext {
                 run_as_non_root: Some(true),
+                // A Connector's pings need ICMP sockets. Pod Security allows this sysctl, but not on the host's network.
+                sysctls: (!on_host && self.group.spec.kind == GroupType::Ingress).then(|| {
+                    vec![Sysctl { name: "net.ipv4.ping_group_range".to_owned(), value: "0 65535".to_owned() }]
+                }),
                 seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
                 ..PodSecurityContext::default()
             }),

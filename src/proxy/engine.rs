@@ -7,5 +7,7 @@ mod requests;
 
 pub use connections::{ByteCounter, Connection, Connections, REPORT_PERIOD, listen};
 pub use process::{Engine, EngineDevice, command};
-pub use protocol::{ActivePeers, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, Ports, Service};
+pub use protocol::{
+    ActivePeers, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, PeerName, Ports, Service,
+};
 pub use requests::Requests;

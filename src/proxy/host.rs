@@ -2,12 +2,14 @@
 
 mod backends;
 mod certificates;
+mod drops;
 mod egress;
 mod funnel;
 mod identity;
 mod paths;
 mod router;
 mod services;
+pub mod siblings;
 mod status;
 mod task;
 
@@ -28,7 +30,7 @@ use super::lease_timer::LeaseTimer;
 use super::settings::Settings;
 use crate::cluster::Cache;
 use crate::crd::TailnetHost;
-use crate::model::{Protocol, Route};
+use crate::model::{Listener, PortSpan, Protocol, Route};
 
 /// What the tasks of all hosts share.
 pub struct Replica {
@@ -40,6 +42,7 @@ pub struct Replica {
     pub lease: LeaseTimer,
     pub engine: Engine,
     pub requests: Requests,
+    pub udp_drops: drops::UdpDrops,
     pub traffic: Arc<Traffic>,
     /// The key of the group's ACME account, once a host has needed it.
     pub acme_account: OnceCell<String>,
@@ -63,9 +66,9 @@ impl Drop for DeviceIsUp<'_> {
 }
 
 /// The TCP and the UDP ports to listen on. A port that needs a certificate stays closed until it has one.
-fn open_ports(host: &TailnetHost, all: &Certificates) -> [Vec<u16>; 2] {
+fn open_ports(host: &TailnetHost, all: &Certificates) -> [Vec<PortSpan>; 2] {
     let with_certificate = certificates::ports_with_certificate(host, all);
     let is_ready = |route: &&Route| !route.needs_certificate() || with_certificate.contains(&route.key.listener.port);
     let open = host.spec.routes.iter().filter(|route| route.listens()).filter(is_ready).map(|route| route.key.listener);
-    Protocol::ALL.map(|protocol| open.clone().filter(|one| one.protocol == protocol).map(|one| one.port).collect())
+    Protocol::ALL.map(|protocol| open.clone().filter(|one| one.protocol == protocol).map(Listener::span).collect())
 }

@@ -109,7 +109,7 @@ impl Reader<'_> {
         let (prefix, name) = key.split_once('/').unwrap_or((key, ""));
         let host = Some(first_label(name).to_owned());
         if key.starts_with(names::HOST_ALLOW_PREFIX) {
-            let cause = parse_key(name, self.shared_host).err().filter(|_| name.contains('.'))?;
+            let cause = parse_key(name, self.shared_host, Protocol::Tcp).err().filter(|_| name.contains('.'))?;
             return Some((host, annotations::invalid(key, &cause)));
         }
         let fault = near_miss::closing(key, &near_miss::unknown(key, &KNOWN, &near_miss::HOST_PREFIXES)?);
@@ -128,7 +128,7 @@ impl Reader<'_> {
             if unused.is_empty() {
                 return;
             }
-            for key in allow_keys(&claim.key, &claim.host, claim.route.listener.port) {
+            for key in allow_keys(&claim.key, &claim.host, claim.route.listener) {
                 unused.remove(&key);
             }
         }
@@ -171,7 +171,7 @@ impl Reader<'_> {
 
     /// Records the host that an invalid line names, so that a typo does not remove the host.
     fn record_broken_line(&mut self, source: &Arc<Source>, key: &str) {
-        let host = match parse_key(key, self.shared_host) {
+        let host = match parse_key(key, self.shared_host, Protocol::Tcp) {
             Ok((host, _)) => Ok(host),
             Err(_) => key.split('.').next().unwrap_or_default().parse(),
         };
@@ -188,7 +188,7 @@ impl Reader<'_> {
         if value.is_empty() {
             return;
         }
-        let (host, port) = match parse_key(key, self.shared_host) {
+        let (host, listener) = match parse_key(key, self.shared_host, *protocol) {
             Ok(route) => route,
             Err(cause) => {
                 self.record_broken_line(source, key);
@@ -199,13 +199,15 @@ impl Reader<'_> {
             .rsplit(':')
             .take(2)
             .any(|word| ["http", "https"].iter().any(|meant| near_miss::resembles(word, meant)));
-        let value = LineValue::split(value, *protocol);
+        let value = LineValue::split(value, listener);
         let options = value.options();
         let has_bad_option = options.is_err();
-        let audience =
-            options.as_ref().map_err(Fault::clone).and_then(|options| shared.audience(key, &host, port, options.tls));
+        let audience = options
+            .as_ref()
+            .map_err(Fault::clone)
+            .and_then(|options| shared.audience(key, &host, listener, options.tls));
         let LineOptions { proxy_protocol, tls, http, ignored } = options.unwrap_or_default();
-        let route = RouteKey { listener: Listener { port, protocol: *protocol }, matches: http.then(Arc::default) };
+        let route = RouteKey { listener, matches: http.then(Arc::default) };
         let config = value.target(&source.namespace).and_then(|target| {
             self.check_namespace(source, &target)?;
             if let Some(whole) = ignored {
@@ -272,21 +274,21 @@ impl Shared {
         specific.into_iter().find(|key| self.annotations.contains_key(key)).unwrap_or_else(|| general.to_owned())
     }
 
-    fn audience(&self, key: &str, host: &Hostname, port: u16, has_tls: bool) -> Result<Audience, Fault> {
+    fn audience(&self, key: &str, host: &Hostname, listener: Listener, has_tls: bool) -> Result<Audience, Fault> {
         let is_named = |named: &String| named == host.as_str() || named == key;
         if let Some((_, fault)) = self.near_misses.iter().find(|(named, _)| named.as_ref().is_none_or(is_named)) {
             return Err(fault.clone());
         }
         annotations::audience(
             &self.annotations,
-            &self.first_present(allow_keys(key, host, port), names::ALLOW),
+            &self.first_present(allow_keys(key, host, listener), names::ALLOW),
             has_tls,
         )
     }
 }
 
 /// The annotations that can hold a line's allow list, the most specific first.
-fn allow_keys(key: &str, host: &Hostname, port: u16) -> [String; 3] {
-    let prefix = names::HOST_ALLOW_PREFIX;
+fn allow_keys(key: &str, host: &Hostname, listener: Listener) -> [String; 3] {
+    let (prefix, port) = (names::HOST_ALLOW_PREFIX, listener.span());
     [format!("{prefix}{host}.{port}"), format!("{prefix}{}", key.to_ascii_lowercase()), format!("{prefix}{host}")]
 }

@@ -1,5 +1,6 @@
 //! Annotations on a Service, and the load balancer class.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -17,7 +18,8 @@ use crate::model::{
     ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
-const KNOWN: [&str; 19] = [
+const KNOWN: [&str; 20] = [
+    names::PORTS,
     names::TAILNET_TARGET,
     names::ALLOW_FROM,
     names::EXPOSE,
@@ -78,8 +80,7 @@ pub fn port_annotation(key: &str, tunack: bool) -> Option<(Protocol, &str)> {
 struct PortRequest {
     key: String,
     default_host: Hostname,
-    protocol: Protocol,
-    port: u16,
+    listener: Listener,
     service_port: Result<ServicePort, Fault>,
     mode: Mode,
 }
@@ -135,7 +136,13 @@ impl Reader<'_> {
         } else {
             annotations::read(annotations, names::EXPOSE, parse_expose).map(|word| word.unwrap_or(Expose::Nothing))
         };
-        let mut all_ports = if expose == Ok(Expose::Nothing) { Vec::new() } else { self.all_ports(&source, spec) };
+        let mut all_ports = self.ranges(&source, annotations);
+        if expose != Ok(Expose::Nothing) {
+            all_ports.extend(self.all_ports(&source, spec, annotations.contains_key(names::PORTS)));
+        } else if !std::mem::take(&mut all_ports).is_empty() {
+            let advice = format!("the Service is not exposed; set {}: \"true\"", names::EXPOSE);
+            self.report(&source, names::PORTS, Fault::new(Reason::IgnoredOption, advice));
+        }
         // A misspelt annotation closes every route. A port that was meant for HTTPS would let forged headers through.
         let checked = near_miss::check(annotations.keys(), &KNOWN, &["allow", "https", "http"]);
         let checked = checked.and(add_https(&source, annotations, spec, &mut all_ports));
@@ -143,12 +150,13 @@ impl Reader<'_> {
         let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
         let source_ranges = source_ranges(service, spec);
         let claim_for = |request: PortRequest, host: &Result<Option<Hostname>, Fault>, pod: Option<String>| {
-            let PortRequest { key, default_host, protocol, port, service_port, mode } = request;
+            let PortRequest { key, default_host, listener, service_port, mode } = request;
             let audience =
                 checked.clone().and_then(|()| annotations::audience(annotations, names::ALLOW, mode == Mode::Https));
             let config = host.clone().and(service_port).and_then(|port| {
                 let target = Target { namespace: source.namespace.clone(), service: source.name.clone(), port, pod };
-                let (source_ranges, spec) = (source_ranges.clone()?, port_spec(annotations, target, protocol, mode)?);
+                let (source_ranges, spec) =
+                    (source_ranges.clone()?, port_spec(annotations, target, listener.protocol, mode)?);
                 let group = annotations::group(annotations, names::PROXY_GROUP)?;
                 Ok(RouteConfig {
                     source_ranges,
@@ -156,8 +164,7 @@ impl Reader<'_> {
                 })
             });
             let host = host.clone().ok().flatten().unwrap_or(default_host);
-            let route =
-                RouteKey { listener: Listener { port, protocol }, matches: (mode != Mode::Forward).then(Arc::default) };
+            let route = RouteKey { listener, matches: (mode != Mode::Forward).then(Arc::default) };
             Claim { source: Arc::clone(&source), key, host, route, audience, config }
         };
         let pods = expose.and_then(|expose| {
@@ -169,7 +176,7 @@ impl Reader<'_> {
         let has_ranges = !source_ranges.as_ref().is_ok_and(Vec::is_empty);
         let mut add = |request: PortRequest, host: &Result<_, _>, pod| {
             let (is_plain, protocol, port) =
-                (request.mode == Mode::Forward, request.protocol, request.service_port.clone());
+                (request.mode == Mode::Forward, request.listener.protocol, request.service_port.clone());
             let claim = claim_for(request, host, pod);
             let has_list = has_ranges || Audience::or_nobody(&claim.audience).allow_list().is_some();
             if let Some(port) = port.ok().filter(|_| claim.config.is_err() && (has_list || !is_plain)) {
@@ -208,8 +215,7 @@ impl Reader<'_> {
                     requests.push(PortRequest {
                         key,
                         default_host,
-                        protocol,
-                        port,
+                        listener: Listener::new(port, protocol),
                         service_port: value.parse().map_err(invalid),
                         mode: Mode::Forward,
                     });
@@ -225,9 +231,25 @@ impl Reader<'_> {
         requests
     }
 
-    fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec) -> Vec<PortRequest> {
+    fn ranges(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<PortRequest> {
+        let listeners = annotations::read(annotations, names::PORTS, parse_ranges).unwrap_or_else(|fault| {
+            self.report(source, names::PORTS, fault.clone());
+            self.suspend(Arc::clone(source), fault);
+            None
+        });
+        let request = |listener: Listener| PortRequest {
+            key: format!("ports {listener}"),
+            default_host: Hostname::for_service(&source.namespace, &source.name),
+            listener,
+            service_port: Ok(ServicePort::Range(listener.span())),
+            mode: Mode::Forward,
+        };
+        listeners.into_iter().flatten().map(request).collect()
+    }
+
+    fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec, has_ranges: bool) -> Vec<PortRequest> {
         let ports = spec.ports.as_deref().unwrap_or_default();
-        if ports.is_empty() {
+        if ports.is_empty() && !has_ranges {
             self.report(
                 source,
                 "spec.ports",
@@ -240,8 +262,8 @@ impl Reader<'_> {
             let key = format!("port {}/{protocol}", entry.port);
             if let (Some(protocol), Ok(port)) = (Protocol::from_name(protocol), u16::try_from(entry.port)) {
                 let default_host = Hostname::for_service(&source.namespace, &source.name);
-                let service_port = Ok(ServicePort::Number(port));
-                requests.push(PortRequest { key, default_host, protocol, port, service_port, mode: Mode::Forward });
+                let (listener, service_port) = (Listener::new(port, protocol), Ok(ServicePort::Number(port)));
+                requests.push(PortRequest { key, default_host, listener, service_port, mode: Mode::Forward });
             } else {
                 let advice = "only TCP and UDP can be forwarded, so this port is left out; move it to another Service";
                 self.report(source, &key, Fault::new(Reason::UnsupportedProtocol, advice));
@@ -282,8 +304,9 @@ fn add_https(
     let Some(service_port) = annotations::read(annotations, names::HTTPS, str::parse::<ServicePort>).transpose() else {
         return Ok(());
     };
-    let is_tcp =
-        |request: &PortRequest, port: i32| request.protocol == Protocol::Tcp && i32::from(request.port) == port;
+    let is_tcp = |request: &PortRequest, port: i32| {
+        u16::try_from(port).is_ok_and(|port| request.listener == Listener::new(port, Protocol::Tcp))
+    };
     let replaced = if all_ports.is_empty() {
         Ok(())
     } else {
@@ -306,8 +329,7 @@ fn add_https(
         all_ports.extend(mode.map(|mode| PortRequest {
             key: key.to_owned(),
             default_host: Hostname::for_service(&source.namespace, &source.name),
-            protocol: Protocol::Tcp,
-            port,
+            listener: Listener::new(port, Protocol::Tcp),
             service_port: service_port.clone(),
             mode,
         }));
@@ -327,6 +349,24 @@ fn port_spec(annotations: &Annotations, target: Target, protocol: Protocol, mode
     let spec =
         PortSpec::single(listener_protocol, Some(&HttpMatch::default()), rule).with_tls(&secrets, &Tls::default());
     Ok(PortSpec { app_capabilities: annotations::app_capabilities(annotations)?, ..spec })
+}
+
+/// An entry without a protocol is for TCP, but `all` is for both.
+fn parse_ranges(list: &str) -> Result<BTreeSet<Listener>, String> {
+    let mut listeners = BTreeSet::new();
+    for entry in list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
+        let (ports, protocols) = match entry.split_once('/') {
+            Some((ports, name)) => {
+                let advice = || format!("{} is not a protocol; write tcp or udp", quote(name));
+                (ports, vec![Protocol::from_name(name).ok_or_else(advice)?])
+            }
+            None if entry.eq_ignore_ascii_case("all") => (entry, Protocol::ALL.into()),
+            None => (entry, vec![Protocol::Tcp]),
+        };
+        let span = ports.parse()?;
+        listeners.extend(protocols.into_iter().map(|protocol| Listener::for_range(span, protocol)));
+    }
+    Ok(listeners)
 }
 
 fn parse_expose(word: &str) -> Result<Expose, String> {

@@ -22,6 +22,7 @@ mod memory;
 mod neighbours;
 mod nodes;
 mod pods;
+mod ranges;
 mod routers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -70,6 +70,13 @@ fn a_subnet_router_carries_tcp_and_udp_by_the_address_that_was_dialled() -> Resu
         assert_refused(laptop, SocketAddr::new(address.ip(), 7899));
     }
 
+    let ping = |to: SocketAddr| world.command("busybox").args(["ping", "-c1", "-W2", &to.ip().to_string()]).run();
+    for address in [at("10.200.0.1", 0), via("10.200.0.1", 0)] {
+        eventually("the ping is answered", || ping(address))?;
+    }
+    world.on_node("iptables -t raw -I PREROUTING -d 10.200.0.77 -j DROP")?;
+    assert!(ping(at("10.200.0.77", 0)).is_err() && ping(via("127.0.0.1", 0)).is_err());
+
     // The backend answers after the client's FIN, and closes while most of its reply is still on the way.
     let listener = TcpListener::bind((outside, 7851))?;
     thread::spawn(move || {

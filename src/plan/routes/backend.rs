@@ -14,7 +14,7 @@ use crate::model::{AppProtocol, Backend, Balancing, Endpoints, Fault, Protocol, 
 use crate::source::is_switched_on;
 
 /// Kubernetes' default for `sessionAffinityConfig`.
-const AFFINITY_SECONDS: u32 = 10_800;
+pub const AFFINITY_SECONDS: u32 = 10_800;
 
 /// How the message about a Service that does not exist ends.
 pub const MISSING: &str = "does not exist; create it, or correct the name";
@@ -115,7 +115,7 @@ impl Catalog {
     pub fn all_endpoints(
         &self,
         service: &ServiceKey,
-        port: &core::ServicePort,
+        port: Option<&core::ServicePort>,
         with_hand_written: bool,
     ) -> BTreeSet<SocketAddr> {
         let slices = self.slices.get(service).into_iter().flatten();
@@ -131,12 +131,7 @@ impl Catalog {
         if self.services.get(&key).is_none_or(is_alias) || endpoints.any(|endpoint| serves(endpoint, target)) {
             return Ok(());
         }
-        if target.pod.is_some() {
-            return Err(pod_is_not_ready(target));
-        }
-        let (namespace, name) = key;
-        let advice = format!("Service {namespace}/{name} has no ready endpoint; check its selector and its pods");
-        Err(Fault::new(Reason::NoEndpoints, advice))
+        Err(not_ready(target))
     }
 
     pub fn has_service(&self, target: &Target) -> bool {
@@ -191,6 +186,7 @@ impl Catalog {
             spec.session_affinity_config.as_ref().and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
         Some(Balancing {
             port_name: self.port_name(target, protocol).unwrap_or_default().to_owned(),
+            any_port: target.range().is_some(),
             hand_written: self.is_external(target),
             affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP"))
                 .then(|| seconds.map_or(AFFINITY_SECONDS, i32::unsigned_abs)),
@@ -216,13 +212,13 @@ impl Catalog {
         };
         let external_name =
             if spec.type_.as_deref() == Some("ExternalName") { spec.external_name.as_ref() } else { None };
-        if target.pod.is_some() {
-            let addresses = self.ready_endpoints(target, spec, find_port(spec, target, protocol)?);
-            return if addresses.is_empty() {
-                Err(pod_is_not_ready(target))
-            } else {
-                Ok(Endpoints::Addresses(addresses))
-            };
+        if let Some(host) = external_name.filter(|_| target.range().is_some()) {
+            return Ok(Endpoints::Dns { name: host.clone(), port: 0 });
+        }
+        if target.pod.is_some() || target.range().is_some() {
+            let port = target.range().is_none().then(|| find_port(spec, target, protocol)).transpose()?;
+            let addresses = self.ready_endpoints(target, spec, port);
+            return if addresses.is_empty() { Err(not_ready(target)) } else { Ok(Endpoints::Addresses(addresses)) };
         }
         // An ExternalName is only a DNS alias, so it need not list its ports.
         if let (Some(host), ServicePort::Number(port), None) = (external_name, &target.port, &spec.ports) {
@@ -233,7 +229,8 @@ impl Catalog {
             return Ok(Endpoints::Dns { name: host.clone(), port });
         }
         let cluster_ip = spec.cluster_ip.as_deref().and_then(|address| socket_address(address, port.port));
-        let addresses = cluster_ip.map_or_else(|| self.ready_endpoints(target, spec, port), |address| vec![address]);
+        let addresses =
+            cluster_ip.map_or_else(|| self.ready_endpoints(target, spec, Some(port)), |address| vec![address]);
         if addresses.is_empty() {
             let advice =
                 format!("headless Service {namespace}/{name} has no ready endpoint; check its selector and its pods");
@@ -242,7 +239,12 @@ impl Catalog {
         Ok(Endpoints::Addresses(addresses))
     }
 
-    fn ready_endpoints(&self, target: &Target, spec: &ServiceSpec, port: &core::ServicePort) -> Vec<SocketAddr> {
+    fn ready_endpoints(
+        &self,
+        target: &Target,
+        spec: &ServiceSpec,
+        port: Option<&core::ServicePort>,
+    ) -> Vec<SocketAddr> {
         // A dual-stack pod is in one slice for each IP family, and must count only once.
         let family = if spec.selector.is_some() {
             spec.ip_families.as_ref().and_then(|families| families.first())
@@ -258,12 +260,15 @@ impl Catalog {
     }
 }
 
+/// Without a port of the Service, the addresses have port 0.
 fn addresses_in<'a>(
     slice: &'a EndpointSlice,
-    port: &core::ServicePort,
+    port: Option<&core::ServicePort>,
 ) -> impl Iterator<Item = (&'a Endpoint, SocketAddr)> + use<'a> {
-    let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
-    let number = slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref())).and_then(|port| port.port);
+    let number = port.map_or(Some(0), |port| {
+        let same_name = |name: Option<&str>| name.unwrap_or_default() == port.name.as_deref().unwrap_or_default();
+        slice.ports.iter().flatten().find(|port| same_name(port.name.as_deref()))?.port
+    });
     slice.endpoints.iter().filter_map(move |one| Some((one, socket_address(one.addresses.first()?, number?)?)))
 }
 
@@ -273,12 +278,11 @@ fn serves(endpoint: &Endpoint, target: &Target) -> bool {
         && (target.pod.is_none() || endpoint.hostname == target.pod)
 }
 
-fn pod_is_not_ready(Target { namespace, service, pod, .. }: &Target) -> Fault {
-    let advice = format!(
-        "Service {namespace}/{service} has no ready pod {}; check the pod, or set publishNotReadyAddresses",
-        pod.as_deref().unwrap_or_default()
-    );
-    Fault::new(Reason::NoEndpoints, advice)
+fn not_ready(Target { namespace, service, pod, .. }: &Target) -> Fault {
+    let lack = pod.as_ref().map_or("endpoint; check its selector and its pods".to_owned(), |pod| {
+        format!("pod {pod}; check the pod, or set publishNotReadyAddresses")
+    });
+    Fault::new(Reason::NoEndpoints, format!("Service {namespace}/{service} has no ready {lack}"))
 }
 
 pub fn key_of(target: &Target) -> ServiceKey {

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use super::admission::no_such_group;
 use super::{Candidate, DEFAULT_GROUP, Planner, ResolvedHost, object_name};
 use crate::crd::{ProxyGroup, TailnetHostSpec, names};
-use crate::model::{Claim, Fault, Listener, Reason, RouteKey, Tags};
+use crate::model::{Claim, Fault, Reason, RouteKey, Tags};
 
 /// A host's group and tags.
 struct HostConfig<'a> {
@@ -128,8 +128,12 @@ impl<'a> Planner<'a> {
     /// Whether each candidate gets its route.
     fn check_ports(&self, by_priority: &[Candidate]) -> Vec<Result<(), Fault>> {
         let (mut ports, mut routes) = (BTreeMap::new(), Holders::new());
-        let mut outcomes = Vec::new();
+        let (mut outcomes, mut ranges) = (Vec::new(), Vec::new());
         for candidate in by_priority {
+            if candidate.claim.route.listener.is_range() {
+                outcomes.push(self.check_range(candidate, &mut ranges));
+                continue;
+            }
             let first = *ports.entry(candidate.claim.route.listener).or_insert(candidate);
             let shares_port = self.can_share_port(first, candidate);
             let holder = if shares_port { *routes.entry(&candidate.claim.route).or_insert(candidate) } else { first };
@@ -218,9 +222,9 @@ pub(super) fn holders(by_priority: &[Candidate]) -> Holders<'_> {
     holders
 }
 
-fn taken(holder: &Candidate, only_its_rule: bool) -> Fault {
+pub(super) fn taken(holder: &Candidate, only_its_rule: bool) -> Fault {
     let Claim { host, source, key, route, .. } = &holder.claim;
-    let Listener { protocol, port } = route.listener;
+    let (protocol, port) = (route.listener.protocol, route.listener.span());
     let advice = if only_its_rule {
         format!("{source} ({key}) has the same rule on port {port} of host {host}; remove one, or use another path")
     } else {

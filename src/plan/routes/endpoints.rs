@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::conflicts::holders;
+use super::ranges::keep_clients_on_one_pod;
 use super::{Candidate, Grant, Plan, Planner, ResolvedHost};
 use crate::model::checks::AuthRequest;
 use crate::model::filter::Filter;
@@ -44,6 +45,8 @@ impl Planner<'_> {
         let address_limits = self.address_limits(&host);
         let ResolvedHost { name, mut spec, candidates } = host;
         let (mut routes, mut room) = (BTreeMap::new(), PROBLEM_BYTES);
+        let ranges = holders(&candidates).into_values().map(|candidate| &candidate.claim);
+        let ranges: Vec<_> = ranges.filter(|claim| claim.route.listener.is_range()).cloned().collect();
         for candidate in candidates {
             let limit = address_limits.get(self.owner_of(&candidate.claim)).copied().unwrap_or(1);
             let (mut backends, mut problem) = (candidate.config.backends.clone(), candidate.entry_fault.clone());
@@ -75,6 +78,14 @@ impl Planner<'_> {
             }
             routes.entry(route.key.clone()).or_insert(route);
         }
+        for claim in &ranges {
+            self.close_ports(&name, claim, &mut routes, plan);
+        }
+        keep_clients_on_one_pod(&mut routes);
+        let is_plain = |route: &&mut Route| !route.is_of_gateway() && !route.spec.has(ListenerProtocol::is_http);
+        for backend in routes.values_mut().filter(is_plain).flat_map(|route| route.backends.values_mut()) {
+            Arc::make_mut(backend).balancing.take_if(|balancing| !balancing.is_for_connections());
+        }
         spec.routes = routes.into_values().collect();
         plan.hosts.insert(name, spec);
     }
@@ -103,7 +114,6 @@ impl Planner<'_> {
             }
             _ if !candidate.config.spec.has(ListenerProtocol::is_http) => {
                 backend.app_protocol = AppProtocol::default();
-                backend.balancing.take_if(|balancing| !balancing.is_for_connections());
             }
             (Role::Main | Role::Canary, Some(Rule { options, .. })) => {
                 backend.app_protocol = options.protocol.unwrap_or(backend.app_protocol);
@@ -130,7 +140,10 @@ impl Planner<'_> {
         self.check_strict_backend(candidate, target, group)?;
         let (claim, catalog) = (&candidate.claim, &self.snapshot.catalog);
         let protocol = claim.route.listener.protocol;
-        if protocol == Protocol::Tcp && !candidate.config.spec.has(ListenerProtocol::is_http) {
+        if protocol == Protocol::Tcp
+            && target.range().is_none()
+            && !candidate.config.spec.has(ListenerProtocol::is_http)
+        {
             self.check_plain_route(&claim.source.reference(), target)?;
         }
         Ok(match catalog.resolve(target, protocol)? {

@@ -14,7 +14,7 @@ use super::{Planner, Snapshot};
 use crate::crd::gateway_api::Reference;
 use crate::crd::{GroupType, names};
 use crate::model::port::{ListenerProtocol, PortSpec};
-use crate::model::{self, Audience, Fault, Protocol, Reason, SourceKind, SourceRef, Target};
+use crate::model::{self, Audience, Fault, Listener, PortSpan, Protocol, Reason, SourceKind, SourceRef, Target};
 use crate::source::gateway::route_audience;
 use crate::source::ingress::IngressPath;
 use crate::source::{BackendUse, SourceRequests, source_of};
@@ -25,6 +25,8 @@ pub struct PodPort {
     pub protocol: Protocol,
     /// The `targetPort`.
     target: String,
+    /// Set for a range. Its endpoints have port 0.
+    pub range: Option<PortSpan>,
     selector: Labels,
     /// Ready or not.
     pub endpoints: BTreeSet<SocketAddr>,
@@ -40,7 +42,7 @@ enum Mark {
 
 pub struct ExposedPort {
     pub port: PodPort,
-    source: SourceRef,
+    pub source: SourceRef,
     is_http: bool,
 }
 
@@ -50,6 +52,8 @@ pub struct Exposed {
     pub ports: Vec<ExposedPort>,
     /// Positions in `ports`, by namespace.
     by_mark: BTreeMap<(String, Protocol, Mark), Vec<usize>>,
+    /// The positions of the ranges.
+    ranges: Vec<usize>,
 }
 
 impl PodPort {
@@ -63,6 +67,24 @@ impl PodPort {
         let own = Mark::Service { name: name.clone(), target: target() };
         let marks = self.selector.iter().map(label).chain(self.endpoints.iter().copied().map(Mark::Endpoint));
         marks.chain([own]).map(|mark| (namespace.clone(), self.protocol, mark))
+    }
+
+    /// Empty for a named port that no pod has.
+    pub fn spans(&self) -> BTreeSet<PortSpan> {
+        let numbers = self.endpoints.iter().map(SocketAddr::port).chain(self.target.parse());
+        self.range.map_or_else(|| numbers.map(PortSpan::one).collect(), |range| [range].into())
+    }
+
+    fn shares_pods_with(&self, other: &Self) -> bool {
+        let has_selectors = !self.selector.is_empty() && !other.selector.is_empty();
+        let has_pod = |pod: &SocketAddr| {
+            let mut from_first_port = other.endpoints.range(SocketAddr::new(pod.ip(), 0)..);
+            from_first_port.next().is_some_and(|theirs| theirs.ip() == pod.ip())
+        };
+        (self.protocol, &self.service.0) == (other.protocol, &other.service.0)
+            && (self.service == other.service
+                || has_selectors && (self.is_within(other) || other.is_within(self))
+                || self.endpoints.iter().any(has_pod))
     }
 
     /// Whether every pod of this Service is one of the other's, even before any runs.
@@ -81,7 +103,16 @@ impl Exposed {
             let mut positions = self.by_mark.get(&mark)?.iter().copied();
             positions.find(|&position| self.ports.get(position).is_some_and(|other| is_same(&other.port)))
         };
-        self.ports.get(port.marks().filter_map(first_with).min()?)
+        let includes_it = |position: &usize| {
+            let range = self.ports.get(*position).map(|exposed| &exposed.port).filter(|it| it.shares_pods_with(port));
+            range.and_then(|it| it.range).is_some_and(|range| port.spans().iter().any(|span| span.overlaps(range)))
+        };
+        let position = port.marks().filter_map(first_with).min();
+        self.ports.get(position.or_else(|| self.ranges.iter().copied().find(includes_it))?)
+    }
+
+    pub fn on_pods_of(&self, range: &PodPort) -> impl Iterator<Item = &ExposedPort> {
+        self.ports.iter().filter(|other| range.shares_pods_with(&other.port))
     }
 }
 
@@ -95,6 +126,7 @@ impl Planner<'_> {
         let mut exposed = Exposed::default();
         for BackendUse { is_plain, target, protocol, source } in uses {
             for port in self.ports_used_by(&target, protocol) {
+                exposed.ranges.extend(port.range.map(|_| exposed.ports.len()));
                 port.marks().for_each(|mark| exposed.by_mark.entry(mark).or_default().push(exposed.ports.len()));
                 exposed.ports.push(ExposedPort { port, source: source.clone(), is_http: !is_plain });
             }
@@ -140,6 +172,9 @@ impl Planner<'_> {
     fn ports_used_by(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
         let (catalog, service) = (&self.snapshot.catalog, key_of(target));
         let Some(spec) = catalog.spec(&service) else { return Vec::new() };
+        if let Some(span) = target.range() {
+            return vec![self.pod_range(service, Listener::for_range(span, protocol))];
+        }
         let mut found = self.ports_behind(target, protocol);
         if spec.external_name.is_some() {
             let is_own = |port: &PodPort| port.service.0 == service.0 || self.as_tenant(&service.0).is_none();
@@ -169,14 +204,14 @@ impl Planner<'_> {
         };
         let number = match target.port {
             model::ServicePort::Number(number) => Some(number),
-            model::ServicePort::Name(_) => catalog.port_number(target, protocol),
+            model::ServicePort::Name(_) | model::ServicePort::Range(_) => catalog.port_number(target, protocol),
         };
         let Some(number) = number else { return Vec::new() };
         if let Some(real) = catalog.behind_alias(&service) {
             return of_service(real, &model::ServicePort::Number(number));
         }
         let endpoints = alias.parse().map(|address| SocketAddr::new(address, number)).into_iter().collect();
-        vec![PodPort { service, protocol, target: number.to_string(), selector: Labels::new(), endpoints }]
+        vec![PodPort { service, protocol, target: number.to_string(), range: None, selector: Labels::new(), endpoints }]
     }
 
     pub(super) fn pod_port(&self, service: ServiceKey, port: &ServicePort, protocol: Protocol) -> PodPort {
@@ -189,8 +224,19 @@ impl Planner<'_> {
         };
         // Otherwise a tenant could have anybody's address closed.
         let with_hand_written = catalog.has_hand_written_slice(&service) && self.may_point_outside(&service.0);
-        let endpoints = catalog.all_endpoints(&service, port, with_hand_written);
-        PodPort { service, protocol, target, selector, endpoints }
+        let endpoints = catalog.all_endpoints(&service, Some(port), with_hand_written);
+        PodPort { service, protocol, target, range: None, selector, endpoints }
+    }
+
+    pub(super) fn pod_range(&self, service: ServiceKey, range: Listener) -> PodPort {
+        let (catalog, may_point_outside) = (&self.snapshot.catalog, self.may_point_outside(&service.0));
+        let spec = catalog.spec(&service);
+        let alias = spec.and_then(|spec| spec.external_name.as_ref()?.parse().ok()).filter(|_| may_point_outside);
+        let mut endpoints = catalog.all_endpoints(&service, None, may_point_outside);
+        endpoints.extend(alias.map(|address| SocketAddr::new(address, 0)));
+        let selector = spec.and_then(|spec| spec.selector.clone()).unwrap_or_default();
+        let (target, protocol) = (range.span().to_string(), range.protocol);
+        PodPort { service, protocol, target, range: Some(range.span()), selector, endpoints }
     }
 
     fn may_point_outside(&self, namespace: &str) -> bool {
@@ -238,7 +284,7 @@ fn uses_of(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<BackendUse> {
     // A last good route is in no claim.
     let stored = snapshot.hosts.values().flat_map(|host| &host.spec.routes).filter(|route| route.problem.is_some());
     let stored = stored.flat_map(|route| {
-        let has_list = route.access.audience.allow_list().is_some() || !route.access.source_ranges.is_empty();
+        let has_list = route.access.is_restricted();
         use_by(route.source.clone(), &route.spec, route.key.listener.protocol, has_list)
     });
     let of_ingresses = requests.ingresses.iter().flat_map(|ingress| {

@@ -92,7 +92,7 @@ struct GeneratedHost {
 fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
     let name = group.name_any();
     if let Some((settings, hostname)) = group.api_server().zip(api_server_host(group)) {
-        let key = RouteKey { listener: Listener { port: HTTPS, protocol: Protocol::Tcp }, matches: None };
+        let key = RouteKey { listener: Listener::new(HTTPS, Protocol::Tcp), matches: None };
         let source = SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name };
         let route = Route::new(key, source, Audience::Tailnet.into(), PortSpec::for_api_server(settings.mode).into());
         return vec![GeneratedHost { hostname, routes: vec![route], ..GeneratedHost::default() }];

@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent, Ports};
+use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent, PeerName, Ports};
 use super::requests::Requests;
 use crate::crd::{Identity, Router, TailnetHostSpec};
 use crate::proxy::lease_timer::LeaseTimer;
@@ -80,6 +80,7 @@ pub struct Engine {
     /// The container's free memory, in bytes.
     pub available_memory: watch::Sender<u64>,
     running: Mutex<Option<Running>>,
+    hidden: Mutex<Vec<PeerName>>,
     started: watch::Sender<()>,
     stuck: Notify,
     last_device: AtomicU64,
@@ -111,6 +112,7 @@ impl Engine {
         let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let (commands, queue) = unbounded_channel();
         *self.running.lock() = Some(Running { commands, devices: HashMap::new() });
+        self.send_hidden();
         self.started.send_replace(());
         let ended = tokio::select! {
             ended = write_commands(stdin, queue, lease) => ended,
@@ -142,6 +144,19 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// Keeps these peers out of every device's network map.
+    pub fn hide(&self, peers: &[PeerName]) {
+        if std::mem::replace(&mut *self.hidden.lock(), peers.to_vec()) != peers {
+            self.send_hidden();
+        }
+    }
+
+    fn send_hidden(&self) {
+        if let Some(running) = self.running.lock().as_ref() {
+            let _ = running.commands.send(EngineCommand::Hide { peers: self.hidden.lock().clone() });
+        }
     }
 
     /// Waits for the engine, and starts a device with no open port.

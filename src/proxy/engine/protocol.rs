@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::crd::{EngineState, Login, MemoryShortage, Peers};
-use crate::model::{Client, Protocol};
+use crate::model::{Client, PortSpan, Protocol};
 
 /// Names one run of a device.
 pub type DeviceId = u64;
@@ -34,6 +34,10 @@ pub enum EngineCommand {
         #[serde(flatten)]
         ports: Ports,
     },
+    /// Replaces the peers that no device needs to know.
+    Hide {
+        peers: Vec<PeerName>,
+    },
     Logout {
         device: DeviceId,
     },
@@ -46,10 +50,17 @@ pub enum EngineCommand {
     },
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PeerName {
+    pub id: String,
+    pub dns_name: String,
+}
+
 #[derive(Clone, PartialEq, Serialize)]
 pub struct Ports {
-    pub tcp: Vec<u16>,
-    pub udp: Vec<u16>,
+    pub tcp: Vec<PortSpan>,
+    pub udp: Vec<PortSpan>,
     /// The TCP ports that lack their certificate. Just after a start, their clients wait and are not refused.
     pub opening: Vec<u16>,
     /// Whether all new TCP connections wait.
@@ -147,6 +158,8 @@ pub struct NewConnection {
     pub funnel: bool,
     /// Whether `dialed` is not an address of the device.
     pub routed: bool,
+    /// Whether a routed session carries ICMP echo requests, and not UDP.
+    pub ping: bool,
 }
 
 impl NewConnection {
@@ -192,8 +205,8 @@ pub struct ActivePeers {
 #[derive(PartialEq, Serialize)]
 pub struct Service {
     pub addresses: Vec<IpAddr>,
-    pub tcp: Vec<u16>,
-    pub udp: Vec<u16>,
+    pub tcp: Vec<PortSpan>,
+    pub udp: Vec<PortSpan>,
     /// Otherwise the control server sends its clients elsewhere.
     pub active: bool,
 }

@@ -166,7 +166,7 @@ impl Traffic {
 
     /// An error means that the connection was refused, or cut off.
     async fn forward(&self, host: &Arc<HostTraffic>, new: &NewConnection, connection: &Connection) -> io::Result<()> {
-        let listener = Listener { port: new.dialed.port(), protocol: new.protocol };
+        let listener = Listener::new(new.dialed.port(), new.protocol);
         let changes = host.routes.get(listener).ok_or(Denial::NoRoute)?;
         let client = Arc::new(ClientConnection::new(*new, Arc::clone(host), changes, Arc::clone(&self.who_is)));
         let port = client.current_port();

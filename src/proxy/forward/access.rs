@@ -89,7 +89,7 @@ impl ClientConnection {
             if spec.has(ListenerProtocol::is_http) && !self.new.funnel {
                 access.is_in_range(self.new.client.ip())
             } else {
-                access.allows(self.new.origin(), caller)
+                access.allows(self.new.origin(), caller) && !active.route.closes(self.new.dialed.port())
             }
         })
     }

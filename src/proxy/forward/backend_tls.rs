@@ -53,8 +53,18 @@ impl TlsClient {
 
     /// An ExternalName is verified by that name. For a pod, only a policy or an Ingress says which name or CA it should have.
     pub fn for_backend(backend: &Backend, secrets: &watch::Sender<AccessSecrets>) -> Result<Option<Self>, SetupError> {
-        let Backend { endpoints, app_protocol, tls, insecure, proxy_tls, port: _, balancing: _, connect_seconds: _ } =
-            backend;
+        let Backend {
+            endpoints,
+            app_protocol,
+            tls,
+            insecure,
+            proxy_tls,
+            port: _,
+            balancing: _,
+            connect_seconds: _,
+            closed_ports: _,
+            sticky: _,
+        } = backend;
         let external =
             if let Endpoints::Dns { name, .. } = endpoints { Some(name.trim_end_matches('.')) } else { None };
         let of_ingress = proxy_tls.as_ref().and_then(|tls| tls.name.as_deref());

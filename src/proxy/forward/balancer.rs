@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::pool::Pool;
-use super::slices::SliceWatch;
+use super::slices::{Affinities, SliceWatch};
 use super::view::View;
 use crate::model::{Balancing, Endpoints, digest};
 use crate::plan::balancing::{ServiceSlices, Topology};
@@ -52,6 +52,7 @@ pub struct Balancer {
     stored: Members,
     service: Option<FollowedService>,
     round_robin: AtomicUsize,
+    is_sticky: bool,
 }
 
 /// A Service with a ClusterIP, whose EndpointSlices the replica watches.
@@ -61,8 +62,7 @@ pub struct FollowedService {
     watch: Arc<SliceWatch>,
     /// The members, and what they were made from.
     known: Mutex<Option<Known>>,
-    /// Each client's endpoint, and when it last used it.
-    affinities: Mutex<HashMap<IpAddr, (Option<u64>, Instant)>>,
+    affinities: Arc<Affinities>,
 }
 
 struct Known {
@@ -81,6 +81,15 @@ impl Endpoint {
         Arc::new(Self { address, id: None, pool: Pool::with_max_age(max_age), skipped_until: Mutex::default() })
     }
 
+    /// The endpoint of a range is at every port.
+    pub fn is_at(&self, address: SocketAddr) -> bool {
+        self.address.is_some_and(|own| own.ip() == address.ip() && [0, address.port()].contains(&own.port()))
+    }
+
+    fn pod(&self) -> Option<IpAddr> {
+        self.id.and(self.address).map(|address| address.ip())
+    }
+
     pub fn skip(&self) {
         *self.skipped_until.lock() = Some(Instant::now() + SKIP_TIME);
     }
@@ -97,7 +106,12 @@ impl Balancer {
             Endpoints::Unavailable => Vec::new(),
         };
         let stored = stored.into_iter().map(|endpoint| (endpoint, true)).collect();
-        Self { stored, service, round_robin: AtomicUsize::new(fastrand::usize(..1 << 16)) }
+        Self { stored, service, round_robin: AtomicUsize::new(fastrand::usize(..1 << 16)), is_sticky: false }
+    }
+
+    /// A sticky balancer gives each client the same endpoint, also where it follows no Service.
+    pub fn sticky(self, is_sticky: bool) -> Self {
+        Self { is_sticky, ..self }
     }
 
     pub async fn listed(&self) {
@@ -120,7 +134,7 @@ impl Balancer {
         let Some(mut view) = self.service.as_ref().map(|service| service.watch.view.clone()) else {
             return std::future::pending().await;
         };
-        while self.has(|endpoint| endpoint.address == Some(address)) && view.changed().await.is_ok() {}
+        while self.has(|endpoint| endpoint.is_at(address)) && view.changed().await.is_ok() {}
     }
 
     /// Returns an endpoint that is not among `tried`, and whether there are more.
@@ -129,6 +143,8 @@ impl Balancer {
         let (behind, ahead) = members.split_at(self.round_robin.fetch_add(1, Relaxed).checked_rem(members.len())?);
         let left = ahead.iter().chain(behind).filter(|(one, _)| !tried.iter().any(|other| Arc::ptr_eq(one, other)));
         let affinity = self.service.as_ref().and_then(|service| service.affinity_of(asker.address?, now));
+        let affinity = affinity.or(asker.address.filter(|_| self.is_sticky).map(|client| (client, None)));
+        let last_pod = || affinity?.1.and_then(|pod| left.clone().find(|(one, _)| one.pod() == Some(pod)));
         let find = |id: Option<u64>| id.and_then(|id| left.clone().find(|(one, _)| one.id == Some(id)));
         let cost = |(one, is_close): &&(Arc<Endpoint>, bool)| {
             let is_skipped = one.skipped_until.lock().is_some_and(|until| now < until);
@@ -143,9 +159,9 @@ impl Balancer {
                 .find(|one| cost(one) == (false, false, 0))
                 .or_else(|| left.clone().min_by_key(cost))
         };
-        let (chosen, _) = find(asker.pinned).or_else(|| find(affinity?.1)).or_else(best)?;
+        let (chosen, _) = find(asker.pinned).or_else(last_pod).or_else(best)?;
         if let Some((service, (client, _))) = self.service.as_ref().zip(affinity) {
-            service.remember(client, chosen.id, now);
+            service.remember(client, chosen.pod(), now);
         }
         Some((Arc::clone(chosen), left.clone().nth(1).is_some()))
     }
@@ -164,7 +180,7 @@ fn rank(endpoint: &Endpoint, client: IpAddr) -> u64 {
 
 impl FollowedService {
     pub fn new(name: &str, balancing: &Balancing, watch: Arc<SliceWatch>) -> Self {
-        let (known, affinities) = Default::default();
+        let (known, affinities) = (Mutex::default(), watch.affinities_of(name));
         Self { name: name.to_owned(), balancing: balancing.clone(), watch, known, affinities }
     }
 
@@ -187,16 +203,16 @@ impl FollowedService {
         known.as_ref()?.members.clone()
     }
 
-    /// None unless the Service has an affinity. Otherwise the client, and the id of its endpoint if it has one.
-    fn affinity_of(&self, client: IpAddr, now: Instant) -> Option<(IpAddr, Option<u64>)> {
+    /// None unless the Service has an affinity. Otherwise the client, and its pod if it has one.
+    fn affinity_of(&self, client: IpAddr, now: Instant) -> Option<(IpAddr, Option<IpAddr>)> {
         let lifetime = Duration::from_secs(self.balancing.affinity_seconds?.into());
         let last = self.affinities.lock().get(&client).copied();
-        Some((client, last.filter(|(_, used)| now < *used + lifetime).and_then(|(id, _)| id)))
+        Some((client, last.filter(|(_, used)| now < *used + lifetime).and_then(|(pod, _)| pod)))
     }
 
-    fn remember(&self, client: IpAddr, id: Option<u64>, now: Instant) {
+    fn remember(&self, client: IpAddr, pod: Option<IpAddr>, now: Instant) {
         let mut all = self.affinities.lock();
-        if all.insert(client, (id, now)).is_none() && all.len() > MAX_AFFINITIES {
+        if all.insert(client, (pod, now)).is_none() && all.len() > MAX_AFFINITIES {
             let oldest = all.iter().min_by_key(|(_, (_, used))| *used).map(|(client, _)| *client);
             all.remove(&oldest.unwrap_or(client));
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::TryFutureExt;
 use hyper::Response;
+use socket2::{Domain, Type};
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
@@ -19,6 +20,7 @@ use super::pool::{BackendBody, BackendRequest, HttpSocket, PrivatePools, SendErr
 use super::tcp;
 use crate::model::subnet::is_forbidden;
 use crate::model::{Backend, Endpoints, Protocol};
+use crate::proxy::engine::NewConnection;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// The timeout for one address, while there are other addresses to try.
@@ -46,7 +48,8 @@ impl Dialer {
         let failures = Failures::new(failed);
         failures.of_dial(tls.as_ref().err());
         let endpoints = if tls.is_ok() { backend.endpoints.clone() } else { Endpoints::Unavailable };
-        let balancer = Balancer::new(&endpoints, backend.balancing.is_some(), service);
+        let is_cluster_ip = backend.balancing.is_some() && !endpoints.are_of_range();
+        let balancer = Balancer::new(&endpoints, is_cluster_ip, service).sticky(backend.sticky);
         let timeout = backend.connect_seconds.map_or(TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
         Self { endpoints, balancer, metrics, failures, tls: tls.ok().flatten(), timeout }
     }
@@ -93,12 +96,27 @@ impl Dialer {
         .await
     }
 
-    pub async fn tcp(&self, client: IpAddr) -> io::Result<TcpStream> {
-        self.dial(client, TcpStream::connect).await
+    pub async fn tcp(&self, new: &NewConnection) -> io::Result<TcpStream> {
+        self.dial_for(new, TcpStream::connect).await
     }
 
-    pub async fn udp(&self, client: IpAddr) -> io::Result<UdpSocket> {
-        self.dial(client, connected_udp).await
+    pub async fn udp(&self, new: &NewConnection) -> io::Result<UdpSocket> {
+        self.dial_for(new, connected_udp).await
+    }
+
+    /// Most ports of a range are closed. So a failure there says nothing about the pod, and no other is tried.
+    async fn dial_for<S, F>(&self, new: &NewConnection, open: impl Fn(SocketAddr) -> F + Copy) -> io::Result<S>
+    where
+        F: Future<Output = io::Result<S>>,
+    {
+        if !self.endpoints.are_of_range() {
+            return self.dial(new.client.ip(), open).await;
+        }
+        self.balancer.listed().await;
+        let chosen = self.balancer.choose(Asker { address: Some(new.client.ip()), pinned: None }, &[]);
+        let (endpoint, _) = chosen.ok_or(SendError::NoEndpoints)?;
+        let at_dialed_port = |pod: SocketAddr| open(SocketAddr::new(pod.ip(), new.dialed.port()));
+        self.metrics.time_dial(self.connect(&endpoint, self.timeout, at_dialed_port)).await
     }
 
     /// Dials without a client, so that the failure clears even if the clients have given up.
@@ -188,6 +206,16 @@ pub async fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(address).await?;
+    Ok(socket)
+}
+
+/// An ICMP socket sends only echo requests, and needs no privilege.
+pub fn connected_icmp(address: SocketAddr) -> io::Result<socket2::Socket> {
+    let protocol = if address.is_ipv4() { socket2::Protocol::ICMPV4 } else { socket2::Protocol::ICMPV6 };
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), Some(protocol));
+    let advice = |error| format!("{error}; allow pings with the sysctl net.ipv4.ping_group_range");
+    let socket = socket.map_err(|error| io::Error::other(advice(error)))?;
+    socket.connect(&address.into())?;
     Ok(socket)
 }
 

@@ -62,7 +62,7 @@ impl EgressListener {
         route: &EgressRoute,
         pods: &Arc<Pods>,
     ) -> Arc<Self> {
-        let listener = Listener { port: route.service_port, protocol: route.protocol };
+        let listener = Listener::new(route.service_port, route.protocol);
         Arc::new(Self {
             route: route.clone(),
             callers: watch::Sender::new(Arc::new(AllowedCallers::PodsOf(<_>::default()))),

@@ -41,6 +41,7 @@ type PerRoute<M> = Family<RouteLabels, M>;
 pub struct Metrics {
     up: Family<[(&'static str, String); 1], Gauge>,
     peers: Family<[(&'static str, String); 2], Gauge>,
+    dropped: Family<[(&'static str, String); 1], Counter>,
     connections: PerRoute<Counter>,
     open: PerRoute<Gauge>,
     refused: PerRoute<Counter>,
@@ -60,6 +61,7 @@ impl Default for Metrics {
         Self {
             up: Family::default(),
             peers: Family::default(),
+            dropped: Family::default(),
             connections: Family::default(),
             open: Family::default(),
             refused: Family::default(),
@@ -80,6 +82,11 @@ impl Metrics {
         metrics::routes(|registry| {
             registry.register("host_up", "Whether a host that this replica holds is on the tailnet", self.up.clone());
             registry.register("peers", "A host's active peers, by their path", self.peers.clone());
+            registry.register(
+                "dropped_datagrams",
+                "WireGuard datagrams that the node dropped for a full buffer; raise the sysctl net.core.rmem_max",
+                self.dropped.clone(),
+            );
             registry.register(
                 "connections",
                 "Connections and UDP sessions that were accepted",
@@ -215,9 +222,16 @@ impl HostMetrics<'_> {
 
     pub fn set(&self, up: bool, peers: Peers) {
         self.set_up(up);
+        self.set_dropped(0);
         for (labels, count) in self.paths().iter().zip([peers.direct, peers.relayed]) {
             self.metrics.peers.get_or_create(labels).set(count.into());
         }
+    }
+
+    /// Returns whether the total has risen.
+    pub fn set_dropped(&self, total: u64) -> bool {
+        let counter = self.metrics.dropped.get_or_create_owned(&[self.label()]);
+        counter.inc_by(total.saturating_sub(counter.get())) < total
     }
 
     fn label(&self) -> (&'static str, String) {
@@ -232,6 +246,7 @@ impl HostMetrics<'_> {
 impl Drop for HostMetrics<'_> {
     fn drop(&mut self) {
         self.metrics.up.remove(&[self.label()]);
+        self.metrics.dropped.remove(&[self.label()]);
         for labels in &self.paths() {
             self.metrics.peers.remove(labels);
         }

@@ -74,7 +74,10 @@ impl RouteTable {
         failing
     }
 
+    /// A port's own route wins over a range.
     pub fn get(&self, listener: Listener) -> Option<PortWatch> {
-        self.ports.lock().get(&listener).map(watch::Sender::subscribe)
+        let ports = self.ports.lock();
+        let in_range = || Some(ports.iter().find(|(range, _)| range.overlaps(listener))?.1);
+        ports.get(&listener).or_else(in_range).map(watch::Sender::subscribe)
     }
 }

@@ -2,6 +2,7 @@
 //! needs no write, and no operator.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::view::{self, Summary, View};
@@ -31,7 +33,22 @@ pub struct SliceWatches {
 pub struct SliceWatch {
     pub view: watch::Receiver<View<NamespaceSlices>>,
     pub topology: watch::Receiver<Arc<Topology>>,
+    /// By Service.
+    affinities: Mutex<HashMap<String, Weak<Affinities>>>,
     _task: AbortOnDropHandle<()>,
+}
+
+/// Each client's pod, and when it last used it. All ports of a Service share them.
+pub type Affinities = Mutex<HashMap<IpAddr, (Option<IpAddr>, Instant)>>;
+
+impl SliceWatch {
+    pub fn affinities_of(&self, service: &str) -> Arc<Affinities> {
+        let mut all = self.affinities.lock();
+        let shared = all.get(service).and_then(Weak::upgrade).unwrap_or_default();
+        all.retain(|_, affinities| affinities.strong_count() > 0);
+        all.insert(service.to_owned(), Arc::downgrade(&shared));
+        shared
+    }
 }
 
 impl SliceWatches {
@@ -64,8 +81,12 @@ impl SliceWatches {
         let (shared, view) = watch::channel(View::default());
         let (api, is_in_contact) = (Api::namespaced(self.client.clone(), namespace), Arc::clone(&self.is_in_contact));
         let task = tokio::spawn(async move { view::keep(&api, &shared, |view| Some(view), &*is_in_contact).await });
-        let started =
-            Arc::new(SliceWatch { view, topology: self.topology.subscribe(), _task: AbortOnDropHandle::new(task) });
+        let started = Arc::new(SliceWatch {
+            view,
+            topology: self.topology.subscribe(),
+            affinities: Mutex::default(),
+            _task: AbortOnDropHandle::new(task),
+        });
         all.retain(|_, watch| watch.strong_count() > 0);
         all.insert(namespace.to_owned(), Arc::downgrade(&started));
         started
@@ -94,6 +115,11 @@ impl Summary for NamespaceSlices {
 impl SliceWatch {
     pub fn showing(view: watch::Receiver<View<NamespaceSlices>>) -> Arc<Self> {
         let topology = watch::Sender::default().subscribe();
-        Arc::new(Self { view, topology, _task: AbortOnDropHandle::new(tokio::spawn(async {})) })
+        Arc::new(Self {
+            view,
+            topology,
+            affinities: Mutex::default(),
+            _task: AbortOnDropHandle::new(tokio::spawn(async {})),
+        })
     }
 }

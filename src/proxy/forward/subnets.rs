@@ -22,14 +22,14 @@ impl SubnetTable {
     pub fn new(all: &Arc<Metrics>, host: &str, subnets: Subnets) -> Self {
         let keys = subnets.advertised().flat_map(|route| Protocol::ALL.map(|protocol| (route, protocol)));
         let series = |(route, protocol): (IpNet, Protocol)| {
-            ((route, protocol), all.route(host, Listener { port: 0, protocol }, &route.to_string()))
+            ((route, protocol), all.route(host, Listener::new(0, protocol), &route.to_string()))
         };
         Self { metrics: keys.map(series).collect(), subnets }
     }
 
     /// The address to dial for a client's destination, and the metrics of its route.
     pub fn find(&self, protocol: Protocol, dialed: SocketAddr) -> io::Result<(SocketAddr, Arc<RouteMetrics>)> {
-        let port = Listener { port: dialed.port(), protocol };
+        let port = Listener::new(dialed.port(), protocol);
         let (route, address) = self.subnets.destination(dialed.ip(), port).map_err(io::Error::other)?;
         let metrics = self.metrics.get(&(route, protocol)).ok_or_else(|| io::Error::other("no route"))?;
         Ok((SocketAddr::new(address, dialed.port()), Arc::clone(metrics)))

@@ -157,8 +157,8 @@ impl Hosts {
     fn client(&self, who: Who, host: &str, port: u16) -> Option<Arc<ClientConnection>> {
         let (host, protocol) = (self.by_name.get(host)?, Protocol::Tcp);
         let (client, dialed, funnel) = (who.address(), ([100, 64, 1, 1], port).into(), who == Who::Internet);
-        let new = NewConnection { id: 1, device: 1, protocol, client, dialed, funnel, routed: false };
-        let changes = host.routes.get(Listener { port, protocol })?;
+        let new = NewConnection { id: 1, device: 1, protocol, client, dialed, funnel, routed: false, ping: false };
+        let changes = host.routes.get(Listener::new(port, protocol))?;
         Some(Arc::new(ClientConnection::new(new, Arc::clone(host), changes, Arc::new(Directory))))
     }
 

@@ -22,7 +22,7 @@ pub async fn backend_removed(mut port: PortWatch, dialed: &Dialer, backend: Sock
         let same_name = backends.iter().find(|(name, _)| *name == dialed.metrics.labels.backend);
         let current = same_name.or(backends.first()).map(|(_, backend)| &backend.dialer);
         current.is_none_or(|current| match &current.endpoints {
-            Endpoints::Addresses(_) => !current.balancer.has(|endpoint| endpoint.address == Some(backend)),
+            Endpoints::Addresses(_) => !current.balancer.has(|endpoint| endpoint.is_at(backend)),
             endpoints => *endpoints != dialed.endpoints,
         })
     };

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use self::advertising::{Advertising, Approval};
 use super::{DeviceIsUp, Replica, backends, certificates, open_ports};
 use crate::crd::{Login, ProxyReport, ServiceReport, TailnetHost, TlsReport};
-use crate::model::Route;
+use crate::model::{PortSpan, Route};
 use crate::plan::devices::service::was_approved;
 use crate::proxy::engine::{DeviceId, Service};
 use crate::proxy::forward::host_traffic::HostTraffic;
@@ -95,10 +95,10 @@ fn addresses_of(host: &TailnetHost) -> impl Iterator<Item = IpAddr> {
 
 /// The control server keeps clients with one replica, so a replica must not get them while a port lacks its certificate.
 /// If none is coming, the other ports serve, unless another installation may do better.
-fn should_wait(host: &TailnetHost, open: &[u16], report: Option<&TlsReport>) -> bool {
+fn should_wait(host: &TailnetHost, open: &[PortSpan], report: Option<&TlsReport>) -> bool {
     let is_required = |route: &&Route| route.needs_certificate() && route.tls().is_some_and(|tls| !tls.optional);
     let mut required = host.spec.routes.iter().filter(|route| route.listens()).filter(is_required);
-    let Some(closed) = required.find(|route| !open.contains(&route.key.listener.port)) else { return false };
+    let Some(closed) = required.find(|route| !open.contains(&route.key.listener.span())) else { return false };
     let is_loading = host.spec.certificates.iter().any(|entry| entry.is_for(closed) && entry.problem.is_none());
     let is_ordering = closed.spec.secrets().next().is_none() && report.is_none_or(|report| report.problem.is_none());
     is_loading || is_ordering || host.spec.role().service().is_some_and(|service| service.shared)

@@ -15,7 +15,7 @@ use super::status::StatusWriter;
 use super::{Replica, backends, certificates, egress, funnel, open_ports, paths, router, services};
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, Router, TailnetHost};
-use crate::model::shorten;
+use crate::model::{PortSpan, shorten};
 use crate::proxy::engine::{DeviceId, DeviceStatus, EngineDevice, EngineEvent, Ports};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::subnets::SubnetTable;
@@ -196,7 +196,10 @@ impl Host {
             }
             let [tcp, udp] = open_ports(&host, &certificates.borrow_and_update());
             let wanted = host.spec.routes.iter().filter(|route| route.listens() && route.needs_certificate());
-            let opening = wanted.map(|route| route.key.listener.port).filter(|port| !tcp.contains(port)).collect();
+            let opening = wanted
+                .map(|route| route.key.listener.port)
+                .filter(|port| !tcp.contains(&PortSpan::one(*port)))
+                .collect();
             let ports = Ports { tcp, udp, opening, paused: *paused.borrow_and_update() };
             if listening.as_ref() != Some(&ports) {
                 device.listen(listening.insert(ports).clone());

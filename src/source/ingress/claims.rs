@@ -76,7 +76,7 @@ impl Reader<'_> {
         let (plain_http, shared) = (nginx.plain_http(chosen.ok().flatten(), has_tls), Shared::read(ingress));
         let ports: &[u16] = if plain_http == PlainHttp::Off { &[443] } else { &[443, 80] };
         for &port in ports {
-            let (is_tls, listener) = (port == 443, Listener { port, protocol: Protocol::Tcp });
+            let (is_tls, listener) = (port == 443, Listener::new(port, Protocol::Tcp));
             let audience = checked.clone().and_then(|_| audience_of(is_tls));
             let optional = !has_tls && plain_http == PlainHttp::Serve && audience != Ok(Audience::Internet);
             for (matches, rule) in &rules {

@@ -58,6 +58,7 @@ enum Part {
     Memory,
     Connections,
     Scale,
+    Mutual,
     Devices,
     /// Last, because it adds a node.
     NodeLoss,
@@ -119,6 +120,7 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
             Part::Memory => memory::measure(&bench).and_then(|()| large_tailnet::measure(&bench)),
             Part::Connections => memory::measure_connections(&bench),
             Part::Scale => scale::measure(&bench),
+            Part::Mutual => large_tailnet::measure_mutual(&bench),
             Part::Devices => devices::measure(&bench),
             Part::NodeLoss => outage::measure_node_loss(&bench),
         }

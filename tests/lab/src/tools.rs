@@ -52,6 +52,7 @@ const DEBIAN: &[(&str, &str)] = &[
     ("busybox", "busybox-static"),
     ("nsenter", "util-linux"),
     ("tinyproxy", "tinyproxy-bin"),
+    ("vsftpd", "vsftpd"),
     ("git", "git"),
     ("ssh", "openssh-client"),
 ];

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Service};
 
 use crate::model::subnet::{ALL_PORTS, ClosedPorts, Subnets, is_public};
-use crate::model::{Listener, Protocol};
+use crate::model::{Listener, PortSpan, Protocol};
 use crate::plan::routes::Planner;
 
 /// For each of a host's two lists. It keeps the TailnetHost well below etcd's size limit.
@@ -52,7 +52,9 @@ impl Planner<'_> {
     pub(super) fn closed_ports(&self, subnets: &Subnets, kept: ClosedPorts) -> ClosedPorts {
         let (mut by_namespace, mut closed) = (BTreeMap::<&str, Destinations>::new(), kept);
         for port in self.exposed.ports.iter().map(|exposed| &exposed.port) {
-            let at = |end: &SocketAddr| (end.ip(), Listener { port: end.port(), protocol: port.protocol });
+            let at = |end: &SocketAddr| {
+                (end.ip(), Listener::for_range(port.range.unwrap_or(PortSpan::one(end.port())), port.protocol))
+            };
             by_namespace.entry(&port.service.0).or_default().extend(port.endpoints.iter().map(at));
         }
         let nodes = covering(self.snapshot.nodes.addresses.iter().copied().filter(|node| subnets.reaches(*node)));
@@ -63,7 +65,7 @@ impl Planner<'_> {
                 let is_exposed =
                     |protocol: &_| self.exposed.find(&self.pod_port(key.clone(), port, *protocol)).is_some();
                 let Some(protocol) = protocol.filter(is_exposed) else { continue };
-                let listener = |number: i32| Some(Listener { port: number.try_into().ok()?, protocol });
+                let listener = |number: i32| Some(Listener::new(number.try_into().ok()?, protocol));
                 destinations.extend(addresses_of(service).filter_map(|address| Some((address, listener(port.port)?))));
                 if let Some(node_port) = port.node_port.and_then(listener).filter(|_| !nodes.is_empty()) {
                     closed.entry(node_port.to_string()).or_default().extend(&nodes);

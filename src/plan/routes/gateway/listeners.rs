@@ -135,7 +135,7 @@ impl<'a> Planner<'a> {
         let outcome = ListenerOutcome {
             unknown_protection: field.map(|field| Fault::new(Reason::UnsupportedValue, closed(field))),
             name: spec.name.clone(),
-            port: Listener { port: spec.port, protocol: protocol.map_or(Protocol::Tcp, ListenerProtocol::transport) },
+            port: Listener::new(spec.port, protocol.map_or(Protocol::Tcp, ListenerProtocol::transport)),
             bad_certificate: secrets.clone().err(),
             secrets: secrets.unwrap_or_default(),
             attached_routes: 0,

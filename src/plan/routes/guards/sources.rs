@@ -31,7 +31,7 @@ impl Planner<'_> {
             for (path, audience, checks) in paths.iter().flat_map(|path| restrictions_of(ingress, path)) {
                 let audience = &audience;
                 let holders = ports.iter().map(|&port| {
-                    let listener = Listener { port, protocol: Protocol::Tcp };
+                    let listener = Listener::new(port, Protocol::Tcp);
                     let key = RouteKey { listener, matches: Some(Arc::clone(&path.meant)) };
                     let route = own.iter().find_map(|(_, host)| host.route(&key));
                     (

@@ -90,7 +90,7 @@ fn plan_of(inputs: &Inputs) -> Plan {
 fn is_routed(plan: &Plan, destination: &str) -> bool {
     let destination: std::net::SocketAddr = destination.parse().unwrap();
     let subnets = plan.hosts["c-connector"].router.as_ref().unwrap().subnets();
-    subnets.destination(destination.ip(), Listener { port: destination.port(), protocol: Protocol::Tcp }).is_ok()
+    subnets.destination(destination.ip(), Listener::new(destination.port(), Protocol::Tcp)).is_ok()
 }
 
 const WAYS_IN: [&str; 6] = [
@@ -285,4 +285,48 @@ fn a_plain_route_to_the_port_of_an_http_route_is_closed() {
             assert_eq!(backends.any(|it| it.endpoints != crate::model::Endpoints::Unavailable), closed == 0, "{plain}");
         }
     }
+}
+
+fn closed_in_range(objects: &[&str]) -> String {
+    let plan = plan_of(&inputs(objects));
+    let range = plan.hosts["any"].routes.iter().find(|route| route.key.listener.is_range()).unwrap();
+    assert!(range.is_open(), "{:?}", range.problem);
+    range.backend().unwrap().closed_ports.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_range_leaves_out_the_ports_that_other_routes_protect() {
+    for service in ["app", "narrower", "by-name"] {
+        let range = lines("", &format!("any.ALL: default/{service}"));
+        assert_eq!((closed_in_range(&[&range]), closed_in_range(&[&range, INGRESS])), (String::new(), "3000".into()));
+    }
+    assert_eq!(closed_in_range(&[&lines("", "any.all: default/unrelated"), INGRESS]), "");
+    let others = "any.all: default/app, b.1: 'default/app:90', b.100-200: default/app, any.22: 'no such'";
+    assert_eq!(closed_in_range(&[&lines("allow.tailport.dev/b: 'tag:a'", others)]), "22 100-200 9090");
+}
+
+#[test]
+fn a_connector_does_not_open_a_range_that_has_an_allow_list() {
+    let range = lines("tailport.dev/allow: 'tag:a'", "any.2000-4000: 'default/app::PROXY'");
+    let plan = plan_of(&inputs(&[CONNECTOR, &range]));
+    let open = ["10.1.0.1:2000", "10.1.0.1:4000", "10.96.0.2:80", "10.1.0.1:4001", "10.96.0.2:90"];
+    assert_eq!(open.map(|destination| is_routed(&plan, destination)), [false, false, false, true, true]);
+}
+
+#[test]
+fn a_range_that_overlaps_another_or_is_written_wrongly_is_refused_alone() {
+    let data = "any.10-20: default/app, any.15: 'default/app:90', any.20-30: default/app, any.50-40: default/app, \
+                any.60-70: 'default/app:80', any.80-90: 'default/app::HTTP', 100-200: default/app";
+    let plan = plan_of(&inputs(&[&lines("", data)]));
+    let routes: Vec<_> = plan.hosts["any"].routes.iter().map(|route| route.key.to_string()).collect();
+    assert_eq!(routes, ["10-20", "15"]);
+    assert!(plan.hosts["any"].routes.iter().all(|route| route.backend().unwrap().sticky));
+    let messages = plan.problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
+    for words in
+        ["port 10-20 of host any is taken", "write 40-50", "only the Service", "line of its own", "host of its own"]
+    {
+        assert!(messages.contains(words), "{words}: {messages}");
+    }
+    let stored = serde_json::to_value(&plan.hosts["any"]).unwrap();
+    assert_eq!(from_value::<TailnetHostSpec>(stored).unwrap(), plan.hosts["any"]);
 }

@@ -39,7 +39,8 @@ impl Traffic {
         let stats = Box::pin(self.open_stats(host, &metrics, new)).await;
         let serve = async {
             if new.protocol == Protocol::Udp {
-                connection.forward_to(datagrams.into_std()?, stats).await?;
+                let socket = if new.ping { dial::connected_icmp(address)? } else { datagrams.into_std()?.into() };
+                connection.forward_to(socket, stats).await?;
                 udp::while_in_use(connection, &mut slot, self.limits.udp_idle).await;
                 return Ok(());
             }

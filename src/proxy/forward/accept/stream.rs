@@ -36,7 +36,7 @@ impl Traffic {
             return Ok(());
         }
         let backend = backend_of(admission)?;
-        let socket = Box::pin(backend.dialer.udp(client.new.client.ip())).await?;
+        let socket = Box::pin(backend.dialer.udp(&client.new)).await?;
         let address = socket.peer_addr()?;
         connection.forward_to(socket.into_std()?, stats).await?;
         tokio::select! {
@@ -94,7 +94,7 @@ impl Traffic {
     /// Dials are boxed, so that an open connection does not keep their memory.
     async fn dial_tcp(&self, client: &ClientConnection, admission: &Admission) -> io::Result<std::net::TcpStream> {
         let proxy_protocol = admission.matched().and_then(|(matched, _)| matched.active.route.spec.proxy_protocol);
-        let socket = backend_of(admission)?.dialer.tcp(client.new.client.ip()).await?;
+        let socket = backend_of(admission)?.dialer.tcp(&client.new).await?;
         tcp::prepare_backend(socket, &client.new, proxy_protocol, self.limits.keepalive).await
     }
 }

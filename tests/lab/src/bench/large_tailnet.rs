@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lab::{NAMESPACE, eventually_within};
+use lab::{NAMESPACE, Processes, eventually_within};
 use serde_json::json;
 
 use super::Bench;
@@ -19,21 +19,10 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let others = u32::try_from(lab.tailnet.devices()?.len())? - 1;
     lab.tailnet.lab_api.set(&json!({"TaggedPeers": true, "ExtraPeers": seen.saturating_sub(others)}))?;
 
-    scale(bench, 1)?;
-    let (proxy, start) = (System::Tailport.proxies()?, Instant::now());
-    let all_run = || {
-        let running = lab.kube.list("TailnetHost", NAMESPACE)?;
-        let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
-        ensure!(running == hosts as usize, "only {running} hosts run");
-        Ok(())
-    };
-    eventually_within(Duration::from_mins(5), "all hosts run", || {
-        thread::sleep(Duration::from_secs(1));
-        all_run()
-    })?;
-    table.add("large_tailnet_seconds", System::Tailport, start.elapsed().as_secs_f64());
+    let (proxy, seconds) = start_in_one_pod(bench, hosts)?;
+    table.add("large_tailnet_seconds", System::Tailport, seconds);
     stay_idle(bench, 40);
-    all_run()?;
+    all_run(bench, hosts)?;
     // Both reads fail if the engine was killed in the meantime.
     table.add("large_tailnet_peak_mib", System::Tailport, proxy.peak_mib()?);
     table.add("large_tailnet_mib", System::Tailport, proxy.memory_mib()?);
@@ -41,6 +30,38 @@ pub fn measure(bench: &Bench) -> Result<()> {
     scale(bench, 0)?;
     lab.tailnet.lab_api.set(&json!({"TaggedPeers": false, "ExtraPeers": 0}))?;
     scale(bench, 2)
+}
+
+/// 500 hosts in one pod, which all see each other as under Tailscale's default policy.
+pub fn measure_mutual(bench: &Bench) -> Result<()> {
+    let (api, hosts) = (&bench.lab.tailnet.lab_api, bench.count(500));
+    bench.systems.grow_to(System::Tailport, hosts)?;
+    scale(bench, 0)?;
+    api.set(&json!({"TaggedPeers": true}))?;
+    let (proxy, _) = start_in_one_pod(bench, hosts)?;
+    stay_idle(bench, 20);
+    all_run(bench, hosts)?;
+    bench.table.add("mutual_500_mib", System::Tailport, proxy.memory_mib()?);
+    api.set(&json!({"TaggedPeers": false}))?;
+    scale(bench, 2)
+}
+
+/// Returns the pod's processes, and the seconds until all hosts ran.
+fn start_in_one_pod(bench: &Bench, hosts: u32) -> Result<(Processes, f64)> {
+    scale(bench, 1)?;
+    let (proxy, start) = (System::Tailport.proxies()?, Instant::now());
+    eventually_within(Duration::from_mins(5), "all hosts run", || {
+        thread::sleep(Duration::from_secs(1));
+        all_run(bench, hosts)
+    })?;
+    Ok((proxy, start.elapsed().as_secs_f64()))
+}
+
+fn all_run(bench: &Bench, hosts: u32) -> Result<()> {
+    let running = bench.lab.kube.list("TailnetHost", NAMESPACE)?;
+    let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
+    ensure!(running == hosts as usize, "only {running} hosts run");
+    Ok(())
 }
 
 pub fn scale(bench: &Bench, replicas: u32) -> Result<()> {
