@@ -107,12 +107,47 @@ spec:
                 description: The device that has the host's machine key.
                 nullable: true
                 type: string
+              dnsNames:
+                description: The host's names under those domains.
+                items:
+                  properties:
+                    except:
+                      description: The names under a wildcard that belong to other namespaces.
+                      items:
+                        type: string
+                      type: array
+                    implied:
+                      description: Set if the host has the name only because it is called like that.
+                      type: boolean
+                    name:
+                      description: A * at its start stands for one or more labels.
+                      type: string
+                    namespace:
+                      description: The namespace that the name belongs to.
+                      type: string
+                    releasedAt:
+                      description: >-
+                        When the name lost its last route. It stays with its namespace until
+                        deviceRetention has passed.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  type: object
+                type: array
               domain:
                 description: >-
-                  For an egress host, the tailnet's MagicDNS domain. Only names in it get a
-                  record in the cluster's DNS.
+                  For an egress host or one that pods can use, the tailnet's MagicDNS domain.
+                  Only names in it get a record in the cluster's DNS.
                 nullable: true
                 type: string
+              domains:
+                description: The valid domains of the host's group.
+                items:
+                  type: string
+                type: array
               egress:
                 description: Set for the host of an egress replica.
                 nullable: true
@@ -275,6 +310,13 @@ spec:
                 type: boolean
               owner:
                 description: The namespace that the host belongs to.
+                type: string
+              renamed:
+                description: Set once another host has taken over the device.
+                type: boolean
+              renamedFrom:
+                description: The TailnetHost whose device this host takes over.
+                nullable: true
                 type: string
               replacedDevices:
                 description: >-
@@ -585,9 +627,9 @@ spec:
                     type: boolean
                 type: object
               splitDNS:
-                description: >-
-                  The entry that the operator has added to the tailnet's split DNS. It removes no
-                  other entry.
+                description: |-
+                  The entry that the operator has added to the tailnet's split DNS. It removes no other entry. The domain *
+                  stands for all entries with this name server.
                 nullable: true
                 properties:
                   domain:
@@ -790,6 +832,26 @@ spec:
                     description: Why the proxy cannot write the device's latest state to the identity Secret.
                     nullable: true
                     type: string
+                  inCluster:
+                    description: Where the replica listens for pods.
+                    items:
+                      properties:
+                        listenPort:
+                          description: The port of the replica's pod.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        port:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - listenPort
+                      - port
+                      type: object
+                    type: array
                   keyGeneration:
                     description: The generation of the key that the login field refers to.
                     format: int32
@@ -926,6 +988,25 @@ spec:
                           description: The generation of the spec whose routes the replica has loaded.
                           format: int64
                           type: integer
+                        inCluster:
+                          items:
+                            properties:
+                              listenPort:
+                                description: The port of the replica's pod.
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              port:
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                            required:
+                            - listenPort
+                            - port
+                            type: object
+                          type: array
                         tls:
                           nullable: true
                           properties:

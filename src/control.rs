@@ -96,8 +96,8 @@ pub trait ControlPlane: Send + Sync {
 
     /// The name servers of each domain. None if the control server has no API for that.
     async fn split_dns(&self) -> Result<Option<BTreeMap<String, Vec<String>>>, Error>;
-    /// Changes only this domain. None removes it.
-    async fn set_split_dns(&self, domain: &str, nameserver: Option<&str>) -> Result<(), Error>;
+    /// Changes only these domains. None removes one.
+    async fn set_split_dns(&self, changes: &BTreeMap<String, Option<String>>) -> Result<(), Error>;
 
     /// None if the control server can have no Tailscale Services.
     fn services(&self) -> Option<ServicesApi<'_>> {

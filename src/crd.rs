@@ -6,6 +6,7 @@ pub mod certificate;
 pub mod conditions;
 #[allow(clippy::duplicated_attributes)]
 mod connector;
+pub mod dns_name;
 pub mod gateway_api;
 mod host_role;
 mod identity;
@@ -30,6 +31,7 @@ use kube::CustomResourceExt;
 
 pub use backup::Backup;
 pub use connector::{Connector, ConnectorStatus, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns};
+pub use host_role::HostRole;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use outages::Outages;
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass, ProxyClassSpec};
@@ -37,7 +39,8 @@ pub use proxy_group::{
     ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
 };
 pub use proxy_report::{
-    DialFailure, EgressReport, FullBuffer, Holder, Login, MemoryShortage, Peers, ProxyReport, ServiceReport, TlsReport,
+    DialFailure, EgressReport, FullBuffer, Holder, InClusterPort, Login, MemoryShortage, Peers, ProxyReport,
+    ServiceReport, TlsReport,
 };
 pub use route::FORMAT;
 pub use service_monitor::ServiceMonitor;

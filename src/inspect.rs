@@ -66,6 +66,9 @@ pub struct Row {
     pub allow: Option<Vec<String>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub funnel: bool,
+    /// Whether pods may use it too.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_cluster: bool,
     /// Set if the host is a Tailscale Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
@@ -239,6 +242,7 @@ impl Row {
             protocol,
             port,
             end_port: None,
+            in_cluster: false,
             serves,
             rule,
             allow,

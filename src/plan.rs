@@ -9,6 +9,7 @@ pub mod egress;
 pub mod failover;
 #[cfg(test)]
 pub mod fixtures;
+pub mod in_cluster;
 pub mod infrastructure;
 pub mod inputs;
 pub mod routes;

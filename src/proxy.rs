@@ -24,7 +24,7 @@ use self::failover::lease::Membership;
 use self::failover::{control_server, peers, placement};
 use self::forward::accept::Traffic;
 use self::forward::api_server::ApiServer;
-use self::forward::egress::pods::Pods;
+use self::forward::pods::Pods;
 use self::forward::slices::SliceWatches;
 use self::host::Replica;
 use self::lease_timer::LeaseTimer;
@@ -50,7 +50,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let membership = Membership::new(client.clone(), &settings, lease.clone(), health.clone());
     let membership = Arc::new(membership.map_err(io::Error::other)?);
     let contact = Arc::clone(&membership);
-    let slices = settings.reader.clone().filter(|_| settings.group_type == GroupType::Ingress);
+    let slices = (settings.group_type == GroupType::Ingress).then(|| settings.endpoint_reader.clone());
     let slices =
         slices.map(|reader| Arc::new(SliceWatches::new(reader, &settings.node_name, move || contact.is_in_contact())));
     let replica = Arc::new(Replica {
@@ -78,7 +78,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     }
     let mut background = JoinSet::new();
     background.spawn(Arc::clone(&replica.traffic).accept(listener));
-    background.spawn(host::siblings::hide(Arc::clone(&replica)));
+    background.spawn(host::siblings::follow(Arc::clone(&replica)));
     background.spawn(Arc::clone(&membership).run());
     let (pods, contact) = (Arc::clone(&replica.pods), Arc::clone(&membership));
     background.spawn(async move { pods.run(|| contact.is_in_contact()).await });

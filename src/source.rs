@@ -10,6 +10,7 @@ mod line;
 pub mod mirrored;
 pub mod near_miss;
 pub mod node_ports;
+mod options;
 mod pods;
 mod rewrites;
 mod service;
@@ -24,6 +25,7 @@ use kube::api::ObjectMeta;
 pub use annotations::is_switched_on;
 #[cfg(test)]
 pub use config_map::Rank;
+pub use options::SourceOptions;
 pub use service::{SOURCE_RANGES, is_our_load_balancer, is_read, port_annotation, wants_virtual_ip};
 
 use crate::crd::names;
@@ -46,6 +48,8 @@ pub struct SourceRequests {
     pub connectors: Vec<connector::ConnectorRequest>,
     /// The sources whose TCP and TLS routes may lead to the backend of an HTTP route.
     pub bypassing: BTreeSet<SourceRef>,
+    /// Only for the sources that have some.
+    pub options: BTreeMap<SourceRef, SourceOptions>,
     /// The backends of invalid lines and annotations that ask for HTTP or have an allow list.
     pub invalid_uses: Vec<BackendUse>,
     /// One egress Service for each group that any names. None stands for those that name no group.

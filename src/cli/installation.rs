@@ -185,6 +185,7 @@ impl Installation {
                 shared_host: self.shared_hostname,
                 default_tags: self.default_tags,
                 ingress_nginx: self.compat_ingress_nginx,
+                retention: self.device_retention,
                 control_server: ControlServer {
                     login_server: self.login_server.trim().to_owned(),
                     api_url: self.api_url.trim().to_owned(),

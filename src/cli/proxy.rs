@@ -9,7 +9,7 @@ use clap::Args;
 use kube::Config;
 
 use super::{CommandResult, PodFlags, client, duration, period};
-use crate::crd::GroupType;
+use crate::crd::{GroupType, names};
 use crate::proxy::{self, Limits, Settings};
 use crate::runtime;
 
@@ -88,11 +88,13 @@ fn group_type(name: &str) -> Result<GroupType, &'static str> {
 
 impl Run {
     pub async fn run(self) -> CommandResult {
-        let mut as_reader = Config::infer().await?;
-        let reader = self.group_type.reader().map(|account| {
-            as_reader.auth_info.impersonate = Some(format!("system:serviceaccount:{}:{account}", self.namespace));
-            client::from_config(as_reader)
-        });
+        let own = Config::infer().await?;
+        let reader = |account: &str| {
+            let mut config = own.clone();
+            config.auth_info.impersonate = Some(format!("system:serviceaccount:{}:{account}", self.namespace));
+            client::from_config(config)
+        };
+        let (pod_reader, endpoint_reader) = (reader(names::POD_READER)?, reader(names::ENDPOINT_READER)?);
         let settings = Settings {
             namespace: self.namespace,
             group: self.group,
@@ -100,8 +102,9 @@ impl Run {
             publishes_services: self.services,
             certificate_dir: self.certificate_dir,
             accept_routes: self.accept_routes,
-            kubernetes: Config::infer().await?,
-            reader: reader.transpose()?,
+            kubernetes: own,
+            pod_reader,
+            endpoint_reader,
             node_name: self.node_name,
             watch_namespaces: self.watch_namespaces.iter().map(|name| name.trim().to_ascii_lowercase()).collect(),
             pod_name: self.pod.name,

@@ -195,7 +195,7 @@ impl ControlPlane for Headscale {
         Ok(None)
     }
 
-    async fn set_split_dns(&self, _domain: &str, _nameserver: Option<&str>) -> Result<(), Error> {
+    async fn set_split_dns(&self, _changes: &BTreeMap<String, Option<String>>) -> Result<(), Error> {
         Err(Error::Rejected("Headscale has no API for split DNS".to_owned()))
     }
 }

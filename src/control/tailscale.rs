@@ -133,7 +133,8 @@ impl ControlPlane for Tailscale {
         }
     }
 
-    async fn set_split_dns(&self, domain: &str, nameserver: Option<&str>) -> Result<(), Error> {
-        self.0.patch(&SPLIT_DNS, &json!({domain: nameserver.map(|one| [one])})).await
+    async fn set_split_dns(&self, changes: &BTreeMap<String, Option<String>>) -> Result<(), Error> {
+        let lists = changes.iter().map(|(domain, to)| (domain, to.as_ref().map(|one| [one])));
+        self.0.patch(&SPLIT_DNS, &json!(lists.collect::<BTreeMap<_, _>>())).await
     }
 }

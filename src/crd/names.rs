@@ -24,6 +24,8 @@ pub const GATEWAY_CONTROLLER: &str = "tailport.dev/gateway";
 pub const EXPOSE: &str = "tailport.dev/expose";
 pub const HOSTNAME: &str = "tailport.dev/hostname";
 pub const PORTS: &str = "tailport.dev/ports";
+pub const IN_CLUSTER: &str = "tailport.dev/in-cluster";
+pub const RENAMED_FROM: &str = "tailport.dev/renamed-from";
 pub const IP_MODE: &str = "tailport.dev/ip-mode";
 pub const PROXY_PROTOCOL: &str = "tailport.dev/proxy-protocol";
 pub const TAILNET_TARGET: &str = "tailport.dev/tailnet-target";
@@ -39,6 +41,7 @@ pub const REMOVE: &str = "tailport.dev/remove";
 pub const GROUP_LABEL: &str = "tailport.dev/group";
 pub const IDENTITY_LABEL: &str = "tailport.dev/identity";
 pub const EDGE_NODE_LABEL: &str = "tailport.dev/edge-node";
+pub const IN_CLUSTER_LABEL: &str = "tailport.dev/in-cluster-host";
 pub const DIRECT_LABEL: &str = "tailport.dev/direct";
 /// A digest of the last applied object, which shows that a field is no longer wanted.
 pub const APPLIED: &str = "tailport.dev/applied";
@@ -69,7 +72,7 @@ pub const CLUSTER_ID: &str = "cluster-id";
 /// The chart's ServiceAccount for API server groups in auth mode.
 pub const IMPERSONATOR: &str = "tailport.impersonator";
 
-/// The chart's ServiceAccount that may read pods. Egress proxies impersonate it.
+/// The chart's ServiceAccount that may read pods. Proxies that serve pods impersonate it.
 pub const POD_READER: &str = "tailport.pod-reader";
 /// The ServiceAccount as which ingress proxies read EndpointSlices, and their own node's zone.
 pub const ENDPOINT_READER: &str = "tailport.endpoint-reader";

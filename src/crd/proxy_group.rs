@@ -34,6 +34,7 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("!has(self.hostnamePrefix) || size(self.hostnamePrefix) <= (self.replicas > 10 ? 60 : 61)").message("hostnamePrefix, a hyphen and the ordinal must fit in 63 characters"))]
 #[x_kube(validation = Rule::new("!has(self.kubeAPIServer) || self.type == 'kube-apiserver'").message("kubeAPIServer is only for a group of type kube-apiserver"))]
 #[x_kube(validation = Rule::new("!has(self.tls) || self.type == 'ingress'").message("tls is only for a group of type ingress"))]
+#[x_kube(validation = Rule::new("!has(self.domains) || self.type == 'ingress'").message("domains is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.tenants) || self.type == 'ingress'").message("tenants is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.publishAs) || self.type == 'ingress'").message("publishAs is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("(has(self.publishAs) && self.publishAs == 'Service') == (has(oldSelf.publishAs) && oldSelf.publishAs == 'Service')").message("publishAs cannot change; make a new group"))]
@@ -99,6 +100,10 @@ pub struct ProxyGroupSpec {
     /// Whether the allowed namespaces may open routes to the internet with Funnel. The default is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_funnel: Option<bool>,
+    /// Your own domains. A name under one of them gets a DNS record on the tailnet, and the group's certificate.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20), inner(length(max = 300)))]
+    pub domains: Vec<String>,
     /// A certificate for the group's hosts, usually a wildcard.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<GroupTls>,
@@ -131,8 +136,8 @@ pub struct ProxyGroupSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GroupTls {
-    /// A TLS Secret in the operator's namespace. Another namespace's route gets it only for names that start with its
-    /// host's name.
+    /// A TLS Secret in the operator's namespace. Another namespace's route gets it only for the names under
+    /// domains that it owns, and for other names that start with its host's name.
     #[schemars(length(max = 170), pattern(r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub secret_name: String,
 }
@@ -155,6 +160,11 @@ pub struct Tenant {
     #[schemars(length(max = 100), inner(length(max = 100), pattern(r"^([a-zA-Z0-9*-]|\$\(namespace\))+$")))]
     pub hostnames: Option<Vec<String>>,
 
+    /// The DNS names that the namespaces may serve. In a name, * matches any text, and $(namespace) is the namespace's
+    /// name. The default is all names without a wildcard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100), inner(length(max = 300), pattern(r"^([a-zA-Z0-9*.-]|\$\(namespace\))+$")))]
+    pub domains: Option<Vec<String>>,
     /// The most hosts that each namespace may own in this group, including hosts in retention.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hosts: Option<u16>,
@@ -352,6 +362,11 @@ impl ProxyGroup {
     /// None unless the group is an API server group.
     pub fn api_server(&self) -> Option<ApiServerSettings> {
         (self.spec.kind == GroupType::KubeApiserver).then(|| self.spec.kube_api_server.clone().unwrap_or_default())
+    }
+
+    /// The host that answers for the group's domains.
+    pub fn name_server(&self) -> Option<String> {
+        (!self.spec.domains.is_empty()).then(|| format!("{}-dns", self.name_any()))
     }
 
     pub fn publishes_services(&self) -> bool {

@@ -60,6 +60,9 @@ pub struct ProxyReport {
     /// The Tailscale Services that a replica's device advertises, by the name of their TailnetHost.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<String, ServiceReport>,
+    /// Where the replica listens for pods.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub in_cluster: Vec<InClusterPort>,
     /// Set while the host cannot start because its pod is at its memory limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_shortage: Option<MemoryShortage>,
@@ -106,6 +109,16 @@ pub struct ServiceReport {
     pub tls: Option<TlsReport>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dial_failures: Vec<DialFailure>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub in_cluster: Vec<InClusterPort>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InClusterPort {
+    pub port: u16,
+    /// The port of the replica's pod.
+    pub listen_port: u16,
 }
 
 impl ProxyReport {

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::access_secret::HostSecret;
+use super::dns_name::DnsName;
 use super::{
     ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SeenApprovals, SplitDns, conditions, names, route,
 };
@@ -69,6 +70,18 @@ pub struct TailnetHostSpec {
     /// The Secrets with the passwords and CAs that the routes check callers against. They have copies too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<HostSecret>,
+    /// The valid domains of the host's group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<String>,
+    /// The host's names under those domains.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dns_names: Vec<DnsName>,
+    /// The TailnetHost whose device this host takes over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renamed_from: Option<String>,
+    /// Set once another host has taken over the device.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub renamed: bool,
     /// Set for the host of an egress replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
@@ -89,7 +102,8 @@ pub struct TailnetHostSpec {
     pub approved_routes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seen_approvals: Option<SeenApprovals>,
-    /// The entry that the operator has added to the tailnet's split DNS. It removes no other entry.
+    /// The entry that the operator has added to the tailnet's split DNS. It removes no other entry. The domain *
+    /// stands for all entries with this name server.
     #[serde(rename = "splitDNS", skip_serializing_if = "Option::is_none")]
     pub split_dns: Option<SplitDns>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -117,7 +131,7 @@ pub struct TailnetHostSpec {
     /// The device that has the host's machine key.
     #[serde(rename = "deviceID", skip_serializing_if = "Option::is_none")]
     pub device_id: Option<String>,
-    /// For an egress host, the tailnet's MagicDNS domain. Only names in it get a record in the cluster's DNS.
+    /// For an egress host or one that pods can use, the tailnet's MagicDNS domain. Only names in it get a record in the cluster's DNS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain: Option<String>,
     /// When the identity Secret was found missing or damaged. A proxy that still runs the identity writes it back.
@@ -242,6 +256,11 @@ pub struct TailnetHostStatus {
 }
 
 impl TailnetHostSpec {
+    /// The TCP ports that pods may use.
+    pub fn in_cluster_ports(&self) -> BTreeSet<u16> {
+        self.routes.iter().filter(|route| route.spec.in_cluster).map(|route| route.key.listener.port).collect()
+    }
+
     pub fn route(&self, key: &RouteKey) -> Option<&Route> {
         self.routes.get(self.routes.binary_search_by(|route| route.key.cmp(key)).ok()?)
     }
@@ -266,9 +285,9 @@ impl TailnetHost {
         conditions::get(self.conditions(), conditions::READY).is_some_and(|condition| condition.is_true)
     }
 
-    /// Whether the device must remain when the host is deleted, so that another program can run it.
+    /// Whether the device must remain when the host is deleted, so that another program or host can run it.
     pub fn hands_device_over(&self) -> bool {
-        self.annotations().contains_key(names::KEEP_DEVICE)
+        self.spec.renamed || self.annotations().contains_key(names::KEEP_DEVICE)
     }
 
     /// Parses the rekey annotation. The error is the invalid value.

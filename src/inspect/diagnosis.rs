@@ -253,6 +253,9 @@ impl Diagnosis {
             }
             _ => {}
         }
+        if let Some(condition) = get(DNS_READY) {
+            self.add_condition(Link::Name, name, &condition);
+        }
         if let Some(condition) = get(DIRECT_PATH).filter(|condition| !condition.is_true) {
             self.add(Link::Path, name, Verdict::Warning, condition.message);
         }

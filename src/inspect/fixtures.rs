@@ -36,6 +36,7 @@ pub fn settings() -> RouteSettings {
             default_tags: "tag:k8s".parse().unwrap(),
             control_server: <_>::default(),
             ingress_nginx: false,
+            retention: std::time::Duration::from_hours(72),
         },
         main_config_maps: main.map(|(name, protocol)| (name.to_owned(), protocol)).into(),
         tunack: false,

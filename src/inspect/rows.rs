@@ -63,6 +63,7 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         rule: route.key.rule(),
         allow: allow_list.map(|list| list.iter().map(ToString::to_string).collect()),
         funnel: route.uses_funnel(),
+        in_cluster: route.spec.in_cluster,
         service: spec.role().service().map(|_| format!("svc:{}", spec.hostname)),
         subnets: Vec::new(),
         names: route
@@ -71,6 +72,7 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
             .iter()
             .filter_map(|listener| listener.hostname.clone())
             .chain(route.spec.own_match().and_then(|own| own.host))
+            .chain(spec.active_names().filter(|name| name.implied).map(|name| name.name.clone()))
             .collect(),
         address: format!("{name}:{}", route.key),
         tailnet_ips: report.map(|report| report.addresses.clone()).unwrap_or_default(),

@@ -7,8 +7,6 @@ pub const SELECTOR_ADVICE: &str = "it selects the official operator's pods; tail
                                    labels app.kubernetes.io/name: tailport and tailport.dev/group: <group>";
 pub const CLASS_ADVICE: &str =
     "in tailport, only a ProxyGroup has a class; set tailport.dev/proxy-group to a group with this class";
-pub const FORWARD_ADVICE: &str = "pods cannot reach an Ingress at its tailnet name by themselves; add an egress Service \
-                                  whose tailport.dev/tailnet-target is that name, and remove this annotation";
 
 /// What to write in place of each setting in one line.
 pub fn in_line(line: &str, classes: &OfficialClasses) -> Vec<String> {
@@ -41,7 +39,7 @@ fn for_name(name: &str) -> String {
         "http-endpoint" => format!("{}: serve", names::HTTP),
         "ts-ingress" => names::INGRESS_CONTROLLER.to_owned(),
         "proxy-class" => return format!("{PREFIX}{name}: {CLASS_ADVICE}"),
-        FORWARD => return format!("{PREFIX}{name}: {FORWARD_ADVICE}"),
+        FORWARD => names::IN_CLUSTER.to_owned(),
         _ if POD_LABELS.contains(&name) => return SELECTOR_ADVICE.to_owned(),
         _ => return format!("{PREFIX}{name} has no equivalent; remove it"),
     };

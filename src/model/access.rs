@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Tags, parse_dns_name, quote};
+use super::{Tags, parse_dns_name, parse_label, quote};
 
 const MAX_ENTRIES: usize = 200;
 const MAX_ENTRY_LENGTH: usize = 128;
@@ -41,6 +41,8 @@ pub enum Principal {
     Tag(String),
     Capability(String),
     Addresses(IpNet),
+    /// The pods of a namespace.
+    Namespace(String),
 }
 
 /// What the tailnet knows about a client's device.
@@ -56,6 +58,9 @@ pub struct Caller {
     pub addresses: Vec<IpAddr>,
     /// The values of each capability that the tailnet's policy grants the device on this host.
     pub capabilities: BTreeMap<String, Option<Vec<serde_json::Value>>>,
+    /// Set for a pod, of which nothing else is known.
+    #[serde(skip)]
+    pub namespace: Option<String>,
 }
 
 /// Where a connection comes from.
@@ -156,7 +161,8 @@ impl Principal {
                 .is_some_and(|(_, theirs)| theirs.eq_ignore_ascii_case(domain)),
             Self::Tag(tag) => caller.tags.iter().any(|theirs| theirs.eq_ignore_ascii_case(tag)),
             Self::Capability(name) => caller.capabilities.contains_key(name),
-            Self::Addresses(range) => range.contains(&address),
+            Self::Addresses(range) => caller.namespace.is_none() && range.contains(&address),
+            Self::Namespace(name) => caller.namespace.as_ref() == Some(name),
         }
     }
 }
@@ -173,6 +179,7 @@ impl FromStr for Principal {
         match (lower_case.split_once(':'), lower_case.split_once('@')) {
             (Some(("tag", _)), _) => text.parse::<Tags>().map(|_| Self::Tag(lower_case)),
             (Some(("cap", _)), _) => parse_capability(&text["cap:".len()..]).map(Self::Capability),
+            (Some(("namespace", name)), _) => parse_label("namespace", name).map(Self::Namespace),
             (Some(("group" | "autogroup", _)), _) => Err(format!(
                 "a host cannot see who is in {}; grant it a capability in the tailnet's policy, and write cap:<name>",
                 quote(text)
@@ -185,7 +192,7 @@ impl FromStr for Principal {
             }
             _ => Err(format!(
                 "{} is not a user, tag, capability or address; write it like ada@example.com, *@example.com, tag:ci, \
-                 cap:example.com/cap/db or 100.64.0.0/24",
+                 cap:example.com/cap/db, 100.64.0.0/24 or namespace:ci",
                 quote(text)
             )),
         }
@@ -213,6 +220,7 @@ impl fmt::Display for Principal {
             Self::Domain(domain) => write!(f, "*@{domain}"),
             Self::Capability(name) => write!(f, "cap:{name}"),
             Self::Addresses(range) => range.fmt(f),
+            Self::Namespace(name) => write!(f, "namespace:{name}"),
         }
     }
 }

@@ -118,7 +118,7 @@ impl TryFrom<String> for SourceRef {
 pub struct Source {
     pub created: SystemTime,
     pub kind: SourceKind,
-    /// Empty for a Connector.
+    /// Empty for a Connector and a ProxyGroup.
     pub namespace: String,
     pub name: String,
     pub uid: String,
@@ -128,7 +128,8 @@ pub struct Source {
 
 impl Source {
     pub fn reference(&self) -> SourceRef {
-        let namespace = (self.kind != SourceKind::Connector).then(|| self.namespace.clone());
+        let is_namespaced = !matches!(self.kind, SourceKind::Connector | SourceKind::ProxyGroup);
+        let namespace = is_namespaced.then(|| self.namespace.clone());
         SourceRef { kind: self.kind, namespace, name: self.name.clone() }
     }
 }

@@ -47,6 +47,8 @@ pub enum Filter {
     ExternalAuth(Box<ExternalAuth>),
     /// Sends the request to the Kubernetes API.
     ApiServer(ApiServerMode),
+    /// Answers DNS queries for the group's domains. It is the whole of a TCP or UDP rule.
+    Dns,
     /// Stands for a filter or field that tailport does not have. It could be an access check, so its rule admits nobody.
     Unknown,
 }

@@ -24,6 +24,13 @@ impl Hostname {
         Self(start + &suffix)
     }
 
+    /// `api-staging` for `api.staging.corp.example`.
+    pub fn for_dns_name(name: &str, domain: &str) -> Option<Self> {
+        let labels = name.strip_suffix(domain)?.strip_suffix('.').unwrap_or(first_label(domain)).replace('*', "any");
+        let joined = labels.split_once('.').map(|(first, rest)| Self::for_service(first, &rest.replace('.', "-")));
+        joined.map_or(labels, |host| host.0).parse().ok()
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -39,6 +39,9 @@ pub struct PortSpec {
     /// The certificate for backends that ask for one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_certificate: Option<SecretRef>,
+    /// Set if the cluster's pods may use it too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub in_cluster: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -242,6 +245,22 @@ impl PortSpec {
         self.own_rule().is_some_and(|rule| rule.filters.contains(&Filter::HttpsRedirect))
     }
 
+    pub fn is_dns(&self) -> bool {
+        self.own_rule().is_some_and(|rule| rule.filters == [Filter::Dns])
+    }
+
+    /// The DNS names that the rules are for, each with the rules.
+    pub fn dns_names(&self) -> impl Iterator<Item = (&String, &RuleSet)> {
+        let sets = self.listeners.iter().flat_map(|listener| listener.routes.iter().map(move |set| (listener, set)));
+        let names = sets.flat_map(|(listener, set)| {
+            let of_tls = self.tls.iter().flat_map(|tls| &tls.names).filter(|_| set.source.is_none());
+            let own = set.hostnames.iter().map(|name| narrower(name, listener.hostname.as_ref()));
+            own.chain(of_tls).map(move |name| (name, set))
+        });
+        // A name without a dot stands for the MagicDNS name.
+        names.filter(|(name, _)| name.contains('.'))
+    }
+
     pub fn is_api_server(&self) -> bool {
         self.own_rule().is_some_and(|rule| matches!(rule.filters[..], [Filter::ApiServer(_)]))
     }
@@ -254,6 +273,7 @@ impl PortSpec {
             None if let Some([.., Filter::RedirectTo { url, .. }]) = self.own_rule().map(|rule| &rule.filters[..]) => {
                 format!("a redirect to {}", shorten(url, 100))
             }
+            None if self.is_dns() => "the group's DNS".to_owned(),
             None if self.is_api_server() => "the Kubernetes API".to_owned(),
             None => "the Gateway's routes".to_owned(),
         }
@@ -408,6 +428,11 @@ impl From<PathMatch> for RequestMatch {
 /// Whether every name that `name` stands for is also one of `pattern`. In Gateway API, `*` is one or more labels.
 pub fn is_within(name: &str, pattern: &str) -> bool {
     pattern.strip_prefix('*').map_or(name == pattern, |domain| name.len() > domain.len() && name.ends_with(domain))
+}
+
+/// The names of a route that its listener lets through.
+pub fn narrower<'a>(of_route: &'a String, of_listener: Option<&'a String>) -> &'a String {
+    of_listener.filter(|own| is_within(own, of_route)).unwrap_or(of_route)
 }
 
 /// How few names a hostname stands for. Every name counts as 0.

@@ -82,6 +82,11 @@ reasons! {
     NotConverted: Error, Entry;
     HostTaken: Error, Entry;
     HostDisagrees: Error, Entry;
+    DNSNameTaken: Error, Entry;
+    InvalidDomain: Error, Entry;
+    OutsideDomains: Warning, Entry;
+    NotRenamed: Error, Entry;
+    NoClusterRecord: Warning, Entry;
     PortTaken: Error, Entry;
     LimitReached: Error, Entry;
     ProxyTooOld: Error, Entry;

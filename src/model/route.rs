@@ -62,6 +62,10 @@ impl Route {
         self.backends.values().flat_map(|backend| &backend.closed_ports).any(|closed| closed.contains(port))
     }
 
+    pub fn is_dns(&self) -> bool {
+        self.spec.is_dns()
+    }
+
     pub fn is_of_gateway(&self) -> bool {
         self.source.kind == SourceKind::Gateway
     }

@@ -12,6 +12,7 @@ pub mod gateways;
 pub mod groups;
 pub mod hosts;
 pub mod identities;
+pub mod in_cluster;
 pub mod infrastructure;
 pub mod ingresses;
 pub mod main_config_maps;
@@ -43,7 +44,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         tailnets::run(context, caches, results),
         hosts::run(context, caches, results),
         edge::run(context, caches),
-        dns::run(context, caches),
+        dns::run(context, caches, results),
+        in_cluster::run(context, caches),
         classes::run(context, caches),
         monitors::run(context, caches),
         direct::run(context, caches),

@@ -3,6 +3,7 @@
 //! Each step is decided twice: from the caches, and then from live reads. It runs only if both decisions agree.
 
 mod limiter;
+mod name_servers;
 mod pauses;
 mod routers;
 mod services;
@@ -19,6 +20,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::ResourceExt;
 
 use self::limiter::Limiter;
+use self::name_servers::NameServerSync;
 use self::pauses::Pauses;
 use self::routers::RouterSync;
 use self::services::ServiceList;
@@ -35,7 +37,7 @@ use crate::model::{Fault, Reason, TailscaleService};
 use crate::plan::devices::changes::{self, ReissueLimit};
 use crate::plan::devices::schedule::{self, HostStep};
 use crate::plan::devices::service::{self, Listed, ServiceFacts, ServiceStep};
-use crate::plan::devices::{self, Assessment, Cause, DeviceFacts, Step};
+use crate::plan::devices::{self, Assessment, Cause, DeviceFacts, Step, split_dns};
 use crate::runtime::{Wake, reconcile};
 
 /// How many single devices one pass reads from the control server.
@@ -60,6 +62,9 @@ struct Scheduler<'a> {
     session: ApiSession<'a>,
     limiter: Limiter,
     routers: RouterSync,
+    name_servers: NameServerSync,
+    /// The condition DNSReady, by the host's UID. None before the first pass.
+    dns: Option<Arc<BTreeMap<String, Condition>>>,
     services: ServiceList,
     /// What marks this installation's Tailscale Services.
     installation: String,
@@ -95,6 +100,8 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results, serv
         conditions: Arc::default(),
         limiter: Limiter::default(),
         routers: RouterSync::default(),
+        name_servers: NameServerSync::default(),
+        dns: None,
         services: ServiceList::default(),
         installation: String::new(),
         replicas: Vec::new(),
@@ -120,6 +127,7 @@ impl Scheduler<'_> {
         if self.session.reload() {
             self.pauses.0.clear();
             self.routers.sync_all_soon();
+            self.name_servers.sync_all_soon();
             self.services = ServiceList::default();
         }
         self.installation = cluster::installation_id(
@@ -149,6 +157,9 @@ impl Scheduler<'_> {
             self.record_outcome(work, outcome, service);
         }
         self.routers.sync(self.context, &self.session, &self.hosts).await;
+        let all = [&self.hosts[..], &self.service_hosts].concat();
+        self.name_servers.sync(self.context, &self.session, &all).await;
+        self.dns = Some(Arc::new(split_dns::conditions(&all, &self.name_servers.outcomes)));
         self.update_conditions();
         self.publish();
         Ok(if has_more_reads || has_more_steps { Some(Duration::from_millis(100)) } else { self.next_wake() })
@@ -192,7 +203,9 @@ impl Scheduler<'_> {
 
     fn decide(&self, host: &TailnetHost, secret: Option<&Secret>) -> Step {
         let context = self.context;
+        let old = host.spec.renamed_from.as_ref().and_then(|old| self.all_hosts.get(Some(context.namespace()), old));
         devices::decide(&DeviceFacts {
+            renamed_from: old.as_deref(),
             host,
             identity: &StoredIdentity::read(secret),
             ephemeral: self.is_ephemeral(host),
@@ -210,8 +223,9 @@ impl Scheduler<'_> {
     }
 
     fn decide_service(&self, host: &TailnetHost, listed: Listed) -> ServiceStep {
-        let is_due =
-            is_removed(self.results, host) && self.deadline_of(host).is_some_and(|time| time <= Timestamp::now());
+        let is_due = host.spec.split_dns.is_none()
+            && is_removed(self.results, host)
+            && self.deadline_of(host).is_some_and(|time| time <= Timestamp::now());
         let (replicas, installation) = (&self.replicas, &self.installation);
         service::decide(&ServiceFacts { host, listed, replicas, installation, is_due })
     }
@@ -374,8 +388,14 @@ impl Scheduler<'_> {
             next_keys.entry(group).and_modify(|latest| *latest = time.max(*latest)).or_insert(time);
         }
         let (devices, routing) = (Arc::clone(&self.conditions), self.routers.results.clone());
-        let mut report =
-            TailnetStatus { next_keys, devices, routing, services: self.services_fault(), ..self.session.status() };
+        let mut report = TailnetStatus {
+            next_keys,
+            devices,
+            routing,
+            dns: self.dns.clone(),
+            services: self.services_fault(),
+            ..self.session.status()
+        };
         if let (None, Some(loss)) = (self.session.last_error(), &self.mass_loss) {
             report.health = Some(loss.clone());
         }

@@ -76,6 +76,8 @@ pub struct TailnetStatus {
     pub next_keys: BTreeMap<String, Timestamp>,
     /// The condition DeviceSynced, by the host's UID. A host that is not here keeps the condition that it has.
     pub devices: Arc<BTreeMap<String, Condition>>,
+    /// The condition DNSReady, by the host's UID. While this is None, each host keeps the condition that it has.
+    pub dns: Option<Arc<BTreeMap<String, Condition>>>,
     /// Why no Tailscale Service can be published.
     pub services: Option<Fault>,
     /// For the hosts of Connectors, by the host's UID.

@@ -167,6 +167,7 @@ fn device_steps(count: u16) -> Duration {
         let view = View::Listed(&listing, &answers);
         let tailnet = Assessment::of(hosts.iter().map(|host| (&**host, false)), view, "ours");
         let facts = |host| devices::DeviceFacts {
+            renamed_from: None,
             host,
             identity,
             ephemeral: false,

@@ -11,6 +11,7 @@ pub mod routing;
 pub mod schedule;
 mod secret;
 pub mod service;
+pub mod split_dns;
 mod tailnet;
 #[cfg(test)]
 pub mod tests;
@@ -37,6 +38,8 @@ const LISTING_LAG: Duration = Duration::from_secs(10);
 pub struct DeviceFacts<'a> {
     pub host: &'a TailnetHost,
     pub identity: &'a StoredIdentity,
+    /// The host that `spec.renamedFrom` names.
+    pub renamed_from: Option<&'a TailnetHost>,
     /// Whether the host's group lets the control server drop its devices.
     pub ephemeral: bool,
     pub view: View<'a>,
@@ -67,6 +70,8 @@ pub enum Step {
     Get(String),
     /// Use an identity that existed before the host. The value is its machine key.
     Adopt(String),
+    /// Copy the identity of the host with this name, which has stopped, and use it.
+    TakeOver(String),
     /// Switch to the identity that was restored into the Secret. The current device is deleted at once, or after the
     /// retention if its id is in `retain`.
     Restore {
@@ -114,6 +119,7 @@ impl Step {
             Self::Idle(_)
             | Self::Get(_)
             | Self::Adopt(_)
+            | Self::TakeOver(_)
             | Self::MarkMissing
             | Self::MarkFound
             | Self::EmptySecret
@@ -224,6 +230,11 @@ fn next_step(facts: &DeviceFacts) -> Step {
 }
 
 fn first_identity(facts: &DeviceFacts, stored: Option<&Identity>) -> Step {
+    if let Some(old) = &facts.host.spec.renamed_from {
+        let is_free = facts.renamed_from.is_some_and(|old| removal::has_stopped(old, facts.now));
+        let waiting = || Condition::no(Reason::WaitingForKey, format!("waiting for host {old} to stop"));
+        return if is_free { Step::TakeOver(old.clone()) } else { Step::Idle(Some(waiting())) };
+    }
     // A damaged identity is still useful if its machine key is intact, because its device can log in again.
     match stored.and_then(|identity| Some((identity, identity.public_machine_key()?))) {
         Some((identity, machine_key)) if !facts.machine_keys.contains(&machine_key) => {
@@ -334,7 +345,12 @@ fn clean_up(facts: &DeviceFacts, device: Option<&Device>) -> Option<Step> {
 
 /// Only Tailscale's API returns the domain. Otherwise the proxy's first report is trusted, and later reports are not.
 fn new_domain(host: &TailnetHost, device: Option<&Device>) -> Option<String> {
-    host.spec.role().egress()?;
+    if host.spec.role().egress().is_none()
+        && !host.spec.role().serves_services()
+        && host.spec.in_cluster_ports().is_empty()
+    {
+        return None;
+    }
     let domain = match device.and_then(|device| device.domain.as_deref()) {
         Some(domain) => domain,
         None if host.spec.domain.is_some() || host.login() != Some(Login::Running) => return None,

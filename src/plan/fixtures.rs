@@ -17,7 +17,14 @@ pub fn at(second: i64) -> Timestamp {
 
 pub fn policy() -> Policy {
     let (shared_host, default_tags) = ("cluster".parse().unwrap(), "tag:k8s".parse().unwrap());
-    Policy { namespace: "op".into(), shared_host, default_tags, control_server: <_>::default(), ingress_nginx: false }
+    Policy {
+        namespace: "op".into(),
+        shared_host,
+        default_tags,
+        control_server: <_>::default(),
+        ingress_nginx: false,
+        retention: std::time::Duration::from_hours(72),
+    }
 }
 
 pub fn by_name<K: ResourceExt>(objects: &[Arc<K>]) -> std::collections::BTreeMap<String, Arc<K>> {

@@ -5,6 +5,7 @@ pub mod backend;
 pub mod certificates;
 mod conflicts;
 pub mod connectors;
+mod domains;
 mod endpoints;
 mod exposed;
 mod format;
@@ -14,8 +15,10 @@ mod guards;
 mod ingress_hosts;
 mod limits;
 pub mod mirror;
+mod options;
 mod publishing;
 mod ranges;
+mod renames;
 mod retention;
 pub mod secrets;
 #[cfg(test)]
@@ -23,6 +26,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -38,8 +42,8 @@ use crate::model::{
     Access, Audience, Claim, Fault, Handover, HostEntry, Hostname, Problem, Route, RouteConfig, RouteKey, Source,
     SourceRef, Tags,
 };
-use crate::source::SourceRequests;
 use crate::source::ingress::Canaries;
+use crate::source::{SourceOptions, SourceRequests};
 
 /// The installation's settings that affect planning.
 #[derive(Clone)]
@@ -50,6 +54,8 @@ pub struct Policy {
     pub control_server: ControlServer,
     /// Whether a ConfigMap's line dials an ExternalName Service at its numeric `targetPort`.
     pub ingress_nginx: bool,
+    /// How long a DNS name stays with its namespace after its last route.
+    pub retention: Duration,
 }
 
 #[derive(Default)]
@@ -126,21 +132,34 @@ struct Planner<'a> {
     exposed: Exposed,
     bypassing: BTreeSet<SourceRef>,
     canaries: Canaries,
+    options: BTreeMap<SourceRef, SourceOptions>,
     claimed_ports: ranges::ClaimedPorts,
     problems: Vec<Problem>,
 }
 
 pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, now: Timestamp) -> Plan {
     let (handovers, bypassing) = (std::mem::take(&mut requests.handovers), std::mem::take(&mut requests.bypassing));
-    let canaries = std::mem::take(&mut requests.canaries);
+    let (canaries, options) = (std::mem::take(&mut requests.canaries), std::mem::take(&mut requests.options));
     let (exposed, claimed_ports, problems) = Default::default();
-    let mut planner = Planner { policy, snapshot, handovers, exposed, bypassing, canaries, claimed_ports, problems };
+    let mut planner =
+        Planner { policy, snapshot, handovers, exposed, bypassing, canaries, options, claimed_ports, problems };
     planner.exposed = planner.find_exposed(&requests);
-    planner.join_ingresses(&mut requests);
+    let mut owners = planner.name_owners(now);
+    planner.join_ingresses(&mut requests, &owners);
     let SourceRequests {
-        mut claims, unreadable, mut broken, gateways, ingresses, connectors, suspended, egress, ..
+        mut claims,
+        unreadable,
+        mut broken,
+        gateways,
+        mut ingresses,
+        connectors,
+        suspended,
+        egress,
+        ..
     } = requests;
-    let gateway_api = planner.plan_gateways(&gateways, &mut claims, &mut broken);
+    planner.claim_ingress_names(&mut owners, &mut claims, &mut broken);
+    let gateway_api = planner.plan_gateways(&gateways, &mut owners, &mut claims, &mut broken);
+    let renames = planner.plan_renames(&mut claims, &mut ingresses);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
     claims.extend(move_to_serving_hosts(unreadable, snapshot));
@@ -162,7 +181,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
             host: claim.host.clone(),
         };
         entries_by_host.insert(name.clone(), claims.iter().map(entry_of).collect());
-        if let Some(fault) = claims.first().and_then(|claim| reserved.refusal(&name, &claim.host)) {
+        let reserved = claims.first().and_then(|claim| reserved.refusal(&name, &claim.host));
+        if let Some(fault) = reserved.or_else(|| planner.is_renamed(&renames, &name)) {
             for claim in &claims {
                 planner.report_to(claim, fault.clone());
             }
@@ -173,7 +193,10 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         if let Some(host) = routers.get(&name) {
             planner.share_with_connector(host, &mut candidates);
         }
-        let resolved = planner.resolve_conflicts(name, candidates);
+        let mut resolved = planner.resolve_conflicts(name, candidates);
+        if let Some(host) = &mut resolved {
+            (host.spec.renamed_from, host.spec.renamed) = (renames.get(&host.name).cloned(), false);
+        }
         resolved_hosts.extend(resolved.and_then(|host| planner.check_publishing(host, &mut republished)));
     }
     let mut plan = Plan { hosts: planner.generated_hosts(), gateway_api, ..Plan::default() };
@@ -188,6 +211,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     planner.hold_back_for_old_proxies(&mut plan);
     let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended, egress };
     planner.add_unclaimed(&mut plan, &asking, &republished, now);
+    planner.finish_renames(&renames, &mut plan, now);
+    planner.assign_names(&mut owners, &mut plan, now);
     planner.set_publishing(&mut plan.hosts, &republished);
     let was_in = |name: &str, group: &str| snapshot.hosts.get(name).is_some_and(|host| host.spec.group == group);
     ports::assign_to_hosts(&mut plan.hosts, &snapshot.groups, was_in);
@@ -266,7 +291,7 @@ impl Planner<'_> {
             let unknown = config.group.as_ref().filter(|group| !self.snapshot.groups.contains_key(*group));
             unknown.map(|group| admission::no_such_group(group)).map_or(Ok(config), Err)
         });
-        let (config, entry_fault) = match checked.clone() {
+        let (mut config, entry_fault) = match checked.clone() {
             Ok(config) => (config, None),
             Err(fault) => {
                 let Some(config) = current.and_then(|(host, route)| self.last_good(&host.spec, route)) else {
@@ -281,6 +306,7 @@ impl Planner<'_> {
                 (config, Some(Fault { message, ..fault }))
             }
         };
+        self.open_to_pods(&claim, &mut config.spec);
         // A last good route must not stand in for one that asks for a password.
         let lacks_checks =
             entry_fault.is_some() && claim.config.as_ref().is_ok_and(|new| new.spec.adds_checks_to(&config.spec));

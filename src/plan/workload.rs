@@ -49,7 +49,7 @@ pub struct ProxyTemplate {
     env: Vec<EnvVar>,
     /// Labels that select a pod for a rule in the cloud's firewall.
     host_network_labels: BTreeMap<String, String>,
-    /// Where the chart lets egress proxies read pods. Empty for everywhere.
+    /// Where the chart lets proxies read pods. Empty for everywhere.
     watch_namespaces: Vec<String>,
 }
 
@@ -62,6 +62,8 @@ pub struct Grants {
     pub certificates: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub leases: BTreeSet<String>,
+    /// The ServiceAccounts as which they read outside the operator's namespace.
+    pub readers: BTreeSet<String>,
 }
 
 impl Grants {
@@ -83,7 +85,10 @@ impl Grants {
         let copies = copies.chain(of_checks.map(|entry| access_secret::copy_name(&entry.reference())));
         let shared = hosts.iter().filter(|host| host.spec.group == name && needs_service_certificate(host));
         let shared = shared.map(|host| names::service_certificate(&host.name_any()));
+        let serves_pods = hosts.iter().any(|host| !host.spec.in_cluster_ports().is_empty());
+        let readers = group.spec.kind.reader().into_iter().chain(serves_pods.then_some(names::POD_READER));
         Self {
+            readers: readers.map(str::to_owned).collect(),
             certificates: copies.chain(needs_acme_account(hosts).then(|| names::acme_account(&name))).collect(),
             writable_secrets: with_identity
                 .map(|host| names::identity_secret(&host.name_any()))
@@ -135,10 +140,6 @@ impl Workload<'_> {
         if self.group.impersonates() { names::IMPERSONATOR.to_owned() } else { self.name() }
     }
 
-    fn is_egress(&self) -> bool {
-        self.group.spec.kind == GroupType::Egress
-    }
-
     fn certificate_secret(&self) -> Option<String> {
         self.group.api_server()?.certificate_secret
     }
@@ -188,12 +189,7 @@ impl Workload<'_> {
             rule("coordination.k8s.io", "leases", &["update"], Some(grants.leases)),
             rule("", "secrets", &["get", "update"], Some(grants.writable_secrets)),
             rule("", "secrets", &["get"], Some(grants.certificates)),
-            rule(
-                "",
-                "serviceaccounts",
-                &["impersonate"],
-                Some(self.group.spec.kind.reader().into_iter().map(str::to_owned).collect()),
-            ),
+            rule("", "serviceaccounts", &["impersonate"], Some(grants.readers)),
         ];
         // To RBAC, an empty list of names means every name.
         rules.retain(|rule| rule.resource_names.as_ref().is_none_or(|names| !names.is_empty()));
@@ -343,7 +339,7 @@ impl Workload<'_> {
             ("TAILPORT_SERVICES", if self.group.publishes_services() { "true" } else { "" }.to_owned()),
             (
                 "TAILPORT_WATCH_NAMESPACES",
-                if self.is_egress() { template.watch_namespaces.join(",") } else { String::new() },
+                if self.group.api_server().is_none() { template.watch_namespaces.join(",") } else { String::new() },
             ),
             ("TAILPORT_LISTEN", self.ports.http.map_or(String::new(), |port| format!("[::]:{port}"))),
             ("TAILPORT_DRAIN", format!("{}s", self.group.spec.drain_seconds)),

@@ -18,8 +18,10 @@ pub struct Settings {
     pub accept_routes: bool,
     /// The Kubernetes API server that an API server group forwards requests to.
     pub kubernetes: Config,
-    /// With this, an egress replica may read pods, and an ingress replica EndpointSlices.
-    pub reader: Option<Client>,
+    /// A replica that serves pods may read pods with this.
+    pub pod_reader: Client,
+    /// An ingress replica may read EndpointSlices with this.
+    pub endpoint_reader: Client,
     pub node_name: String,
     /// Empty for all.
     pub watch_namespaces: BTreeSet<String>,

@@ -16,7 +16,9 @@ use crate::model::{
     SourceKind, Target, Tls, first_label, parse_label, quote,
 };
 
-const KNOWN: [&str; 7] = [
+const KNOWN: &[&str] = &[
+    names::IN_CLUSTER,
+    names::RENAMED_FROM,
     names::PROXY_GROUP,
     names::TAGS,
     names::ALLOW,
@@ -76,7 +78,7 @@ impl Reader<'_> {
         let annotations: Annotations =
             config_map.annotations().iter().map(|(key, value)| (key.to_ascii_lowercase(), value.clone())).collect();
         for key in config_map.annotations().keys().filter(|key| *key != names::MIRRORED) {
-            if let Some(fault) = near_miss::unknown(&key.to_ascii_lowercase(), &KNOWN, &near_miss::HOST_PREFIXES) {
+            if let Some(fault) = near_miss::unknown(&key.to_ascii_lowercase(), KNOWN, &near_miss::HOST_PREFIXES) {
                 self.report(&source, key, fault);
             }
         }
@@ -94,6 +96,7 @@ impl Reader<'_> {
             );
         }
         self.read_bypass(&source, &annotations);
+        self.read_options(&source, &annotations);
         // Skip mirrored lines, because their Services make their own claims with their own priority.
         let mirrored = mirrored::ours(config_map);
         let near_misses = annotations.keys().filter_map(|key| self.misspelt_allow(key)).collect();
@@ -112,7 +115,7 @@ impl Reader<'_> {
             let cause = parse_key(name, self.shared_host, Protocol::Tcp).err().filter(|_| name.contains('.'))?;
             return Some((host, annotations::invalid(key, &cause)));
         }
-        let fault = near_miss::closing(key, &near_miss::unknown(key, &KNOWN, &near_miss::HOST_PREFIXES)?);
+        let fault = near_miss::closing(key, &near_miss::unknown(key, KNOWN, &near_miss::HOST_PREFIXES)?);
         if near_miss::resembles(first_label(prefix), "allow") {
             Some((host, fault))
         } else {

@@ -16,8 +16,16 @@ use crate::crd::gateway_api::{Gateway, GatewayObjects, GatewaySpec, Infrastructu
 use crate::crd::names;
 use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags};
 
-const KNOWN: [&str; 6] =
-    [names::HOSTNAME, names::PROXY_GROUP, names::TAGS, names::ALLOW, names::FUNNEL, names::APP_CAPABILITIES];
+const KNOWN: &[&str] = &[
+    names::IN_CLUSTER,
+    names::RENAMED_FROM,
+    names::HOSTNAME,
+    names::PROXY_GROUP,
+    names::TAGS,
+    names::ALLOW,
+    names::FUNNEL,
+    names::APP_CAPABILITIES,
+];
 
 const ON_ROUTES: [&str; 3] = [names::ALLOW, names::FUNNEL, names::BYPASS_IDENTITY];
 
@@ -50,13 +58,13 @@ impl Reader<'_> {
         for gateway in objects.ours(chart_class) {
             let (source, annotations) =
                 (source_of(SourceKind::Gateway, &gateway.metadata, false), gateway.annotations());
-            for (key, fault) in annotations.keys().filter_map(|key| Some((key, near_miss::unknown(key, &KNOWN, &[])?)))
-            {
+            for (key, fault) in annotations.keys().filter_map(|key| Some((key, near_miss::unknown(key, KNOWN, &[])?))) {
                 self.report(&source, key, fault);
             }
             for (key, fault) in ignored_fields(&gateway.spec) {
                 self.report(&source, &key, fault);
             }
+            self.read_options(&source, annotations);
             let app_capabilities = annotations::app_capabilities(annotations).unwrap_or_else(|fault| {
                 self.report(&source, names::APP_CAPABILITIES, fault);
                 Vec::new()
@@ -71,7 +79,7 @@ impl Reader<'_> {
                     .map(|named| named.unwrap_or_else(|| names::DEFAULT_GROUP.to_owned())),
                 tags: annotations::tags(annotations, names::TAGS),
                 audiences: [false, true].map(|has_tls| {
-                    near_miss::check(annotations.keys(), &KNOWN, &["allow"])?;
+                    near_miss::check(annotations.keys(), KNOWN, &["allow"])?;
                     annotations::audience(annotations, names::ALLOW, has_tls)
                 }),
                 refusal: refusal(gateway, class_has_parameters),

@@ -22,7 +22,9 @@ use crate::crd::names;
 use crate::model::filter::PathChange;
 use crate::model::{Audience, Hostname, HttpMatch, Source, SourceKind, Target, first_label};
 
-const KNOWN: [&str; 7] = [
+const KNOWN: &[&str] = &[
+    names::IN_CLUSTER,
+    names::RENAMED_FROM,
     names::HOSTNAME,
     names::PROXY_GROUP,
     names::TAGS,
@@ -68,6 +70,9 @@ pub struct IngressRequest {
     pub source: Arc<Source>,
     pub host: Hostname,
     pub naming: Naming,
+    pub group: Option<String>,
+    /// The DNS names that its host could be called after. Empty if the user has chosen the host.
+    pub dns_names: Vec<String>,
     /// False for one of another class that restricts some paths.
     pub is_ours: bool,
     /// Who may use it over TLS.
@@ -128,6 +133,15 @@ impl<'a> Parsed<'a> {
         }
         Some(Self { source, annotations, spec, host, naming, nginx, paths })
     }
+
+    fn dns_names(&self) -> Vec<String> {
+        let of_tls = self.spec.tls.iter().flatten().flat_map(|tls| tls.hosts.iter().flatten());
+        let is_short = of_tls.clone().next().is_some_and(|name| !name.contains('.'));
+        if is_short || self.annotations.get(names::HOSTNAME).is_some_and(|host| !host.trim().is_empty()) {
+            return Vec::new();
+        }
+        self.paths.iter().filter_map(|path| path.name.as_ref()).chain(of_tls).cloned().collect()
+    }
 }
 
 impl Reader<'_> {
@@ -136,7 +150,7 @@ impl Reader<'_> {
         let mut ours: Vec<_> = ours.into_iter().filter_map(|ingress| Parsed::new(ingress)).collect();
         ours.sort_by(|one, other| one.source.cmp(&other.source));
         for Parsed { source, annotations, nginx, .. } in &ours {
-            let unknown = |key| near_miss::unknown(key, &KNOWN, &[]).or_else(|| foreign::ignored(annotations, key));
+            let unknown = |key| near_miss::unknown(key, KNOWN, &[]).or_else(|| foreign::ignored(annotations, key));
             let faults = annotations.keys().filter_map(|key| Some((key.clone(), unknown(key)?)));
             faults.chain(nginx.warnings.clone()).for_each(|(key, fault)| self.report(source, &key, fault));
         }
@@ -158,6 +172,7 @@ impl Reader<'_> {
             self.guard_other_class(other, class, &sites);
         }
         for main in ours.iter().filter(|ingress| ingress.nginx.canary.is_none()) {
+            self.read_options(&main.source, main.annotations);
             self.claim_paths(main, &sites);
         }
         for ingress in others {

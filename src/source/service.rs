@@ -18,7 +18,9 @@ use crate::model::{
     ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
-const KNOWN: [&str; 20] = [
+const KNOWN: &[&str] = &[
+    names::IN_CLUSTER,
+    names::RENAMED_FROM,
     names::PORTS,
     names::TAILNET_TARGET,
     names::ALLOW_FROM,
@@ -125,6 +127,7 @@ impl Reader<'_> {
         let single_ports = self.single_ports(&source, annotations);
         self.warn_of_ip_mode(&source, service);
         self.read_bypass(&source, annotations);
+        self.read_options(&source, annotations);
         if self.read_switch(&source, annotations, names::INSECURE_BACKEND) && spec.external_name.is_none() {
             let fault =
                 Fault::new(Reason::IgnoredOption, "it has an effect only on an ExternalName Service; remove it");
@@ -144,7 +147,7 @@ impl Reader<'_> {
             self.report(&source, names::PORTS, Fault::new(Reason::IgnoredOption, advice));
         }
         // A misspelt annotation closes every route. A port that was meant for HTTPS would let forged headers through.
-        let checked = near_miss::check(annotations.keys(), &KNOWN, &["allow", "https", "http"]);
+        let checked = near_miss::check(annotations.keys(), KNOWN, &["allow", "https", "http"]);
         let checked = checked.and(add_https(&source, annotations, spec, &mut all_ports));
 
         let host = annotations::read(annotations, names::HOSTNAME, str::parse::<Hostname>);
@@ -222,7 +225,7 @@ impl Reader<'_> {
                 }
                 Some((_, Err(cause))) => self.report(source, key, invalid(cause)),
                 None => {
-                    if let Some(fault) = near_miss::unknown(key, &KNOWN, &[]) {
+                    if let Some(fault) = near_miss::unknown(key, KNOWN, &[]) {
                         self.report(source, key, fault);
                     }
                 }

@@ -1,5 +1,6 @@
 //! The operator under crashes, lost replies, stale views and a second leader.
 
+use std::slice::from_ref;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -139,6 +140,29 @@ fn a_crash_just_after_any_write_leaks_nothing() -> Result<()> {
 #[test]
 fn a_lost_reply_to_any_write_leaks_nothing() -> Result<()> {
     fail_each_write(true, false)
+}
+
+#[test]
+fn a_crash_at_any_write_of_a_rename_keeps_the_device() -> Result<()> {
+    let world = World::with_mock(&["deviceRetention=0s"])?;
+    world.add_service("data/db")?;
+    let expose = json!({"tailport.dev/expose": "true", "tailport.dev/hostname": "h0"});
+    world.annotate("Service", "data/db", expose)?;
+    let first = world.wait_until_serving("h0")?;
+    for nth in 0.. {
+        let [old, new] = [nth, nth + 1].map(|number| format!("h{number}"));
+        let edit = json!({"tailport.dev/hostname": new, "tailport.dev/renamed-from": old});
+        let rename = || world.annotate("Service", "data/db", edit.clone());
+        let hit = inject_fault_at(&world, nth, true, true, &rename, &|| check_exact_hosts(&world, from_ref(&new)))?;
+        let now = world.tailnet.device(&new)?;
+        assert_eq!((&now.id, &now.addresses), (&first.id, &first.addresses));
+        if !hit {
+            assert!(nth >= 5, "{nth}");
+            world.connect(&new, 7000, "data/db")?;
+            break;
+        }
+    }
+    Ok(())
 }
 
 #[test]

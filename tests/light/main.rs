@@ -15,6 +15,7 @@ mod credentials;
 mod devices;
 mod direct;
 mod doctor;
+mod domains;
 mod egress;
 mod faults;
 mod gateway;

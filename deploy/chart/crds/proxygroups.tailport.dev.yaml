@@ -129,6 +129,15 @@ spec:
                 x-kubernetes-validations:
                 - message: controlServer cannot change; make a new group
                   rule: self == oldSelf
+              domains:
+                description: >-
+                  Your own domains. A name under one of them gets a DNS record on the tailnet,
+                  and the group's certificate.
+                items:
+                  maxLength: 300
+                  type: string
+                maxItems: 20
+                type: array
               drainSeconds:
                 default: 20
                 description: How long a terminating pod keeps serving hosts that have open connections.
@@ -230,6 +239,17 @@ spec:
                 items:
                   description: The names, tags and quotas of some namespaces.
                   properties:
+                    domains:
+                      description: |-
+                        The DNS names that the namespaces may serve. In a name, * matches any text, and $(namespace) is the namespace's
+                        name. The default is all names without a wildcard.
+                      items:
+                        maxLength: 300
+                        pattern: ^([a-zA-Z0-9*.-]|\$\(namespace\))+$
+                        type: string
+                      maxItems: 100
+                      nullable: true
+                      type: array
                     hostnames:
                       description: |-
                         The host names that the namespaces may use. In a name, * matches any text, and $(namespace) is the namespace's
@@ -322,8 +342,8 @@ spec:
                 properties:
                   secretName:
                     description: |-
-                      A TLS Secret in the operator's namespace. Another namespace's route gets it only for names that start with its
-                      host's name.
+                      A TLS Secret in the operator's namespace. Another namespace's route gets it only for the names under
+                      domains that it owns, and for other names that start with its host's name.
                     maxLength: 170
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
@@ -378,6 +398,8 @@ spec:
               rule: "!has(self.kubeAPIServer) || self.type == 'kube-apiserver'"
             - message: tls is only for a group of type ingress
               rule: "!has(self.tls) || self.type == 'ingress'"
+            - message: domains is only for a group of type ingress
+              rule: "!has(self.domains) || self.type == 'ingress'"
             - message: tenants is only for a group of type ingress
               rule: "!has(self.tenants) || self.type == 'ingress'"
             - message: publishAs is only for a group of type ingress

@@ -19,8 +19,8 @@ spec:
         {{- range .Values.networkPolicy.metricsFrom }}
         - {{ toJson . }}
         {{- end }}
-    # WireGuard, and the ports that egress groups listen on.
+    # WireGuard, and the ports on which proxies listen for pods.
     - ports:
         - {protocol: UDP}
-        - {protocol: TCP, port: 11000, endPort: 18999}
+        - {protocol: TCP, port: 11000, endPort: 28999}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- /* Ingress proxies impersonate the first account to follow their backends, and egress proxies the second to learn their callers' namespaces. So the operator need not write RBAC outside its own namespace. */ -}}
+{{- /* Ingress proxies impersonate the first account to follow their backends, and proxies that serve pods the second to learn their callers' namespaces. So the operator need not write RBAC outside its own namespace. */ -}}
 {{- range list "tailport.endpoint-reader" "tailport.pod-reader" }}
 ---
 apiVersion: v1

@@ -6,7 +6,7 @@ use super::site::Site;
 use super::{Converter, escape, official_name, remove};
 use crate::crd::names;
 use crate::inspect::official::{FORWARD, POD_LABELS, PREFIX};
-use crate::migrate::leftovers::{CLASS_ADVICE, FORWARD_ADVICE, SELECTOR_ADVICE};
+use crate::migrate::leftovers::{CLASS_ADVICE, SELECTOR_ADVICE};
 use crate::migrate::{PROXY_CLASS, PROXY_GROUP};
 use crate::model::Tags;
 
@@ -121,8 +121,7 @@ impl Converter<'_> {
                     self.group_for_class(&at, &value, is_egress).map(|group| (names::PROXY_GROUP, group.into()))
                 }
                 Some(FORWARD) if may_be_ingress && !has_group && is_true(&value) => {
-                    self.unsupported(&at, FORWARD_ADVICE);
-                    Some((key.as_str(), value))
+                    Some((names::IN_CLUSTER, "true".into()))
                 }
                 Some(name) => {
                     self.note(

@@ -73,6 +73,10 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 now,
             };
             host::update(host, &facts);
+            let server = host.spec.control_server.as_ref().unwrap_or(&context.settings.policy.control_server);
+            if let Some(all) = tailnets.get(&server.tailnet()).and_then(|tailnet| tailnet.dns.as_ref()) {
+                host::set_dns_ready(host, all.get(&host.uid().unwrap_or_default()), now);
+            }
         };
         cluster::each(all.iter().map(async |host| cluster::update_status(&api, &**host, update).await.map(drop)))
             .await?;

@@ -16,6 +16,7 @@ use crate::crd::{SplitDns, TailnetHost, TailnetHostSpec};
 use crate::model::{Fault, Reason};
 use crate::operator::context::Context;
 use crate::plan::devices::routing::{self, Approval, Dns};
+use crate::plan::devices::split_dns;
 use crate::plan::status::connector::{DnsEntry, Routing};
 
 /// Someone may change either in the admin console.
@@ -37,7 +38,8 @@ impl RouterSync {
 
     pub async fn sync(&mut self, context: &Context<'_>, session: &ApiSession<'_>, hosts: &[Arc<TailnetHost>]) {
         let has_work = |spec: &TailnetHostSpec| {
-            spec.role().router().is_some() || spec.split_dns.is_some() || !spec.approved_routes.is_empty()
+            let has_entry = spec.split_dns.is_some() && !split_dns::has_entries(spec);
+            spec.role().router().is_some() || has_entry || !spec.approved_routes.is_empty()
         };
         let replaced = hosts.iter().flat_map(|host| &host.spec.replaced_devices).map(|old| old.machine_key.as_str());
         let own_keys: BTreeSet<_> = hosts.iter().filter_map(|host| host.machine_key()).chain(replaced).collect();
@@ -178,11 +180,11 @@ impl RouterJob<'_> {
                 }
                 Dns::Record(entry) => self.record(|spec| spec.split_dns = entry).await?,
                 Dns::Add(SplitDns { domain, nameserver }) => {
-                    self.api.set_split_dns(&domain, Some(&nameserver)).await?;
+                    self.api.set_split_dns(&[(domain.clone(), Some(nameserver.clone()))].into()).await?;
                     domains.insert(domain, vec![nameserver]);
                 }
                 Dns::Remove(SplitDns { domain, .. }) => {
-                    self.api.set_split_dns(&domain, None).await?;
+                    self.api.set_split_dns(&[(domain.clone(), None)].into()).await?;
                     domains.remove(&domain);
                 }
             }

@@ -15,11 +15,11 @@ use super::session::ApiSession;
 use crate::cluster::{self, Event};
 use crate::control::{self, ApiAccess, ControlPlane, KeyRequest};
 use crate::crd::conditions::Condition;
-use crate::crd::{Identity, KeyRecord, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec};
+use crate::crd::{Identity, KeyRecord, ProxyGroup, StoredIdentity, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Device, Fault, MachineKey, Reason, Tags};
 use crate::operator::context::Context;
 use crate::operator::metrics::count;
-use crate::plan::devices::{Cause, Step, changes};
+use crate::plan::devices::{Cause, Step, changes, removal};
 
 /// Short, because a key cannot be revoked if the reply that carries it is lost. It can only expire.
 const KEY_LIFETIME: Duration = Duration::from_mins(10);
@@ -80,6 +80,7 @@ impl Job {
             (Step::Adopt(machine_key), _) => {
                 run.change_spec(|spec| changes::use_identity(spec, &run.identity, machine_key)).await
             }
+            (Step::TakeOver(old), _) => run.take_over(old).await,
             (Step::Restore { machine_key, retain }, _) => run.restore(machine_key, retain.as_deref()).await,
             (Step::Reject(why), _) => run.reject(why).await,
             (Step::MarkMissing, _) => run.change_spec(|spec| spec.identity_missing_since = Some(now.clone())).await,
@@ -185,6 +186,25 @@ impl RunningJob<'_> {
         self.change_host(|host| changes::record_key(host, &self.job.host, &record, cause)).await?;
         count(&self.context.metrics.keys_issued, &spec.group);
         self.post_event(Reason::KeyIssued, format!("issued auth key number {generation}, as {}", cause.explain()));
+        Ok(())
+    }
+
+    /// The old host keeps its Secret until this one has the machine key, so a crash leaves at least one copy.
+    async fn take_over(&self, old: &str) -> Result<(), StepError> {
+        let (context, spec) = (self.context, &self.job.host.spec);
+        let host = cluster::call(context.api::<TailnetHost>().get(old)).await?;
+        if !removal::has_stopped(&host, Timestamp::now()) || host.spec.owner != spec.owner {
+            return Ok(());
+        }
+        let secret = cluster::call(context.api::<Secret>().get_opt(&names::identity_secret(old))).await?;
+        let identity = StoredIdentity::read(secret.as_ref()).present().cloned().unwrap_or_default();
+        let Some(machine_key) = identity.public_machine_key().filter(|key| host.machine_key() == Some(key)) else {
+            let advice = format!("Secret {} lacks the identity; put it back", names::identity_secret(old));
+            return Err(StepError::Refused(Fault::new(Reason::IdentityMissing, advice)));
+        };
+        self.store(identity.clone()).await?;
+        self.change_spec(|spec| changes::use_identity(spec, &identity, &machine_key)).await?;
+        self.post_event(Reason::DeviceRenamed, format!("the host has taken over the device of {old}"));
         Ok(())
     }
 

@@ -47,6 +47,12 @@ pub fn delays_group_deletion(host: &TailnetHost, deadline: Option<Timestamp>, no
     (host.holder().is_some() || is_due) && !has_passed(PROXY_TIMEOUT, since.0, now)
 }
 
+/// Whether no replica can be running the host.
+pub fn has_stopped(host: &TailnetHost, now: Timestamp) -> bool {
+    let since = host.spec.unclaimed_since.as_ref();
+    since.is_some_and(|since| host.holder().is_none() || has_passed(PROXY_TIMEOUT, since.0, now))
+}
+
 pub(super) fn decide(facts: &DeviceFacts) -> Step {
     let host = facts.host;
     let Some(deadline) = facts.deadline.filter(|deadline| *deadline <= facts.now) else { return Step::Idle(None) };

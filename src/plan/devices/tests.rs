@@ -121,6 +121,7 @@ impl Case {
         let view = listing.as_ref().map_or(View::NoApi, |listing| View::Listed(listing, &self.answers));
         let hosts = std::iter::repeat_n((&self.host, self.ephemeral), self.vanished + 1);
         read(&DeviceFacts {
+            renamed_from: None,
             host: &self.host,
             identity: &self.identity.clone().map_or(StoredIdentity::Missing, StoredIdentity::Present),
             ephemeral: self.ephemeral,

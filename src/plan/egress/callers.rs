@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use crate::crd::EgressRoute;
+use crate::crd::{EgressRoute, names};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AllowedCallers {
@@ -58,6 +58,7 @@ struct HeldAddresses {
     addresses: BTreeSet<IpAddr>,
     /// The end of a deleted pod's grace period. Its object can stay for much longer.
     until: Option<Timestamp>,
+    is_proxy: bool,
 }
 
 /// The addresses that pods have.
@@ -91,6 +92,12 @@ impl PodAddresses {
         true
     }
 
+    /// A proxy connects on behalf of others, such as the clients of a Connector.
+    pub fn has_proxy_at(&self, address: IpAddr) -> bool {
+        let mut holders = self.holders.range((address, PodName::default())..).take_while(|(held, _)| *held == address);
+        holders.any(|(_, name)| self.pods.get(name).is_some_and(|held| held.is_proxy))
+    }
+
     pub fn namespaces_at(&self, address: IpAddr, now: Timestamp) -> impl Iterator<Item = &str> {
         let holders = self.holders.range((address, PodName::default())..).take_while(move |(held, _)| *held == address);
         holders
@@ -113,6 +120,7 @@ fn held_by(pod: &Pod) -> Option<HeldAddresses> {
     let addresses = status.pod_ips.iter().flatten().map(|pod_ip| &pod_ip.ip).chain([status.pod_ip.as_ref()?]);
     Some(HeldAddresses {
         addresses: addresses.filter_map(|address| address.parse().ok()).collect(),
+        is_proxy: pod.labels().contains_key(names::GROUP_LABEL),
         until: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
     })
 }

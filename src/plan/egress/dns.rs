@@ -11,6 +11,8 @@ use super::edge;
 use super::ports::ActiveRoutes;
 use crate::crd::{EgressRoute, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem, Reason, first_label, parse_dns_name};
+use crate::plan::in_cluster;
+use crate::plan::routes::Grant;
 use crate::source::egress::EgressService;
 
 pub struct DnsInputs<'a> {
@@ -31,6 +33,53 @@ pub struct DnsInputs<'a> {
 pub struct Records(BTreeMap<String, IpAddr>);
 
 impl Records {
+    /// Adds the names of the hosts that pods may use, and returns why some have no record. `cluster_ip` takes the name
+    /// of a Service in the operator's namespace.
+    pub fn add_hosts(
+        &mut self,
+        hosts: &[Arc<TailnetHost>],
+        cluster_ip: impl Fn(&str) -> Option<IpAddr>,
+        granted: &[Grant],
+        trusted: &BTreeSet<String>,
+    ) -> Vec<Problem> {
+        let mut open: Vec<_> = hosts.iter().filter(|host| !host.spec.in_cluster_ports().is_empty()).collect();
+        open.sort_by_cached_key(|host| (host.creation_timestamp(), host.name_any()));
+        let mut problems = Vec::new();
+        for host in open {
+            let Some(address) = cluster_ip(&in_cluster::service_name(&host.name_any())) else { continue };
+            let of_replicas = || {
+                let mut replicas = hosts.iter().filter(|other| other.spec.role().serves_services());
+                replicas.find_map(|other| other.spec.domain.as_ref().filter(|_| other.spec.group == host.spec.group))
+            };
+            let names = in_cluster::names(host, host.spec.domain.as_ref().or_else(of_replicas), trusted);
+            let grants = granted.iter().filter(|grant| host.metadata.name.as_ref() == Some(&grant.host));
+            let mut report = |grant: Option<&Grant>, fault| {
+                let key = names::IN_CLUSTER.to_owned();
+                problems.extend(grant.map(|grant| Problem { source: Arc::clone(&grant.source), key, fault }));
+            };
+            for name in names.recorded {
+                if *self.0.entry(name.clone()).or_insert(address) != address {
+                    let advice =
+                        format!("in the cluster's DNS, {name} leads to an egress Service or another host; remove that");
+                    let is_open = |grant: &&Grant| host.route(&grant.route).is_some_and(|route| route.spec.in_cluster);
+                    report(grants.clone().find(is_open), Fault::new(Reason::RecordTaken, advice));
+                }
+            }
+            for (route, name) in names.left_out {
+                let advice = format!(
+                    "pods cannot resolve {name}; use a name without a wildcard, and put it under the group's domains or \
+                     add its namespace to the Helm value dns.trustedNamespaces"
+                );
+                report(
+                    grants.clone().find(|grant| grant.route == route.key),
+                    Fault::new(Reason::NoClusterRecord, advice),
+                );
+            }
+        }
+        problems.dedup();
+        problems
+    }
+
     /// For the `hosts` plugin.
     pub fn hosts_file(&self) -> String {
         self.0.iter().map(|(name, address)| format!("{address} {name}\n")).collect::<Vec<_>>().concat()

@@ -90,18 +90,15 @@ impl Planner<'_> {
         Ok(None)
     }
 
-    fn check_hostname(&self, host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
-        let patterns: Vec<_> = patterns.iter().map(|pattern| pattern.replace("$(namespace)", namespace)).collect();
+    pub(super) fn check_hostname(&self, host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
         let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_deref());
-        if handed_to == Some(namespace)
-            || patterns.iter().any(|pattern| WildMatch::new_case_insensitive(pattern).matches(host.as_str()))
-        {
+        if handed_to == Some(namespace) || is_listed(host.as_str(), namespace, patterns) {
             return Ok(());
         }
         Err(format!(
             "namespace {namespace} may not use the name {host}; use one that matches [{}], or add it to its hostnames in \
              spec.tenants",
-            shorten(&patterns.join(", "), 200)
+            shorten(&patterns.join(", ").replace("$(namespace)", namespace), 200)
         ))
     }
 
@@ -148,7 +145,13 @@ impl Planner<'_> {
     }
 }
 
+/// Whether a name matches one of a tenant's patterns.
+pub(super) fn is_listed(name: &str, namespace: &str, patterns: &[String]) -> bool {
+    let expanded = |pattern: &String| pattern.trim_end_matches('.').replace("$(namespace)", namespace);
+    patterns.iter().any(|pattern| WildMatch::new_case_insensitive(&expanded(pattern)).matches(name))
+}
+
 /// `advice` ends with a field of the group.
-fn refusal(group: &ProxyGroup, advice: &str) -> Fault {
+pub(super) fn refusal(group: &ProxyGroup, advice: &str) -> Fault {
     Fault::new(Reason::NotAllowed, format!("{advice} of ProxyGroup {}", group.name_any()))
 }

@@ -12,7 +12,8 @@ use jiff::Timestamp;
 use crate::crd::certificate::Certificate;
 use crate::crd::conditions::format_time;
 use crate::crd::{HostCertificate, ProxyGroup, TailnetHostSpec};
-use crate::model::{SecretRef, first_label};
+use crate::model::SecretRef;
+use crate::model::port::is_within;
 
 /// What the operator knows about a Secret.
 #[derive(Clone)]
@@ -149,12 +150,15 @@ impl CertificatePlanner<'_> {
         certificate: &Certificate,
         known: &mut BTreeSet<(usize, String)>,
     ) -> Vec<String> {
-        let mut covered = BTreeSet::new();
+        let (mut covered, own) = (BTreeSet::new(), host.names());
+        // A Gateway's listener can be wider than the names of its routes.
+        let may_use = |name: &str| {
+            own.gets_group_certificate(name) || host.active_names().any(|owned| is_within(&owned.name, name))
+        };
         for (position, route) in host.routes.iter().enumerate().filter(|(_, route)| entry.is_for(route)) {
             let any_name = !entry.of_group || route.source.namespace.as_deref() == Some(self.namespace);
             let names = route.tls().into_iter().flat_map(|tls| &tls.names);
-            let names =
-                names.filter(|name| certificate.covers(name) && (any_name || first_label(name) == host.hostname));
+            let names = names.filter(|name| certificate.covers(name) && (any_name || may_use(name)));
             covered.extend(names.filter(|name| entry.of_group || known.insert((position, (*name).clone()))));
         }
         covered.into_iter().cloned().collect()

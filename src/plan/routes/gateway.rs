@@ -20,10 +20,12 @@ pub(super) use self::backends::target_of;
 use self::policies::Policies;
 use super::Planner;
 use super::admission::no_such_group;
+use super::domains::{NameOwners, has_listener};
 use crate::crd::TailnetHostSpec;
 use crate::crd::gateway_api::tls::ClientValidation;
 use crate::crd::gateway_api::{GROUP, Reference};
 use crate::model::guard::ListenerName;
+use crate::model::port::narrower;
 use crate::model::{
     Audience, Claim, Fault, HostEntry, Hostname, Listener, Problem, Reason, SecretRef, Source, SourceKind, Tags,
 };
@@ -131,6 +133,7 @@ impl<'a> Planner<'a> {
     pub(super) fn plan_gateways(
         &mut self,
         requests: &[GatewayRequest],
+        owners: &mut NameOwners,
         claims: &mut Vec<Claim>,
         broken: &mut Vec<HostEntry>,
     ) -> Outcome {
@@ -152,6 +155,11 @@ impl<'a> Planner<'a> {
             let group = host.as_ref().ok().and_then(|host| self.snapshot.groups.get(&host.group));
             let backends = BackendResolver { planner: self, policies: &policies, group: group.map(AsRef::as_ref) };
             let mut attached = routes.attach(request, &parents, &backends);
+            if let Ok(host) = &host {
+                for route in &mut attached {
+                    self.claim_route_names(owners, request, host, &parents, route);
+                }
+            }
             ports::keep_within_limit(&mut attached, &parents, current, source);
             ports::assign_to_listeners(&mut attached, &mut parents);
 
@@ -189,6 +197,39 @@ impl<'a> Planner<'a> {
         problems.dedup();
         self.problems.extend(problems);
         outcome
+    }
+
+    /// Takes from a route the names that it may not have. A route that has no other name on a listener leaves it.
+    fn claim_route_names(
+        &self,
+        owners: &mut NameOwners,
+        gateway: &GatewayRequest,
+        host: &GatewayHost,
+        parents: &[listeners::Parent],
+        route: &mut attachment::AttachedRoute,
+    ) {
+        let Some(group) = self.likely_group(Some(&host.group), &host.name, &gateway.source.namespace) else { return };
+        let mut refused = BTreeMap::new();
+        route.on_listeners.retain(|&(parent, index), set| {
+            let listener = parents.get(parent).and_then(|parent| parent.listeners.get(index)?.spec.hostname.as_ref());
+            let had_names = !set.hostnames.is_empty();
+            set.hostnames.retain(|own| {
+                let name = narrower(own, listener);
+                let asker = if has_listener(&gateway.object, name) { &gateway.source } else { &route.source };
+                let outcome =
+                    name.contains('.').then(|| self.claim_name(owners, &group, name, (&asker.namespace, &host.name)));
+                outcome.and_then(Result::err).map(|fault| refused.insert(name.clone(), fault)).is_none()
+            });
+            !had_names || !set.hostnames.is_empty()
+        });
+        if let Some(fault) = refused.values().next() {
+            for attachment in &mut route.attachments {
+                let field =
+                    if route.on_listeners.is_empty() { &mut attachment.refusal } else { &mut attachment.failure };
+                field.get_or_insert_with(|| fault.clone());
+            }
+        }
+        route.faults.extend(refused.into_iter().filter(|_| !route.on_listeners.is_empty()));
     }
 
     /// The host on which each Gateway has ports now, by the Gateway's namespace and name.

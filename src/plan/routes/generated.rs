@@ -1,14 +1,17 @@
 //! The hosts that groups create for themselves. No source may claim their names.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use kube::ResourceExt;
 
 use super::{Planner, Policy, Snapshot, object_name};
 use crate::crd::{Egress, ProxyGroup, TailnetHostSpec, names};
-use crate::model::port::PortSpec;
+use crate::model::filter::Filter;
+use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{Audience, Fault, Hostname, Listener, Protocol, Reason, Route, RouteKey, SourceKind, SourceRef};
 
+const DNS: u16 = 53;
 const HTTPS: u16 = 443;
 
 fn api_server_host(group: &ProxyGroup) -> Option<String> {
@@ -26,8 +29,12 @@ impl Planner<'_> {
             for GeneratedHost { hostname, routes, egress, replica } in hosts_of(group) {
                 let name = object_name(&hostname, tailnet);
                 let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
-                // A Service of that name must go first.
-                if current.is_some_and(|spec| !spec.role().has_device()) {
+                // A host of the other kind must go first, and a tenant keeps a host that it had before the group.
+                let is_service = group.publishes_services() && replica.is_none();
+                let is_shared = egress.is_none() && replica.is_none() && group.api_server().is_none();
+                if current.is_some_and(|spec| {
+                    spec.role().has_device() == is_service || is_shared && spec.owner != self.policy.namespace
+                }) {
                     continue;
                 }
                 hosts.entry(name).or_insert_with(|| TailnetHostSpec {
@@ -62,8 +69,11 @@ impl ReservedNames {
         let mut reserved = BTreeMap::new();
         for (name, group) in &snapshot.groups {
             let replicas = group.has_replica_hosts().then(|| group.replica_host_prefix() + "*");
-            if let Some(host) = replicas.or_else(|| api_server_host(group)) {
-                reserved.entry(object_name(&host, group.other_tailnet(&policy.control_server))).or_insert(name.clone());
+            let on_tailnet = |host: String| object_name(&host, group.other_tailnet(&policy.control_server));
+            let is_free = |host: &String| snapshot.hosts.get(host).is_none_or(|it| it.spec.owner == policy.namespace);
+            let own = own_hosts(group).into_iter().map(|host| on_tailnet(host.hostname)).filter(is_free);
+            for host in replicas.or_else(|| api_server_host(group)).map(on_tailnet).into_iter().chain(own) {
+                reserved.entry(host).or_insert(name.clone());
             }
         }
         Self(reserved)
@@ -98,7 +108,7 @@ fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
         return vec![GeneratedHost { hostname, routes: vec![route], ..GeneratedHost::default() }];
     }
     if !group.has_replica_hosts() {
-        return Vec::new();
+        return own_hosts(group);
     }
     let routes: Vec<_> = group.egress_routes().iter().filter(|route| route.released_at.is_none()).cloned().collect();
     let replica = |ordinal| {
@@ -113,5 +123,20 @@ fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
             }
         }
     };
-    (0..group.spec.replicas).map(replica).collect()
+    (0..group.spec.replicas).map(replica).chain(own_hosts(group)).collect()
+}
+
+/// The hosts whose routes the proxies answer themselves.
+fn own_hosts(group: &ProxyGroup) -> Vec<GeneratedHost> {
+    let route = |listener, spec: PortSpec| {
+        let source = SourceRef { kind: SourceKind::ProxyGroup, namespace: None, name: group.name_any() };
+        let key = RouteKey { listener, matches: spec.own_match().map(Arc::new) };
+        Route::new(key, source, Audience::Tailnet.into(), spec.into())
+    };
+    let dns = |protocol| {
+        let spec = PortSpec::single(ListenerProtocol::of(protocol, false, false), None, Rule::answering(Filter::Dns));
+        route(Listener::new(DNS, protocol), spec)
+    };
+    let host = |hostname, routes| GeneratedHost { hostname, routes, ..GeneratedHost::default() };
+    Vec::from_iter(group.name_server().map(|name| host(name, Protocol::ALL.map(dns).into())))
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use self::size::{Footprint, HostBytes};
 use super::conflicts::holders;
 use super::{Candidate, Planner, ResolvedHost};
+use crate::model::port::PortSpec;
 use crate::model::{Audience, Fault, Reason, Route, RouteKey};
 use crate::plan::shares::Shares;
 
@@ -63,7 +64,8 @@ impl Planner<'_> {
                         candidate.access = candidate.access.without_additions_to(&stored.access);
                         fault.message += ". Until then the route stays as it was, without the callers that were added";
                     }
-                    candidate.config.spec = Arc::clone(&stored.spec);
+                    let in_cluster = stored.spec.in_cluster && candidate.config.spec.in_cluster;
+                    candidate.config.spec = Arc::new(PortSpec { in_cluster, ..PortSpec::clone(&stored.spec) });
                     candidate.entry_fault = Some(fault.clone());
                 }
                 self.report_to(&candidate.claim, fault);
@@ -155,7 +157,7 @@ impl Planner<'_> {
         let has_identity = (self.snapshot.identity_owners.contains_key(name)
             || current.is_some_and(|host| !host.spec.role().has_device()))
             && current.is_none_or(|current| current.spec.group == spec.group);
-        self.check_quotas(request, group, has_identity && current.is_none())?;
+        self.check_quotas(request, group, has_identity && current.is_none() || spec.renamed_from.is_some())?;
         if host.is_none() {
             if has_identity {
                 return Ok(());
@@ -166,7 +168,7 @@ impl Planner<'_> {
         group.routes.check(request.tenant, 1, "routes").map_err(group_is_full)
     }
 
-    /// A restored identity gets its host in any case.
+    /// A restored or renamed identity gets its host in any case.
     fn check_quotas(&self, request: &CountedRoute, usage: &GroupUsage, is_restored: bool) -> Result<(), String> {
         let ResolvedHost { name, spec, .. } = request.host;
         let Some((namespace, group)) = request.tenant.zip(self.snapshot.groups.get(&spec.group)) else { return Ok(()) };

@@ -82,6 +82,7 @@ impl Cluster {
             default_tags: "tag:k8s".parse().unwrap(),
             control_server: ControlServer::default(),
             ingress_nginx: false,
+            retention: std::time::Duration::from_hours(72),
         };
         let open = json!({"type": "ingress", "allowedNamespaces": {}, "allowedTags": ["tag:a", "tag:b"]});
         let far = json!({"type": "ingress", "allowedNamespaces": {}, "controlServer": {"credentialsSecret": "far"}});

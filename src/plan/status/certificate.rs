@@ -68,6 +68,7 @@ pub fn uncovered_names<'a>(host: &TailnetHostSpec, route: &'a Route) -> Vec<&'a 
 pub fn mismatch(host: &TailnetHostSpec, route: &Route, name: &str) -> String {
     let cause = match host.certificates.iter().filter(|entry| entry.is_for(route)).min_by_key(|entry| entry.of_group) {
         Some(entry) if !entry.of_group => format!("the certificate in Secret {} does not cover {name}", entry.secret()),
+        Some(_) if host.names().owns(name) => format!("the group's certificate does not cover {name}"),
         Some(_) => format!(
             "the group's certificate is served only for names that it covers and that start with {}., and {name} is not one",
             host.hostname

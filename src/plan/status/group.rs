@@ -5,7 +5,7 @@ use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use kube::ResourceExt;
 
 use crate::crd::conditions::{
-    self, AVAILABLE, CONTROL_PLANE_READY, Condition, KEYS_AVAILABLE, READY, RECONCILING, STALLED,
+    self, AVAILABLE, CONTROL_PLANE_READY, Condition, DNS_READY, KEYS_AVAILABLE, READY, RECONCILING, STALLED,
 };
 use crate::crd::{GroupDevice, GroupType, ProxyGroup, ProxyGroupStatus, ProxyReport, TailnetHost, names};
 use crate::model::{Fault, Reason, Severity};
@@ -61,6 +61,13 @@ pub fn plan(facts: &GroupFacts) -> ProxyGroupStatus {
         (AVAILABLE, Some(available)),
         (CONTROL_PLANE_READY, control),
         (KEYS_AVAILABLE, Some(keys)),
+        (
+            DNS_READY,
+            group_hosts
+                .iter()
+                .filter(|host| host.spec.is_name_server())
+                .find_map(|host| conditions::get(host.conditions(), DNS_READY)),
+        ),
         (RECONCILING, reconciling),
         (STALLED, stalled),
     ] {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{route, runs_in};
-use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DNS_READY, READY};
 use crate::crd::{Login, ProxyReport, TailnetHost};
 use crate::model::{Link, Reason, Route};
 use crate::plan::workload::sizing;
@@ -54,6 +54,14 @@ pub fn update(host: &mut TailnetHost, facts: &HostFacts) {
     if let Some(ready) = ready {
         (status.ports, status.observed_generation) = (ports, generation);
         conditions::set(&mut status.conditions, READY, &ready, generation, facts.now);
+    }
+}
+
+pub fn set_dns_ready(host: &mut TailnetHost, condition: Option<&Condition>, now: Timestamp) {
+    let Some(all) = host.status.as_mut().map(|status| &mut status.conditions) else { return };
+    match condition {
+        Some(condition) => conditions::set(all, DNS_READY, condition, None, now),
+        None => all.retain(|condition| condition.type_ != DNS_READY),
     }
 }
 

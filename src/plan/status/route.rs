@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::certificate;
 use crate::crd::certificate::NO_CHAIN;
-use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, READY};
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DNS_READY, READY};
 use crate::crd::names;
 use crate::crd::{DialFailure, Login, ProxyReport, TailnetHost, TailnetHostSpec};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
@@ -29,8 +29,10 @@ pub fn condition(host: &TailnetHost, key: &RouteKey) -> Option<Condition> {
     }
     let synced = conditions::get(host.conditions(), DEVICE_SYNCED);
     let mismatch = synced.filter(|synced| !synced.is_true && matches!(synced.reason.link(), Link::Tags | Link::Name));
-    if mismatch.is_some() {
-        return mismatch;
+    let has_name = route.is_dns() || route.spec.dns_names().next().is_some();
+    let unresolved = conditions::get(host.conditions(), DNS_READY).filter(|dns| !dns.is_true && has_name);
+    if let Some(problem) = mismatch.or(unresolved) {
+        return Some(problem);
     }
     let name = report.dns_name.as_deref().unwrap_or_default();
     let serving = format!("serving at {name} ({}){}", report.addresses.join(", "), funnel_note(route.uses_funnel()));

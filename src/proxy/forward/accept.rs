@@ -1,5 +1,6 @@
 //! Connections from the engine: which route each is for, and whether there is room for it.
 
+mod pods;
 mod routed;
 mod stream;
 
@@ -10,13 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::{UnixDatagram, UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::access::{ClientConnection, Denial};
 use super::api_server::ApiServer;
 use super::budget::Budget;
 use super::callers::WhoIs;
+use super::dns::NameServer;
 use super::guards::Guards;
 use super::host_traffic::HostTraffic;
 use super::limits::{Slot, Slots};
@@ -25,9 +27,9 @@ use super::port::PortParts;
 use super::slices::SliceWatches;
 use super::stats::{self, ConnectionStats};
 use super::subnets::SubnetTable;
-use crate::crd::TailnetHostSpec;
+use crate::crd::{TailnetHost, TailnetHostSpec};
 use crate::model::port::FirstMessage;
-use crate::model::{Listener, Protocol};
+use crate::model::{Listener, Protocol, Route};
 use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection};
 use crate::proxy::settings::Limits;
 use crate::runtime::Backoff;
@@ -40,6 +42,8 @@ pub struct Traffic {
     pub metrics: Arc<Metrics>,
     pub limits: Limits,
     pub budget: Arc<Budget>,
+    /// The hosts of all groups, as of a moment ago.
+    pub all_hosts: Mutex<Arc<[Arc<TailnetHost>]>>,
     slices: Option<Arc<SliceWatches>>,
     who_is: Arc<dyn WhoIs>,
     slots: Slots,
@@ -74,6 +78,7 @@ impl Traffic {
             metrics: Arc::default(),
             limits,
             budget: Arc::new(Budget::new(limits)),
+            all_hosts: Mutex::default(),
             slices,
             who_is,
             api_server,
@@ -95,6 +100,7 @@ impl Traffic {
             certificates: &host.certificates,
             secrets: &host.secrets,
         };
+        host.certificates.send_if_modified(|all| std::mem::replace(&mut all.names, spec.names()) != all.names);
         host.rates.retain(&spec.routes);
         host.routes.set(spec, &parts);
     }
@@ -176,12 +182,17 @@ impl Traffic {
             return Err(Denial::NotAllowed.into());
         }
         let (first_message, metrics) = (port.first_message(), Arc::clone(&port.metrics));
+        let is_dns = port.first_route().is_some_and(Route::is_dns);
         drop((port, identity));
         let is_passed_on = first_message == FirstMessage::Anything;
         let admission = if is_passed_on { Some(Box::pin(stream::admit(&client, "")).await?) } else { None };
         let mut slot = self.take_slot(host, new.protocol, &metrics)?;
         let stats = Box::pin(self.open_stats(host, &metrics, new)).await;
         let serve = async {
+            if is_dns {
+                return Box::pin(self.serve_dns(&metrics.labels.host, new.protocol, connection, stats, &mut slot))
+                    .await;
+            }
             if let Some(admission) = &admission {
                 return self.pass_on(&client, admission, connection, stats, &mut slot).await;
             }
@@ -198,6 +209,31 @@ impl Traffic {
         tokio::select! {
             outcome = serve => outcome,
             () = client.lost_access(first_message) => Ok(()),
+        }
+    }
+
+    async fn serve_dns(
+        &self,
+        host: &str,
+        protocol: Protocol,
+        connection: &Connection,
+        stats: Arc<ConnectionStats>,
+        slot: &mut Slot<'_>,
+    ) -> io::Result<()> {
+        let server = NameServer { host: host.to_owned(), all_hosts: || Arc::clone(&self.all_hosts.lock()) };
+        if protocol == Protocol::Tcp {
+            let (ours, theirs) = UnixStream::pair()?;
+            connection.forward_to(theirs.into_std()?, stats).await?;
+            server.serve_tcp(ours).await?;
+            let _ = timeout(CLOSE_TIMEOUT, connection.closed()).await;
+            return Ok(());
+        }
+        let (ours, theirs) = UnixDatagram::pair()?;
+        connection.forward_to(theirs.into_std()?, stats).await?;
+        tokio::select! {
+            outcome = server.serve_udp(ours) => outcome,
+            () = connection.closed() => Ok(()),
+            () = slot.evicted() => Ok(()),
         }
     }
 

@@ -33,6 +33,8 @@ pub struct ClientConnection {
     pub port: PortWatch,
     pub who_is: Arc<dyn WhoIs>,
     pub certificate: PresentedCertificate,
+    /// Set if the client is a pod.
+    pod: Option<Arc<CallerHeaders>>,
     /// Those that are running, and the last that has ended.
     admissions: Mutex<Vec<Arc<Admission>>>,
 }
@@ -66,7 +68,12 @@ impl Admission {
 
 impl ClientConnection {
     pub fn new(new: NewConnection, host: Arc<HostTraffic>, port: PortWatch, who_is: Arc<dyn WhoIs>) -> Self {
-        Self { new, host, port, who_is, certificate: <_>::default(), admissions: Mutex::default() }
+        Self { new, host, port, who_is, certificate: <_>::default(), pod: None, admissions: Mutex::default() }
+    }
+
+    pub fn of_pod(self, namespace: String) -> Self {
+        let caller = Caller { namespace: Some(namespace), ..Caller::default() };
+        Self { pod: Some(Arc::new(CallerHeaders::new(caller))), ..self }
     }
 
     pub fn current_port(&self) -> Arc<Port> {
@@ -74,7 +81,7 @@ impl ClientConnection {
     }
 
     pub async fn identify(&self) -> Option<Arc<CallerHeaders>> {
-        self.host.callers.identify(&*self.who_is, &self.new).await
+        if self.pod.is_some() { self.pod.clone() } else { self.host.callers.identify(&*self.who_is, &self.new).await }
     }
 
     /// Only if the port's decisions depend on it.
@@ -86,7 +93,9 @@ impl ClientConnection {
     pub fn may_connect(&self, port: &Port, caller: Option<&Caller>) -> bool {
         port.routes.iter().any(|active| {
             let Route { access, spec, .. } = &active.route;
-            if spec.has(ListenerProtocol::is_http) && !self.new.funnel {
+            if self.pod.is_some() && !spec.in_cluster {
+                false
+            } else if spec.has(ListenerProtocol::is_http) && !self.new.funnel {
                 access.is_in_range(self.new.client.ip())
             } else {
                 access.allows(self.new.origin(), caller) && !active.route.closes(self.new.dialed.port())
@@ -148,7 +157,8 @@ impl ClientConnection {
     }
 
     fn name_on<'a>(&self, port: &'a Port, full: &'a str) -> Name<'a> {
-        Name { full, short: (*self.host.dns_name.borrow() == full).then_some(&port.hostname) }
+        let is_implied = || !self.new.funnel && self.host.certificates.borrow().names.is_implied(full);
+        Name { full, short: (*self.host.dns_name.borrow() == full || is_implied()).then_some(&port.hostname) }
     }
 
     fn is_allowed(&self, matched: Matched, caller: Option<&Caller>) -> bool {
@@ -166,7 +176,9 @@ impl ClientConnection {
 
     fn is_in_audience(&self, route: &Route, set: &RuleSet, caller: Option<&Caller>) -> bool {
         let client = self.new.origin();
-        route.access.allows(client, caller) && set.audience.as_ref().is_none_or(|own| own.admits(client, caller))
+        (self.pod.is_none() || route.spec.in_cluster)
+            && route.access.allows(client, caller)
+            && set.audience.as_ref().is_none_or(|own| own.admits(client, caller))
     }
 
     /// Whether a guard of `port` keeps the client from a request's backend, or from one of its mirrors.

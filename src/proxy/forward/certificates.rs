@@ -9,7 +9,8 @@ use rustls::server::ServerSessionMemoryCache;
 use rustls::sign::SingleCertAndKey;
 
 use crate::crd::certificate::Certificate;
-use crate::model::{Route, SecretRef, first_label};
+use crate::crd::dns_name::HostNames;
+use crate::model::{Route, SecretRef};
 
 /// How many sessions clients can resume. Each certificate has its own, since a resumed session shows no certificate.
 const SESSIONS: usize = 64;
@@ -43,8 +44,8 @@ impl Served {
 
 #[derive(Default)]
 pub struct Certificates {
-    /// The host's name, and the operator's namespace. They limit the use of the group's certificate.
-    pub hostname: String,
+    /// The host's names, and the operator's namespace. They limit the use of the group's certificate.
+    pub names: HostNames,
     pub namespace: String,
     pub own: BTreeMap<SecretRef, Arc<Served>>,
     pub of_group: Option<Arc<Served>>,
@@ -58,7 +59,7 @@ pub struct Certificates {
 pub struct Choices<'a> {
     own: Vec<&'a Arc<Served>>,
     all: &'a Certificates,
-    /// Whether the group's certificate may be served for names that do not start with the host's name.
+    /// Whether the group's certificate may be served for names that are not the host's.
     is_trusted: bool,
 }
 
@@ -88,11 +89,16 @@ impl<'a> Choices<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        let is_useful = |served: &Arc<Served>| self.is_trusted || served.certificate.covers_label(&self.all.hostname);
+        let is_useful = |served: &Arc<Served>| {
+            let HostNames { hostname, owned, .. } = &self.all.names;
+            self.is_trusted
+                || served.certificate.covers_label(hostname)
+                || owned.iter().any(|own| served.certificate.covers(&own.name))
+        };
         self.own.is_empty() && self.all.of_tailnet.is_none() && !self.all.of_group.as_ref().is_some_and(is_useful)
     }
 
     fn of_group(&self, name: &str) -> Option<&'a Arc<Served>> {
-        self.all.of_group.as_ref().filter(|_| self.is_trusted || first_label(name) == self.all.hostname)
+        self.all.of_group.as_ref().filter(|_| self.is_trusted || self.all.names.gets_group_certificate(name))
     }
 }

@@ -1,7 +1,5 @@
 //! One egress route: it listens on the pod's address, and dials only through the tailnet.
 
-pub mod pods;
-
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
@@ -13,11 +11,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use self::pods::Pods;
+use super::pods::{PATIENCE, Pods, WAITING};
 use super::accept::Traffic;
 use super::host_traffic::HostTraffic;
 use super::metrics::RouteMetrics;
@@ -32,11 +30,7 @@ use crate::runtime::Backoff;
 /// How long a failed dial is reported, unless a later one succeeds.
 const FAILURE_TTL: Duration = Duration::from_mins(5);
 const MAX_DATAGRAM_SIZE: usize = 64 << 10;
-/// How long a caller waits for its address to appear in a pod's status.
-const PATIENCE: Duration = Duration::from_secs(5);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
-/// The callers that may wait at one time. They take no slot, so that strangers cannot use those up.
-static WAITING: Semaphore = Semaphore::const_new(1024);
 
 pub struct EgressListener {
     /// Its `allow_from` is not kept up to date. `callers` is.

@@ -30,7 +30,8 @@ pub struct CallerHeaders {
 
 impl CallerHeaders {
     pub fn new(caller: Caller) -> Self {
-        let mut headers = vec![("tailscale-node-name", encode(&caller.device))];
+        let mut headers =
+            Vec::from_iter(caller.namespace.is_none().then(|| ("tailscale-node-name", encode(&caller.device))));
         if !caller.tags.is_empty() {
             headers.push(("tailscale-node-tags", encode(&caller.tags.join(","))));
         }

@@ -33,6 +33,11 @@ impl ConnectionStats {
         let (received, sent) = Default::default();
         Self { route: Arc::clone(route), identity: None, client, start: Instant::now(), received, sent }
     }
+
+    /// For a connection that the engine does not count.
+    pub fn add(&self, received: usize, sent: usize) {
+        self.set_totals(self.received.load(Relaxed) + received as u64, self.sent.load(Relaxed) + sent as u64);
+    }
 }
 
 impl ByteCounter for ConnectionStats {

@@ -5,6 +5,7 @@ mod backends;
 mod checks;
 mod client_certificates;
 mod connections;
+mod domains;
 mod filters;
 mod guards;
 mod manifests;

@@ -102,8 +102,8 @@ pub fn certificate_request(host: &HostTraffic, port: &Port, name: &str) -> Optio
             CertificateRequest::Demand(authorities)
         });
     }
-    let is_for_name =
-        |wanted: &String| covers(wanted, name) || *wanted == port.hostname && *host.dns_name.borrow() == name;
+    let is_own = *host.dns_name.borrow() == name || host.certificates.borrow().names.is_implied(name);
+    let is_for_name = |wanted: &String| covers(wanted, name) || *wanted == port.hostname && is_own;
     let checks = port.certificate_checks.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(is_for_name));
     let (named, secrets): (BTreeSet<_>, _) = (checks.map(|(_, secret)| secret).collect(), host.secrets.borrow());
     let authorities = named.iter().filter_map(|secret| secrets.get(secret)?.clients.clone());

@@ -54,7 +54,6 @@ impl Loader<'_> {
                 loaded.extend(served.map(|served| (entry, served)));
             }
             self.traffic.certificates.send_modify(|all| {
-                all.hostname.clone_from(&host.spec.hostname);
                 all.namespace.clone_from(&self.replica.settings.namespace);
                 let (of_group, own): (Vec<_>, Vec<_>) = loaded.into_iter().partition(|(entry, _)| entry.of_group);
                 all.of_group = of_group.into_iter().next().map(|(_, served)| served);

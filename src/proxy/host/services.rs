@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::advertising::{Advertising, Approval};
-use super::{DeviceIsUp, Replica, backends, certificates, open_ports};
+use super::{DeviceIsUp, Replica, backends, certificates, in_cluster, open_ports};
 use crate::crd::{Login, ProxyReport, ServiceReport, TailnetHost, TlsReport};
 use crate::model::{PortSpan, Route};
 use crate::plan::devices::service::was_approved;
@@ -147,7 +147,12 @@ impl ServedServices<'_> {
                     changed.notify_one();
                 }
             };
-            tokio::join!(loader.run(), backends::watch(&own.routes, &shared), pass_on);
+            tokio::join!(
+                loader.run(),
+                in_cluster::keep(&replica, watched.clone(), &own, &shared),
+                backends::watch(&own.routes, &shared),
+                pass_on
+            );
         });
         ServedService { object, traffic, report, advertising: Advertising::default(), _task: task }
     }
@@ -185,6 +190,7 @@ impl ServedServices<'_> {
                 approved: dns_name.is_some(),
                 tls: own.tls.clone().filter(|tls| *tls != TlsReport::default()),
                 dial_failures: own.dial_failures.clone(),
+                in_cluster: own.in_cluster.clone(),
             };
             (name.clone(), report)
         };

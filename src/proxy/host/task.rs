@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::identity::IdentityStore;
 use super::status::StatusWriter;
-use super::{Replica, backends, certificates, egress, funnel, open_ports, paths, router, services};
+use super::{Replica, backends, certificates, egress, funnel, in_cluster, open_ports, paths, router, services};
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, Router, TailnetHost};
 use crate::model::{PortSpan, shorten};
@@ -172,6 +172,7 @@ impl Host {
             loader.run(),
             funnel::keep(&replica.requests, object.clone(), device, report),
             router::keep(&replica.requests, object.clone(), device, report),
+            in_cluster::keep(replica, object.clone(), traffic, report),
             backends::watch(&traffic.routes, report)
         );
     }

@@ -62,7 +62,7 @@ impl Reader<'_> {
         let Parsed { source, annotations, spec, host, naming, nginx, .. } = ingress;
         let (has_tls, chosen) =
             (spec.tls.as_ref().is_some_and(|tls| !tls.is_empty()), annotations::plain_http(annotations));
-        let mut checked = near_miss::check(annotations.keys(), &KNOWN, &["allow", "http"])
+        let mut checked = near_miss::check(annotations.keys(), KNOWN, &["allow", "http"])
             .and(check_protection(annotations))
             .and(nginx.closed.clone().map_or(Ok(()), Err))
             .and(chosen.clone());
@@ -117,6 +117,8 @@ impl Reader<'_> {
             source: Arc::clone(source),
             host: host.clone(),
             naming: *naming,
+            group: annotations::group(annotations, names::PROXY_GROUP).ok().flatten(),
+            dns_names: ingress.dns_names(),
             is_ours: true,
             audience: Audience::or_nobody(&checked.and_then(|_| audience_of(true))),
             ports,

@@ -86,8 +86,9 @@ pub(crate) fn start_scheduler_and_dns(sandbox: &Sandbox, location: Location) -> 
         "kube-scheduler",
         location.command("kube-scheduler").args(["--kubeconfig", &config, "--leader-elect=false", "--secure-port=0"]),
     )?;
+    let hosts = sandbox.write("cluster-hosts", "")?;
     let corefile = format!(
-        ".:53 {{\n  bind {address}\n  errors\n  kubernetes {CLUSTER_DOMAIN} {{\n    kubeconfig {config} lab\n    ttl 1\n  }}\n}}\n"
+        ".:53 {{\n  bind {address}\n  errors\n  hosts {hosts} {{\n    reload 1s\n    fallthrough\n  }}\n  kubernetes {CLUSTER_DOMAIN} {{\n    kubeconfig {config} lab\n    ttl 1\n  }}\n}}\n"
     );
     sandbox.daemon("coredns", location.command("coredns").args(["-conf", &sandbox.write("Corefile", corefile)?]))?;
     Ok(())

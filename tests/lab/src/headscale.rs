@@ -1,15 +1,43 @@
 //! A real Headscale in place of the mock.
 
-use std::path::Path;
+use std::fs;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sandbox::Location;
 use crate::{Run, Sandbox, eventually};
 
-/// Starts it with the user `lab`, and returns its URL and an API key.
-pub(crate) fn start(sandbox: &Sandbox, location: Location, program: &Path) -> Result<(String, String)> {
+pub(crate) struct Headscale {
+    location: Location,
+    program: PathBuf,
+}
+
+impl Headscale {
+    fn command(&self, sandbox: &Sandbox, arguments: &[&str]) -> Command {
+        let mut command = self.location.command(&self.program);
+        command.arg("--config").arg(sandbox.path("headscale/config.yaml")).args(arguments);
+        command
+    }
+
+    /// Edits its config file and its policy, and restarts it.
+    pub(crate) fn change(&self, sandbox: &Sandbox, edit: impl FnOnce(&mut Value), policy: Option<&str>) -> Result<()> {
+        let mut config = serde_json::from_slice(&fs::read(sandbox.path("headscale/config.yaml"))?)?;
+        edit(&mut config);
+        sandbox.write("headscale/config.yaml", config.to_string())?;
+        policy.map(|policy| sandbox.write("headscale/policy.json", policy)).transpose()?;
+        Command::new("kill").args(["-KILL", &sandbox.process("headscale")?.to_string()]).run()?;
+        eventually("Headscale has stopped", || Ok(TcpListener::bind(self.location.port(18080))?))?;
+        sandbox.daemon("headscale", &mut self.command(sandbox, &["serve"]))?;
+        eventually("Headscale answers", || self.command(sandbox, &["users", "list"]).run()).map(drop)
+    }
+}
+
+/// Starts it with the user `lab`, and returns its URL and an API key too.
+pub(crate) fn start(sandbox: &Sandbox, location: Location, program: &Path) -> Result<(Headscale, String, String)> {
     let program = program.canonicalize().unwrap_or_else(|_| program.to_owned());
     let address = location.address;
     let url = format!("http://{}", location.port(18080));
@@ -46,14 +74,11 @@ pub(crate) fn start(sandbox: &Sandbox, location: Location, program: &Path) -> Re
         "logtail": {"enabled": false},
         "derp": {"urls": [], "auto_update_enabled": false, "paths": [relays], "server": {"enabled": false}},
     });
-    let config = sandbox.write("headscale/config.yaml", config.to_string())?;
-    let headscale = |arguments: &[&str]| {
-        let mut command = location.command(&program);
-        command.args(["--config", &config]).args(arguments);
-        command
-    };
+    sandbox.write("headscale/config.yaml", config.to_string())?;
+    let server = Headscale { location, program };
+    let headscale = |arguments: &[&str]| server.command(sandbox, arguments);
     sandbox.daemon("headscale", &mut headscale(&["serve"]))?;
     eventually("Headscale answers", || headscale(&["users", "create", "lab"]).run())?;
     let output = headscale(&["apikeys", "create"]).run()?;
-    Ok((url, output.lines().last().context("Headscale printed no API key")?.trim().to_owned()))
+    Ok((server, url, output.lines().last().context("Headscale printed no API key")?.trim().to_owned()))
 }

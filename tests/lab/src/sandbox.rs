@@ -73,7 +73,7 @@ impl Sandbox {
     /// The id of the daemon with this name.
     pub fn process(&self, name: &str) -> Result<u32> {
         let children = self.children.lock();
-        children.iter().find(|(daemon, _)| daemon == name).map(|(_, child)| child.id()).context("no such daemon")
+        children.iter().rfind(|(daemon, _)| daemon == name).map(|(_, child)| child.id()).context("no such daemon")
     }
 
     /// The logs whose names start with `prefix`, one after the other.

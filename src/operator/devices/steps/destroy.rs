@@ -18,7 +18,7 @@ impl RunningJob<'_> {
     pub(super) async fn retire(&self, machine_keys: &BTreeSet<String>) -> Result<(), StepError> {
         let host = &self.job.host;
         let proof = match host.spec.evicted {
-            _ if host.hands_device_over() => "the host hands its device over to another program",
+            _ if host.hands_device_over() => "the host hands its device over to another program or host",
             true => "the user removed the host, and its group has too many in retention",
             false => REMOVED,
         };

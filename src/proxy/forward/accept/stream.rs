@@ -92,7 +92,11 @@ impl Traffic {
     }
 
     /// Dials are boxed, so that an open connection does not keep their memory.
-    async fn dial_tcp(&self, client: &ClientConnection, admission: &Admission) -> io::Result<std::net::TcpStream> {
+    pub(super) async fn dial_tcp(
+        &self,
+        client: &ClientConnection,
+        admission: &Admission,
+    ) -> io::Result<std::net::TcpStream> {
         let proxy_protocol = admission.matched().and_then(|(matched, _)| matched.active.route.spec.proxy_protocol);
         let socket = backend_of(admission)?.dialer.tcp(&client.new).await?;
         tcp::prepare_backend(socket, &client.new, proxy_protocol, self.limits.keepalive).await

@@ -70,7 +70,7 @@ pub async fn on_request(
         Filter::ApiServer(mode) => {
             return Box::pin(api_server::send(*mode, original.session, request, exchange)).await.map(Some);
         }
-        Filter::Unknown => return Err(Refusal::NotAllowed),
+        Filter::Dns | Filter::Unknown => return Err(Refusal::NotAllowed),
         // `access` checks the ranges, also while the request runs.
         Filter::SourceRanges(_) | Filter::ResponseHeaders(_) => {}
     }

@@ -1,6 +1,7 @@
 //! Watches which pods have which addresses. The replica does that itself, since an address can go to another
 //! namespace's pod while the operator is down.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -9,13 +10,18 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::runtime::watcher;
-use tokio::sync::watch;
+use tokio::sync::{watch, Semaphore};
 use tokio::time::timeout;
 
 use crate::crd::GroupType;
 use crate::plan::egress::callers::{AllowedCallers, CallerVerdict, PodAddresses};
 use crate::proxy::forward::view::{self, Summary, View};
 use crate::proxy::settings::Settings;
+
+/// How long a caller waits for its address to appear in a pod's status.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+/// The callers that may wait at one time. They take no slot, so that strangers cannot use those up.
+pub static WAITING: Semaphore = Semaphore::const_new(1024);
 
 type PodView = View<PodAddresses>;
 
@@ -36,23 +42,24 @@ impl Summary for PodAddresses {
 }
 
 pub struct Pods {
-    /// The namespace of each watch, or None for the whole cluster. Only an egress replica has any.
+    /// The namespace of each watch, or None for the whole cluster.
     scopes: Vec<(Option<String>, Api<Pod>)>,
     /// One for each scope.
     views: watch::Sender<Vec<PodView>>,
+    /// The pods are watched only while this is set.
+    pub is_needed: watch::Sender<bool>,
 }
 
 impl Pods {
     pub fn new(settings: &Settings) -> Self {
-        let Some(client) = settings.reader.clone().filter(|_| settings.group_type == GroupType::Egress) else {
-            return Self { scopes: Vec::new(), views: watch::Sender::default() };
-        };
+        let (client, is_needed) =
+            (settings.pod_reader.clone(), watch::Sender::new(settings.group_type == GroupType::Egress));
         let each = |name: &String| (Some(name.clone()), Api::namespaced(client.clone(), name));
         let mut scopes: Vec<_> = settings.watch_namespaces.iter().map(each).collect();
         if scopes.is_empty() {
             scopes.push((None, Api::all(client)));
         }
-        Self { views: watch::Sender::new(scopes.iter().map(|_| PodView::default()).collect()), scopes }
+        Self { views: watch::Sender::new(scopes.iter().map(|_| PodView::default()).collect()), scopes, is_needed }
     }
 
     /// `is_in_contact` tells whether the API server answers this replica.
@@ -60,7 +67,14 @@ impl Pods {
         let keep = async |index: usize, api: &Api<Pod>| {
             view::keep(api, &self.views, |views| views.get_mut(index), &is_in_contact).await;
         };
-        join_all(self.scopes.iter().enumerate().map(|(index, (_, api))| keep(index, api))).await;
+        let mut changes = self.is_needed.subscribe();
+        while changes.wait_for(|is_needed| *is_needed).await.is_ok() {
+            tokio::select! {
+                _ = join_all(self.scopes.iter().enumerate().map(|(index, (_, api))| keep(index, api))) => {}
+                () = async { drop(changes.wait_for(|is_needed| !is_needed).await) } => {}
+            }
+            self.views.send_modify(|views| views.fill_with(PodView::default));
+        }
     }
 
     /// Waits until each watch has listed its pods, or has failed to.
@@ -89,6 +103,22 @@ impl Pods {
         });
         drop(timeout(patience, is_known).await);
         verdict
+    }
+
+    /// The namespace of the pod that has an address, unless that is a proxy. It waits for an unknown address to appear.
+    pub async fn namespace_at(&self, address: IpAddr) -> Option<String> {
+        let place = WAITING.try_acquire();
+        let (mut views, mut found) = (self.views.subscribe(), None);
+        let is_known = views.wait_for(|views| {
+            let current = views.iter().filter(|view| view.problem().is_none());
+            let all: BTreeSet<_> =
+                current.flat_map(|view| view.seen.namespaces_at(address, Timestamp::now())).collect();
+            let is_proxy = views.iter().any(|view| view.seen.has_proxy_at(address));
+            found = all.first().filter(|_| all.len() == 1 && !is_proxy).map(|name| (*name).to_owned());
+            found.is_some() || is_proxy
+        });
+        drop(timeout(if place.is_ok() { PATIENCE } else { Duration::ZERO }, is_known).await);
+        found
     }
 
     /// For an open connection, which an outage of the API server does not end.
@@ -126,7 +156,8 @@ mod tests {
             let mut view =
                 PodView { is_listed: true, broken: Some((Instant::now() - age, "down".into())), ..<_>::default() };
             view.seen.update(&from_value(pod.clone()).unwrap());
-            let pods = Pods { scopes: Vec::new(), views: watch::Sender::new(vec![view]) };
+            let pods =
+                Pods { is_needed: watch::Sender::default(), scopes: Vec::new(), views: watch::Sender::new(vec![view]) };
             assert_eq!(pods.judge(&callers, address, Duration::ZERO).await, expected);
             assert!(pods.still_allows(&callers, address));
         }
