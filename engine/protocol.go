@@ -171,7 +171,8 @@ const (
 	requestApproved    = "approved"
 	requestRenewalTime = "renewalTime"
 	requestHasHTTPS    = "hasHttps"
-	requestReaches     = "reaches" // the only request without a device
+	requestReaches     = "reaches"    // it has no device
+	requestWhoReaches  = "whoReaches" // each target has its device
 )
 
 // request is the one message that the proxy sends on each connection to the requests socket. The reply is
@@ -183,6 +184,7 @@ type request struct {
 	Dialed   netip.AddrPort      `json:"dialed"`
 	Names    []string            `json:"names"`
 	URL      string              `json:"url"`
+	Targets  []target            `json:"targets"`
 	Ports    []uint16            `json:"ports"`
 	Routes   []netip.Prefix      `json:"routes"`
 	Service  string              `json:"service"`

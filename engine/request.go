@@ -38,6 +38,8 @@ func serveRequests(listener net.Listener, find func(deviceID) *device) {
 			}
 			if r.Kind == requestReaches {
 				reply(proxy, isReachable(r.URL), nil)
+			} else if r.Kind == requestWhoReaches {
+				reply(proxy, whoReaches(r.Targets, r.Names, find), nil)
 			} else if d := find(r.Device); d != nil {
 				value, err := d.handleRequest(r)
 				reply(proxy, value, err)

@@ -1,5 +1,6 @@
 //! The command line. Only this module reads flags and builds Kubernetes clients.
 
+mod access;
 mod adopt;
 mod backup;
 mod check;
@@ -16,6 +17,7 @@ mod migrate;
 mod namespace;
 mod operator;
 mod output;
+mod policy;
 #[cfg(target_os = "linux")]
 mod proxy;
 mod restore;
@@ -56,6 +58,10 @@ enum Command {
     Status(status::Status),
     /// Find out why a host does not work, and how to fix it
     Doctor(doctor::Doctor),
+    /// Show who can reach which route, by the tailnet's policy and the allow lists
+    Access(access::Access),
+    /// Print the least tailnet policy that the routes need. This changes nothing
+    Policy(policy::Policy),
     /// Print tailport's equivalents of the official operator's objects. This changes nothing
     Migrate(migrate::Migrate),
     /// Take over a proxy of the official operator, with its device, name and addresses
@@ -108,6 +114,8 @@ pub fn run() -> ExitCode {
             Command::Check(flags) => Box::pin(flags.run()).await,
             Command::Status(flags) => Box::pin(flags.run()).await,
             Command::Doctor(flags) => Box::pin(flags.run()).await,
+            Command::Access(flags) => Box::pin(flags.run()).await,
+            Command::Policy(flags) => Box::pin(flags.run()).await,
             Command::Migrate(flags) => Box::pin(flags.run()).await,
             Command::Adopt(flags) => Box::pin(flags.run()).await,
             Command::Backup(flags) => Box::pin(flags.run()).await,

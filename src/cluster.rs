@@ -9,6 +9,7 @@ mod events;
 mod gateway_api;
 mod installation_id;
 mod namespaces;
+pub mod replicas;
 mod write;
 
 use std::fmt::Debug;

@@ -19,6 +19,7 @@ mod proxy_report;
 mod route;
 mod service_monitor;
 #[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
+pub mod signing_keys;
 mod tailnet_host;
 #[cfg(test)]
 mod tests;
@@ -39,7 +40,7 @@ pub use proxy_group::{
     ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
 };
 pub use proxy_report::{
-    DialFailure, EgressReport, FullBuffer, Holder, InClusterPort, Login, MemoryShortage, Peers, ProxyReport,
+    DialFailure, EgressReport, FullBuffer, Holder, InClusterPort, Login, MemoryShortage, Obstacle, Peers, ProxyReport,
     ServiceReport, TlsReport,
 };
 pub use route::FORMAT;

@@ -1,5 +1,6 @@
 //! Runs the operator's planner on a set of objects, and reports the result for users. This module does no I/O.
 
+pub mod access;
 mod connector;
 pub mod diagnosis;
 #[cfg(test)]
@@ -10,6 +11,7 @@ pub mod namespace;
 pub mod nginx;
 pub mod official;
 pub mod offline;
+pub mod policy;
 mod rows;
 pub mod selection;
 #[cfg(test)]
@@ -78,6 +80,9 @@ pub struct Row {
     /// The host names of its rule.
     #[serde(skip)]
     pub names: Vec<String>,
+    /// The target of an egress route, and its port.
+    #[serde(skip)]
+    pub egress: Option<(String, Listener)>,
     /// What clients dial.
     pub address: String,
     #[serde(rename = "tailnetIPs")]
@@ -243,6 +248,7 @@ impl Row {
             port,
             end_port: None,
             in_cluster: false,
+            egress: None,
             serves,
             rule,
             allow,

@@ -6,6 +6,7 @@ mod controllers;
 mod devices;
 mod inputs;
 mod metrics;
+mod public;
 mod results;
 mod secrets;
 mod service_network;
@@ -24,6 +25,7 @@ pub use uninstall::{helm_is_uninstalling, uninstall};
 use self::caches::Caches;
 use self::context::Context;
 use self::metrics::Metrics;
+use self::public::PublicPort;
 use crate::cluster::{self, Election, ElectionTiming, Events};
 use crate::crd::Outages;
 use crate::plan::devices::removal::Retention;
@@ -59,6 +61,9 @@ pub async fn run(
     // A standby counts as ready. Otherwise a rollout would never finish, because the old pod stays the leader.
     runtime::serve(process.listen, health.clone(), || Ok(()), metrics.routes()).await?;
 
+    let public = PublicPort::start(&client, &settings.policy.namespace);
+    runtime::listen(SocketAddr::new(process.listen.ip(), process.listen.port().saturating_add(1)), public.routes())
+        .await?;
     // The identity is only the pod's name, so that a restarted container need not wait for its own Lease to expire.
     let identity = process.pod_name;
     let leases = Api::namespaced(client.clone(), &settings.policy.namespace);
@@ -72,7 +77,7 @@ pub async fn run(
             tokio::select! {
                 biased;
                 () = election.lost(term) => tracing::warn!("could not renew the Lease, so this operator is on standby"),
-                outcome = Box::pin(run_as_leader(&client, &settings, &metrics, election.outages())) => return outcome,
+                outcome = Box::pin(run_as_leader(&client, &settings, &metrics, &public, election.outages())) => return outcome,
             }
             metrics.stand_by();
         }
@@ -88,10 +93,16 @@ pub async fn run(
     outcome
 }
 
-async fn run_as_leader(client: &Client, settings: &Settings, metrics: &Metrics, outages: Outages) -> Result<(), Error> {
+async fn run_as_leader(
+    client: &Client,
+    settings: &Settings,
+    metrics: &Metrics,
+    public: &PublicPort,
+    outages: Outages,
+) -> Result<(), Error> {
     let (events, posting) = Events::new(client.clone());
     let retention = Retention { period: settings.device_retention, outages };
-    let context = Context { client: client.clone(), settings, metrics, events, retention };
+    let context = Context { client: client.clone(), settings, metrics, public, events, retention };
     let caches = start_caches(&context).await?;
     tokio::join!(posting, controllers::run(&context, &caches));
     Ok(())

@@ -5,6 +5,7 @@ mod failover;
 mod forward;
 mod host;
 mod lease_timer;
+mod questions;
 mod settings;
 
 use std::io;
@@ -70,6 +71,13 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let probed = (Arc::clone(&replica), Arc::clone(&membership));
     let asked = Arc::clone(&membership);
     let routes = peers::routes(move |request| asked.promise(request)).merge(replica.traffic.metrics.routes());
+    let (routes, parts) = (routes.merge(questions::routes(Arc::clone(&replica))), Arc::new(probed.clone()));
+    replica.traffic.group.directory.get_or_init(|| {
+        Box::new(move |client| {
+            let parts = Arc::clone(&parts);
+            Box::pin(async move { questions::reachable_by(client, &parts.0, &parts.1).await })
+        })
+    });
     runtime::serve(replica.settings.listen, health, move || readiness(&probed.0, &probed.1), routes).await?;
 
     // The replica must know the hosts before it joins the group and counts as available.
@@ -78,6 +86,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     }
     let mut background = JoinSet::new();
     background.spawn(Arc::clone(&replica.traffic).accept(listener));
+    background.spawn(questions::follow_keys(Arc::clone(&replica)));
     background.spawn(host::siblings::follow(Arc::clone(&replica)));
     background.spawn(Arc::clone(&membership).run());
     let (pods, contact) = (Arc::clone(&replica.pods), Arc::clone(&membership));

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use tokio_util::sync::CancellationToken;
 
 pub use backoff::Backoff;
-pub use health::{Health, serve};
+pub use health::{Health, listen, serve};
 pub use reconcile::{Changes, Wake, reconcile};
 pub use token::{IdentityTokens, TokenCache};
 

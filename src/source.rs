@@ -10,7 +10,7 @@ mod line;
 pub mod mirrored;
 pub mod near_miss;
 pub mod node_ports;
-mod options;
+pub mod options;
 mod pods;
 mod rewrites;
 mod service;

@@ -64,12 +64,12 @@ pub struct Check {
     output: Output,
 }
 
-fn namespace(text: &str) -> Result<String, String> {
+pub fn namespace(text: &str) -> Result<String, String> {
     parse_label("namespace", text)
 }
 
 /// Returns the objects of the files that can be parsed, and a finding for each other file.
-fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), String> {
+pub fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), String> {
     let (mut all, mut findings) = (Vec::new(), Vec::new());
     for path in files {
         let file = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
@@ -83,6 +83,16 @@ fn read_files(files: &[PathBuf]) -> Result<(Vec<Manifest>, Vec<Finding>), String
         }
     }
     Ok((all, findings))
+}
+
+/// The operator's Deployment, or an empty one.
+pub fn operator_in(manifests: &[Manifest]) -> Deployment {
+    let is_operator = |one: &&Manifest| one.kind().1 == "Deployment" && one.text("/metadata/name") == names::OPERATOR;
+    manifests
+        .iter()
+        .filter(is_operator)
+        .find_map(|one| serde_json::from_value(one.object.clone()).ok())
+        .unwrap_or_default()
 }
 
 /// Reads a file, or standard input for `-`. Stops after `limit + 1` bytes, so that the caller can detect a larger file.
@@ -139,10 +149,6 @@ impl Check {
 
     fn check_files(self) -> CommandResult {
         let (manifests, unreadable) = read_files(&self.files)?;
-        let operator = manifests
-            .iter()
-            .filter(|manifest| manifest.kind().1 == "Deployment" && manifest.text("/metadata/name") == names::OPERATOR)
-            .find_map(|manifest| serde_json::from_value::<Deployment>(manifest.object.clone()).ok());
         let flags = [
             ("TAILPORT_COMPAT_TUNACK", self.compat_tunack.then(|| "true".to_owned())),
             ("TAILPORT_COMPAT_INGRESS_NGINX", self.compat_ingress_nginx.then(|| "true".to_owned())),
@@ -150,7 +156,7 @@ impl Check {
             ("UDP_SERVICES_CONFIGMAP", self.udp_services_configmap),
         ];
         let flags = flags.into_iter().filter_map(|(variable, value)| Some((variable.to_owned(), value?)));
-        let settings = installation::settings_with(&operator.unwrap_or_default(), &self.operator_namespace, flags)?;
+        let settings = installation::settings_with(&operator_in(&manifests), &self.operator_namespace, flags)?;
 
         let mut report = offline::check(manifests, settings, &self.namespace, &self.nginx_class, Timestamp::now());
         report.problems.splice(..0, unreadable);

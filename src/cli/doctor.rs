@@ -7,6 +7,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::CommandResult;
+use super::access::OperatorFlag;
 use super::live::{ClusterFlags, Live, NOT_INSTALLED, find_operator};
 use super::namespace::NamespaceReport;
 use super::output::{self, BAD, GOOD, Output, WARNING, paint, plain};
@@ -21,6 +22,11 @@ pub struct Doctor {
     /// Examine only this host, and what it depends on. Its URL or its name in a browser will do too. NAMESPACE/NAME
     /// examines a Service, an Ingress, a Gateway or a route, and works with rights in that namespace only
     host: Option<String>,
+    /// Also check that this caller may connect: a login, a tag, a device or an address
+    #[arg(long, value_name = "WHO", requires = "host")]
+    from: Option<String>,
+    #[command(flatten)]
+    operator: OperatorFlag,
     #[command(flatten)]
     connection: ClusterFlags,
     #[command(flatten)]
@@ -29,7 +35,15 @@ pub struct Doctor {
 
 impl Doctor {
     pub async fn run(self) -> CommandResult {
-        let diagnosis = self.diagnose(&self.connection.client().await?).await?;
+        let client = self.connection.client().await?;
+        let mut diagnosis = self.diagnose(&client).await?;
+        if let Some((name, from)) = self.host.as_deref().map(name_in).zip(self.from.as_deref()) {
+            let namespace = name.split_once('/').map(|(namespace, _)| namespace);
+            match self.operator.ask(&client, namespace, Some(from)).await {
+                Ok(report) => diagnosis.add_access(report, &name, from),
+                Err(error) => diagnosis.add(Link::Access, from, Verdict::Broken, error.to_string()),
+            }
+        }
         // There may be hundreds of hosts, so show only the hosts that have a problem.
         let is_shown =
             |check: &&CheckResult| self.host.is_some() || check.health != Verdict::Ok || !check.link.is_about_a_host();

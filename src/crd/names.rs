@@ -24,6 +24,11 @@ pub const GATEWAY_CONTROLLER: &str = "tailport.dev/gateway";
 pub const EXPOSE: &str = "tailport.dev/expose";
 pub const HOSTNAME: &str = "tailport.dev/hostname";
 pub const PORTS: &str = "tailport.dev/ports";
+pub const IDENTITY_HEADERS: &str = "tailport.dev/identity-headers";
+pub const IDENTITY_TOKEN: &str = "tailport.dev/identity-token";
+pub const TITLE: &str = "tailport.dev/title";
+pub const DESCRIPTION: &str = "tailport.dev/description";
+pub const LISTED: &str = "tailport.dev/listed";
 pub const IN_CLUSTER: &str = "tailport.dev/in-cluster";
 pub const RENAMED_FROM: &str = "tailport.dev/renamed-from";
 pub const IP_MODE: &str = "tailport.dev/ip-mode";
@@ -112,3 +117,10 @@ pub fn host_of_identity(secret: &str) -> Option<&str> {
 }
 
 const IDENTITY_PREFIX: &str = "tailport-id-";
+
+/// The Service of the operator's public port.
+pub const KEYS_SERVICE: &str = "tailport-keys";
+
+pub fn signing_keys(group: &str) -> String {
+    format!("tailport-signing-{group}")
+}

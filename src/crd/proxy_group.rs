@@ -35,6 +35,7 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("!has(self.kubeAPIServer) || self.type == 'kube-apiserver'").message("kubeAPIServer is only for a group of type kube-apiserver"))]
 #[x_kube(validation = Rule::new("!has(self.tls) || self.type == 'ingress'").message("tls is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.domains) || self.type == 'ingress'").message("domains is only for a group of type ingress"))]
+#[x_kube(validation = Rule::new("!has(self.startPage) || self.type == 'ingress'").message("startPage is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.tenants) || self.type == 'ingress'").message("tenants is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.publishAs) || self.type == 'ingress'").message("publishAs is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("(has(self.publishAs) && self.publishAs == 'Service') == (has(oldSelf.publishAs) && oldSelf.publishAs == 'Service')").message("publishAs cannot change; make a new group"))]
@@ -104,6 +105,9 @@ pub struct ProxyGroupSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20), inner(length(max = 300)))]
     pub domains: Vec<String>,
+    /// A page that lists the group's routes that the caller can open.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_page: Option<StartPage>,
     /// A certificate for the group's hosts, usually a wildcard.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls: Option<GroupTls>,
@@ -140,6 +144,13 @@ pub struct GroupTls {
     /// domains that it owns, and for other names that start with its host's name.
     #[schemars(length(max = 170), pattern(r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub secret_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StartPage {
+    /// The name of the page's host.
+    #[schemars(pattern(r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"))]
+    pub hostname: String,
 }
 
 /// The names, tags and quotas of some namespaces.

@@ -60,6 +60,9 @@ pub struct ProxyReport {
     /// The Tailscale Services that a replica's device advertises, by the name of their TailnetHost.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<String, ServiceReport>,
+    /// The first routes that no peer may reach, each with what refuses the peers.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unreachable: BTreeMap<String, Obstacle>,
     /// Where the replica listens for pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub in_cluster: Vec<InClusterPort>,
@@ -111,6 +114,14 @@ pub struct ServiceReport {
     pub dial_failures: Vec<DialFailure>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub in_cluster: Vec<InClusterPort>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unreachable: BTreeMap<String, Obstacle>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Obstacle {
+    Policy,
+    AllowList,
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

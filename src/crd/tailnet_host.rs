@@ -38,6 +38,7 @@ use crate::model::{Route, RouteKey, SecretRef};
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[allow(clippy::duplicated_attributes)] // several columns have one type
 #[allow(clippy::struct_excessive_bools)] // they are independent fields
 pub struct TailnetHostSpec {
     /// The name that the host asks the tailnet for.

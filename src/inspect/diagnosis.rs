@@ -1,5 +1,6 @@
 //! The checks of `tailport doctor`: each link in the chain from the CRDs to a client's network path.
 
+use super::access::{AccessReport, Decision};
 use std::collections::HashSet;
 
 use k8s_openapi::api::apps::v1::Deployment;
@@ -77,6 +78,20 @@ impl Diagnosis {
         }
     }
 
+    pub fn add_access(&mut self, mut report: AccessReport, name: &str, from: &str) {
+        report.keep_only(name);
+        for row in &report.routes {
+            let (health, start) =
+                if row.verdict == Decision::Allowed { (Verdict::Ok, "open to ") } else { (Verdict::Broken, "") };
+            self.add(Link::Access, &row.address, health, format!("{start}{}", row.explain(Some(from))));
+        }
+        if report.routes.is_empty() {
+            let cause = report.unknown.values().next().map_or("it has no running route", String::as_str);
+            self.add(Link::Access, name, Verdict::Broken, format!("access cannot be checked: {cause}"));
+        }
+        self.findings.sort_by_key(|check| check.link);
+    }
+
     pub fn is_broken(&self) -> bool {
         self.findings.iter().any(|check| check.health == Verdict::Broken)
     }
@@ -144,6 +159,7 @@ impl Diagnosis {
                     self.add(Link::Entry, &row.address, Verdict::Broken, "the operator has not acted on it yet");
                 }
                 (Reason::Refused, _) => {}
+                (Reason::NoPeerAllowed, _) => self.add(Link::Access, &row.address, Verdict::Broken, &row.message),
                 (state, Some(_)) if state.link() == Link::Certificate => {
                     self.add(Link::Certificate, &row.address, Verdict::Broken, &row.message);
                 }
@@ -283,8 +299,7 @@ impl Diagnosis {
                 self.add(Link::Path, name, Verdict::Ok, format!("direct, for {} of {0} peers", peers.direct));
             }
             None if host.is_ready() && host.spec.role().has_device() => {
-                let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, check the \
-                     tailnet's access rules";
+                let hint = "no recent traffic, which can take half a minute to show. If a client cannot connect, run this with --from";
                 self.add(Link::Path, name, Verdict::Ok, hint);
             }
             None => {}

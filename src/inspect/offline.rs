@@ -106,6 +106,16 @@ pub(super) fn read(
     (Checker { settings, inputs, report, moved }, latest)
 }
 
+/// What the planner gets from the files, and the objects that could not be read.
+pub fn inputs(
+    manifests: Vec<Manifest>,
+    settings: RouteSettings,
+    namespace: &str,
+) -> (Inputs, RouteSettings, Vec<Finding>) {
+    let (Checker { settings, inputs, report, .. }, _) = read(manifests, settings, namespace, &[]);
+    (inputs, settings, report.problems)
+}
+
 /// `namespace` is the default for objects that do not set one.
 pub fn check(
     manifests: Vec<Manifest>,

@@ -64,6 +64,7 @@ fn of_route(spec: &TailnetHostSpec, route: &Route, live: Option<&TailnetHost>, c
         allow: allow_list.map(|list| list.iter().map(ToString::to_string).collect()),
         funnel: route.uses_funnel(),
         in_cluster: route.spec.in_cluster,
+        egress: None,
         service: spec.role().service().map(|_| format!("svc:{}", spec.hostname)),
         subnets: Vec::new(),
         names: route
@@ -95,6 +96,7 @@ pub fn of_egress(group: &str, route: &EgressRoute, service: &Service) -> Row {
     Row {
         protocol: Some(route.protocol),
         port: Some(route.service_port),
+        egress: Some((route.target.clone(), Listener::new(route.target_port, route.protocol))),
         backend: format!("{}:{} on the tailnet", route.target, route.target_port),
         group: group.to_owned(),
         ..Row::new(format!("Service {}", route.service), address, condition.reason, message)

@@ -46,7 +46,7 @@ pub enum Principal {
 }
 
 /// What the tailnet knows about a client's device.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Caller {
     pub login: String,

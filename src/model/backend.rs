@@ -1,6 +1,6 @@
 //! The backends that rules name, and how a proxy reaches them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -46,6 +46,9 @@ pub struct Backend {
     pub proxy_tls: Option<ProxyTls>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub connect_seconds: Option<u32>,
+    /// The headers by which some route tells these pods who is calling. No client may send them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub identity_headers: BTreeSet<String>,
     /// The ports that a range does not pass on.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub closed_ports: Vec<PortSpan>,

@@ -49,6 +49,8 @@ pub enum Filter {
     ApiServer(ApiServerMode),
     /// Answers DNS queries for the group's domains. It is the whole of a TCP or UDP rule.
     Dns,
+    /// Lists the routes that the caller can open.
+    StartPage,
     /// Stands for a filter or field that tailport does not have. It could be an access check, so its rule admits nobody.
     Unknown,
 }

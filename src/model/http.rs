@@ -54,6 +54,14 @@ impl PathMatch {
         Self::Prefix(path.trim_end_matches('/').to_owned())
     }
 
+    /// The shortest path that it takes. For a regular expression it is the root.
+    pub fn example(&self) -> &str {
+        match self {
+            Self::Exact(path) | Self::Prefix(path) | Self::StartsWith(path) if !path.is_empty() => path,
+            _ => "/",
+        }
+    }
+
     /// Whether a path was probably meant as a wildcard or a regular expression.
     pub fn looks_like_pattern(path: &str) -> bool {
         path.contains(['*', '(', '[', '^', '?', '|', '{', '\\']) || path.contains(".+") || path.ends_with('$')

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::checks::AccessSecret;
 use super::filter::{ApiServerMode, Filter, PathChange, Redirect};
 use super::sending::{BackendOptions, Canary, Retry, SessionPersistence};
+use super::sign_in::{Listing, SignIn};
 use super::{
     Audience, BackendRef, HttpMatch, PathMatch, Protocol, ProxyProtocol, SecretRef, SourceRef, Target, Tls, ValueMatch,
     shorten,
@@ -94,7 +95,7 @@ pub enum HostMatching {
 
 /// The rules of one object for some host names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 pub struct RuleSet {
     /// Set for a Gateway's route. Otherwise the rules belong to the source of the whole `PortSpec`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,6 +106,10 @@ pub struct RuleSet {
     /// Set if a Gateway's route admits fewer callers than its Gateway does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<Audience>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sign_in: SignIn,
+    #[serde(skip_serializing_if = "is_default")]
+    pub listing: Listing,
     pub rules: Vec<Rule>,
 }
 
@@ -245,6 +250,10 @@ impl PortSpec {
         self.own_rule().is_some_and(|rule| rule.filters.contains(&Filter::HttpsRedirect))
     }
 
+    pub fn is_start_page(&self) -> bool {
+        self.own_rule().is_some_and(|rule| rule.filters == [Filter::StartPage])
+    }
+
     pub fn is_dns(&self) -> bool {
         self.own_rule().is_some_and(|rule| rule.filters == [Filter::Dns])
     }
@@ -273,6 +282,7 @@ impl PortSpec {
             None if let Some([.., Filter::RedirectTo { url, .. }]) = self.own_rule().map(|rule| &rule.filters[..]) => {
                 format!("a redirect to {}", shorten(url, 100))
             }
+            None if self.is_start_page() => "the start page".to_owned(),
             None if self.is_dns() => "the group's DNS".to_owned(),
             None if self.is_api_server() => "the Kubernetes API".to_owned(),
             None => "the Gateway's routes".to_owned(),

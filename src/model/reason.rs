@@ -33,6 +33,7 @@ pub enum Link {
     Certificate,
     Routes,
     Backend,
+    Access,
     Path,
 }
 
@@ -241,6 +242,7 @@ reasons! {
     ServiceDeleted: Ok, Name;
     ServicesUnavailable: Error, Credentials;
 
+    NoPeerAllowed: Warning, Access;
     // Direct paths.
     Assigned: Ok, Path;
     NoRelay: Warning, Path;

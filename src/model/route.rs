@@ -62,6 +62,10 @@ impl Route {
         self.backends.values().flat_map(|backend| &backend.closed_ports).any(|closed| closed.contains(port))
     }
 
+    pub fn audiences(&self) -> impl Iterator<Item = &Audience> {
+        self.spec.rule_sets().filter_map(|set| set.audience.as_ref()).chain([&self.access.audience])
+    }
+
     pub fn is_dns(&self) -> bool {
         self.spec.is_dns()
     }

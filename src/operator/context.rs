@@ -9,6 +9,7 @@ use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Resource};
 
 use super::metrics::Metrics;
+use super::public::PublicPort;
 use super::settings::Settings;
 use crate::cluster::{self, Events, Object};
 use crate::crd::names;
@@ -19,6 +20,7 @@ pub struct Context<'a> {
     pub client: Client,
     pub settings: &'a Settings,
     pub metrics: &'a Metrics,
+    pub public: &'a PublicPort,
     pub events: Events,
     pub retention: Retention,
 }

@@ -1,5 +1,6 @@
 //! The operator's controllers, one in each file.
 
+pub mod access;
 pub mod annotations;
 pub mod azure;
 pub mod classes;
@@ -43,6 +44,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         groups::run(context, caches, results),
         tailnets::run(context, caches, results),
         hosts::run(context, caches, results),
+        access::run(context, caches, results),
         edge::run(context, caches),
         dns::run(context, caches, results),
         in_cluster::run(context, caches),

@@ -20,6 +20,8 @@ pub struct Metrics {
     pub connector_routes: Family<[(&'static str, String); 2], Gauge>,
     pub services: Gauge,
     pub problems: Gauge,
+    pub namespace_problems: Family<[(&'static str, String); 1], Gauge>,
+    pub host_ready: Family<[(&'static str, String); 2], Gauge>,
     pub leader: Gauge,
     pub keys_issued: Family<Group, Counter>,
     pub keys_delayed: Family<Group, Counter>,
@@ -43,6 +45,12 @@ impl Metrics {
             registry.register("services", "Hosts that are published as Tailscale Services", self.services.clone());
             registry.register("route_problems", "Problems with ConfigMap lines and annotations", self.problems.clone());
             registry.register(
+                "namespace_problems",
+                "Problems, by their source's namespace",
+                self.namespace_problems.clone(),
+            );
+            registry.register("host_ready", "Whether a host is ready, with its owner", self.host_ready.clone());
+            registry.register(
                 "connector_routes",
                 "A Connector's routes, by their state",
                 self.connector_routes.clone(),
@@ -60,6 +68,8 @@ impl Metrics {
         self.services.set(0);
         self.groups.clear();
         self.hosts.clear();
+        self.host_ready.clear();
+        self.namespace_problems.clear();
         self.connector_routes.clear();
     }
 

@@ -23,6 +23,7 @@ use super::controllers::{
     azure, connectors, egress, gateways, groups, infrastructure, ingresses, monitors, services, tailnets,
 };
 use super::metrics::Metrics;
+use super::public::PublicPort;
 use super::results::{Results, RoutesResult};
 use super::settings::Settings;
 use super::{Error, start_caches};
@@ -58,7 +59,9 @@ pub async fn uninstall(
 ) -> Result<(), Error> {
     let metrics = Metrics::default();
     let (events, _never_posted) = Events::new(client.clone());
-    let context = Context { client, settings: &settings, metrics: &metrics, events, retention: Retention::default() };
+    let public = &PublicPort::start(&client, &settings.policy.namespace);
+    let context =
+        Context { client, settings: &settings, metrics: &metrics, public, events, retention: Retention::default() };
     let caches = start_caches(&context).await?;
 
     let _ = timeout(OPERATOR_TIMEOUT, retry(async || stop_operator(&context).await)).await;

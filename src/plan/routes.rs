@@ -159,6 +159,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     } = requests;
     planner.claim_ingress_names(&mut owners, &mut claims, &mut broken);
     let gateway_api = planner.plan_gateways(&gateways, &mut owners, &mut claims, &mut broken);
+    let trusted_headers = planner.trusted_headers(&claims, &ingresses);
+    planner.refuse_plain_sign_in(&mut claims);
     let renames = planner.plan_renames(&mut claims, &mut ingresses);
     let reserved = ReservedNames::of(policy, snapshot);
     let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
@@ -203,6 +205,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     for resolved in planner.within_limits(resolved_hosts) {
         planner.add_routes(resolved, &mut plan);
     }
+    planner.protect_headers(trusted_headers, &mut plan);
     planner.report_split_names(&ingresses, &plan.hosts);
     planner.add_guards(&ingresses, &mut plan);
     for (name, spec) in routers {
@@ -211,6 +214,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     planner.hold_back_for_old_proxies(&mut plan);
     let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended, egress };
     planner.add_unclaimed(&mut plan, &asking, &republished, now);
+    planner.report_taken_hosts(&plan);
     planner.finish_renames(&renames, &mut plan, now);
     planner.assign_names(&mut owners, &mut plan, now);
     planner.set_publishing(&mut plan.hosts, &republished);
@@ -306,7 +310,7 @@ impl Planner<'_> {
                 (config, Some(Fault { message, ..fault }))
             }
         };
-        self.open_to_pods(&claim, &mut config.spec);
+        self.apply_options(&claim, &mut config.spec);
         // A last good route must not stand in for one that asks for a password.
         let lacks_checks =
             entry_fault.is_some() && claim.config.as_ref().is_ok_and(|new| new.spec.adds_checks_to(&config.spec));

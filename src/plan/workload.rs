@@ -29,8 +29,8 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use self::ports::GroupPorts;
-use crate::crd::access_secret;
 use crate::crd::{GroupType, PortRange, ProxyGroup, TailnetHost, certificate, names};
+use crate::crd::{access_secret, signing_keys};
 use crate::model::Route;
 
 const CA_VARIABLE: &str = "TAILPORT_CA";
@@ -58,7 +58,7 @@ pub struct ProxyTemplate {
 pub struct Grants {
     /// The identities, and the certificates of Tailscale Services.
     pub writable_secrets: BTreeSet<String>,
-    /// The copies of users' Secrets, and the ACME account.
+    /// The copies of users' Secrets, the ACME account and the signing keys.
     pub certificates: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub leases: BTreeSet<String>,
@@ -89,7 +89,10 @@ impl Grants {
         let readers = group.spec.kind.reader().into_iter().chain(serves_pods.then_some(names::POD_READER));
         Self {
             readers: readers.map(str::to_owned).collect(),
-            certificates: copies.chain(needs_acme_account(hosts).then(|| names::acme_account(&name))).collect(),
+            certificates: copies
+                .chain(needs_acme_account(hosts).then(|| names::acme_account(&name)))
+                .chain([names::signing_keys(&name)])
+                .collect(),
             writable_secrets: with_identity
                 .map(|host| names::identity_secret(&host.name_any()))
                 .chain(shared)
@@ -225,6 +228,12 @@ impl Workload<'_> {
             data: Some([(certificate::ACCOUNT_KEY.to_owned(), ByteString(key.into()))].into()),
             ..Secret::default()
         }
+    }
+
+    /// Without keys.
+    pub fn signing_keys(&self) -> Secret {
+        let metadata = ObjectMeta { name: Some(names::signing_keys(&self.group.name_any())), ..self.metadata() };
+        Secret { metadata, type_: Some(signing_keys::SECRET_TYPE.to_owned()), ..Secret::default() }
     }
 
     /// An empty Secret for the replicas to fill. It is deleted with its host.

@@ -8,6 +8,7 @@ mod requests;
 pub use connections::{ByteCounter, Connection, Connections, REPORT_PERIOD, listen};
 pub use process::{Engine, EngineDevice, command};
 pub use protocol::{
-    ActivePeers, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, PeerName, Ports, Service,
+    ActivePeers, Admitted, Destination, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, PeerName,
+    Ports, ReachTarget, Service,
 };
 pub use requests::Requests;

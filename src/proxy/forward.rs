@@ -2,6 +2,7 @@
 
 pub mod accept;
 pub mod access;
+pub mod access_log;
 pub mod access_secrets;
 pub mod api_server;
 pub mod backend_tls;
@@ -15,6 +16,7 @@ pub mod dial;
 mod dns;
 pub mod egress;
 mod failures;
+pub mod group;
 mod guards;
 pub mod header;
 pub mod headers;
@@ -28,6 +30,7 @@ pub mod pods;
 pub mod pool;
 pub mod port;
 mod rates;
+pub mod reach;
 mod readings;
 pub mod routes;
 pub mod rules;

@@ -13,6 +13,7 @@ mod services;
 pub mod siblings;
 mod status;
 mod task;
+mod unreachable;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -53,6 +53,11 @@ pub async fn serve(
     let routes = routes
         .route("/healthz", get(async move || answer(health.check())))
         .route("/readyz", get(async move || answer(readiness())));
+    listen(address, routes).await
+}
+
+/// Starts serving in the background.
+pub async fn listen(address: SocketAddr, routes: Router) -> io::Result<()> {
     let listener = match TcpListener::bind(address).await {
         // The kernel may have no IPv6.
         Err(_) if address.ip().is_unspecified() => TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await,

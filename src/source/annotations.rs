@@ -66,6 +66,7 @@ pub fn plain_http(annotations: &Annotations) -> Result<Option<PlainHttp>, Fault>
 
 /// Who may use a route. `allow_key` is the allow annotation that applies to it. Funnel carries only TLS.
 pub fn audience(annotations: &Annotations, allow_key: &str, has_tls: bool) -> Result<Audience, Fault> {
+    super::options::check_sign_in(annotations)?;
     let funnel = has_tls && read(annotations, names::FUNNEL, parse_bool)? == Some(true);
     let Some(text) = annotations.get(allow_key) else {
         return Ok(if funnel { Audience::Internet } else { Audience::Tailnet });

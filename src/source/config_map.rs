@@ -17,6 +17,11 @@ use crate::model::{
 };
 
 const KNOWN: &[&str] = &[
+    names::IDENTITY_HEADERS,
+    names::IDENTITY_TOKEN,
+    names::TITLE,
+    names::DESCRIPTION,
+    names::LISTED,
     names::IN_CLUSTER,
     names::RENAMED_FROM,
     names::PROXY_GROUP,

@@ -17,6 +17,11 @@ use crate::crd::names;
 use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags};
 
 const KNOWN: &[&str] = &[
+    names::IDENTITY_HEADERS,
+    names::IDENTITY_TOKEN,
+    names::TITLE,
+    names::DESCRIPTION,
+    names::LISTED,
     names::IN_CLUSTER,
     names::RENAMED_FROM,
     names::HOSTNAME,
@@ -27,7 +32,16 @@ const KNOWN: &[&str] = &[
     names::APP_CAPABILITIES,
 ];
 
-const ON_ROUTES: [&str; 3] = [names::ALLOW, names::FUNNEL, names::BYPASS_IDENTITY];
+const ON_ROUTES: [&str; 8] = [
+    names::IDENTITY_HEADERS,
+    names::IDENTITY_TOKEN,
+    names::TITLE,
+    names::DESCRIPTION,
+    names::LISTED,
+    names::ALLOW,
+    names::FUNNEL,
+    names::BYPASS_IDENTITY,
+];
 
 pub struct GatewayRequest {
     pub source: Arc<Source>,

@@ -23,6 +23,11 @@ use crate::model::filter::PathChange;
 use crate::model::{Audience, Hostname, HttpMatch, Source, SourceKind, Target, first_label};
 
 const KNOWN: &[&str] = &[
+    names::IDENTITY_HEADERS,
+    names::IDENTITY_TOKEN,
+    names::TITLE,
+    names::DESCRIPTION,
+    names::LISTED,
     names::IN_CLUSTER,
     names::RENAMED_FROM,
     names::HOSTNAME,

@@ -2,24 +2,88 @@
 
 use std::sync::Arc;
 
-use super::Reader;
 use super::annotations::{self, Annotations};
+use super::{Reader, near_miss, rewrites};
 use crate::crd::names;
-use crate::model::{Fault, Hostname, Source};
+use crate::model::sign_in::{IdentityHeader, Listing, SignIn};
+use crate::model::{Fault, Hostname, Reason, Source, quote};
+
+const MAX_HEADERS: usize = 20;
+const MAX_ENTRY_LENGTH: usize = 200;
+const MAX_TITLE_LENGTH: usize = 80;
+const MAX_DESCRIPTION_LENGTH: usize = 200;
 
 pub struct SourceOptions {
     pub source: Arc<Source>,
     pub in_cluster: bool,
     pub renamed_from: Option<Result<Hostname, Fault>>,
+    pub sign_in: SignIn,
+    pub listing: Listing,
 }
 
 impl Reader<'_> {
     pub(super) fn read_options(&mut self, source: &Arc<Source>, annotations: &Annotations) {
         let in_cluster = self.read_switch(source, annotations, names::IN_CLUSTER);
         let renamed_from = annotations::read(annotations, names::RENAMED_FROM, str::parse).transpose();
-        if in_cluster || renamed_from.is_some() {
-            let options = SourceOptions { source: Arc::clone(source), in_cluster, renamed_from };
+        // `annotations::audience` closes the routes for an invalid value.
+        let sign_in = sign_in(annotations, source).unwrap_or_default();
+        let listing = listing(annotations, |key, fault| self.report(source, key, fault));
+        if in_cluster || renamed_from.is_some() || sign_in != SignIn::default() || listing != Listing::default() {
+            let options = SourceOptions { source: Arc::clone(source), in_cluster, renamed_from, sign_in, listing };
             self.requests.options.insert(source.reference(), options);
         }
     }
+}
+
+/// An app that trusts a header must not be served while clients could set it.
+pub(super) fn check_sign_in(annotations: &Annotations) -> Result<(Vec<IdentityHeader>, bool), Fault> {
+    let known = [names::IDENTITY_HEADERS, names::IDENTITY_TOKEN];
+    near_miss::check(annotations.keys(), &known, &["identity-header", "identity-headers"])?;
+    let headers = annotations::read(annotations, names::IDENTITY_HEADERS, parse_headers)?;
+    let has_token = annotations::read(annotations, names::IDENTITY_TOKEN, annotations::parse_bool)?;
+    Ok((headers.unwrap_or_default(), has_token == Some(true)))
+}
+
+/// The token's audience is `source`, such as `ingress/shop/web`.
+pub fn sign_in(annotations: &Annotations, source: &Source) -> Result<SignIn, Fault> {
+    let (headers, has_token) = check_sign_in(annotations)?;
+    let audience = || format!("{}/{}/{}", source.kind.name().to_ascii_lowercase(), source.namespace, source.name);
+    Ok(SignIn { headers, token_audience: has_token.then(audience) })
+}
+
+fn parse_headers(list: &str) -> Result<Vec<IdentityHeader>, String> {
+    let mut headers = Vec::<IdentityHeader>::new();
+    for entry in list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
+        if headers.len() == MAX_HEADERS || entry.len() > MAX_ENTRY_LENGTH {
+            return Err(format!("it can have {MAX_HEADERS} entries of {MAX_ENTRY_LENGTH} characters; shorten it"));
+        }
+        let no_value = || format!("{} has no value; write it like X-User=login", quote(entry));
+        let (written, value) = entry.split_once('=').ok_or_else(no_value)?;
+        let name = written.trim().to_ascii_lowercase();
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
+            return Err(format!("{} is not a header's name; use letters, digits and hyphens", quote(written.trim())));
+        } else if rewrites::check_name(&name).is_err() || ["x-forwarded-host", "x-forwarded-proto"].contains(&&*name) {
+            return Err(format!("the proxy sets {} itself; use another header", quote(written.trim())));
+        } else if headers.iter().any(|other| other.name == name) {
+            return Err(format!("it has {} twice; remove one", quote(written.trim())));
+        }
+        headers.push(IdentityHeader { name, value: value.parse()? });
+    }
+    Ok(headers)
+}
+
+/// `report` gets each invalid annotation with its key.
+pub fn listing(annotations: &Annotations, mut report: impl FnMut(&str, Fault)) -> Listing {
+    let mut ignore = |key, fault: Fault| report(key, Fault::new(Reason::IgnoredOption, fault.message));
+    let limits = [(names::TITLE, MAX_TITLE_LENGTH), (names::DESCRIPTION, MAX_DESCRIPTION_LENGTH)];
+    let [title, description] = limits.map(|(key, limit)| {
+        let parse = |text: &str| match text.chars().nth(limit) {
+            Some(_) => Err(format!("there are more than {limit} characters; shorten it")),
+            None => Ok(text.to_owned()),
+        };
+        annotations::read(annotations, key, parse).map_err(|fault| ignore(key, fault)).ok().flatten()
+    });
+    let listed = annotations::read(annotations, names::LISTED, annotations::parse_bool);
+    let hidden = listed.map_err(|fault| ignore(names::LISTED, fault)).map_or(true, |listed| listed == Some(false));
+    Listing { title, description, hidden }
 }

@@ -1,10 +1,11 @@
 //! Which headers a rule may change, and which paths it may give a request.
 
 use crate::model::filter::HeaderChanges;
+use crate::model::sign_in::TOKEN_HEADER;
 use crate::model::{header_starts_like, quote};
 
 /// Backends trust headers that start like this to say who the client is.
-const IDENTITY_HEADERS: [&str; 4] = ["tailscale-", "x-forwarded-for", "forwarded", "x-real-ip"];
+const IDENTITY_HEADERS: [&str; 5] = ["tailscale-", TOKEN_HEADER, "x-forwarded-for", "forwarded", "x-real-ip"];
 /// A change to one of these could make the two sides disagree on where a message ends, or on what it is for.
 const PROTOCOL_HEADERS: [&str; 7] =
     ["connection", "content-length", "expect", "host", "te", "transfer-encoding", "upgrade"];

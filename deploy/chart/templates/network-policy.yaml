@@ -19,8 +19,9 @@ spec:
         {{- range .Values.networkPolicy.metricsFrom }}
         - {{ toJson . }}
         {{- end }}
-    # WireGuard, and the ports on which proxies listen for pods.
+    # WireGuard, the public keys, and the ports on which proxies listen for pods.
     - ports:
+        - {protocol: TCP, port: public}
         - {protocol: UDP}
         - {protocol: TCP, port: 11000, endPort: 28999}
 {{- end }}

@@ -32,6 +32,7 @@ spec:
       {{- include "tailport.pod" (dict "root" . "serviceAccount" "tailport" "args" (list "operator")) | nindent 6 }}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: public, containerPort: 8081}
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2

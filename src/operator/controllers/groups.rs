@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Pod, Secret, ServiceAccount};
@@ -19,6 +20,7 @@ use serde_json::json;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Object, Scope, apply};
 use crate::crd::conditions::Condition;
+use crate::crd::signing_keys::SigningKeys;
 use crate::crd::{GroupType, ProxyClass, ProxyGroup, ProxyGroupStatus, StoredIdentity, TailnetHost, names};
 use crate::model::{Fault, Reason};
 use crate::operator::caches::{Caches, class_of, identity_of};
@@ -42,7 +44,7 @@ struct Groups<'a> {
     classes: &'a Cache<ProxyClass>,
     identities: &'a Cache<Secret>,
     accounts: Cache<ServiceAccount>,
-    /// The ACME accounts, and the certificates of Tailscale Services.
+    /// The ACME accounts, the signing keys, and the certificates of Tailscale Services.
     secrets: Cache<Secret>,
     roles: Cache<Role>,
     bindings: Cache<RoleBinding>,
@@ -205,6 +207,7 @@ impl Groups<'_> {
         let workload = Workload { group, namespace: context.namespace(), ports };
         let secret_of = |host: &TailnetHost| identity_of(self.identities, host);
         let grants = Grants::of(group, &objects.hosts, &objects.pods, |host| secret_of(host).is_some());
+        self.rotate_signing_keys(&workload).await?;
         apply(&context.api(), &self.accounts, workload.service_account()).await?;
         apply(&context.api(), &self.roles, workload.role(grants.clone())).await?;
         apply(&context.api(), &self.bindings, workload.role_binding()).await?;
@@ -249,6 +252,24 @@ impl Groups<'_> {
         };
         let has_changed = apply(&context.api(), &self.sets, workload::with_account(set, &account)).await?;
         Ok(rolling_out.filter(|_| has_changed))
+    }
+
+    async fn rotate_signing_keys(&self, workload: &Workload<'_>) -> Result<(), Error> {
+        let empty = workload.signing_keys();
+        let mut secret =
+            self.secrets.get(Some(workload.namespace), &empty.name_any()).map_or(empty, Arc::unwrap_or_clone);
+        let (kept, due) = SigningKeys::read(&secret).rotation(Timestamp::now());
+        let keys = secret.data.get_or_insert_default();
+        if keys.len() == kept.len() && due.is_none() {
+            return Ok(());
+        }
+        keys.retain(|name, _| kept.contains(name));
+        if let Some(name) = due {
+            let key =
+                KeyPair::generate().map_err(|error| Error::Unavailable(format!("making a signing key: {error}")))?;
+            keys.insert(name, ByteString(key.serialize_der()));
+        }
+        cluster::store(&self.context.api(), &secret).await.map(drop)
     }
 
     async fn create_acme_account(&self, workload: &Workload<'_>) -> Result<(), Error> {

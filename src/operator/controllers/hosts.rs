@@ -32,6 +32,11 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         for host in all.iter().filter(|host| host.is_claimed()) {
             *claimed.entry(&host.spec.group).or_default() += 1;
         }
+        context.metrics.host_ready.clear();
+        for host in all.iter().filter(|host| host.is_claimed()) {
+            let labels = [("host", host.name_any()), ("owner", host.spec.owner.clone())];
+            set_gauge(&context.metrics.host_ready.get_or_create(&labels), host.is_ready().into());
+        }
         for (label, ready) in [("true", true), ("false", false)] {
             let count = all.iter().filter(|host| host.is_claimed() && host.is_ready() == ready).count();
             set_gauge(&context.metrics.hosts.get_or_create(&[("ready", label)]), count);

@@ -69,6 +69,12 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
 
         let unread = inputs.unread_faults();
         set_gauge(&context.metrics.problems, problems.len() + unread.len());
+        context.metrics.namespace_problems.clear();
+        let of_unread = unread.iter().map(|(about, _)| about.namespace.as_deref().unwrap_or_default());
+        for owner in problems.iter().map(|problem| problem.source.namespace.as_str()).chain(of_unread) {
+            let owner = if owner.is_empty() { context.namespace() } else { owner };
+            context.metrics.namespace_problems.get_or_create(&[("owner", owner.to_owned())]).inc();
+        }
         let unread = unread.into_iter().map(|(about, fault)| Event::of_fault(about, fault));
         events.update(&context.events, unread.chain(Event::of_problems(&problems)).chain(Event::of_good_news(&notes)));
         let is_removed = |spec: &TailnetHostSpec| spec.unclaimed_since.is_some() && spec.kept_because.is_none();

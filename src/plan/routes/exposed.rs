@@ -75,7 +75,7 @@ impl PodPort {
         self.range.map_or_else(|| numbers.map(PortSpan::one).collect(), |range| [range].into())
     }
 
-    fn shares_pods_with(&self, other: &Self) -> bool {
+    pub(super) fn shares_pods_with(&self, other: &Self) -> bool {
         let has_selectors = !self.selector.is_empty() && !other.selector.is_empty();
         let has_pod = |pod: &SocketAddr| {
             let mut from_first_port = other.endpoints.range(SocketAddr::new(pod.ip(), 0)..);
@@ -169,7 +169,7 @@ impl Planner<'_> {
 
     /// If the route names no port of its Service, it may mean any. A tenant's ExternalName must not close what belongs to
     /// another namespace.
-    fn ports_used_by(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
+    pub(super) fn ports_used_by(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
         let (catalog, service) = (&self.snapshot.catalog, key_of(target));
         let Some(spec) = catalog.spec(&service) else { return Vec::new() };
         if let Some(span) = target.range() {
@@ -186,7 +186,7 @@ impl Planner<'_> {
     }
 
     /// Follows an ExternalName. A number that is no port of the Service may be one of its pods.
-    fn ports_behind(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
+    pub(super) fn ports_behind(&self, target: &Target, protocol: Protocol) -> Vec<PodPort> {
         let (catalog, service) = (&self.snapshot.catalog, key_of(target));
         let of_service = |service: &ServiceKey, wanted: &model::ServicePort| {
             let all = || catalog.spec(service).into_iter().flat_map(|spec| ports_of(spec, protocol));

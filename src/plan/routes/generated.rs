@@ -5,13 +5,18 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use super::{Planner, Policy, Snapshot, object_name};
+use super::{Plan, Planner, Policy, Snapshot, object_name};
 use crate::crd::{Egress, ProxyGroup, TailnetHostSpec, names};
 use crate::model::filter::Filter;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
-use crate::model::{Audience, Fault, Hostname, Listener, Protocol, Reason, Route, RouteKey, SourceKind, SourceRef};
+use crate::model::{
+    Audience, Fault, Hostname, HttpMatch, Listener, Problem, Protocol, Reason, Route, RouteKey, SourceKind, SourceRef,
+    Tls,
+};
+use crate::source::source_of;
 
 const DNS: u16 = 53;
+const HTTP: u16 = 80;
 const HTTPS: u16 = 443;
 
 fn api_server_host(group: &ProxyGroup) -> Option<String> {
@@ -19,6 +24,21 @@ fn api_server_host(group: &ProxyGroup) -> Option<String> {
 }
 
 impl Planner<'_> {
+    /// A group does not get a host that a tenant had before it.
+    pub(super) fn report_taken_hosts(&mut self, plan: &Plan) {
+        for group in self.snapshot.groups.values().filter(|group| !group.is_being_deleted()) {
+            for GeneratedHost { hostname, routes, .. } in own_hosts(group) {
+                let planned = plan.hosts.get(&object_name(&hostname, group.other_tailnet(&self.policy.control_server)));
+                if let Some(other) = planned.filter(|spec| spec.routes != routes) {
+                    let advice =
+                        format!("host {hostname} is in use by namespace {}; free it, or use another name", other.owner);
+                    let source = source_of(SourceKind::ProxyGroup, &group.metadata, false);
+                    self.problems.push(Problem { source, key: hostname, fault: Fault::new(Reason::HostTaken, advice) });
+                }
+            }
+        }
+    }
+
     /// If two groups want the same name, the older group gets it.
     pub(super) fn generated_hosts(&self) -> BTreeMap<String, TailnetHostSpec> {
         let mut groups: Vec<_> = self.snapshot.groups.values().filter(|group| !group.is_being_deleted()).collect();
@@ -138,5 +158,12 @@ fn own_hosts(group: &ProxyGroup) -> Vec<GeneratedHost> {
         route(Listener::new(DNS, protocol), spec)
     };
     let host = |hostname, routes| GeneratedHost { hostname, routes, ..GeneratedHost::default() };
-    Vec::from_iter(group.name_server().map(|name| host(name, Protocol::ALL.map(dns).into())))
+    let page = |port| {
+        let protocol = ListenerProtocol::of(Protocol::Tcp, port == HTTPS, true);
+        let spec = PortSpec::single(protocol, Some(&HttpMatch::default()), Rule::answering(Filter::StartPage));
+        route(Listener::new(port, Protocol::Tcp), spec.with_tls(&[], &Tls { optional: true, ..Tls::default() }))
+    };
+    let name_server = group.name_server().map(|name| host(name, Protocol::ALL.map(dns).into()));
+    let start_page = group.spec.start_page.as_ref().map(|it| host(it.hostname.clone(), [HTTP, HTTPS].map(page).into()));
+    name_server.into_iter().chain(start_page).collect()
 }

@@ -38,6 +38,7 @@ pub fn report(host: &TailnetHost, replicas: &[&TailnetHost]) -> Option<ProxyRepo
         no_relay: serving.iter().any(|(device, _)| device.no_relay),
         peers: serving.iter().filter(|(device, _)| device.no_relay).find_map(|(device, _)| device.peers),
         dial_failures,
+        unreachable: first.unreachable.clone(),
         ..ProxyReport::default()
     };
     serving.sort_by_key(|(_, service)| {

@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use super::certificate;
 use crate::crd::certificate::NO_CHAIN;
 use crate::crd::conditions::{self, Condition, DEVICE_SYNCED, DNS_READY, READY};
-use crate::crd::names;
 use crate::crd::{DialFailure, Login, ProxyReport, TailnetHost, TailnetHostSpec};
+use crate::crd::{Obstacle, names};
 use crate::model::{Fault, Link, Reason, Route, RouteKey};
 
 /// A host is not Ready for a moment when it moves to another replica. That is not worth a Warning.
@@ -31,12 +31,27 @@ pub fn condition(host: &TailnetHost, key: &RouteKey) -> Option<Condition> {
     let mismatch = synced.filter(|synced| !synced.is_true && matches!(synced.reason.link(), Link::Tags | Link::Name));
     let has_name = route.is_dns() || route.spec.dns_names().next().is_some();
     let unresolved = conditions::get(host.conditions(), DNS_READY).filter(|dns| !dns.is_true && has_name);
-    if let Some(problem) = mismatch.or(unresolved) {
+    if let Some(problem) = mismatch.or(unresolved).or_else(|| unreachable(host, route, report)) {
         return Some(problem);
     }
     let name = report.dns_name.as_deref().unwrap_or_default();
     let serving = format!("serving at {name} ({}){}", report.addresses.join(", "), funnel_note(route.uses_funnel()));
     Some(if ready.reason == Reason::NoRelay { ready } else { Condition::yes(Reason::Serving, serving) })
+}
+
+/// It is true, since nothing in the cluster is wrong.
+fn unreachable(host: &TailnetHost, route: &Route, report: &ProxyReport) -> Option<Condition> {
+    let cause = match report.unreachable.get(&route.key.to_string())? {
+        Obstacle::Policy => format!(
+            "the tailnet's policy lets no device reach port {} of {}; add a grant, as tailport policy prints it",
+            route.key.listener,
+            host.spec.tags.join(" or ")
+        ),
+        Obstacle::AllowList => {
+            "its allow list admits no device that the tailnet's policy does; correct one of them".to_owned()
+        }
+    };
+    Some(Condition::yes(Reason::NoPeerAllowed, format!("serving at {}, but {cause}", report.dns_name.as_ref()?)))
 }
 
 /// What keeps a running host from serving one of its routes properly. The condition is true if clients still get through.

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::crd::{EngineState, Login, MemoryShortage, Peers};
-use crate::model::{Client, PortSpan, Protocol};
+use crate::model::{Caller, Client, PortSpan, Protocol};
 
 /// Names one run of a device.
 pub type DeviceId = u64;
@@ -183,6 +184,7 @@ pub enum EngineRequest<'a> {
     Routes { device: DeviceId, routes: &'a [String] },
     Peers { device: DeviceId },
     Connected { device: DeviceId },
+    WhoReaches { targets: &'a [ReachTarget], names: &'a [String] },
     Reaches { url: &'a str },
 }
 
@@ -228,4 +230,38 @@ pub enum Order {
     Issued { chain: String, key: String },
     /// `seconds` is 0 if the authority did not say how long to wait.
     RateLimited { message: String, seconds: u32 },
+}
+
+/// A host, and the destinations on it whose peers are wanted.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReachTarget {
+    pub device: DeviceId,
+    /// Empty for the device's own.
+    pub addresses: Vec<IpAddr>,
+    pub destinations: Vec<Destination>,
+    pub with_capabilities: bool,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct Destination {
+    /// Set for a router's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<IpNet>,
+    pub udp: bool,
+    pub ports: PortSpan,
+}
+
+#[derive(Deserialize)]
+pub struct Reach {
+    pub callers: Vec<Caller>,
+    /// None for a device that is not on the tailnet.
+    pub targets: Vec<Option<Admitted>>,
+}
+
+/// The positions of the callers that the packet filter admits.
+#[derive(Deserialize)]
+pub struct Admitted {
+    pub destinations: Vec<Vec<usize>>,
+    pub capabilities: BTreeMap<usize, Vec<String>>,
 }

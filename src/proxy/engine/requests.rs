@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::protocol::{ActivePeers, DeviceId, DeviceRouting, EngineRequest, Order, Peer, Service};
+use super::protocol::{ActivePeers, DeviceId, DeviceRouting, EngineRequest, Order, Peer, Reach, ReachTarget, Service};
 use crate::model::Caller;
 
 #[derive(Clone)]
@@ -77,6 +77,11 @@ impl Requests {
     /// The DNS name of each Tailscale Service that the device may serve.
     pub async fn approved_services(&self, device: DeviceId) -> io::Result<BTreeMap<String, String>> {
         self.ask(&EngineRequest::Approved { device }).await
+    }
+
+    /// `names` limits the peers, unless it is empty.
+    pub async fn who_reaches(&self, targets: &[ReachTarget], names: &[String]) -> io::Result<Reach> {
+        self.ask(&EngineRequest::WhoReaches { targets, names }).await
     }
 
     pub async fn peers(&self, device: DeviceId) -> io::Result<ActivePeers> {

@@ -4,7 +4,8 @@ mod pods;
 mod routed;
 mod stream;
 
-use std::collections::HashMap;
+use super::access_log::{self, Trail};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,13 +20,15 @@ use super::api_server::ApiServer;
 use super::budget::Budget;
 use super::callers::WhoIs;
 use super::dns::NameServer;
+use super::group::Group;
 use super::guards::Guards;
 use super::host_traffic::HostTraffic;
 use super::limits::{Slot, Slots};
 use super::metrics::{Metrics, RouteMetrics};
 use super::port::PortParts;
+use super::reach::RunningHost;
 use super::slices::SliceWatches;
-use super::stats::{self, ConnectionStats};
+use super::stats::ConnectionStats;
 use super::subnets::SubnetTable;
 use crate::crd::{TailnetHost, TailnetHostSpec};
 use crate::model::port::FirstMessage;
@@ -42,6 +45,7 @@ pub struct Traffic {
     pub metrics: Arc<Metrics>,
     pub limits: Limits,
     pub budget: Arc<Budget>,
+    pub group: Arc<Group>,
     /// The hosts of all groups, as of a moment ago.
     pub all_hosts: Mutex<Arc<[Arc<TailnetHost>]>>,
     slices: Option<Arc<SliceWatches>>,
@@ -78,6 +82,7 @@ impl Traffic {
             metrics: Arc::default(),
             limits,
             budget: Arc::new(Budget::new(limits)),
+            group: Arc::default(),
             all_hosts: Mutex::default(),
             slices,
             who_is,
@@ -101,6 +106,7 @@ impl Traffic {
             secrets: &host.secrets,
         };
         host.certificates.send_if_modified(|all| std::mem::replace(&mut all.names, spec.names()) != all.names);
+        host.name.send_if_modified(|own| std::mem::replace(own, name.to_owned()) != name);
         host.rates.retain(&spec.routes);
         host.routes.set(spec, &parts);
     }
@@ -124,6 +130,24 @@ impl Traffic {
     /// The device that runs a host.
     pub fn device_of(&self, host: &Arc<HostTraffic>) -> Option<DeviceId> {
         self.hosts.lock().iter().find(|(_, attached)| Arc::ptr_eq(attached, host)).map(|(device, _)| *device)
+    }
+
+    pub fn running_hosts(&self) -> Vec<RunningHost> {
+        let of_device = |(device, host): (&DeviceId, &Arc<HostTraffic>)| RunningHost {
+            traffic: Arc::clone(host),
+            device: *device,
+            addresses: Vec::new(),
+        };
+        let devices: Vec<_> = self.hosts.lock().iter().map(of_device).collect();
+        // A replica that serves Services has one device.
+        let (mut services, device) = (BTreeMap::new(), devices.first().map_or(0, |own| own.device));
+        for (address, host) in self.services.lock().iter() {
+            let new = || RunningHost { traffic: Arc::clone(host), device, addresses: Vec::new() };
+            let addresses = &mut services.entry(host.name.borrow().clone()).or_insert_with(new).addresses;
+            addresses.push(*address);
+            addresses.sort();
+        }
+        devices.into_iter().chain(services.into_values()).collect()
     }
 
     pub fn attach(&self, device: DeviceId, host: Arc<HostTraffic>) -> AttachedDevice<'_> {
@@ -166,7 +190,9 @@ impl Traffic {
             self.forward(&host, &new, &connection).await
         };
         if let Err(error) = outcome {
-            host.log_refusal(&new, &error);
+            let identity =
+                if access_log::logs_connections() { host.callers.identify(&*self.who_is, &new).await } else { None };
+            host.log_refusal(&new, identity.as_deref(), &error);
         }
     }
 
@@ -187,7 +213,7 @@ impl Traffic {
         let is_passed_on = first_message == FirstMessage::Anything;
         let admission = if is_passed_on { Some(Box::pin(stream::admit(&client, "")).await?) } else { None };
         let mut slot = self.take_slot(host, new.protocol, &metrics)?;
-        let stats = Box::pin(self.open_stats(host, &metrics, new)).await;
+        let stats = Box::pin(self.open_stats(host, &metrics, new, client.trail.clone())).await;
         let serve = async {
             if is_dns {
                 return Box::pin(self.serve_dns(&metrics.labels.host, new.protocol, connection, stats, &mut slot))
@@ -242,9 +268,10 @@ impl Traffic {
         host: &HostTraffic,
         metrics: &Arc<RouteMetrics>,
         new: &NewConnection,
+        trail: Option<Arc<Trail>>,
     ) -> Arc<ConnectionStats> {
-        let mut stats = ConnectionStats::open(metrics, new.client);
-        if stats::is_logged() {
+        let mut stats = ConnectionStats::open(metrics, new.client, trail);
+        if access_log::logs_connections() {
             stats.identity = host.callers.identify(&*self.who_is, new).await;
         }
         Arc::new(stats)

@@ -7,12 +7,12 @@ use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
+use super::access_log::Trail;
 use super::callers::WhoIs;
 use super::client_certificates::PresentedCertificate;
 use super::guards::Asked;
 use super::headers::CallerHeaders;
 use super::host_traffic::HostTraffic;
-use super::metrics::RouteMetrics;
 use super::new_path::change_path;
 use super::port::{ActiveListener, Matched, Port, Position};
 use super::routes::PortWatch;
@@ -33,6 +33,8 @@ pub struct ClientConnection {
     pub port: PortWatch,
     pub who_is: Arc<dyn WhoIs>,
     pub certificate: PresentedCertificate,
+    /// Set if connections are logged.
+    pub trail: Option<Arc<Trail>>,
     /// Set if the client is a pod.
     pod: Option<Arc<CallerHeaders>>,
     /// Those that are running, and the last that has ended.
@@ -68,7 +70,16 @@ impl Admission {
 
 impl ClientConnection {
     pub fn new(new: NewConnection, host: Arc<HostTraffic>, port: PortWatch, who_is: Arc<dyn WhoIs>) -> Self {
-        Self { new, host, port, who_is, certificate: <_>::default(), pod: None, admissions: Mutex::default() }
+        Self {
+            new,
+            host,
+            port,
+            who_is,
+            certificate: <_>::default(),
+            trail: Trail::if_logged(),
+            pod: None,
+            admissions: Mutex::default(),
+        }
     }
 
     pub fn of_pod(self, namespace: String) -> Self {
@@ -104,20 +115,20 @@ impl ClientConnection {
     }
 
     /// Finds the rule and its backend, and checks that they admit the client. `name` is in lower case. `on_match` gets
-    /// the route's metrics, even if it refuses.
+    /// the rule, even if it refuses.
     pub fn admit(
         &self,
         port: &Arc<Port>,
         name: &str,
         head: Option<&Parts>,
         caller: Option<&Caller>,
-        on_match: impl FnOnce(&Arc<RouteMetrics>),
+        on_match: impl FnOnce(Matched),
     ) -> Result<Arc<Admission>, Denial> {
         if !self.certificate.satisfies(port.demanded_authorities()) {
             return Err(Denial::NotAllowed);
         }
         let matched = self.find(port, name, head, caller)?;
-        on_match(&matched.active.metrics);
+        on_match(matched);
         let backend = matched.choose_backend(head);
         let (port, name, head) = (Arc::clone(port), name.to_owned(), head.cloned());
         let admission = Arc::new(Admission { position: matched.position, port, backend, name, head });
@@ -128,6 +139,19 @@ impl ClientConnection {
         admissions.retain(is_running);
         admissions.push(Arc::clone(&admission));
         Ok(admission)
+    }
+
+    /// Whether the allow lists let the caller use a rule. Passwords and client certificates do not count.
+    pub fn would_admit(&self, position: Position, name: &str, head: Option<&Parts>, caller: &Caller) -> bool {
+        let port = self.current_port();
+        let Some(matched) = port.at(position).filter(|matched| self.is_allowed(*matched, Some(caller))) else {
+            return false;
+        };
+        port.guards.is_empty() || {
+            let (backend, name, head) = (matched.choose_backend(None), name.to_owned(), head.cloned());
+            let admission = Admission { port: Arc::clone(&port), position, backend, name, head };
+            self.is_kept_out(&port, &admission, Some(caller)) == Ok(false)
+        }
     }
 
     fn find<'p>(

@@ -63,6 +63,7 @@ impl TlsClient {
             balancing: _,
             connect_seconds: _,
             closed_ports: _,
+            identity_headers: _,
             sticky: _,
         } = backend;
         let external =

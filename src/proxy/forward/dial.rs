@@ -17,7 +17,7 @@ use super::balancer::{Asker, Balancer, Endpoint, FollowedService};
 use super::failures::Failures;
 use super::metrics::RouteMetrics;
 use super::pool::{BackendBody, BackendRequest, HttpSocket, PrivatePools, SendError};
-use super::tcp;
+use super::{access_log, tcp};
 use crate::model::subnet::is_forbidden;
 use crate::model::{Backend, Endpoints, Protocol};
 use crate::proxy::engine::NewConnection;
@@ -70,7 +70,11 @@ impl Dialer {
         let outcome = self.try_each(asker, |endpoint, time_limit| async move {
             let open = || Box::pin(self.metrics.time_dial(self.open_http(&endpoint, time_limit, request.is_http2)));
             let pool = private.in_place_of(&endpoint.pool, request);
-            Ok((pool.send(request, open).await?, endpoint.id))
+            let mut response = pool.send(request, open).await?;
+            if let Some(address) = endpoint.address.filter(|_| access_log::logs_requests()) {
+                response.extensions_mut().insert(address);
+            }
+            Ok((response, endpoint.id))
         });
         let outcome = outcome.await;
         match &outcome {

@@ -11,14 +11,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
-use tokio::sync::{watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::pods::{PATIENCE, Pods, WAITING};
 use super::accept::Traffic;
+use super::access_log::Trail;
 use super::host_traffic::HostTraffic;
 use super::metrics::RouteMetrics;
+use super::pods::{PATIENCE, Pods, WAITING};
 use super::stats::ConnectionStats;
 use super::{tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, names};
@@ -30,14 +31,12 @@ use crate::runtime::Backoff;
 /// How long a failed dial is reported, unless a later one succeeds.
 const FAILURE_TTL: Duration = Duration::from_mins(5);
 const MAX_DATAGRAM_SIZE: usize = 64 << 10;
-const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct EgressListener {
     /// Its `allow_from` is not kept up to date. `callers` is.
     route: EgressRoute,
     callers: watch::Sender<Arc<AllowedCallers>>,
     pods: Arc<Pods>,
-    last_logged: Mutex<Option<Instant>>,
     traffic: Arc<Traffic>,
     host: Arc<HostTraffic>,
     device: DeviceId,
@@ -61,7 +60,6 @@ impl EgressListener {
             route: route.clone(),
             callers: watch::Sender::new(Arc::new(AllowedCallers::PodsOf(<_>::default()))),
             pods: Arc::clone(pods),
-            last_logged: Mutex::default(),
             traffic: Arc::clone(traffic),
             host: Arc::clone(host),
             device,
@@ -113,6 +111,10 @@ impl EgressListener {
         }
     }
 
+    fn source(&self) -> String {
+        format!("Service {}", self.route.service)
+    }
+
     /// Runs `forward` if the client is allowed, and for as long as it is.
     async fn if_allowed(&self, client: SocketAddr, forward: impl Future<Output = io::Result<()>>) -> io::Result<()> {
         let mut changes = self.callers.subscribe();
@@ -149,20 +151,18 @@ impl EgressListener {
             }
         };
         self.metrics.series().refused.inc();
-        let mut last_logged = self.last_logged.lock();
-        if last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
-            *last_logged = Some(Instant::now());
-            tracing::warn!(cause, %client, service = self.route.service, "refused a caller");
-        }
+        self.host.log_refused(client, &self.metrics.labels.backend, Some(&self.source()), None, &cause);
         Err(io::ErrorKind::PermissionDenied.into())
     }
 
     /// Makes the engine forward between `socket` and the target.
     async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
-        let stats = Arc::new(ConnectionStats::open(&self.metrics, client));
+        let trail = Trail::if_logged();
+        let stats = Arc::new(ConnectionStats::open(&self.metrics, client, trail.clone()));
         let dial = async {
             let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
             let (address, connections) = (SocketAddr::new(peer, self.route.target_port), self.traffic.connections()?);
+            trail.inspect(|trail| trail.set(&self.source(), address));
             let dialled = connections.dial(self.device, self.route.protocol, address, socket, stats).await;
             *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
             dialled

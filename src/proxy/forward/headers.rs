@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use hyper::header::{CONNECTION, COOKIE, EXPECT, HeaderMap, HeaderName, HeaderValue, TE, TRANSFER_ENCODING, UPGRADE};
+use parking_lot::Mutex;
 
+use crate::model::sign_in::TOKEN_HEADER;
 use crate::model::{Caller, header_starts_like};
 
 const HOP_BY_HOP: [&str; 4] = ["keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"];
 /// Backends trust headers that start like this to come from the proxy.
-const RESERVED: [&str; 5] = ["tailscale-", "x-forwarded-", "forwarded", "x-real-ip", "ssl-client-"];
+const RESERVED: [&str; 6] = ["tailscale-", TOKEN_HEADER, "x-forwarded-", "forwarded", "x-real-ip", "ssl-client-"];
 /// With these, a client could go on to send requests that the proxy never sees.
 const FORBIDDEN_UPGRADES: [&str; 3] = ["h2", "http", "tls"];
 /// The longest text of one encoded word in RFC 2047, without its markers.
@@ -26,6 +28,8 @@ const APP_CAPABILITIES: HeaderName = HeaderName::from_static("tailscale-app-capa
 pub struct CallerHeaders {
     pub caller: Caller,
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// By audience. They last only as long as the tailnet's answer about the caller.
+    pub tokens: Mutex<BTreeMap<String, HeaderValue>>,
 }
 
 impl CallerHeaders {
@@ -44,7 +48,7 @@ impl CallerHeaders {
             ]);
         }
         let valid = |(name, value): (_, String)| Some((HeaderName::from_static(name), value.try_into().ok()?));
-        Self { headers: headers.into_iter().filter_map(valid).collect(), caller }
+        Self { headers: headers.into_iter().filter_map(valid).collect(), tokens: Mutex::default(), caller }
     }
 
     /// It replaces what an earlier call has added.
@@ -150,7 +154,7 @@ fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item =
 }
 
 /// Printable ASCII stays as it is. Other text gets the Q encoding of RFC 2047, as with `tailscale serve`.
-fn encode(text: &str) -> String {
+pub fn encode(text: &str) -> String {
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return text.to_owned();
     }

@@ -1,25 +1,32 @@
 //! What the connections of one host share.
 
+use super::access_log::{self, Refusals, Who};
+use std::fmt::Display;
 use std::io;
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::access_secrets::AccessSecrets;
 use super::callers::Callers;
 use super::certificates::Certificates;
+use super::headers::CallerHeaders;
 use super::limits::HostUsage;
 use super::rates::Rates;
 use super::routes::RouteTable;
 use super::subnets::SubnetTable;
+use crate::model::Listener;
 use crate::proxy::engine::NewConnection;
+use crate::runtime::CONNECTION_LOG;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct HostTraffic {
+    /// The TailnetHost's.
+    pub name: watch::Sender<String>,
     pub routes: RouteTable,
     pub subnets: watch::Sender<SubnetTable>,
     pub callers: Callers,
@@ -35,7 +42,8 @@ pub struct HostTraffic {
     /// Set while new connections get no answer, because the move is near.
     pub paused: watch::Sender<bool>,
     pub usage: HostUsage,
-    last_logged: Mutex<Option<Instant>>,
+    pub refusals: Refusals,
+    last_failure: Mutex<Option<Instant>>,
 }
 
 impl HostTraffic {
@@ -58,12 +66,34 @@ impl HostTraffic {
         self.usage.activity().idle_for()
     }
 
-    /// Logs at most once in each interval, so that a flood of connections does not flood the log.
-    pub fn log_refusal(&self, new: &NewConnection, error: &io::Error) {
-        let mut last_logged = self.last_logged.lock();
-        if last_logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
-            *last_logged = Some(Instant::now());
-            tracing::warn!(%error, client = %new.client, dialed = %new.dialed, "refused a {} connection", new.protocol);
+    /// True at most once in each interval, so that a failing backend does not flood the log.
+    pub fn may_log_failure(&self) -> bool {
+        let mut last = self.last_failure.lock();
+        last.is_none_or(|time| time.elapsed() > LOG_INTERVAL).then(|| *last = Some(Instant::now())).is_some()
+    }
+
+    pub fn log_refusal(&self, new: &NewConnection, identity: Option<&CallerHeaders>, cause: &io::Error) {
+        let port = self.routes.get(Listener::new(new.dialed.port(), new.protocol)).filter(|_| !new.routed);
+        let source = port.and_then(|port| Some(port.borrow().first_route()?.source.to_string()));
+        self.log_refused(new.client, &new.dialed, source.as_deref(), identity, cause);
+    }
+
+    /// `dialed` is what the client asked for.
+    pub fn log_refused(
+        &self,
+        client: SocketAddr,
+        dialed: &dyn Display,
+        source: Option<&str>,
+        identity: Option<&CallerHeaders>,
+        cause: &dyn Display,
+    ) {
+        let (host, Who { user, tags, device, namespace }) = (self.name.borrow().clone(), Who::of(identity));
+        match self.refusals.count(&host) {
+            true if access_log::logs_connections() => {
+                tracing::info!(target: CONNECTION_LOG, %client, user, tags, device, namespace, host, %dialed, source, decision = "refused", %cause, "connection");
+            }
+            true => tracing::warn!(%cause, %client, host, %dialed, source, "refused a connection"),
+            false => {}
         }
     }
 }

@@ -5,6 +5,7 @@ mod filters;
 mod reply;
 mod request;
 mod send;
+mod sign_in;
 mod targets;
 
 use std::convert::Infallible;
@@ -87,7 +88,10 @@ async fn serve_requests(session: &Arc<Session>, stream: EscapingSocket) {
     {
         // From here it is a connection like one of a TCP route.
         exchange.permit = None;
-        let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend)).await;
+        let copied = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend)).await;
+        if let Some((line, (received, sent))) = exchange.line.as_mut().zip(copied.ok()) {
+            (line.received, line.sent) = (Arc::new(received.into()), sent);
+        }
     }
 }
 

@@ -144,9 +144,7 @@ impl Port {
         let active: Vec<_> = active.collect();
         let backend = first.spec.backend_name();
         let has_one_backend = active.iter().all(|other| other.metrics.labels.backend == backend);
-        let mut audiences = routes.iter().flat_map(|route| {
-            route.spec.rule_sets().filter_map(|set| set.audience.as_ref()).chain([&route.access.audience])
-        });
+        let mut audiences = routes.iter().flat_map(Route::audiences);
         let mut filters = routes.iter().flat_map(|route| route.spec.rules()).flat_map(|rule| &rule.filters);
         let has_ranges = filters.any(|filter| matches!(filter, Filter::SourceRanges(_)));
         Some(Self {
@@ -210,6 +208,15 @@ impl Port {
             Lookup::Found(index) => entry(index).ok_or(Lookup::NotFound),
             other => Err(other),
         }
+    }
+
+    /// The match with the shortest path of each rule set.
+    pub fn first_matches(&self) -> Vec<Matched<'_>> {
+        let mut all: Vec<_> = self.listeners.iter().flat_map(|it| &it.entries).filter_map(|at| self.at(*at)).collect();
+        let set_of = |Matched { position, .. }: &Matched| (position.route, position.listener, position.set);
+        all.sort_by_cached_key(|one| (set_of(one), one.by.map(|by| by.path.example().len())));
+        all.dedup_by_key(|one| set_of(one));
+        all
     }
 
     pub fn at(&self, position: Position) -> Option<Matched<'_>> {

@@ -74,6 +74,10 @@ impl RouteTable {
         failing
     }
 
+    pub fn all(&self) -> Vec<(Listener, PortWatch)> {
+        self.ports.lock().iter().map(|(listener, port)| (*listener, port.subscribe())).collect()
+    }
+
     /// A port's own route wins over a range.
     pub fn get(&self, listener: Listener) -> Option<PortWatch> {
         let ports = self.ports.lock();

@@ -6,20 +6,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::time::Instant;
 
+use super::access_log::{Trail, Who};
 use super::headers::CallerHeaders;
 use super::metrics::{RouteLabels, RouteMetrics};
 use crate::proxy::engine::ByteCounter;
 use crate::runtime::CONNECTION_LOG;
-
-pub fn is_logged() -> bool {
-    tracing::enabled!(target: CONNECTION_LOG, tracing::Level::INFO)
-}
 
 /// Logs the connection when dropped, so that a connection that is cut off is logged too.
 pub struct ConnectionStats {
     pub route: Arc<RouteMetrics>,
     /// Set only for ingress, and only if the connection log is enabled.
     pub identity: Option<Arc<CallerHeaders>>,
+    trail: Option<Arc<Trail>>,
     client: SocketAddr,
     start: Instant,
     received: AtomicU64,
@@ -27,11 +25,11 @@ pub struct ConnectionStats {
 }
 
 impl ConnectionStats {
-    pub fn open(route: &Arc<RouteMetrics>, client: SocketAddr) -> Self {
+    pub fn open(route: &Arc<RouteMetrics>, client: SocketAddr, trail: Option<Arc<Trail>>) -> Self {
         route.series().connections.inc();
         route.series().open.inc();
         let (received, sent) = Default::default();
-        Self { route: Arc::clone(route), identity: None, client, start: Instant::now(), received, sent }
+        Self { route: Arc::clone(route), identity: None, trail, client, start: Instant::now(), received, sent }
     }
 
     /// For a connection that the engine does not count.
@@ -51,17 +49,22 @@ impl Drop for ConnectionStats {
     fn drop(&mut self) {
         self.route.series().open.dec();
         let RouteLabels { host, protocol, port, backend } = &self.route.labels;
-        let caller = self.identity.as_ref().map(|identity| &identity.caller);
+        let Some((source, destination)) = self.trail.as_deref().map(Trail::get) else { return };
+        let Who { user, tags, device, namespace } = Who::of(self.identity.as_deref());
         tracing::info!(
             target: CONNECTION_LOG,
             client = %self.client,
-            user = caller.and_then(|caller| caller.user()),
-            tags = caller.map(|caller| caller.tags.join(",")).filter(|tags| !tags.is_empty()),
-            device = caller.map(|caller| &caller.device),
+            user,
+            tags,
+            device,
+            namespace,
             host,
             protocol,
             port,
             backend,
+            source,
+            destination,
+            decision = "allowed",
             seconds = self.start.elapsed().as_secs_f64(),
             received_bytes = *self.received.get_mut(),
             sent_bytes = *self.sent.get_mut(),

@@ -8,23 +8,27 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::metrics::{Metrics, RouteMetrics};
+use crate::crd::Router;
 use crate::model::subnet::Subnets;
 use crate::model::{Listener, Protocol};
 
 #[derive(Default)]
 pub struct SubnetTable {
     pub subnets: Subnets,
+    pub connector: String,
     metrics: BTreeMap<(IpNet, Protocol), Arc<RouteMetrics>>,
 }
 
 impl SubnetTable {
     /// A route's series have its prefix as their backend, and port 0, so that clients cannot add series.
-    pub fn new(all: &Arc<Metrics>, host: &str, subnets: Subnets) -> Self {
+    pub fn new(all: &Arc<Metrics>, host: &str, router: Option<&Router>) -> Self {
+        let (subnets, connector) =
+            router.map(|router| (router.subnets(), router.connector.clone())).unwrap_or_default();
         let keys = subnets.advertised().flat_map(|route| Protocol::ALL.map(|protocol| (route, protocol)));
         let series = |(route, protocol): (IpNet, Protocol)| {
             ((route, protocol), all.route(host, Listener::new(0, protocol), &route.to_string()))
         };
-        Self { metrics: keys.map(series).collect(), subnets }
+        Self { metrics: keys.map(series).collect(), subnets, connector }
     }
 
     /// The address to dial for a client's destination, and the metrics of its route.

@@ -13,13 +13,14 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::advertising::{Advertising, Approval};
-use super::{DeviceIsUp, Replica, backends, certificates, in_cluster, open_ports};
+use super::{DeviceIsUp, Replica, backends, certificates, in_cluster, open_ports, unreachable};
 use crate::crd::{Login, ProxyReport, ServiceReport, TailnetHost, TlsReport};
 use crate::model::{PortSpan, Route};
 use crate::plan::devices::service::was_approved;
 use crate::proxy::engine::{DeviceId, Service};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::metrics::HostMetrics;
+use crate::proxy::forward::reach::RunningHost;
 use crate::runtime::Wake;
 
 /// Combines a burst of changes into one pass over all Services.
@@ -147,8 +148,11 @@ impl ServedServices<'_> {
                     changed.notify_one();
                 }
             };
+            let addresses = addresses_of(&watched.borrow()).collect();
+            let running = RunningHost { traffic: Arc::clone(&own), device, addresses };
             tokio::join!(
                 loader.run(),
+                unreachable::watch(&replica, watched.clone(), running, &shared),
                 in_cluster::keep(&replica, watched.clone(), &own, &shared),
                 backends::watch(&own.routes, &shared),
                 pass_on
@@ -191,6 +195,7 @@ impl ServedServices<'_> {
                 tls: own.tls.clone().filter(|tls| *tls != TlsReport::default()),
                 dial_failures: own.dial_failures.clone(),
                 in_cluster: own.in_cluster.clone(),
+                unreachable: own.unreachable.clone(),
             };
             (name.clone(), report)
         };

@@ -12,12 +12,15 @@ use tracing::Instrument;
 
 use super::identity::IdentityStore;
 use super::status::StatusWriter;
-use super::{Replica, backends, certificates, egress, funnel, in_cluster, open_ports, paths, router, services};
+use super::{
+    Replica, backends, certificates, egress, funnel, in_cluster, open_ports, paths, router, services, unreachable,
+};
 use crate::cluster::Error;
-use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, Router, TailnetHost};
+use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
 use crate::model::{PortSpan, shorten};
 use crate::proxy::engine::{DeviceId, DeviceStatus, EngineDevice, EngineEvent, Ports};
 use crate::proxy::forward::host_traffic::HostTraffic;
+use crate::proxy::forward::reach::RunningHost;
 use crate::proxy::forward::subnets::SubnetTable;
 
 /// The timeout for the last writes, which must not delay the host's move for long.
@@ -173,6 +176,12 @@ impl Host {
             funnel::keep(&replica.requests, object.clone(), device, report),
             router::keep(&replica.requests, object.clone(), device, report),
             in_cluster::keep(replica, object.clone(), traffic, report),
+            unreachable::watch(
+                replica,
+                object.clone(),
+                RunningHost { traffic: Arc::clone(traffic), device, addresses: Vec::new() },
+                report
+            ),
             backends::watch(&traffic.routes, report)
         );
     }
@@ -188,8 +197,8 @@ impl Host {
             if applied != host.metadata.generation {
                 applied = host.metadata.generation;
                 self.replica.traffic.set_routes(&self.traffic, &host.name_any(), &host.spec);
-                let subnets = host.spec.role().router().map(Router::subnets).unwrap_or_default();
-                self.traffic.set_subnets(SubnetTable::new(&self.replica.traffic.metrics, &host.name_any(), subnets));
+                let router = host.spec.role().router();
+                self.traffic.set_subnets(SubnetTable::new(&self.replica.traffic.metrics, &host.name_any(), router));
                 device.advertise(&host.spec.static_endpoints);
                 if host.spec.log_out {
                     device.log_out();

@@ -7,13 +7,15 @@ use super::backends::{BackendResolver, Resolution};
 use super::listeners::{Parent, PlannedListener};
 use super::{Attachment, Outcome, RouteOutcome, problem};
 use crate::crd::gateway_api::{AnyRoute, GatewayObjects, Reference};
+use crate::crd::names;
 use crate::model::guard::ListenerName;
 use crate::model::port::{RuleSet, is_within};
-use crate::model::{Audience, Backends, Fault, Problem, Reason, Source};
+use crate::model::{Audience, Backends, Fault, Problem, Reason, Source, SourceKind};
 use crate::plan::routes::backend::ServiceKey;
+use crate::plan::routes::options::NEEDS_HTTP;
 use crate::source::gateway::rules::RuleReader;
 use crate::source::gateway::{GatewayRequest, ignored_on_route, route_audience};
-use crate::source::source_of;
+use crate::source::{options, source_of};
 
 /// The position of a parent, and of a listener in it.
 pub type ListenerIndex = (usize, usize);
@@ -100,7 +102,7 @@ fn attach_route(
     let mut found = Resolution::default();
     let mut reader = RuleReader::new(|reference: &Reference| backends.resolve(source, reference, &mut found), has_list);
     let rules = reader.read(route);
-    let RuleReader { closed, warnings, .. } = reader;
+    let RuleReader { closed, mut warnings, .. } = reader;
     let Resolution { backends: resolved, services, mut unresolved, mut failures } = found;
     // Gateway API has a condition for an unknown filter, but none for an unknown field.
     let (filters, fields): (Vec<_>, Vec<_>) = closed.into_iter().partition(|(_, it)| it.reason == Reason::InvalidKind);
@@ -112,6 +114,16 @@ fn attach_route(
         failures.insert(0, ("annotations".to_owned(), fault));
     }
 
+    // A route has each of these annotations from its Gateway, unless it has its own.
+    let mut merged = gateway.object.metadata.annotations.clone().unwrap_or_default();
+    merged.retain(|key, _| [names::IDENTITY_HEADERS, names::IDENTITY_TOKEN, names::LISTED].contains(&key.as_str()));
+    merged.extend(annotations.clone());
+    let is_http = matches!(route.kind, SourceKind::HttpRoute | SourceKind::GrpcRoute);
+    let sign_in = options::sign_in(&merged, source).ok().filter(|_| is_http).unwrap_or_default();
+    let listing = options::listing(&merged, |key, fault| warnings.push((key.to_owned(), fault)));
+    if !is_http && options::sign_in(annotations, source).is_ok_and(|own| own != sign_in) {
+        warnings.push(("annotations".to_owned(), Fault::new(Reason::IgnoredOption, NEEDS_HTTP)));
+    }
     let (mut attachments, mut on_listeners) = (Vec::new(), BTreeMap::new());
     for &(position, reference) in references {
         let parent = parents.get(position)?;
@@ -140,8 +152,14 @@ fn attach_route(
             let is_served = |own: &&String| hostnames.iter().any(|common| is_within(common, own));
             let own_names: BTreeSet<_> = route.spec.hostnames.iter().filter(is_served).cloned().collect();
             let hostnames = if own_names.is_empty() { hostnames } else { Vec::from_iter(own_names) };
-            let set =
-                RuleSet { source: Some(source.reference()), hostnames, audience: own.clone(), rules: rules.clone() };
+            let set = RuleSet {
+                source: Some(source.reference()),
+                hostnames,
+                audience: own.clone(),
+                sign_in: sign_in.clone(),
+                listing: listing.clone(),
+                rules: rules.clone(),
+            };
             on_listeners.insert((position, index), set);
         }
         attachments.push(attachment);

@@ -16,8 +16,8 @@ use crate::model::subnet::TAILNET;
 use crate::model::{Listener, Protocol};
 use crate::proxy::engine::NewConnection;
 use crate::proxy::forward::access::{ClientConnection, Denial};
-use crate::proxy::forward::pods::Pods;
 use crate::proxy::forward::host_traffic::HostTraffic;
+use crate::proxy::forward::pods::Pods;
 use crate::proxy::forward::stats::ConnectionStats;
 use crate::proxy::forward::tcp;
 use crate::runtime::Backoff;
@@ -49,7 +49,7 @@ impl Traffic {
                     None => Err(io::Error::other("no known pod has the caller's address, or it is a proxy")),
                 };
                 if let Err(error) = outcome {
-                    host.log_refusal(&new, &error);
+                    host.log_refusal(&new, None, &error);
                 }
             });
         }
@@ -70,7 +70,7 @@ impl Traffic {
             return Err(Denial::NotAllowed.into());
         }
         let (first_message, _slot) = (port.first_message(), self.take_slot(host, Protocol::Tcp, &port.metrics)?);
-        let mut stats = ConnectionStats::open(&port.metrics, new.client);
+        let mut stats = ConnectionStats::open(&port.metrics, new.client, client.trail.clone());
         stats.identity = identity;
         let stats = Arc::new(stats);
         drop(port);

@@ -9,6 +9,7 @@ use super::Traffic;
 use crate::model::{Audience, Protocol};
 use crate::proxy::engine::{Connection, NewConnection};
 use crate::proxy::forward::access::{Denial, RECHECK};
+use crate::proxy::forward::access_log::Trail;
 use crate::proxy::forward::dial::{self, TIMEOUT};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::{tcp, udp};
@@ -36,7 +37,9 @@ impl Traffic {
             metrics.series().refused.inc();
             return Err(io::Error::other("the address is the proxy's own"));
         }
-        let stats = Box::pin(self.open_stats(host, &metrics, new)).await;
+        let trail = Trail::if_logged()
+            .inspect(|trail| trail.set(&format!("Connector {}", host.subnets.borrow().connector), address));
+        let stats = Box::pin(self.open_stats(host, &metrics, new, trail)).await;
         let serve = async {
             if new.protocol == Protocol::Udp {
                 let socket = if new.ping { dial::connected_icmp(address)? } else { datagrams.into_std()?.into() };

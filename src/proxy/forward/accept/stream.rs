@@ -1,6 +1,7 @@
 //! Serves a connection to a port: passes it to a backend as it is, terminates its TLS, or reads its requests.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
@@ -38,6 +39,7 @@ impl Traffic {
         let backend = backend_of(admission)?;
         let socket = Box::pin(backend.dialer.udp(&client.new)).await?;
         let address = socket.peer_addr()?;
+        note_destination(client, admission, address);
         connection.forward_to(socket.into_std()?, stats).await?;
         tokio::select! {
             () = udp::while_in_use(connection, slot, self.limits.udp_idle) => {}
@@ -50,7 +52,7 @@ impl Traffic {
     /// Serves a connection in this process. `stream` leads to the client.
     pub async fn terminate(&self, client: &Arc<ClientConnection>, stream: Box<dyn Socket>) -> io::Result<()> {
         let serve_http = async |stream, tls| {
-            http::serve(Session::new(client, tls, &self.budget, self.api_server.clone())?, stream).await
+            http::serve(Session::new(client, tls, &self.budget, &self.group, self.api_server.clone())?, stream).await
         };
         if client.current_port().first_message() == FirstMessage::HttpRequest {
             return serve_http(stream, None).await;
@@ -99,6 +101,9 @@ impl Traffic {
     ) -> io::Result<std::net::TcpStream> {
         let proxy_protocol = admission.matched().and_then(|(matched, _)| matched.active.route.spec.proxy_protocol);
         let socket = backend_of(admission)?.dialer.tcp(&client.new).await?;
+        if client.trail.is_some() {
+            note_destination(client, admission, socket.peer_addr()?);
+        }
         tcp::prepare_backend(socket, &client.new, proxy_protocol, self.limits.keepalive).await
     }
 }
@@ -112,6 +117,12 @@ pub async fn admit(client: &ClientConnection, name: &str) -> io::Result<Arc<Admi
         port.metrics.series().refused.inc();
     }
     Ok(admission?)
+}
+
+fn note_destination(client: &ClientConnection, admission: &Admission, address: SocketAddr) {
+    if let Some((trail, (matched, _))) = client.trail.as_ref().zip(admission.matched()) {
+        trail.set(matched.active.route.source_of(matched.set), address);
+    }
 }
 
 fn backend_of(admission: &Admission) -> io::Result<&Arc<ActiveBackend>> {

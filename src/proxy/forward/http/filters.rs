@@ -11,6 +11,7 @@ mod limits;
 mod mirror;
 mod redirect;
 mod rewrite;
+mod start_page;
 mod variables;
 
 use hyper::http::request::Parts;
@@ -70,6 +71,7 @@ pub async fn on_request(
         Filter::ApiServer(mode) => {
             return Box::pin(api_server::send(*mode, original.session, request, exchange)).await.map(Some);
         }
+        Filter::StartPage => return Box::pin(start_page::answer(original, exchange)).await.map(Some),
         Filter::Dns | Filter::Unknown => return Err(Refusal::NotAllowed),
         // `access` checks the ranges, also while the request runs.
         Filter::SourceRanges(_) | Filter::ResponseHeaders(_) => {}

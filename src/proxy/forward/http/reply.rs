@@ -21,7 +21,7 @@ const SMALL_FRAME: usize = 2 << 10;
 pub type Reply = Response<Either<BackendBody, Full<Bytes>>>;
 
 /// Why the proxy answers a request itself. No text names an address in the cluster, or quotes the request.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Refusal {
     BadHost,
     BadTarget,
@@ -57,6 +57,11 @@ impl From<Denial> for Refusal {
 }
 
 impl Refusal {
+    /// Whether the caller was admitted, and the backend has failed.
+    pub fn is_of_backend(self) -> bool {
+        matches!(self, Self::NoEndpoints | Self::BackendFailed | Self::InvalidRule | Self::TimedOut)
+    }
+
     pub fn reply(self, for_kubectl: bool) -> Reply {
         let (status, text) = match self {
             Self::BadHost => (StatusCode::BAD_REQUEST, "The request needs exactly one valid Host."),
@@ -95,6 +100,7 @@ impl Refusal {
             ("text/plain; charset=utf-8", format!("{text}\n"))
         };
         let mut reply = own(status, body);
+        reply.extensions_mut().insert(self);
         reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         reply
     }
@@ -129,6 +135,9 @@ impl Body for ReplyBody {
             } else if timer.get_or_insert_with(|| Box::pin(sleep(*limit))).as_mut().poll(context).is_ready() {
                 return Poll::Ready(Some(Err("the backend has paused for longer than the route allows".into())));
             }
+        }
+        if let (Poll::Ready(Some(Ok(frame))), Some(exchange)) = (&read, &mut self.exchange) {
+            exchange.note(|line| line.sent += frame.data_ref().map_or(0, Bytes::len) as u64);
         }
         let detach = |data: Bytes| if data.len() < SMALL_FRAME { Bytes::copy_from_slice(&data) } else { data };
         self.stall.observe(read).map_ok(|frame| frame.map_data(detach))

@@ -18,14 +18,15 @@ use parking_lot::Mutex;
 use super::exchange::{Activity, Exchange};
 use super::filters::{self, Original, Outgoing};
 use super::reply::{Refusal, Reply, ReplyBody};
-use super::send;
 use super::targets::SavedTargets;
+use super::{send, sign_in};
 use crate::model::port::{HostMatching, WeightedBackend};
 use crate::model::with_causes;
 use crate::proxy::forward::access::ClientConnection;
 use crate::proxy::forward::api_server::ApiServer;
 use crate::proxy::forward::budget::{Budget, Permit};
 use crate::proxy::forward::certificates::Served;
+use crate::proxy::forward::group::Group;
 use crate::proxy::forward::headers::{self, Forwarded};
 use crate::proxy::forward::limits::HostId;
 use crate::proxy::forward::pool::{self, Failure, PrivatePools, RequestBody};
@@ -43,6 +44,7 @@ pub struct Session {
     pub(super) tunnel: Mutex<Option<(OnUpgrade, OnUpgrade, Exchange)>>,
     pub(super) api_server: Option<Arc<ApiServer>>,
     pub(super) budget: Arc<Budget>,
+    pub(super) group: Arc<Group>,
     pub(super) stalls: Arc<Stalls>,
     pub(super) private_pools: PrivatePools,
     pub(super) saved_targets: Arc<SavedTargets>,
@@ -61,6 +63,7 @@ impl Session {
         client: &Arc<ClientConnection>,
         tls: Option<TlsSession>,
         budget: &Arc<Budget>,
+        group: &Arc<Group>,
         api_server: Option<Arc<ApiServer>>,
     ) -> io::Result<Self> {
         let address = HeaderValue::try_from(client.new.client.ip().to_string()).map_err(io::Error::other)?;
@@ -72,6 +75,7 @@ impl Session {
             tunnel: Mutex::default(),
             api_server,
             budget: Arc::clone(budget),
+            group: Arc::clone(group),
             stalls: Arc::default(),
             private_pools: PrivatePools::default(),
             saved_targets: Arc::default(),
@@ -85,14 +89,15 @@ impl Session {
         let is_http2 = head.version == Version::HTTP_2;
         self.is_http2.store(is_http2, Ordering::Relaxed);
         let has_target = !is_http2 || self.saved_targets.restore(&mut head.uri).is_some();
-        let (port, address) = (self.client.current_port(), self.client.new.client);
-        let mut exchange = Exchange::start(&self.activity, &port.metrics, address, &head.method, &head.uri);
+        let port = self.client.current_port();
+        let mut exchange = Exchange::start(&self.activity, &port.metrics, &self.client, &head);
+        let received = exchange.line.as_ref().map(|line| Arc::clone(&line.received));
         let (client_upgrade, body) =
-            (head.extensions.remove::<OnUpgrade>(), RequestBody::of_client(&head, body, &self.stalls));
+            (head.extensions.remove::<OnUpgrade>(), RequestBody::of_client(&head, body, &self.stalls, received));
         let outcome =
             if has_target { self.forward(&port, head, body, &mut exchange).await } else { Err(Refusal::BadTarget) };
         let mut reply = outcome.unwrap_or_else(|refusal| self.refuse(refusal));
-        exchange.respond(reply.status());
+        exchange.respond(&reply);
         *reply.version_mut() = Version::HTTP_11;
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS
             && let Some(client) = client_upgrade
@@ -131,6 +136,7 @@ impl Session {
         check_framing(&head)?;
         let authority = self.authority_of(&head)?;
         let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
+        exchange.note(|line| line.name = Some(name.clone()));
         headers::clean_request(&mut head.headers);
         self.forwarded.add_to(&mut head.headers, authority.as_str().try_into().map_err(|_| Refusal::BadHost)?);
         let may_upgrade = head.headers.contains_key(UPGRADE);
@@ -147,8 +153,10 @@ impl Session {
         }
         exchange.identity.clone_from(&identity);
         let caller = identity.as_ref().map(|identity| &identity.caller);
-        let admission =
-            self.client.admit(port, &name, Some(&head), caller, |route| exchange.metrics = Arc::clone(route))?;
+        let admission = self.client.admit(port, &name, Some(&head), caller, |matched| {
+            exchange.metrics = Arc::clone(&matched.active.metrics);
+            exchange.note(|line| line.source = Some(matched.active.route.source_of(matched.set).to_string()));
+        })?;
         let ((matched, chosen), asked) = admission.matched().zip(admission.head.as_ref()).ok_or(Refusal::NoRoute)?;
         exchange.admission = Some(Arc::clone(&admission));
         if let Some(identity) = identity.filter(|_| matched.active.route.spec.app_capabilities != capabilities) {
@@ -178,6 +186,7 @@ impl Session {
         exchange: &mut Exchange,
     ) -> Result<Reply, Refusal> {
         let Original { matched, head, .. } = original;
+        sign_in::remove_copies(original, &mut request);
         for filter in matched.rule.filters_for(chosen) {
             if let Some(reply) = filters::on_request(filter, original, &mut request, exchange).await? {
                 return Ok(reply);
@@ -187,6 +196,7 @@ impl Session {
         let invalid = || if pool::is_grpc(head) { Refusal::NoEndpoints } else { Refusal::InvalidRule };
         let backend = chosen.and_then(|chosen| matched.activated(chosen)).ok_or_else(invalid)?;
         exchange.metrics = Arc::clone(&backend.dialer.metrics);
+        sign_in::add(original, chosen, exchange.identity.as_deref(), &mut request.head.headers)?;
         send::send(original, backend, request, exchange).await
     }
 
@@ -224,7 +234,10 @@ impl Session {
     }
 
     pub(super) fn log(&self, error: &Failure, refusal: Refusal) -> Refusal {
-        self.client.host.log_refusal(&self.client.new, &io::Error::other(with_causes(&**error)));
+        if self.client.host.may_log_failure() {
+            let host = self.client.host.name.borrow().clone();
+            tracing::warn!(error = with_causes(&**error), client = %self.client.new.client, host, "a request has failed");
+        }
         refusal
     }
 }

@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -44,6 +46,9 @@ pub struct ClientBody {
     stall: Stall,
     /// How many more bytes it may have. None once it has had more.
     room: Option<u64>,
+    unwanted_trailers: Vec<String>,
+    /// Counts its bytes, for the log.
+    received: Option<Arc<AtomicU64>>,
 }
 
 impl Drop for ClientBody {
@@ -57,13 +62,20 @@ impl Drop for ClientBody {
 }
 
 impl RequestBody {
-    pub fn of_client(head: &Parts, body: Incoming, stalls: &Arc<Stalls>) -> Self {
+    pub fn of_client(head: &Parts, body: Incoming, stalls: &Arc<Stalls>, received: Option<Arc<AtomicU64>>) -> Self {
         if body.is_end_stream() {
             return Self::Empty;
         }
         let awaits_continue = head.version == Version::HTTP_11 && head.headers.contains_key(EXPECT);
         Self::Client(
-            ClientBody { body: Some(body), awaits_continue, stall: stalls.start(), room: Some(u64::MAX) },
+            ClientBody {
+                body: Some(body),
+                awaits_continue,
+                stall: stalls.start(),
+                room: Some(u64::MAX),
+                unwanted_trailers: Vec::new(),
+                received,
+            },
             Vec::new(),
         )
     }
@@ -71,6 +83,12 @@ impl RequestBody {
     pub fn limit(&mut self, bytes: u64) {
         if let Self::Client(client, _) = self {
             client.room = Some(bytes);
+        }
+    }
+
+    pub fn remove_trailer(&mut self, name: &str) {
+        if let Self::Client(client, _) = self {
+            client.unwanted_trailers.push(name.to_owned());
         }
     }
 
@@ -101,14 +119,21 @@ impl Body for RequestBody {
             Self::Copy(frames, _) => {
                 ready!(frames.poll_recv(context)).ok_or_else(|| "the copy was cut off".into()).transpose()
             }
-            Self::Client(ClientBody { body: Some(body), awaits_continue, stall, room }, mirrors) => {
+            Self::Client(
+                ClientBody { body: Some(body), awaits_continue, stall, room, unwanted_trailers, received },
+                mirrors,
+            ) => {
                 *awaits_continue = false;
                 let mut frame = ready!(stall.observe(Pin::new(&mut *body).poll_frame(context))).transpose()?;
                 let size = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+                received.as_ref().map(|total| total.fetch_add(size as u64, Relaxed));
                 *room = room.and_then(|room| room.checked_sub(size as u64));
                 room.ok_or("the body is over the route's limit")?;
                 if let Some(trailers) = frame.as_mut().and_then(Frame::trailers_mut) {
                     headers::remove_reserved(trailers);
+                    for name in unwanted_trailers {
+                        headers::remove_like(trailers, name);
+                    }
                 }
                 if let Some(frame) = &frame {
                     mirrors.retain(|mirror| mirror.try_send(copy_of(frame)).is_ok());
