@@ -149,11 +149,13 @@ spec:
                   type: string
                 type: array
               egress:
-                description: Set for the host of an egress replica.
+                description: Set for the host of an egress replica, or of an egress Service.
                 nullable: true
                 properties:
                   replica:
-                    description: The only replica that may run the host.
+                    description: >-
+                      The only replica that may run the host. It is empty for the host of a Service,
+                      which any replica may run.
                     type: string
                   routes:
                     items:
@@ -166,6 +168,26 @@ spec:
                           items:
                             type: string
                           type: array
+                        device:
+                          description: Set if the Service has a device of its own.
+                          nullable: true
+                          properties:
+                            exitNode:
+                              description: The device through which it reaches other addresses.
+                              nullable: true
+                              type: string
+                            hostname:
+                              description: The name of its host.
+                              type: string
+                            tags:
+                              description: The device's tags.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - hostname
+                          - tags
+                          type: object
                         listenPort:
                           description: The port on which the replicas listen for this route.
                           format: int32
@@ -193,6 +215,9 @@ spec:
                           minimum: 0.0
                           type: integer
                         target:
+                          description: >-
+                            A name or an address on the tailnet. With *, the caller names its destination
+                            by SOCKS5 or HTTP.
                           type: string
                         targetPort:
                           format: int32
@@ -1038,6 +1063,13 @@ spec:
                               nullable: true
                               type: string
                           type: object
+                        unreachable:
+                          additionalProperties:
+                            enum:
+                            - Policy
+                            - AllowList
+                            type: string
+                          type: object
                       type: object
                     description: >-
                       The Tailscale Services that a replica's device advertises, by the name of their
@@ -1078,6 +1110,14 @@ spec:
                         description: Why the tailnet's certificate, which is still valid, has not been renewed.
                         nullable: true
                         type: string
+                    type: object
+                  unreachable:
+                    additionalProperties:
+                      enum:
+                      - Policy
+                      - AllowList
+                      type: string
+                    description: The first routes that no peer may reach, each with what refuses the peers.
                     type: object
                   wireguardPort:
                     description: The UDP port that the proxy has bound.

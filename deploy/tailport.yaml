@@ -202,6 +202,20 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tailport
 subjects:
   - {kind: ServiceAccount, name: tailport.endpoint-reader, namespace: "tailport"}
 ---
+# Source: tailport/templates/keys.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tailport.access
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/managed-by: Helm
+rules:
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["tailport-keys:http"], verbs: [create]}
+---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -255,6 +269,21 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: ["tailport-hosts"], verbs: ["list","watch","update"]}
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
 ---
+# Source: tailport/templates/keys.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tailport.access
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/managed-by: Helm
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport.access}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}]
+
+---
 # Source: tailport/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -285,6 +314,23 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tailport.dns}
 subjects:
   - {kind: ServiceAccount, name: tailport, namespace: "tailport"}
 
+---
+# Source: tailport/templates/keys.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: tailport-keys
+  namespace: "tailport"
+  labels:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/instance: tailport
+    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/managed-by: Helm
+spec:
+  selector:
+    app.kubernetes.io/name: tailport
+    app.kubernetes.io/component: operator
+  ports: [{name: http, port: 80, targetPort: public}]
 ---
 # Source: tailport/templates/operator.yaml
 apiVersion: apps/v1
@@ -365,6 +411,7 @@ spec:
             - {name: UDP_SERVICES_CONFIGMAP, value: "udp-services"}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: public, containerPort: 8081}
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2

@@ -224,6 +224,9 @@ func (t *connections) startDial(d *device, cmd connectionCommand, socket int) {
 			c.finish(err)
 			return
 		}
+		if len(cmd.Greeting) > 0 {
+			unix.Write(socket, cmd.Greeting) // it fits, and the relay notices a failure
+		}
 		t.send(connectionEvent{Event: eventConnected, ID: c.id})
 		if cmd.Protocol == "UDP" {
 			relayUDP(c, conn)

@@ -63,6 +63,7 @@ type device struct {
 	preparedAt    time.Time
 	closed        chan struct{} // closed once the device can send no packet
 
+	answers                answers
 	ports                  atomic.Pointer[ports]
 	services               atomic.Pointer[map[netip.Addr]*service]
 	endpoints              []netip.AddrPort
@@ -73,6 +74,7 @@ type device struct {
 	openTCP                atomic.Int64
 	started                atomic.Bool
 	hasLockAuthority       atomic.Bool
+	wantsExitNode          atomic.Bool
 }
 
 func newDevice(s settings, b *budget, table *connections, c command, emit func(event)) *device {

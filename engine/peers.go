@@ -8,6 +8,7 @@ import (
 
 	wireguard "github.com/tailscale/wireguard-go/device"
 	"go4.org/mem"
+	"tailscale.com/net/tsaddr"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/key"
 )
@@ -53,9 +54,11 @@ func (d *device) countPeers() (count int64) {
 	return count
 }
 
-// onTailnet reports whether the address belongs to a peer or to an accepted subnet route.
+// onTailnet reports whether the address belongs to a peer, to an accepted subnet route or to the exit node.
 func (d *device) onTailnet(address netip.Addr) bool {
-	return d.server.Sys().Dialer.Get().UseNetstackForIP(address)
+	found, isRouted := d.backend.PeerForIP(address)
+	isNoPeer := found.Route.Bits() == 0 && (tsaddr.CGNATRange().Contains(address) || tsaddr.TailscaleULARange().Contains(address))
+	return isRouted && !found.IsSelf && !isNoPeer
 }
 
 // resolve looks up names among the peers and Tailscale Services only, and omits the names that it does not find. Devices that are

@@ -111,6 +111,7 @@ type connectionCommand struct {
 	Device   deviceID       `json:"device"`
 	Protocol string         `json:"protocol"`
 	Address  netip.AddrPort `json:"address"`
+	Greeting []uint8        `json:"greeting"` // for the socket, once the dial has succeeded
 }
 
 const (
@@ -167,6 +168,7 @@ const (
 	requestCertificate = "certificate"
 	requestFunnel      = "funnel"   // replaces the set of ports that are open to the internet
 	requestRoutes      = "routes"   // replaces the advertised routes
+	requestExitNode    = "exitNode" // replaces the exit node
 	requestServices    = "services" // replaces the Tailscale Services
 	requestApproved    = "approved"
 	requestRenewalTime = "renewalTime"

@@ -61,7 +61,9 @@ func reply(proxy io.Writer, value any, failure error) {
 func (d *device) handleRequest(r request) (any, error) {
 	switch r.Kind {
 	case requestResolve:
-		return d.resolve(r.Names), nil
+		return d.resolveAll(r.Names), nil
+	case requestExitNode:
+		return d.setExitNode(r.Names)
 	case requestWhoIs:
 		return d.whoIs(r.Address, r.Dialed)
 	case requestConnected:

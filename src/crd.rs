@@ -37,7 +37,7 @@ pub use identity::{EngineState, Identity, StoredIdentity};
 pub use outages::Outages;
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass, ProxyClassSpec};
 pub use proxy_group::{
-    ControlServer, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
+    ControlServer, EgressDevice, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
 };
 pub use proxy_report::{
     DialFailure, EgressReport, FullBuffer, Holder, InClusterPort, Login, MemoryShortage, Obstacle, Peers, ProxyReport,

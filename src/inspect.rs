@@ -24,7 +24,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::crd::TailnetHostSpec;
+use crate::crd::{EgressRoute, TailnetHostSpec};
 use crate::model::{Fault, Hostname, Listener, Problem, Protocol, Reason, RouteKey, Severity, SourceKind, quote};
 use crate::plan::egress;
 use crate::plan::inputs::{Inputs, Planned, RouteSettings, full_name};
@@ -80,9 +80,8 @@ pub struct Row {
     /// The host names of its rule.
     #[serde(skip)]
     pub names: Vec<String>,
-    /// The target of an egress route, and its port.
     #[serde(skip)]
-    pub egress: Option<(String, Listener)>,
+    pub egress: Option<Box<EgressRoute>>,
     /// What clients dial.
     pub address: String,
     #[serde(rename = "tailnetIPs")]
@@ -190,9 +189,9 @@ impl Report {
         now: Timestamp,
     ) -> Vec<Problem> {
         let Snapshot { groups, namespace_labels, .. } = ingress;
-        // The replicas' state comes from each Service's condition, so the hosts and pods are not needed.
-        let (namespace, hosts, pods) = (settings.policy.namespace.as_str(), Vec::new(), BTreeMap::new());
-        let snapshot = egress::EgressSnapshot { namespace, groups, hosts, pods, namespace_labels };
+        // The replicas' state comes from each Service's condition, so the pods are not needed.
+        let (policy, hosts, pods) = (&settings.policy, inputs.hosts.clone(), BTreeMap::new());
+        let snapshot = egress::EgressSnapshot { policy, groups, hosts, pods, namespace_labels };
         let plan = egress::plan(&EgressService::read_all(&inputs.services), &snapshot, now);
         let services: BTreeMap<_, _> = inputs.services.iter().map(|service| (full_name(&**service), service)).collect();
         for (group, routes) in &plan.routes {

@@ -54,6 +54,8 @@ pub struct SourceRequests {
     pub invalid_uses: Vec<BackendUse>,
     /// One egress Service for each group that any names. None stands for those that name no group.
     pub egress: BTreeMap<Option<String>, SourceRef>,
+    /// The egress Services that ask for a device of their own.
+    pub egress_devices: BTreeSet<SourceRef>,
     /// Each keeps the hosts that it had.
     pub suspended: BTreeMap<SourceRef, suspended::Suspended>,
     /// By host name.

@@ -6,9 +6,8 @@ tests:
     input_series:
       - {series: 'tailport_leader{pod="a"}', values: 1+0x90}
       - {series: 'tailport_leader{pod="b"}', values: 0+0x90}
-      - {series: 'tailport_hosts{ready="true"}', values: 3+0x90}
-      - {series: 'tailport_hosts{ready="false"}', values: 0+0x87 1 1 1}
-      - {series: 'tailport_route_problems', values: 0+0x90}
+      - {series: 'tailport_host_ready{host="db", owner="data"}', values: 1+0x87 0 0 0}
+      - {series: 'tailport_host_up{host="web"}', values: 1+0x90}
       - {series: 'tailport_api_calls_total{api="control", outcome="ok"}', values: 0+4x90}
       - {series: 'tailport_api_calls_total{api="control", outcome="refused"}', values: 0+1x90}
       - {series: 'tailport_api_calls_total{api="kubernetes", outcome="stale"}', values: 0+90x90}
@@ -25,8 +24,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'tailport_leader{pod="a"}', values: 0+0x90}
-      - {series: 'tailport_hosts{ready="false"}', values: 2+0x90}
-      - {series: 'tailport_route_problems', values: 1+0x90}
+      - {series: 'tailport_host_ready{host="db", owner="data", namespace="tailport"}', values: 0+0x90}
+      - {series: 'tailport_host_up{host="web"}', values: 1+0x90}
+      - {series: 'tailport_namespace_problems{owner="data", namespace="tailport"}', values: 1+0x90}
       - {series: 'tailport_api_calls_total{api="control", outcome="refused"}', values: 0+2x90}
       - {series: 'tailport_keys_delayed_total{group="default"}', values: 0+1x90}
       - {series: 'tailport_connections_total{host="db", port="5432", backend="data/db:5432"}', values: 0+10x90}
@@ -52,5 +52,5 @@ tests:
       - alertname: TailportBackendFailing
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {severity: critical, host: db, port: "5432", backend: "data/db:5432"}
+          - exp_labels: {severity: critical, namespace: data, host: db, port: "5432", backend: "data/db:5432"}
             exp_annotations: {summary: "Connections to db:5432 do not reach data/db:5432."}

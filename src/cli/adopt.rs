@@ -135,8 +135,8 @@ impl Adopt {
     }
 }
 
-/// An egress Service, or a proxy whose object is gone.
+/// An egress Service without ports, or a proxy whose object is gone.
 fn has_nothing_to_keep(error: &(dyn Error + 'static)) -> bool {
     matches!(error.downcast_ref(), Some(cluster::Error::Stale(_)))
-        || matches!(error.downcast_ref(), Some(NotAdoptable::NotExposed))
+        || matches!(error.downcast_ref(), Some(NotAdoptable::NotExposed | NotAdoptable::NoPorts))
 }

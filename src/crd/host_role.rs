@@ -9,7 +9,7 @@ pub enum HostRole<'a> {
     Device,
     /// The device of a Connector. Once no Connector asks for it, it is a plain device.
     Router(&'a Router),
-    /// The device through which one egress replica reaches the tailnet.
+    /// The device through which one egress replica, or some egress Services, reach the tailnet.
     Egress(&'a Egress),
     /// The device on which this replica serves its group's Tailscale Services.
     Replica(&'a String),
@@ -41,7 +41,9 @@ impl<'a> HostRole<'a> {
     /// The only replica that may run the host, if there is one.
     pub fn own_replica(self) -> Option<&'a String> {
         match self {
-            Self::Egress(Egress { replica, .. }) | Self::Replica(replica) => Some(replica),
+            Self::Egress(Egress { replica, .. }) | Self::Replica(replica) => {
+                Some(replica).filter(|name| !name.is_empty())
+            }
             Self::Device | Self::Router(_) | Self::Service(_) => None,
         }
     }

@@ -29,6 +29,7 @@ pub const IDENTITY_TOKEN: &str = "tailport.dev/identity-token";
 pub const TITLE: &str = "tailport.dev/title";
 pub const DESCRIPTION: &str = "tailport.dev/description";
 pub const LISTED: &str = "tailport.dev/listed";
+pub const EXIT_NODE: &str = "tailport.dev/exit-node";
 pub const IN_CLUSTER: &str = "tailport.dev/in-cluster";
 pub const RENAMED_FROM: &str = "tailport.dev/renamed-from";
 pub const IP_MODE: &str = "tailport.dev/ip-mode";

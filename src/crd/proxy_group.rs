@@ -36,7 +36,7 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("!has(self.tls) || self.type == 'ingress'").message("tls is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.domains) || self.type == 'ingress'").message("domains is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("!has(self.startPage) || self.type == 'ingress'").message("startPage is only for a group of type ingress"))]
-#[x_kube(validation = Rule::new("!has(self.tenants) || self.type == 'ingress'").message("tenants is only for a group of type ingress"))]
+#[x_kube(validation = Rule::new("!has(self.tenants) || self.type != 'kube-apiserver'").message("tenants is only for a group of type ingress or egress"))]
 #[x_kube(validation = Rule::new("!has(self.publishAs) || self.type == 'ingress'").message("publishAs is only for a group of type ingress"))]
 #[x_kube(validation = Rule::new("(has(self.publishAs) && self.publishAs == 'Service') == (has(oldSelf.publishAs) && oldSelf.publishAs == 'Service')").message("publishAs cannot change; make a new group"))]
 #[x_kube(validation = Rule::new("!has(self.sharedHosts) || has(self.publishAs) && self.publishAs == 'Service'").message("sharedHosts needs publishAs: Service"))]
@@ -276,15 +276,43 @@ pub struct EgressRoute {
     pub protocol: Protocol,
     /// The port on which the replicas listen for this route.
     pub listen_port: u16,
+    /// A name or an address on the tailnet. With *, the caller names its destination by SOCKS5 or HTTP.
     pub target: String,
     pub target_port: u16,
     /// The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
     /// empty, a Service in the operator's namespace takes any caller.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_from: Vec<String>,
+    /// Set if the Service has a device of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<EgressDevice>,
     /// When the route was removed. Its listenPort is not reused for a while, because endpoints may still point to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released_at: Option<Time>,
+}
+
+impl EgressRoute {
+    pub const ANY_TARGET: &str = "*";
+
+    pub fn namespace(&self) -> &str {
+        self.service.split('/').next().unwrap_or_default()
+    }
+
+    pub fn is_proxy(&self) -> bool {
+        self.target == Self::ANY_TARGET
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressDevice {
+    /// The name of its host.
+    pub hostname: String,
+    /// The device's tags.
+    pub tags: Vec<String>,
+    /// The device through which it reaches other addresses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_node: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -378,6 +406,15 @@ impl ProxyGroup {
     /// The host that answers for the group's domains.
     pub fn name_server(&self) -> Option<String> {
         (!self.spec.domains.is_empty()).then(|| format!("{}-dns", self.name_any()))
+    }
+
+    /// Whether it makes a host of this name, or would after a scale-up.
+    pub fn reserves(&self, host: &str) -> bool {
+        let ordinal = host.strip_prefix(&self.replica_host_prefix()).filter(|_| self.has_replica_hosts());
+        ordinal.is_some_and(|ordinal| ordinal.parse::<u8>().is_ok())
+            || self.name_server().is_some_and(|own| own == host)
+            || self.spec.start_page.as_ref().is_some_and(|page| page.hostname == host)
+            || self.api_server().is_some_and(|server| server.hostname.unwrap_or_else(|| self.name_any()) == host)
     }
 
     pub fn publishes_services(&self) -> bool {

@@ -83,7 +83,7 @@ pub struct TailnetHostSpec {
     /// Set once another host has taken over the device.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub renamed: bool,
-    /// Set for the host of an egress replica.
+    /// Set for the host of an egress replica, or of an egress Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
     /// Set for a host that is a Tailscale Service, and has no device.
@@ -211,7 +211,7 @@ pub enum Rekey {
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Egress {
-    /// The only replica that may run the host.
+    /// The only replica that may run the host. It is empty for the host of a Service, which any replica may run.
     pub replica: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<EgressRoute>,
@@ -315,6 +315,8 @@ impl TailnetHost {
             _ => Some(Time(now)),
         };
         let sources = self.spec.routes.iter().map(|route| route.source.to_string());
+        let of_egress = self.spec.egress.iter().filter(|it| it.replica.is_empty()).flat_map(|egress| &egress.routes);
+        let sources = sources.chain(of_egress.map(|route| format!("Service {}", route.service)));
         let sources: BTreeSet<_> = sources.chain(self.spec.former_sources.iter().cloned()).collect();
         let (routes, guards, certificates) = Default::default();
         TailnetHostSpec {

@@ -13,7 +13,7 @@ use serde_json::json;
 pub use self::document::Document;
 use self::document::Grant;
 use super::Report;
-use crate::crd::{Router, TailnetHostSpec};
+use crate::crd::{EgressRoute, Router, TailnetHostSpec};
 use crate::model::filter::{ApiServerMode, Filter};
 use crate::model::port::RuleSet;
 use crate::model::sign_in::IdentityValue;
@@ -81,10 +81,14 @@ pub fn least(
         writer.add_host(host);
     }
     for row in report.routes.iter().filter(|row| row.egress.is_some()) {
-        let from = hosts.iter().find(|host| host.group == row.group && host.role().egress().is_some());
-        if let Some((from, (target, port))) = from.zip(row.egress.as_ref()) {
-            let tags = if row.tags.is_empty() { &from.tags } else { &row.tags };
-            writer.add_egress(tags, target, *port, &row.source);
+        let group = groups.iter().find(|group| group.name_any() == row.group && group.other_tailnet(own) == other);
+        if let Some((group, route)) = group.zip(row.egress.as_ref()) {
+            let tags =
+                if row.tags.is_empty() { group.tags(&settings.policy.default_tags).to_vec() } else { row.tags.clone() };
+            for tag in &tags {
+                writer.document.set(&["tagOwners", tag], owners.clone(), &row.source);
+            }
+            writer.add_egress(&tags, route, &row.source);
         }
     }
     // Whoever may use a group's hosts needs its DNS, and may see its start page.
@@ -210,7 +214,16 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn add_egress(&mut self, tags: &[String], target: &str, port: Listener, about: &str) {
+    fn add_egress(&mut self, tags: &[String], route: &EgressRoute, about: &str) {
+        let (target, src) = (route.target.as_str(), BTreeSet::from([self.rarest(tags)]));
+        if route.device.as_ref().is_some_and(|device| device.exit_node.is_some()) {
+            self.grant(src.clone(), "autogroup:internet".to_owned(), "*".to_owned(), about);
+        }
+        if route.is_proxy() {
+            let alias = format!("targets-of-{}", route.service.replace('/', "-"));
+            self.document.ask_for(&["hosts", &alias], json!(NO_ADDRESS), "FILL IN: what may be reached through", about);
+            return self.grant(src, alias, "tcp:*".to_owned(), about);
+        }
         let own = self.hosts.iter().find(|host| {
             host.hostname == first_label(target) && (!target.contains('.') || target.ends_with(".ts.net"))
         });
@@ -228,6 +241,6 @@ impl<'a> Writer<'a> {
             );
             alias
         };
-        self.grant([self.rarest(tags)].into(), dst, port_of(port), about);
+        self.grant(src, dst, port_of(Listener::new(route.target_port, route.protocol)), about);
     }
 }

@@ -96,8 +96,13 @@ pub fn of_egress(group: &str, route: &EgressRoute, service: &Service) -> Row {
     Row {
         protocol: Some(route.protocol),
         port: Some(route.service_port),
-        egress: Some((route.target.clone(), Listener::new(route.target_port, route.protocol))),
-        backend: format!("{}:{} on the tailnet", route.target, route.target_port),
+        egress: Some(Box::new(route.clone())),
+        backend: if route.is_proxy() {
+            "the tailnet".to_owned()
+        } else {
+            format!("{}:{} on the tailnet", route.target, route.target_port)
+        },
+        tags: route.device.as_ref().map(|device| device.tags.clone()).unwrap_or_default(),
         group: group.to_owned(),
         ..Row::new(format!("Service {}", route.service), address, condition.reason, message)
     }

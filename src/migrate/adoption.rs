@@ -31,8 +31,10 @@ type Strings = BTreeMap<String, String>;
 #[derive(Debug, thiserror::Error)]
 pub enum NotAdoptable {
     /// No client depends on its device.
-    #[error("the official operator does not expose it; for egress, use tailport migrate")]
+    #[error("the official operator runs no device for it")]
     NotExposed,
+    #[error("it is for egress, and lists no ports; list them, or use tailport migrate")]
+    NoPorts,
     #[error("{0}")]
     Unsupported(&'static str),
 }
@@ -108,6 +110,9 @@ pub struct OriginalSettings {
     /// An Ingress's class, or a Connector's ProxyClass.
     #[serde(skip_serializing_if = "Option::is_none")]
     class: Option<String>,
+    /// Set for an egress Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    external_name: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -153,7 +158,14 @@ impl OriginalSettings {
         }
         let (spec, mut annotations) = (&object["spec"], annotations_of(object));
         let is_load_balancer = spec["loadBalancerClass"] == CLASS;
-        if kind == Kind::Service && !is_load_balancer && annotations.get(EXPOSE).is_none_or(|value| value != "true") {
+        let is_egress = kind == Kind::Service && convert::is_egress(&object["metadata"]["annotations"]);
+        if is_egress && spec["ports"][0].is_null() {
+            return Err(NotAdoptable::NoPorts);
+        } else if kind == Kind::Service
+            && !is_egress
+            && !is_load_balancer
+            && annotations.get(EXPOSE).is_none_or(|value| value != "true")
+        {
             return Err(NotAdoptable::NotExposed);
         } else if annotations.contains_key(PROXY_GROUP) {
             return Err(NotAdoptable::Unsupported(
@@ -175,7 +187,12 @@ impl OriginalSettings {
             external_traffic_policy: spec["externalTrafficPolicy"].as_str().map(str::to_owned),
         });
         let class = spec[kind.class_field()].as_str().filter(|_| kind != Kind::Service).map(str::to_owned);
-        Ok(Self { kind, annotations, load_balancer, class })
+        let external_name = is_egress.then(|| spec["externalName"].as_str().unwrap_or("placeholder").to_owned());
+        Ok(Self { kind, annotations, load_balancer, class, external_name })
+    }
+
+    pub fn is_egress(&self) -> bool {
+        self.external_name.is_some()
     }
 
     pub fn is_load_balancer(&self) -> bool {
@@ -274,6 +291,13 @@ impl OriginalSettings {
         });
         if self.kind != Kind::Service {
             set(object, [(self.kind.class_field(), json!(self.class))]);
+        } else if let Some(name) = &self.external_name {
+            set(
+                object,
+                ["clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy", "internalTrafficPolicy"]
+                    .map(|field| (field, Value::Null)),
+            );
+            set(object, [("type", "ExternalName".into()), ("externalName", name.as_str().into())]);
         } else if let Some(original) = &self.load_balancer {
             let fields = [
                 ("type", "LoadBalancer".into()),

@@ -24,6 +24,7 @@ use self::site::Site;
 use super::{Comment, Path, leftovers};
 use crate::inspect::manifests::{kind_of, text_at, title_of};
 use crate::inspect::official::{self, API_GROUP, Class, LAST_APPLIED, NOT_WRITTEN, POD_LABELS, PREFIX};
+pub use annotations::is_egress;
 
 pub struct Converted {
     /// None if nothing changes. Otherwise the document, unless it is no longer needed, and then any that are added.

@@ -76,6 +76,11 @@ fn is_in(ranges: &[IpNet], address: IpAddr) -> bool {
     ranges.iter().any(|range| range.contains(&address))
 }
 
+/// The address that a 4via6 address stands for, or else the address itself.
+pub fn behind(address: IpAddr) -> IpAddr {
+    if VIA.contains(&address) { last_four_bytes(address) } else { address }
+}
+
 /// Whether a proxy must never dial this address.
 pub fn is_forbidden(address: IpAddr) -> bool {
     is_in(&FORBIDDEN, address)

@@ -17,6 +17,7 @@ use super::fixtures::{self as f, at};
 use super::routes::{self, backend::Catalog};
 use crate::crd::{StoredIdentity, TailnetHost};
 use crate::model::{Device, Presence, Protocol};
+use crate::plan::fixtures::POLICY;
 use crate::source::egress::EgressService;
 use crate::source::{Rank, Reader};
 
@@ -98,7 +99,7 @@ fn egress_and_dns(count: u16) -> Duration {
     let pods = f::by_name(&[f::pod("tailport-default-0", &json!({}))]);
     let groups = f::by_name(&[group(&json!([]))]);
     let mut snapshot =
-        egress::EgressSnapshot { namespace: "op", groups, hosts: Vec::new(), pods, namespace_labels: <_>::default() };
+        egress::EgressSnapshot { policy: &POLICY, groups, hosts: Vec::new(), pods, namespace_labels: <_>::default() };
     let routes = json!(egress::plan(&services, &snapshot, at(0)).routes["default"]);
     let reports: Value =
         (0..count).map(|n| json!({"listenPort": 11_000 + n, "dnsName": format!("t{n}.tail.test")})).collect();

@@ -3,6 +3,7 @@
 //! A port is first written to its group's status. Hosts and slices are made only from that status, so they always agree.
 
 pub mod callers;
+mod devices;
 pub mod dns;
 pub mod edge;
 mod ports;
@@ -10,6 +11,7 @@ mod replicas;
 #[cfg(test)]
 mod tests;
 
+use crate::crd::conditions::{self, READY};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -18,8 +20,10 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 
+use self::devices::Devices;
 use self::ports::{ActiveRoutes, Assignments};
-use super::routes::admission::{Labels, may_use, no_such_group};
+use super::routes::Policy;
+use super::routes::admission::{Labels, may_use, no_such_group, tenant_rules};
 use crate::crd::conditions::Condition;
 use crate::crd::{EgressRoute, GroupType, ProxyGroup, TailnetHost, names};
 use crate::model::{Fault, Problem, Reason};
@@ -28,7 +32,7 @@ use crate::source::egress::EgressService;
 pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "tailport.dev");
 
 pub struct EgressSnapshot<'a> {
-    pub namespace: &'a str,
+    pub policy: &'a Policy,
     pub groups: BTreeMap<String, Arc<ProxyGroup>>,
     pub hosts: Vec<Arc<TailnetHost>>,
     pub pods: BTreeMap<String, Arc<Pod>>,
@@ -50,26 +54,34 @@ pub fn plan(services: &[EgressService], snapshot: &EgressSnapshot, now: Timestam
     let egress_groups: Vec<_> = groups.filter(|group| group.spec.kind == GroupType::Egress).collect();
     let active = ActiveRoutes::of(egress_groups.iter().copied());
     let ready_replicas = replicas::ready(&snapshot.hosts, &snapshot.pods);
-    let mut assignments = Assignments::new(snapshot.namespace, egress_groups.iter().copied(), now);
-    let mut plan = EgressPlan::default();
+    let mut assignments = Assignments::new(&snapshot.policy.namespace, egress_groups.iter().copied(), now);
+    let (mut plan, mut devices) = (EgressPlan::default(), Devices::new(snapshot));
     for service in services {
         let (key, mut faults) = (service.key(), service.left_out.clone());
         let active = active.of_service(&key);
         let admitted = snapshot.admit(service, active.first().copied(), &egress_groups, &mut faults);
-        let state = admitted.map(|(group, target)| {
-            let name = group.name_any();
-            faults.extend(
-                service.ports.iter().filter_map(|port| assignments.assign(&name, service, port, &target).err()),
-            );
-            let in_group = active.iter().filter(|(other, _)| other.metadata.name == group.metadata.name);
-            let routes: Vec<_> = in_group.map(|(_, route)| *route).collect();
-            let replicas = ready_replicas.get(name.as_str()).map_or(&[][..], Vec::as_slice);
-            plan.slices.extend(replicas::slices(service, &routes, replicas));
-            if replicas.is_empty() {
-                return Condition::no(Reason::NoReplica, format!("ProxyGroup {name} has no ready replica"));
-            }
-            replicas::condition(service, &routes, replicas, &target, snapshot.namespace, &mut faults)
+        let admitted = admitted.and_then(|(group, target)| {
+            let quota = snapshot.route_quota(group, &service.source.namespace);
+            Some((group, target, quota, devices.admit(service, group).map_err(|fault| faults.push(fault)).ok()?))
         });
+        let state =
+            admitted.map(|(group, target, quota, device)| {
+                let name = group.name_any();
+                faults.extend(service.ports.iter().filter_map(|port| {
+                    assignments.assign(&name, service, port, (&target, device.as_ref()), quota).err()
+                }));
+                let in_group = active.iter().filter(|(other, _)| other.metadata.name == group.metadata.name);
+                let routes: Vec<_> = in_group.map(|(_, route)| *route).filter(|route| route.device == device).collect();
+                let host = device.as_ref().map(|device| device.hostname.as_str());
+                let replicas = ready_replicas.get(&(name.as_str(), host)).map_or(&[][..], Vec::as_slice);
+                plan.slices.extend(replicas::slices(service, &routes, replicas));
+                if let Some(host) = host.filter(|_| replicas.is_empty()) {
+                    return snapshot.waiting_for(&name, host);
+                } else if replicas.is_empty() {
+                    return Condition::no(Reason::NoReplica, format!("ProxyGroup {name} has no ready replica"));
+                }
+                replicas::condition(service, &routes, replicas, &target, &snapshot.policy.namespace, &mut faults)
+            });
         let listed = faults.iter().map(|fault| fault.message.as_str()).collect::<Vec<_>>().join(". ");
         let condition = match (state, faults.first()) {
             (Some(state), None) => state,
@@ -87,6 +99,19 @@ pub fn plan(services: &[EgressService], snapshot: &EgressSnapshot, now: Timestam
 }
 
 impl EgressSnapshot<'_> {
+    fn route_quota(&self, group: &ProxyGroup, namespace: &str) -> Option<u16> {
+        let rules = tenant_rules(group, self.namespace_labels.get(namespace)).ok().flatten();
+        rules.filter(|_| namespace != self.policy.namespace)?.max_routes
+    }
+
+    /// Why a Service's own host does not run.
+    fn waiting_for(&self, group: &str, name: &str) -> Condition {
+        let host = self.hosts.iter().find(|host| host.spec.group == group && host.spec.hostname == name);
+        let ready = host.and_then(|host| conditions::get(host.conditions(), READY)).filter(|ready| !ready.is_true);
+        let waiting = Condition::no(Reason::Connecting, format!("waiting for host {name}"));
+        ready.map_or(waiting, |ready| Condition::no(ready.reason, format!("host {name}: {}", ready.message)))
+    }
+
     /// The Service's group and target. If an annotation has become invalid, both keep their values from `current`.
     fn admit<'a>(
         &'a self,
@@ -120,7 +145,7 @@ impl EgressSnapshot<'_> {
             }
         };
         let namespace = service.source.namespace.as_str();
-        let tenant = (namespace != self.namespace).then(|| (namespace, self.namespace_labels.get(namespace)));
+        let tenant = (namespace != self.policy.namespace).then(|| (namespace, self.namespace_labels.get(namespace)));
         may_use(group, GroupType::Egress, tenant).map_err(|fault| faults.push(fault)).ok().map(|()| (group, target))
     }
 }

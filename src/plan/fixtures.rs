@@ -1,6 +1,6 @@
 //! Objects for the planners' tests. Each function takes JSON that is merged into a default object.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
@@ -101,3 +101,5 @@ pub fn condition(kind: &str, is_true: bool, reason: &str) -> Value {
     let status = if is_true { "True" } else { "False" };
     json!({"type": kind, "status": status, "reason": reason, "message": "", "lastTransitionTime": at(0)})
 }
+
+pub static POLICY: LazyLock<Policy> = LazyLock::new(policy);

@@ -93,7 +93,8 @@ impl Inputs {
         reader.read_stateful_sets(&self.stateful_sets);
         reader.read_connectors(&self.connectors);
         self.services.iter().for_each(|service| reader.read_service(service));
-        for EgressService { source, group, .. } in EgressService::read_all(&self.services) {
+        for EgressService { source, group, device, .. } in EgressService::read_all(&self.services) {
+            reader.requests.egress_devices.extend((!matches!(device, Ok(None))).then(|| source.reference()));
             reader.requests.egress.entry(group.ok().flatten()).or_insert_with(|| source.reference());
         }
         let main = |map: &Arc<ConfigMap>| Some((*settings.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));

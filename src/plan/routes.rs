@@ -13,7 +13,7 @@ pub mod gateway;
 mod generated;
 mod guards;
 mod ingress_hosts;
-mod limits;
+pub mod limits;
 pub mod mirror;
 mod options;
 mod publishing;
@@ -155,6 +155,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         connectors,
         suspended,
         egress,
+        egress_devices,
         ..
     } = requests;
     planner.claim_ingress_names(&mut owners, &mut claims, &mut broken);
@@ -212,7 +213,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         plan.hosts.entry(name).and_modify(|shared| shared.router.clone_from(&spec.router)).or_insert(spec);
     }
     planner.hold_back_for_old_proxies(&mut plan);
-    let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended, egress };
+    let asking = Asking { refused: entries_by_host, unreadable: broken_by_host, suspended, egress, egress_devices };
     planner.add_unclaimed(&mut plan, &asking, &republished, now);
     planner.report_taken_hosts(&plan);
     planner.finish_renames(&renames, &mut plan, now);
@@ -224,7 +225,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
 }
 
 /// The name of a host's TailnetHost: the host's name, with a suffix if the host is on another tailnet.
-fn object_name(host: &str, other_tailnet: Option<&ControlServer>) -> String {
+pub fn object_name(host: &str, other_tailnet: Option<&ControlServer>) -> String {
     other_tailnet.map_or_else(|| host.to_owned(), |server| format!("{host}.{}", server.tailnet()))
 }
 

@@ -50,7 +50,7 @@ pub struct Limits {
 }
 
 impl Settings {
-    /// Whether the replica has one device, which no other replica runs.
+    /// Whether the replica has a device that no other replica runs.
     pub fn has_own_host(&self) -> bool {
         self.group_type == GroupType::Egress || self.publishes_services
     }

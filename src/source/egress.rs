@@ -8,18 +8,24 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
-use super::{annotations, near_miss, source_of};
-use crate::crd::names;
-use crate::model::{Fault, Protocol, Reason, Source, SourceKind, parse_dns_name, parse_label, parse_list};
+use super::{annotations, is_our_load_balancer, near_miss, source_of};
+use crate::crd::{EgressRoute, names};
+use crate::model::{
+    Fault, Hostname, Protocol, Reason, Source, SourceKind, Tags, parse_dns_name, parse_label, parse_list,
+};
 
 /// Each port of the Service stores the list, and all ports of a group must fit in one object.
 const MAX_ALLOW_FROM_BYTES: usize = 600;
+
+const MAX_TAGS_BYTES: usize = 150;
 
 pub struct EgressService {
     pub source: Arc<Source>,
     /// An address, or a name in lower case.
     pub target: Result<String, Fault>,
     pub group: Result<Option<String>, Fault>,
+    /// None if it uses the devices of the replicas.
+    pub device: Result<Option<DeviceRequest>, Fault>,
     pub ports: Vec<EgressPort>,
     /// As in `EgressRoute`.
     pub allow_from: Vec<String>,
@@ -28,6 +34,13 @@ pub struct EgressService {
     pub cluster_ip: Option<IpAddr>,
     /// The ClusterIP of a dual-stack Service's other family.
     pub second_cluster_ip: Option<IpAddr>,
+}
+
+#[derive(Clone)]
+pub struct DeviceRequest {
+    pub hostname: Hostname,
+    pub tags: Option<Tags>,
+    pub exit_node: Option<String>,
 }
 
 pub struct EgressPort {
@@ -50,20 +63,30 @@ impl EgressService {
         let spec = service.spec.as_ref()?;
         let cluster_ip = spec.cluster_ip.as_ref().and_then(|address| address.parse().ok());
         let (mut ports, mut left_out) = (Vec::new(), Vec::new());
+        let is_proxy = target.as_deref() == Ok(EgressRoute::ANY_TARGET);
         for port in spec.ports.iter().flatten() {
             match read_port(port) {
+                Ok(port) if is_proxy && port.protocol == Protocol::Udp => {
+                    left_out.push(Fault::invalid(format!("port {} is left out: a proxy speaks only TCP", port.port)));
+                }
                 Ok(port) => ports.push(port),
                 Err(advice) => left_out.push(Fault::invalid(format!("port {} is left out: {advice}", port.port))),
             }
         }
         let source = source_of(SourceKind::Service, &service.metadata, false);
-        let allow_from = read_allow_from(service, &source.namespace).unwrap_or_else(|fault| {
+        let mut allow_from = read_allow_from(service, &source.namespace).unwrap_or_else(|fault| {
             let message = format!("{}. Until then only pods in {} can connect", fault.message, source.namespace);
             left_out.push(Fault { message, ..fault });
             vec![source.namespace.clone()]
         });
+        let device = read_device(service, &source, is_proxy);
+        // In the operator's namespace too, these are not for the whole cluster.
+        if allow_from.is_empty() && (is_proxy || !matches!(device, Ok(None))) {
+            allow_from.push(source.namespace.clone());
+        }
         Some(Self {
             source,
+            device,
             allow_from,
             target: unsuitable(spec, cluster_ip)
                 .map_or(target, |advice| Err(Fault::new(Reason::UnsuitableService, advice))),
@@ -90,7 +113,35 @@ impl EgressService {
     }
 }
 
+/// A typo must not leave the Service with its group's identity.
+fn read_device(service: &Service, source: &Source, is_proxy: bool) -> Result<Option<DeviceRequest>, Fault> {
+    let all = service.annotations();
+    near_miss::check(all.keys(), &[names::TAGS, names::EXIT_NODE], &["tags", "exit-node"])?;
+    // An exposed Service has its tags and its name for that host.
+    let is_exposed = annotations::is_switched_on(all, names::EXPOSE)
+        || all.contains_key(names::HTTPS)
+        || is_our_load_balancer(service);
+    let tags = annotations::tags(all, names::TAGS)?.filter(|_| !is_exposed);
+    let hostname = annotations::read(all, names::HOSTNAME, str::parse)?.filter(|_| !is_exposed);
+    let exit_node = annotations::read(all, names::EXIT_NODE, parse_name)?;
+    let listed = tags.iter().flat_map(Tags::to_vec).map(|tag| tag.replace("tag:", "-")).collect::<String>();
+    if listed.len() > MAX_TAGS_BYTES {
+        return Err(annotations::invalid(names::TAGS, "the list is too long; use fewer tags"));
+    } else if exit_node.is_some() && !is_proxy {
+        return Err(annotations::invalid(names::EXIT_NODE, &format!("it needs {}: \"*\"", names::TAILNET_TARGET)));
+    }
+    // An exit node is a setting of the whole device, so such a Service shares none.
+    let own = exit_node.as_ref().map(|_| format!("{}-egress", source.name));
+    let default = own.or(tags.as_ref().map(|_| format!("egress{listed}")));
+    let hostname = hostname.or(default.map(|name| Hostname::for_service(&source.namespace, &name)));
+    Ok(hostname.map(|hostname| DeviceRequest { hostname, tags, exit_node }))
+}
+
 fn parse_target(text: &str) -> Result<String, String> {
+    if text == EgressRoute::ANY_TARGET { Ok(text.to_owned()) } else { parse_name(text) }
+}
+
+fn parse_name(text: &str) -> Result<String, String> {
     let name = text.to_ascii_lowercase();
     let as_name = |_| parse_dns_name("target", name.strip_prefix("svc:").unwrap_or(text));
     text.parse::<IpAddr>().map(|address| address.to_string()).or_else(as_name)

@@ -8,6 +8,8 @@ use crate::crd::names;
 use crate::model::sign_in::{IdentityHeader, Listing, SignIn};
 use crate::model::{Fault, Hostname, Reason, Source, quote};
 
+pub const NEEDS_HTTP: &str =
+    "only an HTTP route can sign a caller in; serve it as HTTP, or remove the annotations for identity";
 const MAX_HEADERS: usize = 20;
 const MAX_ENTRY_LENGTH: usize = 200;
 const MAX_TITLE_LENGTH: usize = 80;

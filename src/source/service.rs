@@ -19,6 +19,7 @@ use crate::model::{
 };
 
 const KNOWN: &[&str] = &[
+    names::EXIT_NODE,
     names::IDENTITY_HEADERS,
     names::IDENTITY_TOKEN,
     names::TITLE,
@@ -131,6 +132,10 @@ impl Reader<'_> {
         let source = source_of(SourceKind::Service, &service.metadata, false);
         let single_ports = self.single_ports(&source, annotations);
         self.warn_of_ip_mode(&source, service);
+        if annotations.contains_key(names::EXIT_NODE) && !annotations.contains_key(names::TAILNET_TARGET) {
+            let advice = format!("it has an effect only on an egress Service; add {}: \"*\"", names::TAILNET_TARGET);
+            self.report(&source, names::EXIT_NODE, Fault::new(Reason::IgnoredOption, advice));
+        }
         self.read_bypass(&source, annotations);
         self.read_options(&source, annotations);
         if self.read_switch(&source, annotations, names::INSECURE_BACKEND) && spec.external_name.is_none() {

@@ -117,3 +117,57 @@ fn user_mistakes_keep_the_device(world: &World) -> Result<()> {
     world.wait_until_serving("legacy")?;
     check()
 }
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn an_official_egress_device_is_adopted_and_given_back_on_the_mock() -> Result<()> {
+    // The Service names no group, so there must be only one for egress. Other tests of this lab add their own.
+    let world = WORLD.write();
+    for group in world.kube.list("ProxyGroup", "")?.iter().filter(|group| group["spec"]["type"] == "egress") {
+        world.kube.delete("ProxyGroup", text(&group["metadata"]["name"]))?;
+    }
+    eventually("there is no egress group", || {
+        ensure!(world.kube.list("ProxyGroup", "")?.iter().all(|group| group["spec"]["type"] != "egress"));
+        Ok(())
+    })?;
+    world.install_official(None)?;
+    world.apply_group("out", json!({"type": "egress", "allowedNamespaces": {}}))?;
+    let laptop = world.tailnet.device("laptop")?.addresses[0];
+    Backend::start("warehouse", (laptop, 7610))?;
+    let spec = json!({"type": "ExternalName", "externalName": "placeholder", "ports": [{"port": 7610}]});
+    world.apply(
+        "Service",
+        "data/outbound",
+        json!({"metadata": {"annotations": {"tailscale.com/tailnet-ip": laptop}}, "spec": spec}),
+    )?;
+    world.run_pod("data/outbound-client", "outbound-client", "exec sleep 1000")?;
+    let answers = || {
+        eventually("the pod reaches the device", || {
+            let reply = world.kubectl(&[
+                "--namespace=data",
+                "exec",
+                "outbound-client",
+                "--",
+                "nc",
+                "-w",
+                "2",
+                "outbound",
+                "7610",
+            ])?;
+            ensure!(reply.trim() == "warehouse", "{reply}");
+            Ok(())
+        })
+    };
+    answers()?;
+    let device = world.tailnet.device("data-outbound")?;
+    eventually("there is no obstacle", || adopt(&world, &["data/outbound"]))?;
+    for (arguments, pods) in [(&["data/outbound", "--yes"][..], 0), (&["data/outbound", "--undo", "--yes"], 1)] {
+        adopt(&world, arguments)?;
+        assert_eq!(
+            (world.tailnet.device("data-outbound")?, official_pods(&world, "outbound")?),
+            (device.clone(), pods)
+        );
+        answers()?;
+    }
+    world.kube.delete("Service", "data/outbound")
+}

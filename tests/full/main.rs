@@ -1,7 +1,8 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts. The
-//! modules `https`, `nodes`, `ipv6`, `manual`, `neighbours` and `switching` have labs of their own.
+//! modules `https`, `nodes`, `ipv6`, `manual`, `neighbours`, `policy` and `switching` have labs of their own.
 //!
-//! A test that needs the lab API has a name that ends in `_on_the_mock`, and is skipped on a real Headscale.
+//! A test that needs the lab API has a name that ends in `_on_the_mock`, and is skipped on a real Headscale. One that
+//! ends in `_on_a_real_headscale` runs only there.
 #![allow(clippy::unwrap_used)]
 
 mod adopt;
@@ -13,6 +14,7 @@ mod datagrams;
 mod differential;
 mod direct;
 mod egress;
+mod egress_proxy;
 mod examples;
 mod families;
 mod https;
@@ -22,8 +24,11 @@ mod memory;
 mod neighbours;
 mod nodes;
 mod pods;
+mod policy;
 mod ranges;
 mod routers;
+mod sign_in;
+mod start_page;
 #[path = "../support/mod.rs"]
 mod support;
 mod switching;

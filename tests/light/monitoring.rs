@@ -33,6 +33,7 @@ fn metrics_and_the_connection_log_record_the_traffic() -> Result<()> {
     world.apply("Secret", "tailport/wildcard", Authority::new(&world.sandbox)?.secret(&["*.example.com"], 2100)?)?;
     world.add_web("data/web", 8000)?;
     world.patch_routes(json!({"db.443": "data/web:web::HTTPS", "going.443": "data/web:web::HTTPS"}))?;
+    world.patch_routes(json!({"db.82": "data/missing:1"}))?;
     world.kube.apply("Connector", "office", json!({"spec": {"subnetRouter": {"advertiseRoutes": ["10.1.0.0/16"]}}}))?;
     world.wait_until_serving("going")?;
     world.wait_for_reason("Connector", "office", "Ready", "Serving")?;
@@ -60,6 +61,8 @@ fn metrics_and_the_connection_log_record_the_traffic() -> Result<()> {
             "requests_total{status=\"2xx\",host=\"db\",protocol=\"TCP\",port=\"443\",backend=\"data/web:web\"} 1\n",
             "expiry_timestamp_seconds{host=\"db\",certificate=\"tailport/wildcard\"} 4102444800\n",
             "tailport_host_up{host=\"db\"} 1\n",
+            "tailport_host_ready{host=\"db\",owner=\"tailport\"}",
+            "tailport_namespace_problems{owner=\"tailport\"}",
             "tailport_hosts{ready=\"true\"} 2\n",
             "tailport_connector_routes{connector=\"office\",state=\"approved\"} 1\n",
             "tailport_devices_deleted_total{group=\"default\"} 1\n",
@@ -90,14 +93,42 @@ fn metrics_and_the_connection_log_record_the_traffic() -> Result<()> {
         lines.iter().find(|line| line["message"] == "connection" && line["received_bytes"] == 5).context("no line")?;
     let said = ["device", "host", "port", "backend", "sent_bytes"].map(|field| &line[field]);
     assert_eq!(json!(said), json!(["laptop.tailnet.test", "db", 80, "data/db:7000", "data/db\nping\n".len()]));
+    assert!(
+        line["source"] == "ConfigMap tailport/tcp-services" && text(&line["destination"]).ends_with(":7000"),
+        "{line}"
+    );
     assert!(line["user"].is_string() && line["seconds"].is_f64(), "{line}");
     let line = lines.iter().find(|line| line["message"] == "request").context("no request")?;
     assert_eq!(
-        json!(["device", "path", "status"].map(|field| &line[field])),
-        json!(["laptop.tailnet.test", "/page", 200])
+        json!(["device", "http_host", "path", "status", "decision"].map(|field| &line[field])),
+        json!(["laptop.tailnet.test", "db.example.com", "/page", 200, "allowed"])
     );
+    assert!(line["sent_bytes"].as_u64() > Some(0) && text(&line["destination"]).ends_with(":8000"), "{line}");
     assert!(!json!(lines).to_string().contains("token=secret"));
     world.check_nothing_leaked()
+}
+
+#[test]
+fn a_flood_of_refusals_is_summarised_with_its_count() -> Result<()> {
+    const FLOOD: u64 = 200;
+    let world = World::light(&["logFormat=json", "proxy.logRequests=true", "defaultGroup.replicas=1"])?;
+    world.add_web("data/web", 8000)?;
+    world.annotate("ConfigMap", "tailport/tcp-services", json!({"tailport.dev/allow": "tag:db"}))?;
+    world.patch_routes(json!({"web.80": "data/web:web::HTTP"}))?;
+    world.wait_for_status("web", &["http://web/"], 403)?;
+    world.get("web", &vec!["http://web/"; usize::try_from(FLOOD - 1)?])?;
+    eventually("every refusal is in a line or a count", || {
+        let lines = world.sandbox.logs("pod-")?.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+        let named =
+            lines.iter().filter(|line| line["decision"] == "refused" && line["user"].is_string()).count() as u64;
+        let counted: u64 = lines
+            .iter()
+            .filter(|line| line["message"] == "more refusals")
+            .filter_map(|line| line["count"].as_u64())
+            .sum();
+        ensure!(named + counted == FLOOD && named < FLOOD / 2, "{named} and {counted}");
+        Ok(())
+    })
 }
 
 #[test]

@@ -218,6 +218,17 @@ spec:
                   type: string
                 maxItems: 500
                 type: array
+              startPage:
+                description: A page that lists the group's routes that the caller can open.
+                nullable: true
+                properties:
+                  hostname:
+                    description: The name of the page's host.
+                    pattern: ^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$
+                    type: string
+                required:
+                - hostname
+                type: object
               strictBackends:
                 description: |-
                   Whether allowExternalBackends also applies to an administrator's route to a Service in another namespace.
@@ -400,8 +411,10 @@ spec:
               rule: "!has(self.tls) || self.type == 'ingress'"
             - message: domains is only for a group of type ingress
               rule: "!has(self.domains) || self.type == 'ingress'"
-            - message: tenants is only for a group of type ingress
-              rule: "!has(self.tenants) || self.type == 'ingress'"
+            - message: startPage is only for a group of type ingress
+              rule: "!has(self.startPage) || self.type == 'ingress'"
+            - message: tenants is only for a group of type ingress or egress
+              rule: "!has(self.tenants) || self.type != 'kube-apiserver'"
             - message: publishAs is only for a group of type ingress
               rule: "!has(self.publishAs) || self.type == 'ingress'"
             - message: publishAs cannot change; make a new group
@@ -492,6 +505,26 @@ spec:
                       items:
                         type: string
                       type: array
+                    device:
+                      description: Set if the Service has a device of its own.
+                      nullable: true
+                      properties:
+                        exitNode:
+                          description: The device through which it reaches other addresses.
+                          nullable: true
+                          type: string
+                        hostname:
+                          description: The name of its host.
+                          type: string
+                        tags:
+                          description: The device's tags.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - hostname
+                      - tags
+                      type: object
                     listenPort:
                       description: The port on which the replicas listen for this route.
                       format: int32
@@ -519,6 +552,9 @@ spec:
                       minimum: 0.0
                       type: integer
                     target:
+                      description: >-
+                        A name or an address on the tailnet. With *, the caller names its destination
+                        by SOCKS5 or HTTP.
                       type: string
                     targetPort:
                       format: int32

@@ -62,8 +62,13 @@ impl Adoption<'_> {
     /// Uses the operator's own planner to check that tailport would serve the object.
     pub fn plan(&self) -> AdoptionPlan {
         let (hostname, kind, mut objects) = (self.device.hostname(), self.parent.kind, self.live.inputs());
-        let (ours, mut obstacles) = self.for_tailport(&self.object);
+        let (mut ours, mut obstacles) = self.for_tailport(&self.object);
         match kind {
+            Kind::Service if self.original.is_egress() => {
+                // The API server will choose it.
+                ours["spec"]["clusterIP"] = "192.0.2.1".into();
+                replace(&mut objects.services, ours);
+            }
             Kind::Service => replace(&mut objects.services, ours),
             Kind::Ingress => replace(&mut objects.ingresses, ours),
             Kind::Connector => replace(&mut objects.connectors, ours),
@@ -76,7 +81,10 @@ impl Adoption<'_> {
         let problems = report.problems.iter().filter(|problem| problem.object == source && blocks(problem.reason));
         obstacles.extend(problems.map(|problem| problem.message.clone()));
         obstacles.dedup();
-        let group = objects.groups.iter().find(|group| group.name_any() == names::DEFAULT_GROUP);
+        let group = objects
+            .groups
+            .iter()
+            .find(|group| group.name_any() == routes.first().map_or(names::DEFAULT_GROUP, |row| &row.group));
         let is_up = |group: &Arc<ProxyGroup>| {
             let ready = group.status.as_ref().and_then(|status| conditions::get(&status.conditions, READY));
             group.spec.replicas > 0 && ready.is_some_and(|condition| condition.is_true)
@@ -115,6 +123,10 @@ impl Adoption<'_> {
         let detach = match kind {
             Kind::Connector => "Name a ProxyClass that does not exist, so that the official operator leaves it alone.",
             Kind::Ingress => "Take the official operator's class, annotations and finalizer off the Ingress.",
+            Kind::Service if self.original.is_egress() => {
+                "Take the official operator's annotations and finalizer off the Service. From the last step on, only pods of its \
+                 namespace can use it."
+            }
             Kind::Service if self.original.is_load_balancer() => {
                 "Take the official operator's annotations and finalizer off the Service. It is a ClusterIP meanwhile, and \
                  loses any NodePorts."

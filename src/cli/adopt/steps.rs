@@ -85,7 +85,7 @@ impl<'a> Adoption<'a> {
         let policy = &live.settings.policy;
         let is_default = |group: &&Arc<ProxyGroup>| group.name_any() == names::DEFAULT_GROUP;
         let ours = live.inputs().groups.iter().find(is_default).map(|group| group.tags(&policy.default_tags));
-        let tags = theirs.filter(|tags| tags.parse::<Tags>().ok() != ours);
+        let tags = theirs.filter(|tags| original.is_egress() || tags.parse::<Tags>().ok() != ours);
         let identities = Api::namespaced(client.clone(), &policy.namespace);
         let identity = cluster::call(identities.get_opt(&names::identity_secret(device.hostname()))).await?;
         Ok(Self { client, live, parent, object, original, workload, secret, device, tags, identity, timeout })
@@ -179,7 +179,7 @@ impl<'a> Adoption<'a> {
         // A route without endpoints or without approval did not work before either.
         let works = |row: &Row| {
             !matches!(row.state.severity(), Severity::Waiting | Severity::Error)
-                || [Reason::NoEndpoints, Reason::RoutesNotApproved].contains(&row.state)
+                || [Reason::NoEndpoints, Reason::RoutesNotApproved, Reason::TargetUnreachable].contains(&row.state)
         };
         self.wait("its routes serve; run tailport doctor", async || Ok(self.rows().iter().all(works))).await
     }

@@ -89,9 +89,8 @@ impl Converter<'_> {
                     self.note(&at, SELECTOR_ADVICE);
                     Some((key.as_str(), value))
                 }
-                Some("hostname" | "tags") if is_egress => {
-                    let why = "egress has no device for each Service; the group's hostnamePrefix and tags apply";
-                    self.note(&at, format!("{key} is left out: {why}"));
+                Some("hostname" | "tags") if is_egress && has_group => {
+                    self.note(&at, format!("{key} has no effect on a group of the official operator, and is left out"));
                     None
                 }
                 Some("expose") if may_be_service && !is_egress => Some((names::EXPOSE, self.flag(&at, value))),

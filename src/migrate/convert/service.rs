@@ -11,8 +11,9 @@ use crate::inspect::official::{CLASS, Class};
 use crate::migrate::{EXPOSE, FINALIZER, RANGES_WARNING};
 use crate::source::SOURCE_RANGES;
 
-pub const EGRESS_ADVICE: &str = "tailport forwards only the ports that a Service lists; write a ClusterIP Service that lists \
-                                 them, has no selector, and names the device in tailport.dev/tailnet-target";
+pub const EGRESS_ADVICE: &str = "tailport forwards only the ports that a Service lists; write a ClusterIP Service without a \
+    selector. Either list the ports, and name the device in tailport.dev/tailnet-target; or write * there, list one port, and \
+    give the pods ALL_PROXY=socks5h://<Service>:<port>";
 
 impl Converter<'_> {
     pub(super) fn service(&mut self, value: &mut Value, site: Site) {

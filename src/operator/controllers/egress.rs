@@ -28,7 +28,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let mut events = ActiveEvents::default();
     reconcile("egress", wake, context.settings.resync, async || {
         let snapshot = EgressSnapshot {
-            namespace: context.namespace(),
+            policy: &context.settings.policy,
             groups: by_name(groups),
             hosts: hosts.all(),
             pods: by_name(pods),

@@ -27,7 +27,7 @@ pub enum CallerVerdict {
 
 impl AllowedCallers {
     pub fn of(route: &EgressRoute, operator_namespace: &str) -> Self {
-        let own = route.service.split('/').next().unwrap_or_default();
+        let own = route.namespace();
         let is_shared = own == operator_namespace && route.allow_from.is_empty();
         if is_shared || route.allow_from.iter().any(|entry| entry == "*") {
             return Self::Any;

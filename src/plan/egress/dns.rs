@@ -185,7 +185,7 @@ impl<'a> Targets<'a> {
     /// on the tailnet, since its record would hide a real name from every pod.
     fn names_of(&self, route: &EgressRoute, group: &str) -> Vec<String> {
         let target = &route.target;
-        if target.parse::<IpAddr>().is_ok() {
+        if route.is_proxy() || target.parse::<IpAddr>().is_ok() {
             return Vec::new();
         }
         let full_name = self.domains.get(group).map(|domain| format!("{target}.{domain}"));

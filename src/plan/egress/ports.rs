@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use crate::crd::{EgressRoute, ProxyGroup};
+use crate::crd::{EgressDevice, EgressRoute, ProxyGroup};
 use crate::model::{Fault, Protocol, Reason};
 use crate::plan::shares::Shares;
 use crate::source::egress::{EgressPort, EgressService};
@@ -63,7 +63,8 @@ impl<'a> Assignments<'a> {
         group: &str,
         service: &EgressService,
         port: &EgressPort,
-        target: &str,
+        (target, device): (&str, Option<&EgressDevice>),
+        quota: Option<u16>,
     ) -> Result<(), Fault> {
         let (allow_from, service) = (service.allow_from.clone(), service.key());
         let &EgressPort { protocol, port: service_port, target_port, .. } = port;
@@ -83,6 +84,12 @@ impl<'a> Assignments<'a> {
             shares
                 .check(tenant, 1, "ports")
                 .map_err(|limit| full(format!("ProxyGroup {group} has reached {limit}")))?;
+            if let Some(quota) = quota.filter(|quota| tenant.is_some_and(|own| shares.used_by(own) >= (*quota).into()))
+            {
+                return Err(full(format!(
+                    "the namespace has reached its quota of {quota} routes in ProxyGroup {group}"
+                )));
+            }
             let free = self.untried.find(|number| !self.taken.contains(number));
             let free = free.ok_or_else(|| full(format!("all groups together have {} ports", LISTEN_PORTS.len())))?;
             shares.add(tenant, 1);
@@ -99,6 +106,7 @@ impl<'a> Assignments<'a> {
                 target,
                 target_port,
                 allow_from,
+                device: device.cloned(),
                 released_at: None,
             },
         );

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::ResourceExt;
 use kube::api::ObjectMeta;
 
 use super::MANAGED_BY;
 use super::callers::AllowedCallers;
 use crate::crd::conditions::Condition;
-use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost};
+use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost, names};
 use crate::model::{Fault, Reason};
 use crate::plan::status::{is_ready, runs_in};
 use crate::source::egress::EgressService;
@@ -25,15 +26,20 @@ pub struct ReadyReplica<'a> {
     reports: BTreeMap<u16, &'a EgressReport>,
 }
 
-/// The ready replicas of each group, sorted by address.
+/// The ready replicas, sorted by address, by their group and the name of a Service's own host.
 pub fn ready<'a>(
     hosts: &'a [Arc<TailnetHost>],
     pods: &BTreeMap<String, Arc<Pod>>,
-) -> BTreeMap<&'a str, Vec<ReadyReplica<'a>>> {
+) -> BTreeMap<(&'a str, Option<&'a str>), Vec<ReadyReplica<'a>>> {
     let read = |host: &'a TailnetHost| {
         let egress = host.spec.role().egress()?;
-        let pod = pods.get(&egress.replica)?;
-        let is_serving = runs_in(host.holder()?, pod) && is_ready(pod) && pod.metadata.deletion_timestamp.is_none();
+        let pod = pods.get(host.own_replica().unwrap_or(&host.holder()?.replica))?;
+        // A Service's own host has no other replica, so it serves until it has moved.
+        let is_usable = match host.own_replica() {
+            Some(_) => is_ready(pod) && pod.metadata.deletion_timestamp.is_none(),
+            None => pod.labels().get(names::GROUP_LABEL) == Some(&host.spec.group),
+        };
+        let is_serving = runs_in(host.holder()?, pod) && is_usable;
         if !is_serving || !host.is_claimed() || host.login() != Some(Login::Running) {
             return None;
         }
@@ -47,7 +53,8 @@ pub fn ready<'a>(
     };
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for host in hosts {
-        groups.entry(host.spec.group.as_str()).or_default().extend(read(host));
+        let own = host.own_replica().is_none().then_some(host.spec.hostname.as_str());
+        groups.entry((host.spec.group.as_str(), own)).or_default().extend(read(host));
     }
     for replicas in groups.values_mut() {
         replicas.sort_by(|a, b| a.addresses.cmp(&b.addresses));
@@ -132,6 +139,9 @@ pub fn condition(
             None => working = Some(route),
         }
     }
+    let target = if target == EgressRoute::ANY_TARGET { "the tailnet, by SOCKS5 and HTTP" } else { target };
+    let from = working.and_then(|route| route.device.as_ref()).map(|device| format!(" as {}", device.hostname));
+    let target = format!("{target}{}", from.unwrap_or_default());
     match working.map(|route| AllowedCallers::of(route, operator_namespace)) {
         Some(AllowedCallers::Any) => Condition::yes(Reason::Serving, format!("forwards to {target}")),
         Some(AllowedCallers::PodsOf(namespaces)) => {

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::plan::fixtures::{self as f, at};
+use crate::plan::fixtures::{self as f, POLICY, at};
 
 fn egress_service(name: &str, target: &str, cluster_ip: &str) -> Arc<k8s_openapi::api::core::v1::Service> {
     let metadata = json!({"annotations": {"tailport.dev/tailnet-target": target}});
@@ -19,7 +19,7 @@ fn egress_group(routes: &Value) -> Arc<ProxyGroup> {
 fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> EgressSnapshot<'static> {
     let (groups, pods) =
         (f::by_name(std::slice::from_ref(group)), f::by_name(&[f::pod("tailport-default-0", &json!({}))]));
-    EgressSnapshot { namespace: "op", groups, hosts, pods, namespace_labels: BTreeMap::new() }
+    EgressSnapshot { policy: &POLICY, groups, hosts, pods, namespace_labels: BTreeMap::new() }
 }
 
 #[test]

@@ -85,7 +85,7 @@ fn running(host: &TailnetHost, number: usize) -> TailnetHost {
 fn plan_egress(inputs: &Inputs, hosts: Vec<Arc<TailnetHost>>) -> egress::EgressPlan {
     let pods = hosts.iter().filter_map(|host| host.own_replica()).map(|name| (name.clone(), Arc::new(pod(name))));
     let snapshot = egress::EgressSnapshot {
-        namespace: "tailport",
+        policy: &settings().policy,
         groups: by_name(&inputs.groups),
         pods: pods.collect(),
         hosts,

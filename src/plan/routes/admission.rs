@@ -42,6 +42,51 @@ pub fn may_use(group: &ProxyGroup, kind: GroupType, tenant: Option<(&str, Option
     Err(Fault::new(Reason::NotAllowed, advice))
 }
 
+/// The first of the group's `tenants` that selects a namespace with these labels.
+pub fn tenant_rules<'g>(group: &'g ProxyGroup, labels: Option<&Labels>) -> Result<Option<&'g Tenant>, Fault> {
+    let no_labels = Labels::new();
+    let labels = labels.unwrap_or(&no_labels);
+    for (index, tenant) in group.spec.tenants.iter().enumerate() {
+        // Skipping an invalid selector would give its namespaces the wider rules of a later one.
+        let selector = Selector::try_from(tenant.namespace_selector.clone()).map_err(|error| {
+            refusal(group, &format!("a selector is invalid ({error}); correct spec.tenants[{index}]"))
+        })?;
+        if selector.matches(labels) {
+            return Ok(Some(tenant));
+        }
+    }
+    Ok(None)
+}
+
+pub fn check_tags(
+    group: &ProxyGroup,
+    rules: Option<&Tenant>,
+    namespace: &str,
+    tags: Option<&Tags>,
+    default: &Tags,
+) -> Result<(), Fault> {
+    let (extra_tags, field) = match rules.and_then(|rules| rules.tags.as_ref()) {
+        Some(tags) => (tags, "its tags in spec.tenants"),
+        None => (&group.spec.allowed_tags, "spec.allowedTags"),
+    };
+    let allowed = Tags::from_checked(group.tags(default).to_vec().iter().chain(extra_tags));
+    let outside = tags.and_then(|tags| tags.first_outside(&allowed));
+    outside.map_or(Ok(()), |tag| {
+        Err(refusal(group, &format!("namespace {namespace} may not use {tag}; add it to {field}")))
+    })
+}
+
+pub fn check_hostname(host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
+    if is_listed(host.as_str(), namespace, patterns) {
+        return Ok(());
+    }
+    Err(format!(
+        "namespace {namespace} may not use the name {host}; use one that matches [{}], or add it to its hostnames in \
+         spec.tenants",
+        shorten(&patterns.join(", ").replace("$(namespace)", namespace), 200)
+    ))
+}
+
 impl Planner<'_> {
     pub(super) fn admit(&self, candidate: &Candidate, group: &ProxyGroup) -> Result<(), Fault> {
         let tenant = self.as_tenant(self.owner_of(&candidate.claim));
@@ -59,14 +104,7 @@ impl Planner<'_> {
         }
         let rules = self.tenant_rules(group, namespace)?;
 
-        let (extra_tags, field) = match rules.and_then(|rules| rules.tags.as_ref()) {
-            Some(tags) => (tags, "its tags in spec.tenants"),
-            None => (&group.spec.allowed_tags, "spec.allowedTags"),
-        };
-        let allowed = Tags::from_checked(group.tags(&self.policy.default_tags).to_vec().iter().chain(extra_tags));
-        if let Some(tag) = candidate.config.tags.as_ref().and_then(|tags| tags.first_outside(&allowed)) {
-            return Err(refusal(group, &format!("namespace {namespace} may not use {tag}; add it to {field}")));
-        }
+        check_tags(group, rules, namespace, candidate.config.tags.as_ref(), &self.policy.default_tags)?;
         if let Some(patterns) = rules.and_then(|rules| rules.hostnames.as_ref()) {
             self.check_hostname(&candidate.claim.host, namespace, patterns)
                 .map_err(|advice| refusal(group, &advice))?;
@@ -74,32 +112,13 @@ impl Planner<'_> {
         candidate.config.spec.service().map_or(Ok(()), |target| self.check_external_backend(target, group))
     }
 
-    /// The first of the group's `tenants` that selects the namespace.
     pub(super) fn tenant_rules<'g>(&self, group: &'g ProxyGroup, namespace: &str) -> Result<Option<&'g Tenant>, Fault> {
-        let no_labels = Labels::new();
-        let labels = self.snapshot.namespace_labels.get(namespace).unwrap_or(&no_labels);
-        for (index, tenant) in group.spec.tenants.iter().enumerate() {
-            // Skipping an invalid selector would give its namespaces the wider rules of a later one.
-            let selector = Selector::try_from(tenant.namespace_selector.clone()).map_err(|error| {
-                refusal(group, &format!("a selector is invalid ({error}); correct spec.tenants[{index}]"))
-            })?;
-            if selector.matches(labels) {
-                return Ok(Some(tenant));
-            }
-        }
-        Ok(None)
+        tenant_rules(group, self.snapshot.namespace_labels.get(namespace))
     }
 
     pub(super) fn check_hostname(&self, host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
         let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_deref());
-        if handed_to == Some(namespace) || is_listed(host.as_str(), namespace, patterns) {
-            return Ok(());
-        }
-        Err(format!(
-            "namespace {namespace} may not use the name {host}; use one that matches [{}], or add it to its hostnames in \
-             spec.tenants",
-            shorten(&patterns.join(", ").replace("$(namespace)", namespace), 200)
-        ))
+        if handed_to == Some(namespace) { Ok(()) } else { check_hostname(host, namespace, patterns) }
     }
 
     pub(super) fn check_external_backend(&self, target: &Target, group: &ProxyGroup) -> Result<(), Fault> {
@@ -152,6 +171,6 @@ pub(super) fn is_listed(name: &str, namespace: &str, patterns: &[String]) -> boo
 }
 
 /// `advice` ends with a field of the group.
-pub(super) fn refusal(group: &ProxyGroup, advice: &str) -> Fault {
+pub fn refusal(group: &ProxyGroup, advice: &str) -> Fault {
     Fault::new(Reason::NotAllowed, format!("{advice} of ProxyGroup {}", group.name_any()))
 }

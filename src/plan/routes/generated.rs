@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::{Plan, Planner, Policy, Snapshot, object_name};
-use crate::crd::{Egress, ProxyGroup, TailnetHostSpec, names};
+use crate::crd::{Egress, EgressDevice, ProxyGroup, TailnetHostSpec, names};
 use crate::model::filter::Filter;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
@@ -46,22 +46,25 @@ impl Planner<'_> {
         let mut hosts = BTreeMap::new();
         for group in groups {
             let tailnet = group.other_tailnet(&self.policy.control_server);
-            for GeneratedHost { hostname, routes, egress, replica } in hosts_of(group) {
+            for GeneratedHost { hostname, routes, egress, replica, tenant } in hosts_of(group) {
                 let name = object_name(&hostname, tailnet);
                 let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
                 // A host of the other kind must go first, and a tenant keeps a host that it had before the group.
                 let is_service = group.publishes_services() && replica.is_none();
-                let is_shared = egress.is_none() && replica.is_none() && group.api_server().is_none();
-                if current.is_some_and(|spec| {
-                    spec.role().has_device() == is_service || is_shared && spec.owner != self.policy.namespace
-                }) {
+                let is_shared =
+                    tenant.is_some() || egress.is_none() && replica.is_none() && group.api_server().is_none();
+                let (owner, tags) = tenant
+                    .unwrap_or_else(|| (self.policy.namespace.clone(), group.tags(&self.policy.default_tags).to_vec()));
+                if current
+                    .is_some_and(|spec| spec.role().has_device() == is_service || is_shared && spec.owner != owner)
+                {
                     continue;
                 }
                 hosts.entry(name).or_insert_with(|| TailnetHostSpec {
                     hostname,
                     group: group.name_any(),
-                    tags: group.tags(&self.policy.default_tags).to_vec(),
-                    owner: self.policy.namespace.clone(),
+                    tags,
+                    owner,
                     control_server: tailnet.cloned(),
                     routes,
                     egress,
@@ -92,6 +95,10 @@ impl ReservedNames {
             let on_tailnet = |host: String| object_name(&host, group.other_tailnet(&policy.control_server));
             let is_free = |host: &String| snapshot.hosts.get(host).is_none_or(|it| it.spec.owner == policy.namespace);
             let own = own_hosts(group).into_iter().map(|host| on_tailnet(host.hostname)).filter(is_free);
+            let of_services = hosts_of_services(group).map(|host| on_tailnet(host.hostname));
+            let is_its_own =
+                |host: &String| snapshot.hosts.get(host).is_none_or(|it| it.spec.egress.is_some() || !it.is_claimed());
+            let own = own.chain(of_services.filter(is_its_own));
             for host in replicas.or_else(|| api_server_host(group)).map(on_tailnet).into_iter().chain(own) {
                 reserved.entry(host).or_insert(name.clone());
             }
@@ -117,6 +124,8 @@ struct GeneratedHost {
     routes: Vec<Route>,
     egress: Option<Egress>,
     replica: Option<String>,
+    /// The owner and the tags of an egress Service's host.
+    tenant: Option<(String, Vec<String>)>,
 }
 
 fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
@@ -130,7 +139,12 @@ fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
     if !group.has_replica_hosts() {
         return own_hosts(group);
     }
-    let routes: Vec<_> = group.egress_routes().iter().filter(|route| route.released_at.is_none()).cloned().collect();
+    let routes: Vec<_> = group
+        .egress_routes()
+        .iter()
+        .filter(|route| route.released_at.is_none() && route.device.is_none())
+        .cloned()
+        .collect();
     let replica = |ordinal| {
         let (hostname, replica) = (format!("{}{ordinal}", group.replica_host_prefix()), names::replica(&name, ordinal));
         if group.publishes_services() {
@@ -143,7 +157,23 @@ fn hosts_of(group: &ProxyGroup) -> Vec<GeneratedHost> {
             }
         }
     };
-    (0..group.spec.replicas).map(replica).chain(own_hosts(group)).collect()
+    (0..group.spec.replicas).map(replica).chain(own_hosts(group)).chain(hosts_of_services(group)).collect()
+}
+
+/// The hosts of the egress Services that have a device of their own.
+fn hosts_of_services(group: &ProxyGroup) -> impl Iterator<Item = GeneratedHost> {
+    let mut hosts = BTreeMap::new();
+    for route in group.egress_routes().iter().filter(|route| route.released_at.is_none()) {
+        let Some(EgressDevice { hostname, tags, .. }) = &route.device else { continue };
+        let tenant = Some((route.namespace().to_owned(), tags.clone()));
+        let host = hosts.entry(hostname).or_insert(GeneratedHost {
+            hostname: hostname.clone(),
+            tenant,
+            ..GeneratedHost::default()
+        });
+        host.egress.get_or_insert(Egress { replica: String::new(), routes: Vec::new() }).routes.push(route.clone());
+    }
+    hosts.into_values()
 }
 
 /// The hosts whose routes the proxies answer themselves.

@@ -12,7 +12,7 @@ use crate::model::port::PortSpec;
 use crate::model::{Audience, Fault, Reason, Route, RouteKey};
 use crate::plan::shares::Shares;
 
-const HOSTS_PER_GROUP: usize = 500;
+pub const HOSTS_PER_GROUP: usize = 500;
 const ROUTES_PER_GROUP: usize = 5000;
 const ROUTES_PER_HOST: usize = 1000;
 

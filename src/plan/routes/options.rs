@@ -10,10 +10,8 @@ use crate::model::port::{ListenerProtocol, PortSpec};
 use crate::model::sign_in::SignIn;
 use crate::model::{Claim, Fault, Protocol, Reason, Source, SourceKind, Target};
 use crate::source::ingress::IngressRequest;
-use crate::source::{options, source_of};
-
-pub(super) const NEEDS_HTTP: &str =
-    "only an HTTP route can sign a caller in; serve it as HTTP, or remove the annotations for identity";
+use crate::source::options::{self, NEEDS_HTTP};
+use crate::source::source_of;
 
 /// A backend, and the headers by which some route tells it who is calling.
 pub(super) type TrustedHeaders = Vec<(Target, BTreeSet<String>)>;

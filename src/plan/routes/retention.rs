@@ -22,6 +22,7 @@ pub(super) struct Asking {
     pub unreadable: BTreeMap<String, Vec<HostEntry>>,
     pub suspended: BTreeMap<SourceRef, Suspended>,
     pub egress: BTreeMap<Option<String>, SourceRef>,
+    pub egress_devices: BTreeSet<SourceRef>,
 }
 
 impl Planner<'_> {
@@ -47,6 +48,7 @@ impl Planner<'_> {
                 let former = host.unclaimed_spec(None, now).former_sources;
                 self.reason_to_keep(name, host, asking)
                     .or_else(|| self.kept_for_egress(host, asking))
+                    .or_else(|| self.kept_for_service(host, &former, asking))
                     .or_else(|| self.kept_by_suspended(host, &former, asking))
             });
             let spec = host.unclaimed_spec(reason.flatten(), now);
@@ -67,11 +69,28 @@ impl Planner<'_> {
         Some(format!("{source} had routes on it, and {message}. Or annotate the host with {}=true", names::REMOVE))
     }
 
+    fn kept_for_service(&self, host: &TailnetHost, former: &[String], asking: &Asking) -> Option<String> {
+        host.spec.role().egress()?;
+        let is_served = |source: &SourceRef| {
+            let mut routes = self
+                .snapshot
+                .groups
+                .values()
+                .filter(|it| !it.is_being_deleted())
+                .flat_map(|group| group.egress_routes());
+            routes
+                .any(|route| route.released_at.is_none() && format!("Service {}", route.service) == source.to_string())
+        };
+        let source =
+            asking.egress_devices.iter().find(|source| former.contains(&source.to_string()) && !is_served(source))?;
+        Some(format!("{source} still asks for a device, and is refused; fix or remove it"))
+    }
+
     /// An egress Service that names no group would use the first that exists.
     fn kept_for_egress(&self, TailnetHost { spec, .. }: &TailnetHost, asking: &Asking) -> Option<String> {
         let mut groups = self.snapshot.groups.values().filter(|group| !group.is_being_deleted());
         let is_missing = self.snapshot.groups.get(&spec.group).is_none_or(|group| group.is_being_deleted());
-        spec.role().egress().filter(|_| is_missing)?;
+        spec.role().egress().filter(|egress| is_missing && !egress.replica.is_empty())?;
         let unplaced = asking.egress.get(&None).filter(|_| groups.all(|group| group.spec.kind != GroupType::Egress));
         let source = asking.egress.get(&Some(spec.group.clone())).or(unplaced)?;
         Some(format!(

@@ -176,7 +176,7 @@ fn unready_own_host(group: &ProxyGroup, group_hosts: &[&TailnetHost]) -> Option<
     };
     let all = group_hosts
         .iter()
-        .filter(|host| host.spec.role().has_device())
+        .filter(|host| host.own_replica().is_some() || group.api_server().is_some())
         .filter_map(|host| conditions::get(host.conditions(), READY));
     let (ready, unready): (Vec<_>, Vec<_>) = all.partition(|condition| condition.is_true);
     if ready.len() >= usize::try_from(expected).unwrap_or(0) {

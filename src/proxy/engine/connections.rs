@@ -149,19 +149,23 @@ impl Connections {
     }
 
     /// Dials through the tailnet, and makes the engine forward between that connection and `socket`.
+    /// The socket gets `greeting` once the peer has answered, before any of its data.
     pub async fn dial(
         self: &Arc<Self>,
         device: DeviceId,
         protocol: Protocol,
         address: SocketAddr,
-        socket: impl AsFd,
+        (socket, greeting): (impl AsFd, &'static [u8]),
         stats: Arc<dyn ByteCounter>,
     ) -> io::Result<Connection> {
         let mut connection = self.add(self.next_id.fetch_add(2, Ordering::Relaxed));
         connection.shared.state.lock().stats = Some(stats);
         connection.is_known_to_engine = false;
-        self.send(&ConnectionCommand::Dial { id: connection.id, device, protocol, address }, Some(socket.as_fd()))
-            .await?;
+        self.send(
+            &ConnectionCommand::Dial { id: connection.id, device, protocol, address, greeting },
+            Some(socket.as_fd()),
+        )
+        .await?;
         connection.is_known_to_engine = true;
         drop(socket);
         let outcome = |state: &mut State| {

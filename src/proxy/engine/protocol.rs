@@ -118,7 +118,7 @@ pub type ConnectionId = u64;
 #[serde(tag = "op", rename_all = "camelCase")]
 pub enum ConnectionCommand {
     Forward { id: ConnectionId },
-    Dial { id: ConnectionId, device: DeviceId, protocol: Protocol, address: SocketAddr },
+    Dial { id: ConnectionId, device: DeviceId, protocol: Protocol, address: SocketAddr, greeting: &'static [u8] },
     Cut { id: ConnectionId },
 }
 
@@ -185,6 +185,7 @@ pub enum EngineRequest<'a> {
     Peers { device: DeviceId },
     Connected { device: DeviceId },
     WhoReaches { targets: &'a [ReachTarget], names: &'a [String] },
+    ExitNode { device: DeviceId, names: &'a [&'a str] },
     Reaches { url: &'a str },
 }
 

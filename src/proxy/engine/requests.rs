@@ -79,6 +79,11 @@ impl Requests {
         self.ask(&EngineRequest::Approved { device }).await
     }
 
+    /// Returns why the exit node cannot be used.
+    pub async fn set_exit_node(&self, device: DeviceId, name: Option<&str>) -> io::Result<Option<String>> {
+        self.ask(&EngineRequest::ExitNode { device, names: name.as_slice() }).await
+    }
+
     /// `names` limits the peers, unless it is empty.
     pub async fn who_reaches(&self, targets: &[ReachTarget], names: &[String]) -> io::Result<Reach> {
         self.ask(&EngineRequest::WhoReaches { targets, names }).await

@@ -143,21 +143,19 @@ impl Placement<'_> {
     fn release(&mut self, member_state: &MemberState) {
         let settings = &self.replica.settings;
         let available_replicas = available_replicas(&member_state.members, &settings.group);
-        let pinned = settings.has_own_host();
         let has_successor = available_replicas.clone().any(|replica| replica != settings.pod_name);
         let draining_for = self.draining_since.map(|since| since.elapsed());
-        let drain = draining_for.filter(|time| !pinned || *time >= ENDPOINT_LAG).map(|time| Drain {
-            overdue: time >= settings.drain,
-            has_successor,
-            all_idle: self.held.values().all(|held| held.traffic.idle_for().is_some()),
-            can_move: !pinned,
-        });
+        let all_idle = self.held.values().all(|held| held.traffic.idle_for().is_some());
         for (name, held) in self.held.iter_mut().filter(|(_, held)| !held.stop.is_cancelled()) {
             let latest =
                 self.cache.get(Some(&settings.namespace), name).filter(|host| host.uid() == held.object.borrow().uid());
             let latest = latest.filter(|host| {
                 may_run(host, &settings.group, &settings.pod_name) && member_state.holder.as_ref() == Some(&held.holder)
             });
+            let pinned = held.object.borrow().own_replica().is_some();
+            let drain = draining_for.filter(|time| !pinned || *time >= ENDPOINT_LAG);
+            let drain =
+                drain.map(|time| Drain { overdue: time >= settings.drain, has_successor, all_idle, can_move: !pinned });
             let returning = Drain { overdue: false, has_successor, all_idle: false, can_move: true };
             let returning = held.is_returning().then_some(returning);
             // This also withdraws the Tailscale Services, so it comes before the lag.
@@ -176,7 +174,7 @@ impl Placement<'_> {
     /// Sends one host back to its preferred replica. Starting it there needs both the API server and the control server.
     async fn rebalance(&mut self, member_state: &MemberState) {
         let Replica { settings, traffic, requests, .. } = &**self.replica;
-        if self.rebalanced_at.elapsed() < TICK || settings.has_own_host() || !self.membership.is_in_contact() {
+        if self.rebalanced_at.elapsed() < TICK || !self.membership.is_in_contact() {
             return;
         }
         self.rebalanced_at = Instant::now();
@@ -192,6 +190,7 @@ impl Placement<'_> {
             && !self.held.values().any(Held::is_returning);
         let is_due = |(name, held): &(&String, &mut Held)| {
             let replica = preferred(name, available_replicas(&member_state.members, &settings.group));
+            let replica = replica.filter(|_| held.object.borrow().own_replica().is_none());
             let Some(replica) = replica.filter(|replica| *replica != settings.pod_name) else { return false };
             let is_uneven = counts.get(&settings.pod_name) > Some(&(counts.get(replica).unwrap_or(&0) + 1));
             // A host with a long connection stays, and each attempt closes its other connections.

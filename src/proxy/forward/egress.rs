@@ -1,5 +1,8 @@
 //! One egress route: it listens on the pod's address, and dials only through the tailnet.
 
+mod handshake;
+mod proxy;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
@@ -23,9 +26,9 @@ use super::pods::{PATIENCE, Pods, WAITING};
 use super::stats::ConnectionStats;
 use super::{tcp, udp};
 use crate::crd::{EgressReport, EgressRoute, names};
-use crate::model::{Listener, Protocol};
+use crate::model::{Listener, Protocol, subnet};
 use crate::plan::egress::callers::{AllowedCallers, CallerVerdict};
-use crate::proxy::engine::{Connection, DeviceId, Peer};
+use crate::proxy::engine::{Connection, DeviceId, Peer, Requests};
 use crate::runtime::Backoff;
 
 /// How long a failed dial is reported, unless a later one succeeds.
@@ -39,6 +42,7 @@ pub struct EgressListener {
     pods: Arc<Pods>,
     traffic: Arc<Traffic>,
     host: Arc<HostTraffic>,
+    requests: Requests,
     device: DeviceId,
     metrics: Arc<RouteMetrics>,
     /// The device that the route's target names, if the tailnet has it.
@@ -51,7 +55,7 @@ impl EgressListener {
         traffic: &Arc<Traffic>,
         host: &Arc<HostTraffic>,
         host_name: &str,
-        device: DeviceId,
+        (requests, device): (&Requests, DeviceId),
         route: &EgressRoute,
         pods: &Arc<Pods>,
     ) -> Arc<Self> {
@@ -62,6 +66,7 @@ impl EgressListener {
             pods: Arc::clone(pods),
             traffic: Arc::clone(traffic),
             host: Arc::clone(host),
+            requests: requests.clone(),
             device,
             metrics: traffic.metrics.route(host_name, listener, &format!("{}:{}", route.target, route.target_port)),
             peer: Mutex::default(),
@@ -82,13 +87,15 @@ impl EgressListener {
         *self.peer.lock() = peer;
     }
 
-    pub fn report(&self) -> EgressReport {
+    /// `exit_problem` is why the device's exit node cannot be used.
+    pub fn report(&self, exit_problem: Option<String>) -> EgressReport {
         let (EgressRoute { target, target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
         let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_TTL);
         let problem = match &peer {
+            _ if self.route.is_proxy() => exit_problem.or(failure.map(|(cause, _)| cause)),
             Some(_) => failure.map(|(cause, _)| format!("port {target_port} of {target}: {cause}")),
             None => Some(format!(
-                "{target} is not on the tailnet, or its access rules hide it from the group's tags; check both"
+                "{target} is not on the tailnet, or its access rules hide it from the device's tags; check both, and acceptRoutes for a subnet"
             )),
         };
         let problem = problem.or_else(|| self.pods.problem(&self.callers.borrow()));
@@ -157,15 +164,35 @@ impl EgressListener {
 
     /// Makes the engine forward between `socket` and the target.
     async fn dial(&self, socket: impl AsFd, client: SocketAddr) -> io::Result<Connection> {
-        let trail = Trail::if_logged();
-        let stats = Arc::new(ConnectionStats::open(&self.metrics, client, trail.clone()));
-        let dial = async {
-            let peer = self.peer.lock().as_ref().map(|peer| peer.address).ok_or(io::ErrorKind::HostUnreachable)?;
-            let (address, connections) = (SocketAddr::new(peer, self.route.target_port), self.traffic.connections()?);
-            trail.inspect(|trail| trail.set(&self.source(), address));
-            let dialled = connections.dial(self.device, self.route.protocol, address, socket, stats).await;
+        let peer = self.peer.lock().as_ref().map(|peer| SocketAddr::new(peer.address, self.route.target_port));
+        let dialled = self.dial_at(peer, (socket, &[]), client).await;
+        if peer.is_some() {
             *self.failure.lock() = dialled.as_ref().err().map(|error| (error.to_string(), Instant::now()));
-            dialled
+        }
+        dialled
+    }
+
+    async fn dial_at(
+        &self,
+        peer: Option<SocketAddr>,
+        socket: (impl AsFd, &'static [u8]),
+        client: SocketAddr,
+    ) -> io::Result<Connection> {
+        let trail = Trail::if_logged();
+        let mut stats = ConnectionStats::open(&self.metrics, client, trail.clone());
+        if trail.is_some() {
+            stats.identity = Some(self.pods.identify(client.ip()));
+        }
+        let dial = async {
+            let address = peer.ok_or(io::ErrorKind::HostUnreachable)?;
+            trail.inspect(|trail| trail.set(&self.source(), address));
+            if subnet::is_forbidden(address.ip()) || subnet::is_forbidden(subnet::behind(address.ip())) {
+                return Err(io::Error::new(
+                    io::ErrorKind::PermissionDenied,
+                    "loopback, link-local and metadata addresses are never dialled",
+                ));
+            }
+            self.traffic.connections()?.dial(self.device, self.route.protocol, address, socket, Arc::new(stats)).await
         };
         self.metrics.time_dial(dial).await
     }
@@ -190,6 +217,9 @@ impl EgressListener {
         let address = client.peer_addr()?;
         let forward = async {
             let _slot = self.traffic.take_slot(&self.host, Protocol::Tcp, &self.metrics)?;
+            if self.route.is_proxy() {
+                return Box::pin(self.serve_proxy(client, address)).await;
+            }
             self.dial(client.into_std()?, address).await?.closed().await;
             Ok(())
         };

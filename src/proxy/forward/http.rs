@@ -3,6 +3,7 @@
 mod exchange;
 mod filters;
 mod reply;
+mod reply_body;
 mod request;
 mod send;
 mod sign_in;

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -14,7 +15,9 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::crd::GroupType;
+use crate::model::Caller;
 use crate::plan::egress::callers::{AllowedCallers, CallerVerdict, PodAddresses};
+use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::view::{self, Summary, View};
 use crate::proxy::settings::Settings;
 
@@ -119,6 +122,14 @@ impl Pods {
         });
         drop(timeout(if place.is_ok() { PATIENCE } else { Duration::ZERO }, is_known).await);
         found
+    }
+
+    /// For the log.
+    pub fn identify(&self, address: IpAddr) -> Arc<CallerHeaders> {
+        let views = self.views.borrow();
+        let namespace =
+            views.iter().find_map(|view| view.seen.namespaces_at(address, Timestamp::now()).next()).map(str::to_owned);
+        Arc::new(CallerHeaders::new(Caller { namespace, ..Caller::default() }))
     }
 
     /// For an open connection, which an outage of the API server does not end.

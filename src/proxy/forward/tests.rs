@@ -13,6 +13,7 @@ mod nginx;
 mod patterns;
 mod property;
 mod requests;
+mod sign_in;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

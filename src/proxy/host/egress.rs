@@ -1,4 +1,4 @@
-//! The host of an egress replica: it keeps a listener for each route, and reports how each is doing.
+//! The host of an egress replica or of some egress Services: it keeps a listener for each route, and reports how each is doing.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub async fn run(
     device: DeviceId,
     report: &watch::Sender<ProxyReport>,
 ) {
-    let is_up = DeviceIsUp(replica);
+    let is_up = object.borrow().own_replica().is_some().then(|| DeviceIsUp(replica));
     let name = object.borrow().name_any();
     let mut listeners = BTreeMap::<u16, (Arc<EgressListener>, JoinSet<()>)>::new();
     // The replica is not ready before it knows its callers.
@@ -40,13 +40,24 @@ pub async fn run(
             let route = by_port.get(port).filter(|route| listener.serves(route));
             route.map(|route| listener.set_callers(callers_of(route))).is_some()
         });
-        let targets: Vec<_> = routes.iter().map(|route| route.target.as_str()).collect();
+        let targets: Vec<_> =
+            routes.iter().filter(|route| !route.is_proxy()).map(|route| route.target.as_str()).collect();
         let is_running = report.borrow().login == Login::Running;
-        let peers = if is_running { replica.requests.resolve(device, &targets).await.ok() } else { None };
+        let exit_node = routes.first().and_then(|route| route.device.as_ref()?.exit_node.as_deref());
+        // The saved state may have an exit node that is no longer wanted, so nothing listens before this has run.
+        let exit_problem = if is_running { replica.requests.set_exit_node(device, exit_node).await.ok() } else { None };
+        let peers = if exit_problem.is_some() { replica.requests.resolve(device, &targets).await.ok() } else { None };
         if let Some(peers) = &peers {
             for route in &routes {
                 let (listener, _) = listeners.entry(route.listen_port).or_insert_with(|| {
-                    let listener = EgressListener::new(&replica.traffic, traffic, &name, device, route, &replica.pods);
+                    let listener = EgressListener::new(
+                        &replica.traffic,
+                        traffic,
+                        &name,
+                        (&replica.requests, device),
+                        route,
+                        &replica.pods,
+                    );
                     listener.set_callers(callers_of(route));
                     let tasks =
                         replica.settings.pod_ips.iter().map(|address| Arc::clone(&listener).listen(*address)).collect();
@@ -54,13 +65,18 @@ pub async fn run(
                 });
                 listener.set_peer(peers.get(&route.target).cloned());
             }
-            let states: Vec<_> = listeners.values().map(|(listener, _)| listener.report()).collect();
+            let states: Vec<_> =
+                listeners.values().map(|(listener, _)| listener.report(exit_problem.clone().flatten())).collect();
             report.send_if_modified(|report| std::mem::replace(&mut report.egress, states) != report.egress);
         }
-        is_up.set(peers.is_some());
+        if let Some(is_up) = &is_up {
+            is_up.set(peers.is_some());
+        }
+        let mut reports = report.subscribe();
         tokio::select! {
             Ok(()) = object.changed() => {}
             () = sleep(REFRESH) => {}
+            () = async { drop(reports.wait_for(|report| report.login == Login::Running).await) }, if !is_running => {}
         }
     }
 }

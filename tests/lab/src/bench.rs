@@ -3,6 +3,7 @@
 
 mod database;
 mod devices;
+mod egress;
 mod gateway;
 mod hosts;
 mod http;
@@ -51,7 +52,9 @@ enum Part {
     Links,
     Http,
     Gateway,
+    SignIn,
     Router,
+    Egress,
     Services,
     Outage,
     Hosts,
@@ -59,6 +62,7 @@ enum Part {
     Connections,
     Scale,
     Mutual,
+    Access,
     Devices,
     /// Last, because it adds a node.
     NodeLoss,
@@ -113,6 +117,9 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
             Part::Links => links::measure(&bench),
             Part::Http => http::measure(&bench, &acme),
             Part::Gateway => gateway::measure(&bench),
+            Part::SignIn => http::measure_sign_in(&bench, &acme),
+            Part::Egress => egress::measure(&bench),
+            Part::Access => large_tailnet::measure_access(&bench),
             Part::Router => router::measure(&bench),
             Part::Services => services::measure(&bench),
             Part::Outage => outage::measure(&bench),

@@ -121,7 +121,7 @@ impl Laptop {
 pub(crate) const LOOPBACK_ONLY: [(&str, &str); 2] =
     [("TS_DEBUG_OMIT_LOCAL_ADDRS", "true"), ("TS_ASSUME_NETWORK_UP_FOR_TEST", "true")];
 
-fn socks_connect(stream: &mut TcpStream, target: SocketAddr) -> Result<()> {
+pub fn socks_connect(stream: &mut TcpStream, target: SocketAddr) -> Result<()> {
     stream.write_all(&[5, 1, 0])?;
     stream.read_exact(&mut [0; 2])?;
     let address = match target.ip() {

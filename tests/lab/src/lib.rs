@@ -1,6 +1,7 @@
 //! A real cluster and a real tailnet on one machine. `docs/lab.md` is the guide.
 
 mod acme;
+mod browser;
 mod chart;
 mod cluster;
 mod control;
@@ -30,11 +31,12 @@ mod wait;
 mod web;
 
 pub use acme::Acme;
+pub use browser::Browser;
 pub use control::{Call, Device, LabApi};
 pub use full::{enter_namespaces, inside_namespaces};
 pub use kube::Kube;
 pub use lab::{Lab, NAMESPACE, Options};
-pub use laptop::Laptop;
+pub use laptop::{Laptop, socks_connect};
 pub use network::{IpFamily, Layout};
 pub use node::Node;
 pub use pki::Authority;

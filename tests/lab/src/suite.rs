@@ -14,7 +14,7 @@ use lab::{Run, Server, tools};
 const THREADS: &str = "4";
 
 /// The modules of `tests/full` that have a lab of their own. A process can be the laptop of only one lab.
-const OWN_LABS: [&str; 6] = ["https", "nodes", "ipv6", "manual", "neighbours", "switching"];
+const OWN_LABS: [&str; 7] = ["policy", "https", "nodes", "ipv6", "manual", "neighbours", "switching"];
 
 /// The shared lab's tests of TCP and UDP. They run again in a lab whose default group publishes Tailscale Services.
 const ALSO_WITH_SERVICES: [&str; 4] = ["connections::", "datagrams::", "differential::", "tcp_edge_cases::"];
@@ -161,6 +161,9 @@ pub fn in_full_labs(filters: &[String], path: Option<&OsString>) -> Result<()> {
 fn why_skipped(test: &str) -> Option<&'static str> {
     if !tools::is_root() {
         return Some("it runs real pods, which needs root");
+    }
+    if !is_on_headscale() && test.ends_with("_on_a_real_headscale") {
+        return Some("it needs a real Headscale, and HEADSCALE is not set");
     }
     (is_on_headscale() && test.ends_with("_on_the_mock")).then_some("it needs the mock, and HEADSCALE is set")
 }

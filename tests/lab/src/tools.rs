@@ -33,6 +33,7 @@ const CONDA: &[(&str, &str)] = &[
     ("initdb", "postgresql=18.6"),
     ("valkey-server", "valkey-server=9.1.0"),
     ("oauth2-proxy", "oauth2-proxy=7.15.1"),
+    ("gitea", "gitea=1.25.5"),
     ("lua", "lua=5.1.5"),
     ("curl", "curl"),
     ("openssl", "openssl"),
@@ -53,6 +54,9 @@ const DEBIAN: &[(&str, &str)] = &[
     ("nsenter", "util-linux"),
     ("tinyproxy", "tinyproxy-bin"),
     ("vsftpd", "vsftpd"),
+    ("chromedriver", "chromium-driver"),
+    ("/usr/lib/python3/dist-packages/jwt/__init__.py", "python3-jwt"),
+    ("nc.openbsd", "netcat-openbsd"),
     ("git", "git"),
     ("ssh", "openssh-client"),
 ];

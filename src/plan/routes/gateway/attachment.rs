@@ -12,10 +12,10 @@ use crate::model::guard::ListenerName;
 use crate::model::port::{RuleSet, is_within};
 use crate::model::{Audience, Backends, Fault, Problem, Reason, Source, SourceKind};
 use crate::plan::routes::backend::ServiceKey;
-use crate::plan::routes::options::NEEDS_HTTP;
 use crate::source::gateway::rules::RuleReader;
 use crate::source::gateway::{GatewayRequest, ignored_on_route, route_audience};
-use crate::source::{options, source_of};
+use crate::source::options::{self, NEEDS_HTTP};
+use crate::source::source_of;
 
 /// The position of a parent, and of a listener in it.
 pub type ListenerIndex = (usize, usize);

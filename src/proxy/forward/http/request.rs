@@ -17,7 +17,8 @@ use parking_lot::Mutex;
 
 use super::exchange::{Activity, Exchange};
 use super::filters::{self, Original, Outgoing};
-use super::reply::{Refusal, Reply, ReplyBody};
+use super::reply::{Refusal, Reply};
+use super::reply_body::ReplyBody;
 use super::targets::SavedTargets;
 use super::{send, sign_in};
 use crate::model::port::{HostMatching, WeightedBackend};

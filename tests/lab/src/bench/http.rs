@@ -61,6 +61,42 @@ pub fn measure(bench: &Bench, acme: &Acme) -> Result<()> {
     lab.tailnet.lab_api.set(&json!({"certificates": false}))
 }
 
+/// Requests to two groups in turn. The second logs each, and its Ingress has both annotations for signing in.
+pub fn measure_sign_in(bench: &Bench, acme: &Acme) -> Result<()> {
+    let (Bench { lab, table, .. }, ingresses) = (bench, Ingresses { bench, acme });
+    lab.tailnet.lab_api.set(&json!({"certificates": true}))?;
+    lab.start_web("default/app", &json!({"port": PORT - 1}), &["serve"])?;
+    let env = ["TAILPORT_LOG_REQUESTS", "TAILPORT_LOG_CONNECTIONS"].map(|name| json!({"name": name, "value": "true"}));
+    let class = json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"env": env}}}}});
+    lab.kube.apply("ProxyClass", "logged", class)?;
+    let spec =
+        json!({"type": "ingress", "proxyClass": "logged", "allowedNamespaces": {}, "allowExternalBackends": true});
+    lab.kube.apply("ProxyGroup", "logged", json!({"spec": spec}))?;
+    let sign_in = json!({
+        "tailport.dev/proxy-group": "logged", "tailport.dev/identity-token": "true",
+        "tailport.dev/identity-headers": "X-User=user:tailnet.test, X-Email=login, X-Name=name",
+    });
+    let cases = [("plain", json!({})), ("sign-in", sign_in)];
+    let url_of = |host: &str| format!("https://{host}.tailnet.test/small");
+    for (host, annotations) in &cases {
+        let backend = json!({"service": {"name": "app", "port": {"number": PORT - 1}}});
+        let spec = json!({"ingressClassName": "tailport", "defaultBackend": backend, "tls": [{"hosts": [host]}]});
+        lab.kube.apply(
+            "Ingress",
+            &format!("default/{host}"),
+            json!({"metadata": {"annotations": annotations}, "spec": spec}),
+        )?;
+        eventually("the Ingress answers", || ingresses.curl().args(["--max-time", "20", &url_of(host)]).run())?;
+        eventually("the path is direct", || lab.laptop.tailscale().args(["ping", host]).run())?;
+    }
+    for (host, _) in cases.iter().cycle().take(2 * bench.turns(5)) {
+        let row = format!("{}_requests_per_second", host.replace('-', "_"));
+        table.add(&row, System::Tailport, ingresses.load_at(&url_of(host), "requests", 32, bench.seconds(4))?.0);
+    }
+    lab.kubectl(&["delete", "ingress/plain", "ingress/sign-in", "proxygroups.tailport.dev/logged"])?;
+    lab.tailnet.lab_api.set(&json!({"certificates": false}))
+}
+
 fn name(system: System, number: u32) -> String {
     format!("https-{}-{number}", system.name())
 }
@@ -98,11 +134,15 @@ impl Ingresses<'_> {
 
     /// Returns the requests per second, and their 99th percentile in milliseconds.
     fn load(&self, system: System, kind: &str, clients: u32, period: Duration) -> Result<(f64, f64)> {
+        self.load_at(&url(system, 0, "/small"), kind, clients, period)
+    }
+
+    fn load_at(&self, url: &str, kind: &str, clients: u32, period: Duration) -> Result<(f64, f64)> {
         let mut client = self.bench.lab.command("lab-web");
         client
             .env("SSL_CERT_FILE", &self.acme.root)
             .args([format!("-connections={clients}"), format!("-for={period:?}")]);
-        let result: Value = serde_json::from_str(&client.args([kind, &url(system, 0, "/small")]).run()?)?;
+        let result: Value = serde_json::from_str(&client.args([kind, url]).run()?)?;
         result["perSecond"].as_f64().zip(result["p99Ms"].as_f64()).context("the client printed no result")
     }
 

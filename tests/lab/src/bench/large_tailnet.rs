@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lab::{NAMESPACE, Processes, eventually_within};
+use lab::{NAMESPACE, Processes, Run, eventually_within};
 use serde_json::json;
 
 use super::Bench;
@@ -43,6 +43,29 @@ pub fn measure_mutual(bench: &Bench) -> Result<()> {
     all_run(bench, hosts)?;
     bench.table.add("mutual_500_mib", System::Tailport, proxy.memory_mib()?);
     api.set(&json!({"TaggedPeers": false}))?;
+    scale(bench, 2)
+}
+
+/// `tailport access` for 500 hosts that each see 1,000 peers. Their pods need more than the default memory.
+pub fn measure_access(bench: &Bench) -> Result<()> {
+    let (Bench { lab, systems, table, .. }, hosts, peers) = (bench, bench.count(500), bench.count(1000));
+    systems.grow_to(System::Tailport, hosts)?;
+    scale(bench, 0)?;
+    let class = json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"resources": {"limits": {"memory": "12Gi"}}}}}}});
+    lab.kube.apply("ProxyClass", "large", class)?;
+    lab.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": "large"}}))?;
+    lab.tailnet.lab_api.set(&json!({"ExtraPeers": peers}))?;
+    start_in_one_pod(bench, hosts)?;
+    stay_idle(bench, 30);
+    for _ in 0..bench.turns(3) {
+        let start = Instant::now();
+        let table_of_routes = lab.command("tailport").arg("access").run()?;
+        table.add("access_seconds", System::Tailport, start.elapsed().as_secs_f64());
+        ensure!(table_of_routes.matches("allowed").count() >= hosts as usize, "{table_of_routes}");
+    }
+    scale(bench, 0)?;
+    lab.tailnet.lab_api.set(&json!({"ExtraPeers": 0}))?;
+    lab.kube.patch("ProxyGroup", "default", &json!({"spec": {"proxyClass": null}}))?;
     scale(bench, 2)
 }
 

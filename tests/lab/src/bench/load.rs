@@ -54,7 +54,10 @@ impl Backend {
 
     /// Returns the megabits per second that one stream receives, after a warm-up of a third of `period`.
     pub fn transfer(&self, address: SocketAddr, direction: Direction, period: Duration) -> Result<f64> {
-        let mut stream = connect(address, TIMEOUT)?;
+        self.transfer_on(connect(address, TIMEOUT)?, direction, period)
+    }
+
+    pub fn transfer_on(&self, mut stream: TcpStream, direction: Direction, period: Duration) -> Result<f64> {
         stream.write_all(&[direction as u8])?;
         let mut chunk = vec![0; CHUNK];
         let mut run_for = |period| {
@@ -138,7 +141,7 @@ fn serve(mut stream: TcpStream, arrived: &AtomicU64) -> io::Result<()> {
     }
 }
 
-fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+pub fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
     let stream = TcpStream::connect_timeout(&address, timeout)?;
     stream.set_read_timeout(Some(timeout))?;
     stream.set_write_timeout(Some(timeout))?;
