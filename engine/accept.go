@@ -16,8 +16,11 @@ const handshakeTimeout = 30 * time.Second
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
 	d.awaitListening(dialed.Port())
 	isRouted, isOpen := d.lookUp(ipproto.TCP, dialed)
-	if !isOpen || !d.acceptsConnections() || !d.admit(admissionTimeout) {
+	isQuery := !isRouted && dialed.Port() == peerAPIPort && d.isAppConnector.Load()
+	if !isOpen && !isQuery || !d.acceptsConnections() || !d.admit(admissionTimeout) {
 		return nil, true
+	} else if isQuery {
+		return func(conn net.Conn) { d.serveAppDNS(client, conn) }, true
 	}
 	c := d.reportClient(connectionEvent{Protocol: "TCP", Client: client, Dialed: dialed, Routed: isRouted})
 	if isRouted {

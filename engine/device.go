@@ -51,6 +51,9 @@ type device struct {
 	// recentPeers used the device before it moved. It announces itself to them when it is first running.
 	recentPeers       []netip.Addr
 	firstRoutes       []netip.Prefix
+	firstApp          *appSettings
+	routes            appConnector
+	isRelay           bool
 	rebinds           rate.Sometimes
 	announced         sync.Once
 	discoKeyPublished sync.WaitGroup // done once peers may learn how to reach the device
@@ -74,11 +77,13 @@ type device struct {
 	openTCP                atomic.Int64
 	started                atomic.Bool
 	hasLockAuthority       atomic.Bool
+	isAppConnector         atomic.Bool
 	wantsExitNode          atomic.Bool
 }
 
 func newDevice(s settings, b *budget, table *connections, c command, emit func(event)) *device {
-	d := &device{id: c.Device, settings: s, budget: b, connections: table, emit: emit, recentPeers: c.RecentPeers, firstRoutes: c.Routes}
+	d := &device{id: c.Device, settings: s, budget: b, connections: table, emit: emit, recentPeers: c.RecentPeers, firstRoutes: c.Routes, firstApp: c.App, isRelay: c.IsRelay}
+	d.routes.learnt = takeLearnt(c.State)
 	d.rebinds.Interval = announceRetry * 3 / 4
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.logoutWanted, d.requestLogout = context.WithCancel(context.Background())
@@ -175,7 +180,7 @@ func (d *device) prepare() (err error) {
 	flows.GetTCPHandlerForFlow, flows.GetUDPHandlerForFlow = d.acceptTCP, d.acceptUDP
 	flows.ProcessLocalIPs, flows.ProcessSubnets, flows.CheckLocalTransportEndpoints = true, true, false
 	// tsnet starts without routes. If its first map request said so, the control server would withdraw them.
-	if err := d.advertiseRoutes(d.firstRoutes); err != nil {
+	if _, err := d.advertiseRoutes(d.firstRoutes, d.firstApp); err != nil {
 		return err
 	}
 	if d.server.AuthKey != "" {

@@ -29,6 +29,7 @@ func (extension) Name() string    { return "tailport" }
 func (extension) Shutdown() error { return nil }
 
 func (e extension) Init(host ipnext.Host) error {
+	e.device.backend.Sys().Tun.Get().PeerAPIPort = e.device.peerAPIPortOf
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) (cleanup func()) {
 		e.device.control.Store(client)
 		cleanup, _ = inspectControlResponses(client, e.device.filterMap) // a failure only costs memory

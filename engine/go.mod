@@ -3,6 +3,7 @@ module tailport.dev/engine
 go 1.27.3
 
 require (
+	github.com/moby/spdystream v0.5.1
 	github.com/tailscale/wireguard-go v0.0.0-20260928213032-417aef361226
 	go4.org/mem v0.0.0-20240501181205-ae6ca9944745
 	golang.org/x/net v0.60.0

@@ -39,9 +39,9 @@ func (h *hiddenPeers) has(id tailcfg.StableNodeID, name string) bool {
 	return names != nil && names.Contains(peerName{id, strings.TrimSuffix(name, ".")})
 }
 
-// filterMap takes a response of the control server.
+// filterMap takes a response of the control server. A peer relay must know the hosts that ask it for a path.
 func (d *device) filterMap(response *http.Response) {
-	if response.StatusCode == http.StatusOK && response.Request.URL.Path == "/machine/map" {
+	if !d.isRelay && response.StatusCode == http.StatusOK && response.Request.URL.Path == "/machine/map" {
 		response.Body = &mapFilter{ReadCloser: response.Body, hidden: d.settings.hidden, eachPeer: d.eachPeer, dropped: set.Set[tailcfg.NodeID]{}}
 	}
 }

@@ -199,14 +199,21 @@ func (d *device) query(server *dnstype.Resolver, name string, kind dnsmessage.Ty
 		if expires := time.Now().Add(time.Duration(record.Header.TTL) * time.Second); expires.Before(found.expires) {
 			found.expires = expires
 		}
-		switch data := record.Body.(type) {
-		case *dnsmessage.AResource:
-			found.addresses = append(found.addresses, netip.AddrFrom4(data.A))
-		case *dnsmessage.AAAAResource:
-			found.addresses = append(found.addresses, netip.AddrFrom16(data.AAAA).Unmap())
+		if address := addressIn(record); address.IsValid() {
+			found.addresses = append(found.addresses, address)
 		}
 	}
 	return nil
+}
+
+func addressIn(record dnsmessage.Resource) netip.Addr {
+	switch data := record.Body.(type) {
+	case *dnsmessage.AResource:
+		return netip.AddrFrom4(data.A)
+	case *dnsmessage.AAAAResource:
+		return netip.AddrFrom16(data.AAAA).Unmap()
+	}
+	return netip.Addr{}
 }
 
 // dialServer uses the pod's network only for a public server, and only without an exit node.

@@ -42,6 +42,8 @@ type command struct {
 	Endpoints   []netip.AddrPort  `json:"endpoints"`
 	RecentPeers []netip.Addr      `json:"recentPeers"`
 	Routes      []netip.Prefix    `json:"routes"`
+	App         *appSettings      `json:"app"`
+	IsRelay     bool              `json:"isRelay"`
 	ValidMillis int64             `json:"validMillis"`
 }
 
@@ -170,6 +172,9 @@ const (
 	requestRoutes      = "routes"   // replaces the advertised routes
 	requestExitNode    = "exitNode" // replaces the exit node
 	requestServices    = "services" // replaces the Tailscale Services
+	requestRelay       = "relay"    // replaces the peer relay's port and endpoints
+	requestEvent       = "event"
+	requestSession     = "session" // its first reply is followed by the session's bytes, and a second reply
 	requestApproved    = "approved"
 	requestRenewalTime = "renewalTime"
 	requestHasHTTPS    = "hasHttps"
@@ -180,18 +185,26 @@ const (
 // request is the one message that the proxy sends on each connection to the requests socket. The reply is
 // {"Ok": ...} or {"Err": "..."}.
 type request struct {
-	Kind     string              `json:"ask"`
-	Device   deviceID            `json:"device"`
-	Address  netip.AddrPort      `json:"address"`
-	Dialed   netip.AddrPort      `json:"dialed"`
-	Names    []string            `json:"names"`
-	URL      string              `json:"url"`
-	Targets  []target            `json:"targets"`
-	Ports    []uint16            `json:"ports"`
-	Routes   []netip.Prefix      `json:"routes"`
-	Service  string              `json:"service"`
-	Services map[string]*service `json:"services"` // by name, without "svc:"
-	Active   bool                `json:"active"`
+	Kind      string              `json:"ask"`
+	Device    deviceID            `json:"device"`
+	Address   netip.AddrPort      `json:"address"`
+	Dialed    netip.AddrPort      `json:"dialed"`
+	Names     []string            `json:"names"`
+	URL       string              `json:"url"`
+	Targets   []target            `json:"targets"`
+	Ports     []uint16            `json:"ports"`
+	Routes    []netip.Prefix      `json:"routes"`
+	Service   string              `json:"service"`
+	Services  map[string]*service `json:"services"` // by name, without "svc:"
+	Active    bool                `json:"active"`
+	App       *appSettings        `json:"app"`
+	Port      uint16              `json:"port"`
+	Endpoints []netip.AddrPort    `json:"endpoints"`
+	Recorders []netip.AddrPort    `json:"recorders"`
+	Session   execSession         `json:"session"`
+	Method    string              `json:"method"`
+	UserAgent string              `json:"userAgent"`
+	Body      []byte              `json:"body"`
 	// AccountKey is the ACME account for a device that has none yet, in PEM.
 	AccountKey string `json:"accountKey"`
 	Renew      bool   `json:"renew"`
@@ -221,6 +234,31 @@ type peers struct {
 type routing struct {
 	Approved []netip.Prefix      `json:"approved"`
 	SplitDNS map[string][]string `json:"splitDns"` // the name servers of each domain
+	Learning *learning           `json:"learning"`
+}
+
+// appSettings say which routes an app connector may learn.
+type appSettings struct {
+	Limit int            `json:"limit"`
+	Never []netip.Prefix `json:"never"`
+}
+
+type learning struct {
+	Domains int    `json:"domains"`
+	Routes  int    `json:"routes"`
+	Waiting int    `json:"waiting"`
+	Refused string `json:"refused,omitempty"` // the last route that was in Never
+}
+
+// execSession is a kubectl exec or attach.
+type execSession struct {
+	Kind        string `json:"kind"`
+	Namespace   string `json:"namespace"`
+	Pod         string `json:"pod"`
+	Container   string `json:"container"`
+	Command     string `json:"command"`
+	HasTerminal bool   `json:"hasTerminal"`
+	IsSPDY      bool   `json:"isSpdy"`
 }
 
 type caller struct {

@@ -40,7 +40,9 @@ func serveRequests(listener net.Listener, find func(deviceID) *device) {
 				reply(proxy, isReachable(r.URL), nil)
 			} else if r.Kind == requestWhoReaches {
 				reply(proxy, whoReaches(r.Targets, r.Names, find), nil)
-			} else if d := find(r.Device); d != nil {
+			} else if d := find(r.Device); d != nil && r.Kind == requestSession {
+				reply(proxy, nil, d.recordSession(r, proxy))
+			} else if d != nil {
 				value, err := d.handleRequest(r)
 				reply(proxy, value, err)
 			} else {
@@ -84,7 +86,11 @@ func (d *device) handleRequest(r request) (any, error) {
 	case requestFunnel:
 		return nil, d.setFunnel(r.Ports)
 	case requestRoutes:
-		return d.setRoutes(r.Routes)
+		return d.setRoutes(r.Routes, r.App)
+	case requestRelay:
+		return d.setRelay(r.Port, r.Endpoints)
+	case requestEvent:
+		return nil, d.recordEvent(r)
 	default:
 		return nil, fmt.Errorf("unknown request %q", r.Kind)
 	}

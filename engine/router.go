@@ -4,24 +4,42 @@ import (
 	"net/netip"
 	"slices"
 
-	"tailscale.com/ipn"
 	"tailscale.com/net/tsaddr"
+	"tailscale.com/util/set"
 )
 
-func (d *device) advertiseRoutes(routes []netip.Prefix) error {
-	if slices.Equal(d.backend.Prefs().AdvertiseRoutes().AsSlice(), routes) {
-		return nil
+// advertiseRoutes returns what an app connector has learnt, once it has a network map.
+func (d *device) advertiseRoutes(routes []netip.Prefix, app *appSettings) (*learning, error) {
+	a := &d.routes
+	a.Lock()
+	defer a.Unlock()
+	a.configure(routes, app)
+	d.isAppConnector.Store(app != nil)
+	network := d.backend.NetMapNoPeers()
+	if app == nil || network == nil || !network.SelfNode.Valid() {
+		return nil, d.publishRoutes()
+	} else if err := a.follow(network.SelfNode); err != nil {
+		return nil, err
 	}
-	_, err := d.backend.EditPrefs(&ipn.MaskedPrefs{Prefs: ipn.Prefs{AdvertiseRoutes: routes}, AdvertiseRoutesSet: true})
-	return err
+	found, allowed := &learning{Domains: len(a.domains), Routes: len(a.learnt)}, set.SetOf(network.SelfNode.AllowedIPs().AsSlice())
+	for _, learnt := range a.learnt {
+		if !allowed.Contains(learnt.Route) {
+			found.Waiting++
+		}
+	}
+	if a.refused.IsValid() {
+		found.Refused = a.refused.String()
+	}
+	return found, d.publishRoutes()
 }
 
-// setRoutes advertises exactly these routes, and returns what the control server makes of them.
-func (d *device) setRoutes(routes []netip.Prefix) (routing, error) {
-	if err := d.advertiseRoutes(routes); err != nil {
+// setRoutes advertises these routes and the learnt ones, and returns what the control server makes of them.
+func (d *device) setRoutes(routes []netip.Prefix, app *appSettings) (routing, error) {
+	learnt, err := d.advertiseRoutes(routes, app)
+	if err != nil {
 		return routing{}, err
 	}
-	found := routing{Approved: []netip.Prefix{}, SplitDNS: map[string][]string{}}
+	found := routing{Approved: []netip.Prefix{}, SplitDNS: map[string][]string{}, Learning: learnt}
 	if network := d.backend.NetMapNoPeers(); network != nil && network.SelfNode.Valid() {
 		allowed := network.SelfNode.AllowedIPs().AsSlice()
 		for _, route := range routes {

@@ -13,13 +13,15 @@ mod identity;
 pub mod names;
 mod outages;
 #[allow(clippy::duplicated_attributes)]
+mod peer_relay;
+#[allow(clippy::duplicated_attributes)]
 mod proxy_class;
 mod proxy_group;
 mod proxy_report;
 mod route;
 mod service_monitor;
-#[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
 pub mod signing_keys;
+#[allow(clippy::duplicated_attributes)] // each printcolumn repeats `type_`
 mod tailnet_host;
 #[cfg(test)]
 mod tests;
@@ -31,10 +33,13 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 pub use backup::Backup;
-pub use connector::{Connector, ConnectorStatus, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns};
+pub use connector::{
+    Connector, ConnectorStatus, Learning, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns,
+};
 pub use host_role::HostRole;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use outages::Outages;
+pub use peer_relay::{PeerRelay, PeerRelayStatus, Relay, RelayEndpoint, RelayReport};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass, ProxyClassSpec};
 pub use proxy_group::{
     ControlServer, EgressDevice, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
@@ -50,17 +55,19 @@ pub use tailnet_host::{
 };
 pub use unread::{Undecodable, Unread};
 
-pub fn definitions() -> [CustomResourceDefinition; 4] {
-    [Connector::crd(), ProxyClass::crd(), ProxyGroup::crd(), TailnetHost::crd()].map(|mut definition| {
-        let versions = definition.spec.versions.iter_mut();
-        for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
-            use_known_formats(schema);
-            if ["Connector", "ProxyGroup"].contains(&definition.spec.names.kind.as_str()) {
-                start_unobserved(schema);
+pub fn definitions() -> [CustomResourceDefinition; 5] {
+    [Connector::crd(), PeerRelay::crd(), ProxyClass::crd(), ProxyGroup::crd(), TailnetHost::crd()].map(
+        |mut definition| {
+            let versions = definition.spec.versions.iter_mut();
+            for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
+                use_known_formats(schema);
+                if ["Connector", "PeerRelay", "ProxyGroup"].contains(&definition.spec.names.kind.as_str()) {
+                    start_unobserved(schema);
+                }
             }
-        }
-        definition
-    })
+            definition
+        },
+    )
 }
 
 /// Helm and Flux take an object without a status for ready, so a new one gets a status that is out of date.

@@ -142,7 +142,7 @@ impl Report {
         for (name, spec) in &plan.hosts {
             let live = snapshot.hosts.get(name).map(AsRef::as_ref);
             report.routes.extend(rows::of_host(spec, live, &snapshot.catalog, &plan.gateway_api));
-            report.routes.extend(connector::rows(spec, inputs));
+            report.routes.extend(connector::rows(spec, inputs).into_iter().chain(connector::of_relay(spec, live)));
         }
         for Problem { source, key, fault } in plan.notes {
             let source = source.to_string();
@@ -153,8 +153,8 @@ impl Report {
         problems.extend(report.add_egress(inputs, settings, snapshot, now));
         problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         let granted: BTreeSet<_> = report.routes.iter().filter(|row| row.subnets.is_empty()).map(Row::key).collect();
-        let connector_hosts: BTreeMap<_, _> =
-            plan.hosts.values().filter_map(|spec| Some((&spec.role().router()?.connector, &spec.hostname))).collect();
+        let parents: BTreeMap<_, _> =
+            plan.hosts.values().filter_map(|spec| Some((spec.role().parent()?, &spec.hostname))).collect();
         let asked = requests.ingresses.iter().map(|ingress| (ingress.source.to_string(), ingress.host.clone()));
         let served = report.routes.iter().filter(|row| !row.source.starts_with(SourceKind::ConfigMap.name()));
         let served = served.filter_map(|row| Some((row.source.clone(), row.host.as_ref()?.parse::<Hostname>().ok()?)));
@@ -163,10 +163,9 @@ impl Report {
             let claim = claims.get(&(Arc::clone(&problem.source), problem.key.clone()));
             let requested =
                 claim.map(rows::requested_by).or_else(|| gateway::requested_by(&problem, &plan.gateway_api));
-            let of_connector =
-                connector_hosts.get(&problem.source.name).filter(|_| problem.source.kind == SourceKind::Connector);
+            let of_parent = parents.get(&problem.source.reference());
             let requested =
-                of_connector.map(|host| Requested { host: host.parse().ok(), ..Requested::default() }).or(requested);
+                of_parent.map(|host| Requested { host: host.parse().ok(), ..Requested::default() }).or(requested);
             // An annotation or a refused path makes no claim, and is still about its source's host.
             let mut requested = requested.unwrap_or_default();
             requested.host = requested.host.or_else(|| hosts_of_sources.get(&problem.source.to_string()).cloned());

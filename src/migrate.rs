@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::inspect::official::LAST_APPLIED;
 
-const FINALIZER: &str = "tailscale.com/finalizer";
+pub const FINALIZER: &str = "tailscale.com/finalizer";
 const EXPOSE: &str = crate::source::suspended::OFFICIAL_EXPOSE;
 const PROXY_GROUP: &str = "tailscale.com/proxy-group";
 const PROXY_CLASS: &str = "tailscale.com/proxy-class";

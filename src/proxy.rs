@@ -43,7 +43,8 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
     let listener = engine::listen(&socket)?;
     let requests = Requests::at(scratch.path().join("requests"));
     let engine_command = engine::command(&settings, scratch.path(), &socket, &requests)?;
-    let api_server = (settings.group_type == GroupType::KubeApiserver).then(|| ApiServer::new(&settings.kubernetes));
+    let api_server = (settings.group_type == GroupType::KubeApiserver)
+        .then(|| ApiServer::new(&settings.kubernetes, requests.clone()));
     let api_server = api_server.transpose().map_err(io::Error::other)?.map(Arc::new);
 
     let health = Health::new(settings.lease_duration * 4);

@@ -1,16 +1,18 @@
-//! Reads ConfigMaps, Services, Ingresses, Gateways and Connectors into claims and problems. It does no I/O.
+//! Reads ConfigMaps, Services, Ingresses, Gateways, Connectors and PeerRelays into claims and problems. It does no I/O.
 
 mod annotations;
 mod config_map;
 pub mod connector;
 pub mod egress;
 pub mod gateway;
+pub mod host;
 pub mod ingress;
 mod line;
 pub mod mirrored;
 pub mod near_miss;
 pub mod node_ports;
 pub mod options;
+mod peer_relay;
 mod pods;
 mod rewrites;
 mod service;
@@ -46,6 +48,8 @@ pub struct SourceRequests {
     pub ingresses: Vec<ingress::IngressRequest>,
     pub canaries: ingress::Canaries,
     pub connectors: Vec<connector::ConnectorRequest>,
+    /// One for each replica of a PeerRelay.
+    pub relays: Vec<(host::HostRequest, crate::crd::Relay)>,
     /// The sources whose TCP and TLS routes may lead to the backend of an HTTP route.
     pub bypassing: BTreeSet<SourceRef>,
     /// Only for the sources that have some.

@@ -1,18 +1,20 @@
 //! `tailport adopt`: shows the plan, and asks whether to carry it out.
 
 mod plan;
+mod recorder;
 mod steps;
 
 use std::error::Error;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 
 use self::plan::AdoptionPlan;
+use self::recorder::Recorder;
 use self::steps::Adoption;
 use super::confirmation::Confirmation;
 use super::live::{ClusterFlags, Live};
@@ -29,7 +31,7 @@ pub struct Adopt {
     service: Option<String>,
     /// The object's kind
     #[arg(long, default_value = "service", ignore_case = true)]
-    kind: Kind,
+    kind: ObjectKind,
     /// The object's namespace. The default is the namespace of the current context
     #[arg(short, long)]
     namespace: Option<String>,
@@ -50,6 +52,14 @@ pub struct Adopt {
     output: Output,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum ObjectKind {
+    Service,
+    Ingress,
+    Connector,
+    Recorder,
+}
+
 #[derive(Default, Serialize)]
 struct AdoptionReport {
     plans: Vec<AdoptionPlan>,
@@ -63,9 +73,19 @@ struct AdoptionReport {
 impl Adopt {
     pub async fn run(self) -> CommandResult {
         let client = self.connection.client().await?;
+        let kind = match self.kind {
+            ObjectKind::Service => Kind::Service,
+            ObjectKind::Ingress => Kind::Ingress,
+            ObjectKind::Connector => Kind::Connector,
+            ObjectKind::Recorder => return self.keep_recorder(&client).await,
+        };
         let live = Live::find(&client).await?;
         let (mut adoptions, mut all) = (Vec::new(), AdoptionReport::default());
-        for parent in self.parents(&client).await? {
+        if self.all && !self.undo {
+            let last = |name| format!("Recorder {name}: it goes last; run tailport adopt --kind recorder {name}");
+            all.skipped.extend(Recorder::still_owned(&client).await?.into_iter().map(last));
+        }
+        for parent in self.parents(&client, kind).await? {
             match Adoption::read(&client, &live, parent.clone(), self.timeout).await {
                 Ok(adoption) if self.all && self.undo && !adoption.has_begun() => {}
                 Ok(adoption) => adoptions.push(adoption),
@@ -106,7 +126,30 @@ impl Adopt {
         Ok(output::exit_code(is_blocked))
     }
 
-    async fn parents(&self, client: &Client) -> Result<Vec<OfficialParent>, Box<dyn Error>> {
+    async fn keep_recorder(&self, client: &Client) -> CommandResult {
+        if self.undo {
+            return Err("a Recorder needs no --undo; start the official operator again, and it takes it back".into());
+        }
+        let name = parse_dns_name("name", self.service.as_deref().unwrap_or_default())?;
+        let recorder = Recorder::read(client, &name).await.map_err(|error| format!("Recorder {name}: {error}"))?;
+        let mut plan = recorder.plan();
+        self.output.print_text(&plan.describe())?;
+        if !plan.obstacles.is_empty() {
+            self.output.print_text("Nothing was changed.\n")?;
+        } else if self.confirmation.is_given(self.output)? {
+            recorder.release().await?;
+            plan.done = true;
+            self.output.print_text(
+                "You can uninstall the official operator now. Keep its namespace, and do not start it again.\n",
+            )?;
+        } else {
+            self.output.print_text("Nothing was changed. To do this, add --yes.\n")?;
+        }
+        self.output.show(&plan, || Ok(String::new()))?;
+        Ok(output::exit_code(!plan.obstacles.is_empty()))
+    }
+
+    async fn parents(&self, client: &Client, kind: Kind) -> Result<Vec<OfficialParent>, Box<dyn Error>> {
         let Some(written) = &self.service else {
             let proxies = Api::<StatefulSet>::all(client.clone());
             let proxies = cluster::call(proxies.list(&ListParams::default().labels(MANAGED))).await?;
@@ -117,8 +160,8 @@ impl Adopt {
         };
         let default = self.namespace.as_deref().unwrap_or(client.default_namespace());
         let (namespace, name) = written.split_once('/').unwrap_or((default, written));
-        let namespace = (self.kind != Kind::Connector).then(|| parse_label("namespace", namespace)).transpose()?;
-        Ok(vec![OfficialParent { kind: self.kind, namespace, name: parse_dns_name("name", name)? }])
+        let namespace = (kind != Kind::Connector).then(|| parse_label("namespace", namespace)).transpose()?;
+        Ok(vec![OfficialParent { kind, namespace, name: parse_dns_name("name", name)? }])
     }
 
     async fn carry_out(&self, adoption: &Adoption<'_>) -> Result<(), Box<dyn Error>> {

@@ -32,12 +32,19 @@ pub struct Scope<K: Object> {
     /// The namespace, if the cache does without it while it is missing or refused, and all that exist.
     optional: Option<(String, Cache<Namespace>)>,
     has_managed_fields: bool,
+    may_be_unserved: bool,
 }
 
 impl<K: Object> Scope<K> {
     pub fn cluster(client: &Client) -> Self {
         let config = Config::default().timeout(WATCH_SECONDS);
-        Self { api: Api::all(client.clone()), config, optional: None, has_managed_fields: false }
+        Self {
+            api: Api::all(client.clone()),
+            config,
+            optional: None,
+            has_managed_fields: false,
+            may_be_unserved: false,
+        }
     }
 
     pub fn namespace(client: &Client, namespace: &str) -> Self
@@ -49,6 +56,11 @@ impl<K: Object> Scope<K> {
 
     pub(super) fn optional(self, namespace: &str, existing: &Cache<Namespace>) -> Self {
         Self { optional: Some((namespace.to_owned(), existing.clone())), ..self }
+    }
+
+    /// For a kind that an installation of an earlier release lacks. It then has no objects.
+    pub fn if_served(self) -> Self {
+        Self { may_be_unserved: true, ..self }
     }
 
     /// They are large, so they are otherwise dropped.
@@ -227,6 +239,13 @@ impl<K: Object, P: Fn(&mut K) -> bool> Watch<K, P> {
                 }
                 Err(error) => error,
             };
+            let is_unserved =
+                matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
+            if is_unserved && self.scope.may_be_unserved {
+                self.forget(ListState::Done);
+                backoff.wait().await;
+                continue;
+            }
             // An expired watch is routine, and only needs a new list.
             let is_expired = matches!(&error, watcher::Error::WatchError(status) if status.code == 410);
             let is_news = logged.replace(error.to_string()) != logged;

@@ -17,7 +17,7 @@ use crate::model::subnet::Subnets;
     group = "tailport.dev",
     version = "v1alpha1",
     kind = "Connector",
-    doc = "A subnet router or an exit node, which runs as a host of an ingress group.",
+    doc = "A subnet router, an exit node or an app connector, which runs as a host of an ingress group.",
     category = "tailport",
     derive = "PartialEq",
     status = "ConnectorStatus",
@@ -45,6 +45,10 @@ pub struct ConnectorSpec {
     /// Whether clients may send their internet traffic through the host. The default is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_node: Option<bool>,
+    /// Routes the domains that the tailnet's policy gives to the device's tags. It cannot be a subnet router or an exit
+    /// node too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub app_connector: Option<AppConnector>,
     /// Whether the operator approves the routes through the API. If not, the tailnet's policy or an admin must.
     /// The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,6 +72,14 @@ pub struct SubnetRouter {
     pub include_exposed: Option<bool>,
 }
 
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct AppConnector {
+    /// Prefixes to advertise before any is learnt.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 500), inner(length(max = 100)))]
+    pub routes: Vec<String>,
+}
+
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ConnectorStatus {
@@ -86,6 +98,9 @@ pub struct ConnectorStatus {
     /// The routes that are not approved yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_routes: Vec<String>,
+    /// How many routes an app connector has learnt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learnt_routes: Option<u32>,
     /// How many of the routes are approved, such as 2/3.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub approved: String,
@@ -103,6 +118,8 @@ pub struct Router {
     pub routes: Vec<String>,
     #[serde(default)]
     pub exit_node: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub app_connector: bool,
     /// Whether the operator approves the routes.
     #[serde(default)]
     pub approve: bool,
@@ -175,6 +192,7 @@ impl Router {
         Subnets {
             routes: parse(&self.routes),
             exit_node: self.exit_node,
+            learns: self.app_connector,
             service_ranges: parse(&self.service_ranges),
             cluster_ranges: parse(&self.cluster_ranges),
             closed: self.closed.iter().map(|(port, ranges)| (port.clone(), parse(ranges))).collect(),
@@ -196,4 +214,20 @@ pub struct RouterReport {
     pub approved: Vec<String>,
     /// Whether the tailnet's split DNS has the entry that the spec asks for.
     pub has_dns: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learning: Option<Learning>,
+}
+
+/// What an app connector has learnt. The routes themselves are in its identity Secret.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Learning {
+    /// How many domains the tailnet's policy gives to the device.
+    pub domains: u32,
+    pub routes: u32,
+    /// How many of the routes clients do not get.
+    pub waiting: u32,
+    /// The last route that it refused to learn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused: Option<String>,
 }

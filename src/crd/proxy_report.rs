@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::RouterReport;
+use super::{RelayReport, RouterReport};
 use crate::model::{Listener, Protocol, Route, shorten};
 
 /// The proxy's report about the host.
@@ -57,6 +57,8 @@ pub struct ProxyReport {
     /// Set for the host of a Connector, once it has advertised its routes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub router: Option<RouterReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relay: Option<RelayReport>,
     /// The Tailscale Services that a replica's device advertises, by the name of their TailnetHost.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<String, ServiceReport>,

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
@@ -84,6 +85,10 @@ impl SigningKeys {
     }
 }
 
+pub fn generate() -> Result<ByteString, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map(|key| ByteString(key.serialize_der()))
+}
+
 /// The audience of a question. It names the replica, since a stranger may get a lost replica's address.
 pub fn audience_of_replica(address: &str) -> String {
     format!("replica/{address}")
@@ -91,8 +96,6 @@ pub fn audience_of_replica(address: &str) -> String {
 
 #[cfg(test)]
 pub mod tests {
-    use k8s_openapi::ByteString;
-
     use super::*;
 
     /// As the operator does it.
@@ -100,7 +103,7 @@ pub mod tests {
         let (kept, due) = SigningKeys::read(secret).rotation(now);
         let data = secret.data.get_or_insert_default();
         data.retain(|name, _| kept.contains(name));
-        data.extend(due.map(|name| (name, ByteString(rcgen::KeyPair::generate().unwrap().serialize_der()))));
+        data.extend(due.map(|name| (name, generate().unwrap())));
         SigningKeys::read(secret)
     }
 

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::access_secret::HostSecret;
 use super::dns_name::DnsName;
 use super::{
-    ControlServer, EgressRoute, Holder, Login, ProxyReport, Router, SeenApprovals, SplitDns, conditions, names, route,
+    ControlServer, EgressRoute, Holder, Login, ProxyReport, Relay, Router, SeenApprovals, SplitDns, conditions, names,
+    route,
 };
 use crate::model::guard::Guard;
 use crate::model::{Route, RouteKey, SecretRef};
@@ -98,6 +99,9 @@ pub struct TailnetHostSpec {
     /// Set for the host of a Connector.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub router: Option<Router>,
+    /// Set for a host of a PeerRelay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relay: Option<Relay>,
     /// The routes that the operator has approved. It withdraws no other approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approved_routes: Vec<String>,
@@ -326,6 +330,7 @@ impl TailnetHost {
             certificates,
             egress,
             router: None,
+            relay: None,
             unclaimed_since,
             kept_because,
             ..self.spec.clone()

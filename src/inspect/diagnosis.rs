@@ -139,7 +139,10 @@ impl Diagnosis {
                 (Reason::Serving, _) if !row.subnets.is_empty() => {
                     self.add(Link::Routes, &row.address, Verdict::Ok, format!("approved, through {}", row.backend));
                 }
-                (state, _) if !row.subnets.is_empty() && matches!(state.link(), Link::Routes | Link::Credentials) => {
+                (state, _)
+                    if state.link() == Link::Routes && row.port.is_none()
+                        || !row.subnets.is_empty() && state.link() == Link::Credentials =>
+                {
                     self.add(Link::Routes, &row.source, Verdict::Broken, &row.message);
                 }
                 (Reason::Serving, _) => {

@@ -67,7 +67,7 @@ pub(super) fn read(
         if !matches!(manifest.kind(), ("", "ConfigMap" | "Service") | (NETWORKING, "Ingress") | (GATEWAY_API, _)) {
             checker.note_misplaced_annotations(&manifest);
         }
-        if let Some(key) = official::first_field(&manifest.object) {
+        if let Some(key) = official::first_field(&manifest.object).filter(|_| manifest.kind().1 != "Recorder") {
             let advice = "it is for the official operator, so tailport does not read it; run tailport migrate";
             checker.report.notes.push(finding_for(&manifest, key, Reason::NotMigrated, advice.to_owned()));
         }
@@ -270,6 +270,9 @@ impl Checker {
             }
             "Connector" => {
                 self.deserialize_as(manifest, object, |inputs, one| inputs.connectors.push(Arc::new(one)));
+            }
+            "PeerRelay" => {
+                self.deserialize_as(manifest, object, |inputs, one| inputs.peer_relays.push(Arc::new(one)));
             }
             // Only the fields that name its pods are read, so the rest is not judged.
             "StatefulSet" => {

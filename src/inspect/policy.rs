@@ -17,12 +17,14 @@ use crate::crd::{EgressRoute, Router, TailnetHostSpec};
 use crate::model::filter::{ApiServerMode, Filter};
 use crate::model::port::RuleSet;
 use crate::model::sign_in::IdentityValue;
-use crate::model::subnet::TAILNET;
+use crate::model::subnet::{EXIT_ROUTES, TAILNET};
 use crate::model::{Audience, Listener, Principal, Protocol, Route, first_label};
 use crate::plan::inputs::{Inputs, RouteSettings};
 
 const USERS: &str = "group:tailport-users";
 const ROUTER_USERS: &str = "group:tailport-router-users";
+const RELAY_USERS: &str = "group:tailport-relay-users";
+const RELAY_CAPABILITY: &str = "tailscale.com/cap/relay";
 const KUBERNETES_USERS: &str = "group:tailport-kubernetes-users";
 const KUBERNETES_CAPABILITY: &str = "tailscale.com/cap/kubernetes";
 /// From a range for documentation, so it opens nothing.
@@ -138,6 +140,11 @@ impl<'a> Writer<'a> {
         if let Some(router) = host.role().router() {
             self.add_router(host, router);
         }
+        if let Some(relay) = host.role().relay() {
+            let about = format!("PeerRelay {}", relay.name);
+            let (src, dst) = ([self.placeholder(RELAY_USERS, &about)].into(), self.rarest(&host.tags));
+            self.document.grant(Grant { src, dst, capability: Some((RELAY_CAPABILITY.to_owned(), "")) }, None, &about);
+        }
         for route in host.routes.iter().filter(|route| !route.is_dns() && !route.spec.is_start_page()) {
             route.spec.rule_sets().for_each(|set| self.add_rules(host, route, set));
         }
@@ -205,10 +212,21 @@ impl<'a> Writer<'a> {
         for prefix in &router.routes {
             self.document.append(&["autoApprovers", "routes", prefix], tag.clone(), &about);
         }
+        if router.app_connector && !self.is_headscale && !src.is_empty() {
+            // Nobody knows which addresses it will learn.
+            for all in EXIT_ROUTES {
+                self.document.append(&["autoApprovers", "routes", &all.to_string()], tag.clone(), &about);
+            }
+            let app = json!([{"name": router.connector, "connectors": [tag], "domains": []}]);
+            let attribute = json!({"target": ["*"], "app": {"tailscale.com/app-connectors": app}});
+            self.document.ask_for(&["nodeAttrs", &about], attribute, "FILL IN: the domains of", &about);
+            // Clients must see the device to send it their queries.
+            self.grant(src.clone(), tag.clone(), "tcp:53".to_owned(), &about);
+        }
         if router.exit_node {
             self.document.append(&["autoApprovers", "exitNode"], tag, &about);
         }
-        let internet = router.exit_node.then(|| "autogroup:internet".to_owned());
+        let internet = (router.exit_node || router.app_connector).then(|| "autogroup:internet".to_owned());
         for dst in router.routes.iter().cloned().chain(internet).filter(|_| !src.is_empty()) {
             self.grant(src.clone(), dst, "*".to_owned(), &about);
         }

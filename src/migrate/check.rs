@@ -72,7 +72,7 @@ fn is_patch(manifest: &Manifest) -> bool {
         "Ingress" => &["/spec/rules/0/http", "/spec/defaultBackend"],
         "Service" => &["/spec/ports", "/spec/externalName"],
         "ProxyGroup" => &["/spec/type"],
-        "Connector" => &["/spec/subnetRouter", "/spec/exitNode"],
+        "Connector" => &["/spec/subnetRouter", "/spec/exitNode", "/spec/appConnector"],
         _ => &["/metadata"],
     };
     manifest.text("/metadata/name").is_empty() || needed.iter().all(|field| manifest.object.pointer(field).is_none())

@@ -19,6 +19,7 @@ pub enum SourceKind {
     Gateway,
     // These make no claims of their own, but problems are reported to them.
     Connector,
+    PeerRelay,
     ListenerSet,
     HttpRoute,
     GrpcRoute,
@@ -53,6 +54,7 @@ impl SourceKind {
             Self::ProxyGroup => "ProxyGroup",
             Self::Gateway => "Gateway",
             Self::Connector => "Connector",
+            Self::PeerRelay => "PeerRelay",
             Self::ListenerSet => "ListenerSet",
             Self::HttpRoute => "HTTPRoute",
             Self::GrpcRoute => "GRPCRoute",
@@ -71,7 +73,7 @@ impl SourceKind {
         match self {
             Self::ConfigMap | Self::Service => "v1",
             Self::Ingress => "networking.k8s.io/v1",
-            Self::ProxyGroup | Self::Connector => "tailport.dev/v1alpha1",
+            Self::ProxyGroup | Self::Connector | Self::PeerRelay => "tailport.dev/v1alpha1",
             _ => "gateway.networking.k8s.io/v1",
         }
     }
@@ -118,7 +120,7 @@ impl TryFrom<String> for SourceRef {
 pub struct Source {
     pub created: SystemTime,
     pub kind: SourceKind,
-    /// Empty for a Connector and a ProxyGroup.
+    /// Empty for the kinds that have none.
     pub namespace: String,
     pub name: String,
     pub uid: String,
@@ -128,7 +130,8 @@ pub struct Source {
 
 impl Source {
     pub fn reference(&self) -> SourceRef {
-        let is_namespaced = !matches!(self.kind, SourceKind::Connector | SourceKind::ProxyGroup);
+        let is_namespaced =
+            !matches!(self.kind, SourceKind::Connector | SourceKind::PeerRelay | SourceKind::ProxyGroup);
         let namespace = is_namespaced.then(|| self.namespace.clone());
         SourceRef { kind: self.kind, namespace, name: self.name.clone() }
     }

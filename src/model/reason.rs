@@ -122,6 +122,12 @@ reasons! {
     RoutesOverlap: Error, Routes;
     SplitDNSSet: Ok, Routes;
     SplitDNSMissing: Warning, Routes;
+    NoDomains: Error, Routes;
+
+    // A PeerRelay.
+    RelayNotListening: Error, Routes;
+    LoadBalancerPending: Waiting, Routes;
+    LoadBalancerRefused: Error, Routes;
 
     // The reasons that Gateway API names.
     Accepted: Ok, Entry;

@@ -45,6 +45,7 @@ const FORBIDDEN: [IpNet; 14] = [
     v6([0xfd00, 0x42, 0, 0, 0, 0, 0, 0x42], 128),
 ];
 
+const AZURE_PLATFORM: IpNet = v4([168, 63, 129, 16], 32);
 /// What is not the internet. Clusters also use the ranges for benchmarks and for future use.
 const PRIVATE: [IpNet; 9] = [
     v4([10, 0, 0, 0], 8),
@@ -53,8 +54,7 @@ const PRIVATE: [IpNet; 9] = [
     v4([192, 168, 0, 0], 16),
     v4([198, 18, 0, 0], 15),
     v4([240, 0, 0, 0], 4),
-    // Azure's platform address.
-    v4([168, 63, 129, 16], 32),
+    AZURE_PLATFORM,
     v6([0xfc00, 0, 0, 0, 0, 0, 0, 0], 7),
     v6([0x64, 0xff9b, 1, 0, 0, 0, 0, 0], 48),
 ];
@@ -84,6 +84,14 @@ pub fn behind(address: IpAddr) -> IpAddr {
 /// Whether a proxy must never dial this address.
 pub fn is_forbidden(address: IpAddr) -> bool {
     is_in(&FORBIDDEN, address)
+}
+
+/// How many routes an app connector keeps. Every client of it holds them all.
+pub const MAX_LEARNT_ROUTES: usize = 1000;
+
+/// What no DNS answer can make an app connector route to.
+pub fn never_learnt() -> Vec<IpNet> {
+    [&FORBIDDEN[..], &TAILNET, &[IPV4_MAPPED, AZURE_PLATFORM]].concat()
 }
 
 pub fn is_public(address: IpAddr) -> bool {
@@ -144,6 +152,8 @@ fn includes(closed: &str, port: Listener) -> bool {
 pub struct Subnets {
     pub routes: Vec<IpNet>,
     pub exit_node: bool,
+    /// Set for an app connector. The device's packet filter admits only the routes that it has learnt.
+    pub learns: bool,
     /// The cluster's Service ranges. They need not be private, and the exit node does not open them.
     pub service_ranges: Vec<IpNet>,
     /// The public addresses of nodes and pods. The exit node does not open them either.
@@ -159,7 +169,8 @@ impl Subnets {
 
     /// Whether some destination leads to this address, unless its port is closed.
     pub fn reaches(&self, address: IpAddr) -> bool {
-        self.exit_node && self.is_on_the_internet(address)
+        self.learns
+            || self.exit_node && self.is_on_the_internet(address)
             || self.routes.iter().any(|route| {
                 behind_via(route).unwrap_or(*route).contains(&address) || address.is_ipv4() && overlap(route, &NAT64)
             })
@@ -183,6 +194,9 @@ impl Subnets {
         let is_on_the_internet = !is_via && self.is_on_the_internet(address);
         let route =
             self.advertised().find(|route| route.contains(&dialed) && (route.prefix_len() > 0 || is_on_the_internet));
+        let is_learnt =
+            |all: &IpNet| self.learns && all.contains(&dialed) && !is_via && !is_in(&[AZURE_PLATFORM], dialed);
+        let route = route.or_else(|| EXIT_ROUTES.into_iter().find(is_learnt));
         route.map(|route| (route, address)).ok_or("the address is in no advertised route")
     }
 }
@@ -246,6 +260,21 @@ mod tests {
             let through =
                 |subnets: &Subnets| subnets.destination(dialed.parse().unwrap(), port).ok().map(|to| to.1.to_string());
             assert_eq!((through(&router).as_deref(), through(&exit).as_deref()), (by_router, by_exit), "{dialed}");
+        }
+    }
+
+    #[test]
+    fn a_learnt_route_opens_nothing_that_a_router_keeps_closed() {
+        let closed = [("80".to_owned(), vec!["10.0.0.5/32".parse().unwrap()])].into();
+        let app = Subnets { learns: true, closed, ..Subnets::default() };
+        let opens =
+            |address: &str, port| app.destination(address.parse().unwrap(), Listener::new(port, Protocol::Tcp)).is_ok();
+        assert!(opens("192.0.2.1", 80) && opens("2001:db8::1", 80) && opens("10.0.0.5", 81));
+        let via = "fd7a:115c:a1e0:b1a:0:7:a00:6";
+        for address in
+            ["10.0.0.5", "64:ff9b::a00:5", "127.0.0.1", "169.254.169.254", "168.63.129.16", "100.100.100.200", via]
+        {
+            assert!(!opens(address, 80), "{address}");
         }
     }
 }

@@ -14,7 +14,7 @@ use kube::{Client, Resource, ResourceExt};
 use super::inputs::InputCaches;
 use super::settings::Settings;
 use crate::cluster::{Cache, GatewayApi, Object, Scope};
-use crate::crd::{Connector, Identity, ProxyClass, ProxyGroup, TailnetHost, names};
+use crate::crd::{Connector, Identity, PeerRelay, ProxyClass, ProxyGroup, TailnetHost, names};
 use crate::plan::devices::removal::{self, Retention};
 use crate::plan::routes::admission::Labels;
 use crate::plan::workload::class;
@@ -42,6 +42,7 @@ pub struct Caches {
     pub groups: SharedCache<ProxyGroup>,
     pub classes: SharedCache<ProxyClass>,
     pub connectors: SharedCache<Connector>,
+    pub peer_relays: SharedCache<PeerRelay>,
     pub hosts: SharedCache<TailnetHost>,
     pub identities: SharedCache<Secret>,
     /// The proxies' pods.
@@ -65,6 +66,7 @@ impl Caches {
             groups: SharedCache(inputs.groups.clone()),
             classes: SharedCache(Cache::of([Scope::cluster(client)])),
             connectors: SharedCache(inputs.connectors.clone()),
+            peer_relays: SharedCache(inputs.peer_relays.clone()),
             hosts: SharedCache(inputs.hosts.clone()),
             identities: SharedCache(Cache::of([identities])),
             pods: SharedCache(Cache::filtered(

@@ -20,6 +20,7 @@ pub mod main_config_maps;
 pub mod mirror;
 pub mod monitors;
 pub mod node_ports;
+pub mod peer_relays;
 pub mod routes;
 pub mod services;
 pub mod source_events;
@@ -40,6 +41,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         gateways::run(context, caches, results),
         infrastructure::run(context, caches, results),
         connectors::run(context, caches, results),
+        peer_relays::run(context, caches, results),
         source_events::run(context, caches, results),
         groups::run(context, caches, results),
         tailnets::run(context, caches, results),

@@ -14,7 +14,7 @@ use kube::{Client, ResourceExt};
 use parking_lot::RwLock;
 
 use crate::cluster::{Cache, GatewayApi, Scope, Watched, WatchedNamespaces};
-use crate::crd::{Connector, ProxyGroup, TailnetHost, Unread, names};
+use crate::crd::{Connector, PeerRelay, ProxyGroup, TailnetHost, Unread, names};
 use crate::plan::inputs::{Inputs, RouteSettings};
 use crate::plan::routes::backend::{ServiceKey, service_of};
 use crate::runtime::Changes;
@@ -27,6 +27,7 @@ pub struct InputCaches {
     pub(super) ingress_classes: Cache<IngressClass>,
     pub(super) gateway_api: GatewayApi,
     pub(super) connectors: Cache<Connector>,
+    pub(super) peer_relays: Cache<PeerRelay>,
     pub(super) watched: WatchedNamespaces,
     pub(super) groups: Cache<ProxyGroup>,
     pub hosts: Cache<TailnetHost>,
@@ -62,6 +63,7 @@ impl InputCaches {
             ingress_classes: Cache::of([Scope::cluster(client)]),
             gateway_api: GatewayApi::start(client, &watched, settings.gateway_class.as_deref()),
             connectors: Cache::of([Scope::cluster(client)]),
+            peer_relays: Cache::of([Scope::cluster(client).if_served()]),
             groups: Cache::of([Scope::cluster(client)]),
             hosts: Cache::of([Scope::namespace(client, &settings.policy.namespace)]),
             main: Cache::of(main.map(|(namespace, name)| watched.scope(client, namespace).named(name))),
@@ -73,13 +75,14 @@ impl InputCaches {
         }
     }
 
-    fn each(&self) -> [&dyn Watched; 12] {
+    fn each(&self) -> [&dyn Watched; 13] {
         let Self {
             services,
             ingresses,
             ingress_classes,
             gateway_api,
             connectors,
+            peer_relays,
             watched,
             groups,
             hosts,
@@ -95,6 +98,7 @@ impl InputCaches {
             ingress_classes,
             gateway_api,
             connectors,
+            peer_relays,
             &watched.existing,
             groups,
             hosts,
@@ -125,6 +129,7 @@ impl InputCaches {
             ingress_classes: self.ingress_classes.read(&mut unread),
             gateway_api: self.gateway_api.read(&mut unread),
             connectors: self.connectors.read(&mut unread),
+            peer_relays: self.peer_relays.read(&mut unread),
             stateful_sets: self.stateful_sets.read(&mut unread),
             slices: self.slices.read(&mut unread),
             namespaces: self.watched.existing.read(&mut unread),

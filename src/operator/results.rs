@@ -30,6 +30,8 @@ pub struct RoutesResult {
     pub gateway_api: gateway::Outcome,
     /// What each Connector was planned from, and what it got. By the Connector's UID.
     pub connectors: BTreeMap<String, PlannedConnector>,
+    /// The generation that each PeerRelay was planned from, by its UID.
+    pub peer_relays: BTreeMap<String, Option<i64>>,
     /// The hosts that no source asks for any more. A host's own spec may be older than the sources.
     pub removed: BTreeSet<String>,
     pub with_hand_written_slices: BTreeSet<ServiceKey>,

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use super::caches::{Caches, deadline_of};
 use super::context::Context;
 use super::controllers::{
-    azure, connectors, egress, gateways, groups, infrastructure, ingresses, monitors, services, tailnets,
+    azure, connectors, egress, gateways, groups, infrastructure, ingresses, monitors, peer_relays, services, tailnets,
 };
 use super::metrics::Metrics;
 use super::public::PublicPort;
@@ -173,6 +173,7 @@ async fn delete_created_objects(context: &Context<'_>, caches: &Caches) -> Resul
     ingresses::clear_status(context, caches).await?;
     gateways::clear_status(context, caches).await?;
     connectors::clear_status(context, caches).await?;
+    peer_relays::clear_status(context, caches).await?;
     call(context.api::<Lease>().delete_opt(names::OPERATOR, &DeleteParams::default())).await?;
     services::report(
         context,

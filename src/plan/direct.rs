@@ -1,12 +1,13 @@
 //! Static endpoints: each host gets a NodePort that forwards only to its holder.
 
+mod load_balancer;
 pub mod security_rules;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Node, Pod, Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod, Service, ServicePort, ServiceSpec};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
@@ -21,7 +22,7 @@ use crate::model::Reason;
 
 /// Few nodes are enough, because peers try every endpoint and all nodes forward to the same replica.
 const NODES_ADVERTISED: usize = 4;
-const SERVICE_PORT: i32 = 41641;
+const SERVICE_PORT: u16 = 41641;
 
 #[derive(Default)]
 pub struct PathInputs {
@@ -41,7 +42,7 @@ pub struct PathInputs {
 
 #[derive(Default)]
 pub struct Path {
-    pub objects: Option<(Service, EndpointSlice)>,
+    pub objects: Vec<(Service, EndpointSlice)>,
     pub endpoints: Vec<String>,
     /// None if the host's group asks for no direct path.
     pub condition: Option<Condition>,
@@ -69,7 +70,12 @@ struct PathPlanner<'a> {
 /// One path for each host, in the same order.
 pub fn plan(hosts: &[Arc<TailnetHost>], snapshot: &PathInputs) -> Vec<Path> {
     let mut planner = PathPlanner { snapshot, classes: BTreeMap::new(), taken: snapshot.taken.clone() };
-    hosts.iter().map(|host| if host.spec.role().has_device() { planner.path(host) } else { Path::default() }).collect()
+    let path_of = |host: &Arc<TailnetHost>| {
+        let mut path = if host.spec.role().has_device() { planner.path(host) } else { Path::default() };
+        load_balancer::add(host, snapshot, &mut path);
+        path
+    };
+    hosts.iter().map(path_of).collect()
 }
 
 fn failure(reason: Reason, advice: &str) -> Condition {
@@ -99,7 +105,8 @@ impl PathPlanner<'_> {
             None => None,
             // While the class is missing or invalid, the host keeps its NodePort and endpoints.
             Some(Err(_)) => {
-                let objects = current.map(|node_port| objects(host, &name, node_port, port, snapshot));
+                let objects =
+                    Vec::from_iter(current.map(|node_port| objects(host, &name, on_nodes(node_port), port, snapshot)));
                 return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition };
             }
         };
@@ -130,7 +137,7 @@ impl PathPlanner<'_> {
         let no_nodes =
             format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any());
         Path {
-            objects: Some(objects(host, &name, node_port, port, snapshot)),
+            objects: vec![objects(host, &name, on_nodes(node_port), port, snapshot)],
             endpoints: state.node_addresses.iter().filter_map(endpoint).collect(),
             condition: if state.node_addresses.is_empty() {
                 Some(failure(Reason::NoNodes, &no_nodes))
@@ -169,10 +176,21 @@ fn advertised(settings: &NodePorts, nodes: &[Arc<Node>]) -> Vec<IpAddr> {
     addresses.into_iter().take(NODES_ADVERTISED).collect()
 }
 
+fn udp_service(kind: &str, port: u16, node_port: Option<u16>) -> ServiceSpec {
+    let (protocol, node_port) = (Some("UDP".to_owned()), node_port.map(i32::from));
+    let ports = vec![ServicePort { port: port.into(), node_port, protocol, ..ServicePort::default() }];
+    ServiceSpec { type_: Some(kind.to_owned()), ports: Some(ports), ..ServiceSpec::default() }
+}
+
+fn on_nodes(node_port: u16) -> ServiceSpec {
+    udp_service("NodePort", SERVICE_PORT, Some(node_port))
+}
+
+/// A Service, and the slice that leads it to this port of the host's holder.
 fn objects(
     host: &TailnetHost,
     name: &str,
-    node_port: u16,
+    spec: ServiceSpec,
     port: u16,
     snapshot: &PathInputs,
 ) -> (Service, EndpointSlice) {
@@ -190,13 +208,6 @@ fn objects(
         ..ObjectMeta::default()
     };
     let udp = Some("UDP".to_owned());
-    let ports = vec![ServicePort {
-        port: SERVICE_PORT,
-        node_port: Some(node_port.into()),
-        protocol: udp.clone(),
-        ..ServicePort::default()
-    }];
-    let spec = ServiceSpec { type_: Some("NodePort".to_owned()), ports: Some(ports), ..ServiceSpec::default() };
     let service = Service { metadata: metadata(&labels[..1]), spec: Some(spec), status: None };
 
     // A proxy writes the holder, so it is trusted only if it is a pod of the host's own group.
@@ -211,7 +222,18 @@ fn objects(
         address_type: if cluster_ip.is_some_and(|address| address.contains(':')) { "IPv6" } else { "IPv4" }.to_owned(),
         ports: Some(vec![EndpointPort { port: Some(port.into()), protocol: udp, ..EndpointPort::default() }]),
         endpoints: address
-            .map(|address| Endpoint { addresses: vec![address.to_string()], ..Endpoint::default() })
+            // A cloud's load balancer finds the pod and its node by these.
+            .map(|address| Endpoint {
+                addresses: vec![address.to_string()],
+                target_ref: pod.map(|pod| ObjectReference {
+                    kind: Some("Pod".to_owned()),
+                    name: Some(pod.name_any()),
+                    namespace: pod.namespace(),
+                    ..<_>::default()
+                }),
+                node_name: pod.and_then(|pod| pod.spec.as_ref()?.node_name.clone()),
+                ..Endpoint::default()
+            })
             .into_iter()
             .collect(),
     };
@@ -246,8 +268,10 @@ mod tests {
         });
         let outcomes = |snapshot: &PathInputs| {
             let outcome = |path: Path| {
-                let objects =
-                    path.objects.map(|(service, slice)| json!([node_port_of(&service), slice.endpoints[0].addresses]));
+                let objects = path
+                    .objects
+                    .first()
+                    .map(|(service, slice)| json!([node_port_of(service), slice.endpoints[0].addresses]));
                 json!([path.condition.unwrap().reason, objects, path.endpoints])
             };
             plan(&hosts, snapshot).into_iter().map(outcome).collect::<Vec<_>>()

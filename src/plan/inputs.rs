@@ -24,7 +24,7 @@ use super::routes::backend::{Catalog, ServiceKey, key_of};
 use super::routes::connectors::{NodeNetwork, ServiceNetwork};
 use super::routes::{self, Plan, Policy, Snapshot};
 use crate::crd::gateway_api::GatewayObjects;
-use crate::crd::{Connector, Identity, ProxyGroup, TailnetHost, Unread, names};
+use crate::crd::{Connector, Identity, PeerRelay, ProxyGroup, TailnetHost, Unread, names};
 use crate::model::Protocol;
 use crate::source::Reader;
 use crate::source::egress::EgressService;
@@ -52,6 +52,7 @@ pub struct Inputs {
     pub ingress_classes: Vec<Arc<IngressClass>>,
     pub gateway_api: Arc<GatewayObjects>,
     pub connectors: Vec<Arc<Connector>>,
+    pub peer_relays: Vec<Arc<PeerRelay>>,
     pub stateful_sets: Vec<Arc<StatefulSet>>,
     pub slices: Vec<Arc<EndpointSlice>>,
     pub namespaces: Vec<Arc<Namespace>>,
@@ -92,6 +93,7 @@ impl Inputs {
         let mut reader = Reader::new(&settings.policy.namespace, &settings.policy.shared_host, settings.tunack);
         reader.read_stateful_sets(&self.stateful_sets);
         reader.read_connectors(&self.connectors);
+        self.peer_relays.iter().for_each(|relay| reader.read_peer_relay(relay));
         self.services.iter().for_each(|service| reader.read_service(service));
         for EgressService { source, group, device, .. } in EgressService::read_all(&self.services) {
             reader.requests.egress_devices.extend((!matches!(device, Ok(None))).then(|| source.reference()));

@@ -16,6 +16,7 @@ mod ingress_hosts;
 pub mod limits;
 pub mod mirror;
 mod options;
+mod placing;
 mod publishing;
 mod ranges;
 mod renames;
@@ -153,6 +154,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         gateways,
         mut ingresses,
         connectors,
+        relays,
         suspended,
         egress,
         egress_devices,
@@ -164,7 +166,10 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     planner.refuse_plain_sign_in(&mut claims);
     let renames = planner.plan_renames(&mut claims, &mut ingresses);
     let reserved = ReservedNames::of(policy, snapshot);
-    let routers = planner.plan_connectors(connectors, &reserved, &mut broken);
+    let mut placing = placing::Placing::new(&reserved, &mut broken);
+    planner.plan_connectors(&connectors, &mut placing);
+    planner.plan_relays(&relays, &mut placing);
+    let routers = placing.hosts;
     claims.extend(move_to_serving_hosts(unreadable, snapshot));
     claims.sort_by(|a, b| (!a.source.main, &a.source, &a.key).cmp(&(!b.source.main, &b.source, &b.key)));
 
@@ -194,7 +199,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         planner.note_claimed_ports(&name, &claims);
         let mut candidates = claims.into_iter().filter_map(|claim| planner.candidate(&name, claim)).collect();
         if let Some(host) = routers.get(&name) {
-            planner.share_with_connector(host, &mut candidates);
+            planner.share_with_parent(host, &mut candidates);
         }
         let mut resolved = planner.resolve_conflicts(name, candidates);
         if let Some(host) = &mut resolved {

@@ -6,6 +6,7 @@ pub mod gateway;
 pub mod group;
 pub mod host;
 pub mod ingress;
+pub mod peer_relay;
 pub mod replicas;
 pub mod route;
 pub mod service;

@@ -34,7 +34,7 @@ use crate::crd::{access_secret, signing_keys};
 use crate::model::Route;
 
 const CA_VARIABLE: &str = "TAILPORT_CA";
-const HTTP_PORT: u16 = 8080;
+pub const HTTP_PORT: u16 = 8080;
 /// Time to stop the devices and release the Lease, once the drain is over.
 const SHUTDOWN_SECONDS: i64 = 10;
 

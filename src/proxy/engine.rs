@@ -11,4 +11,6 @@ pub use protocol::{
     ActivePeers, Admitted, Destination, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, PeerName,
     Ports, ReachTarget, Service,
 };
+pub use protocol::{ApiEvent, ExecSession};
 pub use requests::Requests;
+pub use requests::{Upload, Verdict};

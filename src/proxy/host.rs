@@ -8,6 +8,7 @@ mod funnel;
 mod identity;
 mod in_cluster;
 mod paths;
+mod relay;
 mod router;
 mod services;
 pub mod siblings;

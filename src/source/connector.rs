@@ -1,5 +1,6 @@
 //! Connectors.
 
+use super::host::{HostRequest, written};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -8,7 +9,7 @@ use kube::ResourceExt;
 use super::{Reader, annotations, near_miss, source_of};
 use crate::crd::{Connector, names};
 use crate::model::subnet::parse_prefix;
-use crate::model::{Audience, Fault, Hostname, Reason, Source, SourceKind, Tags, parse_label};
+use crate::model::{Audience, Fault, Reason, Source, SourceKind};
 
 const KNOWN: [&str; 1] = [names::ALLOW];
 /// As in the CRD's schema.
@@ -16,15 +17,13 @@ const MAX_ROUTES: usize = 500;
 
 #[expect(clippy::struct_excessive_bools)] // they are independent fields of the spec
 pub struct ConnectorRequest {
-    pub source: Arc<Source>,
-    pub host: Result<Hostname, Fault>,
-    pub group: Result<String, Fault>,
-    pub tags: Result<Option<Tags>, Fault>,
+    pub host: HostRequest,
     /// The valid ones, in the order in which they are written.
     pub routes: Vec<IpNet>,
     pub cluster_services: bool,
     pub include_exposed: bool,
     pub exit_node: bool,
+    pub app_connector: bool,
     pub audience: Audience,
     pub approve: bool,
 }
@@ -39,12 +38,21 @@ impl Reader<'_> {
 
     fn read_connector(&mut self, connector: &Connector) -> ConnectorRequest {
         let (source, spec) = (source_of(SourceKind::Connector, &connector.metadata, false), &connector.spec);
-        let router = spec.subnet_router.clone().unwrap_or_default();
+        let mut router = spec.subnet_router.clone().unwrap_or_default();
         let (cluster_services, exit_node) = (router.cluster_services == Some(true), spec.exit_node == Some(true));
-        if router.advertise_routes.is_empty() && !cluster_services && !exit_node {
-            let advice =
-                "it routes nothing; set subnetRouter.advertiseRoutes, subnetRouter.clusterServices or exitNode";
-            self.report(&source, "spec", Fault::new(Reason::InvalidRoute, advice));
+        let is_router = !router.advertise_routes.is_empty() || cluster_services || exit_node;
+        match &spec.app_connector {
+            Some(_) if is_router => {
+                let advice =
+                    "a subnet router or an exit node cannot be an app connector too; give that a Connector of its own";
+                self.report(&source, "spec.appConnector", Fault::new(Reason::InvalidRoute, advice));
+            }
+            Some(app) => router.advertise_routes.clone_from(&app.routes),
+            None if is_router => {}
+            None => {
+                let advice = "it routes nothing; set subnetRouter.advertiseRoutes, subnetRouter.clusterServices, exitNode or appConnector";
+                self.report(&source, "spec", Fault::new(Reason::InvalidRoute, advice));
+            }
         }
         if router.advertise_routes.len() > MAX_ROUTES {
             let advice = format!("it has more than {MAX_ROUTES} routes; merge them, or add a Connector");
@@ -57,17 +65,13 @@ impl Reader<'_> {
                 Err(advice) => self.report(&source, text.trim(), Fault::new(Reason::InvalidRoute, advice)),
             }
         }
-        let written = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
-        let host = written(&spec.hostname).unwrap_or_else(|| format!("{}-connector", connector.name_any()));
-        let group = written(&spec.proxy_group).unwrap_or_else(|| names::DEFAULT_GROUP.to_owned());
-        let tags = (!spec.tags.is_empty()).then(|| spec.tags.join(",").parse());
+        let default = format!("{}-connector", connector.name_any());
+        let name = written(spec.hostname.as_ref()).unwrap_or(&default);
         ConnectorRequest {
             audience: self.audience_of_connector(&source, connector.annotations()),
             include_exposed: router.include_exposed == Some(true),
-            source,
-            host: host.parse().map_err(|cause| Fault::invalid(format!("{cause}, in spec.hostname"))),
-            group: parse_label("group name", &group).map_err(Fault::invalid),
-            tags: tags.transpose().map_err(Fault::invalid),
+            host: HostRequest::new(&source, name, "spec.hostname", spec.proxy_group.as_ref(), &spec.tags),
+            app_connector: spec.app_connector.is_some() && !is_router,
             routes: prefixes,
             cluster_services,
             exit_node,

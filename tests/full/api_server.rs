@@ -39,7 +39,7 @@ fn follow(kubectl: &mut Command) -> Result<(Child, impl FnMut(&str) -> bool + us
 fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock() -> Result<()> {
     let world = WORLD.write();
     let grant = json!({"tailscale.com/cap/kubernetes": [{"impersonate": {"groups": ["developers"]}}]});
-    let mut filter = json!([
+    let filter = json!([
         {"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 65535}}]},
         {"SrcIPs": ["*"], "CapGrant": [{"Dsts": ["0.0.0.0/0", "::/0"], "CapMap": grant}]},
     ]);
@@ -113,15 +113,6 @@ fn auth_mode_impersonates_the_caller_with_the_tailnets_certificate_on_the_mock()
         who_am_i(kubectl)
     })?;
     assert_eq!(as_robot, json!({"username": "robot.tailnet.test", "groups": ["developers", "system:authenticated"]}));
-
-    let recorded = json!([{"impersonate": {"groups": ["developers"]}, "enforceRecorder": true, "recorderAddrs": ["100.64.0.99:80"]}]);
-    filter[1]["CapGrant"][0]["CapMap"]["tailscale.com/cap/kubernetes"] = recorded;
-    world.tailnet.lab_api.set(&json!({"certificates": true, "packetFilter": filter, "taggedPeers": true}))?;
-    eventually("a session that must be recorded is refused", || {
-        let refusal = refusal(&["exec", "app", "--", "true"]);
-        ensure!(refusal.contains("cannot record sessions"), "{refusal}");
-        Ok(())
-    })?;
 
     // The certificate moves with the identity, so no new certificate is ordered.
     world.replace_pod(&world.holder("kube")?)?;

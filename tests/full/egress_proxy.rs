@@ -179,7 +179,10 @@ fn names_behind_a_router_and_an_exit_node_work_on_the_mock() -> Result<()> {
         .sandbox
         .write("office-dns", format!(".:5353 {{\nbind {laptop}\nhosts {records} {{\nttl 1\nreload 1s\n}}\n}}\n"))?;
     let dns = world.sandbox.daemon("office-dns", world.command("coredns").args(["-conf", &corefile]))?;
-    world.tailnet.lab_api.set(&json!({"SplitDNS": {"office.test": [format!("{laptop}:5353")]}}))?;
+    world
+        .tailnet
+        .lab_api
+        .set(&json!({"taggedPeers": true, "SplitDNS": {"office.test": [format!("{laptop}:5353")]}}))?;
 
     let named = add_egress(&world, "sales/managed", 7215, &json!({"tailnet-target": "db.office.test"}))?;
     let mut open = eventually("the name leads behind the router", || Session::open(dial(named)?))?;
@@ -199,5 +202,5 @@ fn names_behind_a_router_and_an_exit_node_work_on_the_mock() -> Result<()> {
     assert!(world.wait_for_reason("Service", "sales/world", READY, "TargetUnreachable")?.contains("exit node"));
     assert!(tunnel(proxy, internet).is_err());
     signal(dns, "TERM")?;
-    world.tailnet.lab_api.set(&json!({"SplitDNS": {"office.test": null}}))
+    world.tailnet.lab_api.set(&json!({"taggedPeers": false, "SplitDNS": {"office.test": null}}))
 }

@@ -1,5 +1,5 @@
 //! Tests with real pods and a laptop that has a tun device. They share one lab, and each has its own hosts. The
-//! modules `https`, `nodes`, `ipv6`, `manual`, `neighbours`, `policy` and `switching` have labs of their own.
+//! modules `https`, `nodes`, `ipv6`, `manual`, `neighbours`, `policy`, `recording`, `relays` and `switching` have labs of their own.
 //!
 //! A test that needs the lab API has a name that ends in `_on_the_mock`, and is skipped on a real Headscale. One that
 //! ends in `_on_a_real_headscale` runs only there.
@@ -7,6 +7,7 @@
 
 mod adopt;
 mod api_server;
+mod app_connectors;
 mod backends;
 mod balancing;
 mod connections;
@@ -26,6 +27,8 @@ mod nodes;
 mod pods;
 mod policy;
 mod ranges;
+mod recording;
+mod relays;
 mod routers;
 mod sign_in;
 mod start_page;

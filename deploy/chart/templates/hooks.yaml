@@ -39,7 +39,7 @@ metadata:
   annotations: {{- toYaml $first | nindent 4 }}
 {{- include "tailport.grant" (dict
   "root" . "name" "tailport.crds" "serviceAccount" "tailport.crds" "annotations" $first
-  "rules" "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [connectors.tailport.dev, proxyclasses.tailport.dev, proxygroups.tailport.dev, tailnethosts.tailport.dev], verbs: [create, patch]}"
+  "rules" "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [connectors.tailport.dev, peerrelays.tailport.dev, proxyclasses.tailport.dev, proxygroups.tailport.dev, tailnethosts.tailport.dev], verbs: [create, patch]}"
 ) }}
 {{- include "tailport.hook" (dict
   "root" . "serviceAccount" "tailport.crds" "deadline" 240 "args" (list "crds" "--apply")

@@ -20,14 +20,14 @@ use crate::plan::inputs::full_name;
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AdoptionPlan {
-    kind: Kind,
+    pub kind: String,
     /// The object's name, whatever its kind.
-    service: String,
+    pub service: String,
     #[serde(rename = "deviceID")]
-    device_id: String,
-    dns_name: String,
-    addresses: Vec<String>,
-    steps: Vec<String>,
+    pub device_id: String,
+    pub dns_name: String,
+    pub addresses: Vec<String>,
+    pub steps: Vec<String>,
     /// The problems that block the plan.
     pub obstacles: Vec<String>,
     pub done: bool,
@@ -36,7 +36,10 @@ pub struct AdoptionPlan {
 impl AdoptionPlan {
     pub fn describe(&self) -> String {
         let Self { kind, service, device_id, dns_name, addresses, .. } = self;
-        let head = format!("{kind:?} {service} is device {device_id}, {dns_name} ({}).", addresses.join(", "));
+        let head = match device_id.as_str() {
+            "" => format!("{kind} {service} keeps running as it is."),
+            _ => format!("{kind} {service} is device {device_id}, {dns_name} ({}).", addresses.join(", ")),
+        };
         let steps = self.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}"));
         let obstacles = self.obstacles.iter().map(|obstacle| format!("problem: {obstacle}"));
         [head].into_iter().chain(steps).chain(obstacles).map(|line| plain(&line) + "\n").collect()
@@ -55,7 +58,7 @@ impl Adoption<'_> {
     fn plan_with(&self, steps: Vec<String>, obstacles: Vec<String>) -> AdoptionPlan {
         let OfficialDevice { id, dns_name, addresses, .. } = &self.device;
         let (device_id, dns_name, addresses) = (id.clone(), dns_name.clone(), addresses.clone());
-        let (kind, service) = (self.parent.kind, self.parent.full_name());
+        let (kind, service) = (format!("{:?}", self.parent.kind), self.parent.full_name());
         AdoptionPlan { kind, service, device_id, dns_name, addresses, steps, obstacles, done: false }
     }
 

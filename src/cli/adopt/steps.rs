@@ -277,7 +277,7 @@ impl<'a> Adoption<'a> {
 }
 
 /// Changes the live object, unless it has been replaced since the plan.
-async fn edit<K>(api: &Api<K>, planned: &K, change: impl Fn(K) -> Fallible<K>) -> Fallible<K>
+pub async fn edit<K>(api: &Api<K>, planned: &K, change: impl Fn(K) -> Fallible<K>) -> Fallible<K>
 where
     K: Resource + Clone + Debug + PartialEq + Serialize + DeserializeOwned,
 {

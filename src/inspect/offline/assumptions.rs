@@ -90,8 +90,9 @@ pub fn groups(inputs: &mut Inputs, settings: &RouteSettings) -> Vec<Finding> {
 /// The groups that the objects need, and the tags that tenants ask of each.
 fn named_groups(inputs: &Inputs, settings: &RouteSettings) -> BTreeMap<String, (GroupType, BTreeSet<String>)> {
     let mut groups = BTreeMap::from([(names::DEFAULT_GROUP.to_owned(), (GroupType::Ingress, BTreeSet::new()))]);
-    let SourceRequests { claims, gateways, connectors, .. } = inputs.read(settings).requests;
-    for group in connectors.into_iter().flat_map(|connector| connector.group) {
+    let SourceRequests { claims, gateways, connectors, relays, .. } = inputs.read(settings).requests;
+    let hosts = connectors.into_iter().map(|connector| connector.host).chain(relays.into_iter().map(|(host, _)| host));
+    for group in hosts.flat_map(|host| host.group) {
         groups.entry(group).or_default();
     }
     for gateway in gateways {

@@ -14,7 +14,7 @@ const READ: [(&str, &[&str]); 6] = [
     (NETWORKING, &["Ingress", "IngressClass"]),
     ("apps", &["StatefulSet"]),
     ("discovery.k8s.io", &["EndpointSlice"]),
-    (names::API_GROUP, &["ProxyGroup", "ProxyClass", "Connector"]),
+    (names::API_GROUP, &["ProxyGroup", "ProxyClass", "Connector", "PeerRelay"]),
     (
         GATEWAY_API,
         &[

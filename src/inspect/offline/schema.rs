@@ -293,7 +293,7 @@ mod tests {
             let fields = schema["properties"].as_object().into_iter().flat_map(serde_json::Map::values);
             fields.chain(schema.get("items")).chain(schema.get("additionalProperties")).for_each(visit);
         }
-        for kind in ["Connector", "ProxyClass", "ProxyGroup"] {
+        for kind in ["Connector", "PeerRelay", "ProxyClass", "ProxyGroup"] {
             visit(&SCHEMAS[kind]["properties"]["spec"]);
         }
     }

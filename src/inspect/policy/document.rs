@@ -20,7 +20,7 @@ pub struct Document {
 pub(super) struct Grant {
     pub src: BTreeSet<String>,
     pub dst: String,
-    /// Its name, and one value in JSON.
+    /// Its name, and one value in JSON, or none.
     pub capability: Option<(String, &'static str)>,
 }
 
@@ -68,7 +68,7 @@ impl Document {
         let value = &mut self.part(&["grants", &json!([dst, src, capability]).to_string()], about).value;
         (value["src"], value["dst"]) = (json!(src), json!([dst]));
         if let Some((name, text)) = capability {
-            value["app"] = json!({name: [serde_json::from_str::<Value>(text).unwrap_or_default()]});
+            value["app"] = json!({name: Vec::from_iter(serde_json::from_str::<Value>(text))});
         }
         if let Some(port) = port {
             push_new(&mut value["ip"], port);

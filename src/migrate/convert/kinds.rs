@@ -8,7 +8,7 @@ use crate::inspect::manifests::{kind_of, text_at};
 use crate::inspect::official::API_GROUP;
 
 /// The kinds that tailport has under the same names.
-const SHARED: [&str; 3] = ["ProxyGroup", "ProxyClass", "Connector"];
+const SHARED: [&str; 4] = ["ProxyGroup", "ProxyClass", "Connector", "PeerRelay"];
 
 pub fn api_version() -> Value {
     format!("{}/v1alpha1", names::API_GROUP).into()
@@ -23,6 +23,12 @@ impl Converter<'_> {
         let outcome = match kind.as_str() {
             "ProxyGroup" => self.group(object),
             "Connector" => self.connector(object),
+            "PeerRelay" => self.peer_relay(object),
+            "Recorder" => {
+                let advice = "it stays, and tailport sends recordings to it. Before you remove it or the official \
+                              operator, run tailport adopt --kind recorder, or its device and its pods are deleted";
+                return self.note("", advice);
+            }
             "Tailnet" => self.tailnet(object),
             "ProxyClass" => {
                 self.class(object);
@@ -45,7 +51,7 @@ impl Converter<'_> {
                 *object = Value::Null;
                 return;
             }
-            _ => Err(format!("tailport has no {kind}; keep the official operator for it")),
+            _ => Err(format!("tailport does not know the kind {kind}; correct it, or remove the object")),
         };
         if let Err(advice) = outcome {
             return self.unsupported("", advice);
@@ -173,26 +179,42 @@ impl Converter<'_> {
         );
     }
 
-    fn connector(&mut self, connector: &mut Value) -> Result<(), String> {
-        let spec = connector["spec"].clone();
-        if !spec["appConnector"].is_null() {
-            return Err("tailport has no app connector; keep the official operator for it".to_owned());
-        } else if spec["replicas"] == 0 {
-            return Err("it has no replicas, and tailport would start it; remove it, or remove replicas".to_owned());
-        }
-        let tailnet = spec["tailnet"].as_str().filter(|name| !name.is_empty());
-        let group = match (tailnet, &spec["proxyClass"]) {
+    /// In tailport, a group has the tailnet and the class.
+    fn move_to_group(&mut self, object: &mut Value) -> Result<(), String> {
+        let spec = &object["spec"];
+        let group = match (spec["tailnet"].as_str().filter(|name| !name.is_empty()), &spec["proxyClass"]) {
             (Some(tailnet), _) => Some(self.control_server(tailnet).map(|_| tailnet.to_owned())?),
             (None, Value::Null) => None,
             (None, class) => self.group_for_class("/spec/proxyClass", class, false),
         };
-        for field in ["tailnet", "proxyClass", "replicas", "hostnamePrefix"] {
+        if let Some(ours) = fields_at(object, "/spec") {
+            ours.retain(|field, _| field != "tailnet" && field != "proxyClass");
+            ours.extend(group.map(|group| ("proxyGroup".to_owned(), group.into())));
+        }
+        Ok(())
+    }
+
+    fn peer_relay(&mut self, relay: &mut Value) -> Result<(), String> {
+        self.move_to_group(relay)?;
+        self.note(
+            "",
+            "it gets new devices and new load balancers; move its Elastic IPs and firewall rules, if it has any",
+        );
+        Ok(())
+    }
+
+    fn connector(&mut self, connector: &mut Value) -> Result<(), String> {
+        let spec = connector["spec"].clone();
+        if spec["replicas"] == 0 {
+            return Err("it has no replicas, and tailport would start it; remove it, or remove replicas".to_owned());
+        }
+        self.move_to_group(connector)?;
+        for field in ["replicas", "hostnamePrefix"] {
             remove(connector, &format!("/spec/{field}"));
         }
         if let Some(ours) = fields_at(connector, "/spec") {
             // The official operator approves nothing.
             ours.insert("approveRoutes".to_owned(), false.into());
-            ours.extend(group.map(|group| ("proxyGroup".to_owned(), group.into())));
             ours.extend(
                 spec["hostnamePrefix"].as_str().map(|prefix| ("hostname".to_owned(), format!("{prefix}-0").into())),
             );
@@ -206,7 +228,7 @@ impl Converter<'_> {
         }
         self.note(
             "",
-            "tailport carries TCP and UDP but not ping, and not to the backends of its own HTTP routes unless you set \
+            "tailport carries TCP, UDP and ping, but not to the backends of its own HTTP routes unless you set \
              subnetRouter.includeExposed; remove approveRoutes: false to let it approve the routes",
         );
         Ok(())

@@ -61,15 +61,15 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
     reconcile("direct paths", wake, context.settings.resync, async || {
         let hosts: Vec<_> = by_name(paths.hosts).into_values().collect();
         let planned: Vec<_> = direct::plan(&hosts, &paths.snapshot()).into_iter().zip(hosts).collect();
-        let failing = planned
-            .iter()
-            .filter_map(|(path, host)| Some((host, path.condition.as_ref().filter(|condition| !condition.is_true)?)));
+        let failing = planned.iter().filter_map(|(path, host)| {
+            Some((host, path.condition.as_ref().filter(|it| !it.is_true && it.reason != Reason::LoadBalancerPending)?))
+        });
         events.update(
             &context.events,
             failing.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
         let refusals = paths.refused.lock().len();
-        let pruned = paths.prune(planned.iter().filter_map(|(path, _)| path.objects.as_ref())).await;
+        let pruned = paths.prune(planned.iter().flat_map(|(path, _)| &path.objects)).await;
         pruned.and(cluster::each(planned.iter().map(|(path, host)| paths.apply(host, path))).await)?;
         Ok::<_, Error>((paths.refused.lock().len() > refusals).then_some(Duration::from_secs(1)))
     })
@@ -112,7 +112,7 @@ impl PathController<'_> {
 
     async fn apply(&self, host: &TailnetHost, path: &Path) -> Result<(), Error> {
         let context = self.context;
-        if let Some((service, slice)) = &path.objects {
+        for (service, slice) in &path.objects {
             let applied = apply(&context.api(), &self.services, service.clone()).await.map(drop);
             if let (Err(Error::Refused(refusal)), Some(port)) = (&applied, node_port_of(service)) {
                 self.refused.lock().insert(port, (Instant::now(), refusal.clone()));
@@ -122,6 +122,10 @@ impl PathController<'_> {
                         Some(&Condition::no(Reason::NodePortRefused, format!("{refusal}; the next is being tried"))),
                     )
                     .await;
+            }
+            if let Err(Error::Refused(refusal)) = &applied {
+                let advice = format!("{refusal}; correct the PeerRelay's spec.service, or the namespace's quota");
+                return self.report(host, Some(&Condition::no(Reason::LoadBalancerRefused, advice))).await;
             }
             applied?;
             apply(&context.api(), &self.slices, slice.clone()).await?;

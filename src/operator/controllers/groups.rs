@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Pod, Secret, ServiceAccount};
@@ -20,7 +19,7 @@ use serde_json::json;
 
 use crate::cluster::{self, ActiveEvents, Cache, Error, Event, Object, Scope, apply};
 use crate::crd::conditions::Condition;
-use crate::crd::signing_keys::SigningKeys;
+use crate::crd::signing_keys::{self, SigningKeys};
 use crate::crd::{GroupType, ProxyClass, ProxyGroup, ProxyGroupStatus, StoredIdentity, TailnetHost, names};
 use crate::model::{Fault, Reason};
 use crate::operator::caches::{Caches, class_of, identity_of};
@@ -265,9 +264,9 @@ impl Groups<'_> {
         }
         keys.retain(|name, _| kept.contains(name));
         if let Some(name) = due {
-            let key =
-                KeyPair::generate().map_err(|error| Error::Unavailable(format!("making a signing key: {error}")))?;
-            keys.insert(name, ByteString(key.serialize_der()));
+            let key = signing_keys::generate()
+                .map_err(|error| Error::Unavailable(format!("making a signing key: {error}")))?;
+            keys.insert(name, key);
         }
         cluster::store(&self.context.api(), &secret).await.map(drop)
     }

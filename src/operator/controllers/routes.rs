@@ -85,6 +85,11 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             problems,
             gateway_api,
             connectors,
+            peer_relays: inputs
+                .peer_relays
+                .iter()
+                .filter_map(|one| Some((one.uid()?, one.metadata.generation)))
+                .collect(),
             removed,
             with_hand_written_slices,
         }));

@@ -26,10 +26,11 @@ pub fn approval(spec: &TailnetHostSpec, approved: &BTreeSet<String>, withheld: &
     let revoked = revoked(spec, approved);
     let ours = &spec.approved_routes.iter().cloned().collect::<BTreeSet<_>>() - &revoked;
     let (missing, stale) = (&missing(spec, approved) - withheld, &ours - &wanted);
+    let is_learnt = |route: &String| spec.router.as_ref().is_some_and(|it| it.app_connector) && !wanted.contains(route);
     // A stale route leaves the record before it is withdrawn, so that the withdrawal is not taken for an admin's.
     let seen = SeenApprovals {
         machine_key: machine_key(spec).to_owned(),
-        approved: approved.difference(&stale).cloned().collect(),
+        approved: approved.difference(&stale).filter(|route| !is_learnt(route)).cloned().collect(),
         revoked: revoked.into_iter().collect(),
     };
     let seen = Some(seen).filter(|seen| !seen.approved.is_empty() || !seen.revoked.is_empty());

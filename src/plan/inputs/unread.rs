@@ -171,7 +171,7 @@ impl Inputs {
             ("TailnetHost" | "ProxyClass", _) => false,
             ("ProxyGroup", name) => name == Some(&host.group),
             ("Namespace", name) => name.is_some_and(may_ask),
-            ("Connector", _) => host.owner == settings.policy.namespace,
+            ("Connector" | "PeerRelay", _) => host.owner == settings.policy.namespace,
             _ => object.metadata.namespace.as_deref().is_none_or(may_ask),
         };
         let of_object = self.unread.objects.iter().find(is_needed).map(|object| undecodable(object));

@@ -44,10 +44,9 @@ impl Inputs {
         let stored = self.hosts.iter().find(|host| host.name_any() == name).map(|host| &host.spec);
         let specs: Vec<_> = stored.into_iter().chain(plan.hosts.get(name)).collect();
         let on_host: BTreeSet<_> = specs.iter().flat_map(|spec| &spec.routes).map(|route| &route.source).collect();
-        let is_on_host = |source: &Source| match source.kind {
-            SourceKind::Connector => specs.iter().flat_map(|spec| &spec.router).any(|it| it.connector == source.name),
-            _ => on_host.contains(&source.reference()),
-        };
+        let parents: BTreeSet<_> = specs.iter().filter_map(|spec| spec.role().parent()).collect();
+        let is_on_host =
+            |source: &Source| on_host.contains(&source.reference()) || parents.contains(&source.reference());
         for source in self.sources(settings).filter(|source| is_on_host(source)) {
             if entries.iter().all(|(known, _)| *known != source) {
                 entries.insert((source, format!("host {name}")));
@@ -63,7 +62,8 @@ impl Inputs {
         let others = (self.services.iter().map(|one| (SourceKind::Service, &one.metadata)))
             .chain(self.ingresses.iter().map(|one| (SourceKind::Ingress, &one.metadata)))
             .chain(self.gateway_api.gateways.iter().map(|one| (SourceKind::Gateway, &one.metadata)))
-            .chain(self.connectors.iter().map(|one| (SourceKind::Connector, &one.metadata)));
+            .chain(self.connectors.iter().map(|one| (SourceKind::Connector, &one.metadata)))
+            .chain(self.peer_relays.iter().map(|one| (SourceKind::PeerRelay, &one.metadata)));
         maps.chain(others.map(|(kind, metadata)| source_of(kind, metadata, false)))
     }
 }

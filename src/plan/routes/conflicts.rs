@@ -68,6 +68,7 @@ impl<'a> Planner<'a> {
             log_out: false,
             egress: None,
             router: None,
+            relay: None,
             replica: None,
             ..current.cloned().unwrap_or_default()
         };

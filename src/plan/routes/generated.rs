@@ -70,6 +70,7 @@ impl Planner<'_> {
                     egress,
                     replica,
                     router: None,
+                    relay: None,
                     main: false,
                     handed_over: false,
                     unclaimed_since: None,

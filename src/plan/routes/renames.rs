@@ -100,7 +100,8 @@ impl Planner<'_> {
         } else if wanted.next().is_some() {
             "several hosts are new, and only one can get the device; add the others after the rename".to_owned()
         } else if spec.role() != HostRole::Device || spec.is_name_server() || is_service {
-            "only a device that is no Connector can be renamed; remove the annotation to get new addresses".to_owned()
+            "only a device that is no Connector or PeerRelay can be renamed; remove the annotation to get new addresses"
+                .to_owned()
         } else if is_claimed(spec) {
             format!("other routes still use host {old}; give them the new name too")
         } else {

@@ -122,7 +122,7 @@ impl Planner<'_> {
         let placed = refused.get(name).into_iter().chain(unreadable.get(&spec.hostname)).flatten();
         let mut entries = placed.chain(unplaced.into_iter().flatten().filter(lacks_group));
         let may_own = |source: &Source| match source.kind {
-            SourceKind::Connector => self.as_tenant(&spec.owner).is_none(),
+            SourceKind::Connector | SourceKind::PeerRelay => self.as_tenant(&spec.owner).is_none(),
             _ => is_shared || source.main || source.namespace == spec.owner,
         };
         if let Some(HostEntry { source, key, .. }) = entries.find(|entry| may_own(&entry.source)) {

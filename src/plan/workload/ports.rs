@@ -11,6 +11,8 @@ use crate::crd::{PortRange, ProxyGroup, TailnetHostSpec};
 /// For a group with static endpoints. Each pod has these ports to itself.
 const POD_RANGE: PortRange = PortRange { port: 41641, end_port: Some(42140) };
 
+/// For the peer relays of a group without a range. Other hosts bind ephemeral ports, which are higher.
+const RELAY_RANGE: PortRange = PortRange { port: 30_000, end_port: Some(30_499) };
 // A group with `hostNetwork` gets a slot, which gives it ports that no other group has. These ports are below the
 // NodePorts and the kernel's ephemeral ports.
 const SLOTS: u16 = 100;
@@ -61,12 +63,13 @@ pub fn assign_to_hosts(
     groups: &BTreeMap<String, Arc<ProxyGroup>>,
     was_in: impl Fn(&str, &str) -> bool,
 ) {
-    let range_of = |group: &str| groups.get(group)?.status.as_ref()?.wireguard_ports;
+    let range_of = |host: &TailnetHostSpec| {
+        groups.get(&host.group)?.status.as_ref()?.wireguard_ports.or(host.relay.as_ref().map(|_| RELAY_RANGE))
+    };
     let mut taken = BTreeSet::new();
     for (name, host) in hosts.iter_mut() {
-        let keeps = |port: &u16| {
-            was_in(name, &host.group) && range_of(&host.group).is_some_and(|range| range.ports().contains(port))
-        };
+        let keeps =
+            |port: &u16| was_in(name, &host.group) && range_of(host).is_some_and(|range| range.ports().contains(port));
         host.wireguard_port =
             host.wireguard_port.filter(|port| keeps(port) && taken.insert((host.group.clone(), *port)));
     }
@@ -75,7 +78,7 @@ pub fn assign_to_hosts(
         .values_mut()
         .filter(|host| host.wireguard_port.is_none() && host.unclaimed_since.is_none() && host.service.is_none())
     {
-        if let Some(range) = range_of(&host.group) {
+        if let Some(range) = range_of(host) {
             let ports = untried.entry(host.group.clone()).or_insert_with(|| range.ports());
             host.wireguard_port = ports.find(|port| !taken.contains(&(host.group.clone(), *port)));
         }

@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use super::protocol::{Addressed, DeviceId, EngineCommand, EngineEvent, PeerName, Ports};
+use super::protocol::{Addressed, AppSettings, DeviceId, EngineCommand, EngineEvent, PeerName, Ports};
 use super::requests::Requests;
 use crate::crd::{Identity, Router, TailnetHostSpec};
 use crate::proxy::lease_timer::LeaseTimer;
@@ -188,7 +188,9 @@ impl Engine {
                     control_url,
                     auth_key,
                     state,
-                    port: host.wireguard_port,
+                    port: host.wireguard_port.filter(|_| host.relay.is_none()),
+                    is_relay: host.relay.is_some(),
+                    app: AppSettings::of(host.role().router()),
                     routes: host.role().router().map(Router::advertised).unwrap_or_default(),
                     recent_peers: recent_peers.iter().filter_map(|address| address.parse().ok()).collect(),
                 });

@@ -1,6 +1,8 @@
 //! JSON lines to and from the engine. `engine/protocol.go` is the other end.
 
-use std::collections::BTreeMap;
+use crate::crd::{Learning, Router};
+use crate::model::subnet::{MAX_LEARNT_ROUTES, never_learnt};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
@@ -25,6 +27,8 @@ pub enum EngineCommand {
         port: Option<u16>,
         recent_peers: Vec<IpAddr>,
         routes: Vec<String>,
+        app: Option<AppSettings>,
+        is_relay: bool,
     },
     Advertise {
         device: DeviceId,
@@ -173,20 +177,81 @@ impl NewConnection {
 #[derive(Serialize)]
 #[serde(tag = "ask", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum EngineRequest<'a> {
-    Resolve { device: DeviceId, names: &'a [&'a str] },
-    WhoIs { device: DeviceId, address: SocketAddr, dialed: SocketAddr },
-    Certificate { device: DeviceId, service: Option<&'a str>, account_key: &'a str, renew: bool },
-    RenewalTime { device: DeviceId, chain: &'a str },
-    HasHttps { device: DeviceId, service: &'a str },
-    Services { device: DeviceId, services: &'a BTreeMap<String, Service>, active: bool },
-    Approved { device: DeviceId },
-    Funnel { device: DeviceId, ports: &'a [u16] },
-    Routes { device: DeviceId, routes: &'a [String] },
-    Peers { device: DeviceId },
-    Connected { device: DeviceId },
-    WhoReaches { targets: &'a [ReachTarget], names: &'a [String] },
-    ExitNode { device: DeviceId, names: &'a [&'a str] },
-    Reaches { url: &'a str },
+    Resolve {
+        device: DeviceId,
+        names: &'a [&'a str],
+    },
+    WhoIs {
+        device: DeviceId,
+        address: SocketAddr,
+        dialed: SocketAddr,
+    },
+    Certificate {
+        device: DeviceId,
+        service: Option<&'a str>,
+        account_key: &'a str,
+        renew: bool,
+    },
+    RenewalTime {
+        device: DeviceId,
+        chain: &'a str,
+    },
+    HasHttps {
+        device: DeviceId,
+        service: &'a str,
+    },
+    Services {
+        device: DeviceId,
+        services: &'a BTreeMap<String, Service>,
+        active: bool,
+    },
+    Approved {
+        device: DeviceId,
+    },
+    Funnel {
+        device: DeviceId,
+        ports: &'a [u16],
+    },
+    Routes {
+        device: DeviceId,
+        routes: &'a [String],
+        app: Option<AppSettings>,
+    },
+    Relay {
+        device: DeviceId,
+        port: u16,
+        endpoints: &'a BTreeSet<SocketAddr>,
+    },
+    Event {
+        device: DeviceId,
+        address: SocketAddr,
+        recorders: &'a [SocketAddr],
+        #[serde(flatten)]
+        event: &'a ApiEvent<'a>,
+    },
+    Session {
+        device: DeviceId,
+        address: SocketAddr,
+        recorders: &'a [SocketAddr],
+        session: &'a ExecSession,
+    },
+    Peers {
+        device: DeviceId,
+    },
+    Connected {
+        device: DeviceId,
+    },
+    WhoReaches {
+        targets: &'a [ReachTarget],
+        names: &'a [String],
+    },
+    ExitNode {
+        device: DeviceId,
+        names: &'a [&'a str],
+    },
+    Reaches {
+        url: &'a str,
+    },
 }
 
 #[derive(Clone, Deserialize)]
@@ -221,6 +286,44 @@ pub struct DeviceRouting {
     pub approved: Vec<String>,
     /// The name servers of each domain.
     pub split_dns: BTreeMap<String, Vec<String>>,
+    pub learning: Option<Learning>,
+}
+
+/// Which routes an app connector may learn.
+#[derive(Serialize)]
+pub struct AppSettings {
+    limit: usize,
+    never: Vec<IpNet>,
+}
+
+impl AppSettings {
+    pub fn of(router: Option<&Router>) -> Option<Self> {
+        router?.app_connector.then(|| Self { limit: MAX_LEARNT_ROUTES, never: never_learnt() })
+    }
+}
+
+/// A request to the Kubernetes API.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ApiEvent<'a> {
+    pub method: &'a str,
+    pub url: &'a str,
+    pub user_agent: &'a str,
+    /// In base64.
+    pub body: String,
+}
+
+/// A `kubectl exec` or `attach`.
+#[derive(Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExecSession {
+    pub kind: String,
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+    pub command: String,
+    pub has_terminal: bool,
+    pub is_spdy: bool,
 }
 
 /// The outcome of asking for the tailnet's certificate.

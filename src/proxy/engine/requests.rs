@@ -1,16 +1,19 @@
 //! Requests to the engine. Each uses its own connection.
 
-use std::collections::{BTreeMap, HashMap};
+use super::protocol::{ApiEvent, AppSettings, ExecSession, NewConnection};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::protocol::{ActivePeers, DeviceId, DeviceRouting, EngineRequest, Order, Peer, Reach, ReachTarget, Service};
+use crate::crd::Router;
 use crate::model::Caller;
 
 #[derive(Clone)]
@@ -54,9 +57,38 @@ impl Requests {
         self.ask(&EngineRequest::Funnel { device, ports }).await
     }
 
-    /// Advertises exactly these routes.
-    pub async fn set_routes(&self, device: DeviceId, routes: &[String]) -> io::Result<DeviceRouting> {
-        self.ask(&EngineRequest::Routes { device, routes }).await
+    /// Advertises exactly this router's routes.
+    pub async fn set_routes(&self, device: DeviceId, router: Option<&Router>) -> io::Result<DeviceRouting> {
+        let all = &router.map(Router::advertised).unwrap_or_default();
+        self.ask(&EngineRequest::Routes { device, routes: all, app: AppSettings::of(router) }).await
+    }
+
+    /// Makes the device a peer relay until it stops. Returns whether it listens.
+    pub async fn set_relay(&self, device: DeviceId, port: u16, endpoints: &BTreeSet<SocketAddr>) -> io::Result<bool> {
+        self.ask(&EngineRequest::Relay { device, port, endpoints }).await
+    }
+
+    pub async fn record_event(
+        &self,
+        client: &NewConnection,
+        recorders: &[SocketAddr],
+        event: &ApiEvent<'_>,
+    ) -> io::Result<()> {
+        self.ask(&EngineRequest::Event { device: client.device, address: client.client, recorders, event }).await
+    }
+
+    /// Returns once a recorder has taken the session.
+    pub async fn record_session(
+        &self,
+        client: &NewConnection,
+        recorders: &[SocketAddr],
+        session: &ExecSession,
+    ) -> io::Result<(Upload, Verdict)> {
+        let request = EngineRequest::Session { device: client.device, address: client.client, recorders, session };
+        let (reader, writer) = self.send(&request).await?.into_split();
+        let mut verdict = Verdict(BufReader::new(reader));
+        verdict.wait().await?;
+        Ok((Upload(writer), verdict))
     }
 
     /// Whether the control server issues a certificate for this Tailscale Service.
@@ -103,14 +135,42 @@ impl Requests {
         self.ask(&EngineRequest::Reaches { url }).await
     }
 
-    async fn ask<T: DeserializeOwned>(&self, request: &EngineRequest<'_>) -> io::Result<T> {
+    async fn send(&self, request: &EngineRequest<'_>) -> io::Result<UnixStream> {
         let mut stream = UnixStream::connect(&self.socket).await?;
         stream.write_all(&serde_json::to_vec(request)?).await?;
-        let mut reply = Vec::new();
-        stream.read_to_end(&mut reply).await?;
-        // serde's own message could quote a key.
-        let reply: Result<T, String> =
-            serde_json::from_slice(&reply).map_err(|_| io::Error::other("the engine's reply is unreadable"))?;
-        reply.map_err(io::Error::other)
+        Ok(stream)
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, request: &EngineRequest<'_>) -> io::Result<T> {
+        read_reply(&mut BufReader::new(self.send(request).await?)).await
+    }
+}
+
+async fn read_reply<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
+    let mut reply = Vec::new();
+    stream.read_until(b'\n', &mut reply).await?;
+    // serde's own message could quote a key.
+    let reply: Result<T, String> =
+        serde_json::from_slice(&reply).map_err(|_| io::Error::other("the engine's reply is unreadable"))?;
+    reply.map_err(io::Error::other)
+}
+
+/// Takes a copy of a session's bytes. Dropping it ends the recording. Its only buffer is the socket's.
+pub struct Upload(OwnedWriteHalf);
+
+impl Upload {
+    /// The first piece is empty, and starts the recording.
+    pub async fn send(&mut self, is_output: bool, piece: &[u8]) -> io::Result<()> {
+        let length = u32::try_from(piece.len()).map_err(io::Error::other)?;
+        self.0.write_all(&[&[is_output.into()][..], &length.to_be_bytes(), piece].concat()).await
+    }
+}
+
+pub struct Verdict(BufReader<OwnedReadHalf>);
+
+impl Verdict {
+    /// Resolves when the recording is stored, or has failed.
+    pub async fn wait(&mut self) -> io::Result<()> {
+        read_reply(&mut self.0).await
     }
 }

@@ -1,6 +1,8 @@
 //! The Kubernetes API server, as the backend of an HTTPS route.
 
 pub mod grants;
+pub mod recording;
+mod session;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,6 +24,7 @@ use tokio::time::{Duration, timeout};
 use super::backend_tls::{self, TlsClient};
 use super::pool::{BackendBody, BackendRequest, Failure, HttpSocket, Pool, RequestBody};
 use crate::model::{AppProtocol, Caller};
+use crate::proxy::engine::Requests;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -34,10 +37,11 @@ pub struct ApiServer {
     /// The path of the server's URL, without a slash at its end.
     base: String,
     account: AuthInfo,
+    pub requests: Requests,
 }
 
 impl ApiServer {
-    pub fn new(config: &Config) -> Result<Self, Failure> {
+    pub fn new(config: &Config, requests: Requests) -> Result<Self, Failure> {
         let url = &config.cluster_url;
         let authority = url.authority().ok_or("the API server's URL has no host")?.clone();
         let (host, is_https) = (authority.host().trim_matches(['[', ']']).to_owned(), url.scheme_str() != Some("http"));
@@ -48,7 +52,7 @@ impl ApiServer {
         let tls = is_https.then_some(TlsClient { config: Arc::new(tls), name: ServerName::try_from(host.clone())? });
         let address = (host, authority.port_u16().unwrap_or(if is_https { 443 } else { 80 }));
         let (base, account) = (url.path().trim_end_matches('/').to_owned(), config.auth_info.clone());
-        Ok(Self { pool: Arc::default(), address, tls, authority, base, account })
+        Ok(Self { pool: Arc::default(), address, tls, authority, base, account, requests })
     }
 
     /// Replaces the caller's own credentials with the proxy's token and its tailnet identity.

@@ -89,7 +89,11 @@ async fn serve_requests(session: &Arc<Session>, stream: EscapingSocket) {
     {
         // From here it is a connection like one of a TCP route.
         exchange.permit = None;
-        let copied = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend)).await;
+        let (mut client, mut backend) = (TokioIo::new(client), TokioIo::new(backend));
+        let copied = match exchange.recording.take() {
+            Some(recording) => Box::pin(recording.carry(client, backend)).await,
+            None => copy_bidirectional(&mut client, &mut backend).await,
+        };
         if let Some((line, (received, sent))) = exchange.line.as_mut().zip(copied.ok()) {
             (line.received, line.sent) = (Arc::new(received.into()), sent);
         }

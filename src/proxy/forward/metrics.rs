@@ -42,6 +42,7 @@ pub struct Metrics {
     up: Family<[(&'static str, String); 1], Gauge>,
     peers: Family<[(&'static str, String); 2], Gauge>,
     dropped: Family<[(&'static str, String); 1], Counter>,
+    recordings: Family<[(&'static str, &'static str); 2], Counter>,
     connections: PerRoute<Counter>,
     open: PerRoute<Gauge>,
     refused: PerRoute<Counter>,
@@ -62,6 +63,7 @@ impl Default for Metrics {
             up: Family::default(),
             peers: Family::default(),
             dropped: Family::default(),
+            recordings: Family::default(),
             connections: Family::default(),
             open: Family::default(),
             refused: Family::default(),
@@ -92,6 +94,11 @@ impl Metrics {
                 "Connections and UDP sessions that were accepted",
                 self.connections.clone(),
             );
+            registry.register(
+                "recordings",
+                "Sessions and events of the Kubernetes API that were to be recorded, by their result",
+                self.recordings.clone(),
+            );
             registry.register("open_connections", "Connections and UDP sessions that are open now", self.open.clone());
             registry.register(
                 "refused_connections",
@@ -120,6 +127,10 @@ impl Metrics {
         })
     }
 
+    pub fn count_recording(&self, kind: &'static str, is_stored: bool) {
+        self.recordings.get_or_create(&[("kind", kind), ("result", if is_stored { "stored" } else { "failed" })]).inc();
+    }
+
     pub fn route(self: &Arc<Self>, host: &str, listener: Listener, backend: &str) -> Arc<RouteMetrics> {
         let (protocol, port) = (listener.protocol.name(), listener.port);
         let labels = RouteLabels { host: host.to_owned(), protocol, port, backend: backend.to_owned() };
@@ -134,7 +145,7 @@ pub struct RouteMetrics {
     series: OnceLock<RouteSeries>,
     /// A counter for each status class, and the requests' times.
     http_series: OnceLock<([Counter; 5], Histogram)>,
-    all: Arc<Metrics>,
+    pub all: Arc<Metrics>,
 }
 
 pub struct RouteSeries {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use super::metrics::{Metrics, RouteMetrics};
 use crate::crd::Router;
-use crate::model::subnet::Subnets;
+use crate::model::subnet::{EXIT_ROUTES, Subnets};
 use crate::model::{Listener, Protocol};
 
 #[derive(Default)]
@@ -24,7 +24,8 @@ impl SubnetTable {
     pub fn new(all: &Arc<Metrics>, host: &str, router: Option<&Router>) -> Self {
         let (subnets, connector) =
             router.map(|router| (router.subnets(), router.connector.clone())).unwrap_or_default();
-        let keys = subnets.advertised().flat_map(|route| Protocol::ALL.map(|protocol| (route, protocol)));
+        let learnt = EXIT_ROUTES.into_iter().filter(|_| subnets.learns);
+        let keys = subnets.advertised().chain(learnt).flat_map(|route| Protocol::ALL.map(|protocol| (route, protocol)));
         let series = |(route, protocol): (IpNet, Protocol)| {
             ((route, protocol), all.route(host, Listener::new(0, protocol), &route.to_string()))
         };

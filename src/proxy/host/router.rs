@@ -24,7 +24,7 @@ pub async fn keep(
         let host = Arc::clone(&object.borrow_and_update());
         let (router, is_name_server) = (host.spec.router.clone(), host.spec.is_name_server());
         let advertised = router.as_ref().map(Router::advertised).unwrap_or_default();
-        let answer = requests.set_routes(device, &advertised).await;
+        let answer = requests.set_routes(device, router.as_ref()).await;
         let routing = answer.inspect_err(|error| tracing::warn!(%error, "advertising routes")).ok();
         let is_settled = router.is_none() && !is_name_server && routing.is_some();
         let of_server = host
@@ -42,7 +42,7 @@ pub async fn keep(
                 domains.any(|(domain, to)| domain.trim_end_matches('.') == entry.domain && entry.is_served_by(to))
             };
             let has_dns = !wanted.is_empty() && wanted.iter().all(is_set);
-            RouterReport { advertised, approved: routing.approved, has_dns }
+            RouterReport { advertised, approved: routing.approved, has_dns, learning: routing.learning }
         });
         report.send_if_modified(|report| std::mem::replace(&mut report.router, next) != report.router);
         tokio::select! {

@@ -15,7 +15,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// It never ends.
 ///
-/// It keeps the group's devices out of each other's network maps. They never connect to each other, and under the
+/// It keeps the group's devices out of each other's network maps. They connect only to its peer relays, and under the
 /// default policy the copies of 500 hosts would take gigabytes.
 pub async fn follow(replica: Arc<Replica>) {
     let mut wake = Wake::on(&[&replica.cache]);
@@ -29,7 +29,7 @@ pub async fn follow(replica: Arc<Replica>) {
         let serves_pods = replica.settings.group_type == GroupType::Egress
             || own.clone().any(|host| !host.spec.in_cluster_ports().is_empty());
         replica.pods.is_needed.send_if_modified(|old| std::mem::replace(old, serves_pods) != serves_pods);
-        let mut names: Vec<_> = own.filter_map(name_of).collect();
+        let mut names: Vec<_> = own.filter(|host| host.spec.relay.is_none()).filter_map(name_of).collect();
         names.sort();
         replica.engine.hide(&names);
         *replica.traffic.all_hosts.lock() = hosts.into();

@@ -13,7 +13,8 @@ use tracing::Instrument;
 use super::identity::IdentityStore;
 use super::status::StatusWriter;
 use super::{
-    Replica, backends, certificates, egress, funnel, in_cluster, open_ports, paths, router, services, unreachable,
+    Replica, backends, certificates, egress, funnel, in_cluster, open_ports, paths, relay, router, services,
+    unreachable,
 };
 use crate::cluster::Error;
 use crate::crd::{EngineState, GroupType, Holder, Identity, KeyRecord, Login, ProxyReport, TailnetHost};
@@ -135,11 +136,12 @@ impl Host {
         };
         let (id, report, name, mut object) = (device.id, current.report, host.name_any(), self.object.clone());
         let attachment = traffic.attach(id, Arc::clone(&self.traffic));
+        let sockets_of = |host: &TailnetHost| (host.spec.wireguard_port, host.spec.relay.is_some());
         let again = tokio::select! {
             biased;
             () = self.superseded(generation) => false,
             () = lease.expired() => true,
-            _ = object.wait_for(|now| now.spec.wireguard_port != host.spec.wireguard_port) => true,
+            _ = object.wait_for(|now| sockets_of(now) != sockets_of(&host)) => true,
             () = self.run_group_type_tasks(id, report) => true,
             () = paths::watch(&self.replica, &self.traffic, &name, id, report) => true,
             () = self.serve(&mut device, current) => true,
@@ -175,6 +177,7 @@ impl Host {
             loader.run(),
             funnel::keep(&replica.requests, object.clone(), device, report),
             router::keep(&replica.requests, object.clone(), device, report),
+            relay::keep(&replica.requests, object.clone(), device, report),
             in_cluster::keep(replica, object.clone(), traffic, report),
             unreachable::watch(
                 replica,
@@ -199,7 +202,7 @@ impl Host {
                 self.replica.traffic.set_routes(&self.traffic, &host.name_any(), &host.spec);
                 let router = host.spec.role().router();
                 self.traffic.set_subnets(SubnetTable::new(&self.replica.traffic.metrics, &host.name_any(), router));
-                device.advertise(&host.spec.static_endpoints);
+                device.advertise(if host.spec.relay.is_some() { &[] } else { &host.spec.static_endpoints });
                 if host.spec.log_out {
                     device.log_out();
                 }
@@ -258,7 +261,7 @@ impl KeyGeneration<'_> {
                 login,
                 message,
                 observed_generation: host.metadata.generation,
-                wireguard_port: status.port,
+                wireguard_port: status.port.filter(|_| host.spec.relay.is_none()),
                 memory_shortage: status.shortage,
                 no_relay: status.no_relay,
                 static_endpoints: host.spec.static_endpoints.clone(),

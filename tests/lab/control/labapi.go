@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"tailscale.com/tailcfg"
+	"tailscale.com/types/appctype"
 )
 
 // settings are changed with PATCH /lab/settings. Omitted fields keep their values, and maps are merged.
@@ -30,7 +31,9 @@ type settings struct {
 	Funnel              bool // devices may use Funnel, on Tailscale's ports
 	FlowLogs            bool // devices must upload their logs
 	AutoApproveServices bool
-	WithdrawalRevokes   bool // a route loses its approval when its device withdraws it
+	AutoApproveRoutes   bool
+	Apps                []appctype.AppConnectorAttr // the node attribute for app connectors
+	WithdrawalRevokes   bool                        // a route loses its approval when its device withdraws it
 	// Faults of the device list, by device name. They do not affect a GET of one device.
 	Unlisted         map[string]bool
 	ListedWithoutKey map[string]bool

@@ -176,6 +176,11 @@ func (t *tailnet) describeTailnet(update *tailcfg.MapResponse, self *node) {
 		update.Node.CapMap[tailcfg.NodeAttrFunnel] = nil
 		update.Node.CapMap[tailcfg.CapabilityFunnelPorts+"?ports=443,8443,10000"] = nil
 	}
+	for _, app := range t.settings.Apps {
+		const attribute = "tailscale.com/app-connectors"
+		value, _ := json.Marshal(app)
+		update.Node.CapMap[attribute] = append(update.Node.CapMap[attribute], tailcfg.RawMessage(value))
+	}
 	if t.settings.CacheNetworkMaps {
 		update.Node.CapMap[tailcfg.NodeAttrCacheNetworkMaps] = nil
 	}

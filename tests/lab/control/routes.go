@@ -1,12 +1,15 @@
 package main
 
 import (
+	"fmt"
 	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"tailscale.com/net/tsaddr"
+	"tailscale.com/tailcfg"
 	"tailscale.com/types/dnstype"
 )
 
@@ -58,6 +61,11 @@ func (t *tailnet) noteRoutes(n *node, advertised []netip.Prefix) {
 		n.approvedRoutes = slices.DeleteFunc(n.approvedRoutes, func(route netip.Prefix) bool {
 			return slices.Contains(n.hostinfo.RoutableIPs, route) && !slices.Contains(advertised, route)
 		})
+	}
+	for _, route := range advertised {
+		if t.settings.AutoApproveRoutes && !slices.Contains(n.approvedRoutes, route) {
+			n.approvedRoutes = append(n.approvedRoutes, route)
+		}
 	}
 }
 
@@ -113,5 +121,23 @@ func (t *tailnet) dnsRoutes() map[string][]*dnstype.Resolver {
 			routes[name] = append(routes[name], &dnstype.Resolver{Addr: server})
 		}
 	}
+	for _, app := range t.settings.Apps {
+		for _, domain := range app.Domains {
+			routes[strings.TrimPrefix(domain, "*.")] = t.appResolvers(app.Connectors)
+		}
+	}
 	return routes
+}
+
+// appResolvers are the peer APIs of the app connectors that have one of these tags.
+func (t *tailnet) appResolvers(tags []string) (found []*dnstype.Resolver) {
+	for _, n := range t.allNodes() {
+		isConnector := n.hostinfo.AppConnector.EqualBool(true) && slices.ContainsFunc(n.tags, func(tag string) bool { return slices.Contains(tags, tag) })
+		for _, service := range n.hostinfo.Services {
+			if isConnector && service.Proto == tailcfg.PeerAPI4 {
+				found = append(found, &dnstype.Resolver{Addr: fmt.Sprintf("http://%s:%d/dns-query", n.addresses()[0], service.Port)})
+			}
+		}
+	}
+	return found
 }

@@ -12,6 +12,7 @@ mod links;
 mod load;
 mod memory;
 mod outage;
+mod relay;
 mod router;
 mod scale;
 mod services;
@@ -55,6 +56,7 @@ enum Part {
     SignIn,
     Router,
     Egress,
+    Relay,
     Services,
     Outage,
     Hosts,
@@ -120,6 +122,7 @@ pub fn run(lab: &Lab, set: &[String], flags: &Flags) -> Result<()> {
             Part::SignIn => http::measure_sign_in(&bench, &acme),
             Part::Egress => egress::measure(&bench),
             Part::Access => large_tailnet::measure_access(&bench),
+            Part::Relay => relay::measure(&bench),
             Part::Router => router::measure(&bench),
             Part::Services => services::measure(&bench),
             Part::Outage => outage::measure(&bench),

@@ -56,7 +56,7 @@ fn add_outcomes(all: &mut BTreeSet<String>, lab: &Lab, tailport: &Path) -> Resul
         ("check with a problem", &["check", &bad]),
         ("check with no file", &["check", "missing.yaml"]),
         ("migrate with all converted", &["migrate", "tests/samples/routes.yaml"]),
-        ("migrate with a problem", &["migrate", "tests/released/recorder.yaml"]),
+        ("migrate with a problem", &["migrate", "tests/released/unconvertible.yaml"]),
         ("status with no problem", &["status"]),
         ("status with no cluster", &["status", "--context=missing"]),
         ("doctor with a problem", &["doctor", "missing"]),

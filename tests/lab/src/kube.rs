@@ -14,6 +14,7 @@ use crate::pki::http_client;
 const KINDS: &[(&str, &str, &str, bool)] = &[
     ("ConfigMap", "v1", "configmaps", true),
     ("Connector", "tailport.dev/v1alpha1", "connectors", false),
+    ("PeerRelay", "tailport.dev/v1alpha1", "peerrelays", false),
     ("Deployment", "apps/v1", "deployments", true),
     ("Endpoints", "v1", "endpoints", true),
     ("EndpointSlice", "discovery.k8s.io/v1", "endpointslices", true),

@@ -24,6 +24,7 @@ mod partition;
 mod pki;
 mod pods;
 mod processes;
+mod relays;
 mod sandbox;
 mod tailnet;
 pub mod tools;

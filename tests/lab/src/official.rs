@@ -32,6 +32,11 @@ fn manifests() -> PathBuf {
 impl Lab {
     /// Installs the official operator in a full lab that uses the mock for Tailscale.
     pub fn install_official(&self, acme: Option<&Acme>) -> Result<()> {
+        self.install_official_with(acme, &[])
+    }
+
+    /// `set` has more Helm values, which are strings.
+    pub fn install_official_with(&self, acme: Option<&Acme>, set: &[&str]) -> Result<()> {
         let roots = acme.map_or("", |acme| &acme.authorities);
         let operator = self.import_image("k8s-operator", &[], roots)?;
         let proxy = self.import_image("containerboot", &["tailscaled", "tailscale"], roots)?;
@@ -58,8 +63,9 @@ impl Lab {
             "proxyConfig": {"image": proxy, "firewallMode": "nftables", "defaultProxyClass": "lab"},
         });
         self.command("helm")
-            .args(["install", "tailscale-operator", "--create-namespace", "--namespace", NAMESPACE])
+            .args(["upgrade", "--install", "tailscale-operator", "--create-namespace", "--namespace", NAMESPACE])
             .arg(manifests().join("chart"))
+            .args(set.iter().flat_map(|value| ["--set-string", value]))
             .args(["--values", &self.sandbox.write("official-values.json", values.to_string())?])
             .run()?;
         eventually("the official operator is running", || {
@@ -69,13 +75,17 @@ impl Lab {
         })
     }
 
+    /// The lab checks the right to set an owner reference, as OpenShift does, and the official chart lacks it.
+    pub fn let_official_own(&self, plural: &str) -> Result<()> {
+        let resource = format!("--resource={plural}.tailscale.com/finalizers");
+        self.kubectl(&["create", "clusterrole", plural, "--verb=update", &resource])?;
+        let account = format!("--serviceaccount={NAMESPACE}:operator");
+        self.kubectl(&["create", "clusterrolebinding", plural, "--clusterrole", plural, &account]).map(drop)
+    }
+
     /// Adds an ingress ProxyGroup of the official operator, and waits until it is ready.
     pub fn add_official_group(&self, name: &str) -> Result<()> {
-        // The lab checks the right to set an owner reference, as OpenShift does, and the official chart lacks it.
-        let rule = ["--verb=update", "--resource=proxygroups.tailscale.com/finalizers"];
-        self.kubectl(&[&["create", "clusterrole", name][..], &rule].concat())?;
-        let account = format!("--serviceaccount={NAMESPACE}:operator");
-        self.kubectl(&["create", "clusterrolebinding", name, "--clusterrole", name, &account])?;
+        self.let_official_own("proxygroups")?;
         let group = json!({
             "apiVersion": "tailscale.com/v1alpha1", "kind": "ProxyGroup", "metadata": {"name": name},
             "spec": {"type": "ingress", "replicas": 2},

@@ -14,13 +14,14 @@ use lab::{Run, Server, tools};
 const THREADS: &str = "4";
 
 /// The modules of `tests/full` that have a lab of their own. A process can be the laptop of only one lab.
-const OWN_LABS: [&str; 7] = ["policy", "https", "nodes", "ipv6", "manual", "neighbours", "switching"];
+const OWN_LABS: [&str; 9] =
+    ["policy", "recording", "relays", "https", "nodes", "ipv6", "manual", "neighbours", "switching"];
 
 /// The shared lab's tests of TCP and UDP. They run again in a lab whose default group publishes Tailscale Services.
 const ALSO_WITH_SERVICES: [&str; 4] = ["connections::", "datagrams::", "differential::", "tcp_edge_cases::"];
 
 /// The modules of `tests/full` that run the official operator.
-const WITH_OFFICIAL_OPERATOR: [&str; 2] = ["adopt::", "switching::"];
+const WITH_OFFICIAL_OPERATOR: [&str; 3] = ["adopt::", "recording::", "switching::"];
 
 /// The library's ignored tests in this module need a control server. Its other ignored tests are measurements.
 const WITH_CONTROL_SERVER: &str = "control::";

@@ -139,6 +139,26 @@ impl Tailnet {
         self.headscale.as_ref().context("the mock reads no policy")?.change(&self.sandbox, |_| {}, Some(text))
     }
 
+    /// Allows everything, and lets each list of clients use the relay that has the addresses beside it.
+    pub fn grant_relays(&self, grants: &[(Vec<IpAddr>, Vec<IpAddr>)]) -> Result<()> {
+        let ranges = |all: &[IpAddr]| {
+            all.iter().map(|one| format!("{one}/{}", if one.is_ipv4() { 32 } else { 128 })).collect::<Value>()
+        };
+        if self.headscale.is_some() {
+            let of_relays = grants.iter().map(|(users, relay)| json!({"src": ranges(users), "dst": ranges(relay), "app": {"tailscale.com/cap/relay": []}}));
+            let all: Value = of_relays.chain([json!({"src": ["*"], "dst": ["*"], "ip": ["*"]})]).collect();
+            return self.set_policy(
+                &json!({"tagOwners": {"tag:k8s": ["lab@"], "tag:web": ["lab@"]}, "grants": all}).to_string(),
+            );
+        }
+        // A control server also tells each client which peer is its relay.
+        let rule = |from: &[IpAddr], to: &[IpAddr], name: &str| json!({"SrcIPs": from, "CapGrant": [{"Dsts": ranges(to), "CapMap": {format!("tailscale.com/cap/{name}"): null}}]});
+        let rules =
+            grants.iter().flat_map(|(users, relay)| [rule(users, relay, "relay"), rule(relay, users, "relay-target")]);
+        let open = json!({"SrcIPs": ["*"], "DstPorts": [{"IP": "*", "Ports": {"First": 0, "Last": 65535}}]});
+        self.lab_api.set(&json!({"taggedPeers": true, "packetFilter": rules.chain([open]).collect::<Value>()}))
+    }
+
     /// Calls the API as the admin.
     pub fn post(&self, path: &str, request: &Value) -> Result<Value> {
         self.api.call(Method::POST, path, request)

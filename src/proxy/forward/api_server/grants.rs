@@ -1,12 +1,13 @@
 //! What the tailnet policy lets a caller do with the Kubernetes API. The rules are those of Tailscale's own proxy.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use hyper::http::request::Parts;
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::session;
 use crate::model::{ApiServerMode, Caller};
 
 const CAPABILITY: &str = "tailscale.com/cap/kubernetes";
@@ -17,7 +18,7 @@ const OLD_CAPABILITY: &str = "https://tailscale.com/cap/kubernetes";
 pub enum ApiDenial {
     InvalidGrant,
     SessionMustBeRecorded,
-    RequestMustBeRecorded,
+    NoRecorder,
     Impersonation,
 }
 
@@ -28,10 +29,10 @@ impl ApiDenial {
                 "Your grant of tailscale.com/cap/kubernetes cannot be read. Correct it in the tailnet policy."
             }
             Self::SessionMustBeRecorded => {
-                "Your grant has enforceRecorder, and this proxy cannot record sessions, so it refuses exec and attach."
+                "Your grant has enforceRecorder, and only a binary WebSocket or SPDY session at a plain path can be recorded."
             }
-            Self::RequestMustBeRecorded => {
-                "Your grant has enforceRecorder, with enableEvents or with no recorder, and this proxy cannot record requests."
+            Self::NoRecorder => {
+                "Your grant has enforceRecorder, but no recorder that exists. Correct it in the tailnet policy."
             }
             Self::Impersonation => {
                 "Requests run as your tailnet identity, and cannot impersonate another. Remove --as and its related flags."
@@ -45,7 +46,7 @@ impl ApiDenial {
 struct ApiGrant {
     impersonate: Option<Impersonate>,
     #[serde(rename = "recorderaddrs")]
-    recorders: Option<Vec<String>>,
+    recorders: Option<Vec<SocketAddr>>,
     #[serde(rename = "enforcerecorder")]
     enforces_recorder: Option<bool>,
     #[serde(rename = "enableevents")]
@@ -57,20 +58,27 @@ struct Impersonate {
     groups: Option<Vec<String>>,
 }
 
-/// Returns the caller's Kubernetes groups, if the request may go on.
-pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<BTreeSet<String>, ApiDenial> {
+/// What a caller's grants ask to have recorded.
+pub struct Policy {
+    pub recorders: Vec<SocketAddr>,
+    pub is_enforced: bool,
+    pub has_events: bool,
+}
+
+/// Returns the caller's Kubernetes groups and what to record, if the request may go on.
+pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<(BTreeSet<String>, Policy), ApiDenial> {
     let mut grants = read(caller, CAPABILITY)?;
-    if grants.iter().any(|grant| grant.enforces_recorder == Some(true)) {
-        let has_recorder = grants.iter().any(|grant| grant.recorders.as_ref().is_some_and(|all| !all.is_empty()));
-        if !has_recorder || grants.iter().any(|grant| grant.enables_events == Some(true)) {
-            return Err(ApiDenial::RequestMustBeRecorded);
-        }
-        if may_be_session(head.uri.path()) {
-            return Err(ApiDenial::SessionMustBeRecorded);
-        }
-    }
-    if mode != ApiServerMode::Auth {
-        return Ok(BTreeSet::new());
+    let policy = Policy {
+        recorders: grants.iter().filter_map(|grant| grant.recorders.clone()).flatten().collect(),
+        is_enforced: grants.iter().any(|grant| grant.enforces_recorder == Some(true)),
+        has_events: grants.iter().any(|grant| grant.enables_events == Some(true)),
+    };
+    if policy.is_enforced && policy.recorders.is_empty() {
+        return Err(ApiDenial::NoRecorder);
+    } else if policy.is_enforced && session::may_be(head) && session::of(head).is_none() {
+        return Err(ApiDenial::SessionMustBeRecorded);
+    } else if mode != ApiServerMode::Auth {
+        return Ok((BTreeSet::new(), policy));
     }
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
         return Err(ApiDenial::Impersonation);
@@ -79,7 +87,7 @@ pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<B
         grants = read(caller, OLD_CAPABILITY)?;
     }
     let granted: BTreeSet<_> = grants.into_iter().filter_map(|grant| grant.impersonate?.groups).flatten().collect();
-    Ok(if granted.is_empty() { caller.tags.iter().cloned().collect() } else { granted })
+    Ok((if granted.is_empty() { caller.tags.iter().cloned().collect() } else { granted }, policy))
 }
 
 fn read(caller: &Caller, capability: &str) -> Result<Vec<ApiGrant>, ApiDenial> {
@@ -93,14 +101,6 @@ fn read(caller: &Caller, capability: &str) -> Result<Vec<ApiGrant>, ApiDenial> {
 fn with_lower_case_keys(value: &Value) -> Value {
     let Value::Object(fields) = value else { return value.clone() };
     fields.iter().map(|(key, value)| (key.to_ascii_lowercase(), with_lower_case_keys(value))).collect()
-}
-
-/// Whether the API server, or a proxy in front of it, could take the path for a pod's `exec` or `attach`.
-fn may_be_session(path: &str) -> bool {
-    let path = percent_decode_str(path).decode_utf8_lossy().to_ascii_lowercase();
-    let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
-    segments.iter().any(|segment| matches!(*segment, "." | ".."))
-        || segments.windows(3).any(|three| matches!(three, ["pods", _, "exec" | "attach"]))
 }
 
 #[cfg(test)]
@@ -122,15 +122,15 @@ mod tests {
     }
 
     #[test]
-    fn what_must_be_recorded_is_refused_in_both_modes() {
+    fn what_must_be_recorded_and_cannot_be_is_refused_in_both_modes() {
         let (enforce, recorder) = (json!({"enforceRecorder": true}), json!({"recorderAddrs": ["100.64.0.9:80"]}));
-        let (session, request) = (Some(ApiDenial::SessionMustBeRecorded), Some(ApiDenial::RequestMustBeRecorded));
+        let (session, request) = (Some(ApiDenial::SessionMustBeRecorded), Some(ApiDenial::NoRecorder));
         let invalid = Some(ApiDenial::InvalidGrant);
         for (grants, for_sessions, for_others) in [
             (json!([recorder, {"enableEvents": true, "enforceRecorder": false}]), None, None),
             (json!([recorder, enforce]), session, None),
             (json!([recorder, {"EnforceRecorder": true}]), session, None),
-            (json!([recorder, enforce, {"enableEvents": true}]), request, request),
+            (json!([recorder, enforce, {"enableEvents": true}]), session, None),
             (json!([enforce, {"recorder": ["tag:recorder"]}]), request, request),
             (json!([{"enforceRecorder": "true"}]), invalid, invalid),
         ] {
@@ -162,7 +162,7 @@ mod tests {
             (CAPABILITY, json!([{"impersonate": {"groups": ["B"]}}, {"Impersonate": {"Groups": ["A", "B"]}}]), "A B"),
             (OLD_CAPABILITY, json!([{"impersonate": {"groups": ["old"]}}]), "old"),
         ] {
-            let groups = authorize(ApiServerMode::Auth, &head(PODS), &caller(capability, &grants)).unwrap();
+            let (groups, _) = authorize(ApiServerMode::Auth, &head(PODS), &caller(capability, &grants)).unwrap();
             assert_eq!(Vec::from_iter(groups).join(" "), expected);
         }
     }

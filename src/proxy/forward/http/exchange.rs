@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::reply::{Refusal, Reply};
 use crate::proxy::forward::access::{Admission, ClientConnection};
+use crate::proxy::forward::api_server::recording::Recording;
 use crate::proxy::forward::budget::Permit;
 use crate::proxy::forward::headers::CallerHeaders;
 use crate::proxy::forward::host_traffic::HostTraffic;
@@ -58,6 +59,7 @@ pub struct Exchange {
     /// How long the backend may pause in its reply, and when the current pause ends.
     pub pause: Option<(Duration, Option<Pin<Box<Sleep>>>)>,
     pub running: Option<Running>,
+    pub recording: Option<Box<Recording>>,
     /// An auth server's, which the client gets with the reply.
     pub cookies: Vec<HeaderValue>,
     /// Set only if requests are logged.
@@ -104,6 +106,7 @@ impl Exchange {
             deadline: None,
             pause: None,
             running: None,
+            recording: None,
             cookies: Vec::new(),
             line: access_log::logs_requests().then(line),
             activity: Arc::clone(activity),

@@ -1,6 +1,5 @@
 //! Responses: the backend's, and the proxy's own.
 
-
 use http_body_util::{Either, Full};
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -31,6 +30,7 @@ pub enum Refusal {
     BodyTooLarge,
     RateLimited,
     ApiServer(grants::ApiDenial),
+    NotRecorded,
     NoEndpoints,
     Overloaded,
     BackendFailed,
@@ -78,6 +78,9 @@ impl Refusal {
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "The body is larger than this route allows."),
             Self::RateLimited => (StatusCode::SERVICE_UNAVAILABLE, "You are over this route's limit. Try again later."),
             Self::ApiServer(denial) => (StatusCode::FORBIDDEN, denial.message()),
+            Self::NotRecorded => {
+                (StatusCode::BAD_GATEWAY, "Your grant has enforceRecorder, and no recorder took the recording.")
+            }
             Self::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, "The route has no backend."),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "Too many requests are running. Try again later."),
             Self::BackendFailed => (StatusCode::BAD_GATEWAY, "The backend did not answer."),

@@ -35,6 +35,8 @@ pub enum RequestBody {
     /// The client's body, without the trailers that it must not set, and the mirrors that get copies of it.
     Client(ClientBody, Vec<mpsc::Sender<Copied>>),
     Copy(mpsc::Receiver<Copied>, SizeHint),
+    /// A body that has been read whole. It is empty once it is sent.
+    Whole(Bytes),
 }
 
 /// What is left of it when nobody reads it any more is read and dropped. Many clients miss a reply that comes with a reset.
@@ -116,6 +118,7 @@ impl Body for RequestBody {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         Poll::Ready(match &mut *self {
             Self::Empty | Self::Client(ClientBody { body: None, .. }, _) => None,
+            Self::Whole(bytes) => Some(std::mem::take(bytes)).filter(|it| !it.is_empty()).map(Frame::data).map(Ok),
             Self::Copy(frames, _) => {
                 ready!(frames.poll_recv(context)).ok_or_else(|| "the copy was cut off".into()).transpose()
             }
@@ -154,6 +157,7 @@ impl Body for RequestBody {
             Self::Empty => true,
             Self::Client(client, _) => client.body.as_ref().is_none_or(Body::is_end_stream),
             Self::Copy(..) => false,
+            Self::Whole(bytes) => bytes.is_empty(),
         }
     }
 
@@ -162,6 +166,7 @@ impl Body for RequestBody {
             Self::Empty => SizeHint::with_exact(0),
             Self::Client(client, _) => client.body.as_ref().map(Body::size_hint).unwrap_or_default(),
             Self::Copy(_, size) => *size,
+            Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
         }
     }
 }

@@ -12,6 +12,7 @@ func main() {
 	name := flag.String("name", "web", "the server's name in its replies")
 	pem := flag.String("tls", "", "a file with the server's certificate and key")
 	repositories := flag.String("git", "", "the directory of the repositories to serve")
+	recordings := flag.String("recordings", "", "the directory for the recorder's files")
 	connections := flag.Int("connections", 32, "how many clients make requests at once")
 	period := flag.Duration("for", 0, "how long to make requests; 0 means until the input ends")
 	ports := flag.Int("ports", 1, "on how many ports to serve, counted from that of the address")
@@ -22,6 +23,8 @@ func main() {
 		err = serveHTTP(target, *name, *pem, *repositories, *ports)
 	case "serve-ssh":
 		err = serveSSH(target, *repositories)
+	case "record":
+		err = serveRecorder(target, *recordings)
 	case "websocket":
 		err = echoWebSocket(target)
 	case "stall":
@@ -29,7 +32,7 @@ func main() {
 	case "requests", "handshakes":
 		err = load(target, *connections, *period, flag.Arg(0) == "requests")
 	default:
-		log.Fatal("usage: lab-web [flags] serve|serve-ssh ADDRESS, or websocket|stall|requests|handshakes URL")
+		log.Fatal("usage: lab-web [flags] serve|serve-ssh|record ADDRESS, or websocket|stall|requests|handshakes URL")
 	}
 	if err != nil {
 		log.Fatal(err)
