@@ -51,8 +51,8 @@ metadata:
   name: tailport
 rules:
   - {apiGroups: [tailport.dev], resources: [proxygroups], verbs: [get, list, watch, patch]}
-  - {apiGroups: [tailport.dev], resources: [connectors, proxyclasses], verbs: [get, list, watch]}
-  - {apiGroups: [tailport.dev], resources: [connectors/status, proxygroups/status, proxyclasses/status], verbs: [update]}
+  - {apiGroups: [tailport.dev], resources: [connectors, peerrelays, proxyclasses], verbs: [get, list, watch]}
+  - {apiGroups: [tailport.dev], resources: [connectors/status, peerrelays/status, proxygroups/status, proxyclasses/status], verbs: [update]}
   - {apiGroups: [networking.k8s.io], resources: [ingressclasses], verbs: [list, watch]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [gatewayclasses], verbs: [list, watch]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [gatewayclasses/status], verbs: [patch]}

@@ -32,7 +32,7 @@ func (e extension) Init(host ipnext.Host) error {
 	e.device.backend.Sys().Tun.Get().PeerAPIPort = e.device.peerAPIPortOf
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) (cleanup func()) {
 		e.device.control.Store(client)
-		cleanup, _ = inspectControlResponses(client, e.device.filterMap) // a failure only costs memory
+		cleanup, _ = inspectControlResponses(client, e.device.server.ControlURL, e.device.filterMap) // a failure only costs memory
 		return cleanup
 	})
 	return nil

@@ -1,12 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"reflect"
 	"sync"
 	"syscall"
@@ -20,6 +22,7 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 	"tailscale.com/control/controlclient"
 	"tailscale.com/control/ts2021"
+	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnlocal"
 	"tailscale.com/net/packet"
 	"tailscale.com/syncs"
@@ -97,10 +100,14 @@ type transportFunc func(*http.Request) (*http.Response, error)
 func (f transportFunc) RoundTrip(request *http.Request) (*http.Response, error) { return f(request) }
 
 // inspectControlResponses lets inspect change what the control server tells a client that has not started yet.
-func inspectControlResponses(client controlclient.Client, inspect func(*http.Response)) (cleanup func(), err error) {
+func inspectControlResponses(client controlclient.Client, serverURL string, inspect func(*http.Response)) (cleanup func(), err error) {
 	auto, isAuto := client.(*controlclient.Auto)
 	if !isAuto {
 		return nil, fmt.Errorf("the control client is a %T", client)
+	}
+	server, err := url.Parse(cmp.Or(serverURL, ipn.DefaultControlURL))
+	if err != nil {
+		return nil, err
 	}
 	direct := auto.DirectForTest()
 	lock, noise := field[syncs.Mutex](direct, &err, "mu"), field[*ts2021.Client](direct, &err, "noiseClient")
@@ -118,6 +125,10 @@ func inspectControlResponses(client controlclient.Client, inspect func(*http.Res
 	var realMu sync.Mutex
 	wrapper := new(ts2021.Client)
 	wrapper.Client = &http.Client{Transport: transportFunc(func(request *http.Request) (*http.Response, error) {
+		if request.URL.Host == "" { // the wrapper has no host of its own, which a request for a certificate uses
+			request = request.Clone(request.Context())
+			request.URL.Host = server.Hostname()
+		}
 		realMu.Lock()
 		if real == nil {
 			cancelled, cancel := context.WithCancel(request.Context())

@@ -44,7 +44,7 @@ func TestTsnetStillHasTheFieldsThatTheEngineUses(t *testing.T) {
 	if d.backend == nil || d.wireguard == nil || d.stack == nil || d.dispatcher == nil {
 		t.Errorf("a part is missing from %+v", d.internals)
 	}
-	if _, err := inspectControlResponses(d.control.Load(), d.filterMap); err != nil {
+	if _, err := inspectControlResponses(d.control.Load(), d.server.ControlURL, d.filterMap); err != nil {
 		t.Error(err)
 	}
 	if err := setPeerAPI(d.backend, true); err != nil {

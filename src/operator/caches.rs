@@ -1,5 +1,6 @@
 //! The caches that several controllers share, and the look-ups that they have in common.
 
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -136,9 +137,18 @@ pub fn edge_and_other_nodes(nodes: &Cache<Node>, settings: &Settings) -> (Vec<Ar
 }
 
 fn trim_pod(pod: &mut Pod) -> bool {
-    pod.spec = None;
+    let with_named_ports = |Container { mut ports, .. }| {
+        ports.iter_mut().for_each(|all| all.retain(|port| port.name.is_some()));
+        Container { ports, ..Container::default() }
+    };
+    pod.spec = pod.spec.take().map(|PodSpec { containers, node_name, .. }| PodSpec {
+        containers: containers.into_iter().map(with_named_ports).collect(),
+        node_name,
+        ..PodSpec::default()
+    });
     pod.status = pod.status.take().map(|status| PodStatus {
         conditions: status.conditions,
+        container_statuses: status.container_statuses,
         pod_ip: status.pod_ip,
         pod_ips: status.pod_ips,
         ..PodStatus::default()

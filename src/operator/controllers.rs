@@ -5,6 +5,7 @@ pub mod annotations;
 pub mod azure;
 pub mod classes;
 pub mod connectors;
+mod crashes;
 pub mod direct;
 pub mod dns;
 pub mod edge;
@@ -43,6 +44,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
         connectors::run(context, caches, results),
         peer_relays::run(context, caches, results),
         source_events::run(context, caches, results),
+        crashes::run(context, caches),
         groups::run(context, caches, results),
         tailnets::run(context, caches, results),
         hosts::run(context, caches, results),

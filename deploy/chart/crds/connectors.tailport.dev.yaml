@@ -35,10 +35,26 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A subnet router or an exit node, which runs as a host of an ingress group.
+        description: >-
+          A subnet router, an exit node or an app connector, which runs as a host of an
+          ingress group.
         properties:
           spec:
             properties:
+              appConnector:
+                description: |-
+                  Routes the domains that the tailnet's policy gives to the device's tags. It cannot be a subnet router or an exit
+                  node too.
+                nullable: true
+                properties:
+                  routes:
+                    description: Prefixes to advertise before any is learnt.
+                    items:
+                      maxLength: 100
+                      type: string
+                    maxItems: 500
+                    type: array
+                type: object
               approveRoutes:
                 description: |-
                   Whether the operator approves the routes through the API. If not, the tailnet's policy or an admin must.
@@ -164,6 +180,12 @@ spec:
               dnsName:
                 nullable: true
                 type: string
+              learntRoutes:
+                description: How many routes an app connector has learnt.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
               observedGeneration:
                 format: int64
                 nullable: true

@@ -336,6 +336,43 @@ spec:
               owner:
                 description: The namespace that the host belongs to.
                 type: string
+              relay:
+                description: Set for a host of a PeerRelay.
+                nullable: true
+                properties:
+                  endpoints:
+                    description: Those that the PeerRelay lists.
+                    items:
+                      type: string
+                    type: array
+                  name:
+                    description: The PeerRelay's name.
+                    type: string
+                  replica:
+                    format: int32
+                    maximum: 255.0
+                    minimum: 0.0
+                    type: integer
+                  service:
+                    nullable: true
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: They replace the default annotations of the same names.
+                        type: object
+                      port:
+                        description: The load balancer's UDP port. The default is 41641.
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
+                required:
+                - name
+                - replica
+                type: object
               renamed:
                 description: Set once another host has taken over the device.
                 type: boolean
@@ -385,6 +422,8 @@ spec:
                       type: string
                     nullable: true
                     type: array
+                  appConnector:
+                    type: boolean
                   approve:
                     default: false
                     description: Whether the operator approves the routes.
@@ -955,6 +994,19 @@ spec:
                     items:
                       type: string
                     type: array
+                  relay:
+                    nullable: true
+                    properties:
+                      endpoints:
+                        default: []
+                        description: With the load balancer's name resolved.
+                        items:
+                          type: string
+                        type: array
+                      listening:
+                        default: false
+                        type: boolean
+                    type: object
                   router:
                     description: Set for the host of a Connector, once it has advertised its routes.
                     nullable: true
@@ -974,6 +1026,34 @@ spec:
                         default: false
                         description: Whether the tailnet's split DNS has the entry that the spec asks for.
                         type: boolean
+                      learning:
+                        description: >-
+                          What an app connector has learnt. The routes themselves are in its identity
+                          Secret.
+                        nullable: true
+                        properties:
+                          domains:
+                            default: 0
+                            description: How many domains the tailnet's policy gives to the device.
+                            format: int32
+                            minimum: 0.0
+                            type: integer
+                          refused:
+                            description: The last route that it refused to learn.
+                            nullable: true
+                            type: string
+                          routes:
+                            default: 0
+                            format: int32
+                            minimum: 0.0
+                            type: integer
+                          waiting:
+                            default: 0
+                            description: How many of the routes clients do not get.
+                            format: int32
+                            minimum: 0.0
+                            type: integer
+                        type: object
                     type: object
                   services:
                     additionalProperties:

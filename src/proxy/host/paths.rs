@@ -11,7 +11,10 @@ use crate::proxy::engine::{ActivePeers, DeviceId};
 use crate::proxy::forward::host_traffic::HostTraffic;
 use crate::proxy::forward::metrics::HostMetrics;
 
-const POLL: Duration = Duration::from_secs(5);
+/// After a crash, a client that is not recorded yet waits for WireGuard to try again.
+const POLL: Duration = Duration::from_secs(1);
+/// How long after its last connection a host is still asked for its peers.
+const ACTIVE: Duration = Duration::from_secs(10);
 /// Paths change all the time, and each change of status is a write.
 const MIN_STATUS_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a dropped datagram is reported.
@@ -35,7 +38,7 @@ pub async fn watch(
     loop {
         metrics.set(reports.borrow_and_update().login == Login::Running, peers.counts);
         let shown = Some(peers.counts).filter(|peers| *peers != Peers::default());
-        if next_write <= Instant::now()
+        if (next_write <= Instant::now() || has_room_for_new(&report.borrow().recent_peers, &peers))
             && report.send_if_modified(|report| {
                 let is_recent = dropped_at.is_some_and(|time: Instant| time.elapsed() < DROPS_SHOWN);
                 let limit = is_recent.then(drops::buffer_limit).flatten();
@@ -53,7 +56,7 @@ pub async fn watch(
             Ok(()) = reports.changed() => continue,
         }
         // An idle host has no peers with traffic, so the engine is not asked.
-        if shown.is_some() || traffic.idle_for().is_none_or(|idle| idle < POLL * 2) {
+        if shown.is_some() || traffic.idle_for().is_none_or(|idle| idle < ACTIVE) {
             peers = replica.requests.peers(device).await.unwrap_or_default();
             let port = report.borrow().wireguard_port.unwrap_or_default();
             if metrics.set_dropped(replica.udp_drops.at(port).await) {
@@ -70,10 +73,33 @@ pub async fn record_last_peers(replica: &Replica, device: DeviceId, report: &wat
     }
 }
 
-/// Records the peers' addresses, and returns whether that changed the report.
+/// The list only grows until it is full, so these writes are few.
+fn has_room_for_new(recent: &[String], peers: &ActivePeers) -> bool {
+    recent.len() < RECENT_PEERS && peers.addresses.iter().any(|address| !recent.contains(address))
+}
+
+/// Records the peers' addresses, and returns whether that changed the report. Earlier peers keep the places that are left.
 fn record_peers(report: &mut ProxyReport, peers: &ActivePeers) -> bool {
     let mut addresses = peers.addresses.clone();
     addresses.sort();
+    addresses.extend(report.recent_peers.iter().filter(|old| !peers.addresses.contains(old)).cloned());
     addresses.truncate(RECENT_PEERS);
-    !addresses.is_empty() && std::mem::replace(&mut report.recent_peers, addresses) != report.recent_peers
+    addresses.sort();
+    std::mem::replace(&mut report.recent_peers, addresses) != report.recent_peers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_new_peer_is_recorded_at_once_until_the_list_is_full() {
+        let mut report = ProxyReport::default();
+        for number in 0..=RECENT_PEERS {
+            let peers = ActivePeers { addresses: vec![format!("100.64.0.{number}")], ..ActivePeers::default() };
+            assert_eq!(has_room_for_new(&report.recent_peers, &peers), number < RECENT_PEERS);
+            assert!(record_peers(&mut report, &peers) && !record_peers(&mut report, &peers));
+            assert!(report.recent_peers.contains(&peers.addresses[0]));
+        }
+    }
 }
