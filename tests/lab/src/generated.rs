@@ -4,8 +4,9 @@ use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::kube::text;
@@ -14,7 +15,7 @@ use crate::{Run, tools};
 
 const REFERENCE: &str = "docs/reference.md";
 const MARKER: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
-const COMMANDS: [&str; 8] = ["check", "status", "doctor", "migrate", "adopt", "backup", "restore", "crds"];
+const COMMANDS: [&str; 10] = ["check", "status", "doctor", "policy", "access", "migrate", "adopt", "backup", "restore", "crds"];
 /// Fields with Kubernetes' own types, which the Kubernetes reference describes.
 const KUBERNETES_FIELDS: [&str; 10] = [
     "affinity",
@@ -45,15 +46,43 @@ pub fn files(tailport: &Path) -> Result<Vec<(String, String)>> {
         files.extend(["crds", "deploy/chart/crds"].map(|directory| (format!("{directory}/{name}.yaml"), yaml.clone())));
         let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
         let (kind, about) = (text(&definition["spec"]["names"]["kind"]), text(&schema["description"]));
-        write!(reference, "\n## {kind}\n\n{about}\n\n| Field | Type | |\n|---|---|---|\n")?;
+        if kind == "TailnetHost" {
+            continue; // only the operator writes it
+        }
+        write!(reference, "\n## {kind}\n\n{about}\n\n| Field | Type | Meaning |\n|---|---|---|\n")?;
         describe_fields(&mut reference, "", schema)?;
     }
-    reference += "\n## Commands\n";
-    for command in COMMANDS {
-        write!(reference, "\n```text\n{}```\n", Command::new(tailport).args([command, "-h"]).run()?)?;
-    }
+    describe_commands(&mut reference, tailport)?;
     files.push((REFERENCE.to_owned(), reference));
     Ok(files)
+}
+
+/// A flag that an earlier command has in the same words is only named.
+fn describe_commands(page: &mut String, tailport: &Path) -> Result<()> {
+    *page += "\n## Commands\n";
+    let mut described = BTreeSet::new();
+    for command in COMMANDS {
+        let help = Command::new(tailport).args([command, "-h"]).run()?;
+        let mut paragraphs = help.split("\n\n");
+        let (about, usage) = paragraphs.next().zip(paragraphs.next()).context("the help has no usage")?;
+        write!(page, "\n`{}`: {about}.\n\n", usage.trim_start_matches("Usage: "))?;
+        let mut repeated = Vec::new();
+        for entry in paragraphs.flat_map(|all| all.replace("\n          ", "  ").lines().skip(1).map(str::to_owned).collect::<Vec<_>>()) {
+            let (flag, about) = entry.trim().split_once("  ").with_context(|| format!("{entry} has no description"))?;
+            if flag.ends_with("--help") {
+                continue;
+            }
+            if described.insert((flag.to_owned(), about.trim().to_owned())) {
+                writeln!(page, "- `{flag}`: {}", about.trim())?;
+            } else {
+                repeated.extend(flag.split(' ').find(|word| word.starts_with("--")).map(|long| format!("`{long}`")));
+            }
+        }
+        if !repeated.is_empty() {
+            writeln!(page, "- As above: {}", repeated.join(", "))?;
+        }
+    }
+    Ok(())
 }
 
 fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> {
@@ -62,7 +91,9 @@ fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> 
         let about =
             if is_kubernetes_field { "As in Kubernetes." } else { text(&field["description"]) }.replace('\n', " ");
         let default = field.get("default").map(|value| format!(", by default `{value}`")).unwrap_or_default();
-        if !path.is_empty() {
+        // A field that only holds others needs no row.
+        if !path.is_empty() && (!about.is_empty() || field["properties"].is_null()) {
+            ensure!(!about.is_empty(), "the field {path}{name} has no description");
             writeln!(page, "| `{path}{name}` | {}{default} | {about} |", text(&field["type"]))?;
         }
         if !is_kubernetes_field {
@@ -75,7 +106,7 @@ fn describe_fields(page: &mut String, path: &str, schema: &Value) -> Result<()> 
 
 /// Reads `values.yaml` line by line, because a YAML parser would drop the comments.
 fn describe_values(page: &mut String) -> Result<()> {
-    *page += "| Value | Default | |\n|---|---|---|\n";
+    *page += "| Value | Default | Meaning |\n|---|---|---|\n";
     let values = fs::read_to_string(repository().join("deploy/chart/values.yaml"))?;
     let (mut path, mut comments) = (Vec::new(), Vec::new());
     for line in values.lines().filter(|line| !line.is_empty()) {
@@ -92,6 +123,7 @@ fn describe_values(page: &mut String) -> Result<()> {
         let about = comments.drain(..).chain(remark).collect::<Vec<_>>().join(" ");
         let default = if default.is_empty() { String::new() } else { format!("`{}`", default.trim()) };
         if !default.is_empty() || !about.is_empty() {
+            ensure!(!about.is_empty(), "the value {} has no description", path.join("."));
             writeln!(page, "| `{}` | {default} | {about} |", path.join("."))?;
         }
     }
