@@ -1,10 +1,10 @@
-# No image is published. Build one (see docs/install.md). If you push it to a registry, set the repository here.
+# No image is published; docs/install.md shows how to build one.
 image:
-  repository: localhost/tailport
+  repository: localhost/tailport # Where the nodes pull the image from.
   tag: "" # If empty, the chart's appVersion.
   digest: "" # As in sha256:0123…
-  pullPolicy: IfNotPresent
-imagePullSecrets: []
+  pullPolicy: IfNotPresent # As in a container.
+imagePullSecrets: [] # As in a pod.
 
 # The control server's URL. Leave it empty for Tailscale.
 loginServer: ""
@@ -78,8 +78,8 @@ compat:
 # Copies the tcp-service-<port> and udp-service-<port> annotations into another ingress controller's ConfigMaps.
 # Name each as namespace/name.
 mirror:
-  tcp: ""
-  udp: ""
+  tcp: "" # The ConfigMap for TCP.
+  udp: "" # The ConfigMap for UDP.
   # Creates those ConfigMaps if they are missing.
   create: false
 
@@ -92,7 +92,7 @@ dns:
 
 # Creates an egress Service and a DNS record for each node that the cluster can reach only over the tailnet.
 edgeNodes:
-  enabled: false
+  enabled: false # Turns that on.
   # The labels of those nodes, as key=value pairs separated by commas.
   selector: tailport.dev/edge=true
   # The egress ProxyGroup to use. Required if there are several.
@@ -111,18 +111,18 @@ azure:
     podSelector: updateNSG=true
     # The sources that the rules allow: a list of CIDR ranges, or a single service tag, or *.
     sourcePrefixes: ["*"]
-  subscriptionId: ""
-  resourceGroup: ""
-  securityGroupName: ""
+  subscriptionId: "" # The security group's subscription.
+  resourceGroup: "" # Its resource group.
+  securityGroupName: "" # Its name.
   # How to authenticate: auto, workloadIdentity, managedIdentity or clientSecret.
   auth: auto
-  tenantId: ""
-  clientId: ""
+  tenantId: "" # The identity's tenant.
+  clientId: "" # Its client ID, or a managed identity's resource ID.
   # A Secret in the release's namespace, with the key client_secret, the key azure.json, or both.
   secret: ""
-  resourceManagerEndpoint: ""
-  authorityHost: ""
-  metadataEndpoint: ""
+  resourceManagerEndpoint: "" # A sovereign cloud's API.
+  authorityHost: "" # Its sign-in server.
+  metadataEndpoint: "" # Where a managed identity gets tokens.
 
 # The spec of the ProxyGroup `default`, which runs every host that does not name a group. Any ProxyGroup field works.
 defaultGroup:
@@ -137,13 +137,13 @@ uninstall:
 
 # podMonitor and alerts need the Prometheus Operator. Set `labels` to the labels that your Prometheus or Grafana selects.
 monitoring:
-  podMonitor: {enabled: false, labels: {}}
-  alerts: {enabled: false, labels: {}}
-  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+  podMonitor: {enabled: false, labels: {}} # A PodMonitor for all pods.
+  alerts: {enabled: false, labels: {}} # A PrometheusRule.
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}} # A Grafana dashboard.
 
 # Creates a NetworkPolicy that lets only tailport's own pods and the peers in metricsFrom reach the HTTP port.
 networkPolicy:
-  enabled: false
+  enabled: false # Turns that on.
   # NetworkPolicy peers, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}.
   metricsFrom: []
 
@@ -158,33 +158,33 @@ operator:
   # How often each controller reconciles all its objects, even if nothing has changed.
   resyncPeriod: 1m
   leaderElection:
-    leaseDuration: 15s
-    renewDeadline: 10s
-    retryPeriod: 2s
+    leaseDuration: 15s # How long the leader's Lease lasts.
+    renewDeadline: 10s # How long a leader that cannot renew keeps writing.
+    retryPeriod: 2s # The time between attempts.
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
-    limits: {memory: 512Mi}
+    requests: {cpu: 10m, memory: 32Mi} # For each pod.
+    limits: {memory: 512Mi} # For each pod.
   # Extra environment variables, such as HTTPS_PROXY.
   env: []
-  # These are as in a Kubernetes pod, and also apply to the chart's Jobs. For the proxies, use a ProxyClass.
+  # As in a pod. These also apply to the chart's Jobs. For the proxies, use a ProxyClass.
   nodeSelector: {}
-  tolerations: []
-  affinity: {}
-  topologySpreadConstraints: []
-  priorityClassName: ""
-  runtimeClassName: ""
-  dnsPolicy: ""
-  dnsConfig: {}
-  hostAliases: []
-  volumes: []
-  volumeMounts: []
-  podLabels: {}
-  podAnnotations: {}
+  tolerations: [] # As in a pod.
+  affinity: {} # As in a pod.
+  topologySpreadConstraints: [] # As in a pod.
+  priorityClassName: "" # As in a pod.
+  runtimeClassName: "" # As in a pod.
+  dnsPolicy: "" # As in a pod.
+  dnsConfig: {} # As in a pod.
+  hostAliases: [] # As in a pod.
+  volumes: [] # As in a pod.
+  volumeMounts: [] # As in a container.
+  podLabels: {} # Extra labels.
+  podAnnotations: {} # Extra annotations.
   podSecurityContext: {} # Merged into settings that meet the `restricted` level.
   securityContext: {} # The same for the container.
   strategy: {} # As in a Deployment.
-  deploymentAnnotations: {}
-  serviceAccountAnnotations: {}
+  deploymentAnnotations: {} # For the Deployment.
+  serviceAccountAnnotations: {} # For the ServiceAccount.
 
 proxy:
   # If a replica does not renew its Lease for this long, the other replicas take its hosts.
@@ -207,7 +207,7 @@ proxy:
   uploadLogs: false
   # A proxy slows down when it is near its memory limit. docs/performance.md explains how much memory it needs.
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 1Gi}
+    requests: {cpu: 50m, memory: 128Mi} # For each pod.
+    limits: {memory: 1Gi} # For each pod.
   # Extra environment variables, such as HTTPS_PROXY.
   env: []

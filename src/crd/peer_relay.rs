@@ -79,6 +79,7 @@ pub struct ElasticIp {
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PeerRelayStatus {
+    /// The generation that this describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Where the relays tell clients to send.

@@ -79,7 +79,9 @@ pub struct NodePorts {
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StatefulSetSettings {
+    /// Extra labels.
     pub labels: Option<Strings>,
+    /// Extra annotations.
     pub annotations: Option<Strings>,
     pub pod: Option<PodSettings>,
 }
@@ -87,7 +89,9 @@ pub struct StatefulSetSettings {
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodSettings {
+    /// Extra labels.
     pub labels: Option<Strings>,
+    /// Extra annotations.
     pub annotations: Option<Strings>,
     /// The proxy's container.
     pub tailscale_container: Option<ContainerSettings>,
@@ -97,12 +101,16 @@ pub struct PodSettings {
     pub security_context: Option<PodSecurityContext>,
     pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
     pub affinity: Option<Affinity>,
+    /// As in Kubernetes.
     pub node_name: Option<String>,
+    /// As in Kubernetes.
     pub node_selector: Option<Strings>,
     pub tolerations: Option<Vec<Toleration>>,
     /// Replaces the default spread over nodes.
     pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
+    /// As in Kubernetes.
     pub priority_class_name: Option<String>,
+    /// As in Kubernetes.
     #[schemars(pattern(r"^(ClusterFirstWithHostNet|ClusterFirst|Default|None)$"))]
     pub dns_policy: Option<String>,
     pub dns_config: Option<PodDNSConfig>,
@@ -111,9 +119,11 @@ pub struct PodSettings {
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerSettings {
+    /// Extra environment variables.
     pub env: Option<Vec<Variable>>,
     /// An image of tailport, not of Tailscale.
     pub image: Option<String>,
+    /// As in Kubernetes.
     #[schemars(pattern(r"^(Always|Never|IfNotPresent)$"))]
     pub image_pull_policy: Option<String>,
     pub resources: Option<ResourceRequirements>,
@@ -125,8 +135,10 @@ pub struct ContainerSettings {
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Variable {
+    /// The variable's name.
     #[schemars(pattern(r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"))]
     pub name: String,
+    /// Its value.
     pub value: Option<String>,
 }
 

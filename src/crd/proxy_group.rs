@@ -42,8 +42,7 @@ use crate::model::{ApiServerMode, Protocol, Tags, digest};
 #[x_kube(validation = Rule::new("!has(self.sharedHosts) || has(self.publishAs) && self.publishAs == 'Service'").message("sharedHosts needs publishAs: Service"))]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyGroupSpec {
-    /// The kind of traffic that the group forwards: from the tailnet to Services (ingress), from pods to the tailnet
-    /// (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
+    /// ingress (from the tailnet to Services), egress (from pods to the tailnet) or kube-apiserver.
     #[serde(rename = "type")]
     #[x_kube(validation = Rule::new("self == oldSelf").message("type cannot change; make a new group"))]
     pub kind: GroupType,
@@ -71,7 +70,7 @@ pub struct ProxyGroupSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy_class: Option<String>,
 
-    /// Where each replica is a device, it is named with this prefix, a hyphen and the ordinal. The default is the group's name.
+    /// Where each replica is a device, its name is this and its ordinal. The default is the group's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 62), pattern(r"^[a-z0-9][a-z0-9-]*$"))]
     pub hostname_prefix: Option<String>,
@@ -171,12 +170,12 @@ pub struct Tenant {
     #[schemars(length(max = 100), inner(length(max = 100), pattern(r"^([a-zA-Z0-9*-]|\$\(namespace\))+$")))]
     pub hostnames: Option<Vec<String>>,
 
-    /// The DNS names that the namespaces may serve. In a name, * matches any text, and $(namespace) is the namespace's
-    /// name. The default is all names without a wildcard.
+    /// The DNS names that the namespaces may serve. They are written like hostnames.
+    /// The default is all names without a wildcard.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 100), inner(length(max = 300), pattern(r"^([a-zA-Z0-9*.-]|\$\(namespace\))+$")))]
     pub domains: Option<Vec<String>>,
-    /// The most hosts that each namespace may own in this group, including hosts in retention.
+    /// The most hosts that each namespace may own in this group. Hosts in retention do not count.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hosts: Option<u16>,
 
@@ -232,7 +231,7 @@ impl GroupType {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ApiServerSettings {
-    /// With auth, requests impersonate the caller's tailnet identity. With noauth, they carry the caller's own credentials.
+    /// auth impersonates the caller's tailnet identity, and noauth passes on the caller's own token.
     #[serde(default)]
     pub mode: ApiServerMode,
 
@@ -242,6 +241,7 @@ pub struct ApiServerSettings {
     pub hostname: Option<String>,
 
     /// A TLS Secret in the operator's namespace, to use in place of the tailnet's certificate.
+    /// It is reloaded every minute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate_secret: Option<String>,
 }
@@ -249,6 +249,7 @@ pub struct ApiServerSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PortRange {
+    /// The first port.
     #[schemars(range(min = 1))]
     pub port: u16,
     /// The last port of the range. The default is port.
@@ -272,12 +273,15 @@ impl PortRange {
 pub struct EgressRoute {
     /// The Service, as namespace/name.
     pub service: String,
+    /// The Service's port.
     pub service_port: u16,
+    /// TCP or UDP.
     pub protocol: Protocol,
     /// The port on which the replicas listen for this route.
     pub listen_port: u16,
     /// A name or an address on the tailnet. With *, the caller names its destination by SOCKS5 or HTTP.
     pub target: String,
+    /// The target's port.
     pub target_port: u16,
     /// The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
     /// empty, a Service in the operator's namespace takes any caller.
@@ -319,6 +323,7 @@ pub struct EgressDevice {
 pub struct GroupDevice {
     /// The device's full DNS name.
     pub hostname: String,
+    /// Its addresses.
     #[serde(rename = "tailnetIPs", default)]
     pub tailnet_ips: Vec<String>,
 }
@@ -352,18 +357,22 @@ impl ControlServer {
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyGroupStatus {
+    /// The generation that this describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The namespace of the installation that runs the group.
     #[serde(default)]
     pub namespace: String,
+    /// How many pods exist.
     #[serde(default)]
     pub replicas: i32,
+    /// How many pods are ready.
     #[serde(default)]
     pub ready_replicas: i32,
     /// How many hosts the group has.
     #[serde(default)]
     pub hosts: u32,
+    /// The group's devices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<GroupDevice>,
     /// The URL of an API server group.
