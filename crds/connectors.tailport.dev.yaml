@@ -111,6 +111,7 @@ spec:
             nullable: true
             properties:
               addresses:
+                description: Its tailnet addresses.
                 items:
                   type: string
                 type: array
@@ -178,6 +179,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               dnsName:
+                description: The host's full name.
                 nullable: true
                 type: string
               learntRoutes:
@@ -187,6 +189,7 @@ spec:
                 nullable: true
                 type: integer
               observedGeneration:
+                description: The generation that this describes.
                 format: int64
                 nullable: true
                 type: integer

@@ -195,6 +195,7 @@ spec:
                           minimum: 0.0
                           type: integer
                         protocol:
+                          description: TCP or UDP.
                           enum:
                           - TCP
                           - UDP
@@ -210,6 +211,7 @@ spec:
                           description: The Service, as namespace/name.
                           type: string
                         servicePort:
+                          description: The Service's port.
                           format: int32
                           maximum: 65535.0
                           minimum: 0.0
@@ -220,6 +222,7 @@ spec:
                             by SOCKS5 or HTTP.
                           type: string
                         targetPort:
+                          description: The target's port.
                           format: int32
                           maximum: 65535.0
                           minimum: 0.0

@@ -138,7 +138,9 @@ pub fn edge_and_other_nodes(nodes: &Cache<Node>, settings: &Settings) -> (Vec<Ar
 
 fn trim_pod(pod: &mut Pod) -> bool {
     let with_named_ports = |Container { mut ports, .. }| {
-        ports.iter_mut().for_each(|all| all.retain(|port| port.name.is_some()));
+        if let Some(all) = &mut ports {
+            all.retain(|port| port.name.is_some());
+        }
         Container { ports, ..Container::default() }
     };
     pod.spec = pod.spec.take().map(|PodSpec { containers, node_name, .. }| PodSpec {

@@ -112,6 +112,7 @@ fn stock_clients_reach_the_whole_tailnet_and_nothing_else() -> Result<()> {
             .sandbox
             .daemon(command, server.arg("-git").arg(&repositories).args([command, &format!("{laptop}:{port}")]))?;
     }
+    world.sandbox.daemon("plain", world.command("lab-web").args(["serve", &format!("{laptop}:7216")]))?;
     let proxy = add_egress(&world, "sales/all", 1080, &json!({"tailnet-target": "*"}))?;
     let run = |variables: &str, command: &str| {
         world.command("sh").current_dir(&repositories).args(["-ec", &format!("{variables} {command}")]).run()
@@ -119,14 +120,14 @@ fn stock_clients_reach_the_whole_tailnet_and_nothing_else() -> Result<()> {
     let ssh = format!(
         "ssh -F none -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o 'ProxyCommand=nc.openbsd -x {proxy} %h %p'"
     );
-    let python = "/usr/bin/python3 -c 'import urllib.request as u; u.urlopen(\"http://laptop:7211/\").read()'";
+    let python = "/usr/bin/python3 -c 'import urllib.request as u; u.urlopen(\"http://laptop:7216/\").read()'";
     for (variables, command) in [
-        (format!("ALL_PROXY=socks5h://{proxy}"), "curl -sSfm5 http://laptop:7211/"),
-        (format!("ALL_PROXY=socks5://{proxy}"), &format!("curl -sSfm5 http://{laptop}:7211/")),
-        (format!("ALL_PROXY=http://{proxy}"), "curl -sSfm5 --proxytunnel http://Laptop.tailnet.test.:7211/"),
+        (format!("ALL_PROXY=socks5h://{proxy}"), "curl -sSfm5 http://laptop:7216/"),
+        (format!("ALL_PROXY=socks5://{proxy}"), &format!("curl -sSfm5 http://{laptop}:7216/")),
+        (format!("ALL_PROXY=http://{proxy}"), "curl -sSfm5 --proxytunnel http://Laptop.tailnet.test.:7216/"),
         (
             format!("http_proxy=http://{proxy}"),
-            "curl -sSfm5 --data x http://laptop:7211/ http://laptop.tailnet.test:7211/",
+            "curl -sSfm5 --data x http://laptop:7216/ http://laptop.tailnet.test:7216/",
         ),
         (format!("http_proxy=http://{proxy}"), python),
         (format!("ALL_PROXY=socks5h://{proxy}"), "git clone -q http://laptop:7211/project/.git by-http"),

@@ -191,6 +191,7 @@ spec:
                   type: object
                 type: array
               observedGeneration:
+                description: The generation that this describes.
                 format: int64
                 nullable: true
                 type: integer

@@ -49,11 +49,13 @@ spec:
                   annotations:
                     additionalProperties:
                       type: string
+                    description: Extra annotations.
                     nullable: true
                     type: object
                   labels:
                     additionalProperties:
                       type: string
+                    description: Extra labels.
                     nullable: true
                     type: object
                   pod:
@@ -900,6 +902,7 @@ spec:
                       annotations:
                         additionalProperties:
                           type: string
+                        description: Extra annotations.
                         nullable: true
                         type: object
                       dnsConfig:
@@ -941,6 +944,7 @@ spec:
                             type: array
                         type: object
                       dnsPolicy:
+                        description: As in Kubernetes.
                         nullable: true
                         pattern: ^(ClusterFirstWithHostNet|ClusterFirst|Default|None)$
                         type: string
@@ -961,17 +965,21 @@ spec:
                       labels:
                         additionalProperties:
                           type: string
+                        description: Extra labels.
                         nullable: true
                         type: object
                       nodeName:
+                        description: As in Kubernetes.
                         nullable: true
                         type: string
                       nodeSelector:
                         additionalProperties:
                           type: string
+                        description: As in Kubernetes.
                         nullable: true
                         type: object
                       priorityClassName:
+                        description: As in Kubernetes.
                         nullable: true
                         type: string
                       securityContext:
@@ -1177,12 +1185,15 @@ spec:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           env:
+                            description: Extra environment variables.
                             items:
                               properties:
                                 name:
+                                  description: The variable's name.
                                   pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                                   type: string
                                 value:
+                                  description: Its value.
                                   nullable: true
                                   type: string
                               required:
@@ -1195,6 +1206,7 @@ spec:
                             nullable: true
                             type: string
                           imagePullPolicy:
+                            description: As in Kubernetes.
                             nullable: true
                             pattern: ^(Always|Never|IfNotPresent)$
                             type: string
@@ -1654,6 +1666,7 @@ spec:
                               nullable: true
                               type: integer
                             port:
+                              description: The first port.
                               format: int32
                               maximum: 65535.0
                               minimum: 1.0

@@ -153,8 +153,8 @@ spec:
                 type: boolean
               hostnamePrefix:
                 description: >-
-                  Where each replica is a device, it is named with this prefix, a hyphen and the
-                  ordinal. The default is the group's name.
+                  Where each replica is a device, its name is this and its ordinal. The default
+                  is the group's name.
                 maxLength: 62
                 nullable: true
                 pattern: ^[a-z0-9][a-z0-9-]*$
@@ -163,9 +163,9 @@ spec:
                 nullable: true
                 properties:
                   certificateSecret:
-                    description: >-
-                      A TLS Secret in the operator's namespace, to use in place of the tailnet's
-                      certificate.
+                    description: |-
+                      A TLS Secret in the operator's namespace, to use in place of the tailnet's certificate.
+                      It is reloaded every minute.
                     nullable: true
                     type: string
                   hostname:
@@ -176,8 +176,8 @@ spec:
                   mode:
                     default: auth
                     description: >-
-                      With auth, requests impersonate the caller's tailnet identity. With noauth,
-                      they carry the caller's own credentials.
+                      auth impersonates the caller's tailnet identity, and noauth passes on the
+                      caller's own token.
                     enum:
                     - auth
                     - noauth
@@ -252,8 +252,8 @@ spec:
                   properties:
                     domains:
                       description: |-
-                        The DNS names that the namespaces may serve. In a name, * matches any text, and $(namespace) is the namespace's
-                        name. The default is all names without a wildcard.
+                        The DNS names that the namespaces may serve. They are written like hostnames.
+                        The default is all names without a wildcard.
                       items:
                         maxLength: 300
                         pattern: ^([a-zA-Z0-9*.-]|\$\(namespace\))+$
@@ -274,8 +274,8 @@ spec:
                       type: array
                     maxHosts:
                       description: >-
-                        The most hosts that each namespace may own in this group, including hosts in
-                        retention.
+                        The most hosts that each namespace may own in this group. Hosts in retention do
+                        not count.
                       format: int32
                       maximum: 65535.0
                       minimum: 0.0
@@ -362,9 +362,9 @@ spec:
                 - secretName
                 type: object
               type:
-                description: |-
-                  The kind of traffic that the group forwards: from the tailnet to Services (ingress), from pods to the tailnet
-                  (egress), or from the tailnet to the Kubernetes API (kube-apiserver).
+                description: >-
+                  ingress (from the tailnet to Services), egress (from pods to the tailnet) or
+                  kube-apiserver.
                 enum:
                 - ingress
                 - egress
@@ -387,6 +387,7 @@ spec:
                     nullable: true
                     type: integer
                   port:
+                    description: The first port.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -479,6 +480,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               devices:
+                description: The group's devices.
                 items:
                   properties:
                     hostname:
@@ -486,6 +488,7 @@ spec:
                       type: string
                     tailnetIPs:
                       default: []
+                      description: Its addresses.
                       items:
                         type: string
                       type: array
@@ -532,6 +535,7 @@ spec:
                       minimum: 0.0
                       type: integer
                     protocol:
+                      description: TCP or UDP.
                       enum:
                       - TCP
                       - UDP
@@ -547,6 +551,7 @@ spec:
                       description: The Service, as namespace/name.
                       type: string
                     servicePort:
+                      description: The Service's port.
                       format: int32
                       maximum: 65535.0
                       minimum: 0.0
@@ -557,6 +562,7 @@ spec:
                         by SOCKS5 or HTTP.
                       type: string
                     targetPort:
+                      description: The target's port.
                       format: int32
                       maximum: 65535.0
                       minimum: 0.0
@@ -588,15 +594,18 @@ spec:
                 description: The namespace of the installation that runs the group.
                 type: string
               observedGeneration:
+                description: The generation that this describes.
                 format: int64
                 nullable: true
                 type: integer
               readyReplicas:
                 default: 0
+                description: How many pods are ready.
                 format: int32
                 type: integer
               replicas:
                 default: 0
+                description: How many pods exist.
                 format: int32
                 type: integer
               url:
@@ -615,6 +624,7 @@ spec:
                     nullable: true
                     type: integer
                   port:
+                    description: The first port.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0

@@ -144,19 +144,21 @@ impl Balancer {
         let left = ahead.iter().chain(behind).filter(|(one, _)| !tried.iter().any(|other| Arc::ptr_eq(one, other)));
         let affinity = self.service.as_ref().and_then(|service| service.affinity_of(asker.address?, now));
         let affinity = affinity.or(asker.address.filter(|_| self.is_sticky).map(|client| (client, None)));
-        let last_pod = || affinity?.1.and_then(|pod| left.clone().find(|(one, _)| one.pod() == Some(pod)));
+        // Endpoints on a node's network can share an address.
+        let on_pod = |pod| left.clone().filter(|(one, _)| one.pod() == Some(pod)).min_by_key(|(one, _)| one.address);
+        let last_pod = || affinity?.1.and_then(on_pod);
         let find = |id: Option<u64>| id.and_then(|id| left.clone().find(|(one, _)| one.id == Some(id)));
         let cost = |(one, is_close): &&(Arc<Endpoint>, bool)| {
             let is_skipped = one.skipped_until.lock().is_some_and(|until| now < until);
             // With the hash, a client gets the same endpoint on every port and replica.
             let rank = affinity.map_or(one.pool.load() as u64, |(client, _)| rank(one, client));
-            (is_skipped, !is_close, rank)
+            (is_skipped, !is_close, rank, affinity.and(one.address))
         };
         // Of many endpoints, one of the first is usually idle, and none can be better than that.
         let best = || {
             left.clone()
                 .take(FIRST_FEW)
-                .find(|one| cost(one) == (false, false, 0))
+                .find(|one| cost(one) == (false, false, 0, None))
                 .or_else(|| left.clone().min_by_key(cost))
         };
         let (chosen, _) = find(asker.pinned).or_else(last_pod).or_else(best)?;

@@ -1,10 +1,10 @@
 //! The files that are made from the code and the chart: CRDs, plain manifests and the reference.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -15,7 +15,8 @@ use crate::{Run, tools};
 
 const REFERENCE: &str = "docs/reference.md";
 const MARKER: &str = "<!-- The rest is written by `cargo lab generate`. -->\n";
-const COMMANDS: [&str; 10] = ["check", "status", "doctor", "policy", "access", "migrate", "adopt", "backup", "restore", "crds"];
+const COMMANDS: [&str; 10] =
+    ["check", "status", "doctor", "policy", "access", "migrate", "adopt", "backup", "restore", "crds"];
 /// Fields with Kubernetes' own types, which the Kubernetes reference describes.
 const KUBERNETES_FIELDS: [&str; 10] = [
     "affinity",
@@ -67,7 +68,9 @@ fn describe_commands(page: &mut String, tailport: &Path) -> Result<()> {
         let (about, usage) = paragraphs.next().zip(paragraphs.next()).context("the help has no usage")?;
         write!(page, "\n`{}`: {about}.\n\n", usage.trim_start_matches("Usage: "))?;
         let mut repeated = Vec::new();
-        for entry in paragraphs.flat_map(|all| all.replace("\n          ", "  ").lines().skip(1).map(str::to_owned).collect::<Vec<_>>()) {
+        for entry in paragraphs
+            .flat_map(|all| all.replace("\n          ", "  ").lines().skip(1).map(str::to_owned).collect::<Vec<_>>())
+        {
             let (flag, about) = entry.trim().split_once("  ").with_context(|| format!("{entry} has no description"))?;
             if flag.ends_with("--help") {
                 continue;
