@@ -187,10 +187,10 @@ impl Report {
         ingress: Snapshot,
         now: Timestamp,
     ) -> Vec<Problem> {
-        let Snapshot { groups, namespace_labels, .. } = ingress;
+        let Snapshot { groups, namespace_labels, identity_owners, .. } = ingress;
         // The replicas' state comes from each Service's condition, so the pods are not needed.
         let (policy, hosts, pods) = (&settings.policy, inputs.hosts.clone(), BTreeMap::new());
-        let snapshot = egress::EgressSnapshot { policy, groups, hosts, pods, namespace_labels };
+        let snapshot = egress::EgressSnapshot { policy, groups, hosts, pods, namespace_labels, identity_owners };
         let plan = egress::plan(&EgressService::read_all(&inputs.services), &snapshot, now);
         let services: BTreeMap<_, _> = inputs.services.iter().map(|service| (full_name(&**service), service)).collect();
         for (group, routes) in &plan.routes {

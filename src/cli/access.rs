@@ -88,6 +88,11 @@ impl OperatorFlag {
         let operator = found.map_or_else(|| parse_label("namespace", &self.operator_namespace), Ok)?;
         let namespace = namespace.map(|name| parse_label("namespace", name)).transpose()?;
         let from = from.map(|who| who.trim().trim_end_matches('.').to_owned());
+        if from.as_ref().is_some_and(|who| who.to_ascii_lowercase().starts_with("namespace:")) {
+            return Err(
+                "--from takes a caller on the tailnet; for pods, see the route's allow list in tailport status".into(),
+            );
+        }
         let question = UserQuestion { uids: uids_of_sources(client, namespace.as_deref()).await?, from };
         let url = format!("/api/v1/namespaces/{operator}/services/{}:http/proxy{}", names::KEYS_SERVICE, reach::PATH);
         let mut attempts = 1..ATTEMPTS;

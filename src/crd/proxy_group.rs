@@ -284,7 +284,7 @@ pub struct EgressRoute {
     /// The target's port.
     pub target_port: u16,
     /// The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
-    /// empty, a Service in the operator's namespace takes any caller.
+    /// empty, a Service in the operator's namespace takes any caller, unless it has a device or the target *.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_from: Vec<String>,
     /// Set if the Service has a device of its own.

@@ -1,6 +1,6 @@
 //! TailnetHost, the only interface between the operator and the proxies.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -81,6 +81,9 @@ pub struct TailnetHostSpec {
     /// The TailnetHost whose device this host takes over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renamed_from: Option<String>,
+    /// The TailnetHosts whose device this host took over, and when. Their names stay with its namespace for the retention.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_names: BTreeMap<String, Time>,
     /// Set once another host has taken over the device.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub renamed: bool,

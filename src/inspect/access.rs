@@ -23,6 +23,8 @@ pub struct AccessRow {
     pub address: String,
     pub source: String,
     pub funnel: bool,
+    /// Whether pods may use it too, as far as its allow list admits their namespace.
+    pub in_cluster: bool,
     /// Users and tags. For a question about one caller, its devices.
     pub allowed: Vec<String>,
     pub refused_by_allow_list: Vec<String>,
@@ -57,6 +59,7 @@ impl AccessReport {
                 address: route.address,
                 source: route.source.to_string(),
                 funnel: route.funnel,
+                in_cluster: route.in_cluster,
             }));
         }
         routes.sort_by(|a, b| (&a.host, &a.address, &a.source).cmp(&(&b.host, &b.address, &b.source)));
@@ -98,6 +101,11 @@ impl AccessRow {
             (Decision::RefusedByAllowList, _) => {
                 format!("an allow list refuses {}; see {}", list(&self.refused_by_allow_list), names::ALLOW)
             }
+        };
+        let text = if self.in_cluster && from.is_none() {
+            format!("{text}. Also pods, unless an allow list refuses their namespace")
+        } else {
+            text
         };
         if self.funnel { format!("the internet, through Funnel. On the tailnet: {text}") } else { text }
     }

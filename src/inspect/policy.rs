@@ -79,9 +79,6 @@ pub fn least(
         *writer.tags.entry(tag).or_default() += 1;
         writer.document.set(&["tagOwners", tag], owners.clone(), &format!("host {}", host.hostname));
     }
-    for host in &hosts {
-        writer.add_host(host);
-    }
     for row in report.routes.iter().filter(|row| row.egress.is_some()) {
         let group = groups.iter().find(|group| group.name_any() == row.group && group.other_tailnet(own) == other);
         if let Some((group, route)) = group.zip(row.egress.as_ref()) {
@@ -92,6 +89,9 @@ pub fn least(
             }
             writer.add_egress(&tags, route, &row.source);
         }
+    }
+    for host in &hosts {
+        writer.add_host(host);
     }
     // Whoever may use a group's hosts needs its DNS, and may see its start page.
     for (host, route) in hosts.iter().flat_map(|host| host.routes.iter().map(move |route| (host, route))) {
@@ -179,7 +179,7 @@ impl<'a> Writer<'a> {
 
     /// Returns the group that gets it.
     fn add_capability(&mut self, name: &str, dst: &str, about: &str) -> String {
-        let label = name.to_ascii_lowercase().replace(|one: char| !one.is_ascii_alphanumeric(), "-");
+        let label = name.to_ascii_lowercase().replace('-', "--").replace(|one: char| !one.is_ascii_alphanumeric(), "-");
         let group = self.placeholder(&format!("group:{label}"), about);
         let grant =
             Grant { src: [group.clone()].into(), dst: dst.to_owned(), capability: Some((name.to_owned(), "{}")) };

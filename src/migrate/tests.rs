@@ -8,7 +8,8 @@ use super::adoption::{Kind, OriginalSettings};
 use super::migration::{Input, Migration};
 use crate::inspect::{fixtures, manifests};
 
-const CASES: [(&str, &str); 11] = [
+const CASES: [(&str, &str); 12] = [
+    ("relays", include_str!("../../tests/samples/migrate/relays.yaml")),
     ("services", include_str!("../../tests/samples/migrate/services.yaml")),
     ("ingresses", include_str!("../../tests/samples/migrate/ingresses.yaml")),
     ("kinds", include_str!("../../tests/samples/migrate/kinds.yaml")),

@@ -60,6 +60,7 @@ pub struct RouteReach {
     pub address: String,
     pub listing: Listing,
     pub funnel: bool,
+    pub in_cluster: bool,
     /// Positions in `peers`.
     pub allowed: Vec<usize>,
     /// The policy admits these, and an allow list does not. The policy refuses all others.

@@ -28,8 +28,8 @@ use super::results::{Results, RoutesResult};
 use super::settings::Settings;
 use super::{Error, start_caches};
 use crate::cluster::{self, Events, Object, call};
-use crate::crd::access_secret;
 use crate::crd::{ProxyGroup, TailnetHost, certificate, names};
+use crate::crd::{access_secret, signing_keys};
 use crate::plan::devices::removal::Retention;
 use crate::runtime::Backoff;
 
@@ -163,7 +163,8 @@ async fn delete_created_objects(context: &Context<'_>, caches: &Caches) -> Resul
     infrastructure::delete_all(context, caches).await?;
     monitors::delete_all(context).await?;
     delete_all::<Service>(context, names::METRICS_LABEL).await?;
-    for kind in [certificate::COPY_TYPE, access_secret::COPY_TYPE, certificate::ACCOUNT_TYPE] {
+    for kind in [certificate::COPY_TYPE, access_secret::COPY_TYPE, certificate::ACCOUNT_TYPE, signing_keys::SECRET_TYPE]
+    {
         let api = context.api::<Secret>();
         for secret in call(api.list(&ListParams::default().fields(&format!("type={kind}")))).await? {
             cluster::delete(&api, &secret).await?;

@@ -98,8 +98,14 @@ fn egress_and_dns(count: u16) -> Duration {
         |routes: &Value| f::group("default", &json!({"spec": {"type": "egress"}, "status": {"egressRoutes": routes}}));
     let pods = f::by_name(&[f::pod("tailport-default-0", &json!({}))]);
     let groups = f::by_name(&[group(&json!([]))]);
-    let mut snapshot =
-        egress::EgressSnapshot { policy: &POLICY, groups, hosts: Vec::new(), pods, namespace_labels: <_>::default() };
+    let mut snapshot = egress::EgressSnapshot {
+        policy: &POLICY,
+        groups,
+        hosts: Vec::new(),
+        pods,
+        namespace_labels: <_>::default(),
+        identity_owners: <_>::default(),
+    };
     let routes = json!(egress::plan(&services, &snapshot, at(0)).routes["default"]);
     let reports: Value =
         (0..count).map(|n| json!({"listenPort": 11_000 + n, "dnsName": format!("t{n}.tail.test")})).collect();

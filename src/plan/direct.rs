@@ -43,6 +43,8 @@ pub struct PathInputs {
 #[derive(Default)]
 pub struct Path {
     pub objects: Vec<(Service, EndpointSlice)>,
+    /// A Service that stays as it is, without endpoints.
+    pub kept: Option<String>,
     pub endpoints: Vec<String>,
     /// None if the host's group asks for no direct path.
     pub condition: Option<Condition>,
@@ -107,7 +109,7 @@ impl PathPlanner<'_> {
             Some(Err(_)) => {
                 let objects =
                     Vec::from_iter(current.map(|node_port| objects(host, &name, on_nodes(node_port), port, snapshot)));
-                return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition };
+                return Path { objects, endpoints: host.spec.static_endpoints.clone(), condition, kept: None };
             }
         };
         let Some((class, settings)) = class.and_then(|class| Some((class, class.node_ports()?))) else {
@@ -138,6 +140,7 @@ impl PathPlanner<'_> {
             format!("no ready node with an address has the labels that ProxyClass {} selects", class.name_any());
         Path {
             objects: vec![objects(host, &name, on_nodes(node_port), port, snapshot)],
+            kept: None,
             endpoints: state.node_addresses.iter().filter_map(endpoint).collect(),
             condition: if state.node_addresses.is_empty() {
                 Some(failure(Reason::NoNodes, &no_nodes))

@@ -37,6 +37,8 @@ pub struct EgressSnapshot<'a> {
     pub hosts: Vec<Arc<TailnetHost>>,
     pub pods: BTreeMap<String, Arc<Pod>>,
     pub namespace_labels: BTreeMap<String, Labels>,
+    /// By TailnetHost name.
+    pub identity_owners: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
@@ -108,6 +110,7 @@ impl EgressSnapshot<'_> {
     fn waiting_for(&self, group: &str, name: &str) -> Condition {
         let host = self.hosts.iter().find(|host| host.spec.group == group && host.spec.hostname == name);
         let ready = host.and_then(|host| conditions::get(host.conditions(), READY)).filter(|ready| !ready.is_true);
+        let ready = ready.or_else(|| replicas::wrong_tags(host?));
         let waiting = Condition::no(Reason::Connecting, format!("waiting for host {name}"));
         ready.map_or(waiting, |ready| Condition::no(ready.reason, format!("host {name}: {}", ready.message)))
     }

@@ -25,10 +25,10 @@ use super::routes::connectors::{NodeNetwork, ServiceNetwork};
 use super::routes::{self, Plan, Policy, Snapshot};
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::{Connector, Identity, PeerRelay, ProxyGroup, TailnetHost, Unread, names};
-use crate::model::Protocol;
-use crate::source::Reader;
-use crate::source::egress::EgressService;
+use crate::model::{Protocol, SourceKind};
+use crate::source::egress::{self, EgressService};
 use crate::source::ingress::Classes;
+use crate::source::{Reader, source_of};
 
 /// The operator's settings that affect routes.
 #[derive(Clone)]
@@ -87,6 +87,19 @@ pub fn by_name<K: ResourceExt>(objects: &[Arc<K>]) -> BTreeMap<String, Arc<K>> {
     objects.iter().map(|object| (object.name_any(), Arc::clone(object))).collect()
 }
 
+/// By TailnetHost name. An identity without an owner belongs to the operator's namespace, so that no tenant can inherit it.
+pub fn identity_owners<'a>(
+    identities: impl IntoIterator<Item = &'a ObjectMeta>,
+    policy: &Policy,
+) -> BTreeMap<String, String> {
+    let owner = |metadata: &ObjectMeta| {
+        let host = names::host_of_identity(metadata.name.as_deref()?)?;
+        let secret = Secret { metadata: metadata.clone(), ..Secret::default() };
+        Some((host.to_owned(), Identity::owner_of(&secret).unwrap_or(&policy.namespace).to_owned()))
+    };
+    identities.into_iter().filter_map(owner).collect()
+}
+
 impl Inputs {
     /// What the objects ask for.
     pub fn read<'a>(&self, settings: &'a RouteSettings) -> Reader<'a> {
@@ -95,8 +108,10 @@ impl Inputs {
         reader.read_connectors(&self.connectors);
         self.peer_relays.iter().for_each(|relay| reader.read_peer_relay(relay));
         self.services.iter().for_each(|service| reader.read_service(service));
-        for EgressService { source, group, device, .. } in EgressService::read_all(&self.services) {
-            reader.requests.egress_devices.extend((!matches!(device, Ok(None))).then(|| source.reference()));
+        let with_device = self.services.iter().filter(|service| egress::may_want_device(service));
+        reader.requests.egress_devices =
+            with_device.map(|one| source_of(SourceKind::Service, &one.metadata, false).reference()).collect();
+        for EgressService { source, group, .. } in EgressService::read_all(&self.services) {
             reader.requests.egress.entry(group.ok().flatten()).or_insert_with(|| source.reference());
         }
         let main = |map: &Arc<ConfigMap>| Some((*settings.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
@@ -126,17 +141,11 @@ impl Inputs {
     }
 
     fn snapshot(&self, settings: &RouteSettings) -> Snapshot {
-        // An identity without an owner belongs to the operator's namespace, so that no tenant can inherit it.
-        let owner = |metadata: &ObjectMeta| {
-            let host = names::host_of_identity(metadata.name.as_deref()?)?;
-            let secret = Secret { metadata: metadata.clone(), ..Secret::default() };
-            Some((host.to_owned(), Identity::owner_of(&secret).unwrap_or(&settings.policy.namespace).to_owned()))
-        };
         Snapshot {
             groups: by_name(&self.groups),
             hosts: by_name(&self.hosts),
             namespace_labels: self.namespaces.iter().map(|one| (one.name_any(), one.labels().clone())).collect(),
-            identity_owners: self.identities.iter().filter_map(owner).collect(),
+            identity_owners: identity_owners(&self.identities, &settings.policy),
             catalog: Catalog::new(&self.services, &self.slices, &settings.watch_namespaces),
             gateway_api: Arc::clone(&self.gateway_api),
             network: self.network.clone(),

@@ -164,8 +164,8 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     let gateway_api = planner.plan_gateways(&gateways, &mut owners, &mut claims, &mut broken);
     let trusted_headers = planner.trusted_headers(&claims, &ingresses);
     planner.refuse_plain_sign_in(&mut claims);
-    let renames = planner.plan_renames(&mut claims, &mut ingresses);
-    let reserved = ReservedNames::of(policy, snapshot);
+    let (reserved, former_owners) = (ReservedNames::of(policy, snapshot), planner.former_owners());
+    let renames = planner.plan_renames(&mut claims, &mut ingresses, &reserved, &mut broken);
     let mut placing = placing::Placing::new(&reserved, &mut broken);
     planner.plan_connectors(&connectors, &mut placing);
     planner.plan_relays(&relays, &mut placing);
@@ -198,6 +198,9 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         }
         planner.note_claimed_ports(&name, &claims);
         let mut candidates = claims.into_iter().filter_map(|claim| planner.candidate(&name, claim)).collect();
+        if let Some(owner) = former_owners.get(&name) {
+            planner.keep_former_name(owner, &mut candidates);
+        }
         if let Some(host) = routers.get(&name) {
             planner.share_with_parent(host, &mut candidates);
         }

@@ -110,6 +110,7 @@ impl Reader<'_> {
             self.read_line(&shared, key, value);
         }
         self.report_unused_allow_lists(&shared, first_claim);
+        self.note_left_behind(&shared);
     }
 
     /// If `key` is a misspelt allow annotation, returns the host that it names, and the fault of the lines it closes.
@@ -129,7 +130,7 @@ impl Reader<'_> {
     }
 
     /// Reports each allow list that is for no line, since a typo in its host or port leaves a route open.
-    fn report_unused_allow_lists(&mut self, Shared { source, annotations, .. }: &Shared, first_claim: usize) {
+    fn report_unused_allow_lists(&mut self, Shared { source, annotations, protocol, .. }: &Shared, first_claim: usize) {
         let mut unused: BTreeSet<_> =
             annotations.keys().filter(|key| key.starts_with(names::HOST_ALLOW_PREFIX)).collect();
         for claim in self.requests.claims.iter().skip(first_claim) {
@@ -144,7 +145,35 @@ impl Reader<'_> {
             let advice =
                 "no line of this ConfigMap has that host and port, so it protects nothing; correct or remove it";
             self.report(source, key, Fault::new(Reason::UnknownAnnotation, advice));
+            // A range has been edited, and its list has not.
+            let Ok((host, listed)) =
+                parse_key(key.trim_start_matches(names::HOST_ALLOW_PREFIX), self.shared_host, *protocol)
+            else {
+                continue;
+            };
+            for claim in self.requests.claims.iter_mut().skip(first_claim) {
+                let [exact, ..] = allow_keys(&claim.key, &claim.host, claim.route.listener);
+                if claim.host == host && claim.route.listener.overlaps(listed) && !annotations.contains_key(&exact) {
+                    claim.audience =
+                        Err(annotations::invalid(key, &format!("it has other ports than the line; write {exact}")));
+                }
+            }
         }
+    }
+
+    fn note_left_behind(&mut self, Shared { source, annotations, .. }: &Shared) {
+        let Some(options) = self.requests.options.get_mut(&source.reference()) else { return };
+        let Some(Ok(old)) = &options.renamed_from else { return };
+        let names_old = |key: &&String| {
+            near_miss::HOST_PREFIXES
+                .iter()
+                .filter_map(|prefix| key.strip_prefix(prefix))
+                .any(|name| first_label(name) == old.as_str())
+        };
+        options.left_behind = annotations
+            .keys()
+            .find(names_old)
+            .map(|key| annotations::invalid(key, "it is for the old host; give it the new name"));
     }
 
     /// Does nothing unless `key` is `owner.tailport.dev/<host>`.

@@ -16,6 +16,7 @@ const KNOWN: [&str; 1] = [names::ALLOW];
 const MAX_ROUTES: usize = 500;
 
 #[expect(clippy::struct_excessive_bools)] // they are independent fields of the spec
+#[derive(Clone)]
 pub struct ConnectorRequest {
     pub host: HostRequest,
     /// The valid ones, in the order in which they are written.
@@ -24,6 +25,8 @@ pub struct ConnectorRequest {
     pub include_exposed: bool,
     pub exit_node: bool,
     pub app_connector: bool,
+    /// The routes of an appConnector that stands beside a router's fields.
+    pub conflicting_app: Option<Vec<IpNet>>,
     pub audience: Audience,
     pub approve: bool,
 }
@@ -43,8 +46,7 @@ impl Reader<'_> {
         let is_router = !router.advertise_routes.is_empty() || cluster_services || exit_node;
         match &spec.app_connector {
             Some(_) if is_router => {
-                let advice =
-                    "a subnet router or an exit node cannot be an app connector too; give that a Connector of its own";
+                let advice = "a subnet router or an exit node cannot be an app connector too; it stays what it was, until each has a Connector of its own";
                 self.report(&source, "spec.appConnector", Fault::new(Reason::InvalidRoute, advice));
             }
             Some(app) => router.advertise_routes.clone_from(&app.routes),
@@ -71,6 +73,11 @@ impl Reader<'_> {
             audience: self.audience_of_connector(&source, connector.annotations()),
             include_exposed: router.include_exposed == Some(true),
             host: HostRequest::new(&source, name, "spec.hostname", spec.proxy_group.as_ref(), &spec.tags),
+            conflicting_app: spec
+                .app_connector
+                .as_ref()
+                .filter(|_| is_router)
+                .map(|app| app.routes.iter().filter_map(|text| parse_prefix(text).ok()).collect()),
             app_connector: spec.app_connector.is_some() && !is_router,
             routes: prefixes,
             cluster_services,

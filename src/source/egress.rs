@@ -26,6 +26,8 @@ pub struct EgressService {
     pub group: Result<Option<String>, Fault>,
     /// None if it uses the devices of the replicas.
     pub device: Result<Option<DeviceRequest>, Fault>,
+    /// Whether it is exposed too. Its tags and its name are then for that host.
+    pub is_exposed: bool,
     pub ports: Vec<EgressPort>,
     /// As in `EgressRoute`.
     pub allow_from: Vec<String>,
@@ -74,20 +76,17 @@ impl EgressService {
             }
         }
         let source = source_of(SourceKind::Service, &service.metadata, false);
-        let mut allow_from = read_allow_from(service, &source.namespace).unwrap_or_else(|fault| {
+        let allow_from = read_allow_from(service, &source.namespace).unwrap_or_else(|fault| {
             let message = format!("{}. Until then only pods in {} can connect", fault.message, source.namespace);
             left_out.push(Fault { message, ..fault });
             vec![source.namespace.clone()]
         });
         let device = read_device(service, &source, is_proxy);
-        // In the operator's namespace too, these are not for the whole cluster.
-        if allow_from.is_empty() && (is_proxy || !matches!(device, Ok(None))) {
-            allow_from.push(source.namespace.clone());
-        }
         Some(Self {
             source,
             device,
             allow_from,
+            is_exposed: is_exposed(service),
             target: unsuitable(spec, cluster_ip)
                 .map_or(target, |advice| Err(Fault::new(Reason::UnsuitableService, advice))),
             group: annotations::group(service.annotations(), names::PROXY_GROUP),
@@ -113,14 +112,27 @@ impl EgressService {
     }
 }
 
+fn is_exposed(service: &Service) -> bool {
+    let all = service.annotations();
+    annotations::is_switched_on(all, names::EXPOSE) || all.contains_key(names::HTTPS) || is_our_load_balancer(service)
+}
+
+/// Whether a Service asks for a device of its own, or would without a mistake.
+pub fn may_want_device(service: &Service) -> bool {
+    let is_misspelt =
+        near_miss::check(service.annotations().keys(), &[names::TAILNET_TARGET], &["tailnet-target"]).is_err();
+    is_misspelt || EgressService::read(service).is_some_and(|own| own.is_exposed || !matches!(own.device, Ok(None)))
+}
+
 /// A typo must not leave the Service with its group's identity.
 fn read_device(service: &Service, source: &Source, is_proxy: bool) -> Result<Option<DeviceRequest>, Fault> {
     let all = service.annotations();
-    near_miss::check(all.keys(), &[names::TAGS, names::EXIT_NODE], &["tags", "exit-node"])?;
-    // An exposed Service has its tags and its name for that host.
-    let is_exposed = annotations::is_switched_on(all, names::EXPOSE)
-        || all.contains_key(names::HTTPS)
-        || is_our_load_balancer(service);
+    near_miss::check(
+        all.keys(),
+        &[names::TAGS, names::HOSTNAME, names::EXIT_NODE],
+        &["tags", "hostname", "exit-node"],
+    )?;
+    let is_exposed = is_exposed(service);
     let tags = annotations::tags(all, names::TAGS)?.filter(|_| !is_exposed);
     let hostname = annotations::read(all, names::HOSTNAME, str::parse)?.filter(|_| !is_exposed);
     let exit_node = annotations::read(all, names::EXIT_NODE, parse_name)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::crd::names;
 use crate::model::{Fault, Hostname, Source, Tags, parse_label};
 
+#[derive(Clone)]
 pub struct HostRequest {
     pub source: Arc<Source>,
     pub name: Result<Hostname, Fault>,

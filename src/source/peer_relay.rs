@@ -8,6 +8,7 @@ use kube::ResourceExt;
 use super::host::{HostRequest, written};
 use super::{Reader, near_miss, source_of};
 use crate::crd::{PeerRelay, Relay};
+use crate::model::subnet::is_forbidden;
 use crate::model::{Fault, Reason, SourceKind, quote};
 
 const ELASTIC_IP: &str = "service.beta.kubernetes.io/aws-load-balancer-eip-allocations";
@@ -23,9 +24,14 @@ impl Reader<'_> {
         let mut endpoints = Vec::new();
         for text in &spec.static_endpoints {
             match text.trim().parse::<SocketAddr>() {
-                Ok(endpoint) if endpoint.port() > 0 => endpoints.push(endpoint.to_string()),
+                Ok(endpoint) if endpoint.port() > 0 && !is_forbidden(endpoint.ip()) => {
+                    endpoints.push(endpoint.to_string());
+                }
                 _ => {
-                    let advice = format!("{} is no address and port; write it like 192.0.2.1:41641", quote(text));
+                    let advice = format!(
+                        "{} is no address and port that a client can use; write it like 192.0.2.1:41641",
+                        quote(text)
+                    );
                     self.report(&source, "spec.staticEndpoints", Fault::new(Reason::InvalidRoute, advice));
                 }
             }

@@ -14,8 +14,8 @@ use crate::crd::names;
 use crate::model::filter::Filter;
 use crate::model::port::{ListenerProtocol, PortSpec, Rule};
 use crate::model::{
-    Audience, Claim, Fault, Hostname, HttpMatch, Listener, Protocol, ProxyProtocol, Reason, RouteConfig, RouteKey,
-    ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
+    Audience, Claim, Fault, Hostname, HttpMatch, Listener, PortSpan, Protocol, ProxyProtocol, Reason, RouteConfig,
+    RouteKey, ServicePort, Source, SourceKind, Target, Tls, parse_port, quote,
 };
 
 const KNOWN: &[&str] = &[
@@ -245,11 +245,14 @@ impl Reader<'_> {
     }
 
     fn ranges(&mut self, source: &Arc<Source>, annotations: &Annotations) -> Vec<PortRequest> {
-        let listeners = annotations::read(annotations, names::PORTS, parse_ranges).unwrap_or_else(|fault| {
-            self.report(source, names::PORTS, fault.clone());
-            self.suspend(Arc::clone(source), fault);
-            None
-        });
+        let mut listeners = BTreeSet::new();
+        let entries = annotations.get(names::PORTS).into_iter().flat_map(|list| list.split([',', '\n']));
+        for entry in entries.map(str::trim).filter(|entry| !entry.is_empty()) {
+            match parse_range(entry) {
+                Ok(parsed) => listeners.extend(parsed),
+                Err(cause) => self.refuse_range(source, annotations, annotations::invalid(names::PORTS, &cause)),
+            }
+        }
         let request = |listener: Listener| PortRequest {
             key: format!("ports {listener}"),
             default_host: Hostname::for_service(&source.namespace, &source.name),
@@ -257,7 +260,24 @@ impl Reader<'_> {
             service_port: Ok(ServicePort::Range(listener.span())),
             mode: Mode::Forward,
         };
-        listeners.into_iter().flatten().map(request).collect()
+        listeners.into_iter().map(request).collect()
+    }
+
+    /// Nobody knows which ports the entry meant, so an allow list protects them all.
+    fn refuse_range(&mut self, source: &Arc<Source>, annotations: &Annotations, fault: Fault) {
+        self.report(source, names::PORTS, fault.clone());
+        self.suspend(Arc::clone(source), fault);
+        for protocol in Protocol::ALL.into_iter().filter(|_| annotations.contains_key(names::ALLOW)) {
+            let (namespace, service, port) =
+                (source.namespace.clone(), source.name.clone(), ServicePort::Range(PortSpan::ALL));
+            let target = Target { namespace, service, port, pod: None };
+            self.requests.invalid_uses.push(BackendUse {
+                is_plain: true,
+                target,
+                protocol,
+                source: source.reference(),
+            });
+        }
     }
 
     fn all_ports(&mut self, source: &Arc<Source>, spec: &ServiceSpec, has_ranges: bool) -> Vec<PortRequest> {
@@ -365,21 +385,17 @@ fn port_spec(annotations: &Annotations, target: Target, protocol: Protocol, mode
 }
 
 /// An entry without a protocol is for TCP, but `all` is for both.
-fn parse_ranges(list: &str) -> Result<BTreeSet<Listener>, String> {
-    let mut listeners = BTreeSet::new();
-    for entry in list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
-        let (ports, protocols) = match entry.split_once('/') {
-            Some((ports, name)) => {
-                let advice = || format!("{} is not a protocol; write tcp or udp", quote(name));
-                (ports, vec![Protocol::from_name(name).ok_or_else(advice)?])
-            }
-            None if entry.eq_ignore_ascii_case("all") => (entry, Protocol::ALL.into()),
-            None => (entry, vec![Protocol::Tcp]),
-        };
-        let span = ports.parse()?;
-        listeners.extend(protocols.into_iter().map(|protocol| Listener::for_range(span, protocol)));
-    }
-    Ok(listeners)
+fn parse_range(entry: &str) -> Result<Vec<Listener>, String> {
+    let (ports, protocols) = match entry.split_once('/') {
+        Some((ports, name)) => {
+            let advice = || format!("{} is not a protocol; write tcp or udp", quote(name));
+            (ports, vec![Protocol::from_name(name).ok_or_else(advice)?])
+        }
+        None if entry.eq_ignore_ascii_case("all") => (entry, Protocol::ALL.into()),
+        None => (entry, vec![Protocol::Tcp]),
+    };
+    let span = ports.parse()?;
+    Ok(protocols.into_iter().map(|protocol| Listener::for_range(span, protocol)).collect())
 }
 
 fn parse_expose(word: &str) -> Result<Expose, String> {

@@ -71,6 +71,10 @@ fn an_app_connector_learns_only_safe_routes_and_keeps_them_on_the_mock() -> Resu
     reach(apps[1])?;
     assert_eq!(routes()?, learnt);
 
+    world.kube.patch("Connector", "saas", &json!({"spec": {"exitNode": true}}))?;
+    assert!(
+        world.wait_for_reason("Connector", "saas", "Ready", "Degraded")?.contains("cannot be an app connector too")
+    );
     set_domains(&world, &["crm.saas.test"])?;
     eventually("a removed domain's routes go", || {
         ensure!(routes()? == ["198.51.100.65/32"]);

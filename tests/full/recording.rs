@@ -122,7 +122,11 @@ fn sessions_and_requests_are_recorded_as_the_official_proxy_does_on_the_mock() -
     }
     for websockets in [true, false] {
         let casts = [OURS, THEIRS].map(|host| -> Result<_> {
-            assert_eq!(lab.shell(host, websockets, "echo typed | $K exec -i app -- tr a-z A-Z").run()?, "TYPED\n");
+            assert_eq!(
+                lab.shell(host, websockets, "echo typed | $K exec -i app -- tr a-z A-Z").run()?,
+                "TYPED\n",
+                "{host} {websockets}"
+            );
             let plain = lab.cast("TYPED")?;
             lab.in_terminal(host, websockets)?;
             let terminal = lab.cast("RESIZED")?;

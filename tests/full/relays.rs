@@ -56,6 +56,14 @@ fn clients_and_hosts_use_a_relay_behind_a_load_balancer_or_a_static_endpoint() -
     world.replace_pod(&world.holder("hub-0")?)?;
     wait_for_relay(&left, "right", "198.51.100.50:4000")?;
 
+    let balancer = world.kube.get("Service", "tailport/relay-hub-0")?["metadata"]["uid"].take();
+    for (replicas, is_claimed) in [(0, false), (1, true)] {
+        world.kube.patch("PeerRelay", "hub", &json!({"spec": {"replicas": replicas}}))?;
+        world.wait_for_claimed("hub-0", is_claimed)?;
+    }
+    world.wait_until_serving("hub-0")?;
+    assert_eq!(world.kube.get("Service", "tailport/relay-hub-0")?["metadata"]["uid"], balancer);
+
     let ports = json!({"nodePort": {"ports": [{"port": 31000, "endPort": 31001}]}});
     world.kube.apply("ProxyClass", "static", json!({"spec": {"staticEndpoints": ports}}))?;
     world.apply_group("open", json!({"replicas": 1, "proxyClass": "static"}))?;

@@ -16,7 +16,7 @@ fn an_install_with_crds_first_says_what_is_wrong_with_its_credentials() -> Resul
         .args(["apply", "--warnings-as-errors", "-f"])
         .arg(tools::repository().join("crds"))
         .run()?;
-    assert_eq!(applied.lines().count(), 4);
+    assert_eq!(applied.lines().count(), 5);
     assert!(world.install(&NO_CREDENTIALS)?.contains("NO CREDENTIALS"));
     world.add_service("data/db")?;
     eventually("the ConfigMap exists", || world.patch_routes(json!({"db.80": "data/db:7000"})))?;

@@ -39,7 +39,7 @@ fn migrate_prints_objects_that_pass_check() -> Result<()> {
         "TS_USERSPACE",
         "tuned-hosts",
         "scope services",
-        "not ping",
+        "includeExposed",
         "replace the Service",
         "allow-from",
         "True",

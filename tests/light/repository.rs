@@ -42,7 +42,8 @@ fn the_reference_names_every_label_and_annotation() -> Result<()> {
 
 #[test]
 fn the_manual_has_no_broken_links() -> Result<()> {
-    for page in files(&repository().join("docs")).into_iter().chain([repository().join("README.md")]) {
+    let is_page = |file: &PathBuf| file.extension().is_some_and(|extension| extension == "md");
+    for page in files(&repository().join("docs")).into_iter().filter(is_page).chain([repository().join("README.md")]) {
         let text = fs::read_to_string(&page)?;
         for link in
             text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://"))

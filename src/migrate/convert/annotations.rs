@@ -163,6 +163,9 @@ impl Converter<'_> {
 
     fn record_needs(&mut self, annotations: &Value) -> String {
         let group = annotations[names::PROXY_GROUP].as_str().unwrap_or(names::DEFAULT_GROUP).to_owned();
+        if annotations[names::PROXY_GROUP].is_null() && annotations[names::TAILNET_TARGET].is_string() {
+            return group; // the default group is not for egress
+        }
         let needs = self.needs.groups.entry(group.clone()).or_default();
         let tags = annotations[names::TAGS].as_str().and_then(|tags| tags.parse::<Tags>().ok());
         needs.tags.extend(tags.iter().flat_map(Tags::to_vec));

@@ -76,7 +76,7 @@ impl Converter<'_> {
         // The official operator uses the Service's port as the device's port.
         remove_from_ports(service, &["targetPort", "nodePort"]);
         if group == names::DEFAULT_GROUP {
-            self.note("", "it needs a ProxyGroup of type egress that allows its namespace");
+            self.note("", "it needs a ProxyGroup of type egress that allows its namespace and any tags");
         }
         if service["metadata"]["annotations"][names::ALLOW_FROM].is_null() {
             let advice = "only pods of its own namespace can use it now; to keep it open to others, list their namespaces, \

@@ -24,6 +24,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
         let Some(routes) = results.routes.borrow().clone() else { continue };
         let of_routes = routes.gateway_api.routes.values().map(|route| &route.source);
         let sources = routes.granted.iter().map(|grant| &grant.source).chain(of_routes);
+        let sources = sources.chain(routes.problems.iter().map(|problem| &problem.source));
         let mut known: BTreeSet<_> =
             sources.filter(|it| wanted.uids.contains(&it.uid)).map(|it| it.reference()).collect();
         let cluster_wide = |kind, name| SourceRef { kind, namespace: None, name };

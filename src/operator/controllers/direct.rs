@@ -69,7 +69,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches) {
             failing.map(|(host, condition)| Event::warning(&**host, condition.reason, &condition.message)),
         );
         let refusals = paths.refused.lock().len();
-        let pruned = paths.prune(planned.iter().flat_map(|(path, _)| &path.objects)).await;
+        let pruned = paths.prune(planned.iter().map(|(path, _)| path)).await;
         pruned.and(cluster::each(planned.iter().map(|(path, host)| paths.apply(host, path))).await)?;
         Ok::<_, Error>((paths.refused.lock().len() > refusals).then_some(Duration::from_secs(1)))
     })
@@ -97,9 +97,13 @@ impl PathController<'_> {
         }
     }
 
-    async fn prune(&self, wanted: impl Iterator<Item = &(Service, EndpointSlice)>) -> Result<(), Error> {
-        let wanted: BTreeMap<_, _> = wanted.map(|(service, slice)| (service.name_any(), &slice.address_type)).collect();
-        for service in self.services.all().iter().filter(|service| !wanted.contains_key(&service.name_any())) {
+    async fn prune(&self, paths: impl Iterator<Item = &Path> + Clone) -> Result<(), Error> {
+        let objects = paths.clone().flat_map(|path| &path.objects);
+        let wanted: BTreeMap<_, _> =
+            objects.map(|(service, slice)| (service.name_any(), &slice.address_type)).collect();
+        let is_kept =
+            |name: &String| wanted.contains_key(name) || paths.clone().any(|path| path.kept.as_ref() == Some(name));
+        for service in self.services.all().iter().filter(|service| !is_kept(&service.name_any())) {
             cluster::delete(&self.context.api::<Service>(), service).await?;
         }
         for slice in

@@ -13,6 +13,7 @@ use crate::operator::caches::{Caches, by_name, namespace_labels};
 use crate::operator::context::Context;
 use crate::operator::results::Results;
 use crate::plan::egress::{self, EgressPlan, EgressSnapshot, MANAGED_BY};
+use crate::plan::inputs::identity_owners;
 use crate::runtime::{Wake, reconcile};
 use crate::source::egress::EgressService;
 
@@ -23,6 +24,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let hosts = caches.hosts.subscribe(&mut wake).await;
     let pods = caches.pods.subscribe(&mut wake).await;
     let namespaces = caches.namespaces.subscribe(&mut wake).await;
+    let identities = caches.identities.subscribe(&mut wake).await;
     let slices = our_slices(context, caches).subscribed(&mut wake).await;
 
     let mut events = ActiveEvents::default();
@@ -32,6 +34,10 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
             groups: by_name(groups),
             hosts: hosts.all(),
             pods: by_name(pods),
+            identity_owners: identity_owners(
+                identities.all().iter().map(|secret| &secret.metadata),
+                &context.settings.policy,
+            ),
             namespace_labels: namespace_labels(namespaces),
         };
         let mut services = EgressService::read_all(&services.all());

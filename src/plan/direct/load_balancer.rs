@@ -22,12 +22,18 @@ const FOR_AWS: [(&str, &str); 6] = [
 
 /// Does nothing for other hosts.
 pub fn add(host: &TailnetHost, snapshot: &PathInputs, path: &mut Path) {
-    let Some((relay, target_port)) = host.spec.role().relay().zip(host.spec.wireguard_port) else { return };
+    if host.is_claimed() && host.spec.relay.is_none() {
+        return;
+    }
     let name = service_name("relay", &host.name_any());
+    let Some((relay, target_port)) = host.spec.role().relay().zip(host.spec.wireguard_port) else {
+        // A new load balancer would have another address.
+        path.kept = Some(name);
+        return;
+    };
     let live = snapshot.services.get(&name);
     let is_default = match snapshot.class_of.get(&host.spec.group) {
         Some(Ok(class)) => class.as_ref().is_none_or(|class| class.node_ports().is_none()),
-        // A new load balancer would have another address.
         Some(Err(_)) | None => live.is_some(),
     };
     if relay.service.is_none() && !is_default {

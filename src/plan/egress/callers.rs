@@ -28,7 +28,8 @@ pub enum CallerVerdict {
 impl AllowedCallers {
     pub fn of(route: &EgressRoute, operator_namespace: &str) -> Self {
         let own = route.namespace();
-        let is_shared = own == operator_namespace && route.allow_from.is_empty();
+        let is_shared =
+            own == operator_namespace && route.allow_from.is_empty() && !route.is_proxy() && route.device.is_none();
         if is_shared || route.allow_from.iter().any(|entry| entry == "*") {
             return Self::Any;
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kube::ResourceExt;
 
 use super::EgressSnapshot;
-use crate::crd::{EgressDevice, ProxyGroup, TailnetHost, names};
+use crate::crd::{EgressDevice, ProxyGroup, TailnetHost, TailnetHostSpec, names};
 use crate::model::{Fault, Reason};
 use crate::plan::routes::admission::{check_hostname, check_tags, refusal, tenant_rules};
 use crate::plan::routes::limits::HOSTS_PER_GROUP;
@@ -46,9 +46,29 @@ impl<'a> Devices<'a> {
         self.shares.entry(group.to_owned()).or_insert_with(|| Shares::new(HOSTS_PER_GROUP)).add(tenant, is_new.into());
     }
 
+    /// A Service that had a device must not fall back to its group's because it is exposed.
+    fn check_exposed(&self, service: &EgressService) -> Result<(), Fault> {
+        let has_served = |spec: &TailnetHostSpec| {
+            spec.role().egress().filter(|egress| egress.replica.is_empty()).is_some_and(|egress| {
+                egress.routes.iter().any(|route| route.service == service.key())
+                    || spec.former_sources.contains(&service.source.to_string())
+            })
+        };
+        let Some(host) = self.stored.values().find(|host| service.is_exposed && has_served(&host.spec)) else {
+            return Ok(());
+        };
+        let advice = format!(
+            "an exposed Service cannot dial as host {}; expose another Service, or remove that host",
+            host.spec.hostname
+        );
+        Err(Fault::new(Reason::HostDisagrees, advice))
+    }
+
     /// Call it for the oldest Service first. None if the Service uses the replicas' devices.
     pub fn admit(&mut self, service: &'a EgressService, group: &ProxyGroup) -> Result<Option<EgressDevice>, Fault> {
-        let Some(DeviceRequest { hostname, tags, exit_node }) = service.device.clone()? else { return Ok(None) };
+        let Some(DeviceRequest { hostname, tags, exit_node }) = service.device.clone()? else {
+            return self.check_exposed(service).map(|()| None);
+        };
         let (policy, namespace) = (self.snapshot.policy, service.source.namespace.as_str());
         let name = object_name(hostname.as_str(), group.other_tailnet(&policy.control_server));
         let mut quota = None;
@@ -69,6 +89,7 @@ impl<'a> Devices<'a> {
             let is_of_a_service = spec.role().egress().is_some_and(|egress| egress.replica.is_empty());
             spec.owner != namespace || !spec.role().has_device() || !is_of_a_service && spec.unclaimed_since.is_none()
         });
+        let is_taken = is_taken || self.snapshot.identity_owners.get(&name).is_some_and(|owner| owner != namespace);
         let is_reserved = hostname == policy.shared_host
             || self.snapshot.groups.values().any(|other| other.reserves(hostname.as_str()));
         let first = self.granted.get(&name);

@@ -12,9 +12,9 @@ use kube::api::ObjectMeta;
 
 use super::MANAGED_BY;
 use super::callers::AllowedCallers;
-use crate::crd::conditions::Condition;
+use crate::crd::conditions::{self, Condition, DEVICE_SYNCED};
 use crate::crd::{EgressReport, EgressRoute, Login, TailnetHost, names};
-use crate::model::{Fault, Reason};
+use crate::model::{Fault, Link, Reason};
 use crate::plan::status::{is_ready, runs_in};
 use crate::source::egress::EgressService;
 
@@ -37,7 +37,7 @@ pub fn ready<'a>(
         // A Service's own host has no other replica, so it serves until it has moved.
         let is_usable = match host.own_replica() {
             Some(_) => is_ready(pod) && pod.metadata.deletion_timestamp.is_none(),
-            None => pod.labels().get(names::GROUP_LABEL) == Some(&host.spec.group),
+            None => pod.labels().get(names::GROUP_LABEL) == Some(&host.spec.group) && wrong_tags(host).is_none(),
         };
         let is_serving = runs_in(host.holder()?, pod) && is_usable;
         if !is_serving || !host.is_claimed() || host.login() != Some(Login::Running) {
@@ -60,6 +60,12 @@ pub fn ready<'a>(
         replicas.sort_by(|a, b| a.addresses.cmp(&b.addresses));
     }
     groups
+}
+
+/// Set while the device has other tags than it should. Its Services must not dial with those.
+pub fn wrong_tags(host: &TailnetHost) -> Option<Condition> {
+    conditions::get(host.conditions(), DEVICE_SYNCED)
+        .filter(|synced| !synced.is_true && synced.reason.link() == Link::Tags)
 }
 
 /// The replicas' addresses in the IP family of a ClusterIP.

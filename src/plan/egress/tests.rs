@@ -19,7 +19,14 @@ fn egress_group(routes: &Value) -> Arc<ProxyGroup> {
 fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> EgressSnapshot<'static> {
     let (groups, pods) =
         (f::by_name(std::slice::from_ref(group)), f::by_name(&[f::pod("tailport-default-0", &json!({}))]));
-    EgressSnapshot { policy: &POLICY, groups, hosts, pods, namespace_labels: BTreeMap::new() }
+    EgressSnapshot {
+        policy: &POLICY,
+        groups,
+        hosts,
+        pods,
+        namespace_labels: BTreeMap::new(),
+        identity_owners: BTreeMap::new(),
+    }
 }
 
 #[test]
@@ -166,4 +173,33 @@ fn a_tenant_cannot_take_all_of_a_groups_ports() {
     let plan = plan(&EgressService::read_all(&services), &snapshot(&egress_group(&json!([])), Vec::new()), at(0));
     let count = |prefix| plan.routes["default"].iter().filter(|route| route.service.starts_with(prefix)).count();
     assert_eq!(["a/", "b/", "op/"].map(count), [800, 1, 1]);
+}
+
+#[test]
+fn no_mistake_lends_a_service_another_identity_or_opens_it() {
+    let proxy = EgressRoute { target: "*".to_owned(), ..serde_json::from_value(route("op/all", 11_000)).unwrap() };
+    assert_ne!(callers::AllowedCallers::of(&proxy, "op"), callers::AllowedCallers::Any);
+
+    let device = json!({"hostname": "own", "tags": ["tag:db"]});
+    let mut routes = json!([route("op/db", 11_000)]);
+    routes[0]["device"] = device;
+    let spec = json!({"egress": {"replica": "", "routes": routes}});
+    for (key, conditions, owner, expected) in [
+        ("title", json!([]), "op", Reason::Serving),
+        ("expose", json!([]), "op", Reason::HostDisagrees),
+        ("host-name", json!([]), "op", Reason::InvalidAnnotation),
+        ("title", json!([f::condition("DeviceSynced", false, "TagsRefused")]), "op", Reason::TagsRefused),
+        ("title", json!([]), "other", Reason::HostTaken),
+    ] {
+        let mut service = Arc::unwrap_or_clone(egress_service("db", "db", "10.0.0.1"));
+        let more = [("hostname", "own"), ("tags", "tag:db"), (key, "true")];
+        service.annotations_mut().extend(more.map(|(key, value)| (format!("tailport.dev/{key}"), value.to_owned())));
+        let status = json!({"conditions": conditions, "proxy": {"egress": [{"listenPort": 11_000}]}});
+        let mut snapshot =
+            snapshot(&egress_group(&routes), vec![f::host("own", &json!({"spec": spec, "status": status}))]);
+        snapshot.identity_owners.insert("own".to_owned(), owner.to_owned());
+        let plan = plan(&EgressService::read_all(&[Arc::new(service)]), &snapshot, at(0));
+        let is_open = plan.slices.iter().any(|slice| !slice.endpoints.is_empty());
+        assert_eq!((plan.conditions["db"].reason, is_open), (expected, expected == Reason::Serving), "{key}");
+    }
 }

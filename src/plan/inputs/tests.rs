@@ -88,6 +88,7 @@ fn plan_egress(inputs: &Inputs, hosts: Vec<Arc<TailnetHost>>) -> egress::EgressP
         policy: &settings().policy,
         groups: by_name(&inputs.groups),
         pods: pods.collect(),
+        identity_owners: BTreeMap::new(),
         hosts,
         namespace_labels: inputs.snapshot(&settings()).namespace_labels,
     };

@@ -36,8 +36,18 @@ impl Planner<'_> {
         let requests = requests.iter().map(|one| (&one.host, current.get(&one.host.source.name).copied(), one));
         for (name, request) in self.place_all(requests.collect(), placing) {
             let (source, Some(spec)) = (&request.host.source, placing.hosts.get_mut(&name)) else { continue };
-            let mut router = self
-                .router(request, current.get(&source.name).and_then(|old| snapshot.hosts[*old].spec.role().router()));
+            let old = current.get(&source.name).and_then(|old| snapshot.hosts[*old].spec.role().router());
+            let as_app =
+                request.conflicting_app.clone().filter(|_| old.is_some_and(|old| old.app_connector)).map(|routes| {
+                    ConnectorRequest {
+                        routes,
+                        app_connector: true,
+                        cluster_services: false,
+                        exit_node: false,
+                        ..request.clone()
+                    }
+                });
+            let mut router = self.router(as_app.as_ref().unwrap_or(request), old);
             if snapshot.outdated_groups.contains(&spec.group) {
                 self.hold_back_router(source, &spec.group, &mut router);
             }

@@ -10,7 +10,7 @@ use crate::model::port::{ListenerProtocol, PortSpec};
 use crate::model::sign_in::SignIn;
 use crate::model::{Claim, Fault, Protocol, Reason, Source, SourceKind, Target};
 use crate::source::ingress::IngressRequest;
-use crate::source::options::{self, NEEDS_HTTP};
+use crate::source::options::{self, NEEDS_HTTP, SourceOptions};
 use crate::source::source_of;
 
 /// A backend, and the headers by which some route tells it who is calling.
@@ -61,7 +61,7 @@ impl Planner<'_> {
 
     /// What sources ask for, so that a refused source protects its backend too.
     pub(super) fn trusted_headers(&self, claims: &[Claim], ingresses: &[IngressRequest]) -> TrustedHeaders {
-        let of_source = |source: &Source| self.options.get(&source.reference()).map(|own| names_in(&own.sign_in));
+        let of_source = |source: &Source| self.options.get(&source.reference()).map(|own| own.header_names.clone());
         let mut all = Vec::new();
         for (claim, config) in claims.iter().filter_map(|claim| Some((claim, claim.config.as_ref().ok()?))) {
             all.extend(config.spec.service().cloned().zip(of_source(&claim.source)));
@@ -71,10 +71,19 @@ impl Planner<'_> {
                 ingress.paths.iter().filter_map(|path| path.target.clone().ok().zip(of_source(&ingress.source))),
             );
         }
+        let of_gateways: Vec<_> = self.options.values().filter(|own| own.source.kind == SourceKind::Gateway).collect();
         for route in self.snapshot.gateway_api.routes() {
-            let Some(annotations) = &route.metadata.annotations else { continue };
             let source = source_of(route.kind, route.metadata, false);
-            let names = options::sign_in(annotations, &source).map(|own| names_in(&own)).unwrap_or_default();
+            // Of a Gateway whose annotation is valid, the headers are in the routes' rules.
+            let is_parent = |own: &&SourceOptions| {
+                own.sign_in.headers.is_empty()
+                    && route.spec.parent_refs.iter().any(|parent| {
+                        parent.name == own.source.name
+                            && *parent.namespace.as_ref().unwrap_or(&source.namespace) == own.source.namespace
+                    })
+            };
+            let mut names = route.metadata.annotations.as_ref().map(options::header_names).unwrap_or_default();
+            names.extend(of_gateways.iter().copied().filter(is_parent).flat_map(|own| own.header_names.clone()));
             let targets = route.spec.backend_references().map(|reference| target_of(&source, reference));
             let granted = targets.filter(|to| self.may_refer(&source, "Service", &to.namespace, &to.service));
             all.extend(granted.map(|target| (target, names.clone())));

@@ -26,6 +26,7 @@ impl<'a> Placing<'a> {
 
 impl Planner<'_> {
     pub(super) fn plan_relays(&mut self, requests: &[(HostRequest, Relay)], placing: &mut Placing) {
+        let hosts = &self.snapshot.hosts;
         let key = |relay: &Relay| (relay.name.clone(), relay.replica);
         let current: BTreeMap<_, _> = self
             .snapshot
@@ -33,7 +34,12 @@ impl Planner<'_> {
             .iter()
             .filter_map(|(name, host)| Some((key(host.spec.role().relay()?), name)))
             .collect();
-        let requests = requests.iter().map(|(host, relay)| (host, current.get(&key(relay)).copied(), relay));
+        let requests = requests.iter().map(|(host, relay)| {
+            let current = current.get(&key(relay)).copied();
+            // Without its Elastic IP, a load balancer would lose its address.
+            let last_good = current.filter(|_| host.group.is_err()).and_then(|name| hosts[name].spec.role().relay());
+            (host, current, last_good.unwrap_or(relay))
+        });
         for (name, relay) in self.place_all(requests.collect(), placing) {
             placing.hosts.entry(name).and_modify(|spec| spec.relay = Some(relay.clone()));
         }

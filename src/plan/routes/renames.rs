@@ -8,10 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{Plan, Planner, object_name};
+use super::generated::ReservedNames;
+use super::{Candidate, Plan, Planner, object_name};
+use crate::crd::dns_name::DnsName;
 use crate::crd::{HostRole, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Claim, Fault, Hostname, Problem, Reason, Source};
+use crate::model::{Claim, Fault, HostEntry, Hostname, Problem, Reason, Source};
 use crate::source::ingress::IngressRequest;
 
 /// The old TailnetHost's name, by the new one's.
@@ -21,13 +24,31 @@ pub(super) type Renames = BTreeMap<String, String>;
 type Obstacle = (String, Option<Hostname>);
 
 impl Planner<'_> {
-    pub(super) fn plan_renames(&mut self, claims: &mut Vec<Claim>, ingresses: &mut [IngressRequest]) -> Renames {
+    /// A host whose rename is refused gets an entry in `broken`, so that its device is kept.
+    pub(super) fn plan_renames(
+        &mut self,
+        claims: &mut Vec<Claim>,
+        ingresses: &mut [IngressRequest],
+        reserved: &ReservedNames,
+        broken: &mut Vec<HostEntry>,
+    ) -> Renames {
         let stored = self.snapshot.hosts.iter().filter_map(|(new, host)| Some((new, host.spec.renamed_from.as_ref()?)));
         let mut renames: Renames =
             stored.filter(|(new, old)| self.has_taken_over(new, old)).map(|(a, b)| (a.clone(), b.clone())).collect();
         let asked = self.options.values().filter_map(|it| Some((Arc::clone(&it.source), it.renamed_from.clone()?)));
         for (source, old) in asked.collect::<Vec<_>>() {
-            let new = self.hosts_without_device(&source, claims);
+            let (new, named) = (self.hosts_without_device(&source, claims, reserved), old.clone().ok());
+            let left_behind =
+                self.options.get(&source.reference()).and_then(|it| it.left_behind.clone()).filter(|_| !new.is_empty());
+            let taken = claims.iter().find(|claim| claim.source == source && self.is_of_another(claim, reserved));
+            let taken =
+                taken.filter(|_| new.len() == 1 && named.as_ref().is_some_and(|old| self.named(old).next().is_some()));
+            let taken = taken
+                .map(|claim| Fault::new(Reason::HostTaken, format!("host {} is taken; use another name", claim.host)));
+            let old = left_behind.clone().or(taken).map_or(old, Err);
+            for claim in claims.iter_mut().filter(|claim| claim.source == source && new.contains(&claim.host)) {
+                claim.audience = left_behind.clone().map_or(claim.audience.clone(), Err);
+            }
             match self.rename(&source, old, &new, claims, &renames) {
                 Ok(rename) => renames.extend(rename),
                 Err((mut advice, kept)) => {
@@ -40,8 +61,10 @@ impl Planner<'_> {
                         let is_affected = claim.source == source && new.contains(&claim.host);
                         !is_affected || kept.as_ref().map(|host| claim.host = host.clone()).is_some()
                     });
+                    let key = names::RENAMED_FROM.to_owned();
+                    broken.extend(named.map(|host| HostEntry { source: Arc::clone(&source), key: key.clone(), host }));
                     let fault = Fault::new(Reason::NotRenamed, advice);
-                    self.problems.push(Problem { source, key: names::RENAMED_FROM.to_owned(), fault });
+                    self.problems.push(Problem { source, key, fault });
                 }
             }
         }
@@ -53,12 +76,26 @@ impl Planner<'_> {
         all.filter(move |(_, stored)| stored.spec.hostname == host.as_str())
     }
 
-    fn hosts_without_device(&self, source: &Arc<Source>, claims: &[Claim]) -> BTreeSet<Hostname> {
-        let is_new = |host: &&Hostname| match self.named(host).next() {
+    fn is_of_another(&self, claim: &Claim, reserved: &ReservedNames) -> bool {
+        let (host, stored) =
+            (claim.host.as_str(), self.named(&claim.host).next().map(|(_, stored)| &stored.spec.owner));
+        let owner =
+            stored.or(self.snapshot.identity_owners.get(host)).filter(|_| claim.host != self.policy.shared_host);
+        owner.is_some_and(|owner| owner != self.owner_of(claim)) || reserved.refusal(host, &claim.host).is_some()
+    }
+
+    fn hosts_without_device(
+        &self,
+        source: &Arc<Source>,
+        claims: &[Claim],
+        reserved: &ReservedNames,
+    ) -> BTreeSet<Hostname> {
+        let is_new = |claim: &&Claim| match self.named(&claim.host).next() {
+            _ if self.is_of_another(claim, reserved) => true,
             Some((_, stored)) => stored.spec.key.is_none() && stored.spec.role().has_device(),
-            None => !self.snapshot.identity_owners.contains_key(host.as_str()),
+            None => !self.snapshot.identity_owners.contains_key(claim.host.as_str()),
         };
-        claims.iter().filter(|claim| claim.source == *source).map(|claim| &claim.host).filter(is_new).cloned().collect()
+        claims.iter().filter(|claim| claim.source == *source).filter(is_new).map(|claim| claim.host.clone()).collect()
     }
 
     /// None if there is nothing left to do.
@@ -90,7 +127,9 @@ impl Planner<'_> {
         let mut wanted = new.iter().filter(|host| **host != old);
         let Some(host) = wanted.next() else {
             let is_lost = spec.owner == owner && !is_taken && !is_claimed(spec);
-            let advice = format!("its host has a device already, so {old} cannot give it one; remove the annotation");
+            let advice = format!(
+                "its host has a device already, so {old} cannot give it one; use another name, or remove the annotation"
+            );
             return if is_lost { Err((advice, None)) } else { Ok(None) };
         };
         let group = claim.config.as_ref().ok().and_then(|config| config.group.as_ref());
@@ -125,9 +164,41 @@ impl Planner<'_> {
         Some(Fault::new(Reason::HostTaken, format!("host {name} has just been renamed to {new}; wait a moment")))
     }
 
+    /// The namespace of each TailnetHost name that a rename has freed.
+    pub(super) fn former_owners(&self) -> BTreeMap<String, String> {
+        let of = |spec: &TailnetHostSpec| {
+            spec.former_names.keys().map(|name| (name.clone(), spec.owner.clone())).collect::<Vec<_>>()
+        };
+        self.snapshot.hosts.values().flat_map(|host| of(&host.spec)).collect()
+    }
+
+    pub(super) fn keep_former_name(&mut self, owner: &str, candidates: &mut Vec<Candidate>) {
+        self.refuse_failing(candidates, |planner, Candidate { claim, .. }| {
+            let advice = format!(
+                "namespace {owner} has renamed host {}, and keeps the name until its retention ends; use another",
+                claim.host
+            );
+            if claim.source.main || planner.owner_of(claim) == owner {
+                Ok(())
+            } else {
+                Err(Fault::new(Reason::HostTaken, advice))
+            }
+        });
+    }
+
     /// Call this once the plan has the unclaimed hosts.
     pub(super) fn finish_renames(&self, renames: &Renames, plan: &mut Plan, now: Timestamp) {
+        for spec in plan.hosts.values_mut() {
+            spec.former_names.retain(|_, since| now.duration_since(since.0).unsigned_abs() < self.policy.retention);
+        }
         for (new, old) in renames {
+            // Clients still have the old names, so those stay with the namespace for the retention.
+            let stored = self.snapshot.hosts.get(old).filter(|_| self.has_taken_over(new, old));
+            if let Some((spec, stored)) = plan.hosts.get_mut(new).zip(stored) {
+                spec.former_names.entry(old.clone()).or_insert(Time(now));
+                spec.dns_names
+                    .extend(stored.spec.dns_names.iter().map(|name| DnsName { implied: false, ..name.clone() }));
+            }
             let planned = plan.hosts.get_mut(old).filter(|spec| spec.unclaimed_since.is_some());
             let Some((planned, stored)) = planned.zip(self.snapshot.hosts.get(old)) else { continue };
             let is_done = self.has_taken_over(new, old);

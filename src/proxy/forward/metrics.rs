@@ -81,6 +81,10 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn routes(&self) -> Router {
+        // An alert sees the first failure only if its series was there before.
+        for kind in ["session", "event"] {
+            self.recordings.get_or_create(&[("kind", kind), ("result", "failed")]).inc_by(0);
+        }
         metrics::routes(|registry| {
             registry.register("host_up", "Whether a host that this replica holds is on the tailnet", self.up.clone());
             registry.register("peers", "A host's active peers, by their path", self.peers.clone());

@@ -109,6 +109,7 @@ fn entries_of(
         address,
         listing,
         funnel,
+        in_cluster: false,
         allowed: Vec::new(),
         refused: Vec::new(),
     };
@@ -125,7 +126,10 @@ fn entries_of(
             let listing = Listing { hidden: matched.set.listing.hidden || !has_link, ..matched.set.listing.clone() };
             add(
                 Destination { prefix: None, udp: listener.protocol == Protocol::Udp, ports: listener.span() },
-                new(route.key.to_string(), source.clone(), address, listing, is_public),
+                RouteReach {
+                    in_cluster: route.spec.in_cluster,
+                    ..new(route.key.to_string(), source.clone(), address, listing, is_public)
+                },
                 Check::Rule { port: watch.clone(), position: matched.position, name: dns_name, head },
             );
         }

@@ -5,7 +5,7 @@ metadata: {name: sessions}
 apiVersion: tailscale.com/v1alpha1
 kind: Connector
 metadata: {name: apps}
-spec: {appConnector: {}}
+spec: {replicas: 0}
 ---
 apiVersion: v1
 kind: Service
@@ -44,8 +44,8 @@ spec: {ingressClassName: tailscale, tls: [{hosts: [wiki]}], rules: [{host: wiki}
 ---
 pattern: {X(tailscale.com/funnel): "null"}
 service: {loadBalancerClass: "${CLASS:=tailscale}"}
-#> unsupported 1 no Recorder
-#> unsupported 5 no app connector
+#> note 1 adopt --kind recorder
+#> unsupported 5 no replicas
 #> unsupported 12 only the ports that a Service lists
 #> unsupported 17 default load balancer
 #> unsupported 23 --ingress-class inside

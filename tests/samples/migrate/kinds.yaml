@@ -57,7 +57,7 @@ spec:
 # kind: DNSConfig
 # metadata: {name: names}
 # spec: {nameserver: {}}
-#> note 1 not ping
+#> note 1 includeExposed
 #> note 5 replicas is left out
 #> note 10 copy the Secret "work-oauth"
 #> note 16 scope services

@@ -150,7 +150,7 @@ spec:
   type: kube-apiserver
 #> unsupported 40 give the port appProtocol: http
 #> note 6 now exitNode: true
-#> note 1 but not ping
+#> note 1 includeExposed
 #> note 16 livenessProbe is left out
 #> note 8 lan-hosts has one replica
 #> note 8 now use the new ProxyGroup lan-hosts

@@ -330,3 +330,12 @@ fn a_range_that_overlaps_another_or_is_written_wrongly_is_refused_alone() {
     let stored = serde_json::to_value(&plan.hosts["any"]).unwrap();
     assert_eq!(from_value::<TailnetHostSpec>(stored).unwrap(), plan.hosts["any"]);
 }
+
+#[test]
+fn a_mistake_in_a_restricted_range_opens_nothing() {
+    let edited = lines("allow.tailport.dev/any.10-20: 'tag:a'", "any.10-30: default/app");
+    assert!(plan_of(&inputs(&[&edited])).hosts.is_empty());
+    let restricted = "{apiVersion: v1, kind: Service, spec: {selector: {app: a}}, metadata: {name: ftp, namespace: default, annotations: \
+                      {tailport.dev/expose: 'true', tailport.dev/allow: 'tag:a', tailport.dev/ports: '100-20O'}}}";
+    assert_eq!(closed_in_range(&[&lines("", "any.all: default/app"), restricted]), "1-65535");
+}

@@ -138,8 +138,8 @@ impl EgressListener {
             let _ = timeout(LINGER, connection.closed()).await;
         });
         headers::remove_hop_by_hop(&mut head.headers);
-        head.headers
-            .extend(authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok()).map(|host| (HOST, host)));
+        let host = authority.as_str().rsplit('@').next().unwrap_or_default();
+        head.headers.insert(HOST, host.parse().map_err(|error| failed(&error))?);
         head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
         let mut reply = sender.send_request(Request::from_parts(head, body)).await.map_err(|error| failed(&error))?;
         headers::remove_hop_by_hop(reply.headers_mut());

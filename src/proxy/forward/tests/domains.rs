@@ -106,4 +106,42 @@ fn only_the_owner_renames_a_host_and_a_typo_keeps_the_old_one() {
     assert_eq!(after(&[renamed("a/web", "odl")]), (None, false, true));
     assert_eq!(after(&[renamed("b/web", "old")]), (None, true, true));
     assert_eq!(after(&[renamed("a/web", "old"), named("a/other", "old")]), (None, false, true));
+    assert_eq!(after(&[annotated(named("a/web", "new"), "rename-from", "old")]), (None, false, true));
+
+    let mut hosts = Hosts::deciding();
+    hosts
+        .apply(&[named("a/web", "old"), named("b/web", "new")])
+        .apply(&[renamed("a/web", "old"), named("b/web", "new")]);
+    assert!(!hosts.plan.hosts["old"].routes.is_empty() && hosts.reports("web", Reason::NotRenamed));
+}
+
+#[test]
+fn a_renamed_hosts_names_and_allow_list_are_not_left_behind() {
+    let line =
+        |name, annotations: &Value, host: &str| lines(name, annotations, &json!({format!("{host}.80"): "app:80"}));
+    let mut hosts = Hosts::deciding();
+    hosts.apply(&[group(None), line("a/lines", &json!({"allow.tailport.dev/old": "tag:admin"}), "old")]);
+    hosts.apply(&[
+        group(None),
+        line("a/lines", &json!({"allow.tailport.dev/old": "tag:admin", "renamed-from": "old"}), "new"),
+    ]);
+    assert!(
+        !hosts.plan.hosts.contains_key("new")
+            && hosts.plan.hosts["old"].routes[0].access.audience == crate::model::Audience::nobody()
+    );
+
+    let renamed = line("a/lines", &json!({"renamed-from": "old"}), "new");
+    hosts.apply(&[group(None), renamed.clone()]);
+    hosts.apply(&[group(None), renamed.clone()]).plan.hosts.remove("old");
+    hosts.apply(&[
+        group(None),
+        renamed,
+        line("b/lines", &json!({}), "old"),
+        annotated(site("b/web", "old.corp.test"), "hostname", "other"),
+    ]);
+    assert!(
+        hosts.reports("lines", Reason::HostTaken) && hosts.reports("web", Reason::DNSNameTaken),
+        "{:?}",
+        hosts.plan.problems
+    );
 }

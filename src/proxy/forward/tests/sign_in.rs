@@ -52,11 +52,21 @@ async fn a_mistake_closes_the_route() {
         ("identity-headers", "X-User=logn"),
         ("identity-headers", "Host=login"),
         ("identity-header", "X-User=login"),
+        ("identity-headers", " "),
         ("identity-token", "yes"),
+        ("identity-tokn", "true"),
     ] {
         hosts.apply(&[site("web", &json!({}), "app")]).apply(&[site("web", &json!({key: value}), "app")]);
         hosts.expect(Member, &["web http://web/ 403"]).await;
         assert!(hosts.reports("web", Reason::InvalidAnnotation));
+        for closed in [
+            vec![site("web", &json!({key: value}), "app")],
+            vec![gateway(&json!({key: value})), route("own", &json!({}), "/", "app")],
+        ] {
+            hosts.apply(&[closed, vec![site("side", &json!({}), "app")]].concat());
+            let beside = hosts.get_with(Member, "side", "http://side/", "X-User: admin\r\n").await;
+            assert_eq!(beside.sent("x-user").is_empty(), value.starts_with("X-User"), "{key}: {value}");
+        }
     }
     hosts.apply(&[lines("plain", &json!({"identity-headers": HEADERS}), &json!({"plain.80": "app:80"}))]);
     assert!(hosts.reports("plain", Reason::InvalidAnnotation) && !hosts.plan.hosts.contains_key("plain"));
