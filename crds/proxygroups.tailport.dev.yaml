@@ -504,7 +504,7 @@ spec:
                     allowFrom:
                       description: |-
                         The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
-                        empty, a Service in the operator's namespace takes any caller.
+                        empty, a Service in the operator's namespace takes any caller, unless it has a device or the target *.
                       items:
                         type: string
                       type: array

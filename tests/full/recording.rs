@@ -120,28 +120,20 @@ fn sessions_and_requests_are_recorded_as_the_official_proxy_does_on_the_mock() -
     for host in [OURS, THEIRS] {
         eventually("the proxy answers", || lab.shell(host, true, "$K get pod app --request-timeout=20s").run())?;
     }
+    let casts = |host, websockets| -> Result<_> {
+        assert_eq!(lab.shell(host, websockets, "echo typed | $K exec -i app -- tr a-z A-Z").run()?, "TYPED\n");
+        let plain = lab.cast("TYPED")?;
+        lab.in_terminal(host, websockets)?;
+        let terminal = lab.cast("RESIZED")?;
+        lab.shell(host, websockets, "$K attach app | head -n 1").run()?;
+        Ok((plain, terminal, lab.cast("tick")?.0))
+    };
+    // Over SPDY the official proxy can lose a short command's output. It also swaps the numbers of a resize.
+    let mut theirs = casts(THEIRS, true)?;
+    assert_eq!(std::mem::replace(&mut theirs.1.2, vec!["90x30".to_owned()]), ["30x90"]);
+    assert_eq!((&theirs.1.0["width"], text(&theirs.2["srcNodeUser"])), (&json!(100), "lab@tailnet.test"));
     for websockets in [true, false] {
-        let casts = [OURS, THEIRS].map(|host| -> Result<_> {
-            assert_eq!(
-                lab.shell(host, websockets, "echo typed | $K exec -i app -- tr a-z A-Z").run()?,
-                "TYPED\n",
-                "{host} {websockets}"
-            );
-            let plain = lab.cast("TYPED")?;
-            lab.in_terminal(host, websockets)?;
-            let terminal = lab.cast("RESIZED")?;
-            lab.shell(host, websockets, "$K attach app | head -n 1").run()?;
-            Ok((plain, terminal, lab.cast("tick")?.0))
-        });
-        let [ours, theirs] = casts;
-        let (ours, mut theirs) = (ours?, theirs?);
-        // The official proxy swaps the two numbers.
-        assert_eq!(std::mem::replace(&mut theirs.1.2, vec!["90x30".to_owned()]), ["30x90"]);
-        assert_eq!(ours, theirs);
-        assert_eq!(
-            (&ours.0.1[..], &ours.1.0["width"], text(&ours.2["srcNodeUser"])),
-            ("TYPED\n", &json!(100), "lab@tailnet.test")
-        );
+        assert_eq!(casts(OURS, websockets)?, theirs, "WebSocket: {websockets}");
     }
 
     lab.grant(json!({"recorderAddrs": [address], "enforceRecorder": true, "enableEvents": true}))?;
@@ -153,6 +145,8 @@ fn sessions_and_requests_are_recorded_as_the_official_proxy_does_on_the_mock() -
             ensure!(lab.shell(host, true, requests).run()?.contains("made"));
             ensure!(fs::read_to_string(lab.world.sandbox.path("events"))?.contains("dryRun"));
             let mut events = lab.take("events", "dryRun")?;
+            // Some wrappers of kubectl make requests of their own.
+            events.retain(|event| text(&event["userAgent"]).starts_with("kubectl/"));
             for event in &mut events {
                 event["timestamp"].take();
             }

@@ -164,7 +164,7 @@ spec:
                         allowFrom:
                           description: |-
                             The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
-                            empty, a Service in the operator's namespace takes any caller.
+                            empty, a Service in the operator's namespace takes any caller, unless it has a device or the target *.
                           items:
                             type: string
                           type: array
@@ -244,6 +244,18 @@ spec:
                   Set if an unclaimed host is deleted now, because its group has too many in
                   retention.
                 type: boolean
+              formerNames:
+                additionalProperties:
+                  description: >-
+                    Time is a wrapper around time.Time which supports correct marshaling to YAML
+                    and JSON.  Wrappers are provided for many of the factory methods that the time
+                    package offers.
+                  format: date-time
+                  type: string
+                description: >-
+                  The TailnetHosts whose device this host took over, and when. Their names stay
+                  with its namespace for the retention.
+                type: object
               formerSources:
                 description: The objects whose routes an unclaimed host had.
                 items:
