@@ -60,7 +60,11 @@ fn the_printed_policy_opens_the_routes_and_nothing_else_on_a_real_headscale() ->
     eventually("the name resolves, and the capability admits", || {
         world.command("curl").args(["-sSfm3", "http://wiki.corp.test/"]).run()
     })?;
-    assert!(world.wait_for_status("apps", &["http://apps/"], 200)?.body.contains("db.corp.test:5432"));
+    eventually("the start page lists the database", || {
+        let page = world.get("apps", &["http://apps/"])?.body;
+        ensure!(page.contains("db.corp.test:5432"), "{page}");
+        Ok(())
+    })?;
     eventually("the subnet answers", || Session::open(world.laptop.connect_to(office)?))?;
     eventually("egress works", || {
         Session::open(std::net::TcpStream::connect((text(&egress["spec"]["clusterIP"]), 7001))?)

@@ -39,6 +39,7 @@ fn clients_and_hosts_use_a_relay_behind_a_load_balancer_or_a_static_endpoint() -
     world.add_service_to_laptop("db", 7000)?;
     world.patch_routes(json!({"db.5432": "data/db:7000", "hub-0.80": "data/db:7000"}))?;
     world.wait_for_event("tailport/tcp-services", &["HostTaken", "PeerRelay hub"])?;
+    world.patch_routes(json!({"hub-0.80": null}))?;
     let relay = world.wait_until_serving("hub-0")?;
     let mut users: Vec<IpAddr> = world.wait_until_serving("db")?.addresses;
     world.tailnet.grant_relays(&[(users.clone(), relay.addresses.clone())])?;

@@ -23,7 +23,9 @@ pub fn apply(text: &str, part: Range<usize>, edits: &[Edit]) -> Option<String> {
     let (mut result, mut done) = (String::new(), part.start);
     for edit in edits {
         result += text.get(done..edit.span.start)?;
-        result += &edit.text.replace('\n', line_end);
+        // An earlier edit may have removed a last line that had no line end.
+        let is_ended = edit.span.start == text.len() && result.ends_with('\n') && !text.ends_with('\n');
+        result += &edit.text.strip_prefix('\n').filter(|_| is_ended).unwrap_or(&edit.text).replace('\n', line_end);
         done = edit.span.end;
     }
     Some(result + text.get(done..part.end)?)

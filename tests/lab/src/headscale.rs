@@ -1,7 +1,7 @@
 //! A real Headscale in place of the mock.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -30,7 +30,9 @@ impl Headscale {
         sandbox.write("headscale/config.yaml", config.to_string())?;
         policy.map(|policy| sandbox.write("headscale/policy.json", policy)).transpose()?;
         Command::new("kill").args(["-KILL", &sandbox.process("headscale")?.to_string()]).run()?;
-        eventually("Headscale has stopped", || Ok(TcpListener::bind(self.location.port(18080))?))?;
+        eventually("Headscale has stopped", || {
+            TcpStream::connect(self.location.port(18080)).err().context("it listens")
+        })?;
         sandbox.daemon("headscale", &mut self.command(sandbox, &["serve"]))?;
         eventually("Headscale answers", || self.command(sandbox, &["users", "list"]).run()).map(drop)
     }

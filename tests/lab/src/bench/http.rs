@@ -93,7 +93,13 @@ pub fn measure_sign_in(bench: &Bench, acme: &Acme) -> Result<()> {
         let row = format!("{}_requests_per_second", host.replace('-', "_"));
         table.add(&row, System::Tailport, ingresses.load_at(&url_of(host), "requests", 32, bench.seconds(4))?.0);
     }
-    lab.kubectl(&["delete", "ingress/plain", "ingress/sign-in", "proxygroups.tailport.dev/logged"])?;
+    lab.kubectl(&[
+        "delete",
+        "--namespace=default",
+        "ingress/plain",
+        "ingress/sign-in",
+        "proxygroups.tailport.dev/logged",
+    ])?;
     lab.tailnet.lab_api.set(&json!({"certificates": false}))
 }
 

@@ -1,9 +1,9 @@
-//! A peer relay, beside the stock `tailscaled` of the official operator's PeerRelay, and beside DERP.
+//! A peer relay, beside a stock `tailscaled` that relays, and beside DERP.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Result, ensure};
-use lab::{Run, eventually};
+use lab::{Lab, Run, eventually};
 use serde_json::json;
 
 use super::Bench;
@@ -15,11 +15,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
     // A client in userspace mode passes its connections to loopback.
     let backend = Backend::start(Ipv4Addr::LOCALHOST.into())?;
     lab.kube.apply("PeerRelay", "ours", json!({"spec": {}}))?;
-    lab.let_official_own("peerrelays")?;
-    let theirs = json!({"apiVersion": "tailscale.com/v1alpha1", "kind": "PeerRelay", "metadata": {"name": "theirs"}, "spec": {"proxyClass": "lab"}});
-    lab.kubectl(&["apply", "--filename", &lab.sandbox.write("relay.json", theirs.to_string())?])?;
+    start_stock_relay(lab, "theirs-0", "198.51.100.51")?;
     lab.give_load_balancer("tailport/relay-ours-0", "198.51.100.50")?;
-    lab.give_load_balancer("tailscale/peerrelay-theirs-0", "198.51.100.51")?;
     lab.block_direct_paths()?;
 
     let (mut grants, mut rows) = (Vec::new(), Vec::new());
@@ -54,5 +51,31 @@ pub fn measure(bench: &Bench) -> Result<()> {
     }
     lab.open_direct_paths()?;
     lab.tailnet.lab_api.set(&json!({"taggedPeers": false}))?;
-    lab.kubectl(&["delete", "peerrelays.tailport.dev,peerrelays.tailscale.com", "--all"]).map(drop)
+    lab.kube.delete("Pod", "default/theirs-0")?;
+    lab.kube.delete("PeerRelay", "ours")
+}
+
+/// The official operator's PeerRelay ignores `loginServer`, so it cannot join the lab's tailnet.
+fn start_stock_relay(lab: &Lab, name: &str, address: &str) -> Result<()> {
+    let object = format!("default/{name}");
+    let quiet = ["TS_NO_LOGS_NO_SUPPORT", "TS_DISABLE_PORTMAPPER"].map(|name| json!({"name": name, "value": "true"}));
+    let container = json!({
+        "name": "tailscaled", "image": "localhost/containerboot:lab", "imagePullPolicy": "Never", "env": quiet,
+        "command": ["tailscaled", "--tun=userspace-networking", "--statedir=/tmp", "--socket=/tmp/socket"],
+    });
+    let spec = json!({"containers": [container], "automountServiceAccountToken": false});
+    lab.kube.apply("Pod", &object, json!({"metadata": {"labels": {"relay": name}}, "spec": spec}))?;
+    let ports = json!([{"protocol": "UDP", "port": 4000}]);
+    let spec = json!({"type": "LoadBalancer", "selector": {"relay": name}, "ports": ports});
+    lab.kube.apply("Service", &object, json!({"spec": spec}))?;
+    lab.give_load_balancer(&object, address)?;
+
+    let tailscale = |args: &[&str]| {
+        lab.kubectl(&[&["--namespace=default", "exec", name, "--", "tailscale", "--socket=/tmp/socket"], args].concat())
+    };
+    eventually("tailscaled answers", || tailscale(&["status", "--json"]))?;
+    let key = lab.tailnet.reusable_key(&["tag:k8s"])?;
+    tailscale(&["up", "--login-server", &lab.tailnet.login_server, "--auth-key", &key, "--timeout=60s"])?;
+    tailscale(&["set", "--relay-server-port=4000", &format!("--relay-server-static-endpoints={address}:4000")])
+        .map(drop)
 }
