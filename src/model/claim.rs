@@ -30,19 +30,21 @@ pub enum SourceKind {
 }
 
 impl SourceKind {
-    /// The kinds that a TailnetHost's routes can come from.
-    const STORED: [Self; 11] = [
+    const ALL: [Self; 14] = [
         Self::ConfigMap,
         Self::Service,
         Self::Ingress,
         Self::ProxyGroup,
         Self::Gateway,
+        Self::Connector,
+        Self::PeerRelay,
         Self::ListenerSet,
         Self::HttpRoute,
         Self::GrpcRoute,
         Self::TlsRoute,
         Self::TcpRoute,
         Self::UdpRoute,
+        Self::BackendTlsPolicy,
     ];
 
     /// The kind's name in Kubernetes.
@@ -108,7 +110,7 @@ impl TryFrom<String> for SourceRef {
 
     fn try_from(text: String) -> Result<Self, String> {
         let (kind, object) = text.split_once(' ').unwrap_or_default();
-        let kind = SourceKind::STORED.into_iter().find(|known| known.name() == kind);
+        let kind = SourceKind::ALL.into_iter().find(|known| known.name() == kind);
         let (namespace, name) =
             object.split_once('/').map_or((None, object), |(own, name)| (Some(own.to_owned()), name));
         Ok(Self { kind: kind.ok_or_else(|| format!("{text} is not a source"))?, namespace, name: name.to_owned() })

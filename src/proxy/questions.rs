@@ -66,7 +66,8 @@ pub async fn reachable_by(client: IpAddr, replica: &Replica, membership: &Member
     let (keys, question) = (replica.traffic.group.keys(), Question { sources: None, from: vec![client.to_string()] });
     let addresses = running.filter_map(|member| member.address.parse().ok());
     let answers = join_all(addresses.map(|address| replicas::ask(keys.as_deref(), address, &question))).await;
-    let is_whole = answers.iter().all(Result::is_ok);
+    let failure = answers.iter().find_map(|answer| answer.as_ref().err());
+    let is_whole = failure.inspect(|cause| tracing::warn!(cause, "the start page lacks some hosts")).is_none();
     let works = |route: &RouteReach| {
         let host = replica.cache.get(Some(&replica.settings.namespace), &route.host)?;
         let own = host.spec.routes.iter().find(|own| own.key.to_string() == route.key)?;

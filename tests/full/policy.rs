@@ -41,7 +41,8 @@ fn the_printed_policy_opens_the_routes_and_nothing_else_on_a_real_headscale() ->
     eventually("nobody gets in before the policy is filled in", || {
         let (_, report) = world.tailport(&["access"])?;
         ensure!(
-            report["routes"][0].is_object() && items(&report["routes"]).all(|row| row["verdict"] == "RefusedByPolicy"),
+            items(&report["routes"]).any(|row| row["source"] == "Connector office")
+                && items(&report["routes"]).all(|row| row["verdict"] == "RefusedByPolicy"),
             "{report}"
         );
         Ok(())

@@ -45,6 +45,8 @@ impl<'a> Apps<'a> {
         world.apply_team_routes("data/orders", json!({"orders.5432": "orders:7951", "orders.9187": "orders:7951"}))?;
         let annotations = json!({"tailport.dev/proxy-group": "portal", "tailport.dev/title": "Orders database", "tailport.dev/description": "PostgreSQL"});
         world.annotate("ConfigMap", "data/orders", annotations)?;
+        let spec = json!({"hostname": "branch", "proxyGroup": "portal", "subnetRouter": {"advertiseRoutes": ["10.209.0.0/16"]}});
+        world.kube.apply("Connector", "branch", json!({"spec": spec}))?;
         let ports = [80, 5432].map(|port| json!({"IP": "*", "Ports": {"First": port, "Last": port}}));
         world.tailnet.lab_api.set(&json!({"packetFilter": [{"SrcIPs": ["*"], "DstPorts": ports}]}))?;
         Ok(Self(world))
@@ -121,6 +123,7 @@ fn access_says_what_refuses_and_shows_a_team_only_its_own_on_the_mock() -> Resul
     };
     for (host, code, expected) in [
         ("forge", 0, json!({"http://forge.tailnet.test/": "Allowed"})),
+        ("branch", 0, json!({"10.209.0.0/16": "Allowed"})),
         ("payroll", 1, json!({"http://payroll.tailnet.test/": "RefusedByAllowList"})),
         ("orders", 1, json!({"orders.tailnet.test:5432": "Allowed", "orders.tailnet.test:9187": "RefusedByPolicy"})),
     ] {
