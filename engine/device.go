@@ -42,6 +42,7 @@ type device struct {
 	control     syncs.AtomicValue[controlclient.Client]
 	internals   // valid once started is true
 	downloads   downloads
+	acks        delayedAcks
 	pings       syncs.Map[flow, chan []byte]
 	store       *store
 	files       savedFiles

@@ -51,7 +51,7 @@ func (d *download) watch() {
 	defer d.isWatched.Store(false)
 	peer, _ := d.endpoint.GetRemoteAddress()
 	own, _ := d.endpoint.GetLocalAddress()
-	defer d.all.add(flow{addressOf(peer), addressOf(own)}, d.roundTrip)()
+	defer d.all.add(flow{addressOf(peer.Addr, peer.Port), addressOf(own.Addr, own.Port)}, d.roundTrip)()
 	period, stats := 2*d.roundTrip, d.endpoint.Stats().(*tcp.Stats)
 	if d.roundTrip <= shortPathRoundTrip {
 		period = time.Second
@@ -87,7 +87,7 @@ func nextSlowStartLimit(last, now tcpip.TCPInfoOption, roundTrip time.Duration, 
 	return 0
 }
 
-func addressOf(full tcpip.FullAddress) netip.AddrPort {
-	address, _ := netip.AddrFromSlice(full.Addr.AsSlice())
-	return netip.AddrPortFrom(address.Unmap(), full.Port)
+func addressOf(ip tcpip.Address, port uint16) netip.AddrPort {
+	address, _ := netip.AddrFromSlice(ip.AsSlice())
+	return netip.AddrPortFrom(address.Unmap(), port)
 }
