@@ -50,16 +50,17 @@ func abort(conn net.Conn) {
 
 // relayTCP may return before the connection ends.
 func (d *device) relayTCP(c *connection, conn net.Conn) {
-	d.openTCP.Add(1)
 	endpoint, events, err := endpointOf(conn)
-	done := func() {
+	if err != nil {
 		c.finish(err)
 		conn.Close()
-		d.openTCP.Add(-1)
-	}
-	if err != nil {
-		done()
 		return
+	}
+	d.openTCP.Add(1)
+	done := func() {
+		c.finish(nil)
+		endpoint.Close() // keeping conn would cost each connection its deadlines' memory
+		d.openTCP.Add(-1)
 	}
 	relayTCP(c, newTailnetConn(endpoint, events, &d.downloads), d.budget, d.settings.keepalive, done)
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"slices"
 	"sync"
 	"time"
 
@@ -19,16 +18,15 @@ const (
 	shortSegmentBytes = 1000
 )
 
-// delayedAcks takes the place of netstack's nftables, which is the only public hook on the packets that it sends.
 type delayedAcks struct {
-	send    func(packet []byte)
+	send    func(*stack.PacketBuffer)
 	mu      sync.Mutex
 	waiting map[flow]delayedAck
 }
 
 type delayedAck struct {
 	number uint32
-	packet []byte // nil until netstack has sent it
+	packet *stack.PacketBuffer // nil until netstack has sent it
 }
 
 // expect is called before netstack gets a segment. Only every second one can be delayed.
@@ -51,26 +49,24 @@ func (d *delayedAcks) expect(s segment) {
 	}
 }
 
-// CheckPostrouting reports whether netstack may send a packet now.
-func (d *delayedAcks) CheckPostrouting(p *stack.PacketBuffer, _ *stack.Route, _ stack.AddressFamily) bool {
-	tcp := header.TCP(p.TransportHeader().Slice())
-	if p.TransportProtocolNumber != header.TCPProtocolNumber || len(tcp) < header.TCPMinimumSize {
-		return true
-	}
+// hold reports whether it has kept a segment that netstack is about to send.
+func (d *delayedAcks) hold(p *stack.PacketBuffer) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if len(d.waiting) == 0 {
-		return true
+		return false
 	}
-	peer, own := p.Network().DestinationAddress(), p.Network().SourceAddress()
-	f := flow{addressOf(peer, tcp.DestinationPort()), addressOf(own, tcp.SourcePort())}
+	ip, tcp := p.Network(), header.TCP(p.TransportHeader().Slice())
+	f := flow{addressOf(ip.DestinationAddress(), tcp.DestinationPort()), addressOf(ip.SourceAddress(), tcp.SourcePort())}
 	ack, isExpected := d.waiting[f]
 	isBare := tcp.Flags() == header.TCPFlagAck && p.Data().Size() == 0 && sackOption(tcp.Options()) == nil
-	if !isExpected || !isBare || ack.packet != nil || ack.number != tcp.AckNumber() {
-		delete(d.waiting, f)
+	if isExpected && isBare && ack.packet == nil && ack.number == tcp.AckNumber() {
+		d.waiting[f] = delayedAck{ack.number, p.IncRef()}
 		return true
 	}
-	d.waiting[f] = delayedAck{ack.number, slices.Concat(p.NetworkHeader().Slice(), tcp)}
+	if delete(d.waiting, f); ack.packet != nil {
+		ack.packet.DecRef()
+	}
 	return false
 }
 
@@ -80,30 +76,8 @@ func (d *delayedAcks) flush() {
 	d.waiting = nil
 	d.mu.Unlock()
 	for _, ack := range due {
-		if s, isSent := parseSegment(ack.packet); isSent {
-			// netstack leaves the checksum to its link.
-			s.tcp.SetChecksum(0)
-			s.tcp.SetChecksum(s.checksum())
+		if ack.packet != nil {
 			d.send(ack.packet)
 		}
 	}
-}
-
-func (*delayedAcks) CheckPrerouting(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
-}
-func (*delayedAcks) CheckInput(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
-}
-func (*delayedAcks) CheckForward(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
-}
-func (*delayedAcks) CheckOutput(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
-}
-func (*delayedAcks) CheckIngress(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
-}
-func (*delayedAcks) CheckEgress(*stack.PacketBuffer, *stack.Route, stack.AddressFamily) bool {
-	return true
 }

@@ -42,7 +42,7 @@ type device struct {
 	control     syncs.AtomicValue[controlclient.Client]
 	internals   // valid once started is true
 	downloads   downloads
-	acks        delayedAcks
+	outbound    *outbound
 	pings       syncs.Map[flow, chan []byte]
 	store       *store
 	files       savedFiles

@@ -32,7 +32,7 @@ func (in inbound) Write(packets [][]byte, offset int) (int, error) {
 	if d := in.device; d.started.Load() {
 		joinSegments(packets, offset, func(s segment) {
 			d.downloads.hideReordering(s)
-			d.acks.expect(s)
+			d.outbound.acks.expect(s)
 		}, d.deliver)
 	}
 	return len(packets), nil
@@ -41,9 +41,7 @@ func (in inbound) Write(packets [][]byte, offset int) (int, error) {
 // takePackets chooses the way of each packet that the tailnet's access rules have accepted.
 func (d *device) takePackets() {
 	wrapper := d.server.Sys().Tun.Get()
-	d.acks.send = func(ack []byte) { wrapper.InjectOutbound(ack) }
-	d.stack.SetNFTables(&d.acks)
-	d.stack.SetNFTablesConfigured(true)
+	d.outbound = newOutbound(d.stack)
 	toTsnet := wrapper.PostFilterPacketInboundFromWireGuard
 	wrapper.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, t *tstun.Wrapper, batch *gro.GRO) (filter.Response, *gro.GRO) {
 		if _, isSegment := parseSegment(p.Buffer()); isSegment {
@@ -111,11 +109,11 @@ func (s segment) flow() flow {
 	return flow{netip.AddrPortFrom(peer, s.tcp.SourcePort()), netip.AddrPortFrom(own, s.tcp.DestinationPort())}
 }
 
-// checksum is 0 for an intact segment. netstack leaves that check to its link.
-func (s segment) checksum() uint16 {
+// isIntact verifies the checksum, which netstack leaves to its link.
+func (s segment) isIntact() bool {
 	half := len(s.addresses) / 2
 	pseudo := tun.PseudoHeaderChecksum(uint8(header.TCPProtocolNumber), s.addresses[:half], s.addresses[half:], uint16(len(s.tcp)))
-	return ^tun.Checksum(s.tcp, pseudo)
+	return ^tun.Checksum(s.tcp, pseudo) == 0
 }
 
 // follows reports whether s has the next data of last's flow, and nothing else that netstack would need to know.
@@ -134,7 +132,7 @@ func joinSegments(packets [][]byte, offset int, inspect func(segment), deliver f
 	run, size := make([]segment, 0, 64), 0
 	for _, ip := range packets {
 		s, isSegment := parseSegment(ip[offset:])
-		if !isSegment || s.checksum() != 0 {
+		if !isSegment || !s.isIntact() {
 			continue
 		}
 		inspect(s)

@@ -36,6 +36,18 @@ impl Traffic {
             connection.closed().await;
             return Ok(());
         }
+        // Its state would add to the memory of each TCP connection.
+        Box::pin(self.pass_on_udp(client, admission, connection, stats, slot)).await
+    }
+
+    async fn pass_on_udp(
+        &self,
+        client: &ClientConnection,
+        admission: &Admission,
+        connection: &Connection,
+        stats: Arc<ConnectionStats>,
+        slot: &mut Slot<'_>,
+    ) -> io::Result<()> {
         let backend = backend_of(admission)?;
         let socket = Box::pin(backend.dialer.udp(&client.new)).await?;
         let address = socket.peer_addr()?;
