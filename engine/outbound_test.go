@@ -11,8 +11,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
-// reply is a segment as netstack sends it, to the peer of tcpPacket.
-func reply(version int, fields header.TCPFields, options []byte, size int) *stack.PacketBuffer {
+// sentPacket is a segment as netstack sends it, to the peer of tcpPacket.
+func sentPacket(version int, fields header.TCPFields, options []byte, size int) *stack.PacketBuffer {
 	s, _ := parseSegment(tcpPacket(version, fields, options, size))
 	half := len(s.addresses) / 2
 	copy(s.addresses, append(bytes.Clone(s.addresses[half:]), s.addresses[:half]...))
@@ -53,7 +53,7 @@ func TestAnAcknowledgementWaitsOnlyForTheReplyToAShortSegment(t *testing.T) {
 				request, _ := parseSegment(tcpPacket(version, header.TCPFields{}, nil, c.request))
 				acks.expect(request)
 				for _, a := range c.answers {
-					if !acks.hold(reply(version, a.fields, a.options, a.size)) {
+					if !acks.hold(sentPacket(version, a.fields, a.options, a.size)) {
 						atOnce++
 					}
 				}
@@ -68,7 +68,7 @@ func TestAnAcknowledgementWaitsOnlyForTheReplyToAShortSegment(t *testing.T) {
 
 func TestAFlattenedPacketHasTheSameBytesAndNoData(t *testing.T) {
 	for _, version := range []int{4, 6} {
-		p := reply(version, header.TCPFields{SeqNum: 7}, nil, 60000)
+		p := sentPacket(version, header.TCPFields{SeqNum: 7}, nil, 60000)
 		flat := flatten(p)
 		if !bytes.Equal(flat.ToView().AsSlice(), p.ToView().AsSlice()) || flat.Data().Size() > 0 {
 			t.Errorf("IPv%d: the copy differs, or has %d bytes of data", version, flat.Data().Size())
