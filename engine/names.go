@@ -74,7 +74,7 @@ func (d *device) resolveAll(names []string) map[string]peer {
 	found := d.resolve(names)
 	missing := slices.DeleteFunc(slices.Clone(names), func(name string) bool {
 		_, err := netip.ParseAddr(name)
-		return err == nil || found[name].Address.IsValid()
+		return err == nil || strings.HasPrefix(name, servicePrefix) || found[name].Address.IsValid()
 	})
 	var mu sync.Mutex
 	var lookups sync.WaitGroup

@@ -61,6 +61,9 @@ func (d *device) onTailnet(address netip.Addr) bool {
 	return isRouted && !found.IsSelf && !isNoPeer
 }
 
+// servicePrefix marks a name that no device can answer to.
+const servicePrefix = "svc:"
+
 // resolve looks up names among the peers and Tailscale Services only, and omits the names that it does not find. Devices that are
 // shared from another tailnet have no short name.
 func (d *device) resolve(names []string) map[string]peer {
@@ -80,7 +83,8 @@ func (d *device) resolve(names []string) map[string]peer {
 	// A Service is only a DNS record. Its address stays when it moves to another device.
 	for _, record := range slices.Backward(netMap.DNS.ExtraRecords) {
 		full := strings.ToLower(strings.TrimSuffix(record.Name, "."))
-		for _, name := range []string{full, strings.TrimSuffix(full, suffix)} {
+		short := strings.TrimSuffix(full, suffix)
+		for _, name := range []string{full, short, servicePrefix + full, servicePrefix + short} {
 			if address, err := netip.ParseAddr(record.Value); wanted[name] && err == nil && d.onTailnet(address) {
 				found[name] = peer{Address: address, DNSName: full}
 			}

@@ -281,6 +281,9 @@ pub struct EgressRoute {
     pub listen_port: u16,
     /// A name or an address on the tailnet. With *, the caller names its destination by SOCKS5 or HTTP.
     pub target: String,
+    /// Set if only a Tailscale Service of that name will do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub target_is_service: bool,
     /// The target's port.
     pub target_port: u16,
     /// The namespaces whose pods may connect, besides the Service's own. A * stands for any caller. If the list is
@@ -297,6 +300,12 @@ pub struct EgressRoute {
 
 impl EgressRoute {
     pub const ANY_TARGET: &str = "*";
+    pub const SERVICE_PREFIX: &str = "svc:";
+
+    /// The target as the user wrote it.
+    pub fn full_target(&self) -> String {
+        format!("{}{}", if self.target_is_service { Self::SERVICE_PREFIX } else { "" }, self.target)
+    }
 
     pub fn namespace(&self) -> &str {
         self.service.split('/').next().unwrap_or_default()

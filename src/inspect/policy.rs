@@ -245,8 +245,8 @@ impl<'a> Writer<'a> {
         let own = self.hosts.iter().find(|host| {
             host.hostname == first_label(target) && (!target.contains('.') || target.ends_with(".ts.net"))
         });
-        let dst = if target.parse::<IpAddr>().is_ok() {
-            target.to_owned()
+        let dst = if target.parse::<IpAddr>().is_ok() || route.target_is_service {
+            route.full_target()
         } else if let Some(host) = own {
             self.destination(host)
         } else {

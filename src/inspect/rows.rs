@@ -100,7 +100,7 @@ pub fn of_egress(group: &str, route: &EgressRoute, service: &Service) -> Row {
         backend: if route.is_proxy() {
             "the tailnet".to_owned()
         } else {
-            format!("{}:{} on the tailnet", route.target, route.target_port)
+            format!("{}:{} on the tailnet", route.full_target(), route.target_port)
         },
         tags: route.device.as_ref().map(|device| device.tags.clone()).unwrap_or_default(),
         group: group.to_owned(),

@@ -138,9 +138,9 @@ impl EgressSnapshot<'_> {
         let (group, target) = match (service.target.clone().and_then(|target| Ok((group()?, target))), current) {
             (Ok(asked), _) => asked,
             (Err(fault), Some((group, route))) if fault.reason != Reason::UnsuitableService => {
-                let message = format!("{}. Until then it still forwards to {}", fault.message, route.target);
+                let message = format!("{}. Until then it still forwards to {}", fault.message, route.full_target());
                 faults.push(Fault { message, ..fault });
-                (group, route.target.clone())
+                (group, route.full_target())
             }
             (Err(fault), _) => {
                 faults.push(fault);

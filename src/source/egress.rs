@@ -150,13 +150,15 @@ fn read_device(service: &Service, source: &Source, is_proxy: bool) -> Result<Opt
 }
 
 fn parse_target(text: &str) -> Result<String, String> {
-    if text == EgressRoute::ANY_TARGET { Ok(text.to_owned()) } else { parse_name(text) }
+    match text.to_ascii_lowercase().strip_prefix(EgressRoute::SERVICE_PREFIX) {
+        Some(name) => Ok(format!("{}{}", EgressRoute::SERVICE_PREFIX, parse_dns_name("target", name)?)),
+        None if text == EgressRoute::ANY_TARGET => Ok(text.to_owned()),
+        None => parse_name(text),
+    }
 }
 
 fn parse_name(text: &str) -> Result<String, String> {
-    let name = text.to_ascii_lowercase();
-    let as_name = |_| parse_dns_name("target", name.strip_prefix("svc:").unwrap_or(text));
-    text.parse::<IpAddr>().map(|address| address.to_string()).or_else(as_name)
+    text.parse::<IpAddr>().map(|address| address.to_string()).or_else(|_| parse_dns_name("target", text))
 }
 
 /// Only a Service without the annotation gets an empty list, since that leaves it open in the operator's namespace.

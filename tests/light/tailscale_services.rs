@@ -71,6 +71,10 @@ fn hosts_are_services_on_the_replicas_devices() -> Result<()> {
         eventually("egress follows", || Session::open(std::net::TcpStream::connect(&egress)?)?.echo())?;
     }
     assert_eq!(world.laptop.addresses_of("db")?, addresses);
+    // A device cannot stand in for a Service that does not exist.
+    world.annotate("Service", "tailport/remote", json!({"tailport.dev/tailnet-target": "SVC:laptop"}))?;
+    let message = world.wait_for_reason("Service", "tailport/remote", "tailport.dev/Ready", "TargetUnreachable")?;
+    assert!(message.contains("svc:laptop"), "{message}");
 
     world.annotate(
         "ConfigMap",

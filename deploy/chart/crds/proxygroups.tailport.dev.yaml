@@ -561,6 +561,9 @@ spec:
                         A name or an address on the tailnet. With *, the caller names its destination
                         by SOCKS5 or HTTP.
                       type: string
+                    targetIsService:
+                      description: Set if only a Tailscale Service of that name will do.
+                      type: boolean
                     targetPort:
                       description: The target's port.
                       format: int32

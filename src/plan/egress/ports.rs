@@ -95,7 +95,7 @@ impl<'a> Assignments<'a> {
             shares.add(tenant, 1);
             free
         };
-        let target = target.to_owned();
+        let service_name = target.strip_prefix(EgressRoute::SERVICE_PREFIX);
         routes.insert(
             key,
             EgressRoute {
@@ -103,7 +103,8 @@ impl<'a> Assignments<'a> {
                 service_port,
                 protocol,
                 listen_port,
-                target,
+                target: service_name.unwrap_or(target).to_owned(),
+                target_is_service: service_name.is_some(),
                 target_port,
                 allow_from,
                 device: device.cloned(),

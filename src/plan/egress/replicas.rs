@@ -135,7 +135,7 @@ pub fn condition(
         return Condition::no(Reason::UnsuitableService, advice);
     }
     let mut working = None;
-    for route in routes.iter().filter(|route| route.target == target && route.allow_from == service.allow_from) {
+    for route in routes.iter().filter(|route| route.full_target() == target && route.allow_from == service.allow_from) {
         let up_to_date = replicas.iter().filter(|replica| replica.routes.get(&route.listen_port) == Some(route));
         let reports: Vec<_> = up_to_date.filter_map(|replica| replica.reports.get(&route.listen_port)).collect();
         match reports.iter().find_map(|report| report.problem.as_ref()) {

@@ -179,7 +179,7 @@ impl NewConnection {
 pub enum EngineRequest<'a> {
     Resolve {
         device: DeviceId,
-        names: &'a [&'a str],
+        names: &'a [String],
     },
     WhoIs {
         device: DeviceId,

@@ -27,7 +27,7 @@ impl Requests {
     }
 
     /// Resolves names and addresses to peers. Targets that the device cannot reach are left out.
-    pub async fn resolve(&self, device: DeviceId, names: &[&str]) -> io::Result<HashMap<String, Peer>> {
+    pub async fn resolve(&self, device: DeviceId, names: &[String]) -> io::Result<HashMap<String, Peer>> {
         self.ask(&EngineRequest::Resolve { device, names }).await
     }
 

@@ -89,7 +89,8 @@ impl EgressListener {
 
     /// `exit_problem` is why the device's exit node cannot be used.
     pub fn report(&self, exit_problem: Option<String>) -> EgressReport {
-        let (EgressRoute { target, target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
+        let (EgressRoute { target_port, listen_port, .. }, peer) = (&self.route, self.peer.lock().clone());
+        let target = self.route.full_target();
         let failure = self.failure.lock().clone().filter(|(_, time)| time.elapsed() < FAILURE_TTL);
         let problem = match &peer {
             _ if self.route.is_proxy() => exit_problem.or(failure.map(|(cause, _)| cause)),

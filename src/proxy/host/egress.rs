@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::{DeviceIsUp, Replica};
-use crate::crd::{Login, ProxyReport, TailnetHost};
+use crate::crd::{EgressRoute, Login, ProxyReport, TailnetHost};
 use crate::plan::egress::callers::AllowedCallers;
 use crate::proxy::engine::DeviceId;
 use crate::proxy::forward::egress::EgressListener;
@@ -40,8 +40,7 @@ pub async fn run(
             let route = by_port.get(port).filter(|route| listener.serves(route));
             route.map(|route| listener.set_callers(callers_of(route))).is_some()
         });
-        let targets: Vec<_> =
-            routes.iter().filter(|route| !route.is_proxy()).map(|route| route.target.as_str()).collect();
+        let targets: Vec<_> = routes.iter().filter(|route| !route.is_proxy()).map(EgressRoute::full_target).collect();
         let is_running = report.borrow().login == Login::Running;
         let exit_node = routes.first().and_then(|route| route.device.as_ref()?.exit_node.as_deref());
         // The saved state may have an exit node that is no longer wanted, so nothing listens before this has run.
@@ -63,7 +62,7 @@ pub async fn run(
                         replica.settings.pod_ips.iter().map(|address| Arc::clone(&listener).listen(*address)).collect();
                     (listener, tasks)
                 });
-                listener.set_peer(peers.get(&route.target).cloned());
+                listener.set_peer(peers.get(&route.full_target()).cloned());
             }
             let states: Vec<_> =
                 listeners.values().map(|(listener, _)| listener.report(exit_problem.clone().flatten())).collect();

@@ -79,7 +79,7 @@ impl EgressListener {
             let name = parse_dns_name("name", name).map_err(|cause| refuse(Failure::Malformed, &cause))?;
             let found = self
                 .requests
-                .resolve(self.device, &[&name])
+                .resolve(self.device, std::slice::from_ref(&name))
                 .await
                 .map_err(|error| refuse(Failure::Unreachable, &error))?;
             let unknown = "the tailnet has no such name, or hides it from the device's tags";
