@@ -13,8 +13,9 @@ pub const CLASS: &str = crate::source::suspended::OFFICIAL_CLASS;
 /// The prefix as it is written in YAML, in a JSON pointer, and in Helm's `--set`.
 pub const SPELLINGS: [&str; 3] = [PREFIX, "tailscale.com~1", "tailscale\\.com/"];
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-/// What the cluster writes. It may repeat settings that are gone.
-pub const NOT_WRITTEN: [&str; 5] = [LAST_APPLIED, "status", "managedFields", "finalizers", "ownerReferences"];
+/// What the cluster or `adopt` writes. It may repeat settings that are gone.
+pub const NOT_WRITTEN: [&str; 6] =
+    [LAST_APPLIED, names::ADOPT_RECORD, "status", "managedFields", "finalizers", "ownerReferences"];
 
 /// What follows the prefix in the labels of its pods.
 pub const POD_LABELS: [&str; 5] =

@@ -249,6 +249,20 @@ fn an_adopted_ingress_gets_its_devices_name_and_can_be_given_back() {
 }
 
 #[test]
+fn migrate_leaves_the_record_of_an_adoption_alone() {
+    for (key, value, kind) in [("expose", "true", "ClusterIP"), ("tailnet-ip", "100.64.0.9", "ExternalName")] {
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service",
+            "metadata": {"name": "db", "annotations": {format!("tailscale.com/{key}"): value}},
+            "spec": {"type": kind, "ports": [{"port": 80}]},
+        });
+        let (ours, _) = OriginalSettings::of(Kind::Service, &service).unwrap().for_tailport(&service, "db", None);
+        let migration = migrate(&format!("{ours:#}"));
+        assert!(migration.changed.is_empty() && migration.unsupported.is_empty(), "{key}");
+    }
+}
+
+#[test]
 fn the_released_record_of_an_adoption_opens() {
     let record = r#"{"annotations":{"tailscale.com/hostname":"db"},"loadBalancer":{"sourceRanges":null,"allocateNodePorts":true,"externalTrafficPolicy":"Local"}}"#;
     let mut service = json!({"metadata": {"annotations": {"adopt.tailport.dev/original": record}}, "spec": {}});

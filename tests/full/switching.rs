@@ -11,7 +11,7 @@ use crate::support::web::Reply;
 use crate::support::{Backend, Session, World, items, options, text};
 
 const MANIFESTS: &str = include_str!("../samples/switching.yaml");
-const HOSTS: [&str; 4] = ["data-balanced", "db", "office-connector", "wiki"];
+const HOSTS: [&str; 5] = ["data-balanced", "data-laptop", "db", "office-connector", "wiki"];
 
 /// Returns the certificate that the Ingress has.
 fn everything_answers(world: &World, acme: &Acme) -> Result<String> {
@@ -51,7 +51,7 @@ fn devices(world: &World) -> Result<Vec<Device>> {
     HOSTS.iter().map(|host| world.tailnet.device(host)).collect()
 }
 
-/// `db` is moved second, and cannot serve while an admin has taken its approval away.
+/// `db` is moved after two other Services, and cannot serve while an admin has taken its approval away.
 fn adopting_all_stops_at_a_host_that_does_not_serve(world: &World) -> Result<()> {
     let authorized = format!("/device/{}/authorized", world.tailnet.device("db")?.id);
     world.tailnet.post(&authorized, &json!({"authorized": false}))?;
@@ -98,24 +98,32 @@ fn after_the_manuals_steps_everything_answers_without_the_official_operator() ->
     world.command("kubectl").args(["apply", "--filename", &file]).run()?;
     eventually("an admin approves one route", || world.tailnet.approve_routes("office-connector", &["10.200.0.0/16"]))?;
     world.laptop.tailscale().args(["set", "--accept-routes"]).run()?;
+    eventually("the egress proxy has a device", || world.tailnet.device("data-laptop"))?;
     let (certificate, before) = (everything_answers(&world, &acme)?, devices(&world)?);
     assert!(certificate.contains("BEGIN CERTIFICATE"));
     let balanced = before[0].addresses[0].to_string();
     eventually("pods reach the load balancer's address", || pod_reaches(&world, &balanced, 7000, "hello"))?;
-    eventually("the egress proxy has a device", || world.tailnet.device("data-laptop"))?;
 
+    eventually("the egress Service stops all moves", || {
+        let (code, plan) = world.tailport(&["adopt", "--all"])?;
+        ensure!(code == 1 && plan.to_string().contains("there is no ProxyGroup of type egress"), "{plan:#}");
+        Ok(())
+    })?;
+    world.apply_group("egress", json!({"type": "egress", "allowedNamespaces": {}}))?;
     let plan = eventually("every proxy has recorded its device", || {
         let (code, plan) = world.tailport(&["adopt", "--all"])?;
         ensure!(code == 0 && items(&plan["plans"]).count() == HOSTS.len(), "{plan:#}");
         Ok(plan)
     })?;
-    assert!(plan["done"] == false && text(&plan["skipped"][0]).contains("for egress"), "{plan:#}");
+    assert!(plan["done"] == false && plan["skipped"] == json!([]), "{plan:#}");
     adopting_all_stops_at_a_host_that_does_not_serve(&world)?;
     for arguments in [&["adopt", "--all", "--yes"][..], &["adopt", "--all", "--undo", "--yes"]] {
         world.command("tailport").args(arguments).run()?;
         assert_eq!((everything_answers(&world, &acme)?, devices(&world)?), (certificate.clone(), before.clone()));
     }
-    assert!(world.kube.list("TailnetHost", "tailport")?.is_empty() && !world.kube.exists("Connector", "office")?);
+    let left = world.kube.list("TailnetHost", "tailport")?;
+    assert!(left.iter().all(|host| !HOSTS.contains(&text(&host["metadata"]["name"]))), "{left:#?}");
+    assert!(!world.kube.exists("Connector", "office")?);
 
     follow_the_manual(&world)?;
     world.tailnet.delete_device("tailscale-operator")?;

@@ -116,7 +116,8 @@ impl Adoption<'_> {
 
         let mut served: Vec<_> = routes.iter().map(|row| row.address.as_str()).collect();
         served.dedup();
-        let tags = routes.first().map(|row| format!(" with the tags {}", row.tags.join(", "))).unwrap_or_default();
+        let tagged = routes.first().filter(|row| !row.tags.is_empty());
+        let tags = tagged.map(|row| format!(" with the tags {}", row.tags.join(", "))).unwrap_or_default();
         let served = if served.is_empty() { "its routes".to_owned() } else { served.join(", ") };
         self.plan_with(self.steps(&(served + &tags)), obstacles)
     }
