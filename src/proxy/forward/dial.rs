@@ -79,7 +79,7 @@ impl Dialer {
         let outcome = outcome.await;
         match &outcome {
             Ok(_) => self.failures.of_request(None),
-            Err(SendError::Backend(error)) => self.failures.of_request(Some(error)),
+            Err(SendError::Backend(error) | SendError::Unread(error)) => self.failures.of_request(Some(error)),
             Err(_) => {}
         }
         outcome
@@ -154,13 +154,14 @@ impl Dialer {
         F: Future<Output = Result<T, SendError>>,
     {
         self.balancer.listed().await;
-        let (end, mut tried, mut unsent) = (Instant::now() + self.timeout, Vec::new(), None);
+        let (end, mut tried, mut unsent, mut unread) = (Instant::now() + self.timeout, Vec::new(), None, None);
         while Instant::now() < end
             && let Some((endpoint, has_more)) = self.balancer.choose(asker, &tried)
         {
             let left = end.duration_since(Instant::now());
             match attempt(Arc::clone(&endpoint), if has_more { left.min(ATTEMPT_TIMEOUT) } else { left }).await {
                 Err(SendError::Unsent(error)) => unsent = Some(error),
+                Err(error @ SendError::Unread(_)) => unread = Some(error),
                 outcome => {
                     if let Err(SendError::Backend(_)) = outcome {
                         endpoint.skip();
@@ -176,7 +177,7 @@ impl Dialer {
         if self.endpoints != Endpoints::Unavailable {
             self.failures.of_dial(unsent.as_ref());
         }
-        Err(unsent.map_or(SendError::NoEndpoints, SendError::Unsent))
+        Err(unsent.map(SendError::Unsent).or(unread).unwrap_or(SendError::NoEndpoints))
     }
 
     /// Tries an ExternalName's addresses one after another.

@@ -100,8 +100,8 @@ impl Pool {
                     lease.connection = Some(connection);
                     return Ok(response.map(|body| BackendBody { body, _lease: lease }));
                 }
-                Outcome::Unread(error) if request.rewind() => SendError::Unsent(error),
-                Outcome::Closed(error) if was_kept && request.is_safe() && attempts == 1 => SendError::Unsent(error),
+                Outcome::Unread(error) if request.rewind() => SendError::Unread(error),
+                Outcome::Closed(error) if was_kept && request.is_safe() && attempts == 1 => SendError::Unread(error),
                 Outcome::Unread(error) | Outcome::Closed(error) => return Err(SendError::Backend(error)),
                 Outcome::Failed(error) => return Err(error),
             };

@@ -45,7 +45,7 @@ pub async fn send(
         let retry = rule.retry.as_ref().filter(|retry| {
             let is_wanted = match &outcome {
                 Ok(Ok((response, _))) => retry.codes.contains(&response.status().as_u16()),
-                Ok(Err(error)) => matches!(error, SendError::Unsent(_) | SendError::NoEndpoints),
+                Ok(Err(error)) => matches!(error, SendError::Unsent(_) | SendError::Unread(_) | SendError::NoEndpoints),
                 Err(_) => attempt_end != end,
             };
             is_wanted && attempts < retry.attempts && request.rewind()

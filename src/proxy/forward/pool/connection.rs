@@ -26,9 +26,12 @@ const MAX_STREAMS: u32 = 100;
 pub enum SendError {
     #[error("the backend has no ready endpoint")]
     NoEndpoints,
-    /// The request had no effect, so another endpoint may get it.
+    /// There is no connection to the endpoint, so another may get the request.
     #[error("{0}")]
     Unsent(io::Error),
+    /// The endpoint accepts connections, but has not taken the request. Another may get it.
+    #[error("{0}")]
+    Unread(io::Error),
     /// The endpoint has failed, and may have acted on the request.
     #[error("{0}")]
     Backend(io::Error),
@@ -144,7 +147,10 @@ impl Connection {
 impl From<SendError> for io::Error {
     fn from(error: SendError) -> Self {
         match error {
-            SendError::Unsent(error) | SendError::Backend(error) | SendError::Client(error) => error,
+            SendError::Unsent(error)
+            | SendError::Unread(error)
+            | SendError::Backend(error)
+            | SendError::Client(error) => error,
             SendError::NoEndpoints => Self::other(error),
         }
     }

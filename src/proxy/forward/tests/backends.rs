@@ -287,6 +287,21 @@ async fn sloppy_reply_headers_are_cleaned_and_a_reply_that_is_not_http_is_report
 }
 
 #[tokio::test]
+async fn a_backend_that_connects_and_takes_no_request_is_not_reported_as_unreachable() {
+    let refusing = listen(async |socket| {
+        let mut connection = h2::server::handshake(socket).await.unwrap();
+        while let Some(Ok((_, mut reply))) = connection.accept().await {
+            reply.send_reset(h2::Reason::REFUSED_STREAM);
+        }
+    });
+    let hosts = to_endpoints(&[refusing.await], &json!({})).await;
+    for _ in 0..3 {
+        http2_client(&hosts).await.send_request(grpc("/a")).await.unwrap();
+    }
+    assert!(failures(&hosts).concat().contains("sends no valid reply"), "{:?}", failures(&hosts));
+}
+
+#[tokio::test]
 async fn an_early_refusal_reaches_a_client_that_is_still_sending() {
     let early = listen(async |mut socket| {
         socket.read_u8().await.unwrap();
