@@ -138,7 +138,8 @@ fn egress_reaches_only_what_the_tailnet_allows_on_the_mock() -> Result<()> {
         eventually("an accepted subnet route reaches the server", || Session::open(dial(by_address)?))?.greeting,
         "off the tailnet"
     );
-    Ok(())
+    // Other tests rely on that address being off the tailnet.
+    world.tailnet.delete_device("router")
 }
 
 /// Corefiles for the recipes of `docs/egress.md`: the name of each, and where it mounts the operator's ConfigMap.

@@ -60,6 +60,7 @@ static WORLD: LazyLock<RwLock<World>> = LazyLock::new(|| {
             "proxy.udpIdleTimeout=3s",
             "proxy.maxConnectionsPerHost=50",
             "edgeNodes.enabled=true",
+            "edgeNodes.proxyGroup=out",
             "compat.ingressNginx=true",
             "dns.trustedNamespaces={apps}",
             "dns.configMap=kube-system/tailport-hosts",

@@ -145,13 +145,16 @@ fn removed_hosts_close_at_once_and_are_deleted_after_the_retention() -> Result<(
 #[test]
 fn a_restarted_pod_or_engine_keeps_the_device() -> Result<()> {
     let world = World::light(&["defaultGroup.replicas=1"])?;
-    let backend = world.add_service("data/db")?;
-    world.patch_routes(json!({"db.80": "data/db:7000"}))?;
+    world.add_service("data/db")?;
+    let backend = world.add_service("data/once")?;
+    world.patch_routes(json!({"db.80": "data/db:7000", "db.81": "data/once:7000"}))?;
     let device = world.wait_until_serving("db")?;
     let key = world.host("db")?["spec"]["key"].clone();
 
     world.replace_pod("tailport-default-0")?;
-    let _session = world.connect("db", 80, "data/db")?;
+    world.connect("db", 80, "data/db")?;
+    // An attempt that timed out can still arrive and be reset, so the backend that counts resets gets only one.
+    let _session = world.try_connect("db", 81)?;
 
     signal(world.engine_of("tailport-default-0")?, "KILL")?;
     eventually("the backend sees a reset, not a clean end", || {
