@@ -99,7 +99,7 @@ struct PodFlags {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let Cli { command } = Cli::parse();
-    match &command {
+    let log = match &command {
         Command::Operator(flags) => &flags.pod.logging,
         #[cfg(target_os = "linux")]
         Command::Proxy(flags) => &flags.pod.logging,
@@ -131,7 +131,9 @@ pub fn run() -> ExitCode {
     // Each thread costs memory, and a large node would give a pod dozens.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work))) {
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work)));
+    log.flush();
+    match outcome {
         Ok(code) => code,
         // The program that reads the output, such as `head`, has closed the pipe.
         Err(error)

@@ -1,11 +1,14 @@
 //! The log level and format.
 
+mod output;
+
 use std::io::{IsTerminal, stderr};
 
 use clap::{Args, ValueEnum};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+use self::output::Output;
 use crate::runtime::{CONNECTION_LOG, REQUEST_LOG};
 
 #[derive(Args)]
@@ -35,7 +38,8 @@ impl Logging {
     pub const QUIET: Self =
         Self { level: LevelFilter::WARN, format: Format::Text, connections: false, requests: false };
 
-    pub fn start(&self) {
+    /// Flush the result before the process exits.
+    pub fn start(&self) -> Output {
         let [connections, requests] =
             [self.connections, self.requests].map(|on| if on { LevelFilter::INFO } else { LevelFilter::OFF });
         // Libraries log only errors, because kube logs any body that it cannot parse, even a Secret. tailport logs
@@ -44,10 +48,12 @@ impl Logging {
             "error,kube_client=off,rustls_platform_verifier=off,tailport={},{CONNECTION_LOG}={connections},{REQUEST_LOG}={requests}",
             self.level
         ));
-        let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);
+        let output = Output::new(self.connections || self.requests);
+        let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(output.clone());
         match self.format {
             Format::Text => lines.with_ansi(stderr().is_terminal()).init(),
             Format::Json => lines.json().flatten_event(true).with_span_list(false).init(),
         }
+        output
     }
 }

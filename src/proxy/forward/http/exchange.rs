@@ -1,6 +1,5 @@
 //! One request, from its headers until the end of its response.
 
-use crate::proxy::forward::access_log::{self, Who};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::reply::{Refusal, Reply};
 use crate::proxy::forward::access::{Admission, ClientConnection};
+use crate::proxy::forward::access_log::{self, Who};
 use crate::proxy::forward::api_server::recording::Recording;
 use crate::proxy::forward::budget::Permit;
 use crate::proxy::forward::headers::CallerHeaders;
