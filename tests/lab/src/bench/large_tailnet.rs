@@ -73,16 +73,26 @@ pub fn measure_access(bench: &Bench) -> Result<()> {
 fn start_in_one_pod(bench: &Bench, hosts: u32) -> Result<(Processes, f64)> {
     scale(bench, 1)?;
     let (proxy, start) = (System::Tailport.proxies()?, Instant::now());
-    eventually_within(Duration::from_mins(5), "all hosts run", || {
-        thread::sleep(Duration::from_secs(1));
-        all_run(bench, hosts)
-    })?;
+    // The whole time depends on the hosts and their peers, so only a start that makes no progress fails.
+    let mut running = 0;
+    while running < hosts as usize {
+        running = eventually_within(Duration::from_mins(1), &format!("more than {running} hosts run"), || {
+            thread::sleep(Duration::from_secs(1));
+            let now = running_hosts(bench)?;
+            ensure!(now > running);
+            Ok(now)
+        })?;
+    }
     Ok((proxy, start.elapsed().as_secs_f64()))
 }
 
+fn running_hosts(bench: &Bench) -> Result<usize> {
+    let all = bench.lab.kube.list("TailnetHost", NAMESPACE)?;
+    Ok(all.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count())
+}
+
 fn all_run(bench: &Bench, hosts: u32) -> Result<()> {
-    let running = bench.lab.kube.list("TailnetHost", NAMESPACE)?;
-    let running = running.iter().filter(|host| host["status"]["proxy"]["login"] == "Running").count();
+    let running = running_hosts(bench)?;
     ensure!(running == hosts as usize, "only {running} hosts run");
     Ok(())
 }
