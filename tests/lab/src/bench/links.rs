@@ -59,6 +59,8 @@ pub fn over_delay(
         log = log.display()
     ))?;
     for system in systems.repeat(bench.turns(5)) {
+        // After a pause a client also sends through DERP, which has no delay, until it has checked the direct path again.
+        round_trip_ms(bench, system)?;
         ensure!(round_trip_ms(bench, system)? >= ROUND_TRIP_MS, "{} got around the delay", system.name());
         let address = bench.systems.direct_address(system)?;
         for (row, direction) in rows {
