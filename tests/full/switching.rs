@@ -122,7 +122,7 @@ fn after_the_manuals_steps_everything_answers_without_the_official_operator() ->
         assert_eq!((everything_answers(&world, &acme)?, devices(&world)?), (certificate.clone(), before.clone()));
     }
     let left = world.kube.list("TailnetHost", "tailport")?;
-    assert!(left.iter().all(|host| !HOSTS.contains(&text(&host["metadata"]["name"]))), "{left:#?}");
+    assert_eq!(left.iter().map(|host| text(&host["metadata"]["name"])).collect::<Vec<_>>(), ["egress-0", "egress-1"]);
     assert!(!world.kube.exists("Connector", "office")?);
 
     follow_the_manual(&world)?;
