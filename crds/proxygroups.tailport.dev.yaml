@@ -562,7 +562,7 @@ spec:
                         by SOCKS5 or HTTP.
                       type: string
                     targetIsService:
-                      description: Set if only a Tailscale Service of that name will do.
+                      description: Whether the target must be a Tailscale Service.
                       type: boolean
                     targetPort:
                       description: The target's port.

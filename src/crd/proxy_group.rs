@@ -281,7 +281,7 @@ pub struct EgressRoute {
     pub listen_port: u16,
     /// A name or an address on the tailnet. With *, the caller names its destination by SOCKS5 or HTTP.
     pub target: String,
-    /// Set if only a Tailscale Service of that name will do.
+    /// Whether the target must be a Tailscale Service.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub target_is_service: bool,
     /// The target's port.
