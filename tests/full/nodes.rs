@@ -206,8 +206,9 @@ fn each_node_can_be_drained_under_traffic() -> Result<()> {
 fn behind_nat_a_host_is_relayed_until_it_has_a_static_endpoint_or_its_nodes_network() -> Result<()> {
     let world = WORLD.lock();
     let nat = |verb: &str| {
-        let rule =
-            format!("iptables -t nat {verb} POSTROUTING -s 10.244.0.0/16 -d 10.99.0.0/24 -j MASQUERADE --random-fully");
+        // A random port that the firewall leaves open would be a direct path.
+        let target = "MASQUERADE --random-fully --to-ports 40000-60000";
+        let rule = format!("iptables -t nat {verb} POSTROUTING -s 10.244.0.0/16 -d 10.99.0.0/24 -p udp -j {target}");
         world.nodes().iter().try_for_each(|node| node.script(&rule).map(drop))
     };
     nat("-I")?;
