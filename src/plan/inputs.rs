@@ -22,13 +22,13 @@ use kube::api::ObjectMeta;
 use super::failover::lease_table::outdated_groups;
 use super::routes::backend::{Catalog, ServiceKey, key_of};
 use super::routes::connectors::{NodeNetwork, ServiceNetwork};
-use super::routes::{self, Plan, Policy, Snapshot};
+use super::routes::{self, Plan, Policy, Snapshot, renames};
 use crate::crd::gateway_api::GatewayObjects;
 use crate::crd::{Connector, Identity, PeerRelay, ProxyGroup, TailnetHost, Unread, names};
 use crate::model::{Protocol, SourceKind};
 use crate::source::egress::{self, EgressService};
 use crate::source::ingress::Classes;
-use crate::source::{Reader, source_of};
+use crate::source::{Reader, SourceRequests, source_of};
 
 /// The operator's settings that affect routes.
 #[derive(Clone)]
@@ -127,10 +127,9 @@ impl Inputs {
     }
 
     pub fn plan(&self, settings: &RouteSettings, now: Timestamp) -> Planned {
-        let (mut reader, snapshot) = (self.read(settings), self.snapshot(settings));
+        let (reader, snapshot) = (self.read(settings), self.snapshot(settings));
         let backends = self.backends(&reader, &snapshot.catalog, settings);
-        reader.requests.claims.extend(self.held_claims(settings));
-        let mut plan = routes::plan(reader.requests, &settings.policy, &snapshot, now);
+        let mut plan = self.plan_routes(reader.requests, settings, &snapshot, now);
         self.keep_guards(&mut plan.hosts);
         self.keep_devices(&mut plan.hosts, settings, now);
         plan.problems.extend(reader.problems);
@@ -138,6 +137,31 @@ impl Inputs {
         // The caches have no order. Sorting keeps messages that list problems stable.
         plan.problems.sort_by(|a, b| (&a.source, &a.key).cmp(&(&b.source, &b.key)));
         Planned { plan, snapshot, backends }
+    }
+
+    /// Only a whole plan shows that a rename would leave its source without routes. It is then refused in a second.
+    fn plan_routes(
+        &self,
+        requests: SourceRequests,
+        settings: &RouteSettings,
+        snapshot: &Snapshot,
+        now: Timestamp,
+    ) -> Plan {
+        let plan_with = |mut requests: SourceRequests| {
+            requests.claims.extend(self.held_claims(settings));
+            routes::plan(requests, &settings.policy, snapshot, now)
+        };
+        let starting = renames::about_to_start(&requests, snapshot);
+        let plan = plan_with(requests);
+        let refused = renames::without_routes(starting, &plan);
+        if refused.is_empty() {
+            return plan;
+        }
+        let mut requests = self.read(settings).requests;
+        for (source, fault) in refused {
+            requests.options.entry(source).and_modify(|options| options.renamed_from = Some(Err(fault)));
+        }
+        plan_with(requests)
     }
 
     fn snapshot(&self, settings: &RouteSettings) -> Snapshot {

@@ -19,7 +19,7 @@ mod options;
 mod placing;
 mod publishing;
 mod ranges;
-mod renames;
+pub mod renames;
 mod retention;
 pub mod secrets;
 #[cfg(test)]

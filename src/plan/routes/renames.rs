@@ -11,10 +11,11 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::generated::ReservedNames;
-use super::{Candidate, Plan, Planner, object_name};
+use super::{Candidate, Plan, Planner, Snapshot, object_name};
 use crate::crd::dns_name::DnsName;
 use crate::crd::{HostRole, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Claim, Fault, HostEntry, Hostname, Problem, Reason, Source};
+use crate::model::{Claim, Fault, HostEntry, Hostname, Problem, Reason, Source, SourceRef};
+use crate::source::SourceRequests;
 use crate::source::ingress::IngressRequest;
 
 /// The old TailnetHost's name, by the new one's.
@@ -22,6 +23,37 @@ pub(super) type Renames = BTreeMap<String, String>;
 
 /// Why a source does not get the host that it names, and the host that it stays on.
 type Obstacle = (String, Option<Hostname>);
+
+/// The sources that ask for a rename, and still have routes on the old host.
+pub fn about_to_start(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<SourceRef> {
+    let asked = requests.options.iter().filter_map(|(source, it)| Some((source, it.renamed_from.clone()?.ok()?)));
+    let serving = asked.filter(|(source, old)| named(snapshot, old).any(|(_, host)| serves(&host.spec, source)));
+    serving.map(|(source, _)| source.clone()).collect()
+}
+
+/// Those of `starting` whose new host gets no route, each with the cause. They must be planned again, as refused.
+pub fn without_routes(starting: Vec<SourceRef>, plan: &Plan) -> Vec<(SourceRef, Fault)> {
+    let with_cause = |source: SourceRef| {
+        let mut own = plan.problems.iter().filter(|problem| problem.source.reference() == source);
+        let cause = own.next().map(|first| format!(": {}", first.fault.message)).unwrap_or_default();
+        let fault = Fault::new(Reason::NotRenamed, format!("the new host would get no route{cause}"));
+        (source, fault)
+    };
+    let is_refused = |source: &SourceRef| {
+        plan.problems.iter().any(|it| it.fault.reason == Reason::NotRenamed && it.source.reference() == *source)
+    };
+    let lost = starting.into_iter().filter(|source| !plan.hosts.values().any(|spec| serves(spec, source)));
+    lost.filter(|source| !is_refused(source)).map(with_cause).collect()
+}
+
+fn serves(spec: &TailnetHostSpec, source: &SourceRef) -> bool {
+    spec.routes.iter().any(|route| route.source == *source)
+}
+
+fn named<'a>(snapshot: &'a Snapshot, host: &Hostname) -> impl Iterator<Item = (&'a String, &'a Arc<TailnetHost>)> {
+    let all = snapshot.hosts.range(host.to_string()..format!("{host}/"));
+    all.filter(move |(_, stored)| stored.spec.hostname == host.as_str())
+}
 
 impl Planner<'_> {
     /// A host whose rename is refused gets an entry in `broken`, so that its device is kept.
@@ -37,12 +69,13 @@ impl Planner<'_> {
             stored.filter(|(new, old)| self.has_taken_over(new, old)).map(|(a, b)| (a.clone(), b.clone())).collect();
         let asked = self.options.values().filter_map(|it| Some((Arc::clone(&it.source), it.renamed_from.clone()?)));
         for (source, old) in asked.collect::<Vec<_>>() {
-            let (new, named) = (self.hosts_without_device(&source, claims, reserved), old.clone().ok());
+            let (new, old_host) = (self.hosts_without_device(&source, claims, reserved), old.clone().ok());
             let left_behind =
                 self.options.get(&source.reference()).and_then(|it| it.left_behind.clone()).filter(|_| !new.is_empty());
             let taken = claims.iter().find(|claim| claim.source == source && self.is_of_another(claim, reserved));
-            let taken =
-                taken.filter(|_| new.len() == 1 && named.as_ref().is_some_and(|old| self.named(old).next().is_some()));
+            let taken = taken.filter(|_| {
+                new.len() == 1 && old_host.as_ref().is_some_and(|old| named(self.snapshot, old).next().is_some())
+            });
             let taken = taken
                 .map(|claim| Fault::new(Reason::HostTaken, format!("host {} is taken; use another name", claim.host)));
             let old = left_behind.clone().or(taken).map_or(old, Err);
@@ -62,7 +95,11 @@ impl Planner<'_> {
                         !is_affected || kept.as_ref().map(|host| claim.host = host.clone()).is_some()
                     });
                     let key = names::RENAMED_FROM.to_owned();
-                    broken.extend(named.map(|host| HostEntry { source: Arc::clone(&source), key: key.clone(), host }));
+                    broken.extend(old_host.map(|host| HostEntry {
+                        source: Arc::clone(&source),
+                        key: key.clone(),
+                        host,
+                    }));
                     let fault = Fault::new(Reason::NotRenamed, advice);
                     self.problems.push(Problem { source, key, fault });
                 }
@@ -71,14 +108,9 @@ impl Planner<'_> {
         renames
     }
 
-    fn named(&self, host: &Hostname) -> impl Iterator<Item = (&String, &Arc<TailnetHost>)> {
-        let all = self.snapshot.hosts.range(host.to_string()..format!("{host}/"));
-        all.filter(move |(_, stored)| stored.spec.hostname == host.as_str())
-    }
-
     fn is_of_another(&self, claim: &Claim, reserved: &ReservedNames) -> bool {
         let (host, stored) =
-            (claim.host.as_str(), self.named(&claim.host).next().map(|(_, stored)| &stored.spec.owner));
+            (claim.host.as_str(), named(self.snapshot, &claim.host).next().map(|(_, stored)| &stored.spec.owner));
         let owner =
             stored.or(self.snapshot.identity_owners.get(host)).filter(|_| claim.host != self.policy.shared_host);
         owner.is_some_and(|owner| owner != self.owner_of(claim)) || reserved.refusal(host, &claim.host).is_some()
@@ -90,7 +122,7 @@ impl Planner<'_> {
         claims: &[Claim],
         reserved: &ReservedNames,
     ) -> BTreeSet<Hostname> {
-        let is_new = |claim: &&Claim| match self.named(&claim.host).next() {
+        let is_new = |claim: &&Claim| match named(self.snapshot, &claim.host).next() {
             _ if self.is_of_another(claim, reserved) => true,
             Some((_, stored)) => stored.spec.key.is_none() && stored.spec.role().has_device(),
             None => !self.snapshot.identity_owners.contains_key(claim.host.as_str()),
@@ -114,12 +146,13 @@ impl Planner<'_> {
         };
         // The host that the source is leaving, even if the annotation names another.
         let mut left = self.snapshot.hosts.values().map(|host| &host.spec).filter(|spec| {
-            spec.routes.iter().any(|route| route.source == reference)
+            serves(spec, &reference)
                 && !claims.iter().any(|claim| claim.source == *source && claim.host.as_str() == spec.hostname)
         });
         let left = left.next().and_then(|spec| spec.hostname.parse().ok()).filter(|_| new.len() == 1);
         let old = old.map_err(|fault| (fault.message, left.clone()))?;
-        let Some((old_name, stored)) = self.named(&old).min_by_key(|(_, host)| host.spec.owner != owner) else {
+        let Some((old_name, stored)) = named(self.snapshot, &old).min_by_key(|(_, host)| host.spec.owner != owner)
+        else {
             let advice = format!("there is no host {old}; correct the name, or remove the annotation");
             return if left.is_some() { Err((advice, left)) } else { Ok(None) };
         };

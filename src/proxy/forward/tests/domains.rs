@@ -145,3 +145,23 @@ fn a_renamed_hosts_names_and_allow_list_are_not_left_behind() {
         hosts.plan.problems
     );
 }
+
+#[test]
+fn a_rename_to_a_name_that_gets_no_route_leaves_the_old_host_serving() {
+    let group = with(group(None), "/spec/tenants/0/hostnames", json!(["old", "fine"]));
+    let on_ingress = |host, more: Value| annotated(ingress("a/web", &more, &["/ app"]), "hostname", host);
+    let on_lines = |host, more: Value| lines("a/web", &more, &json!({format!("{host}.80"): "app:80"}));
+    for source in [&on_ingress as &dyn Fn(_, _) -> Value, &on_lines] {
+        for (name, more) in [("forbidden", json!({})), ("fine", json!({"tags": "not a tag"}))] {
+            let mut hosts = Hosts::deciding();
+            hosts.apply(&[group.clone(), source("old", json!({}))]);
+            for _ in 0..2 {
+                hosts.apply(&[group.clone(), annotated(source(name, more.clone()), "renamed-from", "old")]);
+                assert!(!hosts.plan.hosts["old"].routes.is_empty(), "{name}: {:?}", hosts.plan.problems);
+                assert!(hosts.reports("web", Reason::NotRenamed) && !hosts.plan.hosts.contains_key(name));
+            }
+            hosts.apply(&[group.clone(), annotated(source("fine", json!({})), "renamed-from", "old")]);
+            assert_eq!(hosts.plan.hosts["fine"].renamed_from.as_deref(), Some("old"));
+        }
+    }
+}
