@@ -1,6 +1,6 @@
 //! What the tailnet policy lets a caller do with the Kubernetes API. The rules are those of Tailscale's own proxy.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use hyper::http::request::Parts;
@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::session;
 use crate::model::{ApiServerMode, Caller};
+use crate::source::near_miss::resembles;
 
 const CAPABILITY: &str = "tailscale.com/cap/kubernetes";
 /// Older policies have this name. It counts only for groups, and only without the other.
@@ -26,7 +27,7 @@ impl ApiDenial {
     pub fn message(self) -> &'static str {
         match self {
             Self::InvalidGrant => {
-                "Your grant of tailscale.com/cap/kubernetes cannot be read. Correct it in the tailnet policy."
+                "Your grant of tailscale.com/cap/kubernetes cannot be read, or misspells enforceRecorder. Correct it in the tailnet policy."
             }
             Self::SessionMustBeRecorded => {
                 "Your grant has enforceRecorder, and only a binary WebSocket or SPDY session at a plain path can be recorded."
@@ -51,6 +52,15 @@ struct ApiGrant {
     enforces_recorder: Option<bool>,
     #[serde(rename = "enableevents")]
     enables_events: Option<bool>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+impl ApiGrant {
+    /// Ignoring a misspelt `enforceRecorder` would allow sessions that nobody records.
+    fn has_typo(&self) -> bool {
+        self.others.keys().any(|key| resembles(key, "enforce") || resembles(key, "enforcerecorder"))
+    }
 }
 
 #[derive(Deserialize)]
@@ -92,9 +102,8 @@ pub fn authorize(mode: ApiServerMode, head: &Parts, caller: &Caller) -> Result<(
 
 fn read(caller: &Caller, capability: &str) -> Result<Vec<ApiGrant>, ApiDenial> {
     let values = caller.capabilities.get(capability).into_iter().flatten().flatten().filter(|value| !value.is_null());
-    values
-        .map(|value| ApiGrant::deserialize(with_lower_case_keys(value)).map_err(|_| ApiDenial::InvalidGrant))
-        .collect()
+    let parse = |value| ApiGrant::deserialize(with_lower_case_keys(value)).ok().filter(|grant| !grant.has_typo());
+    values.map(|value| parse(value).ok_or(ApiDenial::InvalidGrant)).collect()
 }
 
 /// Go ignores the case of keys, so a policy that works with Tailscale's proxy may have any.
@@ -133,6 +142,9 @@ mod tests {
             (json!([recorder, enforce, {"enableEvents": true}]), session, None),
             (json!([enforce, {"recorder": ["tag:recorder"]}]), request, request),
             (json!([{"enforceRecorder": "true"}]), invalid, invalid),
+            (json!([recorder, {"enforceRecoder": true}]), invalid, invalid),
+            (json!([recorder, {"enforce_recording": true}]), invalid, invalid),
+            (json!([recorder, {"comment": "enforced elsewhere"}]), None, None),
         ] {
             let sessions = [
                 "/app/exec?command=sh",
