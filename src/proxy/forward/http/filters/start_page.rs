@@ -68,8 +68,8 @@ fn listed(mut routes: Vec<(RouteReach, bool)>) -> Vec<Item> {
     });
     let mut seen = BTreeSet::new();
     routes.retain(|(route, _)| {
-        let place =
-            route.address.split_once("://").map_or(&*route.address, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+        let rest = route.address.split_once("://").map_or(&*route.address, |(_, rest)| rest);
+        let place = rest.split('/').next().unwrap_or(rest);
         seen.insert((route.source.clone(), place.to_owned()))
     });
     let item = |(RouteReach { host, source, address, listing, .. }, works): (RouteReach, bool)| {
@@ -119,5 +119,27 @@ fn card(Item { title, description, address, works }: &Item) -> Markup {
             code { (link.unwrap_or(address.trim_end_matches("/UDP"))) }
             @if link.is_none() { button type="button" aria-label={ "Copy " (address) } { "Copy" } }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_with_both_protocols_is_listed_once() {
+        let route = |address: &str| RouteReach {
+            host: "dns".to_owned(),
+            key: String::new(),
+            source: "Service a/dns".to_owned().try_into().unwrap(),
+            address: address.to_owned(),
+            listing: crate::model::sign_in::Listing::default(),
+            funnel: false,
+            in_cluster: false,
+            allowed: Vec::new(),
+            refused: Vec::new(),
+        };
+        let items = listed(["dns:53/UDP", "dns:53", "dns:5353/UDP"].map(|address| (route(address), true)).into());
+        assert_eq!(items.iter().map(|item| &item.address).collect::<Vec<_>>(), ["dns:53", "dns:5353/UDP"]);
     }
 }
