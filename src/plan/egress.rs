@@ -131,8 +131,12 @@ impl EgressSnapshot<'_> {
                 Err(Fault::new(Reason::GroupNotFound, "there is no ProxyGroup of type egress; create one"))
             }
             (None, None, _) => {
-                let advice = format!("there are several egress groups; name one in {}", names::PROXY_GROUP);
-                Err(Fault::new(Reason::GroupNotFound, advice))
+                let setting =
+                    if service.is_of_edge_node { "the Helm value edgeNodes.proxyGroup" } else { names::PROXY_GROUP };
+                Err(Fault::new(
+                    Reason::GroupNotFound,
+                    format!("there are several egress groups; name one in {setting}"),
+                ))
             }
         };
         let (group, target) = match (service.target.clone().and_then(|target| Ok((group()?, target))), current) {

@@ -28,6 +28,8 @@ pub struct EgressService {
     pub device: Result<Option<DeviceRequest>, Fault>,
     /// Whether it is exposed too. Its tags and its name are then for that host.
     pub is_exposed: bool,
+    /// The operator writes such a Service, and reverts edits of its annotations.
+    pub is_of_edge_node: bool,
     pub ports: Vec<EgressPort>,
     /// As in `EgressRoute`.
     pub allow_from: Vec<String>,
@@ -87,6 +89,7 @@ impl EgressService {
             device,
             allow_from,
             is_exposed: is_exposed(service),
+            is_of_edge_node: service.labels().contains_key(names::EDGE_NODE_LABEL),
             target: unsuitable(spec, cluster_ip)
                 .map_or(target, |advice| Err(Fault::new(Reason::UnsuitableService, advice))),
             group: annotations::group(service.annotations(), names::PROXY_GROUP),

@@ -167,6 +167,18 @@ fn an_edge_nodes_service_keeps_the_ports_that_others_added() {
 }
 
 #[test]
+fn with_several_groups_an_edge_node_is_told_the_helm_value() {
+    let mut snapshot = snapshot(&egress_group(&json!([])), Vec::new());
+    snapshot.groups.insert("other".to_owned(), f::group("other", &json!({"spec": {"type": "egress"}})));
+    let own = egress_service("db", "db", "10.0.0.1");
+    let of_node = Arc::new(edge::service("edge-1", Some(&own), &edge::Ports::new(), None));
+    for (service, setting) in [(own, names::PROXY_GROUP), (of_node, "edgeNodes.proxyGroup")] {
+        let plan = plan(&EgressService::read_all(&[service]), &snapshot, at(0));
+        assert!(plan.conditions["db"].message.ends_with(setting), "{}", plan.conditions["db"].message);
+    }
+}
+
+#[test]
 fn a_tenant_cannot_take_all_of_a_groups_ports() {
     let names = (0..1000).map(|number| format!("a/s{number}")).chain(["b/db".to_owned(), "op/db".to_owned()]);
     let services: Vec<_> = names.map(|name| egress_service(&name, "db", "10.0.0.1")).collect();
