@@ -64,6 +64,8 @@ pub struct SourceRequests {
     pub suspended: BTreeMap<SourceRef, suspended::Suspended>,
     /// By host name.
     pub handovers: BTreeMap<String, Handover>,
+    /// The cause that an earlier plan has found, by old host.
+    pub failing_renames: BTreeMap<Hostname, String>,
 }
 
 /// A route's use of a backend that trusts the proxies.

@@ -151,17 +151,13 @@ impl Inputs {
             requests.claims.extend(self.held_claims(settings));
             routes::plan(requests, &settings.policy, snapshot, now)
         };
-        let starting = renames::about_to_start(&requests, snapshot);
+        let starting = renames::starting(&requests, snapshot);
         let plan = plan_with(requests);
-        let refused = renames::without_routes(starting, &plan);
-        if refused.is_empty() {
+        let failing_renames = renames::failing(starting, snapshot, &plan);
+        if failing_renames.is_empty() {
             return plan;
         }
-        let mut requests = self.read(settings).requests;
-        for (source, fault) in refused {
-            requests.options.entry(source).and_modify(|options| options.renamed_from = Some(Err(fault)));
-        }
-        plan_with(requests)
+        plan_with(SourceRequests { failing_renames, ..self.read(settings).requests })
     }
 
     fn snapshot(&self, settings: &RouteSettings) -> Snapshot {

@@ -158,6 +158,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
         suspended,
         egress,
         egress_devices,
+        failing_renames,
         ..
     } = requests;
     planner.claim_ingress_names(&mut owners, &mut claims, &mut broken);
@@ -165,7 +166,7 @@ pub fn plan(mut requests: SourceRequests, policy: &Policy, snapshot: &Snapshot, 
     let trusted_headers = planner.trusted_headers(&claims, &ingresses);
     planner.refuse_plain_sign_in(&mut claims);
     let (reserved, former_owners) = (ReservedNames::of(policy, snapshot), planner.former_owners());
-    let renames = planner.plan_renames(&mut claims, &mut ingresses, &reserved, &mut broken);
+    let renames = planner.plan_renames(&mut claims, &mut ingresses, &reserved, &mut broken, &failing_renames);
     let mut placing = placing::Placing::new(&reserved, &mut broken);
     planner.plan_connectors(&connectors, &mut placing);
     planner.plan_relays(&relays, &mut placing);

@@ -24,26 +24,47 @@ pub(super) type Renames = BTreeMap<String, String>;
 /// Why a source does not get the host that it names, and the host that it stays on.
 type Obstacle = (String, Option<Hostname>);
 
-/// The sources that ask for a rename, and still have routes on the old host.
-pub fn about_to_start(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<SourceRef> {
-    let asked = requests.options.iter().filter_map(|(source, it)| Some((source, it.renamed_from.clone()?.ok()?)));
-    let serving = asked.filter(|(source, old)| named(snapshot, old).any(|(_, host)| serves(&host.spec, source)));
-    serving.map(|(source, _)| source.clone()).collect()
+/// A source that asks for a rename, and still has routes on the old host.
+pub struct Starting {
+    source: SourceRef,
+    old: Hostname,
+    /// The old TailnetHost's name.
+    name: String,
 }
 
-/// Those of `starting` whose new host gets no route, each with the cause. They must be planned again, as refused.
-pub fn without_routes(starting: Vec<SourceRef>, plan: &Plan) -> Vec<(SourceRef, Fault)> {
-    let with_cause = |source: SourceRef| {
-        let mut own = plan.problems.iter().filter(|problem| problem.source.reference() == source);
-        let cause = own.next().map(|first| format!(": {}", first.fault.message)).unwrap_or_default();
-        let fault = Fault::new(Reason::NotRenamed, format!("the new host would get no route{cause}"));
-        (source, fault)
+pub fn starting(requests: &SourceRequests, snapshot: &Snapshot) -> Vec<Starting> {
+    let asked = requests.options.iter().filter_map(|(source, it)| Some((source, it.renamed_from.clone()?.ok()?)));
+    let on_old_host = |(source, old): (&SourceRef, Hostname)| {
+        let name = named(snapshot, &old).find(|(_, host)| serves(&host.spec, source))?.0.clone();
+        Some(Starting { source: source.clone(), old, name })
     };
-    let is_refused = |source: &SourceRef| {
-        plan.problems.iter().any(|it| it.fault.reason == Reason::NotRenamed && it.source.reference() == *source)
+    asked.filter_map(on_old_host).collect()
+}
+
+/// The old hosts whose rename would leave a source without working routes, each with the cause.
+pub fn failing(starting: Vec<Starting>, snapshot: &Snapshot, plan: &Plan) -> BTreeMap<Hostname, String> {
+    let with_cause = |Starting { source, old, name }| {
+        let left = plan.hosts.get(&name).filter(|spec| !spec.routes.is_empty());
+        let mut problems = plan.problems.iter().filter(|problem| problem.source.reference() == source);
+        if left.is_some_and(|spec| serves(spec, &source))
+            || problems.clone().any(|problem| problem.fault.reason == Reason::NotRenamed)
+        {
+            return None;
+        }
+        let takes_over = |spec: &TailnetHostSpec| spec.renamed_from.as_ref() == Some(&name);
+        let is_new = |host: &String| snapshot.hosts.get(host).is_none_or(|stored| !serves(&stored.spec, &source));
+        let new = plan.hosts.iter().find(|(host, spec)| serves(spec, &source) && (takes_over(spec) || is_new(host)));
+        if let Some((_, spec)) = new {
+            return (takes_over(spec) && left.is_some()).then(|| (old.clone(), still_used(&old)));
+        }
+        let cause = problems.next().map(|first| format!(": {}", first.fault.message)).unwrap_or_default();
+        Some((old, format!("{source} would get no route on the new host{cause}")))
     };
-    let lost = starting.into_iter().filter(|source| !plan.hosts.values().any(|spec| serves(spec, source)));
-    lost.filter(|source| !is_refused(source)).map(with_cause).collect()
+    starting.into_iter().filter_map(with_cause).collect()
+}
+
+fn still_used(old: &Hostname) -> String {
+    format!("other routes still use host {old}; give them the new name too")
 }
 
 fn serves(spec: &TailnetHostSpec, source: &SourceRef) -> bool {
@@ -63,6 +84,7 @@ impl Planner<'_> {
         ingresses: &mut [IngressRequest],
         reserved: &ReservedNames,
         broken: &mut Vec<HostEntry>,
+        failing: &BTreeMap<Hostname, String>,
     ) -> Renames {
         let stored = self.snapshot.hosts.iter().filter_map(|(new, host)| Some((new, host.spec.renamed_from.as_ref()?)));
         let mut renames: Renames =
@@ -82,7 +104,8 @@ impl Planner<'_> {
             for claim in claims.iter_mut().filter(|claim| claim.source == source && new.contains(&claim.host)) {
                 claim.audience = left_behind.clone().map_or(claim.audience.clone(), Err);
             }
-            match self.rename(&source, old, &new, claims, &renames) {
+            let obstacle = old.as_ref().ok().and_then(|old| self.obstacle(&source, old, failing.get(old)?, &new));
+            match obstacle.map_or_else(|| self.rename(&source, old, &new, claims, &renames), Err) {
                 Ok(rename) => renames.extend(rename),
                 Err((mut advice, kept)) => {
                     if let Some(host) = &kept {
@@ -106,6 +129,13 @@ impl Planner<'_> {
             }
         }
         renames
+    }
+
+    /// A failing rename fails for all of its owner's sources, or one would wait for a host that another keeps running.
+    fn obstacle(&self, source: &Source, old: &Hostname, cause: &str, new: &BTreeSet<Hostname>) -> Option<Obstacle> {
+        let is_served = named(self.snapshot, old).any(|(_, host)| serves(&host.spec, &source.reference()));
+        let is_owner = named(self.snapshot, old).any(|(_, host)| host.spec.owner == source.namespace);
+        (is_served || is_owner).then(|| (cause.to_owned(), (is_served && new.len() == 1).then(|| old.clone())))
     }
 
     fn is_of_another(&self, claim: &Claim, reserved: &ReservedNames) -> bool {
@@ -139,7 +169,19 @@ impl Planner<'_> {
         claims: &[Claim],
         renames: &Renames,
     ) -> Result<Option<(String, String)>, Obstacle> {
-        let Some(claim) = claims.iter().find(|claim| claim.source == *source) else { return Ok(None) };
+        let Some(claim) = claims.iter().find(|claim| claim.source == *source) else {
+            let has_served = |(name, host): (&String, &Arc<TailnetHost>)| {
+                let was_used =
+                    serves(&host.spec, &source.reference()) || host.spec.former_sources.contains(&source.to_string());
+                was_used && !renames.values().any(|taken| taken == name)
+            };
+            return match old {
+                Ok(old) if named(self.snapshot, &old).any(has_served) => {
+                    Err((format!("there is no valid route to move; until there is, host {old} keeps its device"), None))
+                }
+                _ => Ok(None),
+            };
+        };
         let (owner, reference) = (self.owner_of(claim), source.reference());
         let is_claimed = |spec: &TailnetHostSpec| {
             claims.iter().any(|claim| claim.host.as_str() == spec.hostname && self.owner_of(claim) == spec.owner)
@@ -175,7 +217,7 @@ impl Planner<'_> {
             "only a device that is no Connector or PeerRelay can be renamed; remove the annotation to get new addresses"
                 .to_owned()
         } else if is_claimed(spec) {
-            format!("other routes still use host {old}; give them the new name too")
+            still_used(&old)
         } else {
             let new_name = object_name(host.as_str(), spec.control_server.as_ref());
             if is_taken && renames.get(&new_name) != Some(old_name) {

@@ -165,3 +165,33 @@ fn a_rename_to_a_name_that_gets_no_route_leaves_the_old_host_serving() {
         }
     }
 }
+
+#[test]
+fn a_rename_that_goes_wrong_beside_other_routes_keeps_the_old_device() {
+    let group = with(group(Some("*.a.corp.test")), "/spec/tenants/0/hostnames", json!(["old", "new", "aaa", "db"]));
+    let from_old = json!({"renamed-from": "old"});
+    let on = |name, host, rule: &str, more: &Value| annotated(ingress(name, more, &[rule]), "hostname", host);
+    let with_lines = |hosts: &[&str], more: &Value| {
+        vec![lines("a/web", more, &hosts.iter().map(|host| (format!("{host}.80"), "app:80")).collect())]
+    };
+    let two = |host, of_first: &Value, of_second: &Value| {
+        vec![on("a/web", host, "/a app", of_first), on("a/zzz", host, "/z app", of_second)]
+    };
+    let none = json!({});
+    for (before, after, routes_stay) in [
+        (with_lines(&["old", "db"], &none), with_lines(&["forbidden", "db"], &from_old), true),
+        (with_lines(&["old", "aaa"], &none), with_lines(&["forbidden"], &from_old), true),
+        (two("old", &none, &none), two("new", &from_old, &json!({"renamed-from": "old", "tags": "no tag"})), true),
+        (two("old", &none, &none), two("new", &from_old, &json!({"renamed-from": "odl"})), true),
+        (vec![on("a/web", "old", "/ app", &none)], vec![on("a/web", "new", "x.b.corp.test/ app", &from_old)], false),
+    ] {
+        let mut hosts = Hosts::deciding();
+        let routes = hosts.apply(&[&before[..], std::slice::from_ref(&group)].concat()).plan.hosts["old"].routes.len();
+        for _ in 0..3 {
+            let old = &hosts.apply(&[&after[..], std::slice::from_ref(&group)].concat()).plan.hosts["old"];
+            let is_kept = if routes_stay { old.routes.len() == routes } else { old.kept_because.is_some() };
+            assert!(is_kept && hosts.reports("web", Reason::NotRenamed), "{after:?}: {:?}", hosts.plan.problems);
+            assert!(!hosts.plan.hosts.contains_key("new"), "{after:?}");
+        }
+    }
+}
