@@ -27,7 +27,7 @@ impl ApiDenial {
     pub fn message(self) -> &'static str {
         match self {
             Self::InvalidGrant => {
-                "Your grant of tailscale.com/cap/kubernetes cannot be read, or misspells enforceRecorder. Correct it in the tailnet policy."
+                "Your grant of tailscale.com/cap/kubernetes cannot be read, or has a misspelt or misplaced enforceRecorder. Correct it in the tailnet policy."
             }
             Self::SessionMustBeRecorded => {
                 "Your grant has enforceRecorder, and only a binary WebSocket or SPDY session at a plain path can be recorded."
@@ -57,15 +57,18 @@ struct ApiGrant {
 }
 
 impl ApiGrant {
-    /// Ignoring a misspelt `enforceRecorder` would allow sessions that nobody records.
+    /// Ignoring a misspelt or misplaced `enforceRecorder` would allow sessions that nobody records.
     fn has_typo(&self) -> bool {
-        self.others.keys().any(|key| resembles(key, "enforce") || resembles(key, "enforcerecorder"))
+        let misplaced = self.impersonate.iter().flat_map(|inner| inner.others.keys());
+        self.others.keys().chain(misplaced).any(|key| resembles(key, "enforce") || resembles(key, "enforcerecorder"))
     }
 }
 
 #[derive(Deserialize)]
 struct Impersonate {
     groups: Option<Vec<String>>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
 }
 
 /// What a caller's grants ask to have recorded.
@@ -144,6 +147,7 @@ mod tests {
             (json!([{"enforceRecorder": "true"}]), invalid, invalid),
             (json!([recorder, {"enforceRecoder": true}]), invalid, invalid),
             (json!([recorder, {"enforce_recording": true}]), invalid, invalid),
+            (json!([recorder, {"impersonate": enforce}]), invalid, invalid),
             (json!([recorder, {"comment": "enforced elsewhere"}]), None, None),
         ] {
             let sessions = [
