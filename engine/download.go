@@ -17,7 +17,8 @@ const (
 	downloadBytes = 32 << 10
 	// smallWindowPackets is the window below which CUBIC should grow as Reno does.
 	smallWindowPackets = 128
-	maxWindowPackets   = maxWindow / 1200
+	packetBytes        = 1200
+	maxWindowPackets   = maxWindow / packetBytes
 )
 
 // download corrects netstack's congestion control for one connection, while that sends much data.
@@ -51,34 +52,40 @@ func (d *download) watch() {
 	defer d.isWatched.Store(false)
 	peer, _ := d.endpoint.GetRemoteAddress()
 	own, _ := d.endpoint.GetLocalAddress()
-	defer d.all.add(flow{addressOf(peer.Addr, peer.Port), addressOf(own.Addr, own.Port)}, d.roundTrip)()
+	reports, remove := d.all.add(flow{addressOf(peer.Addr, peer.Port), addressOf(own.Addr, own.Port)}, d.roundTrip)
+	defer remove()
 	period, stats := 2*d.roundTrip, d.endpoint.Stats().(*tcp.Stats)
 	if d.roundTrip <= shortPathRoundTrip {
 		period = time.Second
 	}
 	var last tcpip.TCPInfoOption
 	for pause, sent := period, uint64(0); pause <= 2*maxRetransmitTimeout; {
+		since, acknowledged := time.Now(), reports.acknowledged.Load()
 		time.Sleep(pause)
 		var now tcpip.TCPInfoOption
 		if stats.SegmentsSent.Value() == sent || d.endpoint.GetSockOpt(&now) != nil {
 			pause *= 2
 			continue
 		}
-		if limit := nextSlowStartLimit(last, now, d.roundTrip, stats.SendErrors.Retransmits.Value() > 0); limit > 0 {
+		packets := float64(int32(reports.acknowledged.Load()-acknowledged)) / packetBytes
+		delivered := packets * d.roundTrip.Seconds() / time.Since(since).Seconds()
+		if limit := nextSlowStartLimit(last, now, delivered, stats.SendErrors.Retransmits.Value() > 0); limit > 0 {
 			setSlowStartLimit(d.endpoint, limit)
 		}
 		pause, sent, last = period, stats.SegmentsSent.Value(), now
 	}
 }
 
-// nextSlowStartLimit returns the window to grow to, or 0. last is from two round trips ago.
-func nextSlowStartLimit(last, now tcpip.TCPInfoOption, roundTrip time.Duration, hasLost bool) int {
+// nextSlowStartLimit returns the window to grow to, or 0. last is from two round trips ago, and delivered is how many
+// packets the peer has since acknowledged in each round trip of the empty path.
+func nextSlowStartLimit(last, now tcpip.TCPInfoOption, delivered float64, hasLost bool) int {
 	window := int(now.SndCwnd)
 	switch {
 	case now.CcState != tcpip.Open || now.SndCwnd < now.SndSsthresh || window >= maxWindowPackets:
 		return 0
-	case !hasLost && now.RTT < roundTrip+roundTrip/4:
+	case !hasLost && last.SndCwnd > 0 && delivered > 0.8*float64(last.SndCwnd):
 		// A moment's delay has ended slow start, but no queue has built up. It goes on with care, as in RFC 9406.
+		// netstack's smoothed round-trip time would show a queue too late.
 		return window + window/2
 	case window < smallWindowPackets && now.SndCwnd == last.SndCwnd:
 		// netstack rounds each increase down to whole packets. RFC 9438 asks for half a packet in each round trip.

@@ -64,28 +64,37 @@ func TestOnlyConsecutiveDataOfOneFlowIsJoined(t *testing.T) {
 	}
 }
 
-func TestNetstackLearnsOfAGapOnlyIfItLastsAQuarterOfARoundTrip(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		repeated := make(chan struct{}, 10)
-		all := &downloads{deliver: func(*buffer.View) { repeated <- struct{}{} }, gaps: map[flow]*gaps{}}
-		acknowledgement := func(next, start, end uint32) segment {
-			option := binary.BigEndian.AppendUint32([]byte{1, 1, header.TCPOptionSACK, 10}, start)
-			s, _ := parseSegment(tcpPacket(4, header.TCPFields{AckNum: next}, binary.BigEndian.AppendUint32(option, end), 0))
-			return s
-		}
-		defer all.add(acknowledgement(0, 0, 0).flow(), 40*time.Millisecond)()
-		isShown := func(after time.Duration, next, start, end uint32) bool {
-			time.Sleep(after)
-			s := acknowledgement(next, start, end)
-			all.hideReordering(s)
-			return len(s.tcp.ParsedOptions().SACKBlocks) > 0
-		}
-		if isShown(0, 100, 200, 500) || isShown(6*time.Millisecond, 600, 700, 900) || isShown(6*time.Millisecond, 600, 700, 1000) {
-			t.Error("netstack saw a gap of 6 ms")
-		}
-		time.Sleep(5 * time.Millisecond)
-		if len(repeated) != 1 || !isShown(0, 600, 700, 1100) {
-			t.Errorf("after 11 ms the gap is hidden, or was reported %d times", len(repeated))
-		}
-	})
+func TestNetstackLearnsOfAGapLaterOnAPathThatReorders(t *testing.T) {
+	const ms = time.Millisecond
+	for name, c := range map[string]struct{ roundTrip, firstGap, patience time.Duration }{
+		"after a loss":       {40 * ms, 50 * ms, 10 * ms},
+		"after reordering":   {40 * ms, 6 * ms, 40 * ms},
+		"before any timeout": {100 * ms, 6 * ms, 50 * ms},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			repeated := make(chan struct{}, 10)
+			all := &downloads{deliver: func(*buffer.View) { repeated <- struct{}{} }, gaps: map[flow]*gaps{}}
+			acknowledgement := func(next, start, end uint32) segment {
+				option := binary.BigEndian.AppendUint32([]byte{1, 1, header.TCPOptionSACK, 10}, start)
+				s, _ := parseSegment(tcpPacket(4, header.TCPFields{AckNum: next}, binary.BigEndian.AppendUint32(option, end), 0))
+				return s
+			}
+			_, remove := all.add(acknowledgement(0, 0, 0).flow(), c.roundTrip)
+			defer remove()
+			isShown := func(after time.Duration, next, start, end uint32) bool {
+				time.Sleep(after)
+				s := acknowledgement(next, start, end)
+				all.hideReordering(s)
+				return len(s.tcp.ParsedOptions().SACKBlocks) > 0
+			}
+			if isShown(0, 100, 200, 500) || isShown(c.firstGap, 600, 700, 900) || isShown(c.patience-ms, 600, 700, 1000) {
+				t.Errorf("%s: netstack saw a gap before %v", name, c.patience)
+			}
+			before := len(repeated)
+			time.Sleep(2 * ms)
+			if len(repeated) != before+1 || !isShown(0, 600, 700, 1100) {
+				t.Errorf("%s: after %v the gap is hidden, or was reported %d times", name, c.patience, len(repeated)-before)
+			}
+		})
+	}
 }

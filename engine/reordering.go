@@ -4,15 +4,18 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/seqnum"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 )
 
 // netstack takes a packet for lost as soon as two later ones have arrived, and slows down each time. Linux waits for a
-// quarter of a round trip (RFC 8985). So a peer's report of a gap is kept from netstack until the gap is that old.
+// quarter of a round trip, and for up to a whole one on a path that reorders (RFC 8985). So a peer's report of a gap is
+// kept from netstack until the gap is that old.
 
 type flow struct{ peer, own netip.AddrPort }
 
@@ -27,11 +30,15 @@ type downloads struct {
 type gaps struct {
 	mu       sync.Mutex
 	patience time.Duration
+	// maxPatience applies once a gap has closed by itself.
+	maxPatience time.Duration
 	// overtaken has the data that has arrived beyond a gap, the oldest first.
 	overtaken []arrival
 	// report is the last acknowledgement as it was sent. timer delivers it if no other follows.
 	report []byte
 	timer  *time.Timer
+	// acknowledged is the number of the latest acknowledgement.
+	acknowledged atomic.Uint32
 }
 
 type arrival struct {
@@ -39,8 +46,10 @@ type arrival struct {
 	at  time.Time
 }
 
-func (d *downloads) add(f flow, roundTrip time.Duration) (remove func()) {
-	g := &gaps{patience: max(roundTrip/4, time.Millisecond)}
+func (d *downloads) add(f flow, roundTrip time.Duration) (g *gaps, remove func()) {
+	g = &gaps{patience: max(roundTrip/4, time.Millisecond)}
+	// A lost packet must still be sent again, and acknowledged, before the retransmit timeout.
+	g.maxPatience = max(g.patience, min(roundTrip, tcp.MinRTO*3/4-roundTrip))
 	g.timer = time.AfterFunc(time.Hour, func() {
 		g.mu.Lock()
 		report := g.report
@@ -53,7 +62,7 @@ func (d *downloads) add(f flow, roundTrip time.Duration) (remove func()) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.gaps[f] = g
-	return func() {
+	return g, func() {
 		g.timer.Stop()
 		d.mu.Lock()
 		defer d.mu.Unlock()
@@ -80,6 +89,10 @@ func (g *gaps) inspect(s segment) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	acknowledged, option := seqnum.Value(s.tcp.AckNumber()), sackOption(s.tcp.Options())
+	g.acknowledged.Store(uint32(acknowledged))
+	if len(g.overtaken) > 0 && g.overtaken[0].end.LessThanEq(acknowledged) && time.Since(g.overtaken[0].at) < g.patience {
+		g.patience = g.maxPatience
+	}
 	g.overtaken = slices.DeleteFunc(g.overtaken, func(a arrival) bool { return a.end.LessThanEq(acknowledged) })
 	if g.report = g.report[:0]; option == nil {
 		return
