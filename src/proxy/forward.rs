@@ -35,6 +35,7 @@ mod readings;
 pub mod routes;
 pub mod rules;
 pub mod slices;
+mod source_port;
 mod stalls;
 pub mod stats;
 pub mod subnets;

@@ -17,7 +17,7 @@ use super::balancer::{Asker, Balancer, Endpoint, FollowedService};
 use super::failures::Failures;
 use super::metrics::RouteMetrics;
 use super::pool::{BackendBody, BackendRequest, HttpSocket, PrivatePools, SendError};
-use super::{access_log, tcp};
+use super::{access_log, source_port, tcp};
 use crate::model::subnet::is_forbidden;
 use crate::model::{Backend, Endpoints, Protocol};
 use crate::proxy::engine::NewConnection;
@@ -86,14 +86,14 @@ impl Dialer {
     }
 
     async fn open_http(&self, to: &Endpoint, time_limit: Duration, is_http2: bool) -> io::Result<Box<dyn Socket>> {
-        let socket = HttpSocket::new(self.connect(to, time_limit, TcpStream::connect).await?, to.address.is_some())?;
+        let socket = HttpSocket::new(self.connect(to, time_limit, source_port::connect).await?, to.address.is_some())?;
         backend_tls::open(socket, self.tls.as_ref(), is_http2).await
     }
 
     /// With TLS if the backend needs it, so that a handshake that fails counts as a failed dial.
     pub async fn stream(&self, client: IpAddr, keepalive: Duration) -> io::Result<Box<dyn Socket>> {
         self.dial(client, |address| async move {
-            let socket = TcpStream::connect(address).await?;
+            let socket = source_port::connect(address).await?;
             tcp::detect_dead_peer(&socket, keepalive)?;
             backend_tls::open(socket, self.tls.as_ref(), false).await
         })
@@ -101,7 +101,7 @@ impl Dialer {
     }
 
     pub async fn tcp(&self, new: &NewConnection) -> io::Result<TcpStream> {
-        self.dial_for(new, TcpStream::connect).await
+        self.dial_for(new, source_port::connect).await
     }
 
     pub async fn udp(&self, new: &NewConnection) -> io::Result<UdpSocket> {

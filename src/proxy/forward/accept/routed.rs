@@ -2,7 +2,6 @@
 
 use std::io;
 
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::Traffic;
@@ -12,7 +11,7 @@ use crate::proxy::forward::access::{Denial, RECHECK};
 use crate::proxy::forward::access_log::Trail;
 use crate::proxy::forward::dial::{self, TIMEOUT};
 use crate::proxy::forward::host_traffic::HostTraffic;
-use crate::proxy::forward::{tcp, udp};
+use crate::proxy::forward::{source_port, tcp, udp};
 
 impl Traffic {
     /// An error means that the connection was refused. A destination that does not answer is no error of the host.
@@ -48,7 +47,7 @@ impl Traffic {
                 return Ok(());
             }
             drop(datagrams);
-            let connect = async { timeout(TIMEOUT, TcpStream::connect(address)).await? };
+            let connect = async { timeout(TIMEOUT, source_port::connect(address)).await? };
             if let Ok(backend) = Box::pin(metrics.time_dial(connect)).await {
                 tcp::prepare(&backend, self.limits.keepalive)?;
                 connection.forward_to(backend.into_std()?, stats).await?;
