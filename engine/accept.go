@@ -14,6 +14,7 @@ const handshakeTimeout = 30 * time.Second
 // acceptTCP is called for each SYN, in a goroutine of its own. A port that is not open gets a reset, because
 // netstack's default would forward it to the pod's loopback. The proxy dials while the handshake is under way.
 func (d *device) acceptTCP(client, dialed netip.AddrPort) (handler func(net.Conn), intercept bool) {
+	growStack()
 	d.awaitListening(dialed.Port())
 	isRouted, isOpen := d.lookUp(ipproto.TCP, dialed)
 	isQuery := !isRouted && dialed.Port() == peerAPIPort && d.isAppConnector.Load()

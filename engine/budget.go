@@ -48,6 +48,7 @@ type budget struct {
 	periodStarted                    time.Time
 	activeStreams, lastActiveStreams atomic.Int64 // streams with a bulk write in this period, and in the last
 	blockedStreams                   atomic.Int64 // streams that are blocked in a write
+	bulkWrites                       atomic.Int64
 }
 
 func newBudget() *budget {
@@ -122,6 +123,7 @@ func (w *window) Write(p []byte) (int, error) {
 		return w.to.Write(p)
 	}
 	b := w.budget
+	b.bulkWrites.Add(1)
 	w.written += int64(len(p))
 	if period := b.period.Load(); w.lastPeriod != period {
 		w.lastPeriod = period

@@ -28,7 +28,7 @@ const (
 // connections are the open TCP connections and UDP sessions of all devices. The proxy accepts or refuses
 // each connection, and passes the socket to forward it to.
 type connections struct {
-	proxy  *net.UnixConn
+	proxy  *proxySocket
 	poller *poller
 
 	mu      sync.Mutex
@@ -51,7 +51,7 @@ type connection struct {
 	check atomic.Pointer[func(now time.Time)]
 }
 
-func newConnections(proxy *net.UnixConn) (*connections, error) {
+func newConnections(proxy *proxySocket) (*connections, error) {
 	sockets, err := newPoller()
 	return &connections{proxy: proxy, poller: sockets, open: map[connectionID]*connection{}, next: 1}, err
 }
@@ -134,7 +134,7 @@ func (t *connections) send(events ...connectionEvent) {
 	message := make([]byte, 0, 256)
 	for i, e := range events {
 		if message = e.appendTo(message); len(message) >= flushBytes || i == len(events)-1 {
-			t.proxy.Write(message) // fails only if the proxy has exited, and then the engine exits too
+			t.proxy.send(message)
 			message = message[:0]
 		}
 	}
@@ -159,22 +159,16 @@ func (t *connections) monitor(period time.Duration) {
 	}
 }
 
-// handleCommands runs the proxy's connection commands until the proxy closes the socket.
-func (t *connections) handleCommands(find func(deviceID) *device) {
-	message, attachment := make([]byte, 1<<10), make([]byte, unix.CmsgSpace(4))
-	for {
-		length, attached, _, _, err := t.proxy.ReadMsgUnix(message, attachment)
+// handleCommands starts running the proxy's connection commands.
+func (t *connections) handleCommands(find func(deviceID) *device) error {
+	return t.proxy.receive(func(message []byte, socket int) {
 		var cmd connectionCommand
-		if err != nil || json.Unmarshal(message[:length], &cmd) != nil {
-			return
-		}
-		socket := parseSocket(attachment[:attached])
-		if cmd.Op == opDial {
+		if err := json.Unmarshal(message, &cmd); err == nil && cmd.Op == opDial {
 			t.startDial(find(cmd.Device), cmd, socket)
-		} else if !t.deliverSocket(cmd.ID, socket) && socket != noSocket {
+		} else if (err != nil || !t.deliverSocket(cmd.ID, socket)) && socket != noSocket {
 			unix.Close(socket)
 		}
-	}
+	})
 }
 
 // deliverSocket gives a connection its socket, and reports whether the connection took it. noSocket cancels
@@ -196,15 +190,6 @@ func (t *connections) deliverSocket(id connectionID, socket int) (taken bool) {
 	default:
 		return false
 	}
-}
-
-func parseSocket(attachment []byte) int {
-	if messages, err := unix.ParseSocketControlMessage(attachment); err == nil && len(messages) > 0 {
-		if sockets, err := unix.ParseUnixRights(&messages[0]); err == nil && len(sockets) > 0 {
-			return sockets[0]
-		}
-	}
-	return noSocket
 }
 
 func (t *connections) startDial(d *device, cmd connectionCommand, socket int) {

@@ -91,16 +91,17 @@ func serve(s settings, b *budget, commands io.Reader, events io.Writer) error {
 		return nil
 	}
 	go serveRequests(listener, findStarted)
-	proxy, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: s.socket})
+	proxy, err := dialProxy(s.socket)
 	if err != nil {
 		return err
 	}
-	defer proxy.Close()
 	table, err := newConnections(proxy)
 	if err != nil {
 		return err
 	}
-	go table.handleCommands(findStarted)
+	if err := table.handleCommands(findStarted); err != nil {
+		return err
+	}
 	go b.report(emit)
 	go table.monitor(min(reportPeriod, s.keepalive/8))
 

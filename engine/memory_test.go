@@ -122,7 +122,7 @@ func TestThreadsFollowTheLoadWithoutFlapping(t *testing.T) {
 	for i, step := range []struct {
 		cores float64
 		want  int
-	}{{0.5, 1}, {0.95, 2}, {0.95, 2}, {1.9, 4}, {3.9, 6}, {6, 6}, {1, 3}, {1, 3}, {0.8, 2}, {0.8, 2}, {0.1, 1}} {
+	}{{0.7, 1}, {0.95, 2}, {0.95, 2}, {1.9, 4}, {3.9, 6}, {6, 6}, {1.5, 3}, {1.5, 3}, {1.2, 2}, {0.7, 2}, {0.6, 1}} {
 		if threads = nextThreads(threads, 6, step.cores); threads != step.want {
 			t.Fatalf("step %d gave %d threads, not %d", i, threads, step.want)
 		}

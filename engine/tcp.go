@@ -131,6 +131,7 @@ func relayTCP(c *connection, peer *tailnetConn, b *budget, keepalive time.Durati
 
 // copy forwards the data from one side, until that side ends or is idle, or the other side breaks.
 func (r *relay) copy(from *side) {
+	growStack()
 	var readErr, writeErr error
 	write := func(data []byte) {
 		var written int

@@ -15,13 +15,15 @@ import (
 const (
 	timerSlack = time.Millisecond
 	threadPoll = 200 * time.Millisecond
+	// idleThreadPoll applies to a single thread, unless a transfer starts.
+	idleThreadPoll = time.Second
 	// Threads are doubled when they are busier than addThreadsAt. They are halved when the remaining threads
 	// would be less busy than dropThreadsAt.
-	addThreadsAt  = 0.6
-	dropThreadsAt = 0.45
+	addThreadsAt  = 0.8
+	dropThreadsAt = 0.65
 	// The steps of a bulk transfer are long enough to gain from running in parallel, so its CPU time counts
 	// more.
-	transferWeight = 2
+	transferWeight = 2.7
 )
 
 // nextThreads doubles or halves the threads, given how many cores the engine has just kept busy.
@@ -41,26 +43,24 @@ func manageThreads(b *budget) {
 	if maxThreads == 1 || os.Getenv("GOMAXPROCS") != "" {
 		return
 	}
-	for used, at := cpuTime(), time.Now(); ; {
+	for poll := threadPoll; ; {
+		used, since, writes := cpuTime(), time.Now(), b.bulkWrites.Load()
 		select {
-		case <-time.After(time.Second):
+		case <-time.After(poll):
 		case <-b.wakeThreads:
-			used, at = cpuTime(), time.Now()
+			used, since = cpuTime(), time.Now()
 			time.Sleep(threadPoll)
 		}
-		usedBefore, before := used, at
-		used, at = cpuTime(), time.Now()
-		cores := (used - usedBefore).Seconds() / at.Sub(before).Seconds()
-		if b.activeStreams.Load()+b.lastActiveStreams.Load() > 0 {
+		cores := (cpuTime() - used).Seconds() / time.Since(since).Seconds()
+		if b.bulkWrites.Load() != writes {
 			cores *= transferWeight
 		}
-		wanted := nextThreads(threads, maxThreads, cores)
-		if wanted > threads {
-			wake(b.wakeThreads)
-		}
-		if wanted != threads {
+		if wanted := nextThreads(threads, maxThreads, cores); wanted != threads {
 			threads = wanted
 			runtime.GOMAXPROCS(threads)
+		}
+		if poll = threadPoll; threads == 1 {
+			poll = idleThreadPoll
 		}
 	}
 }

@@ -4,13 +4,13 @@ mod connections;
 mod process;
 mod protocol;
 mod requests;
+mod socket;
 
-pub use connections::{ByteCounter, Connection, Connections, REPORT_PERIOD, listen};
+pub use connections::{ByteCounter, Connection, Connections, REPORT_PERIOD};
 pub use process::{Engine, EngineDevice, command};
 pub use protocol::{
-    ActivePeers, Admitted, Destination, DeviceId, DeviceStatus, EngineEvent, NewConnection, Order, Peer, PeerName,
-    Ports, ReachTarget, Service,
+    ActivePeers, Admitted, ApiEvent, Destination, DeviceId, DeviceStatus, EngineEvent, ExecSession, NewConnection,
+    Order, Peer, PeerName, Ports, ReachTarget, Service,
 };
-pub use protocol::{ApiEvent, ExecSession};
-pub use requests::Requests;
-pub use requests::{Upload, Verdict};
+pub use requests::{Requests, Upload, Verdict};
+pub use socket::{EngineSocket, listen};

@@ -2,37 +2,24 @@
 //! it.
 
 use std::collections::HashMap;
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use socket2::{Domain, SockAddr, Socket, Type};
-use tokio::io::Interest;
-use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::protocol::{ConnectionCommand, ConnectionEvent, ConnectionId, DeviceId, NewConnection};
+use super::socket::EngineSocket;
 use crate::model::Protocol;
 
 /// How often the engine reports a connection's traffic.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
 const MAX_MESSAGE_SIZE: usize = 32 << 10;
-
-/// The socket keeps message boundaries, so that each passed socket arrives together with its command.
-pub fn listen(path: &Path) -> io::Result<UnixListener> {
-    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
-    socket.bind(&SockAddr::unix(path)?)?;
-    socket.listen(8)?;
-    UnixListener::from_std(OwnedFd::from(socket).into())
-}
 
 /// Receives the total bytes that a connection has received from the tailnet and sent to it.
 pub trait ByteCounter: Send + Sync {
@@ -41,7 +28,7 @@ pub trait ByteCounter: Send + Sync {
 
 /// The connections of one run of the engine.
 pub struct Connections {
-    engine: UnixStream,
+    engine: EngineSocket,
     /// None once the engine has exited.
     open: Mutex<Option<HashMap<ConnectionId, Arc<SharedState>>>>,
     next_id: AtomicU64,
@@ -79,18 +66,14 @@ impl State {
 }
 
 impl Connections {
-    pub fn new(engine: UnixStream) -> Arc<Self> {
+    pub fn new(engine: EngineSocket) -> Arc<Self> {
         Arc::new(Self { engine, open: Mutex::new(Some(HashMap::new())), next_id: AtomicU64::new(2) })
     }
 
     /// Handles the engine's events until the engine exits. Then it marks every connection as closed.
     pub async fn serve(self: &Arc<Self>, accept: impl Fn(NewConnection, Connection)) {
         let mut message = vec![0; MAX_MESSAGE_SIZE];
-        // tokio's own read methods assume that a short read has emptied the socket. That is true only for a byte
-        // stream.
-        while let Ok(length @ 1..) =
-            self.engine.async_io(Interest::READABLE, || Ok(rustix::io::read(&self.engine, &mut message[..])?)).await
-        {
+        while let Ok(length @ 1..) = self.engine.receive(&mut message).await {
             for event in serde_json::Deserializer::from_slice(&message[..length]).into_iter() {
                 match event {
                     Ok(event) => self.take(event, &accept),
@@ -182,16 +165,7 @@ impl Connections {
     }
 
     async fn send(&self, command: &ConnectionCommand, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let message = serde_json::to_vec(command)?;
-        let send = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut attachment = SendAncillaryBuffer::new(&mut space);
-            if socket.is_some() {
-                attachment.push(SendAncillaryMessage::ScmRights(socket.as_slice()));
-            }
-            Ok(sendmsg(&self.engine, &[IoSlice::new(&message)], &mut attachment, SendFlags::NOSIGNAL)?)
-        };
-        self.engine.async_io(Interest::WRITABLE, send).await.map(drop)
+        self.engine.send(&serde_json::to_vec(command)?, socket).await
     }
 }
 

@@ -33,7 +33,7 @@ use super::subnets::SubnetTable;
 use crate::crd::{TailnetHost, TailnetHostSpec};
 use crate::model::port::FirstMessage;
 use crate::model::{Listener, Protocol, Route};
-use crate::proxy::engine::{Connection, Connections, DeviceId, NewConnection};
+use crate::proxy::engine::{Connection, Connections, DeviceId, EngineSocket, NewConnection};
 use crate::proxy::settings::Limits;
 use crate::runtime::Backoff;
 
@@ -163,8 +163,8 @@ impl Traffic {
     pub async fn accept(self: Arc<Self>, listener: UnixListener) {
         let mut backoff = Backoff::quick();
         loop {
-            match listener.accept().await {
-                Ok((engine, _)) => {
+            match listener.accept().await.and_then(|(engine, _)| EngineSocket::new(engine)) {
+                Ok(engine) => {
                     backoff.reset();
                     let connections = Connections::new(engine);
                     *self.connections.lock() = Some(Arc::clone(&connections));
