@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use hyper::http::request::Parts;
 use serde::Deserialize;
 use serde_json::Value;
+use strsim::damerau_levenshtein;
 
 use super::session;
 use crate::model::{ApiServerMode, Caller};
-use crate::source::near_miss::resembles;
 
 const CAPABILITY: &str = "tailscale.com/cap/kubernetes";
 /// Older policies have this name. It counts only for groups, and only without the other.
@@ -60,7 +60,10 @@ impl ApiGrant {
     /// Ignoring a misspelt or misplaced `enforceRecorder` would allow sessions that nobody records.
     fn has_typo(&self) -> bool {
         let misplaced = self.impersonate.iter().flat_map(|inner| inner.others.keys());
-        self.others.keys().chain(misplaced).any(|key| resembles(key, "enforce") || resembles(key, "enforcerecorder"))
+        self.others
+            .keys()
+            .chain(misplaced)
+            .any(|key| key.contains("enforce") || damerau_levenshtein(key, "enforcerecorder") <= 2)
     }
 }
 
