@@ -66,10 +66,13 @@ func TestOnlyConsecutiveDataOfOneFlowIsJoined(t *testing.T) {
 
 func TestNetstackLearnsOfAGapLaterOnAPathThatReorders(t *testing.T) {
 	const ms = time.Millisecond
-	for name, c := range map[string]struct{ roundTrip, firstGap, patience time.Duration }{
-		"after a loss":       {40 * ms, 50 * ms, 10 * ms},
-		"after reordering":   {40 * ms, 6 * ms, 40 * ms},
-		"before any timeout": {100 * ms, 6 * ms, 50 * ms},
+	for name, c := range map[string]struct {
+		roundTrip, firstGap, patience time.Duration
+		firstGapReports               int
+	}{
+		"after a loss":       {40 * ms, 50 * ms, 10 * ms, 1},
+		"after reordering":   {40 * ms, 6 * ms, 40 * ms, 0},
+		"before any timeout": {100 * ms, 6 * ms, 50 * ms, 0},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			repeated := make(chan struct{}, 10)
@@ -91,6 +94,9 @@ func TestNetstackLearnsOfAGapLaterOnAPathThatReorders(t *testing.T) {
 				t.Errorf("%s: netstack saw a gap before %v", name, c.patience)
 			}
 			before := len(repeated)
+			if before != c.firstGapReports {
+				t.Errorf("%s: there were %d reports before %v", name, before, c.patience)
+			}
 			time.Sleep(2 * ms)
 			if len(repeated) != before+1 || !isShown(0, 600, 700, 1100) {
 				t.Errorf("%s: after %v the gap is hidden, or was reported %d times", name, c.patience, len(repeated)-before)
