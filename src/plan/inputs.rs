@@ -139,7 +139,7 @@ impl Inputs {
         Planned { plan, snapshot, backends }
     }
 
-    /// Only a whole plan shows that a rename would leave its source without routes. It is then refused in a second.
+    /// Only a whole plan shows that a rename would leave its source without routes. A second plan then refuses it.
     fn plan_routes(
         &self,
         requests: SourceRequests,

@@ -176,9 +176,10 @@ impl Planner<'_> {
                 was_used && !renames.values().any(|taken| taken == name)
             };
             return match old {
-                Ok(old) if named(self.snapshot, &old).any(has_served) => {
-                    Err((format!("there is no valid route to move; until there is, host {old} keeps its device"), None))
-                }
+                Ok(old) if named(self.snapshot, &old).any(has_served) => Err((
+                    format!("no route is valid; correct the routes. Until then host {old} keeps its device"),
+                    None,
+                )),
                 _ => Ok(None),
             };
         };

@@ -1,8 +1,8 @@
 //! Chooses the source port of a connection to a backend.
 //!
-//! A port stays in TIME-WAIT for a minute if the client closed first. Once half of the ports are, the kernel needs
-//! milliseconds to find one, and then it runs out. Its sysctl for that needs privileges, but it also reuses a port that
-//! the socket is bound to, provided that the backend sends TCP timestamps.
+//! If the client closes first, the port stays in TIME-WAIT for a minute. With half of all ports in that state, the kernel
+//! needs milliseconds to find a free one. The sysctl `tcp_tw_reuse` needs privileges. But a socket that is bound to a port
+//! may always reuse it, if the backend sends TCP timestamps.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::net::{TcpSocket, TcpStream};
 
-/// The kernel chooses for this many connections. That takes at most 10,000 ports in a minute, and 14,000 are half.
+/// The kernel chooses for this many connections. They use at most 10,000 of its 28,000 ports in a minute.
 const KERNEL_QUOTA: Quota =
     Quota::per_second(NonZeroU32::new(100).unwrap()).allow_burst(NonZeroU32::new(4000).unwrap());
 /// The ports from here are above the kernel's default range, since it gives a bound port to no other connection.
