@@ -35,8 +35,6 @@ use clap_complete::Shell;
 use self::logging::Logging;
 use crate::runtime;
 
-const MAX_THREADS: usize = 4;
-
 type CommandResult = Result<ExitCode, Box<dyn Error>>;
 
 /// Puts Kubernetes Services on a Tailscale or Headscale tailnet
@@ -128,10 +126,7 @@ pub fn run() -> ExitCode {
             Command::Crds(flags) => flags.run().await,
         }
     };
-    // Each thread costs memory, and a large node would give a pod dozens.
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-    let outcome = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work)));
+    let outcome = runtime::start("main").map_err(Into::into).and_then(|runtime| runtime.block_on(Box::pin(work)));
     log.flush();
     match outcome {
         Ok(code) => code,

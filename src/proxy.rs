@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use kube::{Api, Client};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -33,7 +34,12 @@ use crate::cluster::{Cache, Scope};
 use crate::crd::GroupType;
 use crate::runtime::{self, Health};
 
-pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken) -> io::Result<()> {
+pub async fn run(
+    client: Client,
+    settings: Settings,
+    traffic_runtime: &Handle,
+    shutdown: CancellationToken,
+) -> io::Result<()> {
     // Each connection uses a file descriptor, and many container runtimes set a soft limit of 1,024.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -49,7 +55,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
 
     let health = Health::new(settings.lease_duration * 4);
     let lease = LeaseTimer::new(settings.lease_duration);
-    let membership = Membership::new(client.clone(), &settings, lease.clone(), health.clone());
+    let membership = Membership::new(client.clone(), &settings, lease.clone(), health.beat_through(traffic_runtime));
     let membership = Arc::new(membership.map_err(io::Error::other)?);
     let contact = Arc::clone(&membership);
     let slices = (settings.group_type == GroupType::Ingress).then(|| settings.endpoint_reader.clone());
@@ -63,6 +69,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         lease,
         engine: Engine::default(),
         traffic: Arc::new(Traffic::new(settings.limits, Arc::new(requests.clone()), api_server, slices.clone())),
+        traffic_runtime: traffic_runtime.clone(),
         requests,
         udp_drops: <_>::default(),
         acme_account: OnceCell::new(),
@@ -86,7 +93,7 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         return Ok(());
     }
     let mut background = JoinSet::new();
-    background.spawn(Arc::clone(&replica.traffic).accept(listener));
+    background.spawn_on(Arc::clone(&replica.traffic).accept(listener), traffic_runtime);
     background.spawn(questions::follow_keys(Arc::clone(&replica)));
     background.spawn(host::siblings::follow(Arc::clone(&replica)));
     background.spawn(Arc::clone(&membership).run());
@@ -96,11 +103,13 @@ pub async fn run(client: Client, settings: Settings, shutdown: CancellationToken
         background.spawn(async move { slices.find_zone().await });
     }
     let (mut memory, budget) = (replica.engine.available_memory.subscribe(), Arc::clone(&replica.traffic.budget));
-    background.spawn(async move {
+    let follow_memory = async move {
         while memory.changed().await.is_ok() {
             budget.set_available(*memory.borrow_and_update());
         }
-    });
+    };
+    // The budget trusts a measurement after a few more have come, so they must queue with the requests.
+    background.spawn_on(follow_memory, traffic_runtime);
     let supervisor = Arc::clone(&replica);
     background.spawn(async move { supervisor.engine.supervise(engine_command, &supervisor.lease).await });
 

@@ -8,6 +8,7 @@ mod token;
 
 use std::sync::LazyLock;
 
+use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
 pub use backoff::Backoff;
@@ -25,6 +26,15 @@ pub const COMMIT: &str = match option_env!("TAILPORT_COMMIT") {
 /// The targets of the connection log and the request log, which have levels of their own.
 pub const CONNECTION_LOG: &str = "connections";
 pub const REQUEST_LOG: &str = "requests";
+
+/// Each thread costs memory, and a large node would give a pod dozens.
+const MAX_THREADS: usize = 4;
+
+/// Starts a runtime whose threads have this name.
+pub fn start(name: &str) -> std::io::Result<Runtime> {
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    Builder::new_multi_thread().worker_threads(threads).thread_name(name).enable_all().build()
+}
 
 pub fn version_and_commit() -> &'static str {
     static TEXT: LazyLock<String> = LazyLock::new(|| format!("{VERSION} (commit {COMMIT})"));

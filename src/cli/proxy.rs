@@ -127,7 +127,12 @@ impl Run {
                 udp_idle: self.udp_idle_timeout,
             },
         };
-        proxy::run(client::in_pod().await?, settings, runtime::shutdown_signal()?).await?;
+        let (client, shutdown) = (client::in_pod().await?, runtime::shutdown_signal()?);
+        let traffic_runtime = runtime::start("traffic")?;
+        let outcome = proxy::run(client, settings, traffic_runtime.handle(), shutdown).await;
+        // This waits for the open connections to write their log lines.
+        tokio::task::block_in_place(|| drop(traffic_runtime));
+        outcome?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -21,6 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
+use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
 pub use task::Host;
@@ -47,6 +48,9 @@ pub struct Replica {
     pub requests: Requests,
     pub udp_drops: drops::UdpDrops,
     pub traffic: Arc<Traffic>,
+    /// Runs all clients' connections. In the main runtime, a flood of requests would delay the Lease's renewal until
+    /// every host has stopped.
+    pub traffic_runtime: Handle,
     /// The key of the group's ACME account, once a host has needed it.
     pub acme_account: OnceCell<String>,
     /// For a replica that has a host of its own: whether that can carry traffic.

@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tokio::runtime::Handle;
 
 /// Liveness: the process's main loop must send a heartbeat, whether or not its work succeeds.
 #[derive(Clone)]
@@ -25,6 +26,15 @@ impl Health {
 
     pub fn beat(&self) {
         *self.last_beat.lock() = Instant::now();
+    }
+
+    /// Returns a heartbeat that arrives only if `runtime` runs too.
+    pub fn beat_through(&self, runtime: &Handle) -> impl Fn() + use<> {
+        let (health, runtime) = (self.clone(), runtime.clone());
+        move || {
+            let health = health.clone();
+            runtime.spawn(async move { health.beat() });
+        }
     }
 
     /// Never returns.
@@ -79,6 +89,17 @@ mod tests {
         *health.last_beat.lock() -= Duration::from_secs(31);
         assert!(health.check().is_err());
         health.beat();
+        assert!(health.check().is_ok());
+    }
+
+    #[test]
+    fn liveness_fails_while_the_other_runtime_is_stuck() {
+        let (health, other) =
+            (Health::new(Duration::from_secs(30)), tokio::runtime::Builder::new_current_thread().build().unwrap());
+        *health.last_beat.lock() -= Duration::from_secs(31);
+        health.beat_through(other.handle())();
+        assert!(health.check().is_err());
+        other.block_on(tokio::task::yield_now());
         assert!(health.check().is_ok());
     }
 }

@@ -38,12 +38,22 @@ fn set_policy(world: &World, funnel: bool) -> Result<()> {
 }
 
 /// A group of its own, whose pods order from this directory.
-fn add_group(world: &World, name: &str, directory: &str, mut spec: Value) -> Result<()> {
-    let env = json!([{"name": Acme::VARIABLE, "value": directory}]);
+fn add_group(world: &World, name: &str, directory: &str, spec: Value) -> Result<()> {
+    add_group_with_container(world, name, directory, spec, json!({}))
+}
+
+fn add_group_with_container(
+    world: &World,
+    name: &str,
+    directory: &str,
+    mut spec: Value,
+    mut container: Value,
+) -> Result<()> {
+    container["env"] = json!([{"name": Acme::VARIABLE, "value": directory}]);
     world.kube.apply(
         "ProxyClass",
         name,
-        json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": {"env": env}}}}}),
+        json!({"spec": {"statefulSet": {"pod": {"tailscaleContainer": container}}}}),
     )?;
     (spec["type"], spec["proxyClass"], spec["allowedNamespaces"]) = (json!("ingress"), json!(name), json!({}));
     spec["allowExternalBackends"] = true.into();

@@ -20,7 +20,6 @@ use crate::crd::{Holder, names};
 use crate::plan::failover::lease_table::{LeaseTable, Member};
 use crate::proxy::lease_timer::LeaseTimer;
 use crate::proxy::settings::Settings;
-use crate::runtime::Health;
 
 /// This replica's view of its group.
 #[derive(Clone, Default, PartialEq)]
@@ -36,7 +35,8 @@ pub struct Membership {
     leases: Api<Lease>,
     pod_uid: String,
     timer: LeaseTimer,
-    health: Health,
+    /// Tells the liveness probe that the renewals go on.
+    beat: Box<dyn Fn() + Send + Sync>,
     replicas: ReplicaClient,
     verifier: Mutex<Verifier>,
     /// What this replica writes on its Lease.
@@ -49,7 +49,12 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(client: Client, settings: &Settings, timer: LeaseTimer, health: Health) -> Result<Self, PromiseError> {
+    pub fn new(
+        client: Client,
+        settings: &Settings,
+        timer: LeaseTimer,
+        beat: impl Fn() + Send + Sync + 'static,
+    ) -> Result<Self, PromiseError> {
         let replicas = ReplicaClient::new(timer.tick())?;
         let member = Member {
             group: settings.group.clone(),
@@ -63,7 +68,7 @@ impl Membership {
         Ok(Self {
             leases: Api::namespaced(client, &settings.namespace),
             pod_uid: settings.pod_uid.clone(),
-            health,
+            beat: Box::new(beat),
             replicas,
             verifier: Mutex::default(),
             timer,
@@ -163,7 +168,7 @@ impl Membership {
     async fn renew_lease(&self) {
         let mut joined_at = None;
         loop {
-            self.health.beat();
+            (self.beat)();
             let started = Instant::now();
             let outcome = timeout(self.timer.lease_duration(), self.sync(started)).await;
             if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::Unavailable("time-out".to_owned()))) {

@@ -58,8 +58,10 @@ pub async fn run(
                         &replica.pods,
                     );
                     listener.set_callers(callers_of(route));
-                    let tasks =
-                        replica.settings.pod_ips.iter().map(|address| Arc::clone(&listener).listen(*address)).collect();
+                    let mut tasks = JoinSet::new();
+                    for address in &replica.settings.pod_ips {
+                        tasks.spawn_on(Arc::clone(&listener).listen(*address), &replica.traffic_runtime);
+                    }
                     (listener, tasks)
                 });
                 listener.set_peer(peers.get(&route.full_target()).cloned());

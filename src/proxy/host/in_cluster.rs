@@ -50,12 +50,8 @@ async fn listen(replica: &Replica, host: &Arc<HostTraffic>, port: u16) -> io::Re
     let (listen_port, mut tasks) = (fastrand::u16(LISTEN_PORTS), JoinSet::new());
     for address in &replica.settings.pod_ips {
         let listener = TcpListener::bind((*address, listen_port)).await?;
-        tasks.spawn(Arc::clone(&replica.traffic).accept_pods(
-            listener,
-            Arc::clone(host),
-            port,
-            Arc::clone(&replica.pods),
-        ));
+        let (traffic, pods) = (Arc::clone(&replica.traffic), Arc::clone(&replica.pods));
+        tasks.spawn_on(traffic.accept_pods(listener, Arc::clone(host), port, pods), &replica.traffic_runtime);
     }
     Ok((listen_port, tasks))
 }

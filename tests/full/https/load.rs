@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{Acme, Run, eventually};
 use serde_json::json;
 
-use super::{LAB, add_group, add_ingress, curl, wait_for_page};
+use super::{LAB, add_group, add_group_with_container, add_ingress, curl, wait_for_page};
 use crate::memory::check_never_killed;
 use crate::support::World;
 use crate::support::web::Reply;
@@ -53,7 +53,9 @@ fn a_rollout_fails_no_request_and_leaves_busy_hosts_spread() -> Result<()> {
 #[ignore = "needs the full lab: cargo lab test"]
 fn thousands_of_stalled_streams_harm_no_other_host() -> Result<()> {
     let (world, acme) = &*LAB;
-    add_group(world, "stalled", &acme.directory, json!({"replicas": 1, "drainSeconds": 0}))?;
+    // With so little CPU, the requests queue for longer than the replica's Lease lasts.
+    let container = json!({"resources": {"limits": {"cpu": "250m", "memory": "1Gi"}}});
+    add_group_with_container(world, "stalled", &acme.directory, json!({"replicas": 1, "drainSeconds": 0}), container)?;
     world.add_web("apps/zeros", 8021)?;
     for host in ["stalled", "beside"] {
         add_ingress(world, host, "zeros", &json!({"proxy-group": "stalled"}))?;
@@ -66,6 +68,7 @@ fn thousands_of_stalled_streams_harm_no_other_host() -> Result<()> {
     BufReader::new(client.stdout.as_mut().context("no output")?).read_line(&mut statuses)?;
     let counts: serde_json::Value = serde_json::from_str(&statuses).context(statuses)?;
     let [served, refused] = ["200", "503"].map(|status| counts[status].as_u64().unwrap_or(0));
+    check_never_killed(world, "tailport-stalled-0")?;
     assert!(served > 250 && served + refused == 50 * 250, "{counts}");
 
     let size = curl(world, acme, "beside", "/zeros?20000000")
