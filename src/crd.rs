@@ -7,6 +7,7 @@ pub mod conditions;
 #[allow(clippy::duplicated_attributes)]
 mod connector;
 pub mod dns_name;
+mod egress_route;
 pub mod gateway_api;
 mod host_role;
 mod identity;
@@ -36,14 +37,13 @@ pub use backup::Backup;
 pub use connector::{
     Connector, ConnectorStatus, Learning, Router, RouterReport, RoutingRecord, SeenApprovals, SplitDns,
 };
+pub use egress_route::{EgressDevice, EgressRoute};
 pub use host_role::HostRole;
 pub use identity::{EngineState, Identity, StoredIdentity};
 pub use outages::Outages;
 pub use peer_relay::{PeerRelay, PeerRelayStatus, Relay, RelayEndpoint, RelayReport};
 pub use proxy_class::{ContainerSettings, NodePorts, PodSettings, ProxyClass, ProxyClassSpec};
-pub use proxy_group::{
-    ControlServer, EgressDevice, EgressRoute, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant,
-};
+pub use proxy_group::{ControlServer, GroupDevice, GroupType, PortRange, ProxyGroup, ProxyGroupStatus, Tenant};
 pub use proxy_report::{
     DialFailure, EgressReport, FullBuffer, Holder, InClusterPort, Login, MemoryShortage, Obstacle, Peers, ProxyReport,
     ServiceReport, TlsReport,
