@@ -49,7 +49,7 @@ pub struct Peer {
 }
 
 /// One source's rules on one port, or one prefix of a Connector.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct RouteReach {
     /// The TailnetHost's name.
     pub host: String,

@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use prometheus_client::encoding::text;
@@ -12,6 +13,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
 
 use super::{COMMIT, VERSION};
 
@@ -65,11 +68,16 @@ pub fn routes(register: impl FnOnce(&mut Registry)) -> Router {
     build.get_or_create(&[("version", VERSION), ("commit", COMMIT)]).set(1);
     registry.register("build_info", "Always 1, with the program's version and commit", build);
     register(&mut registry);
-    let registry = Arc::new(registry);
+    // Any pod may scrape. Scrapes take turns on a thread of their own, so that they cannot delay a Lease's renewal.
+    let registry = Arc::new(Mutex::new(registry));
     let scrape = async move || {
-        let mut body = String::new();
-        let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], to_prometheus_text(&body))
+        let registry = registry.lock_owned().await;
+        let encode = move || {
+            let mut body = String::new();
+            let _ = text::encode(&mut body, &registry); // writing to a String cannot fail
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], to_prometheus_text(&body))
+        };
+        spawn_blocking(encode).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
     };
     Router::new().route("/metrics", get(scrape))
 }

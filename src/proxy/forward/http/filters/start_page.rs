@@ -40,7 +40,7 @@ pub async fn answer(Original { session, head, name, .. }: Original<'_>, exchange
     let caller = &exchange.identity.as_ref().ok_or(Refusal::NotIdentified)?.caller;
     let _permit = session.permit().await?;
     let (routes, is_whole) =
-        session.group.directory.get().ok_or(Refusal::NoEndpoints)?(session.client.new.client.ip()).await;
+        session.group.reachable_by(session.client.new.client.ip()).await.ok_or(Refusal::NoEndpoints)?;
     let page = page(caller.user().unwrap_or(&caller.device), &listed(routes), is_whole);
     let mut reply = reply::own(StatusCode::OK, page.into_string());
     let fields = [
