@@ -190,7 +190,9 @@ impl Report {
         let Snapshot { groups, namespace_labels, identity_owners, .. } = ingress;
         // The replicas' state comes from each Service's condition, so the pods are not needed.
         let (policy, hosts, pods) = (&settings.policy, inputs.hosts.clone(), BTreeMap::new());
-        let snapshot = egress::EgressSnapshot { policy, groups, hosts, pods, namespace_labels, identity_owners };
+        let handed_to = settings.handed_to(&inputs.config_maps);
+        let snapshot =
+            egress::EgressSnapshot { policy, groups, hosts, pods, namespace_labels, identity_owners, handed_to };
         let plan = egress::plan(&EgressService::read_all(&inputs.services), &snapshot, now);
         let services: BTreeMap<_, _> = inputs.services.iter().map(|service| (full_name(&**service), service)).collect();
         for (group, routes) in &plan.routes {

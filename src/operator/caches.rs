@@ -48,6 +48,7 @@ pub struct Caches {
     pub identities: SharedCache<Secret>,
     /// The proxies' pods.
     pub pods: SharedCache<Pod>,
+    pub main_config_maps: SharedCache<ConfigMap>,
     pub services: SharedCache<Service>,
     pub ingresses: SharedCache<Ingress>,
     pub ingress_classes: SharedCache<IngressClass>,
@@ -74,6 +75,7 @@ impl Caches {
                 [Scope::namespace(client, namespace).labels(names::GROUP_LABEL)],
                 trim_pod,
             )),
+            main_config_maps: SharedCache(inputs.main.clone()),
             services: SharedCache(inputs.services.clone()),
             ingresses: SharedCache(inputs.ingresses.clone()),
             ingress_classes: SharedCache(inputs.ingress_classes.clone()),

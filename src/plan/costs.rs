@@ -105,6 +105,7 @@ fn egress_and_dns(count: u16) -> Duration {
         pods,
         namespace_labels: <_>::default(),
         identity_owners: <_>::default(),
+        handed_to: <_>::default(),
     };
     let routes = json!(egress::plan(&services, &snapshot, at(0)).routes["default"]);
     let reports: Value =

@@ -39,6 +39,8 @@ pub struct EgressSnapshot<'a> {
     pub namespace_labels: BTreeMap<String, Labels>,
     /// By TailnetHost name.
     pub identity_owners: BTreeMap<String, String>,
+    /// As `RouteSettings::handed_to` returns it.
+    pub handed_to: BTreeMap<String, String>,
 }
 
 #[derive(Default)]

@@ -43,6 +43,23 @@ pub struct RouteSettings {
     pub watch_namespaces: BTreeSet<String>,
 }
 
+impl RouteSettings {
+    fn reader(&self) -> Reader<'_> {
+        Reader::new(&self.policy.namespace, &self.policy.shared_host, self.tunack)
+    }
+
+    fn main(&self, config_map: &Arc<ConfigMap>) -> Option<(Protocol, Arc<ConfigMap>)> {
+        Some((*self.main_config_maps.get(&full_name(&**config_map))?, Arc::clone(config_map)))
+    }
+
+    /// By hostname, the namespace that a main ConfigMap hands the host to.
+    pub fn handed_to(&self, config_maps: &[Arc<ConfigMap>]) -> BTreeMap<String, String> {
+        let mut reader = self.reader();
+        reader.read_config_maps(config_maps.iter().filter_map(|map| self.main(map)), std::iter::empty());
+        reader.requests.handovers.into_iter().filter_map(|(host, handover)| Some((host, handover.namespace?))).collect()
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Inputs {
     /// The main ConfigMaps, and those with the team label.
@@ -103,7 +120,7 @@ pub fn identity_owners<'a>(
 impl Inputs {
     /// What the objects ask for.
     pub fn read<'a>(&self, settings: &'a RouteSettings) -> Reader<'a> {
-        let mut reader = Reader::new(&settings.policy.namespace, &settings.policy.shared_host, settings.tunack);
+        let mut reader = settings.reader();
         reader.read_stateful_sets(&self.stateful_sets);
         reader.read_connectors(&self.connectors);
         self.peer_relays.iter().for_each(|relay| reader.read_peer_relay(relay));
@@ -114,9 +131,9 @@ impl Inputs {
         for EgressService { source, group, .. } in EgressService::read_all(&self.services) {
             reader.requests.egress.entry(group.ok().flatten()).or_insert_with(|| source.reference());
         }
-        let main = |map: &Arc<ConfigMap>| Some((*settings.main_config_maps.get(&full_name(&**map))?, Arc::clone(map)));
+        let main = self.config_maps.iter().filter_map(|map| settings.main(map));
         let teams = self.config_maps.iter().filter(|map| map.labels().contains_key(names::SERVICES_LABEL));
-        reader.read_config_maps(self.config_maps.iter().filter_map(main), teams.cloned());
+        reader.read_config_maps(main, teams.cloned());
         reader.read_ingresses(&self.ingresses, &self.classes(settings));
         reader.read_gateways(&self.gateway_api, settings.gateway_class.as_deref());
         reader

@@ -25,8 +25,10 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
     let pods = caches.pods.subscribe(&mut wake).await;
     let namespaces = caches.namespaces.subscribe(&mut wake).await;
     let identities = caches.identities.subscribe(&mut wake).await;
+    let config_maps = caches.main_config_maps.subscribe(&mut wake).await;
     let slices = our_slices(context, caches).subscribed(&mut wake).await;
 
+    let settings = context.settings.for_routes();
     let mut events = ActiveEvents::default();
     reconcile("egress", wake, context.settings.resync, async || {
         let snapshot = EgressSnapshot {
@@ -38,6 +40,7 @@ pub async fn run(context: &Context<'_>, caches: &Caches, results: &Results) {
                 identities.all().iter().map(|secret| &secret.metadata),
                 &context.settings.policy,
             ),
+            handed_to: settings.handed_to(&config_maps.all()),
             namespace_labels: namespace_labels(namespaces),
         };
         let mut services = EgressService::read_all(&services.all());

@@ -85,11 +85,15 @@ impl<'a> Devices<'a> {
         let device = EgressDevice { hostname: hostname.to_string(), tags, exit_node };
 
         let stored = self.stored.get(&name).map(|host| &host.spec);
-        let is_taken = stored.is_some_and(|spec| {
+        let is_of_other_kind = stored.is_some_and(|spec| {
             let is_of_a_service = spec.role().egress().is_some_and(|egress| egress.replica.is_empty());
-            spec.owner != namespace || !spec.role().has_device() || !is_of_a_service && spec.unclaimed_since.is_none()
+            !spec.role().has_device() || !is_of_a_service && spec.unclaimed_since.is_none()
         });
-        let is_taken = is_taken || self.snapshot.identity_owners.get(&name).is_some_and(|owner| owner != namespace);
+        let owners = match self.snapshot.handed_to.get(hostname.as_str()) {
+            None => [stored.map(|spec| &spec.owner), self.snapshot.identity_owners.get(&name)],
+            handed_to => [handed_to; 2],
+        };
+        let is_taken = is_of_other_kind || owners.into_iter().flatten().any(|owner| owner != namespace);
         let is_reserved = hostname == policy.shared_host
             || self.snapshot.groups.values().any(|other| other.reserves(hostname.as_str()));
         let first = self.granted.get(&name);

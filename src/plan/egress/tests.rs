@@ -26,6 +26,7 @@ fn snapshot(group: &Arc<ProxyGroup>, hosts: Vec<Arc<TailnetHost>>) -> EgressSnap
         pods,
         namespace_labels: BTreeMap::new(),
         identity_owners: BTreeMap::new(),
+        handed_to: BTreeMap::new(),
     }
 }
 

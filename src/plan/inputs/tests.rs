@@ -15,7 +15,7 @@ use similar::TextDiff;
 
 use super::{Inputs, Planned, by_name};
 use crate::crd::conditions::Condition;
-use crate::crd::{ProxyReport, Router, TailnetHost, Undecodable, Unread};
+use crate::crd::{EgressRoute, ProxyReport, Router, TailnetHost, Undecodable, Unread};
 use crate::inspect::Report;
 use crate::inspect::fixtures::{self, NOW, settings};
 use crate::model::{Problem, Reason, RouteKey};
@@ -89,6 +89,7 @@ fn plan_egress(inputs: &Inputs, hosts: Vec<Arc<TailnetHost>>) -> egress::EgressP
         groups: by_name(&inputs.groups),
         pods: pods.collect(),
         identity_owners: BTreeMap::new(),
+        handed_to: settings().handed_to(&inputs.config_maps),
         hosts,
         namespace_labels: inputs.snapshot(&settings()).namespace_labels,
     };
@@ -152,13 +153,17 @@ fn statuses(inputs: &Inputs, plan: &Plan, hosts: &BTreeMap<String, Arc<TailnetHo
     all
 }
 
-fn outcome_of(yaml: &str) -> String {
-    let mut inputs = fixtures::inputs(yaml);
-    // An egress port is first written to its group's status.
-    let mut assigned = plan_egress(&inputs, Vec::new()).routes;
+/// An egress port is first written to its group's status.
+fn assign_egress_ports(inputs: &mut Inputs) {
+    let mut assigned = plan_egress(inputs, inputs.hosts.clone()).routes;
     for group in inputs.groups.iter_mut().map(Arc::make_mut) {
         group.status.get_or_insert_default().egress_routes = assigned.remove(&group.name_any()).unwrap_or_default();
     }
+}
+
+fn outcome_of(yaml: &str) -> String {
+    let mut inputs = fixtures::inputs(yaml);
+    assign_egress_ports(&mut inputs);
     let Planned { mut plan, snapshot, .. } = inputs.plan(&settings(), NOW);
     let secrets = certificates::CertificatePlanner { namespace: "tailport", groups: &snapshot.groups, now: NOW };
     secrets.assign(&mut plan.hosts, &BTreeMap::new(), &BTreeMap::new());
@@ -247,6 +252,40 @@ fn a_typo_keeps_the_route_of_the_plan_before() {
     let (before, typo) = (fixtures::plan(TEAM_LINE), TEAM_LINE.replace("db:80", "db"));
     assert!(fixtures::plan(&typo).granted.is_empty());
     assert_eq!(fixtures::plan_after(&typo, &before.hosts).granted.len(), 1);
+}
+
+#[test]
+fn a_handover_moves_and_reserves_the_device_of_an_egress_service() {
+    let manifests = |owner: &str, namespaces: &[&str]| {
+        let services = namespaces.iter().map(|namespace| {
+            format!(
+                "{{apiVersion: v1, kind: Service, spec: {{clusterIP: 10.0.0.1, ports: [{{port: 80}}]}}, metadata: {{name: out,
+                  namespace: {namespace}, annotations: {{tailport.dev/tailnet-target: db, tailport.dev/hostname: dialer}}}}}}"
+            )
+        });
+        let group = "{apiVersion: tailport.dev/v1alpha1, kind: ProxyGroup, metadata: {name: out}, spec: {type: egress, allowedNamespaces: {}}}";
+        let main = format!(
+            "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: tcp-services, namespace: tailport, annotations: {{owner.tailport.dev/dialer: '{owner}'}}}}}}"
+        );
+        services.chain([group.to_owned(), main]).collect::<Vec<_>>().join("\n---\n")
+    };
+    let mut hosts = BTreeMap::new();
+    for (handed_to, namespaces, expected) in [
+        ("b", &["a"][..], None),
+        ("", &["a"], Some(("a", false))),
+        ("", &["a", "b"], Some(("a", false))),
+        ("b", &["a", "b"], Some(("b", true))),
+        ("", &["a", "b"], Some(("b", false))),
+    ] {
+        let mut inputs = fixtures::inputs(&manifests(handed_to, namespaces));
+        inputs.hosts = fixtures::stored(&hosts);
+        assign_egress_ports(&mut inputs);
+        hosts = inputs.plan(&settings(), NOW).plan.hosts;
+        let host = hosts.get("dialer");
+        assert_eq!(host.map(|spec| (spec.owner.as_str(), spec.handed_over)), expected, "{handed_to:?} {namespaces:?}");
+        let dialling = host.iter().flat_map(|spec| &spec.egress).flat_map(|egress| &egress.routes);
+        assert!(dialling.map(EgressRoute::namespace).eq(expected.map(|(owner, _)| owner)));
+    }
 }
 
 fn sample(name: &str) -> String {
