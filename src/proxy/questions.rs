@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, StatusCode};
 use axum::routing::post;
 use axum::{Json, Router};
 use futures::future::join_all;
@@ -42,14 +43,16 @@ pub async fn follow_keys(replica: Arc<Replica>) {
 
 /// Only a holder of the group's keys gets an answer, since it names the tailnet's users.
 pub fn routes(replica: Arc<Replica>) -> Router {
-    let answer = async move |headers: HeaderMap, Json(question): Json<Question>| {
+    let answer = async move |request: Request| {
         let (settings, group) = (&replica.settings, &replica.traffic.group);
         let audience = audience_of_replica(&SocketAddr::new(settings.pod_ip, settings.listen.port()).to_string());
-        let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let token = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         if token.zip(group.keys()).and_then(|(token, keys)| keys.verify(token, &audience)).is_none() {
             group.keys_doubted.notify_one();
             return Err(StatusCode::UNAUTHORIZED);
         }
+        // Any pod can connect, so the body is read only now.
+        let Json(question) = Json::<Question>::from_request(request, &()).await.map_err(|error| error.status())?;
         let is_wanted = |host: &str, source: &SourceRef| {
             question.sources.as_ref().is_none_or(|all| all.get(host).is_some_and(|own| own.contains(source)))
         };

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, WeakShared};
+use futures::future::{BoxFuture, Shared, WeakShared};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -15,7 +15,9 @@ use crate::model::reach::RouteReach;
 /// The routes that a client can reach, each with whether it works, and whether every replica has answered.
 pub type Reachable = (Vec<(RouteReach, bool)>, bool);
 
-pub type Directory = Box<dyn Fn(IpAddr) -> BoxFuture<'static, Reachable> + Send + Sync>;
+type Lookup = BoxFuture<'static, Reachable>;
+
+pub type Directory = Box<dyn Fn(IpAddr) -> Lookup + Send + Sync>;
 
 #[derive(Default)]
 pub struct Group {
@@ -23,7 +25,7 @@ pub struct Group {
     /// Asks for the keys to be read again.
     pub keys_doubted: Notify,
     pub directory: OnceLock<Directory>,
-    lookups: Mutex<HashMap<IpAddr, WeakShared<BoxFuture<'static, Reachable>>>>,
+    lookups: Mutex<HashMap<IpAddr, WeakShared<Lookup>>>,
 }
 
 impl Group {
@@ -33,15 +35,20 @@ impl Group {
 
     /// A lookup is work for every replica, so one client's requests share the one that is running.
     pub async fn reachable_by(&self, client: IpAddr) -> Option<Reachable> {
-        let lookup = {
-            let mut lookups = self.lookups.lock();
-            lookups.retain(|_, lookup| lookup.upgrade().is_some_and(|lookup| lookup.peek().is_none()));
-            let running = lookups.get(&client).and_then(WeakShared::upgrade);
-            let lookup = running.or_else(|| Some(self.directory.get()?(client).shared()))?;
-            lookups.insert(client, lookup.downgrade()?);
-            lookup
-        };
-        Some(lookup.await)
+        Some(self.lookup_for(client)?.await)
+    }
+
+    fn lookup_for(&self, client: IpAddr) -> Option<Shared<Lookup>> {
+        let mut lookups = self.lookups.lock();
+        lookups.retain(|_, lookup| lookup.upgrade().is_some_and(|lookup| lookup.peek().is_none()));
+        if let Some(running) = lookups.get(&client).and_then(WeakShared::upgrade) {
+            return Some(running);
+        }
+        let lookup = self.directory.get()?(client).shared();
+        lookups.insert(client, lookup.downgrade()?);
+        // The replicas carry on if the client leaves, so the lookup does too.
+        tokio::spawn(lookup.clone());
+        Some(lookup)
     }
 }
 
@@ -64,6 +71,8 @@ mod tests {
             })
         });
         for expected in [2, 4] {
+            // This request is cancelled.
+            assert!(group.reachable_by(first).now_or_never().is_none());
             let answers =
                 join_all([first, second].repeat(10).into_iter().map(|client| group.reachable_by(client))).await;
             let is_first: Vec<_> = answers.into_iter().map(|answer| answer.unwrap().1).collect();
