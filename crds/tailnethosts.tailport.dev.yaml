@@ -1177,6 +1177,11 @@ spec:
                     items:
                       type: string
                     type: array
+                  tags:
+                    description: The tags that the device of an egress Service has now.
+                    items:
+                      type: string
+                    type: array
                   tls:
                     description: The host's certificates, and its use of Funnel.
                     nullable: true

@@ -83,6 +83,7 @@ type status struct {
 	ID        string       `json:"id,omitempty"`
 	DNSName   string       `json:"dnsName,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
+	Tags      []string     `json:"tags,omitempty"`
 	Port      uint16       `json:"port,omitempty"` // tsnet silently binds another port if the requested one is in use
 	NoRelay   bool         `json:"noRelay,omitempty"`
 	// Shortage is set while the device waits for memory.

@@ -64,6 +64,9 @@ func summarize(now *ipnstate.Status, login login) status {
 		s.ID = string(now.Self.ID)
 		s.DNSName = strings.TrimSuffix(now.Self.DNSName, ".")
 		s.Addresses = now.TailscaleIPs
+		if now.Self.Tags != nil {
+			s.Tags = now.Self.Tags.AsSlice()
+		}
 	}
 	throttled := strings.Contains(login.lastError, "rate limited")
 	switch {

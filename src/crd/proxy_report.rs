@@ -31,6 +31,9 @@ pub struct ProxyReport {
     pub dns_name: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+    /// The tags that the device of an egress Service has now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
     /// The UDP port that the proxy has bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wireguard_port: Option<u16>,
@@ -142,6 +145,11 @@ impl ProxyReport {
             self.dial_failures.iter().skip(first).take_while(|one| listener_of(one) == route.key.listener);
         let is_own = |name: &String| route.backends.keys().any(|own| own.to_string() == *name);
         on_port.find(|failure| failure.rule.as_ref().is_none_or(is_own)).map(|failure| failure.error.as_str())
+    }
+
+    /// A tag that the device has, and should not. Nothing may dial from it, since its last owner may have had that tag.
+    pub fn surplus_tag(&self, wanted: &[String]) -> Option<&String> {
+        self.tags.iter().find(|tag| !wanted.iter().any(|own| own.eq_ignore_ascii_case(tag)))
     }
 
     pub fn has_certificate_for(&self, port: u16) -> bool {

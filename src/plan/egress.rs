@@ -112,7 +112,7 @@ impl EgressSnapshot<'_> {
     fn waiting_for(&self, group: &str, name: &str) -> Condition {
         let host = self.hosts.iter().find(|host| host.spec.group == group && host.spec.hostname == name);
         let ready = host.and_then(|host| conditions::get(host.conditions(), READY)).filter(|ready| !ready.is_true);
-        let ready = ready.or_else(|| replicas::wrong_tags(host?));
+        let ready = host.and_then(|host| replicas::wrong_tags(host)).or(ready);
         let waiting = Condition::no(Reason::Connecting, format!("waiting for host {name}"));
         ready.map_or(waiting, |ready| Condition::no(ready.reason, format!("host {name}: {}", ready.message)))
     }

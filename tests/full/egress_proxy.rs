@@ -10,14 +10,14 @@ use lab::{Run, eventually};
 use serde_json::{Value, json};
 
 use crate::WORLD;
-use crate::support::{Backend, Session, World, signal, text};
+use crate::support::{Backend, Session, World, condition, signal, text};
 
 const READY: &str = "tailport.dev/Ready";
 
 /// The annotations' keys get tailport's prefix. The laptop may use the Service, unless they say otherwise.
 fn add_egress(world: &World, name: &str, port: u16, annotations: &Value) -> Result<SocketAddr> {
     world.kube.apply("ProxyClass", "subnets", json!({"spec": {"tailscale": {"acceptRoutes": true}}}))?;
-    let tenants = json!([{"namespaceSelector": {}, "tags": ["tag:db"]}]);
+    let tenants = json!([{"namespaceSelector": {}, "tags": ["tag:db", "tag:k8s"]}]);
     world.apply_group(
         "teams",
         json!({"type": "egress", "allowedNamespaces": {}, "proxyClass": "subnets", "tenants": tenants}),
@@ -96,6 +96,40 @@ fn a_team_dials_from_its_own_device_which_survives_a_move_and_a_refusal() -> Res
         world.annotate("Service", service, json!({"tailport.dev/tags": "tag:db"}))?;
     }
     check()
+}
+
+#[test]
+#[ignore = "needs the full lab: cargo lab test"]
+fn a_team_that_is_handed_a_device_never_dials_with_its_old_tags_on_the_mock() -> Result<()> {
+    let world = WORLD.write();
+    let listener = TcpListener::bind((world.tailnet.device("laptop")?.addresses[0], 7217))?;
+    let settings = |tags| json!({"tailnet-target": "laptop", "tags": tags, "hostname": "handed"});
+    let hand_to =
+        |owner| world.annotate("ConfigMap", "tailport/tcp-services", json!({"owner.tailport.dev/handed": owner}));
+    add_egress(&world, "givers/one", 7217, &settings("tag:db"))?;
+    let device = world.wait_until_serving("handed")?;
+    let service = add_egress(&world, "takers/one", 7217, &settings("tag:k8s"))?;
+
+    world.tailnet.lab_api.inject(&json!([{"match": "POST /api/.*/tags", "status": 500}]))?;
+    hand_to(Some("takers"))?;
+    let while_failing = eventually("the new owner waits for the tags", || {
+        let host = world.host("handed")?;
+        let (proxy, ready) =
+            (&host["status"]["proxy"], condition(&world.kube.get("Service", "takers/one")?, READY).clone());
+        ensure!(host["spec"]["owner"] == "takers" && proxy["observedGeneration"] == host["metadata"]["generation"]);
+        ensure!(proxy["egress"].is_null() && text(&ready["message"]).contains("still has tag:db"), "{proxy} {ready}");
+        ensure!(dial(service).is_err());
+        Ok(())
+    });
+    world.tailnet.lab_api.clear_faults()?;
+    while_failing?;
+
+    world.wait_for_reason("Service", "takers/one", READY, "Serving")?;
+    let _client = eventually("the new owner connects", || dial(service))?;
+    assert_eq!(listener.accept()?.1.ip(), device.addresses[0]);
+    assert_eq!(world.tailnet.device("handed")?.tags, ["tag:k8s"]);
+    world.wait_for_reason("Service", "givers/one", READY, "HostTaken")?;
+    hand_to(None).map(drop)
 }
 
 #[test]

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::EgressSnapshot;
 use crate::crd::{EgressDevice, ProxyGroup, TailnetHost, TailnetHostSpec, names};
-use crate::model::{Fault, Reason};
+use crate::model::{Fault, Hostname, Reason};
 use crate::plan::routes::admission::{check_hostname, check_tags, refusal, tenant_rules};
 use crate::plan::routes::limits::HOSTS_PER_GROUP;
 use crate::plan::routes::object_name;
@@ -20,8 +20,8 @@ pub struct Devices<'a> {
     granted: BTreeMap<String, (&'a EgressService, String, EgressDevice)>,
     /// By group.
     shares: BTreeMap<String, Shares>,
-    /// The hosts that `shares` has.
-    counted: BTreeSet<String>,
+    /// The hosts that `shares` has, each with its group and its owner.
+    counted: BTreeSet<[String; 3]>,
 }
 
 impl<'a> Devices<'a> {
@@ -42,7 +42,8 @@ impl<'a> Devices<'a> {
     }
 
     fn count(&mut self, host: String, group: &str, namespace: &str) {
-        let (tenant, is_new) = (self.tenant(namespace), self.counted.insert(host));
+        let (tenant, is_new) =
+            (self.tenant(namespace), self.counted.insert([host, group.to_owned(), namespace.to_owned()]));
         self.shares.entry(group.to_owned()).or_insert_with(|| Shares::new(HOSTS_PER_GROUP)).add(tenant, is_new.into());
     }
 
@@ -64,6 +65,24 @@ impl<'a> Devices<'a> {
         Err(Fault::new(Reason::HostDisagrees, advice))
     }
 
+    /// `name` is the TailnetHost's.
+    fn check_owner(&self, name: &str, host: &Hostname, namespace: &str) -> Result<(), Fault> {
+        let owners = [self.stored.get(name).map(|stored| &stored.spec.owner), self.snapshot.identity_owners.get(name)];
+        let other = owners.into_iter().flatten().find(|owner| *owner != namespace);
+        let (cause, fix) = match (self.snapshot.handed_to.get(host.as_str()), other) {
+            (Some(new), _) if new != namespace => (
+                format!("a main ConfigMap hands host {host} to namespace {new}"),
+                "have that annotation corrected".to_owned(),
+            ),
+            (None, Some(owner)) => (
+                format!("host {host} belongs to namespace {owner}"),
+                format!("have it handed over with {}{host} on a main ConfigMap", names::HOST_OWNER_PREFIX),
+            ),
+            _ => return Ok(()),
+        };
+        Err(Fault::new(Reason::HostTaken, format!("{cause}; {fix}, or choose another name with {}", names::HOSTNAME)))
+    }
+
     /// Call it for the oldest Service first. None if the Service uses the replicas' devices.
     pub fn admit(&mut self, service: &'a EgressService, group: &ProxyGroup) -> Result<Option<EgressDevice>, Fault> {
         let Some(DeviceRequest { hostname, tags, exit_node }) = service.device.clone()? else {
@@ -71,11 +90,11 @@ impl<'a> Devices<'a> {
         };
         let (policy, namespace) = (self.snapshot.policy, service.source.namespace.as_str());
         let name = object_name(hostname.as_str(), group.other_tailnet(&policy.control_server));
-        let mut quota = None;
+        let (handed_to, mut quota) = (self.snapshot.handed_to.get(hostname.as_str()), None);
         if self.tenant(namespace).is_some() {
             let rules = tenant_rules(group, self.snapshot.namespace_labels.get(namespace))?;
             check_tags(group, rules, namespace, tags.as_ref(), &policy.default_tags)?;
-            let patterns = rules.and_then(|rules| rules.hostnames.as_ref());
+            let patterns = rules.and_then(|rules| rules.hostnames.as_ref()).filter(|_| handed_to.is_none());
             patterns
                 .map_or(Ok(()), |patterns| check_hostname(&hostname, namespace, patterns))
                 .map_err(|it| refusal(group, &it))?;
@@ -84,20 +103,15 @@ impl<'a> Devices<'a> {
         let tags = tags.unwrap_or_else(|| group.tags(&policy.default_tags)).to_vec();
         let device = EgressDevice { hostname: hostname.to_string(), tags, exit_node };
 
-        let stored = self.stored.get(&name).map(|host| &host.spec);
-        let is_of_other_kind = stored.is_some_and(|spec| {
+        self.check_owner(&name, &hostname, namespace)?;
+        let is_of_other_kind = self.stored.get(&name).map(|host| &host.spec).is_some_and(|spec| {
             let is_of_a_service = spec.role().egress().is_some_and(|egress| egress.replica.is_empty());
             !spec.role().has_device() || !is_of_a_service && spec.unclaimed_since.is_none()
         });
-        let owners = match self.snapshot.handed_to.get(hostname.as_str()) {
-            None => [stored.map(|spec| &spec.owner), self.snapshot.identity_owners.get(&name)],
-            handed_to => [handed_to; 2],
-        };
-        let is_taken = is_of_other_kind || owners.into_iter().flatten().any(|owner| owner != namespace);
         let is_reserved = hostname == policy.shared_host
             || self.snapshot.groups.values().any(|other| other.reserves(hostname.as_str()));
         let first = self.granted.get(&name);
-        if is_taken || is_reserved || first.is_some_and(|(other, ..)| other.source.namespace != namespace) {
+        if is_of_other_kind || is_reserved || first.is_some_and(|(other, ..)| other.source.namespace != namespace) {
             let advice = format!("host {hostname} is in use; choose another name with {}", names::HOSTNAME);
             return Err(Fault::new(Reason::HostTaken, advice));
         } else if let Some((other, ..)) = first.filter(|(_, on, got)| *on != group.name_any() || *got != device) {
@@ -108,7 +122,8 @@ impl<'a> Devices<'a> {
                 format!("{cause}; choose another name with {}", names::HOSTNAME),
             ));
         }
-        if let Some(shares) = self.shares.get(&group.name_any()).filter(|_| !self.counted.contains(&name)) {
+        let is_new = !self.counted.contains(&[name.clone(), group.name_any(), namespace.to_owned()]);
+        if let Some(shares) = self.shares.get(&group.name_any()).filter(|_| is_new) {
             let full = |limit| {
                 Fault::new(
                     Reason::LimitReached,
@@ -118,7 +133,7 @@ impl<'a> Devices<'a> {
             shares.check(self.tenant(namespace), 1, "hosts").map_err(full)?;
         }
         let used = self.shares.get(&group.name_any()).map_or(0, |shares| shares.used_by(namespace));
-        if let Some(quota) = quota.filter(|quota| !self.counted.contains(&name) && used >= (*quota).into()) {
+        if let Some(quota) = quota.filter(|quota| is_new && used >= (*quota).into()) {
             let advice = format!(
                 "namespace {namespace} has reached its quota of {quota} hosts; remove one, or raise maxHosts in spec.tenants"
             );

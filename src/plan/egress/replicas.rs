@@ -64,8 +64,13 @@ pub fn ready<'a>(
 
 /// Set while the device has other tags than it should. Its Services must not dial with those.
 pub fn wrong_tags(host: &TailnetHost) -> Option<Condition> {
-    conditions::get(host.conditions(), DEVICE_SYNCED)
-        .filter(|synced| !synced.is_true && synced.reason.link() == Link::Tags)
+    let failure = conditions::get(host.conditions(), DEVICE_SYNCED).filter(|synced| !synced.is_true);
+    let Some(tag) = host.report().and_then(|report| report.surplus_tag(&host.spec.tags)) else {
+        return failure.filter(|failure| failure.reason.link() == Link::Tags);
+    };
+    let waiting = "wait, or give it the Service's tags on the control server";
+    let Condition { reason, message, .. } = failure.unwrap_or_else(|| Condition::no(Reason::Connecting, waiting));
+    Some(Condition::no(reason, format!("its device still has {tag}, so nothing dials from it: {message}")))
 }
 
 /// The replicas' addresses in the IP family of a ClusterIP.

@@ -216,3 +216,25 @@ fn no_mistake_lends_a_service_another_identity_or_opens_it() {
         assert_eq!((plan.conditions["db"].reason, is_open), (expected, expected == Reason::Serving), "{key}");
     }
 }
+
+#[test]
+fn a_handed_device_needs_no_matching_name_and_counts_towards_its_new_owners_quota() {
+    let egress = json!({"replica": "", "routes": []});
+    let hosts = vec![f::host("db", &json!({"spec": {"owner": "old", "routes": null, "egress": egress}}))];
+    let mut service = Arc::unwrap_or_clone(egress_service("new/out", "laptop", "10.0.0.1"));
+    service.annotations_mut().insert(names::HOSTNAME.to_owned(), "db".to_owned());
+    let services = EgressService::read_all(&[Arc::new(service)]);
+    for (handed_to, max_hosts, expected) in [
+        ("new", 1, "waiting for host db"),
+        ("new", 0, "its quota of 0 hosts"),
+        ("nwe", 1, "hands host db to namespace nwe"),
+    ] {
+        let tenants = json!([{"namespaceSelector": {}, "hostnames": ["$(namespace)-*"], "maxHosts": max_hosts}]);
+        let group = f::group("default", &json!({"spec": {"type": "egress", "tenants": tenants}}));
+        let mut snapshot = snapshot(&group, hosts.clone());
+        snapshot.pods.clear();
+        snapshot.handed_to.insert("db".to_owned(), handed_to.to_owned());
+        let message = plan(&services, &snapshot, at(0)).conditions.into_values().next().unwrap().message;
+        assert!(message.contains(expected), "{message}");
+    }
+}

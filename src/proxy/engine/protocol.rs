@@ -109,6 +109,7 @@ pub struct DeviceStatus {
     pub id: Option<String>,
     pub dns_name: Option<String>,
     pub addresses: Vec<String>,
+    pub tags: Vec<String>,
     pub port: Option<u16>,
     pub shortage: Option<MemoryShortage>,
     pub no_relay: bool,

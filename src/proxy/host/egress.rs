@@ -33,7 +33,9 @@ pub async fn run(
     // The replica is not ready before it knows its callers.
     replica.pods.tried().await;
     loop {
-        let routes = object.borrow_and_update().spec.egress.clone().map(|egress| egress.routes).unwrap_or_default();
+        let (host, own) = (Arc::clone(&object.borrow_and_update()), report.borrow().clone());
+        let egress = host.spec.egress.as_ref().filter(|_| own.surplus_tag(&host.spec.tags).is_none());
+        let routes = egress.map_or(&[][..], |egress| &egress.routes);
         let by_port: BTreeMap<_, _> = routes.iter().map(|route| (route.listen_port, route)).collect();
         let callers_of = |route| AllowedCallers::of(route, &replica.settings.namespace);
         listeners.retain(|port, (listener, _)| {
@@ -41,13 +43,13 @@ pub async fn run(
             route.map(|route| listener.set_callers(callers_of(route))).is_some()
         });
         let targets: Vec<_> = routes.iter().filter(|route| !route.is_proxy()).map(EgressRoute::full_target).collect();
-        let is_running = report.borrow().login == Login::Running;
+        let is_running = own.login == Login::Running;
         let exit_node = routes.first().and_then(|route| route.device.as_ref()?.exit_node.as_deref());
         // The saved state may have an exit node that is no longer wanted, so nothing listens before this has run.
         let exit_problem = if is_running { replica.requests.set_exit_node(device, exit_node).await.ok() } else { None };
         let peers = if exit_problem.is_some() { replica.requests.resolve(device, &targets).await.ok() } else { None };
         if let Some(peers) = &peers {
-            for route in &routes {
+            for route in routes {
                 let (listener, _) = listeners.entry(route.listen_port).or_insert_with(|| {
                     let listener = EgressListener::new(
                         &replica.traffic,
@@ -77,7 +79,7 @@ pub async fn run(
         tokio::select! {
             Ok(()) = object.changed() => {}
             () = sleep(REFRESH) => {}
-            () = async { drop(reports.wait_for(|report| report.login == Login::Running).await) }, if !is_running => {}
+            () = async { drop(reports.wait_for(|now| now.login != own.login || now.tags != own.tags).await) } => {}
         }
     }
 }

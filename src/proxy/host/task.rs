@@ -270,6 +270,9 @@ impl KeyGeneration<'_> {
             if status.id.is_some() {
                 (next.device_id, next.dns_name, next.addresses) =
                     (status.id.clone(), status.dns_name.clone(), status.addresses.clone());
+                if host.spec.role().egress().is_some() && host.own_replica().is_none() {
+                    next.tags.clone_from(&status.tags);
+                }
             }
             if next.login != report.login {
                 tracing::info!(login = ?next.login, detail = next.message, dns_name = next.dns_name, "device");
