@@ -44,6 +44,8 @@ impl Lab {
         }});
         let mut pebble = self.command("pebble");
         pebble.envs([("PEBBLE_VA_ALWAYS_VALID", "1"), ("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
+        // Tailscale answers a challenge even if it is valid already. Let's Encrypt allows that, and Pebble does not.
+        pebble.env("PEBBLE_AUTHZREUSE", "0");
         pebble.args(["-config", &self.sandbox.write(&format!("{name}.json"), config.to_string())?]);
         self.sandbox.daemon(&name, &mut pebble)?;
         let http = http_client(Some(&self.tailnet.ca))?.build()?;
