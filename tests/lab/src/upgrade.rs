@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lab::{Device, Lab, NAMESPACE, eventually, image, tools};
+use lab::{Device, Lab, NAMESPACE, Run, eventually, image, tools};
 use serde_json::{Value, json};
 
 pub use self::release::Release;
@@ -58,6 +58,10 @@ pub fn run(lab: &Lab, release: &Release, set: &[String], on_headscale: bool, sav
         return stored::save_objects(lab, release, features, directory);
     }
 
+    if features == Features::First {
+        // `check --cluster` lists Connectors, which the first release lacks.
+        lab.command("tailport").args(["crds", "--apply"]).run()?;
+    }
     check_first(lab)?;
     under_traffic(&clients, || {
         upgrade(lab, &values, || {
