@@ -39,7 +39,7 @@ pub struct EgressSnapshot<'a> {
     pub namespace_labels: BTreeMap<String, Labels>,
     /// By TailnetHost name.
     pub identity_owners: BTreeMap<String, String>,
-    /// As `RouteSettings::handed_to` returns it.
+    /// By hostname, the namespace that a main ConfigMap hands the host to.
     pub handed_to: BTreeMap<String, String>,
 }
 

@@ -55,7 +55,9 @@ impl RouteSettings {
     /// By hostname, the namespace that a main ConfigMap hands the host to.
     pub fn handed_to(&self, config_maps: &[Arc<ConfigMap>]) -> BTreeMap<String, String> {
         let mut reader = self.reader();
-        reader.read_config_maps(config_maps.iter().filter_map(|map| self.main(map)), std::iter::empty());
+        for (_, main) in config_maps.iter().filter_map(|map| self.main(map)) {
+            reader.read_handovers(&source_of(SourceKind::ConfigMap, &main.metadata, true), &main);
+        }
         reader.requests.handovers.into_iter().filter_map(|(host, handover)| Some((host, handover.namespace?))).collect()
     }
 }

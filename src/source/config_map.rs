@@ -87,11 +87,7 @@ impl Reader<'_> {
                 self.report(&source, key, fault);
             }
         }
-        for (key, value) in config_map.annotations() {
-            if let Err(fault) = self.read_handover(&source, key, value) {
-                self.report(&source, key, fault);
-            }
-        }
+        self.read_handovers(&source, config_map);
         for key in config_map.binary_data.iter().flat_map(|data| data.keys()) {
             self.record_broken_line(&source, key);
             self.report(
@@ -174,6 +170,14 @@ impl Reader<'_> {
             .keys()
             .find(names_old)
             .map(|key| annotations::invalid(key, "it is for the old host; give it the new name"));
+    }
+
+    pub fn read_handovers(&mut self, source: &Arc<Source>, config_map: &ConfigMap) {
+        for (key, value) in config_map.annotations() {
+            if let Err(fault) = self.read_handover(source, key, value) {
+                self.report(source, key, fault);
+            }
+        }
     }
 
     /// Does nothing unless `key` is `owner.tailport.dev/<host>`.

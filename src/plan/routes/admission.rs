@@ -117,7 +117,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn check_hostname(&self, host: &Hostname, namespace: &str, patterns: &[String]) -> Result<(), String> {
-        let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_deref());
+        let handed_to = self.handed_to(host.as_str()).map(String::as_str);
         if handed_to == Some(namespace) { Ok(()) } else { check_hostname(host, namespace, patterns) }
     }
 

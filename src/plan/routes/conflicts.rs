@@ -21,6 +21,11 @@ struct HostConfig<'a> {
 type Holders<'a> = BTreeMap<&'a RouteKey, &'a Candidate>;
 
 impl<'a> Planner<'a> {
+    /// The namespace that a main ConfigMap hands the host to.
+    pub(super) fn handed_to(&self, hostname: &str) -> Option<&String> {
+        self.handovers.get(hostname)?.namespace.as_ref()
+    }
+
     /// `candidates` come in the order of their sources: the main ConfigMaps first, then the oldest.
     pub(super) fn resolve_conflicts(&mut self, name: String, mut candidates: Vec<Candidate>) -> Option<ResolvedHost> {
         candidates.sort_by_key(|candidate| (!candidate.claim.source.main, !candidate.served));
@@ -28,7 +33,7 @@ impl<'a> Planner<'a> {
         let main = candidates.first()?.claim.source.main;
         let shared = hostname == self.policy.shared_host;
         let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
-        let handed_to = self.handovers.get(hostname.as_str()).and_then(|handover| handover.namespace.clone());
+        let handed_to = self.handed_to(hostname.as_str()).cloned();
         let fixed_owner = if main || shared {
             Some(&self.policy.namespace)
         } else {

@@ -84,7 +84,7 @@ impl Planner<'_> {
             }
         }
         for spec in self.snapshot.hosts.values().map(|host| &host.spec) {
-            let handed_to = self.handovers.get(&spec.hostname).and_then(|handover| handover.namespace.as_ref());
+            let handed_to = self.handed_to(&spec.hostname);
             for name in spec.dns_names.iter().filter(|name| self.is_held(name, now)) {
                 let namespace = handed_to.filter(|_| name.namespace == spec.owner).unwrap_or(&name.namespace).clone();
                 let owner = spec.hostname.parse().map(|host| Owner { namespace, host, is_implied: name.implied });

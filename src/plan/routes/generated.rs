@@ -53,8 +53,7 @@ impl Planner<'_> {
                 let is_service = group.publishes_services() && replica.is_none();
                 let is_shared =
                     tenant.is_some() || egress.is_none() && replica.is_none() && group.api_server().is_none();
-                let handed_to = self.handovers.get(&hostname).and_then(|handover| handover.namespace.as_ref());
-                let handed_over = tenant.as_ref().is_some_and(|(owner, _)| handed_to == Some(owner));
+                let handed_over = tenant.as_ref().is_some_and(|(owner, _)| self.handed_to(&hostname) == Some(owner));
                 let (owner, tags) = tenant
                     .unwrap_or_else(|| (self.policy.namespace.clone(), group.tags(&self.policy.default_tags).to_vec()));
                 if current.is_some_and(|spec| {

@@ -115,7 +115,7 @@ impl Planner<'_> {
         reserved.refusal(&name, &host).map_or(Ok(()), Err)?;
 
         let current = self.snapshot.hosts.get(&name).map(|host| &host.spec);
-        let handed_to = self.handovers.get(host.as_str()).and_then(|handover| handover.namespace.as_ref());
+        let handed_to = self.handed_to(host.as_str());
         let owner = handed_to.or(current.map(|spec| &spec.owner)).or(self.snapshot.identity_owners.get(&name));
         // Connectors go first, and must not take the host of a PeerRelay.
         let of_relay =
