@@ -72,11 +72,11 @@ impl<'a> Devices<'a> {
         let (cause, fix) = match (self.snapshot.handed_to.get(host.as_str()), other) {
             (Some(new), _) if new != namespace => (
                 format!("a main ConfigMap hands host {host} to namespace {new}"),
-                "have that annotation corrected".to_owned(),
+                format!("ask an administrator to correct {}{host}", names::HOST_OWNER_PREFIX),
             ),
             (None, Some(owner)) => (
                 format!("host {host} belongs to namespace {owner}"),
-                format!("have it handed over with {}{host} on a main ConfigMap", names::HOST_OWNER_PREFIX),
+                format!("ask an administrator to set {}{host} on a main ConfigMap", names::HOST_OWNER_PREFIX),
             ),
             _ => return Ok(()),
         };

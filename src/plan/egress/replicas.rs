@@ -68,9 +68,9 @@ pub fn wrong_tags(host: &TailnetHost) -> Option<Condition> {
     let Some(tag) = host.report().and_then(|report| report.surplus_tag(&host.spec.tags)) else {
         return failure.filter(|failure| failure.reason.link() == Link::Tags);
     };
-    let waiting = "wait, or give it the Service's tags on the control server";
+    let waiting = "wait, or set the device's tags on the control server";
     let Condition { reason, message, .. } = failure.unwrap_or_else(|| Condition::no(Reason::Connecting, waiting));
-    Some(Condition::no(reason, format!("its device still has {tag}, so nothing dials from it: {message}")))
+    Some(Condition::no(reason, format!("its device still has {tag}, so the Service is closed: {message}")))
 }
 
 /// The replicas' addresses in the IP family of a ClusterIP.
